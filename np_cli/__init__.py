@@ -1,0 +1,1 @@
+"""np makes neural networks smaller and faster, and proves each result."""

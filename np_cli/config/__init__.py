@@ -1,0 +1,1 @@
+"""The YAML files that users write: their declarations, errors and scaffolds."""

@@ -1,0 +1,40 @@
+"""What engines see of a data set: batches that are ready for the model."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A model's input or output. An axis is a size, the name of a dynamic axis, or None if it has no name."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int | str | None, ...] | None  # None when even the rank is unknown
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: Mapping[str, np.ndarray]
+    size: int  # real samples; a model with a fixed batch axis may be given repeats after them
+    labels: np.ndarray | None = None
+    token_mask: np.ndarray | None = None  # [batch, tokens], False at padding, which no statistic may count
+
+
+class Samples(Protocol):
+    """A data set bound to one model's inputs and a batch size. It reads lazily, and can be walked again."""
+
+    @property
+    def is_random(self) -> bool:
+        """True for generated inputs, whose results must be labelled as such."""
+
+    def __len__(self) -> int:
+        """The number of samples, not of batches."""
+
+    def batches(self) -> Iterator[Batch]: ...
+
+    def take(self, count: int) -> "Samples":
+        """At most `count` samples, drawn across the whole set in a seeded way."""

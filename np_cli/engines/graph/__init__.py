@@ -1,0 +1,1 @@
+"""Engines that act on ONNX graphs."""

@@ -1,0 +1,1 @@
+"""The pattern handlers of graph_optimize, one file a family."""

@@ -1,0 +1,1 @@
+"""Graph quantization in four stages: decide, observe, prepare, lower."""

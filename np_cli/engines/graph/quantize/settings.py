@@ -1,0 +1,67 @@
+"""What graph quantization is asked to do. None always means the default. Nothing heavy is imported."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from np_cli.numerics.schemes import ActivationGranularity, CalibrationMethod, Scheme, WeightGranularity, WeightType
+from np_cli.runtimes.instruction_set import InstructionSet
+
+
+class Operator(StrEnum):
+    """The kinds of module that can be quantized, as `by_operator` names them."""
+
+    LINEAR = "LINEAR"
+    CONV = "CONV"
+    CONV_TRANSPOSE = "CONV_TRANSPOSE"
+    EMBEDDING = "EMBEDDING"
+    MATMUL = "MATMUL"
+    ADD = "ADD"
+    MUL = "MUL"
+    CONCAT = "CONCAT"
+    POOL = "POOL"
+
+
+@dataclass(frozen=True)
+class WeightSettings:
+    dtype: WeightType | None = None  # only in an override; otherwise the scheme says
+    granularity: WeightGranularity | None = None
+    group_size: int | None = None
+    calibration_method: CalibrationMethod | None = None
+    percentile: float | None = None
+
+
+@dataclass(frozen=True)
+class ActivationSettings:
+    granularity: ActivationGranularity | None = None
+    calibration_method: CalibrationMethod | None = None
+    percentile: float | None = None
+
+
+@dataclass(frozen=True)
+class Override:
+    weight: WeightSettings = WeightSettings()
+    activation: ActivationSettings = ActivationSettings()
+
+
+class RuleKind(StrEnum):
+    """In rising order of precedence."""
+
+    BY_OPERATOR = "by_operator"
+    BY_NAME = "by_name"
+    BY_MODULE = "by_module"
+
+
+@dataclass(frozen=True)
+class Rule:
+    kind: RuleKind
+    pattern: str  # an Operator's name, a regular expression, or a module id
+    override: Override | None  # None leaves the module in float
+
+
+@dataclass(frozen=True)
+class QuantizeSettings:
+    scheme: Scheme = Scheme.W8_A8
+    weight: WeightSettings = WeightSettings()
+    activation: ActivationSettings = ActivationSettings()
+    rules: tuple[Rule, ...] = ()  # in the order written
+    instruction_set: InstructionSet | None = None  # of the machine that will run the model; by default this one

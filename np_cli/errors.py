@@ -1,0 +1,47 @@
+"""The errors that np reports to people. Each carries its exit status."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class NpError(Exception):
+    """A failure with a message for the user: where it is, what is wrong, and how to fix it."""
+
+    exit_status = 1
+
+    def __init__(self, problem: str, fix: str | None = None, where: str | None = None) -> None:
+        super().__init__(problem, fix, where)  # all three, so that it crosses a process boundary whole
+        self.problem = problem
+        self.fix = fix
+        self.where = where
+
+    def __str__(self) -> str:
+        place = f"{self.where}: " if self.where else ""
+        fix = f"\n  Fix: {self.fix}" if self.fix else ""
+        return f"{place}{self.problem}{fix}"
+
+
+class StepError(NpError):
+    """Good input, but the work failed."""
+
+
+class InputError(NpError):
+    """Bad usage, or a bad file, model or data set."""
+
+    exit_status = 2
+
+
+class SettingError(InputError):
+    """A setting that an engine refuses. `key` is its path inside the step, for the caller to find its line."""
+
+    def __init__(
+        self, problem: str, fix: str | None = None, where: str | None = None, key: tuple[str, ...] = ()
+    ) -> None:
+        super().__init__(problem, fix, where)
+        self.key = key
+
+
+def nearest(word: str, choices: Iterable[str], count: int = 3) -> list[str]:
+    """The choices that look most like a misspelt word, best first, whatever their letter case."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    return [by_folded[match] for match in get_close_matches(word.casefold(), by_folded, count, cutoff=0.5)]

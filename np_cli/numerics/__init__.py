@@ -1,0 +1,1 @@
+"""Number formats, ranges, packing and error measures."""

@@ -1,0 +1,52 @@
+"""The vocabulary of quantization. It imports nothing heavy, so that validating a file stays instant."""
+
+from enum import StrEnum
+
+
+class WeightType(StrEnum):
+    INT4 = "INT4"
+    INT8 = "INT8"
+    FLOAT = "FLOAT"
+
+
+class ActivationMode(StrEnum):
+    STATIC = "A8"  # ranges fixed at calibration
+    DYNAMIC = "A8_dynamic"  # ranges found at run time
+    FLOAT = "A16"
+
+
+class Scheme(StrEnum):
+    W8_A8 = "W8-A8"
+    W8_A8_DYNAMIC = "W8-A8_dynamic"
+    W4_A8_DYNAMIC = "W4-A8_dynamic"
+    W8_A16 = "W8-A16"
+    W4_A16 = "W4-A16"
+
+    @property
+    def bits(self) -> int:
+        return int(self.value[1])
+
+    @property
+    def activations(self) -> ActivationMode:
+        return ActivationMode(self.value[3:])
+
+
+class WeightGranularity(StrEnum):
+    TENSOR = "TENSOR"
+    CHANNEL = "CHANNEL"
+    GROUP = "GROUP"
+
+
+class ActivationGranularity(StrEnum):
+    TENSOR = "TENSOR"
+    TOKEN = "TOKEN"
+
+
+class CalibrationMethod(StrEnum):
+    MINMAX = "MINMAX"
+    HISTOGRAM = "HISTOGRAM"
+    MOVING_AVERAGE_MINMAX = "MOVING_AVERAGE_MINMAX"
+    PERCENTILE = "PERCENTILE"
+
+
+GROUP_SIZES = (32, 64, 128)

@@ -1,0 +1,1 @@
+"""What a run found: report.json and its tables."""

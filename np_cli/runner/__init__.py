@@ -1,0 +1,1 @@
+"""The plan, its cache keys, and running it."""

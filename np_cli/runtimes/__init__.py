@@ -1,0 +1,1 @@
+"""What executes models, and the machine it runs on."""

@@ -1,0 +1,1 @@
+"""One thin adapter a step, from settings to an engine."""

@@ -1,0 +1,1 @@
+"""Projects, experiments, registrations and the artifact store."""
