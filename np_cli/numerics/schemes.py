@@ -1,5 +1,6 @@
 """The vocabulary of quantization. It imports nothing heavy, so that validating a file stays instant."""
 
+from dataclasses import dataclass
 from enum import StrEnum
 
 
@@ -50,3 +51,14 @@ class CalibrationMethod(StrEnum):
 
 
 GROUP_SIZES = (32, 64, 128)
+
+
+@dataclass(frozen=True)
+class RangeMethod:
+    """How the range of some values is chosen."""
+
+    method: CalibrationMethod
+    percentile: float = 99.99  # read by PERCENTILE alone
+
+    def __str__(self) -> str:
+        return f"{self.method} {self.percentile:g}" if self.method is CalibrationMethod.PERCENTILE else self.method

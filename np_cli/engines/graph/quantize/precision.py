@@ -1,0 +1,235 @@
+"""From settings to a precision with every default filled in, refusing what no kernel runs. Nothing heavy is imported."""
+
+import re
+from dataclasses import dataclass, replace
+
+from np_cli.engines.graph.quantize.settings import (
+    ActivationSettings,
+    Operator,
+    Override,
+    QuantizeSettings,
+    Rule,
+    RuleKind,
+    WeightSettings,
+)
+from np_cli.errors import SettingError
+from np_cli.numerics.schemes import (
+    GROUP_SIZES,
+    ActivationGranularity,
+    ActivationMode,
+    CalibrationMethod,
+    RangeMethod,
+    Scheme,
+    WeightGranularity,
+    WeightType,
+)
+from np_cli.runtimes.instruction_set import this_instruction_set
+
+# A transformer's largest activations carry meaning and must not be clipped; a convolution's are a thin tail.
+LINEAR_RANGE = RangeMethod(CalibrationMethod.MINMAX)
+CONVOLUTION_RANGE = RangeMethod(CalibrationMethod.HISTOGRAM)
+
+
+@dataclass(frozen=True)
+class Precision:
+    scheme: Scheme
+    weight_granularity: WeightGranularity
+    group_size: int | None  # with GROUP alone
+    weight_range: RangeMethod
+    activation_granularity: ActivationGranularity | None  # None when activations stay in float
+    activation_range: RangeMethod | None  # None unless static ranges were given a method
+
+    @property
+    def is_static(self) -> bool:
+        return self.scheme.activations is ActivationMode.STATIC
+
+    def static_range(self, operator: Operator) -> RangeMethod:
+        return self.activation_range or (LINEAR_RANGE if operator is Operator.LINEAR else CONVOLUTION_RANGE)
+
+
+def resolve_precision(settings: QuantizeSettings, override: Override | None = None) -> Precision:
+    """The precision of the modules that an override reaches, or of all the others."""
+    if override is None:
+        return _resolve(settings.scheme, settings.weight, settings.activation)
+    scheme = _scheme_with(settings.scheme, override.weight.dtype)
+    weight = _inherit_weight(override.weight, settings.weight)
+    # The step's activation settings were chosen for its own kernel; another kernel starts from its defaults.
+    same_kernel = scheme is settings.scheme and _is_grouped(weight) == _is_grouped(settings.weight)
+    inherited = settings.activation if same_kernel else ActivationSettings()
+    return _resolve(scheme, weight, _inherit_activation(override.activation, inherited))
+
+
+def rule_precision(settings: QuantizeSettings, rule: Rule) -> Precision | None:
+    """What a rule gives the modules that it reaches; None is float."""
+    override = rule.override
+    if override is not None and override.weight.dtype is not WeightType.FLOAT:
+        return resolve_precision(settings, override)
+    if override not in (None, Override(WeightSettings(WeightType.FLOAT))):
+        raise SettingError("A module left in float has no other settings.", "Keep `dtype` alone, or write `null`.")
+    return None
+
+
+def rule_key(rule: Rule) -> tuple[str, ...]:
+    return ("mixed_precision", rule.kind.value, rule.pattern)
+
+
+def check_settings(settings: QuantizeSettings) -> list[SettingError]:
+    """Everything wrong with the settings that can be known without the model."""
+    try:
+        resolve_precision(settings)
+    except SettingError as error:
+        return [error]  # the rules inherit from these, and would repeat the error
+    errors = []
+    for rule in settings.rules:
+        try:
+            if rule.kind is RuleKind.BY_NAME:
+                re.compile(rule.pattern)
+            rule_precision(settings, rule)
+        except re.error as error:
+            problem = f"`{rule.pattern}` is not a regular expression: {error}."
+            errors.append(
+                SettingError(problem, "Write `.*` for any text, and `\\[` for a bracket.", key=rule_key(rule))
+            )
+        except SettingError as error:
+            errors.append(SettingError(error.problem, error.fix, key=rule_key(rule) + error.key))
+    return errors
+
+
+def needs_calibration(settings: QuantizeSettings) -> bool:
+    return settings.scheme.activations is ActivationMode.STATIC
+
+
+def describe_defaults(scheme: Scheme) -> dict[tuple[str, ...], str]:
+    """What `default` means for each setting under a scheme."""
+    precision = resolve_precision(QuantizeSettings(scheme))
+    activation_method = {
+        ActivationMode.STATIC: f"{LINEAR_RANGE} for linear layers, {CONVOLUTION_RANGE} for convolutions",
+        ActivationMode.DYNAMIC: "MINMAX, at run time",
+        ActivationMode.FLOAT: "unused",
+    }[scheme.activations]
+    percentile = f"{RangeMethod.percentile:g}, with PERCENTILE"
+    return {
+        ("weight", "granularity"): precision.weight_granularity.value,
+        ("weight", "group_size"): f"{GROUP_SIZES[0]}, with GROUP",
+        ("weight", "calibration_method"): str(precision.weight_range),
+        ("weight", "percentile"): percentile,
+        ("activation", "granularity"): str(precision.activation_granularity or "unused"),
+        ("activation", "calibration_method"): activation_method,
+        ("activation", "percentile"): percentile,
+        ("instruction_set",): f"{this_instruction_set()}, this machine's",
+    }
+
+
+def _resolve(scheme: Scheme, weight: WeightSettings, activation: ActivationSettings) -> Precision:
+    granularity = _weight_granularity(scheme, weight)
+    grouped = granularity is WeightGranularity.GROUP
+    # With 16 levels, clipping the largest weights a little buys finer steps for the rest; with 256 it buys nothing.
+    weight_default = CalibrationMethod.HISTOGRAM if scheme.bits == 4 else CalibrationMethod.MINMAX
+    return Precision(
+        scheme,
+        granularity,
+        (weight.group_size or GROUP_SIZES[0]) if grouped else None,
+        _range_method(weight, "weight") or RangeMethod(weight_default),
+        _activation_granularity(scheme, activation, in_blocks=grouped or scheme.bits == 4),
+        _activation_range(scheme, activation),
+    )
+
+
+def _weight_granularity(scheme: Scheme, weight: WeightSettings) -> WeightGranularity:
+    grouped_by_default = weight.group_size is not None or scheme.bits == 4
+    granularity = weight.granularity or (WeightGranularity.GROUP if grouped_by_default else WeightGranularity.CHANNEL)
+    if weight.group_size is not None and granularity is not WeightGranularity.GROUP:
+        raise SettingError(
+            f"`group_size` has no meaning with {granularity} weights.",
+            "Set `granularity: GROUP`, or remove `group_size`.",
+            key=("weight", "group_size"),
+        )
+    if weight.group_size not in (None, *GROUP_SIZES):
+        raise SettingError(
+            f"No kernel runs groups of {weight.group_size}.",
+            f"Use one of {', '.join(map(str, GROUP_SIZES))}.",
+            key=("weight", "group_size"),
+        )
+    if granularity is WeightGranularity.GROUP and scheme.activations is ActivationMode.STATIC:
+        raise SettingError(
+            f"No kernel runs GROUP weights with the fixed ranges of {scheme}.",
+            "The nearest that runs is `granularity: CHANNEL`; or keep GROUP under `scheme: W8-A8_dynamic`.",
+            key=("weight", "granularity" if weight.granularity else "group_size"),
+        )
+    return granularity
+
+
+def _activation_granularity(
+    scheme: Scheme, activation: ActivationSettings, *, in_blocks: bool
+) -> ActivationGranularity | None:
+    asked, key = activation.granularity, ("activation", "granularity")
+    if scheme.activations is ActivationMode.FLOAT:
+        if activation != ActivationSettings():
+            fix = f"Remove the `activation` settings, or use `scheme: W{scheme.bits}-A8_dynamic`."
+            raise SettingError(f"{scheme} leaves activations in float.", fix, key=("activation",))
+        return None
+    if asked is ActivationGranularity.TOKEN and scheme.activations is ActivationMode.STATIC:
+        raise SettingError(
+            f"No kernel runs TOKEN activations under {scheme}: a token's range is known only at run time.",
+            "The nearest that runs is `granularity: TENSOR`; or keep TOKEN under `scheme: W8-A8_dynamic`.",
+            key=key,
+        )
+    if asked is ActivationGranularity.TENSOR and in_blocks:
+        raise SettingError(
+            f"No kernel runs TENSOR activations with {'INT4' if scheme.bits == 4 else 'GROUP'} weights.",
+            "The nearest that runs is `granularity: TOKEN`.",
+            key=key,
+        )
+    return asked or (ActivationGranularity.TOKEN if in_blocks else ActivationGranularity.TENSOR)
+
+
+def _activation_range(scheme: Scheme, activation: ActivationSettings) -> RangeMethod | None:
+    asked = _range_method(activation, "activation")
+    if scheme.activations is ActivationMode.STATIC:
+        return asked
+    if asked is not None and asked.method is not CalibrationMethod.MINMAX:
+        raise SettingError(
+            f"No kernel runs {asked.method} activations under {scheme}: it takes each input's own extremes.",
+            f"The nearest that runs is `calibration_method: MINMAX`; or keep {asked.method} under `scheme: W8-A8`.",
+            key=("activation", "calibration_method" if activation.calibration_method else "percentile"),
+        )
+    return None
+
+
+def _range_method(settings: WeightSettings | ActivationSettings, section: str) -> RangeMethod | None:
+    method, percentile, key = settings.calibration_method, settings.percentile, (section, "percentile")
+    if percentile is None:
+        return None if method is None else RangeMethod(method)
+    if method not in (None, CalibrationMethod.PERCENTILE):
+        fix = "Set `calibration_method: PERCENTILE`, or remove `percentile`."
+        raise SettingError(f"`percentile` has no meaning with {method}.", fix, key=key)
+    if not 50 < percentile <= 100:
+        fix = "Write a number above 50 and up to 100, such as 99.99."
+        raise SettingError(f"A percentile of {percentile:g} would clip most values.", fix, key=key)
+    return RangeMethod(CalibrationMethod.PERCENTILE, percentile)
+
+
+def _scheme_with(scheme: Scheme, dtype: WeightType | None) -> Scheme:
+    if dtype is None:
+        return scheme
+    if dtype is WeightType.INT4:  # there is no static INT4 kernel
+        return Scheme.W4_A16 if scheme.activations is ActivationMode.FLOAT else Scheme.W4_A8_DYNAMIC
+    return Scheme(f"W8-{scheme.activations}")
+
+
+def _is_grouped(weight: WeightSettings) -> bool:
+    return weight.granularity is WeightGranularity.GROUP or weight.group_size is not None
+
+
+def _inherit_weight(own: WeightSettings, base: WeightSettings) -> WeightSettings:
+    if own.granularity in (None, base.granularity) and own.group_size is None:
+        own = replace(own, granularity=base.granularity, group_size=base.group_size)
+    if own.calibration_method in (None, base.calibration_method) and own.percentile is None:
+        own = replace(own, calibration_method=base.calibration_method, percentile=base.percentile)
+    return own
+
+
+def _inherit_activation(own: ActivationSettings, base: ActivationSettings) -> ActivationSettings:
+    if own.calibration_method in (None, base.calibration_method) and own.percentile is None:
+        own = replace(own, calibration_method=base.calibration_method, percentile=base.percentile)
+    return replace(own, granularity=own.granularity or base.granularity)
