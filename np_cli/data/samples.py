@@ -6,6 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
+IGNORED_LABEL = -100  # at padding, special tokens and the later pieces of a word
+
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -22,6 +24,7 @@ class Batch:
     size: int  # real samples; a model with a fixed batch axis may be given repeats after them
     labels: np.ndarray | None = None
     token_mask: np.ndarray | None = None  # [batch, tokens], False at padding, which no statistic may count
+    token_outputs: frozenset[str] | None = None  # those shaped [batch, tokens, ...]; None leaves it to their shapes
 
 
 class Samples(Protocol):

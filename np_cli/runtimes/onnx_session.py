@@ -1,24 +1,93 @@
 """ONNX Runtime sessions. The only module that imports the runtime, so that its telemetry is always off."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
+from np_cli.data.samples import TensorSpec
+from np_cli.errors import InputError, StepError
+from np_cli.runtimes.devices import CHOOSE_CPU, CPU, cpu_threads
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import onnxruntime as ort
 
+CPU_PROVIDER = "CPUExecutionProvider"
+_GPU_PROVIDERS = ("CUDAExecutionProvider", "ROCMExecutionProvider", "MIGraphXExecutionProvider")
+_DTYPES = {"float": "float32", "double": "float64"} | {
+    name: name for name in ("float16", "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
+}
+
+Provider = tuple[str, dict[str, str]]
+
 
 class OnnxSession:
-    def __init__(self, path: Path, device: str = "cpu", *, optimize: bool = True) -> None:
+    """A model loaded on `cpu` or `cuda:N`. With `trace_in`, the runtime records each kernel in that folder."""
+
+    def __init__(self, path: Path, device: str = CPU, *, optimize: bool = True, trace_in: Path | None = None) -> None:
+        self.path = path
+        self.threads = cpu_threads()
         options = ort.SessionOptions()
-        options.log_severity_level = 3
+        options.log_severity_level = 4  # its errors arrive as exceptions too
+        options.intra_op_num_threads = self.threads
+        # Threads may spin within a run, but not after it, when another session wants the cores.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
         if not optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        self._session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        if trace_in:
+            options.enable_profiling = True
+            options.profile_file_prefix = str(trace_in / "trace")
+        providers = _providers(device)
+        try:
+            self._session = ort.InferenceSession(path, options, providers=providers, enable_fallback=False)
+        except Exception as error:  # the runtime's errors share no narrower base
+            fix = "Export the model again, with an opset and operators that this ONNX Runtime has."
+            raise InputError(f"ONNX Runtime cannot load the model: {_reason(error)}", fix, str(path)) from error
+        if providers[0][0] not in self._session.get_providers():
+            problem = f"ONNX Runtime could not start {providers[0][0]} on {device}."
+            raise InputError(problem, f"Install the GPU libraries that it needs. Or: {CHOOSE_CPU}")
+        self.inputs = tuple(map(_spec, self._session.get_inputs()))
+        self.outputs = tuple(map(_spec, self._session.get_outputs()))
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        names = [output.name for output in self._session.get_outputs()]
-        return dict(zip(names, self._session.run(names, dict(inputs)), strict=True))
+        names = [output.name for output in self.outputs]
+        try:
+            return dict(zip(names, self._session.run(names, dict(inputs)), strict=True))
+        except Exception as error:
+            shapes = ", ".join(f"{name} {list(np.shape(array))}" for name, array in inputs.items())
+            fix = "Check the data, and pin with the model's `shapes` any axis that cannot really vary."
+            raise StepError(f"The model failed on {shapes}: {_reason(error)}", fix, str(self.path)) from error
+
+    def end_trace(self) -> Path:
+        return Path(self._session.end_profiling())
+
+
+def _providers(device: str) -> list[Provider]:
+    if device == CPU:
+        return [(CPU_PROVIDER, {})]
+    match = re.fullmatch(r"cuda:(\d+)", device)
+    if not match:
+        raise InputError(f"Unknown device '{device}'.", "Write cpu or cuda:N.")
+    name = next((name for name in _GPU_PROVIDERS if name in ort.get_available_providers()), None)
+    if name is None:
+        fix = f"Replace onnxruntime with onnxruntime-gpu (NVIDIA) or onnxruntime-migraphx (AMD). Or: {CHOOSE_CPU}"
+        raise InputError(f"The installed ONNX Runtime cannot use {device}: it was built for CPUs only.", fix)
+    settings = {"device_id": match[1]}
+    if name == "CUDAExecutionProvider":
+        settings["use_tf32"] = "0"  # float32 is the reference, and TF32 keeps only 10 bits of it
+        ort.preload_dlls()  # finds CUDA and cuDNN where pip puts them
+    return [(name, settings), (CPU_PROVIDER, {})]
+
+
+def _spec(argument: ort.NodeArg) -> TensorSpec:
+    element = argument.type.removeprefix("tensor(").removesuffix(")")
+    return TensorSpec(argument.name, np.dtype(_DTYPES.get(element, object)), tuple(argument.shape))
+
+
+def _reason(error: Exception) -> str:
+    """The runtime's message without its status code and the places in its own source."""
+    message = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?", "", str(error))
+    return " ".join(re.sub(r"\S+\.(?:cc|h):\d+ [^(]*\(.*?\)(?: const)? ", "", message).split())

@@ -1,0 +1,115 @@
+"""The card of a model folder: all that reading data for the model needs, without opening the model."""
+
+import json
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from np_cli.data.descriptions import Color, ImagePreprocess, Interpolation, Layout, Resize, Task
+from np_cli.errors import InputError
+
+MODEL_FILE = "model.onnx"
+CARD_FILE = "np_model.json"
+TOKENIZER_FILE = "tokenizer.json"
+PROCESSOR_FILE = "preprocessor_config.json"
+CARD_VERSION = 1
+COMPANION_FILES = (
+    CARD_FILE,
+    TOKENIZER_FILE,
+    PROCESSOR_FILE,
+    "config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.txt",
+    "vocab.json",
+    "merges.txt",
+)
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output, as in TensorSpec but with its type by name."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str | None, ...] | None
+
+
+@dataclass(frozen=True)
+class Tokenizing:
+    """How to use the tokenizer.json beside the card."""
+
+    max_length: int | None = None
+    pad_id: int = 0
+    pad_left: bool = False
+    truncate_left: bool = False
+    lower_case: bool = False
+    padding_is_exact: bool = False  # measured: padding a text leaves its results as they were
+    token_outputs: tuple[str, ...] = ()  # measured: the outputs that are shaped [batch, tokens, ...]
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    task: Task | None = None
+    labels: tuple[str, ...] = ()
+    image: ImagePreprocess | None = None
+    uses_processor: bool = False  # no ImagePreprocess equals the model's processor, so transformers must run it
+    text: Tokenizing | None = None
+
+    @property
+    def class_count(self) -> int | None:
+        """How many classes a label may name, where the model says. A lone score stands for two."""
+        output = class_output(self.outputs)
+        if output and output.shape and len(output.shape) in (2, 3) and isinstance(output.shape[-1], int):
+            return max(output.shape[-1], 2)
+        return max(len(self.labels), 2) if self.labels else None
+
+
+def class_output(outputs: tuple[Port, ...]) -> Port | None:
+    """The output that labels are compared with: `logits`, or else the first."""
+    return next((port for port in outputs if port.name == "logits"), outputs[0] if outputs else None)
+
+
+def write_card(card: ModelCard, folder: Path) -> None:
+    (folder / CARD_FILE).write_text(json.dumps({"version": CARD_VERSION, **asdict(card)}, indent=1) + "\n")
+
+
+def read_card(folder: Path) -> ModelCard:
+    path = folder / CARD_FILE
+    try:
+        fields = json.loads(path.read_bytes(), object_hook=_with_tuples)
+        if fields.pop("version") > CARD_VERSION:
+            raise InputError("A newer np wrote this model folder.", "Upgrade np.", str(path))
+        return ModelCard(
+            inputs=tuple(Port(**port) for port in fields["inputs"]),
+            outputs=tuple(Port(**port) for port in fields["outputs"]),
+            task=fields["task"] and Task(fields["task"]),
+            labels=fields["labels"],
+            image=fields["image"] and _image_preprocess(fields["image"]),
+            uses_processor=fields["uses_processor"],
+            text=fields["text"] and Tokenizing(**fields["text"]),
+        )
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        fix = "Delete the file, or run the experiment that wrote it again."
+        raise InputError(f"Cannot read the model's card: {error}", fix, str(path)) from error
+
+
+def copy_companions(source: Path, destination: Path) -> None:
+    """Copies all that a model folder holds besides the model."""
+    for name in COMPANION_FILES:
+        if (source / name).is_file():
+            shutil.copyfile(source / name, destination / name)
+
+
+def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
+
+
+def _image_preprocess(fields: dict[str, Any]) -> ImagePreprocess:
+    enums = {"resize": Resize, "interpolation": Interpolation, "color": Color, "layout": Layout}
+    typed: dict[str, Any] = {key: enums[key](value) if key in enums else value for key, value in fields.items()}
+    return ImagePreprocess(**typed)

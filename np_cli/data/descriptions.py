@@ -1,0 +1,82 @@
+"""What users say about data and its preprocessing. Nothing heavy is imported."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+
+class Task(StrEnum):
+    IMAGE_CLASSIFICATION = "image-classification"
+    TEXT_CLASSIFICATION = "text-classification"
+    TOKEN_CLASSIFICATION = "token-classification"
+    EMBEDDINGS = "embeddings"
+
+
+class Resize(StrEnum):
+    STRETCH = "stretch"  # to `size`, whatever the proportions
+    CENTER_CROP = "center_crop"  # to `resize_to`, then the middle `size`
+    LETTERBOX = "letterbox"  # to fit inside `size`, centred on `pad_value`
+    NONE = "none"
+
+
+class Interpolation(StrEnum):
+    NEAREST = "nearest"
+    BILINEAR = "bilinear"
+    BICUBIC = "bicubic"
+    LANCZOS = "lanczos"
+
+
+class Color(StrEnum):
+    RGB = "RGB"
+    BGR = "BGR"
+    GRAY = "GRAY"
+
+
+class Layout(StrEnum):
+    NCHW = "NCHW"
+    NHWC = "NHWC"
+
+
+@dataclass(frozen=True)
+class ImagePreprocess:
+    """An image is resized, and each pixel (0 to 255) becomes `(pixel * scale - mean) / std`."""
+
+    size: int | tuple[int, int] | None = None  # (height, width); by default the model's own
+    resize: Resize = Resize.STRETCH
+    resize_to: int | tuple[int, int] | None = None  # before a centre crop: the shorter side, or (height, width)
+    interpolation: Interpolation = Interpolation.BILINEAR
+    pad_value: int = 0
+    scale: float = 1.0
+    mean: float | tuple[float, ...] = 0.0  # one, or one a channel in the order of `color`
+    std: float | tuple[float, ...] = 1.0
+    color: Color = Color.RGB
+    layout: Layout = Layout.NCHW
+
+
+@dataclass(frozen=True)
+class TextPreprocess:
+    tokenizer: str | None = None  # a hub id, a folder or a tokenizer.json; by default the model's own
+    max_length: int | None = None  # by default the most that the model takes
+
+
+Preprocess = ImagePreprocess | TextPreprocess
+
+
+@dataclass(frozen=True)
+class Columns:
+    """None finds the column by its usual names, and NO_COLUMN says that there is none."""
+
+    text: str | None = None
+    text_pair: str | None = None
+    label: str | None = None
+
+
+NO_COLUMN = ""
+
+
+@dataclass(frozen=True)
+class DataSource:
+    path: Path
+    columns: Columns = Columns()
+    label_map: Mapping[str, int] | None = None

@@ -1,0 +1,85 @@
+"""Measures of the difference between two arrays, each kept in memory that does not grow with the data."""
+
+import math
+
+import numpy as np
+
+SNR_CAP = 200.0
+_BINS_PER_OCTAVE = 128
+_OCTAVES = 150  # each way from 1, which covers float32
+
+
+def snr_db(signal: float, noise: float) -> float:
+    """From the sums of squares of a reference and of its error; within 200 dB of zero."""
+    if noise == 0:
+        return SNR_CAP
+    if signal == 0:
+        return -SNR_CAP
+    return max(-SNR_CAP, min(SNR_CAP, 10 * (math.log10(signal) - math.log10(noise))))
+
+
+def cosines(reference: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """Of each pair of rows. Two zero rows are alike, and a zero row is unlike any other."""
+    lengths = np.linalg.norm(reference, axis=1) * np.linalg.norm(actual, axis=1)
+    alike = (reference == actual).all(axis=1).astype(np.float64)
+    return np.divide((reference * actual).sum(axis=1), lengths, out=alike, where=lengths > 0).clip(-1, 1)
+
+
+def kl_divergences(reference: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """KL(reference || actual) of each pair of rows, in nats.
+
+    Rows are logits, unless the reference's are all probabilities already. A lone score stands for two classes.
+    """
+    if reference.shape[1] == 1:
+        reference, actual = (np.hstack([np.zeros_like(scores), scores]) for scores in (reference, actual))
+    elif (reference >= 0).all() and np.allclose(reference.sum(axis=1), 1, atol=1e-3):
+        reference, actual = (np.log(scores.clip(min=1e-12)) for scores in (reference, actual))
+    log_p, log_q = _log_softmax(reference), _log_softmax(actual)
+    return (np.exp(log_p) * (log_p - log_q)).sum(axis=1).clip(min=0)
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = (logits - logits.max(axis=1, keepdims=True)).clip(min=-1e30)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+class Moments:
+    """The first four moments of a stream, taken about its first mean so that an offset costs no precision."""
+
+    def __init__(self) -> None:
+        self._origin = 0.0
+        self._sums = np.zeros(5)
+
+    def update(self, values: np.ndarray) -> None:
+        if not self._sums[0]:
+            self._origin = float(values.mean())
+        centred = values.ravel() - self._origin
+        squares = centred * centred
+        self._sums += [centred.size, centred.sum(), squares.sum(), (squares * centred).sum(), (squares**2).sum()]
+
+    def kurtosis(self) -> float:
+        """Pearson's, which is 3 for Gaussian noise; 0 for a constant."""
+        _, mean, second, third, fourth = self._sums / max(self._sums[0], 1)
+        variance = second - mean**2
+        if variance**2 <= 0:
+            return 0.0
+        return float((fourth - 4 * mean * third + 6 * mean**2 * second - 3 * mean**4) / variance**2)
+
+
+class Magnitudes:
+    """Percentiles of a stream of absolute values, to within 0.6%, from a histogram of their logarithms."""
+
+    def __init__(self) -> None:
+        self.largest = 0.0
+        self._counts = np.zeros(2 * _OCTAVES * _BINS_PER_OCTAVE + 1, np.int64)
+
+    def update(self, magnitudes: np.ndarray) -> None:
+        self.largest = max(self.largest, float(magnitudes.max()))
+        octaves = np.log2(magnitudes.ravel().clip(2.0**-_OCTAVES, 2.0**_OCTAVES)) + _OCTAVES
+        counts = np.bincount(np.ceil(octaves * _BINS_PER_OCTAVE).astype(np.int64))
+        self._counts[: len(counts)] += counts
+
+    def percentile(self, percent: float) -> float:
+        cumulative = self._counts.cumsum()
+        index = int(np.searchsorted(cumulative, cumulative[-1] * percent / 100))
+        return min(self.largest, 2.0 ** (index / _BINS_PER_OCTAVE - _OCTAVES)) if index else 0.0
