@@ -25,11 +25,19 @@ Provider = tuple[str, dict[str, str]]
 
 
 class OnnxSession:
-    """A model loaded on `cpu` or `cuda:N`. With `trace_in`, the runtime records each kernel in that folder."""
+    """A model file or serialized model, loaded on `cpu` or `cuda:N`. `trace_in` is a folder to record kernels in."""
 
-    def __init__(self, path: Path, device: str = CPU, *, optimize: bool = True, trace_in: Path | None = None) -> None:
-        self.path = path
-        self.threads = cpu_threads()
+    def __init__(
+        self,
+        path: Path | bytes,
+        device: str = CPU,
+        *,
+        optimize: bool = True,
+        threads: int | None = None,
+        trace_in: Path | None = None,
+    ) -> None:
+        self._where = None if isinstance(path, bytes) else str(path)
+        self.threads = threads or cpu_threads()
         options = ort.SessionOptions()
         options.log_severity_level = 4  # its errors arrive as exceptions too
         options.intra_op_num_threads = self.threads
@@ -45,7 +53,7 @@ class OnnxSession:
             self._session = ort.InferenceSession(path, options, providers=providers, enable_fallback=False)
         except Exception as error:  # the runtime's errors share no narrower base
             fix = "Export the model again, with an opset and operators that this ONNX Runtime has."
-            raise InputError(f"ONNX Runtime cannot load the model: {_reason(error)}", fix, str(path)) from error
+            raise InputError(f"ONNX Runtime cannot load the model: {_reason(error)}", fix, self._where) from error
         if providers[0][0] not in self._session.get_providers():
             problem = f"ONNX Runtime could not start {providers[0][0]} on {device}."
             raise InputError(problem, f"Install the GPU libraries that it needs. Or: {CHOOSE_CPU}")
@@ -59,7 +67,7 @@ class OnnxSession:
         except Exception as error:
             shapes = ", ".join(f"{name} {list(np.shape(array))}" for name, array in inputs.items())
             fix = "Check the data, and pin with the model's `shapes` any axis that cannot really vary."
-            raise StepError(f"The model failed on {shapes}: {_reason(error)}", fix, str(self.path)) from error
+            raise StepError(f"The model failed on {shapes}: {_reason(error)}", fix, self._where) from error
 
     def end_trace(self) -> Path:
         return Path(self._session.end_profiling())

@@ -1,0 +1,147 @@
+"""A data set bound to a model folder: opening it, drawing from it, and joining its samples into batches."""
+
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from np_cli.data.arrays import ArrayReader
+from np_cli.data.card import ModelCard, read_card
+from np_cli.data.descriptions import Columns, DataSource
+from np_cli.data.formats import DataFormat, list_files
+from np_cli.data.images import ImageReader
+from np_cli.data.reader import Reader, Sample, fixed_size
+from np_cli.data.samples import Batch
+from np_cli.data.texts import Encoder, TextReader
+from np_cli.errors import InputError, SettingError
+from np_cli.progress import Progress, silent
+
+MAX_SPLIT_CALIBRATION = 256
+_WAITING_BYTES = 2**28  # samples that wait for others of their shape
+
+
+def open_samples(
+    source: DataSource, model_folder: Path, *, batch_size: int | None = None, labelled: bool = False, seed: int = 0
+) -> "DataSet":
+    """Without `labelled`, labels are not read at all. By default a batch is one sample, or the model's fixed size."""
+    card = read_card(model_folder)
+    kind, files = list_files(source.path)
+    if kind is not DataFormat.TABLE and source.columns != Columns():
+        raise InputError(f"`columns` applies to tables, and this holds {kind}.", "Remove it.", str(source.path))
+    reader: Reader
+    encoder = None
+    if kind is DataFormat.IMAGES:
+        reader = ImageReader(source, files, card, model_folder, labelled)
+    elif kind is DataFormat.ARRAYS:
+        reader = ArrayReader(source, files, card, labelled)
+    else:
+        encoder = Encoder(card.inputs, card.text, model_folder)
+        reader = TextReader(source, card, encoder, labelled)
+    if not len(reader):
+        raise InputError("The data set holds no samples.", "Add some, or check the path.", str(source.path))
+
+    fixed = next((size for port in card.inputs if (size := fixed_size(port, 0))), None)
+    if batch_size is not None and (batch_size < 1 or batch_size > (fixed or batch_size)):
+        problem = f"The model's batch axis is fixed at {fixed}" if batch_size > 0 else "A batch needs a sample"
+        fix = f"Set `batch_size: {fixed or 1}`, or use a model with a dynamic batch axis."
+        raise SettingError(f"{problem}, so `batch_size` cannot be {batch_size}.", fix, key=("batch_size",))
+    padder = encoder if card.text and card.text.padding_is_exact else None
+    return DataSet(source.path, card, reader, range(len(reader)), batch_size or fixed or 1, fixed, padder, seed)
+
+
+@dataclass(frozen=True)
+class DataSet:
+    path: Path
+    card: ModelCard
+    reader: Reader
+    indices: Sequence[int]
+    batch_size: int
+    fixed_batch: int | None
+    padder: Encoder | None  # None where padding could change results; then only samples of one shape share a batch
+    seed: int
+
+    @property
+    def is_random(self) -> bool:
+        return False
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def take(self, count: int) -> "DataSet":
+        if count >= len(self):
+            return self
+        return replace(self, indices=sorted(random.Random(self.seed).sample(self.indices, count)))
+
+    def split(self) -> tuple["DataSet", "DataSet"]:
+        """A quarter, up to 256 samples, for calibration, and the rest for evaluation."""
+        if len(self) < 2:
+            fix = "Add samples, or give both `calibration` and `evaluation`."
+            raise InputError("One sample cannot be split into two sets.", fix, str(self.path))
+        calibration = self.take(min(max(1, len(self) // 4), MAX_SPLIT_CALIBRATION))
+        taken = set(calibration.indices)
+        return calibration, replace(self, indices=[index for index in self.indices if index not in taken])
+
+    def check(self, progress: Progress = silent) -> None:
+        """Reads every sample, so that a bad one stops the run before any heavy work."""
+        done = 0
+        for samples in self._groups():
+            self._batch(samples)
+            done += len(samples)
+            progress("Checking samples", done, len(self))
+
+    def batches(self) -> Iterator[Batch]:
+        return map(self._batch, self._groups())
+
+    def _groups(self) -> Iterator[list[Sample]]:
+        waiting: dict[object, list[Sample]] = {}
+        waiting_bytes = 0
+        for sample in self.reader.read(self.indices):
+            shapes = (
+                None if self.padder else (*(array.shape for array in sample.inputs.values()), np.shape(sample.label))
+            )
+            if sample.is_whole_run:
+                yield [sample]
+                continue
+            waiting.setdefault(shapes, []).append(sample)
+            waiting_bytes += _bytes(sample)
+            is_full = len(waiting[shapes]) == self.batch_size
+            if is_full or (waiting_bytes > _WAITING_BYTES and len(waiting) > 1):
+                group = waiting.pop(shapes if is_full else next(iter(waiting)))
+                waiting_bytes -= sum(map(_bytes, group))
+                yield group
+        yield from waiting.values()
+
+    def _batch(self, samples: list[Sample]) -> Batch:
+        if samples[0].is_whole_run:
+            return self._whole_run(samples[0])
+        size = len(samples)
+        if self.padder and size > 1:
+            length = max(np.size(sample.token_mask) for sample in samples if sample.token_mask is not None)
+            samples = [self.padder.padded(sample, length) for sample in samples]
+        filled = samples + [samples[-1]] * ((self.fixed_batch or size) - size)
+        masks = [sample.token_mask for sample in filled if sample.token_mask is not None]
+        labels = [sample.label for sample in samples if sample.label is not None]
+        token_mask = np.stack(masks) if len(masks) == len(filled) else None
+        if token_mask is not None:
+            token_mask[size:] = False
+        return Batch(
+            inputs={name: np.stack([sample.inputs[name] for sample in filled]) for name in samples[0].inputs},
+            size=size,
+            labels=np.stack(labels) if labels else None,
+            token_mask=token_mask,
+            token_outputs=frozenset(self.card.text.token_outputs) if self.card.text else None,
+        )
+
+    def _whole_run(self, sample: Sample) -> Batch:
+        if self.batch_size not in (1, self.fixed_batch):
+            problem = f"The sample already has every axis of the model, so `batch_size` cannot be {self.batch_size}."
+            raise SettingError(problem, "Set `batch_size: 1`.", sample.where, key=("batch_size",))
+        rows = next((len(array) for array in sample.inputs.values() if array.ndim), 1)
+        labels = None if sample.label is None else np.atleast_1d(sample.label)
+        return Batch(sample.inputs, rows, labels, sample.token_mask)
+
+
+def _bytes(sample: Sample) -> int:
+    return sum(array.nbytes for array in sample.inputs.values())

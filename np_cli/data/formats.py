@@ -1,0 +1,95 @@
+"""Which format a data set has, and which files it is made of. Nothing heavy is imported."""
+
+import os
+import zipfile
+from enum import StrEnum
+from pathlib import Path
+
+from np_cli.data.descriptions import DataSource
+from np_cli.data.tables import TABLE_SUFFIXES, open_table
+from np_cli.errors import InputError, NpError
+
+LABEL_ARRAY = "label"
+CLASSES_FILE = "classes.txt"
+# The last row are images that Pillow may lack a decoder for: better an error than a sample silently left out.
+_IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
+_IMAGE_SUFFIXES |= {".avif", ".heic", ".heif"}
+_ARRAY_SUFFIXES = {".npy", ".npz"}
+_FORMATS = "Give a folder of images, a .csv, .tsv, .jsonl, .parquet or .txt file, or .npy or .npz arrays."
+
+
+class DataFormat(StrEnum):
+    IMAGES = "images"
+    TABLE = "table"
+    ARRAYS = "arrays"
+
+
+def data_format(path: Path) -> DataFormat:
+    return list_files(path)[0]
+
+
+def list_files(path: Path) -> tuple[DataFormat, list[Path]]:
+    """The format, and the files that hold samples, in an order that is the same on every machine."""
+    if not path.exists():
+        raise InputError("There is no such data set.", "Check the path.", str(path))
+    files = _visible_files(path) if path.is_dir() else [path]
+    images = [file for file in files if file.suffix.lower() in _IMAGE_SUFFIXES]
+    arrays = [file for file in files if file.suffix.lower() in _ARRAY_SUFFIXES]
+    tables = [file for file in files if file.suffix.lower() in TABLE_SUFFIXES and file.name != CLASSES_FILE]
+    if images and arrays:
+        problem = f"The folder holds both images ({images[0].name}) and arrays ({arrays[0].name})."
+        raise InputError(problem, "Keep each kind in a folder of its own.", str(path))
+    if images or arrays:
+        return (DataFormat.IMAGES, images) if images else (DataFormat.ARRAYS, arrays)
+    if not path.is_dir():
+        if tables:
+            return DataFormat.TABLE, tables
+        raise InputError("np does not know this kind of data file.", _FORMATS, str(path))
+    fix = f"Name one file, such as {tables[0]}" if tables else _FORMATS
+    raise InputError("The folder holds no images or arrays.", fix, str(path))
+
+
+def data_files(source: DataSource) -> dict[str, Path]:
+    """Every file that shapes the samples, by a name that holds no absolute path."""
+    kind, files = list_files(source.path)
+    if not source.path.is_dir():
+        return {source.path.name: source.path}
+    named = {file.relative_to(source.path).as_posix(): file for file in files}
+    classes = find_classes_file(source.path) if kind is DataFormat.IMAGES else None
+    return named | ({CLASSES_FILE: classes} if classes else {})
+
+
+def find_classes_file(folder: Path) -> Path | None:
+    folder = folder.resolve()
+    return next((file for each in (folder, *folder.parents) if (file := each / CLASSES_FILE).is_file()), None)
+
+
+def has_labels(source: DataSource) -> bool:
+    """A cheap guess, for choosing default metrics. It does not check that the model knows the labels."""
+    try:
+        kind, files = list_files(source.path)
+        if kind is DataFormat.IMAGES:
+            return source.path.is_dir() and all(file.parent != source.path for file in files)
+        if kind is DataFormat.TABLE:
+            return open_table(source.path, source.columns).label is not None
+        if files[0].suffix.lower() == ".npz":
+            with zipfile.ZipFile(files[0]) as archive:
+                return f"{LABEL_ARRAY}.npy" in archive.namelist()
+        return any(file.stem == LABEL_ARRAY for file in files)
+    except (NpError, OSError, zipfile.BadZipFile):
+        return False
+
+
+def _visible_files(folder: Path) -> list[Path]:
+    """Follows links to folders, but not one that leads back up."""
+    files: list[Path] = []
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        here = Path(parent)
+        above = {each.resolve() for each in (here, *here.parents)} if folders else set()
+        folders[:] = [name for name in folders if _is_visible(name) and (here / name).resolve() not in above]
+        files.extend(here / name for name in names if _is_visible(name))
+    return sorted(files, key=lambda file: file.parts)
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith(".") and name not in ("__MACOSX", "@eaDir")

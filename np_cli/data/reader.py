@@ -1,0 +1,40 @@
+"""What each format's reader gives to the batcher."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from np_cli.data.card import Port
+
+
+@dataclass(frozen=True)
+class Sample:
+    where: str
+    inputs: Mapping[str, np.ndarray]  # without the batch axis
+    label: np.ndarray | None = None  # one class, or one for each token
+    token_mask: np.ndarray | None = None
+    is_whole_run: bool = False  # the inputs already have every axis, so the sample cannot join others
+
+
+class Reader(Protocol):
+    def __len__(self) -> int: ...
+
+    def read(self, indices: Sequence[int]) -> Iterator[Sample]:
+        """The samples at these rising indices."""
+
+
+def fits(shape: Sequence[int], axes: Sequence[int | str | None]) -> bool:
+    pairs = zip(shape, axes, strict=False)
+    return len(shape) == len(axes) and all(size == axis or not isinstance(axis, int) for size, axis in pairs)
+
+
+def fixed_size(port: Port, axis: int) -> int | None:
+    size = port.shape[axis] if port.shape and len(port.shape) > axis else None
+    return size if isinstance(size, int) else None
+
+
+def describe(port: Port) -> str:
+    axes = "of any shape" if port.shape is None else f"[{', '.join(str(axis or '?') for axis in port.shape)}]"
+    return f"'{port.name}' {port.dtype} {axes}"

@@ -1,0 +1,134 @@
+"""Files with one text sample a row: CSV, TSV, JSONL, Parquet and plain text. Nothing heavy is imported."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from np_cli.data.delimited import Delimited, fold, open_delimited, open_text
+from np_cli.data.descriptions import NO_COLUMN, Columns
+from np_cli.errors import InputError, nearest
+
+TABLE_SUFFIXES = {".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".txt"}
+_TEXT_NAMES = ("tokens", "words", "text", "sentence")
+_PAIR_NAMES = {
+    "text": "text_pair",
+    "text1": "text2",
+    "text_a": "text_b",
+    "sentence1": "sentence2",
+    "question1": "question2",
+    "premise": "hypothesis",
+    "question": "sentence",
+}
+_LABEL_NAMES = ("label", "labels", "ner_tags", "tags")
+_ROW_NUMBER_NAMES = ("", "id", "idx", "index")
+
+Row = tuple[str, dict[str, object]]
+"""Where it is, and its values by column."""
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    names: tuple[str, ...]
+    rows: Callable[[], Iterator[Row]]
+    text: str
+    text_pair: str | None
+    label: str | None
+
+
+def open_table(path: Path, columns: Columns) -> Table:
+    """Finds the stated columns, and the others by their usual names."""
+    suffix = path.suffix.lower()
+    rows: Callable[[], Iterator[Row]]
+    if suffix in (".csv", ".tsv"):
+        stated = [name for name in (columns.text, columns.text_pair, columns.label) if name]
+        file = open_delimited(path, (*stated, *_TEXT_NAMES, *_PAIR_NAMES, *_LABEL_NAMES))
+        rows, names = partial(_delimited_rows, file), file.header
+    else:
+        rows = partial({".parquet": _parquet_rows, ".txt": _plain_rows}.get(suffix, _json_rows), path)
+        names = tuple(dict.fromkeys(name for _, values in islice(rows(), 100) for name in values))
+    if not names:
+        raise InputError("The file holds no samples.", "Write one sample a line.", str(path))
+
+    def find(stated: str | None, usual: Sequence[str], taken: Sequence[str | None] = ()) -> str | None:
+        if stated is not None:
+            return None if stated == NO_COLUMN else _stated_column(path, names, stated)
+        return next((name for each in usual if (name := _column(path, names, each)) and name not in taken), None)
+
+    label = find(columns.label, _LABEL_NAMES, [columns.text, columns.text_pair])
+    paired = [first for first, second in _PAIR_NAMES.items() if _column(path, names, second)]
+    text = find(columns.text, (*paired, *_TEXT_NAMES), [label, columns.text_pair])
+    others = [name for name in names if name != label and fold(name) not in _ROW_NUMBER_NAMES]
+    if text is None and label and len(others) == 1:
+        text = others[0]
+    if text is None:
+        problem = f"np cannot tell which column holds the text. The first row has: {_listed(names)}."
+        raise InputError(problem, columns_block(path, "<column>"), str(path))
+    partners = [second for first, second in _PAIR_NAMES.items() if fold(first) == fold(text)]
+    return Table(path, names, rows, text, find(columns.text_pair, partners, [label]), label)
+
+
+def columns_block(path: Path, text: str) -> str:
+    return (
+        "The file needs a header that names its columns. Describe the data set like this:\n"
+        f"    path: {json.dumps(str(path))}\n    columns: {{text: {text}, label: <column>}}"
+    )
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:20])
+
+
+def _column(path: Path, names: Sequence[str], wanted: str) -> str | None:
+    found = [name for name in names if name == wanted] or [name for name in names if fold(name) == fold(wanted)]
+    if len(found) > 1:
+        raise InputError(f"Several columns are named '{wanted}'.", "Give each a name of its own.", str(path))
+    return found[0] if found else None
+
+
+def _stated_column(path: Path, names: Sequence[str], wanted: str) -> str:
+    if name := _column(path, names, wanted):
+        return name
+    close = nearest(wanted, names, 1)
+    fix = f"Did you mean '{close[0]}'?" if close else "Name one of them under `columns`."
+    raise InputError(f"There is no column '{wanted}'. The columns are {_listed(names)}.", fix, str(path))
+
+
+def _delimited_rows(file: Delimited) -> Iterator[Row]:
+    for line, cells in file.rows():
+        yield f"{file.path}:{line}", dict(zip(file.header, cells, strict=True))
+
+
+def _lines(path: Path) -> Iterator[tuple[str, str]]:
+    with open_text(path) as file:
+        yield from ((f"{path}:{number}", line.strip()) for number, line in enumerate(file, 1) if line.strip())
+
+
+def _plain_rows(path: Path) -> Iterator[Row]:
+    return ((where, {"text": line}) for where, line in _lines(path))
+
+
+def _json_rows(path: Path) -> Iterator[Row]:
+    fix = 'Write one JSON object a line, such as {"text": "good", "label": 1}.'
+    for where, line in _lines(path):
+        try:
+            values = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"The line is not valid JSON: {getattr(error, 'msg', error)}.", fix, where) from error
+        if not isinstance(values, dict):
+            raise InputError("The line is not a JSON object.", fix, where)
+        yield where, values
+
+
+def _parquet_rows(path: Path) -> Iterator[Row]:
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
+            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"Cannot read it as Parquet: {error}", "Copy or write the file again.", str(path)) from error

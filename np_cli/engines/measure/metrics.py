@@ -1,0 +1,106 @@
+"""The metrics by name, their results, and the verdict on a requirement. Nothing heavy is imported."""
+
+import math
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from np_cli.data.descriptions import Task
+
+
+class Metric(StrEnum):
+    SNR = "SNR"
+    WORST_CHANNEL_SNR = "WORST_CHANNEL_SNR"
+    MSE = "MSE"
+    MAE = "MAE"
+    KLD = "KLD"
+    COSINE = "COSINE"
+    AGREEMENT = "AGREEMENT"
+    KURTOSIS = "KURTOSIS"
+    PCTL_MAX = "PCTL_MAX"
+    TOP1_ACCURACY = "TOP1_ACCURACY"
+    TOP5_ACCURACY = "TOP5_ACCURACY"
+    ACCURACY = "ACCURACY"
+    F1 = "F1"
+
+    @property
+    def needs_labels(self) -> bool:
+        return self in {Metric.TOP1_ACCURACY, Metric.TOP5_ACCURACY, Metric.ACCURACY, Metric.F1}
+
+    @property
+    def higher_is_better(self) -> bool:
+        return self not in {Metric.MSE, Metric.MAE, Metric.KLD, Metric.KURTOSIS, Metric.PCTL_MAX}
+
+    @property
+    def description(self) -> str:
+        return _DESCRIPTIONS[self]
+
+
+_DESCRIPTIONS = {
+    Metric.SNR: "signal to noise ratio in dB, capped at 200",
+    Metric.WORST_CHANNEL_SNR: "SNR of the most damaged output channel",
+    Metric.MSE: "mean squared error",
+    Metric.MAE: "mean absolute error",
+    Metric.KLD: "mean KL divergence from the source's class distribution, in nats",
+    Metric.COSINE: "mean cosine similarity of each sample or token",
+    Metric.AGREEMENT: "share of decisions with the same top class",
+    Metric.KURTOSIS: "kurtosis of the error: 3 for Gaussian noise, more for rare large errors",
+    Metric.PCTL_MAX: "99.9th percentile of the absolute error",
+    Metric.TOP1_ACCURACY: "share of labels that are the top class",
+    Metric.TOP5_ACCURACY: "share of labels among the five top classes",
+    Metric.ACCURACY: "share of samples or words labelled correctly",
+    Metric.F1: "F1 of class 1 for two classes, of entities for B-/I- tags, otherwise macro F1",
+}
+
+
+def default_metrics(task: Task | None, labelled: bool) -> tuple[Metric, ...]:
+    if task is Task.EMBEDDINGS:
+        return (Metric.SNR, Metric.COSINE)
+    if not labelled:
+        return (Metric.SNR, Metric.AGREEMENT) if task else (Metric.SNR, Metric.WORST_CHANNEL_SNR)
+    by_task = {Task.TEXT_CLASSIFICATION: Metric.ACCURACY, Task.TOKEN_CLASSIFICATION: Metric.F1}
+    return (Metric.SNR, Metric.AGREEMENT, by_task.get(task, Metric.TOP1_ACCURACY) if task else Metric.TOP1_ACCURACY)
+
+
+@dataclass(frozen=True)
+class MetricResult:
+    """None stands for a value that does not exist, as when a model gives NaN; `note` then says why."""
+
+    name: Metric
+    value: float | None  # of the worst output
+    samples: int
+    source_value: float | None = None
+    difference_interval: tuple[float, float] | None = None  # 95%, of value - source_value
+    outputs: dict[str, float | None] = field(default_factory=dict)
+    note: str | None = None
+
+
+@dataclass(frozen=True)
+class Requirement:
+    metric: Metric
+    bound: float | None = None  # at least; at most for an error metric
+    max_drop: float | None = None  # a share of the source's value
+
+
+@dataclass(frozen=True)
+class Verdict:
+    met: bool
+    threshold: float | None
+    message: str
+
+
+def judge(requirement: Requirement, value: float | None, source_value: float | None = None) -> Verdict:
+    """With both a bound and a drop, the stricter holds. A value that does not exist meets nothing."""
+    metric = requirement.metric
+    sign = 1 if metric.higher_is_better else -1
+    limits = [] if requirement.bound is None else [(requirement.bound, "")]
+    if requirement.max_drop is not None:
+        if source_value is None:
+            return Verdict(False, None, f"{metric} has no value for the source model, so its drop is unknown")
+        reason = f" (within {requirement.max_drop * 100:g}% of the source's {source_value:.6g})"
+        limits.append((source_value - sign * requirement.max_drop * abs(source_value), reason))
+    threshold, reason = max(limits, key=lambda limit: sign * limit[0])
+    wanted = f"must be at {'least' if sign > 0 else 'most'} {threshold:.6g}{reason}"
+    if value is None or math.isnan(value):
+        return Verdict(False, threshold, f"{metric} has no value, and {wanted}")
+    met = sign * value >= sign * threshold or math.isclose(value, threshold, rel_tol=1e-12)
+    return Verdict(met, threshold, f"{metric} is {value:.6g}, and {wanted}")

@@ -1,0 +1,182 @@
+"""What users say about a model, and where its files are. Nothing heavy is imported."""
+
+import json
+import mmap
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from np_cli.data.card import CARD_FILE, COMPANION_FILES, PROCESSOR_FILE, read_card
+from np_cli.data.descriptions import Preprocess, Task, TextPreprocess
+from np_cli.engines.models.hub import fetch
+from np_cli.errors import InputError, NpError
+
+TRUST_CODE = "If you trust its author, pass --trust-code."
+TOKENIZER_FILES = ("tokenizer*.json", "vocab.*", "merges.txt", "*.model", "*_tokens*.json")
+_CONFIG_FILES = ("config.json", "modules.json")
+_SETTINGS_FILES = (*_CONFIG_FILES, PROCESSOR_FILE, "sentence_bert_config.json", "[0-9]_*/config.json")
+_SAFE_WEIGHTS = ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json")
+_PICKLED_WEIGHTS = ("pytorch_model*.bin", "pytorch_model.bin.index.json")
+_TASKS_BY_ARCHITECTURE = {
+    "ForImageClassification": Task.IMAGE_CLASSIFICATION,
+    "ForSequenceClassification": Task.TEXT_CLASSIFICATION,
+    "ForTokenClassification": Task.TOKEN_CLASSIFICATION,
+    "(?<!Head)Model$": Task.EMBEDDINGS,
+}
+_MAKE_A_PROGRAM = """Save a .pt2 file from the code that defines the model, and give np that:
+    program = torch.export.export(model.eval(), (example_input,))
+    torch.export.save(program, "model.pt2")"""
+
+
+class ModelKind(StrEnum):
+    ONNX = "onnx"
+    HUGGING_FACE = "huggingface"
+    PROGRAM = "program"
+
+
+_KINDS_BY_SUFFIX = {".onnx": ModelKind.ONNX, ".onnxtxt": ModelKind.ONNX, ".pt2": ModelKind.PROGRAM}
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    path: str  # a hub id, or a path
+    task: Task | None = None
+    revision: str | None = None
+    shapes: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)  # a name or -1 leaves an axis dynamic
+    preprocess: Preprocess | None = None
+
+
+@dataclass(frozen=True)
+class LocatedModel:
+    kind: ModelKind
+    path: Path  # a file, or a Hugging Face folder
+    commit: str | None
+    files: Mapping[str, Path]  # all that shapes the result, by a name that holds no absolute path
+    tokenizer: Path | None = None  # the folder or tokenizer.json that `preprocess` names
+
+    @property
+    def folder(self) -> Path:
+        return self.path if self.kind is ModelKind.HUGGING_FACE else self.path.parent
+
+
+def is_hub_id(path: str) -> bool:
+    looks_like_file = Path(path).suffix.lower() in {*_KINDS_BY_SUFFIX, ".pt", ".pth", ".json"}
+    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", path)) and not looks_like_file and not Path(path).exists()
+
+
+def model_kind(path: str) -> ModelKind:
+    """From the name alone, without the network."""
+    file = Path(path)
+    if is_hub_id(path) or (file / "config.json").is_file():
+        return ModelKind.HUGGING_FACE
+    if not file.exists():
+        raise InputError("There is no such model file or folder.", "Check the path.", path)
+    if file.is_dir():
+        graphs = sorted(file.glob("*.onnx"))
+        fix = f"Name the file itself: {graphs[0]}" if graphs else "Give the folder that `save_pretrained` wrote."
+        raise InputError("This folder has no config.json, so it is not a Hugging Face model.", fix, path)
+    if file.suffix.lower() in (".pt", ".pth"):
+        raise InputError("A PyTorch checkpoint does not hold the model's code.", _MAKE_A_PROGRAM, path)
+    if file.suffix.lower() not in _KINDS_BY_SUFFIX:
+        fix = "Give a hub id, a Hugging Face folder, or a .onnx, .onnxtxt or .pt2 file."
+        raise InputError("np does not know this kind of model file.", fix, path)
+    return _KINDS_BY_SUFFIX[file.suffix.lower()]
+
+
+def locate_model(source: ModelSource, *, trust_code: bool = False) -> LocatedModel:
+    """Finds the model's files, and downloads those that are not yet cached."""
+    kind, path, on_hub = model_kind(source.path), Path(source.path), is_hub_id(source.path)
+    if source.revision and not on_hub:
+        raise InputError("`revision` applies only to a model on the hub.", "Remove it.", source.path)
+    code = ("*.py",) if trust_code else ()
+    if kind is ModelKind.HUGGING_FACE:
+        patterns = (*_SETTINGS_FILES, *TOKENIZER_FILES, *_SAFE_WEIGHTS, *code)
+        path = fetch(source.path, source.revision, patterns) if on_hub else path
+        files = _matching(path, patterns)
+        if not _matching(path, _SAFE_WEIGHTS):
+            files |= _pickled_weights(source, path, trust_code)
+    else:
+        files = {"model": path} | _matching(path.parent, (*COMPANION_FILES, *TOKENIZER_FILES, *code))
+        files |= _external_data(path) if kind is ModelKind.ONNX else {}
+
+    tokenizer = None
+    if isinstance(source.preprocess, TextPreprocess) and (name := source.preprocess.tokenizer):
+        patterns = ("config.json", *TOKENIZER_FILES, *code)
+        tokenizer = fetch(name, None, patterns) if is_hub_id(name) else Path(name)
+        found = {"file": tokenizer} if tokenizer.is_file() else _matching(tokenizer, patterns)
+        if not found.keys() - {"config.json"}:
+            raise InputError("There is no tokenizer here.", "Give a hub id, a folder or a tokenizer.json.", name)
+        files |= {f"tokenizer/{key}": file for key, file in found.items()}
+    return LocatedModel(kind, path, path.name if on_hub else None, files, tokenizer)
+
+
+def guess_task(source: ModelSource) -> Task | None:
+    """The stated task, or the one that the model's own files name. No weights are fetched."""
+    if source.task:
+        return source.task
+    try:
+        if is_hub_id(source.path):
+            return task_of(fetch(source.path, source.revision, _CONFIG_FILES))
+        path = Path(source.path)
+        return task_of(path if path.is_dir() else path.parent)
+    except NpError:
+        return None
+
+
+def task_of(folder: Path) -> Task | None:
+    if (folder / CARD_FILE).is_file():
+        return read_card(folder).task
+    architecture = " ".join(read_settings(folder / "config.json").get("architectures") or ())
+    named = next((task for pattern, task in _TASKS_BY_ARCHITECTURE.items() if re.search(pattern, architecture)), None)
+    is_sentence_model = (folder / "modules.json").is_file() and named is not Task.TEXT_CLASSIFICATION
+    return Task.EMBEDDINGS if is_sentence_model else named
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """One of Hugging Face's JSON files; empty if it is absent."""
+    try:
+        settings = json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError as error:
+        raise InputError(f"This is not valid JSON: {error}.", "Correct it, or fetch it again.", str(path)) from error
+    return settings if isinstance(settings, dict) else {}
+
+
+def _matching(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
+    files = sorted(file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
+    return {file.relative_to(folder).as_posix(): file for file in files}
+
+
+def _pickled_weights(source: ModelSource, folder: Path, trust_code: bool) -> dict[str, Path]:
+    on_hub = is_hub_id(source.path)
+    if trust_code and on_hub:
+        fetch(source.path, source.revision, _PICKLED_WEIGHTS)
+    weights = _matching(folder, _PICKLED_WEIGHTS)
+    if not trust_code and (weights or on_hub):
+        problem = "The model has no safetensors weights, and loading pickled ones can run code."
+        raise InputError(problem, TRUST_CODE, source.path)
+    if not weights:
+        graphs = sorted(folder.glob("*.onnx"))
+        fix = f"Name the ONNX file itself: {graphs[0]}" if graphs else "Put model.safetensors beside config.json."
+        raise InputError("The model has no PyTorch weights.", fix, source.path)
+    return weights
+
+
+def _external_data(path: Path) -> dict[str, Path]:
+    """The files beside a model that it names. Scanning for them spares importing onnx and parsing the weights."""
+    if not path.stat().st_size:
+        return {}
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        if path.suffix.lower() == ".onnxtxt":
+            names = set(re.findall(rb'"location"\s*:\s*"([^"]+)"', content))
+        else:
+            names, key, at = set(), b"\x0a\x08location\x12", 0
+            while (at := content.find(key, at)) >= 0 and (at := at + len(key)) + 1 < len(content):
+                low, high = content[at], content[at + 1]  # the name's length, as a varint
+                start, length = (at + 1, low) if low < 128 else (at + 2, low - 128 + high * 128)
+                names.add(content[start : start + length])
+    found = sorted(Path(name.decode(errors="replace")) for name in names)
+    beside = (name for name in found if not name.is_absolute() and ".." not in name.parts)
+    return {f"data/{name.as_posix()}": path.parent / name for name in beside if (path.parent / name).is_file()}
