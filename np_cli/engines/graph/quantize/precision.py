@@ -1,4 +1,4 @@
-"""From settings to a precision with every default filled in, refusing what no kernel runs. Nothing heavy is imported."""
+"""From settings to a full precision, refusing what no kernel runs. Nothing heavy is imported."""
 
 import re
 from dataclasses import dataclass, replace
@@ -47,16 +47,21 @@ class Precision:
         return self.activation_range or (LINEAR_RANGE if operator is Operator.LINEAR else CONVOLUTION_RANGE)
 
 
+def is_blocked(precision: Precision) -> bool:
+    """Whether its weights need the runtime's block kernels."""
+    return precision.group_size is not None or precision.scheme.bits == 4
+
+
 def resolve_precision(settings: QuantizeSettings, override: Override | None = None) -> Precision:
     """The precision of the modules that an override reaches, or of all the others."""
-    if override is None:
-        return _resolve(settings.scheme, settings.weight, settings.activation)
-    scheme = _scheme_with(settings.scheme, override.weight.dtype)
-    weight = _inherit_weight(override.weight, settings.weight)
-    # The step's activation settings were chosen for its own kernel; another kernel starts from its defaults.
-    same_kernel = scheme is settings.scheme and _is_grouped(weight) == _is_grouped(settings.weight)
-    inherited = settings.activation if same_kernel else ActivationSettings()
-    return _resolve(scheme, weight, _inherit_activation(override.activation, inherited))
+    precision = _resolve(*_merged(settings, override))
+    if settings.portable and is_blocked(precision) and precision.scheme.activations is ActivationMode.DYNAMIC:
+        raise SettingError(
+            f"Standard ONNX has no kernel for {precision.scheme} with {precision.weight_granularity} weights.",
+            f"The nearest portable scheme is W{precision.scheme.bits}-A16; or set `portable: false`.",
+            key=() if override else ("portable",),
+        )
+    return precision
 
 
 def rule_precision(settings: QuantizeSettings, rule: Rule) -> Precision | None:
@@ -207,6 +212,17 @@ def _range_method(settings: WeightSettings | ActivationSettings, section: str) -
         fix = "Write a number above 50 and up to 100, such as 99.99."
         raise SettingError(f"A percentile of {percentile:g} would clip most values.", fix, key=key)
     return RangeMethod(CalibrationMethod.PERCENTILE, percentile)
+
+
+def _merged(settings: QuantizeSettings, override: Override | None) -> tuple[Scheme, WeightSettings, ActivationSettings]:
+    if override is None:
+        return settings.scheme, settings.weight, settings.activation
+    scheme = _scheme_with(settings.scheme, override.weight.dtype)
+    weight = _inherit_weight(override.weight, settings.weight)
+    # The step's activation settings were chosen for its own kernel; another kernel starts from its defaults.
+    same_kernel = scheme is settings.scheme and _is_grouped(weight) == _is_grouped(settings.weight)
+    inherited = settings.activation if same_kernel else ActivationSettings()
+    return scheme, weight, _inherit_activation(override.activation, inherited)
 
 
 def _scheme_with(scheme: Scheme, dtype: WeightType | None) -> Scheme:

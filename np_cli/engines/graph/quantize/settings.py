@@ -19,6 +19,7 @@ class Operator(StrEnum):
     MUL = "MUL"
     CONCAT = "CONCAT"
     POOL = "POOL"
+    ACTIVATION = "ACTIVATION"
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,21 @@ class Rule:
 
 
 @dataclass(frozen=True)
+class Techniques:
+    """What makes a quantized graph faster or more faithful. Each is used only where it applies."""
+
+    smoothing: bool = True
+    outlier_channels: bool = True
+    bias_correction: bool = True
+    patch_convolutions: bool = True
+
+
+@dataclass(frozen=True)
 class QuantizeSettings:
     scheme: Scheme = Scheme.W8_A8
     weight: WeightSettings = WeightSettings()
     activation: ActivationSettings = ActivationSettings()
     rules: tuple[Rule, ...] = ()  # in the order written
     instruction_set: InstructionSet | None = None  # of the machine that will run the model; by default this one
+    techniques: Techniques = Techniques()
+    portable: bool = False  # standard ONNX operators only

@@ -1,0 +1,121 @@
+"""From samples to everything that lowering needs to know of the activations."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from np_cli.data.samples import Samples
+from np_cli.engines.graph.quantize.balance import UNBALANCED, Balance, choose_balance, sample_outputs
+from np_cli.engines.graph.quantize.kernels import ONE_INPUT_RANGE, Assignments, Kernel, Statistics, taps
+from np_cli.engines.graph.quantize.layers import Layer
+from np_cli.engines.graph.quantize.observe import Listener, Tap, observing
+from np_cli.engines.graph.quantize.settings import Techniques
+from np_cli.engines.graph.quantize.stored import stored
+from np_cli.numerics.ranges import ChannelStatistics, Range, RangeObserver, range_observer
+from np_cli.numerics.schemes import CalibrationMethod, RangeMethod
+from np_cli.progress import Progress
+
+
+@dataclass(frozen=True)
+class Calibration:
+    statistics: Statistics = field(default_factory=dict)
+    balances: Mapping[Tap, Balance] = field(default_factory=dict)
+    observers: Mapping[tuple[Tap, RangeMethod], RangeObserver] = field(default_factory=dict)
+
+    def balance(self, tap: Tap) -> Balance:
+        return self.balances.get(tap, UNBALANCED)
+
+    def range(self, tap: Tap, method: RangeMethod) -> Range:
+        """Of the tensor as the integer kernel gets it, after balancing."""
+        if method.method is CalibrationMethod.MINMAX:
+            return self.balance(tap).extremes(self.statistics[tap])
+        return self.observers[tap, method].range()
+
+
+@dataclass(frozen=True)
+class _Balanced:
+    balance: Balance
+    observer: RangeObserver
+
+    def update(self, rows: np.ndarray) -> None:
+        self.observer.update(self.balance.integer_input(rows))
+
+
+def calibrate(
+    model: ir.Model,
+    layers: Sequence[Layer],
+    assignments: Assignments,
+    techniques: Techniques,
+    samples: Samples,
+    device: str,
+    progress: Progress,
+) -> Calibration:
+    """One pass over the samples; two if a balanced input's range needs more than its channels' extremes."""
+    balancing = techniques.smoothing or techniques.outlier_channels
+    statistics: dict[Tap, ChannelStatistics] = {}
+    observers: dict[tuple[Tap, RangeMethod], RangeObserver] = {}
+    readers: defaultdict[Tap, list[Layer]] = defaultdict(list)
+    for layer in layers:
+        kernel, precision = assignments[layer.key].kernel, assignments[layer.key].precision
+        helped = balancing or techniques.bias_correction
+        if precision is None or layer.head.graph is not model.graph or not (precision.is_static or helped):
+            continue
+        for tap in taps(layer, kernel):
+            statistics[tap] = ChannelStatistics()
+            method = precision.static_range(layer.operator)
+            if kernel is not Kernel.DYNAMIC_PRODUCT and method.method is not CalibrationMethod.MINMAX:
+                observers[tap, method] = range_observer(method)
+            if kernel in ONE_INPUT_RANGE:
+                readers[tap].append(layer)
+    if not statistics:
+        return Calibration()
+
+    with observing(model, list(statistics), samples, device, progress) as observer:
+        listeners: dict[Tap, list[Listener]] = {tap: [channels] for tap, channels in statistics.items()}
+        for (tap, _), ranges in observers.items():
+            listeners[tap].append(ranges)
+        observer.run(listeners, "Calibrating")
+
+        balances = _balance_inputs(readers, statistics, techniques) if balancing else {}
+        again: defaultdict[Tap, list[Listener]] = defaultdict(list)
+        for tap, method in [key for key in observers if key[0] in balances]:
+            observers[tap, method] = range_observer(method)
+            again[tap].append(_Balanced(balances[tap], observers[tap, method]))
+        if again:
+            observer.run(again, "Calibrating the smoothed inputs")
+    return Calibration(statistics, balances, observers)
+
+
+def scalable_norm(value: ir.Value, readers: Sequence[Layer]) -> ir.Node | None:
+    """The norm that gives a value, if only these layers read it, so that its gain can take a smoothing."""
+    norm, heads = value.producer(), {layer.head for layer in readers}
+    if norm is None or norm.domain or norm.op_type not in ("LayerNormalization", "RMSNormalization"):
+        return None
+    if value.is_graph_output() or any(use.node not in heads and use.node.op_type != "Shape" for use in value.uses()):
+        return None
+    parameters = [stored(each) for each in norm.inputs[1:] if each is not None]
+    by_channel = all(each and len(each.shape) == 1 and each.dtype is ir.DataType.FLOAT for each in parameters)
+    return norm if by_channel else None
+
+
+def _balance_inputs(
+    readers: Mapping[Tap, Sequence[Layer]], statistics: Statistics, techniques: Techniques
+) -> dict[Tap, Balance]:
+    # A weight that meets several inputs would need a copy for each one's balance, and the file would grow.
+    inputs_met = Counter(source for layers in readers.values() for source in _weights(layers))
+    balances = {}
+    for tap, layers in readers.items():
+        if statistics[tap].is_usable and all(inputs_met[source] == 1 for source in _weights(layers)):
+            weight = np.concatenate([sample_outputs(layer.rows()) for layer in layers])
+            free = scalable_norm(layers[0].inputs[0], layers) is not None
+            balance = choose_balance(statistics[tap], weight, techniques, smoothing_is_free=free)
+            if balance.factors is not None or balance.outliers.size:
+                balances[tap] = balance
+    return balances
+
+
+def _weights(layers: Sequence[Layer]) -> set[ir.Value]:
+    return {layer.weight.source for layer in layers if layer.weight is not None}

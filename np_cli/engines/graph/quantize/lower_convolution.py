@@ -1,0 +1,91 @@
+"""Convolutions and what lies between them, as Q/DQ pairs that the runtime fuses into integers from end to end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from np_cli.engines.graph.quantize.calibrate import Calibration
+from np_cli.engines.graph.quantize.kernels import INTEGERS_IN_AND_OUT, Assignments, Kernel
+from np_cli.engines.graph.quantize.layers import Layer
+from np_cli.engines.graph.quantize.lower_weights import Target, weight_format
+from np_cli.engines.graph.quantize.observe import Tap
+from np_cli.engines.graph.quantize.precision import Precision
+from np_cli.engines.graph.quantize.splice import Editor, Splice
+from np_cli.numerics.integers import Grid, quantize_weight
+from np_cli.numerics.schemes import RangeMethod
+
+LARGEST_BIAS = 2.0**30  # in steps of the accumulator, which is int32 and must hold the products too
+
+
+@dataclass(frozen=True)
+class _Rounded:
+    value: ir.Value  # after the Q/DQ pair
+    grid: Grid
+
+
+def lower_convolutions(
+    editor: Editor, layers: Sequence[Layer], assignments: Assignments, calibration: Calibration, target: Target
+) -> None:
+    rounded: dict[tuple[str, RangeMethod], _Rounded] = {}
+    for layer in layers:
+        kernel, precision = assignments[layer.key].kernel, assignments[layer.key].precision
+        if kernel not in INTEGERS_IN_AND_OUT or precision is None:
+            continue
+        splice, method = editor.before(layer.head, layer.name), precision.static_range(layer.operator)
+        sources = [str(value.name) for value in layer.inputs]
+        for index, (name, value) in enumerate(zip(sources, layer.inputs, strict=True)):
+            if (name, method) not in rounded:
+                rounded[name, method] = _round(splice, value, Grid.covering(calibration.range(Tap(name, 1), method)))
+            layer.head.replace_input_with(index, rounded[name, method].value)
+        input_grid, name = rounded[sources[0], method].grid, str(layer.output.name)
+        if kernel is Kernel.INTEGER_CONVOLUTION:
+            means = calibration.statistics[Tap(sources[0], 1)].mean if target.bias_correction else None
+            _quantize_parameters(splice, layer, precision, input_grid, means, target)
+        selects = layer.head.op_type == "MaxPool"  # and so has a kernel only on its input's grid
+        grid = input_grid if selects else Grid.covering(calibration.range(Tap(name, 1), method))
+        # Saturating at the grid's ends does the work of a Relu or Clip, which is dropped.
+        twin = splice.op(layer.head.op_type, *layer.head.inputs, **layer.head.attributes)
+        rounded[name, method] = _round(splice, twin, grid)
+        splice.replace(layer.nodes, rounded[name, method].value)
+    if rounded:
+        _shield_float_layers(editor, [layer for layer in layers if layer.weight and layer.head.graph is not None])
+
+
+def _round(splice: Splice, value: ir.Value, grid: Grid) -> _Rounded:
+    parameters = splice.constant(grid.scale, "scale"), splice.constant(grid.zero_point, "zero_point")
+    return _Rounded(splice.op("DequantizeLinear", splice.op("QuantizeLinear", value, *parameters), *parameters), grid)
+
+
+def _quantize_parameters(
+    splice: Splice, layer: Layer, precision: Precision, input_grid: Grid, means: np.ndarray | None, target: Target
+) -> None:
+    rows, groups = layer.rows(), layer.head.attributes.get_int("group", 1)
+    assert layer.weight is not None
+    bias = layer.bias_values(len(rows)).astype(np.float64)
+    depthwise = groups > 1 and layer.weight.shape[:2] == (groups, 1)  # its kernel sums in 32 bits
+    format = weight_format(precision, bounded_pairs=target.saturates and not depthwise)
+    weight = quantize_weight(rows, format, np.abs(bias) / (LARGEST_BIAS * float(input_grid.scale)))
+    if means is not None:
+        # Each output channel meets its group's input channels, at every position of the window.
+        error = (rows - weight.dequantized()).reshape(groups, len(rows) // groups, -1, layer.weight.shape[1])
+        bias += np.einsum("gowc,gc->go", error, means.reshape(groups, -1)).reshape(-1)
+    scales = weight.scales.squeeze()
+    bias_scales = scales * input_grid.scale
+    steps = np.rint(bias / bias_scales).clip(-1.5 * LARGEST_BIAS, 1.5 * LARGEST_BIAS).astype(np.int32)
+    layer.head.resize_inputs(3)
+    for index, role, values, scale in (
+        (1, "weight", layer.as_weight(weight.values), scales),
+        (2, "bias", steps, bias_scales),
+    ):
+        constants = splice.constant(values, role), splice.constant(scale, f"{role}_scale")
+        zero_point = splice.constant(np.zeros(np.shape(scale), values.dtype), f"{role}_zero_point")
+        layer.head.replace_input_with(index, splice.op("DequantizeLinear", *constants, zero_point, axis=0))
+
+
+def _shield_float_layers(editor: Editor, layers: Sequence[Layer]) -> None:
+    """The runtime quantizes, unasked, a float convolution that it finds between a DQ and a Q. A copy stops it."""
+    for layer in layers:
+        if layer.head.op_type in ("Conv", "ConvTranspose", "Gemm"):
+            layer.head.replace_input_with(0, editor.before(layer.head, layer.name).op("Sum", layer.inputs[0]))

@@ -1,0 +1,163 @@
+"""Linear layers as integer products. Only the input is quantized: the output stays in float, outliers and all."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from np_cli.engines.graph.quantize.balance import Balance
+from np_cli.engines.graph.quantize.calibrate import Calibration, scalable_norm
+from np_cli.engines.graph.quantize.kernels import Assignments, Kernel
+from np_cli.engines.graph.quantize.layers import Layer
+from np_cli.engines.graph.quantize.lower_weights import Target, packed_blocks, weight_format
+from np_cli.engines.graph.quantize.observe import Tap
+from np_cli.engines.graph.quantize.precision import Precision
+from np_cli.engines.graph.quantize.splice import Editor, Splice, integers
+from np_cli.engines.graph.quantize.stored import stored
+from np_cli.numerics.integers import SMALLEST_SCALE, Grid, IntegerWeight, quantize_weight
+from np_cli.numerics.schemes import ActivationMode, RangeMethod
+
+
+@dataclass(frozen=True)
+class _Levels:
+    """An activation as unsigned bytes."""
+
+    values: ir.Value
+    scale: ir.Value
+    zero_point: ir.Value
+
+
+def lower_products(
+    editor: Editor, layers: Sequence[Layer], assignments: Assignments, calibration: Calibration, target: Target
+) -> None:
+    """Lowers static and dynamic products that read one tensor, which is then balanced and quantized once for all."""
+    source = layers[0].inputs[0]
+    tap = Tap(str(source.name), -1)
+    balance, statistics = calibration.balance(tap), calibration.statistics.get(tap)
+    entry = editor.before(layers[0].head, layers[0].name)
+    balanced = _smooth(entry, source, balance, layers)
+    outliers = entry.op("Gather", balanced, balance.outliers, axis=-1) if balance.outliers.size else None
+    factors = np.float32(1) if balance.factors is None else balance.factors
+    fixed: dict[RangeMethod, _Levels] = {}
+    for layer in layers:
+        kernel, precision = assignments[layer.key].kernel, assignments[layer.key].precision
+        assert precision is not None
+        splice, rows = editor.before(layer.head, layer.name), layer.rows()
+        integer_rows = balance.integer_rows(rows)
+        weight = quantize_weight(integer_rows, weight_format(precision, bounded_pairs=target.saturates))
+        bias = layer.bias_values(len(rows))
+        if statistics is not None and target.bias_correction:
+            bias = bias + weight.shortfall(integer_rows, (statistics.mean / factors).astype(np.float32))
+        if kernel is Kernel.STATIC_PRODUCT:
+            method = precision.static_range(layer.operator)
+            if method not in fixed:
+                fixed[method] = _quantize(entry, balanced, Grid.covering(calibration.range(tap, method)))
+            result = _static_product(splice, fixed[method], weight, bias, target)
+        else:
+            result = _dynamic_product(splice, _without(splice, balanced, balance, rows), weight, bias, target)
+        if outliers is not None:
+            outlier_weight = splice.constant((rows * factors)[:, balance.outliers].T, "outlier_weight")
+            result = splice.op("Add", result, splice.op("MatMul", outliers, outlier_weight))
+        splice.replace(layer.nodes, result)
+
+
+def lower_token_product(splice: Splice, layer: Layer, precision: Precision, target: Target) -> None:
+    """Each token is scaled to fill the 8 bits, and its row of the result is scaled back."""
+    source = layer.inputs[0]
+    weight = quantize_weight(layer.rows(), weight_format(precision, bounded_pairs=target.saturates))
+    magnitudes = splice.op("Abs", source)
+    if splice.opset >= 18:
+        reach = splice.op("ReduceMax", magnitudes, integers([-1]))
+    else:
+        reach = splice.op("ReduceMax", magnitudes, axes=[-1])
+    reach = splice.op("Max", reach, SMALLEST_SCALE)
+    levels = _quantize(splice, splice.op("Div", source, reach), Grid(np.float32(1 / 127), np.uint8(128)))
+    product = _static_product(splice, levels, weight, np.zeros(len(weight.values), np.float32), target)
+    splice.replace(
+        layer.nodes, _add_bias(splice, splice.op("Mul", product, reach), layer.bias_values(len(weight.values)))
+    )
+
+
+def lower_block_product(splice: Splice, layer: Layer, precision: Precision) -> None:
+    weight = quantize_weight(layer.rows(), weight_format(precision))
+    blocks, scales, block_size = packed_blocks(weight)
+    outputs, inputs = weight.values.shape
+    bias = layer.bias_values(outputs)
+    result = splice.runtime_op(
+        "MatMulNBits",
+        layer.inputs[0],
+        splice.constant(blocks, "weight"),
+        splice.constant(scales, "weight_scale"),
+        *((None, None, splice.constant(bias, "bias")) if bias.any() else ()),
+        K=inputs,
+        N=outputs,
+        bits=precision.scheme.bits,
+        block_size=block_size,
+        # 4 quantizes each token's blocks to INT8 at run time; 1 computes in float32.
+        accuracy_level=1 if precision.scheme.activations is ActivationMode.FLOAT else 4,
+    )
+    splice.replace(layer.nodes, result)
+
+
+def _smooth(splice: Splice, source: ir.Value, balance: Balance, readers: Sequence[Layer]) -> ir.Value:
+    if balance.factors is None:
+        return source
+    norm = scalable_norm(source, readers)
+    if norm is None:
+        return splice.op("Mul", source, splice.constant(1 / balance.factors, "smoothing"))
+    for index, value in enumerate(norm.inputs):
+        if index > 0 and (parameter := stored(value)) is not None:  # a new constant: the old one may be shared
+            norm.replace_input_with(index, splice.constant(parameter.read() / balance.factors, "smoothed_norm"))
+    return source
+
+
+def _without(splice: Splice, source: ir.Value, balance: Balance, rows: np.ndarray) -> ir.Value:
+    """Zeroes the outlier channels, which would otherwise widen a range found at run time."""
+    if not balance.outliers.size:
+        return source
+    kept = np.ones(rows.shape[1], np.float32)
+    kept[balance.outliers] = 0
+    return splice.op("Mul", source, splice.constant(kept, "kept_channels"))
+
+
+def _quantize(splice: Splice, source: ir.Value, grid: Grid) -> _Levels:
+    scale, zero_point = splice.constant(grid.scale, "input_scale"), splice.constant(grid.zero_point, "input_zero_point")
+    return _Levels(splice.op("QuantizeLinear", source, scale, zero_point), scale, zero_point)
+
+
+def _static_product(
+    splice: Splice, levels: _Levels, weight: IntegerWeight, bias: np.ndarray, target: Target
+) -> ir.Value:
+    values, scales = _weight_constants(splice, weight)
+    if target.portable:
+        source = splice.op("DequantizeLinear", levels.values, levels.scale, levels.zero_point)
+        return _add_bias(
+            splice, splice.op("MatMul", source, splice.op("DequantizeLinear", values, scales, axis=1)), bias
+        )
+    operands = (levels.values, values, levels.scale, scales, levels.zero_point)
+    return splice.runtime_op("MatMulIntegerToFloat", *operands, *_fused_bias(splice, bias))
+
+
+def _dynamic_product(
+    splice: Splice, source: ir.Value, weight: IntegerWeight, bias: np.ndarray, target: Target
+) -> ir.Value:
+    values, scales = _weight_constants(splice, weight)
+    if not target.portable:
+        return splice.runtime_op("DynamicQuantizeMatMul", source, values, scales, *_fused_bias(splice, bias))
+    levels, scale, zero_point = splice.node("DynamicQuantizeLinear", [source], outputs=3).outputs
+    sums = splice.op("Cast", splice.op("MatMulInteger", levels, values, zero_point), to=ir.DataType.FLOAT)
+    return _add_bias(splice, splice.op("Mul", sums, splice.op("Mul", scale, scales)), bias)
+
+
+def _weight_constants(splice: Splice, weight: IntegerWeight) -> tuple[ir.Value, ir.Value]:
+    return splice.constant(weight.values.T, "weight"), splice.constant(weight.scales.squeeze(), "weight_scale")
+
+
+def _fused_bias(splice: Splice, bias: np.ndarray) -> tuple[ir.Value | None, ...]:
+    """The kernels' last two operands: the weight's zero point, which is zero, and the bias."""
+    return (None, splice.constant(bias, "bias")) if bias.any() else ()
+
+
+def _add_bias(splice: Splice, product: ir.Value, bias: np.ndarray) -> ir.Value:
+    return splice.op("Add", product, splice.constant(bias, "bias")) if bias.any() else product

@@ -1,0 +1,78 @@
+"""Running the float graph on samples, and streaming its inner tensors into statistics."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Protocol
+
+import numpy as np
+import onnx_ir as ir
+
+from np_cli.data.samples import Batch, Samples
+from np_cli.engines.graph.files import save_graph
+from np_cli.progress import Progress
+from np_cli.runtimes.onnx_session import OnnxSession
+
+
+class Listener(Protocol):
+    def update(self, rows: np.ndarray, /) -> None:
+        """Takes one batch as [positions, channels]."""
+
+
+@dataclass(frozen=True)
+class Tap:
+    tensor: str
+    channel_axis: int  # -1 for a linear layer's input, 1 around a convolution
+
+
+@dataclass(frozen=True)
+class Observer:
+    """A session in which the tapped tensors are outputs. One batch's activations are alive at a time."""
+
+    session: OnnxSession
+    samples: Samples
+    progress: Progress
+
+    def run(self, listeners: Mapping[Tap, Sequence[Listener]], activity: str) -> None:
+        done = 0
+        self.progress(activity, done, len(self.samples))
+        for batch in self.samples.batches():
+            tensors = self.session.run(batch.inputs)
+            for tap, waiting in listeners.items():
+                rows = _rows(tensors[tap.tensor], tap, batch)
+                for listener in waiting if rows.size else ():
+                    listener.update(rows)
+            del tensors
+            self.progress(activity, done := done + batch.size, len(self.samples))
+
+
+@contextmanager
+def observing(
+    model: ir.Model, taps: Sequence[Tap], samples: Samples, device: str, progress: Progress
+) -> Iterator[Observer]:
+    progress("Loading the float model", 0, 0)
+    tapped = model.clone()
+    values = ir.convenience.create_value_mapping(tapped.graph)
+    for name in dict.fromkeys(tap.tensor for tap in taps):
+        if not values[name].is_graph_output():
+            values[name].type = ir.TensorType(ir.DataType.FLOAT)
+            tapped.graph.outputs.append(values[name])
+    with TemporaryDirectory(prefix="np-") as folder:
+        path = Path(folder) / "tapped.onnx"
+        save_graph(tapped, path, external_data=True)
+        yield Observer(OnnxSession(path, device), samples, progress)
+
+
+def _rows(tensor: np.ndarray, tap: Tap, batch: Batch) -> np.ndarray:
+    """[positions, channels], without padding tokens."""
+    if tap.channel_axis == 1 and tensor.ndim > 2:
+        tensor = np.moveaxis(tensor, 1, -1)
+    tensor, real = np.atleast_2d(tensor), batch.token_mask
+    if real is not None and tap.channel_axis == -1 and not real.all():
+        if tensor.ndim > 2 and tensor.shape[:2] == real.shape:
+            tensor = tensor[real]
+        elif tensor.ndim == 2 and len(tensor) == real.size:
+            tensor = tensor[real.reshape(-1)]
+    return tensor.reshape(-1, tensor.shape[-1]) if tensor.size else tensor

@@ -1,0 +1,100 @@
+"""Rewrites that keep the float result, and leave each layer in the one form that the later stages know."""
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveInitializersFromInputsPass, RemoveUnusedNodesPass
+
+from np_cli.engines.graph.modules import label_modules, parts
+from np_cli.engines.graph.opset import raise_opset
+from np_cli.engines.graph.quantize.decide import choose
+from np_cli.engines.graph.quantize.layers import Layer, find_layers, is_row
+from np_cli.engines.graph.quantize.settings import Operator, QuantizeSettings
+from np_cli.engines.graph.quantize.splice import Editor, Splice, integers
+
+PER_CHANNEL_OPSET = 13
+_RESHAPING = ("Reshape", "Flatten", "Transpose", "Shape")
+
+
+def prepare(model: ir.Model, settings: QuantizeSettings) -> ir.Model:
+    """The argument must not be used afterwards."""
+    label_modules(model)
+    if model.ir_version < 4:  # then every initializer had to be listed as an input, and none could be replaced
+        RemoveInitializersFromInputsPass()(model)
+        model.ir_version = 4
+    model = raise_opset(model, PER_CHANNEL_OPSET)
+    editor = Editor(model)
+    for layer in find_layers(model):
+        if layer.weight is None:
+            continue
+        splice = editor.before(layer.head, layer.name)
+        if len({choose(layer.operator, part.members, settings).precision for part in parts(layer.head)}) > 1:
+            _separate_parts(splice, layer)
+        elif layer.head.op_type == "Gemm":
+            _simplify_gemm(splice, layer)
+        elif settings.techniques.patch_convolutions and _embeds_patches(layer):
+            _patches_as_product(splice, layer)
+    RemoveUnusedNodesPass()(model)
+    return model
+
+
+def _separate_parts(splice: Splice, layer: Layer) -> None:
+    """Undoes FuseQKV where the joined layers were given different precisions."""
+    rows, pieces, start = layer.rows(), [], 0
+    bias = layer.bias_values(len(rows))
+    for width, splice.members in parts(layer.head):
+        columns = slice(start, start := start + width)
+        product = splice.op("MatMul", layer.inputs[0], splice.constant(rows[columns].T, "weight"))
+        pieces.append(product if layer.bias is None else splice.op("Add", product, bias[columns]))
+    splice.members = ()
+    splice.replace(layer.nodes, splice.op("Concat", *pieces, axis=-1))
+
+
+def _simplify_gemm(splice: Splice, layer: Layer) -> None:
+    """Moves out of a Gemm what no integer kernel takes: a transposed input, or a bias that varies by row."""
+    gemm = layer.head
+    assert layer.weight is not None
+    if gemm.attributes.get_int("transA", 0):
+        gemm.replace_input_with(0, splice.op("Transpose", layer.inputs[0]))
+        del gemm.attributes["transA"]
+    bias = gemm.inputs[2] if len(gemm.inputs) > 2 else None
+    if bias is not None and not is_row(
+        layer.bias, layer.weight.shape[0 if gemm.attributes.get_int("transB", 0) else 1]
+    ):
+        beta = gemm.attributes.get_float("beta", 1.0)
+        product = splice.op("Gemm", *gemm.inputs[:2], **gemm.attributes)
+        scaled = bias if beta == 1 else splice.op("Mul", bias, np.array(beta, layer.weight.dtype.numpy()))
+        splice.replace([gemm], splice.op("Add", product, scaled))
+
+
+def _embeds_patches(layer: Layer) -> bool:
+    """Whether a convolution cuts an image into tokens: its windows tile the image, and a reshape reads it."""
+    if layer.operator is not Operator.CONV or layer.weight is None or len(layer.nodes) > 1:
+        return False
+    attributes, window, shape = layer.head.attributes, layer.weight.shape[2:], layer.inputs[0].shape
+    tiles = (
+        len(window) == 2
+        and tuple(attributes.get_ints("strides", (1, 1))) == window != (1, 1)
+        and not any(attributes.get_ints("pads", ()))
+        and set(attributes.get_ints("dilations", (1,))) == {1}
+        and attributes.get_int("group", 1) == 1
+        and layer.weight.dtype is ir.DataType.FLOAT
+    )
+    if not tiles or shape is None or layer.output.is_graph_output():
+        return False
+    whole = all(isinstance(size, int) and size % step == 0 for size, step in zip(shape[2:], window, strict=True))
+    return whole and all(reader.op_type in _RESHAPING for reader in layer.output.consumers())
+
+
+def _patches_as_product(splice: Splice, layer: Layer) -> None:
+    """As a linear layer, its output stays in float; an integer convolution would round every token to 8 bits."""
+    assert layer.weight is not None and layer.inputs[0].shape is not None
+    outputs, channels, height, width = layer.weight.shape
+    down, across = (
+        int(str(size)) // step for size, step in zip(layer.inputs[0].shape[2:], (height, width), strict=True)
+    )
+    tiled = splice.op("Reshape", layer.inputs[0], integers([0, channels, down, height, across, width]))
+    patches = splice.op("Transpose", tiled, perm=[0, 2, 4, 1, 3, 5])
+    tokens = splice.op("Reshape", patches, integers([0, down, across, channels * height * width]))
+    product = splice.op("MatMul", tokens, splice.constant(layer.weight.read().reshape(outputs, -1).T, "weight"))
+    biased = splice.op("Add", product, layer.bias_values(outputs))
+    splice.replace(layer.nodes, splice.op("Transpose", biased, perm=[0, 3, 1, 2]))

@@ -1,0 +1,80 @@
+import pytest
+
+from np_cli.engines.graph.quantize.pipeline import list_modules
+from np_cli.engines.graph.quantize.precision import check_settings
+from np_cli.engines.graph.quantize.settings import (
+    ActivationSettings,
+    Override,
+    QuantizeSettings,
+    Rule,
+    RuleKind,
+    WeightSettings,
+)
+from np_cli.errors import SettingError
+from np_cli.numerics.schemes import ActivationGranularity, CalibrationMethod, WeightType
+from tests.engines.graph.quantize.harness import mlp, quantize, residual_cnn
+
+INT4, INT8, FLOAT = (Override(WeightSettings(dtype)) for dtype in WeightType)
+
+
+def by_name(pattern, override):
+    return Rule(RuleKind.BY_NAME, pattern, override)
+
+
+def linear_precisions(source, *rules):
+    rows = list_modules(source, QuantizeSettings(rules=rules))
+    return {row.name: (row.precision, row.chosen_by) for row in rows if row.operator == "LINEAR"}
+
+
+def test_precedence_does_not_depend_on_the_order_of_kinds(tmp_path):
+    source, _ = mlp(tmp_path)
+    rules = Rule(RuleKind.BY_MODULE, "0", INT8), by_name("up", None), Rule(RuleKind.BY_OPERATOR, "LINEAR", INT4)
+    expected = {"up": ("W8-A8", "by_module 0"), "down": ("W4-A8_dynamic", "by_operator LINEAR")}
+    assert linear_precisions(source, *rules) == linear_precisions(source, *reversed(rules)) == expected
+
+
+def test_the_last_name_wins_and_model_may_lead_it(tmp_path):
+    source, _ = mlp(tmp_path)
+    found = linear_precisions(source, by_name(".*", INT4), by_name("model.down", FLOAT))
+    assert found == {"up": ("W4-A8_dynamic", "by_name .*"), "down": ("float", "by_name model.down")}
+
+
+def test_rules_reach_the_kernels_and_the_summary(tmp_path):
+    static = ActivationSettings(ActivationGranularity.TENSOR, CalibrationMethod.PERCENTILE, 99.9)
+    quantized = quantize(*mlp(tmp_path), activation=static, rules=(by_name("up", INT4), by_name("d", None)))
+    operators = quantized.operators()
+    assert (operators["MatMulNBits"], operators["MatMulIntegerToFloat"]) == (1, 0)
+    assert quantized.result.summary.rules == {"by_name up": ["up"], "by_name d": ["down"]}
+    assert quantized.reasons()["down"] == "asked for: by_name d"
+
+
+def test_one_convolutions_own_calibration_method(tmp_path):
+    model = residual_cnn(tmp_path)
+    usual = quantize(*model).snr()
+    clipped = quantize(*model, rules=(by_name("pointwise", Override(activation=ActivationSettings(percentile=70.0))),))
+    assert clipped.operators()["QLinearConv"] == 4
+    assert clipped.snr() < usual - 6
+
+
+@pytest.mark.parametrize(
+    ("rule", "hint"),
+    [
+        (by_name("dwon", None), "nearest names are down"),
+        (by_name("own", None), r"`\.\*own` would find down"),
+        (Rule(RuleKind.BY_MODULE, "99", None), "Ids end at 2"),
+        (Rule(RuleKind.BY_OPERATOR, "CONV", INT4), "This model has LINEAR"),
+        (by_name("active", INT4), "nothing that can be quantized"),
+    ],
+)
+def test_a_rule_that_would_do_nothing_is_an_error(tmp_path, rule, hint):
+    with pytest.raises(SettingError, match=hint) as error:
+        list_modules(mlp(tmp_path)[0], QuantizeSettings(rules=(rule,)))
+    assert error.value.key == ("mixed_precision", rule.kind, rule.pattern)
+
+
+def test_every_bad_rule_is_found_without_the_model():
+    by_token = Override(activation=ActivationSettings(ActivationGranularity.TOKEN))
+    errors = check_settings(
+        QuantizeSettings(rules=(by_name("*up", None), by_name("ok", INT4), by_name("down", by_token)))
+    )
+    assert [error.key[2:] for error in errors] == [("*up",), ("down", "activation", "granularity")]

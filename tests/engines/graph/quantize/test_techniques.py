@@ -1,0 +1,80 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from np_cli.engines.graph.quantize.balance import UNBALANCED, predicted_noise
+from np_cli.engines.graph.quantize.settings import ActivationSettings, Techniques
+from np_cli.numerics.ranges import ChannelStatistics
+from np_cli.numerics.schemes import CalibrationMethod, Scheme
+from np_cli.runtimes.instruction_set import InstructionSet
+from tests.engines.graph.quantize.harness import Arrays, normal, quantize, write_model
+
+NONE = Techniques(smoothing=False, outlier_channels=False, bias_correction=False, patch_convolutions=False)
+STATIC_AND_DYNAMIC = [
+    {},
+    {"scheme": Scheme.W8_A8_DYNAMIC},
+    {"activation": ActivationSettings(calibration_method=CalibrationMethod.HISTOGRAM)},
+]
+
+
+def with_wide_channels(tmp_path, text):
+    """Four of 256 input channels are sixty times as wide as the others, and matter no more."""
+    gain = np.where(np.arange(256) % 64 == 3, 60, 1).astype("f")
+    source = write_model(tmp_path, text, gain=gain, shift=normal(256, scale=0.1), w=normal(256, 32) / gain[:, None])
+    return source, Arrays.of(x=normal(16, 10, 256))
+
+
+@pytest.mark.parametrize("settings", STATIC_AND_DYNAMIC)
+@pytest.mark.parametrize("technique", ["smoothing", "outlier_channels"])
+def test_balancing_rescues_an_input_with_wide_channels(tmp_path, technique, settings):
+    text = "g (float[N, T, 256] x) => (float[N, T, 32] y) { n = LayerNormalization(x, gain, shift)  y = MatMul(n, w) }"
+    model = with_wide_channels(tmp_path, text)
+    plain = quantize(*model, techniques=NONE, **settings).snr()
+    helped = quantize(*model, techniques=replace(NONE, **{technique: True}), **settings)
+    assert helped.snr() > max(plain + 15, 32)
+    assert technique != "smoothing" or not helped.operators()["Mul"]  # the norm's gain took it
+
+
+def test_smoothing_leaves_a_norms_other_readers_alone(tmp_path):
+    text = """g (float[N, T, 256] x) => (float[N, T, 32] y, float[N, T, 256] residual) {
+        n = LayerNormalization(x, gain, shift)  y = MatMul(n, w)  residual = Add(n, x) }"""
+    quantized = quantize(*with_wide_channels(tmp_path, text))
+    assert quantized.snr(0) > 32
+    np.testing.assert_array_equal(*quantized.outputs(1))
+
+
+@pytest.mark.parametrize(("operator", "shape"), [("MatMul", (24, 6)), ("Conv<group = 2>", (6, 12, 3, 3))])
+def test_bias_correction_removes_the_mean_error(tmp_path, operator, shape):
+    text = f"g (float[N, 24, 24, 24] x) => (float[N, C, H, W] y) {{ y = {operator}(x, w) }}"
+    weight = normal(*shape)
+    weight -= weight.mean(axis=0 if operator == "MatMul" else (1, 2, 3), keepdims=True)
+    model = write_model(tmp_path, text, w=weight), Arrays.of(x=normal(4, 24, 24, 24) + 5)
+    plain = quantize(*model, techniques=NONE).snr()
+    assert quantize(*model, techniques=replace(NONE, bias_correction=True)).snr() > plain + 2
+
+
+def test_a_patch_convolution_becomes_a_product(tmp_path):
+    text = """g (float[N, 3, 8, 12] x) => (float[N, 16, 8] y) {
+        patches = Conv<strides = [4, 3]>(x, w, b)  y = Reshape(patches, shape) }"""
+    source = write_model(tmp_path, text, w=normal(16, 3, 4, 3), b=normal(16), shape=np.array([0, 16, 8]))
+    samples = Arrays.of(x=normal(8, 3, 8, 12))
+    assert quantize(source, samples, techniques=NONE).operators()["QLinearConv"] == 1
+    quantized = quantize(source, samples)
+    assert quantized.operators()["MatMulIntegerToFloat"] == 1
+    assert quantized.snr() > 35
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_predicted_noise_is_the_runtimes(tmp_path, seed):
+    x = normal(256, 128, seed=seed) * np.exp(normal(128, seed=seed))
+    weight = normal(128, 64, seed=seed)
+    source = write_model(tmp_path, "g (float[N, 128] x) => (float[N, 64] y) { y = MatMul(x, w) }", w=weight)
+    expected, actual = quantize(
+        source, Arrays.of(64, x=x), techniques=NONE, instruction_set=InstructionSet.AVX2
+    ).outputs()
+    statistics = ChannelStatistics()
+    statistics.update(x)
+    assert predicted_noise(statistics, weight.T, UNBALANCED) == pytest.approx(
+        np.square(expected - actual).sum() / 256, rel=0.2
+    )
