@@ -1,0 +1,109 @@
+"""np experiments"""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from np_cli.cli.options import HERE, Folder, Format, FormatOption, ProjectOption
+from np_cli.cli.output import show
+from np_cli.cli.tables import show_facts, show_rows
+from np_cli.config.problems import shown, suggest
+from np_cli.config.run_files import DETAIL_FILE, RUN_FILE
+from np_cli.errors import InputError
+from np_cli.report.model import REPORT_FILE, read_report
+from np_cli.report.tables import headline
+from np_cli.workspace.create import create_experiment, write_detail
+from np_cli.workspace.experiment import file_digests, load_experiment
+from np_cli.workspace.layout import current_workspace, experiments_of
+from np_cli.workspace.listing import step_names
+
+app = typer.Typer()
+
+
+@app.command()
+def create(
+    name: Annotated[str, typer.Argument()],
+    steps: Annotated[
+        str | None, typer.Option(help="go is graph_optimize, gq graph_quantize. By default go,gq.")
+    ] = None,
+    project: ProjectOption = None,
+    copy_config: Annotated[str | None, typer.Option(metavar="EXPERIMENT", help="Start from its files.")] = None,
+) -> None:
+    """Create an experiment, with a run.yaml that suits the project."""
+    workspace = current_workspace()
+    folder = create_experiment(workspace, workspace.project(project), name, steps, copy_config)
+    show(f"Wrote {shown(folder / RUN_FILE)}\nNext: cd {shlex.quote(shown(folder))} && np run")
+
+
+@app.command()
+def detail(
+    folder: Folder = HERE,
+    force: Annotated[bool, typer.Option("--force", help="Start afresh, dropping your changes.")] = False,
+) -> None:
+    """Write run.detail.yaml, or add to it what run.yaml has gained. Your values and comments are kept."""
+    path, update = write_detail(folder, force=force)
+    show(
+        f"Wrote {shown(path)}, adding {', '.join(update.added)}." if update.added else f"{shown(path)} has every block."
+    )
+    if update.retired:
+        show(f"Commented out {', '.join(update.retired)}, which {RUN_FILE} does not have.")
+
+
+@app.command()
+def ls(project: ProjectOption = None, format: FormatOption = Format.TABLE) -> None:
+    """List the experiments of every project, or of one."""
+    workspace = current_workspace()
+    projects = [workspace.project(project)] if project else workspace.projects.values()
+    rows = [
+        {"project": owner.name, "name": name, "steps": step_names(folder), **_last_run(folder)}
+        for owner in projects
+        for name, folder in experiments_of(owner).items()
+    ]
+    show_rows(rows, format, "There are no experiments. `np experiments create` makes one.")
+
+
+@app.command()
+def info(
+    name: Annotated[str, typer.Argument(help="An experiment's folder or name; by default the current one.")] = ".",
+    project: ProjectOption = None,
+    format: FormatOption = Format.TABLE,
+) -> None:
+    """Show what an experiment does, and how its last run ended."""
+    experiment = load_experiment(_folder_of(name, project))
+    recipe = experiment.recipe
+    facts = {
+        "project": experiment.folder.parent.name,
+        "name": experiment.folder.name,
+        "folder": str(experiment.folder),
+        "model": experiment.project.model.name,
+        "gpu_device": experiment.device,
+        "steps": [{"id": step.id, **dict(step.choices)} for step in recipe.steps],
+        "profile": [entry.checkpoint.name for entry in recipe.profiles],
+        "evaluate": [entry.target.name for entry in recipe.evaluations],
+        "has_detail_file": (experiment.folder / DETAIL_FILE).exists(),
+    }
+    show_facts(facts | _last_run(experiment.folder), format)
+
+
+def _folder_of(name: str, project: str | None) -> Path:
+    if name == "." or "/" in name or (project is None and (Path(name) / RUN_FILE).exists()):
+        return Path(name)
+    workspace = current_workspace()
+    owners = [owner for owner in workspace.projects.values() if name in experiments_of(owner)]
+    known = experiments_of(owners[0] if len(owners) == 1 and not project else workspace.project(project))
+    if name not in known:
+        raise InputError(f"There is no experiment `{name}`.", suggest(name, known) if known else "Create it first.")
+    return known[name]
+
+
+def _last_run(folder: Path) -> dict[str, object]:
+    if not (folder / REPORT_FILE).exists():
+        return {"status": "not run", "result": None}
+    try:
+        report = read_report(folder)
+    except InputError as error:
+        return {"status": "unknown", "result": error.problem}
+    edited = " The files have changed since." if file_digests(folder) != report.environment.files else ""
+    return {"status": report.status, "result": headline(report) + edited}

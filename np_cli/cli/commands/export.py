@@ -1,0 +1,28 @@
+"""np export"""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from np_cli.cli.options import HERE, Folder, Format, FormatOption
+from np_cli.cli.output import say, show, show_json
+from np_cli.config.measures import OUTPUT_MODEL
+from np_cli.runner.export import export_checkpoint
+
+
+def command(
+    output: Annotated[Path, typer.Option(help="The folder to write.")],
+    folder: Folder = HERE,
+    checkpoint: Annotated[str, typer.Option(help="INPUT_MODEL, OUTPUT_MODEL or a step's name.")] = OUTPUT_MODEL,
+    force: Annotated[bool, typer.Option("--force", help="Replace other files of the same names.")] = False,
+    format: FormatOption = Format.TABLE,
+) -> None:
+    exported = export_checkpoint(folder, output, checkpoint, force=force)
+    for warning in exported.warnings:
+        say(f"Warning: {warning}")
+    if format is Format.JSON:
+        show_json(asdict(exported))
+    else:
+        show(f"Exported {exported.checkpoint} to {exported.output}: {', '.join(exported.files)}")

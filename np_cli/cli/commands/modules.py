@@ -1,0 +1,28 @@
+"""np modules"""
+
+from typing import Annotated
+
+import typer
+
+from np_cli.cli.options import HERE, Assignments, Folder, Format, FormatOption, TrustCode
+from np_cli.cli.progress import ProgressDisplay
+from np_cli.cli.tables import show_rows
+from np_cli.runner.one_off import list_modules, one_off_builder
+from np_cli.workspace.experiment import load_experiment
+
+app = typer.Typer()
+
+
+@app.command()
+def ls(
+    folder: Folder = HERE,
+    step: Annotated[str | None, typer.Option(help="Such as 'graph_quantize[1]'. By default the first.")] = None,
+    assignments: Assignments = None,
+    trust_code: TrustCode = False,
+    format: FormatOption = Format.TABLE,
+) -> None:
+    """List each module's id, name, operator, shape and precision, as graph_quantize meets them."""
+    experiment = load_experiment(folder, assignments or ())
+    with ProgressDisplay() as display, one_off_builder(experiment.workspace, display, trust_code=trust_code) as builder:
+        rows = list_modules(builder, experiment, step)
+    show_rows(rows, format, "The model has no module that can be quantized.")

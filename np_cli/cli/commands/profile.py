@@ -1,0 +1,41 @@
+"""np profile"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from np_cli.cli.options import DeviceOption, Format, FormatOption, Shapes, TaskOption, TrustCode
+from np_cli.cli.output import show, show_json
+from np_cli.cli.progress import ProgressDisplay
+from np_cli.cli.tables import show_table
+from np_cli.config.measures import ProfileDetail
+from np_cli.report.tables import profile_table
+from np_cli.runner.one_off import one_off_builder, profile_model
+from np_cli.workspace.arguments import dataset_argument, device_argument, flag_values, model_argument
+from np_cli.workspace.layout import find_workspace
+
+
+def command(
+    model: Annotated[str, typer.Argument(help="A hub id, a folder, a model file, a registered name or a YAML file.")],
+    data: Annotated[str | None, typer.Option(help="Time a real sample of this, not a random input.")] = None,
+    num_executions: Annotated[int | None, typer.Option(help="Timed runs; by default 30.")] = None,
+    timeout: Annotated[float | None, typer.Option(help="The most seconds to spend; by default 60.")] = None,
+    shape: Shapes = None,
+    task: TaskOption = None,
+    gpu_device: DeviceOption = None,
+    trust_code: TrustCode = False,
+    format: FormatOption = Format.TABLE,
+) -> None:
+    workspace = find_workspace(Path.cwd())
+    detail = flag_values(ProfileDetail, num_executions=num_executions, timeout=timeout)
+    named, device = model_argument(model, workspace, task, shape or ()), device_argument(gpu_device)
+    samples = dataset_argument(data, workspace) if data else None
+    with ProgressDisplay() as display, one_off_builder(workspace, display, trust_code=trust_code) as builder:
+        result = profile_model(builder, named, samples, detail, device)
+    if format is Format.JSON:
+        show_json(result.model_dump(mode="json"))
+        return
+    show_table(profile_table([result]))
+    shapes = ", ".join(f"{name} {'x'.join(map(str, shape))}" for name, shape in result.input_shapes.items())
+    show(f"\nTimed on {'random inputs' if result.random_inputs else 'a sample'}: {shapes}")

@@ -1,0 +1,72 @@
+"""np projects"""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from np_cli.cli.options import DeviceOption, Format, FormatOption, ProjectOption, Shapes, TaskOption
+from np_cli.cli.output import show
+from np_cli.cli.tables import show_facts, show_rows
+from np_cli.config.problems import shown
+from np_cli.config.run_files import PROJECT_FILE
+from np_cli.workspace.create import create_project
+from np_cli.workspace.experiment import load_project
+from np_cli.workspace.layout import Workspace, current_workspace, experiments_of, find_workspace
+from np_cli.workspace.listing import written_path
+
+app = typer.Typer()
+
+
+@app.command()
+def create(
+    name: Annotated[str, typer.Argument()],
+    model: Annotated[str | None, typer.Option(help="A hub id, a folder, a model file or a registered name.")] = None,
+    calibration: Annotated[str | None, typer.Option(help="The data that steps calibrate on.")] = None,
+    evaluation: Annotated[str | None, typer.Option(help="The data that results are measured on.")] = None,
+    gpu_device: DeviceOption = None,
+    target: Annotated[str | None, typer.Option(help="The runtime that results are made for: onnxruntime.")] = None,
+    task: TaskOption = None,
+    shape: Shapes = None,
+    copy_config: Annotated[str | None, typer.Option(metavar="PROJECT", help="Start from another project.")] = None,
+) -> None:
+    """Create a project. Outside a workspace, this starts one in the current folder."""
+    workspace = find_workspace(Path.cwd()) or Workspace(Path.cwd())
+    data = {"calibration": calibration, "evaluation": evaluation}
+    flags = {"model": model, **data, "gpu_device": gpu_device, "target": target, "task": task}
+    folder = create_project(workspace, name, flags, shape or (), copy_config)
+    show(f"Wrote {shown(folder / PROJECT_FILE)}\nNext: np experiments create int8 --project {name} --steps go,gq")
+
+
+@app.command()
+def ls(format: FormatOption = Format.TABLE) -> None:
+    """List the workspace's projects."""
+    rows = [
+        {"name": name, "model": written_path(folder / PROJECT_FILE, "model"), "experiments": [*experiments_of(folder)]}
+        for name, folder in current_workspace().projects.items()
+    ]
+    show_rows(rows, format, "There are no projects. `np projects create` makes one.")
+
+
+@app.command()
+def info(
+    name: Annotated[str | None, typer.Argument(help="By default the current or the only one.")] = None,
+    project: ProjectOption = None,
+    format: FormatOption = Format.TABLE,
+) -> None:
+    """Show a project's model, data and settings."""
+    workspace = current_workspace()
+    folder = workspace.project(name or project)
+    loaded = load_project(folder, workspace)
+    facts = {
+        "name": folder.name,
+        "folder": str(folder),
+        "model": asdict(loaded.model.source),
+        "calibration": loaded.calibration and asdict(loaded.calibration.source),
+        "evaluation": loaded.evaluation and asdict(loaded.evaluation.source),
+        "gpu_device": loaded.gpu_device,
+        "target": loaded.target,
+        "experiments": list(experiments_of(folder)),
+    }
+    show_facts(facts, format)

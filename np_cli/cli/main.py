@@ -1,0 +1,103 @@
+"""The `np` command. Only the module of the command that was typed is imported, so that `np` answers at once."""
+
+import importlib
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+from np_cli.cli.output import say
+from np_cli.errors import InputError, NpError
+
+# Each is a module of np_cli.cli.commands, holding a Typer `app` for a group or a function `command`.
+COMMANDS = {
+    "workspace": "Start a workspace, with a sample project.",
+    "projects": "Create and list projects: a model with its data.",
+    "experiments": "Create and list experiments, and write their detail files.",
+    "validate": "Check an experiment's files, without opening the model.",
+    "run": "Run an experiment, and show size, latency and accuracy before and after.",
+    "report": "Show the result of the last run.",
+    "export": "Copy a result out, with what is needed to use it.",
+    "modules": "List the modules that mixed_precision can name.",
+    "profile": "Time one model, without a project.",
+    "evaluate": "Measure one model on a data set, without a project.",
+    "models": "Name a model once, with its shapes and preprocessing.",
+    "datasets": "Name a data set once, with its columns and labels.",
+    "devices": "List this machine's processors and targets.",
+}
+LATER_COMMANDS = ("analyze", "cancel", "ffn", "jobs", "roofline", "search", "status", "experiments compare")
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    is_debugging = "--debug" in words
+    words = [word for word in words if word != "--debug"]
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # looking for them reads every installed package
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        _application(words)(words or ["--help"], prog_name="np")
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+    except Exception as error:
+        if is_debugging:
+            traceback.print_exc()
+        sys.exit(_explain(error))
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    sys.exit(0)
+
+
+def _explain(error: Exception) -> int:
+    if isinstance(error, OSError) and error.filename:
+        kind = InputError if isinstance(error, FileExistsError | NotADirectoryError | PermissionError) else NpError
+        error = kind(f"{error.strerror}.", "Check the path, its permissions and the free space.", str(error.filename))
+    if not isinstance(error, NpError):
+        error = NpError(f"{type(error).__name__}: {error}", "Run it again with `--debug` to see where this arose.")
+    for each in getattr(error, "errors", (error,)):
+        say(f"Error: {each}")
+    return error.exit_status
+
+
+def _application(words: Sequence[str]) -> typer.Typer:
+    for later in LATER_COMMANDS:
+        if list(words[: len(later.split())]) == later.split():
+            raise InputError(f"`np {later}` is not available in this version.", "`np --help` lists the commands.")
+    app = typer.Typer(
+        add_completion=False,
+        rich_markup_mode=None,  # rich's help alone takes a quarter of a second to import
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    )
+    app.callback()(_options)
+    for name, about in COMMANDS.items():
+        module = importlib.import_module(f"np_cli.cli.commands.{name}") if [name] == words[:1] else None
+        if group := getattr(module, "app", None):
+            app.add_typer(group, name=name, help=about, no_args_is_help=True)
+        else:
+            app.command(name, help=about, short_help=about)(module.command if module else lambda: None)
+    return app
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib import metadata
+
+        print(f"np {metadata.version('np-cli')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show np's version.")
+    ] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="With any command: show the traceback of an error.")] = False,
+) -> None:
+    """np makes neural networks smaller and faster, and proves each result.
+
+    To try it: np workspace init demo && np run demo/projects/sample/int8
+    """

@@ -1,0 +1,31 @@
+"""The arguments and flags that several commands share."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+class Format(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+
+
+HERE = Path()
+
+FormatOption = Annotated[Format, typer.Option("--format", case_sensitive=False, help="How to show the result.")]
+Folder = Annotated[
+    Path, typer.Argument(metavar="[DIR]", show_default=False, help="An experiment's folder; by default this one.")
+]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting this once: 'graph_quantize[0].scheme=W8-A16'."),
+]
+TrustCode = Annotated[bool, typer.Option("--trust-code", help="Let a model's own code or pickle run.")]
+ProjectOption = Annotated[str | None, typer.Option("--project", help="By default the current or the only one.")]
+TaskOption = Annotated[str | None, typer.Option("--task", help="What the model does, if it does not say itself.")]
+Shapes = Annotated[
+    list[str] | None, typer.Option("--shape", metavar="INPUT=1x3x224x224", help="Pin an input's shape. Repeatable.")
+]
+DeviceOption = Annotated[str | None, typer.Option("--gpu-device", help="auto (the default), cpu or cuda:N.")]

@@ -1,0 +1,73 @@
+"""Tables in the terminal."""
+
+import sys
+from collections.abc import Mapping, Sequence
+
+import rich.box
+import rich.table
+from rich.console import Console
+from rich.text import Text
+
+from np_cli.cli.options import Format
+from np_cli.cli.output import printable, show, show_json
+from np_cli.report.model import Report
+from np_cli.report.tables import Table, headline, report_tables
+
+_UNLIMITED = 10_000  # in a pipe, a row stays on one line
+
+
+def show_table(table: Table) -> None:
+    grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_header=any(table.columns))
+    for column in table.columns:
+        grid.add_column(Text(printable(column)), overflow="fold")
+    for row in table.rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED)
+    if table.title:
+        console.print(Text(f"\n{table.title}", style="bold"))
+    console.print(grid)
+
+
+def show_rows(rows: Sequence[Mapping[str, object]], format: Format, when_empty: str) -> None:
+    if format is Format.JSON:
+        show_json(rows)
+    elif rows:
+        show_table(Table("", list(map(_heading, rows[0])), [list(map(as_text, row.values())) for row in rows]))
+    else:
+        show(when_empty)
+
+
+def show_facts(facts: Mapping[str, object], format: Format) -> None:
+    if format is Format.JSON:
+        show_json(facts)
+    else:
+        show_table(Table("", ("", ""), [(_heading(key), as_text(value)) for key, value in facts.items()]))
+
+
+def show_report(report: Report, format: Format) -> None:
+    if format is Format.JSON:
+        print(report.model_dump_json(indent=2))
+        return
+    for table in report_tables(report):
+        show_table(table)
+    show()
+    for kind, texts in (("Note", report.notes), ("Warning", report.every_warning())):
+        for text in texts:
+            show(f"{kind}: {text}")
+    show(headline(report))
+
+
+def as_text(value: object) -> str:
+    if isinstance(value, Mapping):
+        inner = {key: as_text(item) for key, item in value.items() if item not in (None, (), [])}
+        nested = {key: f"{{{text}}}" if isinstance(value[key], Mapping) else text for key, text in inner.items()}
+        return ", ".join(f"{key}: {text}" for key, text in nested.items() if inner[key])
+    if isinstance(value, list | tuple):
+        return ("; " if value and isinstance(value[0], Mapping) else ", ").join(map(as_text, value))
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return "" if value is None else str(value)
+
+
+def _heading(key: str) -> str:
+    return key.replace("_", " ").capitalize()

@@ -1,0 +1,92 @@
+"""The profile and evaluate entries of run.yaml, and their blocks in run.detail.yaml."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from np_cli.config.declaration import OneOf, Refusal, Section, Settings
+from np_cli.engines.measure.metrics import Metric
+
+INPUT_MODEL = "INPUT_MODEL"
+OUTPUT_MODEL = "OUTPUT_MODEL"
+METRICS = OneOf(Metric, "metric", later=["PERPLEXITY", "LM_EVAL"])
+MetricName = Annotated[Metric, METRICS]
+
+
+class ProfileEntry(Section):
+    shorthand = "model"
+
+    model: str = Field(description="The checkpoint to time. Its name alone is a whole entry.")
+
+
+class ProfileDetail(Settings):
+    num_executions: PositiveInt = Field(30, description="Timed runs, after a warm-up.")
+    timeout: PositiveFloat = Field(60, description="Seconds after which the runs so far are reported.")
+
+
+class Comparison(Settings):
+    source_model: str | None = Field(None, description="The checkpoint to compare with. By default the entry's.")
+    target_model: str | None = Field(None, description="The checkpoint to measure. By default the entry's.")
+
+
+def _single_key(entry: object) -> object:
+    if isinstance(entry, str):
+        return {entry: None}
+    if isinstance(entry, dict) and len(entry) != 1:
+        fix = "Start each metric with its own `-`, and indent its settings further than its name."
+        raise Refusal("Each item of `metrics` names one metric.", fix)
+    return entry
+
+
+def _listed(metrics: object) -> object:
+    if isinstance(metrics, dict):
+        raise Refusal("`metrics` is a list, not a mapping.", "Start each metric with `-`.")
+    if metrics == []:
+        raise Refusal("`metrics` is empty.", "Name a metric, such as SNR, or remove the key.")
+    return [metrics] if isinstance(metrics, str) else metrics
+
+
+_MetricItem = dict[MetricName, Comparison]
+MetricItem = Annotated[_MetricItem, BeforeValidator(_single_key, json_schema_input_type=MetricName | _MetricItem)]
+MetricList = Annotated[list[MetricItem], BeforeValidator(_listed)]
+
+
+class Limit(Section):
+    shorthand = "value"
+
+    value: float | None = Field(None, description="At least this; at most, for an error. A bare number is the same.")
+    max_drop: float | None = Field(
+        None, ge=0, le=1, description="The share of the source's value by which the target may be worse."
+    )
+
+    @model_validator(mode="after")
+    def _is_set(self) -> Self:
+        if self.value is None and self.max_drop is None:
+            raise Refusal("The requirement has no limit.", "Write a number, or `{max_drop: 0.01}`.")
+        return self
+
+
+class EvaluateEntry(Section):
+    shorthand = "target_model"
+
+    target_model: str = Field(OUTPUT_MODEL, description="The checkpoint to measure. Its name alone is a whole entry.")
+    source_model: str = Field(INPUT_MODEL, description="The checkpoint to compare it with.")
+    metrics: MetricList | None = Field(
+        None, description=f"By default those that suit the task and the labels. Any of {', '.join(Metric)}."
+    )
+    require: dict[MetricName, Annotated[Limit, BeforeValidator(lambda limit: limit, float | Limit)]] = Field(
+        {}, description="Limits by metric. If one is not met, `np run` exits with status 3."
+    )
+
+    @field_validator("require", mode="before")
+    @classmethod
+    def _no_metric_twice(cls, limits: Any) -> object:
+        if isinstance(limits, dict) and len({name.upper() for name in limits}) < len(limits):
+            raise Refusal("A metric is repeated in another letter case.", "Keep one of the two.")
+        return limits
+
+
+class EvaluateDetail(Settings):
+    hints = {"require": "It belongs in run.yaml, in the `evaluate` entry."}  # noqa: RUF012
+
+    metrics: MetricList | None = Field(None, description="Replaces the entry's metrics in run.yaml.")

@@ -1,0 +1,68 @@
+"""Collecting every error in a user's files, so that they are all reported at once."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from np_cli.errors import InputError, nearest
+
+
+class InvalidFiles(InputError):
+    """Several errors, each with its own place and fix."""
+
+    def __init__(self, errors: Sequence[InputError]) -> None:
+        super().__init__(f"{len(errors)} errors")
+        self.errors = tuple(errors)
+        self.args = (self.errors,)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.errors))
+
+
+class Problems:
+    def __init__(self) -> None:
+        self._errors: dict[str, InputError] = {}
+
+    def add(self, error: InputError) -> None:
+        for each in error.errors if isinstance(error, InvalidFiles) else (error,):
+            self._errors.setdefault(str(each), each)
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Keeps an error that the block raises, and carries on after the block."""
+        try:
+            yield
+        except InputError as error:
+            self.add(error)
+
+    def raise_any(self) -> None:
+        errors = sorted(self._errors.values(), key=_file_and_line)
+        if errors:
+            raise errors[0] if len(errors) == 1 else InvalidFiles(errors)
+
+
+def _file_and_line(error: InputError) -> tuple[str, int]:
+    file, _, line = (error.where or "").rpartition(":")
+    return (file, int(line)) if line.isdecimal() else (error.where or "", 0)
+
+
+def not_available(feature: str, fix: str = "Remove it.", where: str | None = None) -> InputError:
+    """The refusal of something that np knows of and cannot do yet."""
+    return InputError(f"{feature} is not available in this version.", fix, where)
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A fix for a name that is not among the choices."""
+    choices = list(choices)
+    if close := nearest(word, choices, count=1):
+        others = f" Available: {', '.join(choices)}." if 1 < len(choices) <= 12 else ""
+        return f"Did you mean `{close[0]}`?{others}"
+    if not choices:
+        return "Remove it."
+    return f"Available: {', '.join(choices[:20])}{', ...' if len(choices) > 20 else '.'}"
+
+
+def shown(path: Path) -> str:
+    """A path as messages give it: from the current folder, unless its full form is shorter."""
+    return min(os.path.relpath(path), str(path.absolute()), key=len)

@@ -1,0 +1,246 @@
+"""run.yaml and run.detail.yaml, resolved into indexed steps and measurements with every default filled in."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from np_cli.config.declaration import Section
+from np_cli.config.document import Document, Place
+from np_cli.config.measures import (
+    INPUT_MODEL,
+    OUTPUT_MODEL,
+    EvaluateDetail,
+    EvaluateEntry,
+    Limit,
+    ProfileDetail,
+    ProfileEntry,
+)
+from np_cli.config.parsing import parse
+from np_cli.config.problems import Problems, not_available, suggest
+from np_cli.config.run_files import (
+    DETAIL_FILE,
+    INDEXED,
+    RUN_FILE,
+    DetailFile,
+    GlobalDetail,
+    RunFile,
+    StepEntry,
+    outline_steps,
+)
+from np_cli.config.steps import LATER_STEPS, STEP_KINDS
+from np_cli.config.steps.kind import Resolved, StepKind
+from np_cli.engines.measure.metrics import Metric
+from np_cli.errors import InputError, SettingError
+
+S = TypeVar("S", bound=Section)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    position: int  # how many steps have acted on it
+
+
+@dataclass(frozen=True)
+class Step:
+    id: str
+    position: int  # from 1
+    kind: StepKind[Any, Any, Any]
+    choices: Section
+    resolved: Resolved[Any]
+    body: Place  # in run.yaml
+    block: Place  # in run.detail.yaml
+
+    def locate(self, error: SettingError) -> InputError:
+        in_detail = self.block.value is not None and not (error.key and error.key[0] in self.kind.choices.model_fields)
+        return _ignoring_case(self.block if in_detail else self.body, error.key).error(error.problem, error.fix)
+
+
+@dataclass(frozen=True)
+class Profile:
+    id: str
+    checkpoint: Checkpoint
+    num_executions: int
+    timeout: float
+
+
+@dataclass(frozen=True)
+class MetricRequest:
+    metric: Metric
+    source: Checkpoint
+    target: Checkpoint
+    where: str
+
+
+@dataclass(frozen=True)
+class Requirement:
+    metric: Metric
+    limit: Limit
+    where: str
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    id: str
+    source: Checkpoint
+    target: Checkpoint
+    metrics: tuple[MetricRequest, ...] | None  # None until the task and the labels are known
+    requirements: tuple[Requirement, ...]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    steps: tuple[Step, ...]
+    profiles: tuple[Profile, ...]
+    evaluations: tuple[Evaluation, ...]
+    checkpoints: Mapping[str, int]
+    batch_size: int
+    gpu_device: str | None
+
+    def label_uses(self) -> list[Requirement | MetricRequest]:
+        """Where the user names a metric that needs labels."""
+        uses: list[Requirement | MetricRequest] = []
+        for evaluation in self.evaluations:
+            uses += evaluation.requirements
+            uses += evaluation.metrics or ()
+        return [use for use in uses if use.metric.needs_labels]
+
+
+def resolve_recipe(run: Document, detail: Document, target: str, problems: Problems) -> Recipe:
+    """Whatever has an error is left out, and the error goes to `problems`."""
+    parse(RunFile, run.at(), problems)
+    entries = outline_steps(run, problems)
+    checkpoints = _checkpoints(entries)
+    profiles = {f"profile[{index}]": item for index, item in enumerate(run.at("profile").items())}
+    evaluations = {f"evaluate[{index}]": item for index, item in enumerate(run.at("evaluate").items())}
+    settings = _global_detail(detail, [*(entry.id for entry in entries), *profiles, *evaluations], problems)
+    blocks = detail.at("detail")
+    steps = [_step(entry, at, blocks.at(entry.id), target, problems) for at, entry in enumerate(entries, 1)]
+    timed = [_profile(id, item, blocks.at(id), checkpoints, problems) for id, item in profiles.items()]
+    compared = [_evaluation(id, item, blocks.at(id), checkpoints, problems) for id, item in evaluations.items()]
+    return Recipe(
+        tuple(filter(None, steps)),
+        tuple(filter(None, timed)),
+        tuple(filter(None, compared)),
+        checkpoints,
+        settings.batch_size,
+        settings.gpu_device,
+    )
+
+
+def find_checkpoint(name: str, checkpoints: Mapping[str, int], where: str) -> Checkpoint:
+    if name.upper() not in checkpoints:
+        raise InputError(f"This experiment has no checkpoint `{name}`.", suggest(name, checkpoints), where)
+    return Checkpoint(name.upper(), checkpoints[name.upper()])
+
+
+def _checkpoints(entries: Sequence[StepEntry]) -> dict[str, int]:
+    by_step = {name.upper(): at for at, entry in enumerate(entries, 1) for name in (entry.name, entry.id)}
+    return {INPUT_MODEL: 0, **by_step, OUTPUT_MODEL: len(entries)}
+
+
+def _global_detail(detail: Document, ids: Sequence[str], problems: Problems) -> GlobalDetail:
+    misplaced = [key for key in _keys(detail.at()) if key in GlobalDetail.model_fields or INDEXED.fullmatch(key)]
+    for key in misplaced:
+        problems.add(detail.at(key).error(f"`{key}` is outside `detail`.", "Indent it under the key `detail:`."))
+    parse(DetailFile, detail.at(), problems, without=misplaced)
+    blocks = detail.at("detail")
+    if not isinstance(blocks.value, dict):
+        return GlobalDetail()
+    strays = [key for key in _keys(blocks) if key not in ids and INDEXED.fullmatch(key)]
+    for key in strays:
+        name, where = key.partition("[")[0], blocks.at(key).where
+        if name in LATER_STEPS:
+            problems.add(not_available(f"The step `{name}`", where=where))
+        else:
+            fix = f"{suggest(key, ids)} An index counts from 0. `np experiments detail` comments out such blocks."
+            problems.add(InputError(f"{RUN_FILE} has no `{key}`.", fix, where))
+    known = [*ids, *strays]
+    return parse(GlobalDetail, blocks, problems, without=known, also_suggest=ids) or GlobalDetail()
+
+
+def _step(entry: StepEntry, position: int, block: Place, target: str, problems: Problems) -> Step | None:
+    if not (kind := STEP_KINDS.get(entry.name)):
+        return None
+    choices = _parse_own(kind.choices, entry.body, kind.detail, f"{DETAIL_FILE}, under `{entry.id}`", problems)
+    detail = _parse_own(kind.detail, block, kind.choices, f"{RUN_FILE}, under `{entry.name}`", problems)
+    if choices is None or detail is None:
+        return None
+    step = Step(entry.id, position, kind, choices, kind.resolve(choices, detail, target), entry.body, block)
+    for error in step.resolved.errors:
+        problems.add(step.locate(error))
+    return step
+
+
+def _parse_own(own: type[S], place: Place, other: type[Section], home: str, problems: Problems) -> S | None:
+    """A step's settings lie in two files, so a key of one may be written in the other by mistake."""
+    misplaced = [key for key in _keys(place) if key in other.model_fields]
+    for key in misplaced:
+        problems.add(place.at(key).error(f"`{key}` is not set in this file.", f"Move it to {home}."))
+    return parse(own, place, problems, without=misplaced)
+
+
+def _profile(id: str, item: Place, block: Place, checkpoints: Mapping[str, int], problems: Problems) -> Profile | None:
+    entry = _parse_own(ProfileEntry, item, ProfileDetail, f"{DETAIL_FILE}, under `{id}`", problems)
+    detail = parse(ProfileDetail, block, problems)
+    with problems.collecting():
+        checkpoint = entry and find_checkpoint(entry.model, checkpoints, item.where)
+        if checkpoint and detail:
+            return Profile(id, checkpoint, detail.num_executions, float(detail.timeout))
+    return None
+
+
+def _evaluation(
+    id: str, item: Place, block: Place, checkpoints: Mapping[str, int], problems: Problems
+) -> Evaluation | None:
+    entry, detail = parse(EvaluateEntry, item, problems), parse(EvaluateDetail, block, problems)
+    if entry is None or detail is None:
+        return None
+
+    def find(name: str, place: Place) -> Checkpoint:
+        with problems.collecting():
+            return find_checkpoint(name, checkpoints, place.where)
+        return Checkpoint(name, 0)
+
+    source = find(entry.source_model, item.at("source_model"))
+    target = find(entry.target_model, item.at("target_model"))
+    listing = (block if detail.metrics else item).at("metrics")
+    metrics = []
+    for index, single in enumerate(detail.metrics or entry.metrics or ()):
+        [(metric, own)] = single.items()
+        at = _ignoring_case(listing.at(index), (metric,))
+        own_source = find(own.source_model, at.at("source_model")) if own.source_model else source
+        own_target = find(own.target_model, at.at("target_model")) if own.target_model else target
+        metrics.append(MetricRequest(metric, own_source, own_target, at.where))
+    requirements = tuple(
+        Requirement(metric, limit, _ignoring_case(item.at("require"), (metric,)).where)
+        for metric, limit in entry.require.items()
+    )
+    for requirement in requirements:
+        with problems.collecting():
+            _check_requirement(requirement, metrics, listing)
+    return Evaluation(id, source, target, tuple(metrics) or None, requirements)
+
+
+def _check_requirement(requirement: Requirement, metrics: Sequence[MetricRequest], listing: Place) -> None:
+    metric, limit = requirement.metric, requirement.limit
+    if metrics and metric not in (request.metric for request in metrics):
+        problem = f"`metrics` leaves out {metric}, which is required at {requirement.where}."
+        raise listing.error(problem, f"Add {metric} to the list, or remove the requirement.")
+    if limit.max_drop is not None and not metric.needs_labels:
+        problem = f"{metric} compares two models, so the source has no value of its own to drop from."
+        raise InputError(problem, f"Write a plain limit: `{metric}: NUMBER`.", requirement.where)
+    if limit.value is not None and (metric.needs_labels or metric is Metric.AGREEMENT) and not 0 <= limit.value <= 1:
+        fix = "Write a fraction, such as 0.95 for 95%."
+        raise InputError(f"{metric} lies between 0 and 1, so it cannot be {limit.value:g}.", fix, requirement.where)
+
+
+def _keys(place: Place) -> list[str]:
+    return list(value) if isinstance(value := place.value, dict) else []
+
+
+def _ignoring_case(place: Place, key: Sequence[str]) -> Place:
+    for part in key:
+        written = _keys(place)
+        place = place.at(part if part in written else next((k for k in written if k.upper() == part.upper()), part))
+    return place

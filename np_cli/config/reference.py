@@ -1,0 +1,76 @@
+"""The settings reference. `python -m np_cli.config.reference` writes it and the schemas again, in a checkout."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import get_args, get_origin
+
+from np_cli.config.declaration import Section, bare_type, choices_of, section_type, spell
+from np_cli.config.measures import EvaluateEntry, ProfileEntry
+from np_cli.config.project import DatasetEntry, ModelEntry, ProjectFile
+from np_cli.config.resources import SCHEMAS
+from np_cli.config.run_files import GlobalDetail, RunFile
+from np_cli.config.schemas import BLOCKS, json_schemas
+from np_cli.config.steps import STEP_KINDS
+
+_MOST_CHOICES = 15
+_INTRODUCTION = """\
+# Settings
+
+Every key of np's YAML files. [Experiments](experiments.md) says how the files work together.
+This page is generated from the declarations in `np_cli/config/` by `python -m np_cli.config.reference`.
+
+Enumerated values ignore letter case. A key with no default here is optional unless it is marked as required; what it
+then is depends on the model, the scheme or the machine, and `np experiments detail` shows it.
+"""
+
+
+def generated_files() -> dict[Path, str]:
+    schemas = {SCHEMAS / name: json.dumps(schema, indent=2) + "\n" for name, schema in json_schemas().items()}
+    return schemas | {SCHEMAS.parent / "docs" / "settings.md": _page()}
+
+
+def _page() -> str:
+    parts = [
+        _INTRODUCTION,
+        _table("## project.yaml", ProjectFile),
+        _table("### A model\n\nUnder `model`, or as a file for `np models register`.", ModelEntry),
+        _table("### A data set\n\nUnder `calibration` or `evaluation`, or for `np datasets register`.", DatasetEntry),
+        _table("## run.yaml", RunFile),
+        *(_table(f"### {name}\n\n{kind.about}", kind.choices) for name, kind in STEP_KINDS.items()),
+        _table("### A profile entry", ProfileEntry),
+        _table("### An evaluate entry", EvaluateEntry),
+        _table("## run.detail.yaml\n\nEvery key goes under `detail`. Any value may be `default`.", GlobalDetail),
+        *(_table(f"### {name}[N]", block) for name, block in BLOCKS.items()),
+    ]
+    return "\n".join(parts)
+
+
+def _table(heading: str, section: type[Section]) -> str:
+    rows = list(_rows(section, "", {}))
+    header = ["", "| Key | Default | Choices | Meaning |", "|---|---|---|---|"] if rows else []
+    return "\n".join([heading, *header, *rows, ""])
+
+
+def _rows(section: type[Section], prefix: str, seen: dict[type[Section], str]) -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        key, annotation = prefix + name, field.annotation
+        while get_origin(bare := bare_type(annotation)) in (list, dict):
+            annotation, key = get_args(bare)[-1], key + (".*" if get_origin(bare) is dict else "")
+        inner = section_type(annotation)
+        is_repeat = inner in seen and key.endswith("*")
+        if field.description or inner is None:
+            choices = choices_of(section, name)
+            listed = ", ".join(choices) if len(choices) <= _MOST_CHOICES else "see the generated detail file"
+            plain = isinstance(field.default, str | int | float)
+            default = "required" if field.is_required() else f"`{spell(field.default)}`" if plain else ""
+            like = f" Each takes the keys of `{seen[inner]}`." if inner and is_repeat else ""
+            yield f"| `{prefix}{name}` | {default} | {listed} | {field.description}{like} |"
+        if inner and inner not in (ModelEntry, DatasetEntry) and not is_repeat:
+            seen[inner] = key
+            yield from _rows(inner, f"{key}.", seen)
+
+
+if __name__ == "__main__":
+    for path, text in generated_files().items():
+        path.write_text(text, encoding="utf-8")

@@ -1,0 +1,100 @@
+"""The outline of run.yaml and run.detail.yaml: which steps and blocks they hold, and where."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import Field, PositiveInt
+
+from np_cli.config.declaration import FORMAT_VERSION, Section, Settings, Version
+from np_cli.config.document import Document, Place
+from np_cli.config.problems import Problems, not_available, suggest
+from np_cli.config.steps import LATER_STEPS, STEP_KINDS
+from np_cli.config.values import Device
+
+RUN_FILE = "run.yaml"
+DETAIL_FILE = "run.detail.yaml"
+PROJECT_FILE = "project.yaml"
+INDEXED = re.compile(r"(\w+)\[([0-9]{1,9})\]")
+
+
+class RunFile(Section):
+    later = ("sweep",)
+    hints = dict.fromkeys(("model", "calibration", "evaluation", "target"), f"It belongs in {PROJECT_FILE}.") | {
+        "detail": f"It belongs in {DETAIL_FILE}.",
+        "batch_size": f"It belongs in {DETAIL_FILE}, under `detail`.",
+        "gpu_device": f"It belongs in {PROJECT_FILE}, or in {DETAIL_FILE} under `detail`.",
+        "require": "Indent it into an `evaluate` entry.",
+    }
+
+    version: Version = Field(FORMAT_VERSION, description="The format of this file.")
+    steps: list[Any] = Field(description="The steps, in order, such as `- graph_optimize:`; `[]` for none.")
+    profile: list[Any] = Field([], description="The checkpoints whose latency, size and memory are measured.")
+    evaluate: list[Any] = Field([], description="The comparisons between checkpoints.")
+
+
+class DetailFile(Section):
+    version: Version = Field(FORMAT_VERSION, description="The format of this file.")
+    detail: dict[str, Any] = Field({}, description="Every setting goes under this key.")
+
+
+class GlobalDetail(Settings):
+    hints = dict.fromkeys(("shape", "shapes"), f"Shapes belong to the model, in {PROJECT_FILE}.")
+
+    batch_size: PositiveInt = Field(
+        1, description="Samples run together when quantizing and evaluating. With 1, a fixed batch axis keeps its size."
+    )
+    gpu_device: Device | None = Field(
+        None, description="Where models run; it beats the project's.", examples=["auto", "cpu", "cuda:0"]
+    )
+
+
+@dataclass(frozen=True)
+class StepEntry:
+    name: str
+    id: str
+    body: Place
+
+
+def outline_steps(run: Document, problems: Problems) -> list[StepEntry]:
+    """The steps that are known by name, later ones too. Each body is left in the document as one mapping."""
+    entries, uses = [], Counter[str]()
+    for item in run.at("steps").items():
+        with problems.collecting():
+            name = _step_name(item)
+            entries.append(StepEntry(name, f"{name}[{uses[name]}]", item.at(name)))
+            uses[name] += 1
+            if name in LATER_STEPS:
+                raise not_available(f"The step `{name}`", f"Available: {', '.join(STEP_KINDS)}.", item.where)
+            _merge_body(item, name)
+    return entries
+
+
+def _step_name(item: Place) -> str:
+    entry = {item.value: None} if isinstance(item.value, str) else item.value
+    if not isinstance(entry, dict) or len(entry) != 1:
+        fix = "Start each step with its own `-`, and indent its settings further than its name."
+        raise item.error("Each item of `steps` names one step.", fix)
+    [(written, body)] = entry.items()
+    if (name := written.lower()) not in STEP_KINDS and name not in LATER_STEPS:
+        long_names = {kind.short_name: kind.name for kind in STEP_KINDS.values()}
+        raise item.error(f"There is no step `{written}`.", suggest(long_names.get(name, name), STEP_KINDS))
+    item.replace({name: body})
+    item.document.move_places(item.at(written).key, item.at(name).key)
+    return name
+
+
+def _merge_body(item: Place, name: str) -> None:
+    body = item.at(name)
+    merged = {}
+    for part in body.items():
+        if not isinstance(part.value, dict):
+            raise part.error("A step's setting is `key: value`.", "Add the key, with a space after its colon.")
+        for key, value in part.value.items():
+            if key in merged:
+                raise part.error(f"The key `{key}` is repeated.", "Keep one of the two.")
+            merged[key] = value
+        item.document.move_places(part.key, body.key)
+    if isinstance(body.value, list):
+        body.replace(merged)

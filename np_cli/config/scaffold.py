@@ -1,0 +1,77 @@
+"""The text of a new project.yaml, run.yaml or registration."""
+
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jinja2
+import yaml
+
+from np_cli.config.declaration import FORMAT_VERSION, choices_of
+from np_cli.config.document import Value
+from np_cli.config.problems import not_available, suggest
+from np_cli.config.project import ProjectOptions
+from np_cli.config.resources import TEMPLATES
+from np_cli.config.steps import LATER_STEPS, STEP_KINDS
+from np_cli.config.steps.kind import StepKind
+from np_cli.engines.measure.metrics import Metric
+from np_cli.errors import InputError
+
+
+class _Dumper(yaml.SafeDumper):
+    """Documents hold numbers as text, so only what would read back as null needs quotes."""
+
+    yaml_implicit_resolvers = {}  # noqa: RUF012
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"(~|null|Null|NULL|)$"), ["~", "n", "N", ""])
+_Dumper.add_representer(list, lambda dumper, items: dumper.represent_sequence("tag:yaml.org,2002:seq", items, True))
+
+
+def dump(entries: Mapping[str, Value]) -> str:
+    return yaml.dump(dict(entries), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=sys.maxsize).rstrip()
+
+
+def project_text(entries: Mapping[str, Value]) -> str:
+    options = {name: entries.get(name) or field.default for name, field in ProjectOptions.model_fields.items()}
+    return _render("project.yaml", entries=entries, options=options)
+
+
+def registration_text(kind: str, entries: Mapping[str, Value]) -> str:
+    return _render("registration.yaml", kind=kind, entries=entries)
+
+
+def run_text(steps: Sequence[StepKind[Any, Any, Any]], metrics: Sequence[Metric], *, has_data: bool) -> str:
+    bodies = [
+        [(key, value, choices_of(kind.choices, key)) for key, value in kind.first_choices(has_data).items()]
+        for kind in steps
+    ]
+    labelled = next((metric for metric in metrics if metric.needs_labels), None)
+    steps_and_bodies = list(zip(steps, bodies, strict=True))
+    return _render("run.yaml", steps=steps_and_bodies, metrics=metrics, labelled=labelled, every_metric=list(Metric))
+
+
+def steps_named(names: str) -> list[StepKind[Any, Any, Any]]:
+    """The steps of a list such as `go,gq`."""
+    kinds = {name: kind for kind in STEP_KINDS.values() for name in (kind.short_name, kind.name)}
+    steps = []
+    for name in names.lower().replace(",", " ").split():
+        if name in LATER_STEPS or name in LATER_STEPS.values():
+            raise not_available(f"The step `{name}`", suggest("", kinds), "--steps")
+        if name not in kinds:
+            raise InputError(f"There is no step `{name}`.", suggest(name, kinds), "--steps")
+        steps.append(kinds[name])
+    if not steps:
+        raise InputError("No step is named.", "Write a list such as `go,gq`.", "--steps")
+    return steps
+
+
+def _render(name: str, **values: object) -> str:
+    template = jinja2.Template(
+        (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8"),
+        trim_blocks=True,
+        keep_trailing_newline=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    return template.render(version=FORMAT_VERSION, dump=dump, **values)

@@ -1,0 +1,17 @@
+"""The steps that run.yaml can name: one declaration here, and one adapter of the same name in np_cli.steps."""
+
+from typing import Any
+
+from np_cli.config.steps.graph_optimize import GRAPH_OPTIMIZE
+from np_cli.config.steps.graph_quantize import GRAPH_QUANTIZE
+from np_cli.config.steps.kind import StepKind
+
+STEP_KINDS: dict[str, StepKind[Any, Any, Any]] = {kind.name: kind for kind in (GRAPH_OPTIMIZE, GRAPH_QUANTIZE)}
+
+# Names and short names that are refused as not available in this version.
+LATER_STEPS = {
+    "advanced_quantize": "aq",
+    "ffn_quantize": "ffn",
+    "roofline": "roofline",
+    "mixed_precision_search": "search",
+}

@@ -1,0 +1,38 @@
+"""What the declaration of a step consists of."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from np_cli.config.declaration import Section
+from np_cli.config.values import ALL_SAMPLES
+from np_cli.errors import SettingError
+
+Choices = TypeVar("Choices", bound=Section)
+Detail = TypeVar("Detail", bound=Section)
+EngineSettings = TypeVar("EngineSettings")
+
+Defaults = Mapping[tuple[str, ...], str | Sequence[str]]
+"""By key: in words, what a dependent default now is; or the items of a default list."""
+
+
+@dataclass(frozen=True)
+class Resolved(Generic[EngineSettings]):
+    settings: EngineSettings  # a frozen dataclass, which goes into the cache key and to the adapter
+    needs_calibration: bool = False
+    num_samples: int = ALL_SAMPLES
+    names_modules: bool = False  # if so, the adapter's `check` sees the input model before any step runs
+    errors: Sequence[SettingError] = ()
+
+
+@dataclass(frozen=True)
+class StepKind(Generic[Choices, Detail, EngineSettings]):
+    name: str
+    short_name: str
+    about: str
+    choices: type[Choices]  # its body in run.yaml
+    detail: type[Detail]  # its block in run.detail.yaml
+    resolve: Callable[[Choices, Detail, str], Resolved[EngineSettings]]  # given the project's target
+    defaults: Callable[[Choices, str], Defaults]  # given the project's target
+    first_choices: Callable[[bool], Mapping[str, str]] = lambda has_data: {}  # what a new run.yaml says
+    detail_example: str = ""  # shown commented out in the detail file

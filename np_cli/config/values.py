@@ -1,0 +1,84 @@
+"""Values with a syntax of their own: devices, shapes, sizes and counts."""
+
+import math
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from np_cli.config.declaration import Accepts, Refusal
+from np_cli.config.document import Value
+from np_cli.config.parsing import describe
+from np_cli.config.problems import not_available
+
+ALL_SAMPLES = -1
+
+
+def read_device(value: Value) -> str:
+    if isinstance(value, list):
+        if len(value) > 1:
+            raise Refusal.of(not_available("A list of devices, for tensor parallelism,", "Name one device."))
+        value = value[0] if value else None
+    if isinstance(value, str) and re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", name := value.lower()):
+        return "cuda:0" if name == "cuda" else name
+    raise Refusal(f"The device cannot be {describe(value)}.", "Write `auto`, `cpu`, or a GPU such as `cuda:0`.")
+
+
+def read_shape(value: Value) -> tuple[int | str, ...]:
+    axes = re.split(r"\s*[x,]\s*", value) if isinstance(value, str) else value
+    fix = "Write sizes such as [1, 3, 224, 224], with -1 or a name for an axis that stays dynamic."
+    if not isinstance(axes, list):
+        raise Refusal(f"A shape cannot be {describe(value)}.", fix)
+    shape: list[int | str] = []
+    for axis in axes:
+        if axis in (None, "-1"):
+            shape.append(-1)
+        elif isinstance(axis, str) and axis.isidentifier():
+            shape.append(axis)
+        elif isinstance(axis, str) and re.fullmatch(r"[1-9][0-9]{0,9}", axis):
+            shape.append(int(axis))
+        else:
+            raise Refusal(f"An axis cannot be {describe(axis)}.", fix)
+    return tuple(shape)
+
+
+def _size(value: Value) -> int | tuple[int, int]:
+    sides = re.split(r"\s*[x,]\s*", value) if isinstance(value, str) else value
+    if isinstance(sides, list):
+        sizes = [int(side) for side in sides if isinstance(side, str) and re.fullmatch(r"[1-9][0-9]{0,4}", side)]
+        if len(sizes) == len(sides) in (1, 2):
+            return sizes[0] if len(sizes) == 1 else (sizes[0], sizes[1])
+    raise Refusal(f"A size cannot be {describe(value)}.", "Write pixels as one number, or as [height, width].")
+
+
+def read_number(value: Value) -> float:
+    """A number, or a fraction such as 1/255."""
+    try:
+        above, slash, below = value.partition("/") if isinstance(value, str) else ("", "", "")
+        if math.isfinite(number := float(above) / float(below if slash else 1)):
+            return number
+    except (ValueError, ZeroDivisionError):
+        pass
+    raise Refusal(f"A number is expected here, not {describe(value)}.", "Write one such as `0.5`, with a point.")
+
+
+def _by_channel(value: Value) -> float | tuple[float, ...]:
+    return tuple(map(read_number, value)) if isinstance(value, list) and value else read_number(value)
+
+
+def _sample_count(count: int) -> int:
+    if count < 1 and count != ALL_SAMPLES:
+        raise Refusal(f"There cannot be {count} samples.", "Write a positive number, or -1 for all.")
+    return count
+
+
+_NUMBER = {"type": ["number", "string"]}
+
+Device = Annotated[str, Accepts(read_device, {"anyOf": [{"enum": ["auto", "cpu"]}, {"pattern": r"^cuda(:\d+)?$"}]})]
+Shape = Annotated[tuple[int | str, ...], Accepts(read_shape, {"type": ["array", "string"]})]
+Size = Annotated[int | tuple[int, int], Accepts(_size, {"type": ["integer", "array", "string"]})]
+Number = Annotated[float, Accepts(read_number, _NUMBER)]
+ByChannel = Annotated[
+    float | tuple[float, ...], Accepts(_by_channel, {"anyOf": [_NUMBER, {"type": "array", "items": _NUMBER}]})
+]
+SampleCount = Annotated[int, AfterValidator(_sample_count)]

@@ -1,0 +1,157 @@
+"""report.json."""
+
+import json
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
+from np_cli.config.problems import shown
+from np_cli.errors import InputError
+
+REPORT_FILE = "report.json"
+REPORT_VERSION = "1.0"
+
+
+class Status(StrEnum):
+    SUCCEEDED = "succeeded"
+    CACHED = "cached"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    SKIPPED = "skipped"
+    REQUIREMENT_NOT_MET = "requirement_not_met"  # of a whole run alone
+
+
+class Entry(BaseModel):
+    # Keys that an engine adds pass through, and a number that is not finite is written as null.
+    model_config = ConfigDict(extra="allow", frozen=True, defer_build=True, ser_json_inf_nan="null")
+
+
+class TaskReport(Entry):
+    id: str
+    status: Status
+    key: str
+    seconds: float = 0  # for a cached task, this and its peak are those of the run that made it
+    peak_memory_bytes: int = 0
+    artifacts: str | None = None
+    summary: dict[str, Any] = {}
+    warnings: list[str] = []
+
+
+class CheckpointReport(Entry):
+    key: str
+    size_bytes: int
+
+
+class Latency(Entry):
+    median: float
+    mean: float
+    p90: float
+
+
+class ProfileReport(Entry):
+    id: str
+    model: str
+    executions: int
+    size_bytes: int
+    latency_ms: Latency
+    peak_memory_bytes: int
+    device: str
+    timed_out: bool
+    input_shapes: dict[str, list[int]]
+    random_inputs: bool
+
+
+class MetricReport(Entry):
+    name: str
+    source_model: str
+    target_model: str
+    source_value: float | None
+    value: float | None
+    samples: int
+    difference_interval: tuple[float, float] | None
+    note: str | None
+    random_inputs: bool
+
+
+class RequirementReport(Entry):
+    name: str
+    target_model: str
+    met: bool
+    threshold: float | None
+    message: str
+    where: str
+
+
+class EvaluationReport(Entry):
+    id: str
+    metrics: list[MetricReport]
+    requirements: list[RequirementReport] = []
+
+
+class Environment(Entry):
+    np: str
+    source_sha256: str
+    python: str
+    platform: str
+    libraries: dict[str, str]
+    device: str
+    hardware: dict[str, str]
+    instruction_set: str
+    threads: int
+    seed: int
+    inputs: dict[str, dict[str, str | None]]  # the model and data sets, as the project names them, with hashes
+    files: dict[str, str]  # hashes of the YAML files
+    assignments: list[str]
+
+
+class Report(Entry):
+    version: str = REPORT_VERSION
+    status: Status
+    experiment: str
+    error: str | None = None
+    notes: list[str]
+    warnings: list[str]  # those about the whole; each step and task has its own
+    steps: list[TaskReport]
+    profile: list[ProfileReport]
+    evaluate: list[EvaluationReport]
+    tasks: list[TaskReport]  # the work around the steps
+    checkpoints: dict[str, CheckpointReport]  # those that were made
+    environment: Environment
+
+    def is_same(self, checkpoint: str, other: str) -> bool:
+        found = self.checkpoints.get(checkpoint), self.checkpoints.get(other)
+        return found[0] is not None and found[0] == found[1]
+
+    def before_and_after(self) -> tuple[ProfileReport, ProfileReport] | None:
+        before, after = (
+            next((entry for entry in self.profile if self.is_same(entry.model, name)), None)
+            for name in (INPUT_MODEL, OUTPUT_MODEL)
+        )
+        return (before, after) if before and after and before is not after else None
+
+    def unmet(self) -> list[RequirementReport]:
+        return [verdict for entry in self.evaluate for verdict in entry.requirements if not verdict.met]
+
+    def every_warning(self) -> list[str]:
+        return [
+            *(f"{task.id}: {text}" for task in (*self.tasks, *self.steps) for text in task.warnings),
+            *self.warnings,
+        ]
+
+
+def read_report(experiment: Path) -> Report:
+    path = experiment / REPORT_FILE
+    if not path.exists():
+        raise InputError("This experiment has no result yet.", "Run it with `np run`.", shown(experiment))
+    try:
+        fields = json.loads(path.read_bytes())
+        if int(str(fields["version"]).partition(".")[0]) > int(REPORT_VERSION.partition(".")[0]):
+            raise InputError(
+                f"A newer np wrote this report, as version {fields['version']}.", "Upgrade np.", shown(path)
+            )
+        return Report.model_validate(fields)
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError("The report is damaged.", "`np run` writes it again.", shown(path)) from error

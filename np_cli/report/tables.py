@@ -1,0 +1,149 @@
+"""A report in words and rows of text, which the terminal and the page both show."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
+from np_cli.report.model import MetricReport, ProfileReport, Report, Status, TaskReport
+
+_RANDOM = "on random inputs"
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+def show_bytes(count: float) -> str:
+    unit, name = next((unit, name) for unit, name in ((1e9, "GB"), (1e6, "MB"), (0, "kB")) if count >= unit)
+    return f"{count / (unit or 1e3):.{2 if name == 'GB' else 1}f} {name}"
+
+
+def show_seconds(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 100 else f"{seconds // 60:.0f} min {seconds % 60 // 1:.0f} s"
+
+
+def show_milliseconds(milliseconds: float) -> str:
+    return f"{milliseconds:.3g} ms" if milliseconds < 100 else f"{milliseconds:.0f} ms"
+
+
+def show_ratio(before: float, after: float, less: str, more: str) -> str:
+    ratio = max(before, after) / max(min(before, after), 1e-12)
+    return "the same" if ratio < 1.005 else f"{ratio:.2f}x {less if after < before else more}"
+
+
+def slowdown(before: ProfileReport, after: ProfileReport) -> str | None:
+    old, new = before.latency_ms, after.latency_ms
+    if new.median <= old.median:
+        return None
+    spread = " That is within the spread of the input's own timings." if new.median <= old.p90 else ""
+    times = f"{show_milliseconds(new.median)} against {show_milliseconds(old.median)}"
+    return f"The result is slower than its input: {times} on {after.device}.{spread}"
+
+
+def headline(report: Report) -> str:
+    if report.status in (Status.FAILED, Status.CANCELLED):
+        return f"The run {'failed' if report.status is Status.FAILED else 'was cancelled'}; `np run` resumes it."
+    sizes = (report.checkpoints[name].size_bytes for name in (INPUT_MODEL, OUTPUT_MODEL))
+    parts = [f"Size: {show_ratio(next(sizes), next(sizes), 'smaller', 'larger')}."]
+    if pair := report.before_and_after():
+        parts.append(f"Speed: {show_ratio(pair[0].latency_ms.median, pair[1].latency_ms.median, 'faster', 'slower')}.")
+    if any(entry.requirements for entry in report.evaluate):
+        parts.append("A requirement is not met." if report.unmet() else "Every requirement is met.")
+    return " ".join(parts)
+
+
+def report_tables(report: Report) -> list[Table]:
+    """Those that have rows. What the closing table shows is not repeated in the others."""
+    metrics = [metric for entry in report.evaluate for metric in entry.metrics]
+    overall = [
+        metric
+        for metric in metrics
+        if report.is_same(metric.source_model, INPUT_MODEL) and report.is_same(metric.target_model, OUTPUT_MODEL)
+    ]
+    only_the_pair = report.before_and_after() and len(report.profile) == 2
+    tables = [
+        _task_table(report.steps),
+        profile_table([] if only_the_pair else report.profile),
+        metric_table([metric for metric in metrics if metric not in overall]),
+        Table("Result", ("", INPUT_MODEL, OUTPUT_MODEL, "Change"), list(_result_rows(report, overall))),
+        Table(
+            "Requirements",
+            ("Entry", "Checkpoint", "Met", "Verdict"),
+            [
+                (entry.id, verdict.target_model, "yes" if verdict.met else "NO", verdict.message)
+                for entry in report.evaluate
+                for verdict in entry.requirements
+            ],
+        ),
+    ]
+    return [table for table in tables if table.rows]
+
+
+def profile_table(entries: Sequence[ProfileReport]) -> Table:
+    rows = [
+        (
+            entry.model,
+            show_bytes(entry.size_bytes),
+            *map(show_milliseconds, (entry.latency_ms.median, entry.latency_ms.mean, entry.latency_ms.p90)),
+            show_bytes(entry.peak_memory_bytes),
+            _runs(entry),
+        )
+        for entry in entries
+    ]
+    return Table("Profile", ("Model", "Size", "Median", "Mean", "p90", "Peak memory", "Runs"), rows)
+
+
+def metric_table(metrics: Sequence[MetricReport]) -> Table:
+    rows = [(metric.source_model, metric.target_model, *_metric_row(metric)) for metric in metrics]
+    return Table("Evaluation", ("Source", "Target", "Metric", "Source's", "Target's", "Change"), rows)
+
+
+def show_metric(metric: MetricReport, value: float | None) -> str:
+    if value is None:
+        return "undefined"
+    if metric.name.endswith("SNR"):
+        return f"{value:.1f} dB"
+    return f"{value:.4f}" if value == 0 or 0.01 <= abs(value) < 1000 else f"{value:.3g}"
+
+
+def _task_table(tasks: Sequence[TaskReport]) -> Table:
+    rows = [
+        (task.id, task.status, show_seconds(task.seconds), show_bytes(task.peak_memory_bytes))
+        if task.peak_memory_bytes
+        else (task.id, task.status, "", "")
+        for task in tasks
+    ]
+    return Table("Steps", ("Step", "Status", "Time", "Peak memory"), rows)
+
+
+def _result_rows(report: Report, metrics: Sequence[MetricReport]) -> Iterator[Sequence[str]]:
+    if OUTPUT_MODEL not in report.checkpoints:
+        return
+    sizes = [report.checkpoints[name].size_bytes for name in (INPUT_MODEL, OUTPUT_MODEL)]
+    yield "Size", *map(show_bytes, sizes), show_ratio(sizes[0], sizes[1], "smaller", "larger")
+    if pair := report.before_and_after():
+        for name in ("median", "p90"):
+            times = [getattr(entry.latency_ms, name) for entry in pair]
+            yield f"Latency, {name}", *map(show_milliseconds, times), show_ratio(times[0], times[1], "faster", "slower")
+        peaks = [entry.peak_memory_bytes for entry in pair]
+        yield "Peak memory", *map(show_bytes, peaks), show_ratio(peaks[0], peaks[1], "less", "more")
+        yield "Timed runs", *map(_runs, pair), _RANDOM * pair[0].random_inputs
+    yield from dict.fromkeys(map(_metric_row, metrics))
+    if metrics:
+        yield "Samples", *[str(metrics[0].samples)] * 2, ""
+
+
+def _runs(entry: ProfileReport) -> str:
+    return f"{entry.executions} on {entry.device}{', timed out' * entry.timed_out}"
+
+
+def _metric_row(metric: MetricReport) -> tuple[str, str, str, str]:
+    source, change = "", _RANDOM * metric.random_inputs
+    if metric.source_value is not None and metric.value is not None:
+        source, change = show_metric(metric, metric.source_value), f"{metric.value - metric.source_value:+.4f}"
+        if interval := metric.difference_interval:
+            change += f" (95%: {interval[0]:+.3f} to {interval[1]:+.3f})"
+    return metric.name, source, show_metric(metric, metric.value), " ".join(filter(None, (change, metric.note)))

@@ -1,0 +1,50 @@
+"""What besides a job shapes its result: np's own source, the libraries and the machine."""
+
+import hashlib
+import platform
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+from np_cli.runtimes.devices import cpu_threads, list_devices
+
+# Read from their metadata: importing them would take seconds.
+_LIBRARIES = (
+    "ml-dtypes",
+    "numpy",
+    "onnx",
+    "onnx-ir",
+    "onnxruntime",
+    "onnxruntime-gpu",
+    "onnxruntime-migraphx",
+    "onnxruntime-rocm",
+    "onnxscript",
+    "pillow",
+    "pyarrow",
+    "safetensors",
+    "tokenizers",
+    "torch",
+    "transformers",
+)
+
+
+@cache
+def source_digest() -> str:
+    package, digest = Path(__file__).parent.parent, hashlib.sha256()
+    for path in sorted(package.rglob("*.py")):
+        digest.update(path.relative_to(package).as_posix().encode() + b"\0" + path.read_bytes())
+    return digest.hexdigest()
+
+
+@cache
+def library_versions() -> dict[str, str]:
+    return {name: found.version for name in _LIBRARIES for found in list(metadata.distributions(name=name))[:1]}
+
+
+@cache
+def device_descriptions() -> dict[str, str]:
+    return {device.name: device.description for device in list_devices()}
+
+
+def machine_identity() -> str:
+    return f"{platform.node()}, {device_descriptions()['cpu']}, {cpu_threads()} threads"

@@ -1,0 +1,68 @@
+"""Cache keys. Each field of a job is hashed apart, so that np can say which one changed."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from np_cli.data.descriptions import DataSource, TextPreprocess
+from np_cli.data.formats import data_files
+from np_cli.engines.models.source import ModelSource, locate_model
+from np_cli.runner.environment import device_descriptions, library_versions, source_digest
+from np_cli.runtimes.devices import CPU
+from np_cli.runtimes.instruction_set import this_instruction_set
+from np_cli.steps.jobs import SEED
+from np_cli.workspace.digests import Digests
+
+Ingredients = Mapping[str, str]
+
+
+def digest(plain: object) -> str:
+    return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:32]
+
+
+class Hasher:
+    """Turns jobs into hashes of contents: no absolute path or date gets into a key."""
+
+    def __init__(self, digests: Digests, *, trust_code: bool) -> None:
+        self._digests = digests
+        self._trust_code = trust_code
+        self._contents: dict[str, dict[str, str | None]] = {}
+
+    def ingredients(self, job: Any) -> Ingredients:
+        own = {field.name: self._plain(getattr(job, field.name)) for field in fields(job)}
+        if (device := own.get("device")) is not None:
+            gpu = None if device == CPU else device_descriptions()[str(device)]
+            own["device"] = (device, gpu, this_instruction_set())
+        shared = {"seed": SEED, "np": source_digest(), "libraries": library_versions()}
+        return {name: digest(value) for name, value in (own | shared).items()}
+
+    def contents(self, source: ModelSource | DataSource) -> dict[str, str | None]:
+        """A hub model is downloaded here, unless it is in the hub's cache."""
+        if repr(source) not in self._contents:
+            if isinstance(source, DataSource):
+                found: dict[str, str | None] = {"sha256": self._digests.of_files(data_files(source))}
+            else:
+                model = locate_model(source, trust_code=self._trust_code)
+                found = {"sha256": self._digests.of_files(model.files), "commit": model.commit}
+            self._contents[repr(source)] = found
+            self._digests.save()
+        return self._contents[repr(source)]
+
+    def _plain(self, value: Any) -> object:
+        if isinstance(value, ModelSource):
+            preprocess = value.preprocess
+            if isinstance(preprocess, TextPreprocess):
+                preprocess = replace(preprocess, tokenizer=None)  # its files are among the model's
+            return [self.contents(value), self._plain((value.task, value.shapes, preprocess))]
+        if isinstance(value, DataSource):
+            return [self.contents(value), self._plain((value.columns, value.label_map))]
+        if isinstance(value, Path):
+            return value.parent.name  # an earlier task's artifacts, which stand for its key
+        if is_dataclass(value):
+            return {field.name: self._plain(getattr(value, field.name)) for field in fields(value)}
+        if isinstance(value, Mapping):
+            return {key: self._plain(item) for key, item in value.items()}
+        return [self._plain(item) for item in value] if isinstance(value, tuple | list) else value

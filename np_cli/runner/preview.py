@@ -1,0 +1,109 @@
+"""`np run --dry-run`: which tasks would run, and why."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from np_cli.runner.keys import Ingredients, digest
+from np_cli.runner.plan import Plan, make_plan
+from np_cli.runner.tasks import Builder, Quiet, Task
+from np_cli.workspace.experiment import Experiment
+from np_cli.workspace.layout import write_whole
+
+_IN_WORDS = {
+    "input_model": "its input model",
+    "entries": "its models or settings",
+    "calibration": "the calibration data or batch size",
+    "evaluation": "the evaluation data or batch size",
+    "data": "the data or batch size",
+    "labels": "the use of labels",
+    "num_samples": "num_samples",
+    "np": "np itself",
+    "libraries": "a library",
+}
+
+
+@dataclass(frozen=True)
+class PlannedTask:
+    id: str
+    key: str
+    would_run: bool
+    reason: str
+    settings: Mapping[str, object]
+
+
+@dataclass(frozen=True)
+class Preview:
+    experiment: str
+    model: str
+    target: str
+    gpu_device: str
+    batch_size: int
+    notes: Sequence[str]
+    steps: Sequence[PlannedTask]
+    tasks: Sequence[PlannedTask]  # all of them in order, the steps too
+
+
+def preview_run(experiment: Experiment, *, force: bool = False, trust_code: bool = False) -> Preview:
+    builder = Builder(experiment.workspace.state, Quiet(), trust_code=trust_code)
+    plan, history = make_plan(experiment, builder), _history(experiment)
+    settings = _settings(plan)
+
+    def planned(task: Task) -> PlannedTask:
+        is_cached = not force and builder.store.find(task.key) is not None
+        reason = "cached" if is_cached else "--force" if force else _why(task.ingredients, history.get(task.id))
+        return PlannedTask(task.id, task.key, not is_cached, reason, settings.get(task.id, {}))
+
+    project, recipe = experiment.project, experiment.recipe
+    steps, tasks = list(map(planned, plan.models[1:])), list(map(planned, plan.tasks))
+    return Preview(
+        experiment.name, project.model.name, project.target, plan.device, recipe.batch_size, plan.notes, steps, tasks
+    )
+
+
+def remember_ingredients(experiment: Experiment, tasks: Sequence[Task]) -> None:
+    path = _history_file(experiment)
+    path.parent.mkdir(exist_ok=True)
+    write_whole(path, json.dumps(_history(experiment) | {task.id: task.ingredients for task in tasks}))
+
+
+def _history_file(experiment: Experiment) -> Path:
+    return experiment.workspace.state / "history-1" / f"{digest(experiment.name)}.json"
+
+
+def _history(experiment: Experiment) -> dict[str, Ingredients]:
+    try:
+        return json.loads(_history_file(experiment).read_bytes())
+    except (OSError, ValueError):
+        return {}
+
+
+def _why(now: Ingredients, before: Ingredients | None) -> str:
+    if before is None:
+        return "it has not run here yet"
+    changed = [_IN_WORDS.get(name, f"the {name}") for name in now if now[name] != before.get(name)]
+    return f"changed: {', '.join(changed)}" if changed else "its result is missing from the store"
+
+
+def _settings(plan: Plan) -> dict[str, Mapping[str, object]]:
+    recipe = plan.experiment.recipe
+    settings: dict[str, Mapping[str, object]] = {
+        step.id: {**asdict(step.resolved.settings), "num_samples": step.resolved.num_samples} for step in recipe.steps
+    }
+    settings["profile"] = {
+        entry.id: {"model": entry.checkpoint.name, "num_executions": entry.num_executions, "timeout": entry.timeout}
+        for entry in recipe.profiles
+    }
+    settings["evaluate"] = {
+        entry.id: {
+            "metrics": [
+                {"name": request.metric, "source_model": request.source.name, "target_model": request.target.name}
+                for request in entry.metrics or ()
+            ]
+            or f"the defaults, from {entry.source.name} to {entry.target.name}",
+            "require": {each.metric: each.limit.model_dump(exclude_none=True) for each in entry.requirements},
+        }
+        for entry in recipe.evaluations
+    }
+    return settings

@@ -1,0 +1,145 @@
+"""From a plan and what its tasks found to the report. Requirements are judged here, so a cached run judges them too."""
+
+import platform
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from importlib import metadata
+from typing import Any
+
+from np_cli.config.recipe import Evaluation, Step
+from np_cli.data.card import MODEL_FILE
+from np_cli.engines.measure.metrics import Requirement, judge
+from np_cli.report.model import (
+    CheckpointReport,
+    Environment,
+    EvaluationReport,
+    MetricReport,
+    ProfileReport,
+    Report,
+    RequirementReport,
+    Status,
+    TaskReport,
+)
+from np_cli.report.tables import slowdown
+from np_cli.runner.environment import device_descriptions, library_versions, source_digest
+from np_cli.runner.keys import Hasher
+from np_cli.runner.plan import Plan
+from np_cli.runner.tasks import Done, Task
+from np_cli.runtimes.devices import cpu_threads
+from np_cli.runtimes.instruction_set import this_instruction_set
+from np_cli.steps.jobs import SEED, Part
+
+
+def make_report(
+    plan: Plan, done: Mapping[str, Done], hasher: Hasher, files: Mapping[str, str], stop: BaseException | None
+) -> Report:
+    """`stop` is what ended the run early, in the first task that is not done."""
+    recipe = plan.experiment.recipe
+    ending = Status.CANCELLED if isinstance(stop, KeyboardInterrupt) else Status.FAILED
+    stopped = next((task for task in plan.tasks if task.id not in done), None)
+
+    def task_report(task: Task, step: Step | None = None) -> TaskReport:
+        if task.id not in done:
+            return TaskReport(id=task.id, key=task.key, status=ending if task is stopped else Status.SKIPPED)
+        fields = asdict(done[task.id].record)
+        if task in (plan.profile, plan.evaluate):
+            del fields["summary"]  # it has a section of its own
+        status = Status.CACHED if done[task.id].is_cached else Status.SUCCEEDED
+        artifacts = step and f"{step.position:02}_{step.kind.name}/artifacts"
+        return TaskReport(id=task.id, key=task.key, status=status, artifacts=artifacts, **fields)
+
+    def entries(task: Task | None) -> Sequence[Mapping[str, Any]]:
+        return done[task.id].record.summary["entries"] if task and task.id in done else []
+
+    evaluations = _evaluations(plan, entries(plan.evaluate))
+    is_met = all(verdict.met for entry in evaluations for verdict in entry.requirements)
+    report = Report(
+        status=ending if stop else Status.SUCCEEDED if is_met else Status.REQUIREMENT_NOT_MET,
+        experiment=plan.experiment.name,
+        error=str(stop) if stop and ending is Status.FAILED else None,
+        notes=[*plan.notes, *_sample_counts(plan, done)],
+        warnings=[],
+        steps=[task_report(plan.models[step.position], step) for step in recipe.steps],
+        profile=[
+            ProfileReport(id=entry.id, model=entry.checkpoint.name, **result)
+            for entry, result in zip(recipe.profiles, entries(plan.profile), strict=False)
+        ],
+        evaluate=evaluations,
+        tasks=[task_report(task) for task in plan.tasks if task not in plan.models[1:]],
+        checkpoints={
+            name: _checkpoint(plan.models[position])
+            for name, position in recipe.checkpoints.items()
+            if plan.models[position].id in done
+        },
+        environment=_environment(plan, hasher, files),
+    )
+    if (pair := report.before_and_after()) and (warning := slowdown(*pair)):
+        report.warnings.append(warning)
+    return report
+
+
+def metric_reports(result: Mapping[str, Any], source: str, target: str) -> list[MetricReport]:
+    shared = {key: value for key, value in result.items() if key != "metrics"}
+    return [MetricReport(source_model=source, target_model=target, **metric, **shared) for metric in result["metrics"]]
+
+
+def _evaluations(plan: Plan, results: Sequence[Mapping[str, Any]]) -> list[EvaluationReport]:
+    metrics: dict[Evaluation, list[MetricReport]] = {}
+    for comparison, result in zip(plan.comparisons, results, strict=False):
+        found = metric_reports(result, comparison.source.name, comparison.target.name)
+        metrics.setdefault(comparison.evaluation, []).extend(found)
+    return [
+        EvaluationReport(id=entry.id, metrics=found, requirements=_verdicts(entry, found))
+        for entry, found in metrics.items()
+    ]
+
+
+def _verdicts(entry: Evaluation, metrics: Sequence[MetricReport]) -> list[RequirementReport]:
+    return [
+        RequirementReport(
+            name=metric.name,
+            target_model=metric.target_model,
+            where=required.where,
+            **asdict(
+                judge(
+                    Requirement(required.metric, required.limit.value, required.limit.max_drop),
+                    metric.value,
+                    metric.source_value,
+                )
+            ),
+        )
+        for required in entry.requirements
+        for metric in metrics
+        if metric.name == required.metric
+    ]
+
+
+def _sample_counts(plan: Plan, done: Mapping[str, Done]) -> list[str]:
+    counts = done[plan.check.id].record.summary if plan.check.id in done else {}
+    if not plan.calibration or plan.calibration.part is Part.WHOLE or not counts:
+        return []
+    return [f"The split gave {counts['calibration_samples']} and {counts['evaluation_samples']} samples."]
+
+
+def _checkpoint(task: Task) -> CheckpointReport:
+    return CheckpointReport(key=task.key, size_bytes=sum(f.stat().st_size for f in task.output.glob(f"{MODEL_FILE}*")))
+
+
+def _environment(plan: Plan, hasher: Hasher, files: Mapping[str, str]) -> Environment:
+    project = plan.experiment.project
+    inputs = {"model": project.model, "calibration": project.calibration, "evaluation": project.evaluation}
+    return Environment(
+        np=metadata.version("np-cli"),
+        source_sha256=source_digest(),
+        python=platform.python_version(),
+        platform=f"{platform.system()} {platform.machine()}",
+        libraries=library_versions(),
+        device=plan.device,
+        hardware=device_descriptions(),
+        instruction_set=this_instruction_set(),
+        threads=cpu_threads(),
+        seed=SEED,
+        inputs={role: {"name": named.name, **hasher.contents(named.source)} for role, named in inputs.items() if named},
+        files=dict(files),
+        assignments=list(plan.experiment.assignments),
+    )

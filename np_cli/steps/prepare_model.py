@@ -1,0 +1,14 @@
+"""Making INPUT_MODEL: the user's model as a folder with model.onnx, exported if it is a PyTorch model."""
+
+from dataclasses import asdict
+
+from np_cli.engines.models.prepare import prepare_model
+from np_cli.steps.jobs import Context, Outcome, PrepareJob
+
+
+def run(job: PrepareJob, context: Context) -> Outcome:
+    prepared = prepare_model(
+        job.model, context.output, device=job.device, trust_code=context.trust_code, progress=context.progress
+    )
+    summary = asdict(prepared)
+    return Outcome(summary, summary.pop("warnings"))

@@ -1,0 +1,45 @@
+"""Opening the samples that a job names."""
+
+from pathlib import Path
+from typing import Any
+
+from np_cli.config.values import ALL_SAMPLES
+from np_cli.data.dataset import DataSet, open_samples
+from np_cli.data.formats import has_labels
+from np_cli.data.random_inputs import card_inputs, random_samples
+from np_cli.data.samples import Samples
+from np_cli.errors import InputError
+from np_cli.steps.jobs import SEED, Data, Labels, Part, StepJob
+
+
+def open_data(data: Data, model: Path, *, labelled: bool = False) -> DataSet:
+    batch_size = None if data.batch_size == 1 else data.batch_size
+    whole = open_samples(data.source, model, batch_size=batch_size, labelled=labelled, seed=SEED)
+    if data.part is Part.WHOLE:
+        return whole
+    calibration, evaluation = whole.split()
+    return calibration if data.part is Part.CALIBRATION else evaluation
+
+
+def open_with_labels(data: Data, model: Path, labels: Labels) -> tuple[DataSet, bool, list[str]]:
+    """The samples, whether they are labelled, and a warning if labels that nobody asked for could not be used."""
+    warnings = []
+    if labels is Labels.NEEDED or (labels is Labels.WELCOME and has_labels(data.source)):
+        try:
+            return open_data(data, model, labelled=True), True, []
+        except InputError as error:
+            if labels is Labels.NEEDED:
+                raise
+            warnings.append(f"Accuracy is not measured, since the labels cannot be used. {error}")
+    return open_data(data, model), False, warnings
+
+
+def random_data(model: Path) -> Samples:
+    return random_samples(card_inputs(model), seed=SEED)
+
+
+def step_samples(job: StepJob[Any]) -> Samples | None:
+    if job.data is None:
+        return None
+    samples = open_data(job.data, job.input_model)
+    return samples if job.num_samples == ALL_SAMPLES else samples.take(job.num_samples)

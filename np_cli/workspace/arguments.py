@@ -1,0 +1,91 @@
+"""Models, data sets and settings that are given on the command line, checked as a file's would be."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from np_cli.config.declaration import Section
+from np_cli.config.document import Document, Place, Value, load_document
+from np_cli.config.parsing import parse
+from np_cli.config.problems import Problems
+from np_cli.config.project import ProjectOptions
+from np_cli.data.descriptions import DataSource
+from np_cli.engines.models.source import ModelSource
+from np_cli.errors import InputError
+from np_cli.runtimes.devices import resolve_device
+from np_cli.workspace.layout import Workspace
+from np_cli.workspace.sources import Named, pointing_at, resolve_dataset, resolve_model
+
+S = TypeVar("S", bound=Section)
+
+
+def model_argument(
+    text: str, workspace: Workspace | None, task: str | None, shapes: Sequence[str]
+) -> Named[ModelSource]:
+    problems = Problems()
+    document, base = described_by(text, problems)
+    drop_registration_keys(document)
+    if task:
+        set_in_model(document.at(), ("task",), task, "--task")
+    set_shapes(document.at(), shapes)
+    model = resolve_model(document.at(), base, workspace, problems)
+    problems.raise_any()
+    assert model is not None
+    return model
+
+
+def dataset_argument(text: str, workspace: Workspace | None) -> Named[DataSource]:
+    problems = Problems()
+    document, base = described_by(text, problems)
+    drop_registration_keys(document)
+    data = resolve_dataset(document.at(), base, workspace, problems)
+    problems.raise_any()
+    assert data is not None
+    return data
+
+
+def device_argument(text: str | None) -> str:
+    asked = flag_values(ProjectOptions, gpu_device=text).gpu_device
+    with pointing_at("--gpu-device"):
+        return resolve_device(asked)
+
+
+def flag_values(section: type[S], **flags: object) -> S:
+    """Flags that are named after a declaration's keys."""
+    values: dict[str, Value] = {
+        key: value if value is None or isinstance(value, list) else str(value) for key, value in flags.items()
+    }
+    document, problems = Document("", values, {(key,): f"--{key.replace('_', '-')}" for key in flags}), Problems()
+    parsed = parse(section, document.at(), problems)
+    problems.raise_any()
+    assert parsed is not None
+    return parsed
+
+
+def drop_registration_keys(document: Document) -> dict[str, Value]:
+    """Leaves a registration file as the mapping that project.yaml would hold."""
+    entries = document.root if isinstance(document.root, dict) else {"path": document.root}
+    document.root = {key: value for key, value in entries.items() if key not in ("name", "version")}
+    return document.root
+
+
+def described_by(argument: str, problems: Problems) -> tuple[Document, Path]:
+    """The mapping in a YAML file, or else the argument as a `path`; and the folder that its paths start from."""
+    if argument.lower().endswith((".yaml", ".yml")):
+        return load_document(Path(argument), problems), Path(argument).absolute().parent
+    return Document(argument, {"path": argument}), Path.cwd()
+
+
+def set_shapes(model: Place, shapes: Sequence[str]) -> None:
+    for shape in shapes:
+        name, equals, sizes = shape.rpartition("=")
+        if not name or not equals:
+            raise InputError("This is not INPUT=SHAPE.", "Write it like `images=1x3x224x224`.", f"--shape {shape}")
+        set_in_model(model, ("shapes", name), list(sizes.replace(",", "x").split("x")), f"--shape {shape}")
+
+
+def set_in_model(model: Place, key: Sequence[str], value: Value, where: str) -> None:
+    if isinstance(model.value, str):
+        model.replace({"path": model.value})
+    model.at(*key).replace(value)
+    model.document.places[model.at(*key).key] = where

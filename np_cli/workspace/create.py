@@ -1,0 +1,132 @@
+"""Making projects, experiments and detail files. Nothing is written until it is known to be good."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from np_cli.config.detail_file import Update, detail_blocks, fresh_detail, update_detail
+from np_cli.config.document import Document, load_document, read_text
+from np_cli.config.parsing import parse
+from np_cli.config.problems import Problems, shown, suggest
+from np_cli.config.project import ProjectFile, ProjectOptions
+from np_cli.config.recipe import resolve_recipe
+from np_cli.config.run_files import DETAIL_FILE, PROJECT_FILE, RUN_FILE
+from np_cli.config.scaffold import project_text, run_text, steps_named
+from np_cli.data.formats import has_labels
+from np_cli.engines.measure.metrics import default_metrics
+from np_cli.engines.models.source import guess_task
+from np_cli.errors import InputError
+from np_cli.workspace.arguments import set_in_model, set_shapes
+from np_cli.workspace.experiment import DATA_ROLES, load_project, resolve_project
+from np_cli.workspace.layout import (
+    Workspace,
+    check_name,
+    experiments_of,
+    find_experiment,
+    refuse_existing,
+    write_whole,
+)
+from np_cli.workspace.sources import move_paths
+
+_RESULTS = "report.json\nreport.html\nlogs/\n[0-9][0-9]_*/\n"
+
+
+def create_project(
+    workspace: Workspace,
+    name: str,
+    flags: Mapping[str, str | None],
+    shapes: Sequence[str] = (),
+    copy_config: str | None = None,
+) -> Path:
+    """`flags` holds project.yaml's keys and `task`, as typed: their paths start from the current folder."""
+    check_name(name, "a project")
+    folder = workspace.root / "projects" / name
+    refuse_existing(folder / PROJECT_FILE, f"The project `{name}`")
+    problems = Problems()
+    original = workspace.project(copy_config) / PROJECT_FILE if copy_config else None
+    document = load_document(original, problems) if original else Document("np projects create", {})
+    if original:
+        for key in ("model", *DATA_ROLES):
+            move_paths(document.at(key), "model" if key == "model" else "dataset", original.parent, folder, workspace)
+    elif not flags.get("model"):
+        raise InputError("A project needs a model.", "Add `--model` with a hub id or a path.")
+    for key, value in flags.items():
+        if value is not None:
+            _set_flag(document, key, value, folder, workspace)
+    set_shapes(document.at("model"), shapes)
+    resolve_project(document, folder, workspace, problems)
+    problems.raise_any()
+    assert isinstance(document.root, dict)
+    unchanged = original and document.root == load_document(original, problems).root
+    text = read_text(original) if original and unchanged else project_text(document.root)
+    workspace.ensure_state()
+    folder.mkdir(parents=True, exist_ok=True)
+    write_whole(folder / PROJECT_FILE, text)
+    return folder
+
+
+def create_experiment(
+    workspace: Workspace, project_folder: Path, name: str, steps: str | None, copy_config: str | None = None
+) -> Path:
+    check_name(name, "an experiment")
+    folder = project_folder / name
+    refuse_existing(folder / RUN_FILE, f"The experiment `{name}`")
+    if copy_config and steps:
+        raise InputError("`--copy-config` brings its own steps.", "Leave out `--steps`, and edit run.yaml afterwards.")
+    if copy_config:
+        original = _experiment_named(copy_config, project_folder, workspace)
+        texts = {file: read_text(original / file) for file in (RUN_FILE, DETAIL_FILE) if (original / file).exists()}
+    else:
+        kinds, project = steps_named("go,gq" if steps is None else steps), load_project(project_folder, workspace)
+        data = project.evaluation or project.calibration
+        metrics = default_metrics(guess_task(project.model.source), data is not None and has_labels(data.source))
+        texts = {RUN_FILE: run_text(kinds, metrics, has_data=data is not None)}
+    for file in texts:
+        refuse_existing(folder / file, f"The file {file}")
+    workspace.ensure_state()
+    folder.mkdir(exist_ok=True)
+    for file, text in ({} if (folder / ".gitignore").exists() else {".gitignore": _RESULTS}).items() | texts.items():
+        write_whole(folder / file, text)
+    return folder
+
+
+def write_detail(given: Path, *, force: bool = False) -> tuple[Path, Update]:
+    """The model and the data are not looked for, so that this works before they are there."""
+    workspace, folder = find_experiment(given)
+    problems, path = Problems(), folder / DETAIL_FILE
+    project = load_document(folder.parent / PROJECT_FILE, problems).at()
+    options = parse(ProjectOptions, project, problems, ("model", *DATA_ROLES), ProjectFile.model_fields)
+    options = options or ProjectOptions()
+    recipe = resolve_recipe(load_document(folder / RUN_FILE, problems), Document(""), options.target, problems)
+    problems.raise_any()
+    blocks = detail_blocks(recipe, options.target, options.gpu_device)
+    if path.exists() and not force:
+        update = update_detail(read_text(path), shown(path), blocks)
+    else:
+        update = Update(fresh_detail(blocks), list(blocks), [])
+    workspace.ensure_state()
+    write_whole(path, update.text)
+    return path, update
+
+
+def _set_flag(document: Document, key: str, value: str, folder: Path, workspace: Workspace) -> None:
+    flag = f"--{key.replace('_', '-')}"
+    if key == "task":
+        set_in_model(document.at("model"), (key,), value, flag)
+        return
+    document.at(key).replace(value)
+    document.places = {at: where for at, where in document.places.items() if at[:1] != (key,)} | {(key,): flag}
+    if key in ("model", *DATA_ROLES):
+        kind = None if os.path.exists(value) else "model" if key == "model" else "dataset"  # noqa: PTH110
+        move_paths(document.at(key), kind, Path.cwd(), folder, workspace)
+
+
+def _experiment_named(name: str, project_folder: Path, workspace: Workspace) -> Path:
+    known = experiments_of(project_folder) | {
+        f"{project}/{experiment}": path
+        for project, folder in workspace.projects.items()
+        for experiment, path in experiments_of(folder).items()
+    }
+    if name in known or (Path(name) / RUN_FILE).is_file():
+        return known.get(name, Path(name))
+    raise InputError(f"There is no experiment `{name}`.", suggest(name, known), "--copy-config")

@@ -1,0 +1,122 @@
+"""An experiment's three files, read and checked together. No model is opened."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from np_cli.config.assignments import apply_assignments
+from np_cli.config.document import Document, load_document
+from np_cli.config.parsing import parse
+from np_cli.config.problems import Problems, shown
+from np_cli.config.project import ProjectFile, ProjectOptions
+from np_cli.config.recipe import Recipe, resolve_recipe
+from np_cli.config.run_files import DETAIL_FILE, PROJECT_FILE, RUN_FILE
+from np_cli.data.descriptions import DataSource
+from np_cli.engines.models.source import ModelSource
+from np_cli.errors import InputError
+from np_cli.workspace.digests import file_digest
+from np_cli.workspace.layout import Workspace, find_experiment
+from np_cli.workspace.sources import Named, resolve_dataset, resolve_model
+
+DATA_ROLES = ("calibration", "evaluation")
+OUT_OF_DATE = "The experiment's files have changed since this result was made; `np run` brings it up to date."
+
+
+@dataclass(frozen=True)
+class Project:
+    model: Named[ModelSource]
+    calibration: Named[DataSource] | None
+    evaluation: Named[DataSource] | None
+    gpu_device: str
+    target: str
+
+
+@dataclass(frozen=True)
+class Experiment:
+    workspace: Workspace
+    folder: Path
+    project: Project
+    recipe: Recipe
+    device: str  # as asked for; it may be `auto`
+    device_where: str
+    batch_size_where: str
+    assignments: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return f"{self.folder.parent.name}/{self.folder.name}"
+
+
+def resolve_project(document: Document, folder: Path, workspace: Workspace, problems: Problems) -> Project | None:
+    options = parse(ProjectOptions, document.at(), problems, ("model", *DATA_ROLES), ProjectFile.model_fields)
+    model = None
+    if document.at("model").value is not None:
+        model = resolve_model(document.at("model"), folder, workspace, problems)
+    elif not isinstance(document.root, str | list):
+        problems.add(document.at("model").error("`model` is missing.", "Add `model:` with a hub id or a path."))
+    calibration, evaluation = (
+        None if document.at(role).value is None else resolve_dataset(document.at(role), folder, workspace, problems)
+        for role in DATA_ROLES
+    )
+    if options is None or model is None:
+        return None
+    return Project(model, calibration, evaluation, options.gpu_device, options.target)
+
+
+def load_project(folder: Path, workspace: Workspace) -> Project:
+    problems = Problems()
+    project = resolve_project(load_document(folder / PROJECT_FILE, problems), folder, workspace, problems)
+    problems.raise_any()
+    assert project is not None
+    return project
+
+
+def load_experiment(given: Path, assignments: Sequence[str] = ()) -> Experiment:
+    """Raises every error that the files hold, at once."""
+    workspace, folder = find_experiment(given)
+    problems = Problems()
+    project_file, run, detail = (_read(path, problems) for path in _files(folder))
+    detail = detail or Document(shown(folder / DETAIL_FILE))
+    if project_file and run:
+        apply_assignments(assignments, project_file, run, detail, problems)
+    project = project_file and resolve_project(project_file, folder.parent, workspace, problems)
+    recipe = run and resolve_recipe(run, detail, (project or ProjectOptions()).target, problems)
+    if project_file and recipe and all(project_file.at(role).value is None for role in DATA_ROLES):
+        _refuse_what_needs_data(recipe, project_file.name, problems)
+    problems.raise_any()
+    assert project_file and project and recipe
+    device_place = detail.at("detail", "gpu_device") if recipe.gpu_device else project_file.at("gpu_device")
+    return Experiment(
+        workspace,
+        folder,
+        project,
+        recipe,
+        recipe.gpu_device or project.gpu_device,
+        device_place.where,
+        detail.at("detail", "batch_size").where,
+        tuple(assignments),
+    )
+
+
+def file_digests(folder: Path) -> dict[str, str]:
+    return {path.name: file_digest(path) for path in _files(folder) if path.exists()}
+
+
+def _files(folder: Path) -> tuple[Path, Path, Path]:
+    return folder.parent / PROJECT_FILE, folder / RUN_FILE, folder / DETAIL_FILE
+
+
+def _read(path: Path, problems: Problems) -> Document | None:
+    with problems.collecting():
+        return load_document(path, problems) if path.exists() else None
+    return None
+
+
+def _refuse_what_needs_data(recipe: Recipe, project_file: str, problems: Problems) -> None:
+    for step in recipe.steps:
+        if step.resolved.needs_calibration:
+            fix = f"Add `calibration:` to {project_file}, or use a scheme that needs none, such as W8-A8_dynamic."
+            problems.add(step.body.at("scheme").error(f"{step.id} needs calibration data, and there is none.", fix))
+    for use in recipe.label_uses():
+        fix = f"Add a labelled `evaluation:` to {project_file}, or use a metric such as SNR or AGREEMENT."
+        problems.add(InputError(f"{use.metric} needs labels, and the project has no data.", fix, use.where))

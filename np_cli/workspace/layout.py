@@ -1,0 +1,118 @@
+"""Where things lie in a workspace, and how to find them from the current folder."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from np_cli.config.problems import shown, suggest
+from np_cli.config.resources import SCHEMAS
+from np_cli.config.run_files import PROJECT_FILE, RUN_FILE
+from np_cli.errors import InputError
+
+_NAME = re.compile(r"\w[\w.+-]{0,63}")
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+
+    @property
+    def state(self) -> Path:
+        return self.root / ".np"
+
+    @property
+    def projects(self) -> dict[str, Path]:
+        return _folders_with(self.root / "projects", PROJECT_FILE)
+
+    def registrations(self, kind: str) -> dict[str, Path]:
+        """The files of the registered things of a kind, `model` or `dataset`."""
+        return {path.stem: path for path in sorted((self.root / f"{kind}s").glob("*.yaml"))}
+
+    def ensure_state(self) -> None:
+        """Makes `.np/`, which a fresh clone lacks, with the schemas that editors are pointed at."""
+        (self.state / "schemas").mkdir(parents=True, exist_ok=True)
+        wanted = {self.state / "schemas" / path.name: path.read_text(encoding="utf-8") for path in SCHEMAS.iterdir()}
+        for path, text in {self.state / ".gitignore": "*\n", **wanted}.items():
+            if not path.exists() or path.read_text(encoding="utf-8") != text:
+                write_whole(path, text)
+
+    def project(self, name: str | None) -> Path:
+        """A project's folder: the one named, the one that holds the current folder, or the only one."""
+        projects = self.projects
+        if name is None:
+            around = [path for path in projects.values() if Path.cwd().is_relative_to(path.resolve())]
+            if around or len(projects) == 1:
+                return (around or list(projects.values()))[0]
+        elif name in projects:
+            return projects[name]
+        if not projects:
+            raise InputError("The workspace has no project.", "Make one with `np projects create NAME --model M`.")
+        if name is None:
+            raise InputError("The workspace has several projects.", f"Name one of: {', '.join(projects)}.")
+        raise InputError(f"There is no project `{name}`.", suggest(name, projects))
+
+
+def find_workspace(start: Path) -> Workspace | None:
+    start = Path(os.path.abspath(start))  # noqa: PTH100 (links are kept: a project may be one)
+    for folder in (start, *start.parents):
+        if (folder / ".np").is_dir() or any(folder.glob(f"projects/*/{PROJECT_FILE}")):
+            return Workspace(folder)
+    return None
+
+
+def current_workspace() -> Workspace:
+    if workspace := find_workspace(Path.cwd()):
+        return workspace
+    fix = "Change into one, or start one with `np workspace init` or `np projects create`."
+    raise InputError("This folder is not inside a workspace.", fix, str(Path.cwd()))
+
+
+def experiments_of(project: Path) -> dict[str, Path]:
+    return _folders_with(project, RUN_FILE)
+
+
+def find_experiment(given: Path) -> tuple[Workspace, Path]:
+    """The workspace and the experiment's folder, from that folder or a file in it."""
+    folder = Path(os.path.abspath(given.parent if given.is_file() else given))  # noqa: PTH100
+    workspace = find_workspace(folder)
+    if not (folder / RUN_FILE).is_file():
+        projects = workspace.projects.values() if workspace else ()
+        known = [shown(path) for project in projects for path in experiments_of(project).values()]
+        fix = f"Change into an experiment's folder, or name it. {suggest(str(given), known)}"
+        problem = f"This folder holds no {RUN_FILE}." if folder.is_dir() else "There is no such folder."
+        raise InputError(problem, fix if known else "Make one with `np experiments create NAME`.", str(folder))
+    if workspace is None or not (folder.parent / PROJECT_FILE).is_file():
+        fix = "An experiment lies in projects/<project>/<experiment>/. `np projects create` makes the project."
+        raise InputError(f"The folder above this experiment is not a project with a {PROJECT_FILE}.", fix, str(folder))
+    return workspace, folder
+
+
+def is_name(name: str) -> bool:
+    return _NAME.fullmatch(name) is not None
+
+
+def check_name(name: str, noun: str, where: str | None = None) -> None:
+    if not is_name(name):
+        fix = "Use up to 64 letters, digits, `-`, `_`, `+` and `.`, starting with a letter or a digit."
+        raise InputError(f"`{name}` cannot be the name of {noun}.", fix, where)
+
+
+def refuse_existing(path: Path, what: str, fix: str = "Choose another name, or edit it.") -> None:
+    if path.exists():
+        raise InputError(f"{what} exists already.", fix, shown(path))
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Writes a file so that a reader, or an interruption, finds either the old text or the new."""
+    path = path.resolve()
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _folders_with(parent: Path, file: str) -> dict[str, Path]:
+    return {path.parent.name: path.parent for path in sorted(parent.glob(f"*/{file}"))}

@@ -1,0 +1,25 @@
+"""What the `ls` commands say of a file. A file with errors is still listed; `np validate` explains them."""
+
+from pathlib import Path
+
+from np_cli.config.document import Document, load_document
+from np_cli.config.problems import Problems
+from np_cli.config.run_files import RUN_FILE, outline_steps
+from np_cli.errors import InputError
+
+
+def written_path(file: Path, *key: str) -> str | None:
+    entry = _read(file).at(*key)
+    value = entry.at("path").value or entry.value
+    return value if isinstance(value, str) else None
+
+
+def step_names(experiment: Path) -> list[str]:
+    return [step.name for step in outline_steps(_read(experiment / RUN_FILE), Problems())]
+
+
+def _read(file: Path) -> Document:
+    try:
+        return load_document(file, Problems())
+    except InputError:
+        return Document(file.name)

@@ -1,0 +1,132 @@
+"""From what a file says of a model or a data set, through registrations and relative paths, to where it lies."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from np_cli.config.declaration import Section
+from np_cli.config.document import Place, load_document
+from np_cli.config.parsing import parse
+from np_cli.config.problems import Problems, shown
+from np_cli.config.project import DatasetEntry, DatasetRegistration, ModelEntry, ModelRegistration
+from np_cli.data.descriptions import DataSource, TextPreprocess
+from np_cli.data.formats import data_format
+from np_cli.engines.models.source import ModelSource, model_kind
+from np_cli.errors import InputError, nearest
+from np_cli.workspace.layout import Workspace, is_name
+
+Source = TypeVar("Source", ModelSource, DataSource)
+
+
+@dataclass(frozen=True)
+class Named(Generic[Source]):
+    """A source with the user's words for it, and the place of those words."""
+
+    source: Source
+    name: str
+    where: str
+
+
+def resolve_model(
+    place: Place, base: Path, workspace: Workspace | None, problems: Problems
+) -> Named[ModelSource] | None:
+    """`base` is the folder that relative paths start from. A registration's keys yield to the entry's own."""
+    if (entry := parse(ModelEntry, place, problems)) is None:
+        return None
+    source = _model_source(entry, base)
+    if file := workspace and workspace.registrations("model").get(entry.path):
+        if (registered := read_registration(ModelRegistration, file, problems)) is None:
+            return None
+        own = {key: getattr(source, key) for key in entry.model_fields_set - {"path"}}
+        source = replace(_model_source(registered, file.parent), **own)
+    with problems.collecting(), pointing_at(place.at("path").where):
+        model_kind(source.path)
+        return Named(source, entry.path, place.where)
+    return None
+
+
+def resolve_dataset(
+    place: Place, base: Path, workspace: Workspace | None, problems: Problems
+) -> Named[DataSource] | None:
+    if (entry := parse(DatasetEntry, place, problems)) is None:
+        return None
+    source, names = _data_source(entry, base), workspace.registrations("dataset") if workspace else {}
+    if file := names.get(entry.path):
+        if (registered := read_registration(DatasetRegistration, file, problems)) is None:
+            return None
+        own = {key: getattr(source, key) for key in entry.model_fields_set - {"path"}}
+        source = replace(_data_source(registered, file.parent), **own)
+    with problems.collecting(), pointing_at(place.at("path").where):
+        if not file and not source.path.exists() and (close := nearest(entry.path, names, count=1)):
+            raise InputError(f"There is no data set `{entry.path}`.", f"Did you mean the registered `{close[0]}`?")
+        data_format(source.path)
+        return Named(source, entry.path, place.where)
+    return None
+
+
+Registration = TypeVar("Registration", bound=Section)
+
+
+def read_registration(section: type[Registration], file: Path, problems: Problems) -> Registration | None:
+    with problems.collecting():
+        return parse(section, load_document(file, problems).at(), problems)
+    return None
+
+
+def located(error: InputError, where: str, lead: str = "") -> InputError:
+    """An engine's error, put at the line that names what it is about."""
+    file = error.where and (shown(Path(error.where)) if Path(error.where).is_absolute() else error.where)
+    return InputError(lead + (f"{file}: {error.problem}" if file else error.problem), error.fix, where)
+
+
+@contextmanager
+def pointing_at(where: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise located(error, where) from error
+
+
+def local_path(text: str, base: Path) -> Path:
+    return Path(os.path.abspath(base / os.path.expanduser(text)))  # noqa: PTH100, PTH111 (links are kept)
+
+
+def is_local(text: str, base: Path) -> bool:
+    """Whether text that may be a hub id names a file or a folder."""
+    suffixes = (".onnx", ".onnxtxt", ".pt2", ".pt", ".pth", ".json")
+    looks_local = text.startswith((".", "/", "~")) or text.count("/") > 1 or text.lower().endswith(suffixes)
+    return looks_local or os.path.exists(local_path(text, base))  # noqa: PTH110 (a name too long is no error)
+
+
+def move_paths(entry: Place, registry: str | None, old_base: Path, new_base: Path, workspace: Workspace) -> None:
+    """Rewrites an entry's paths for a file in another folder.
+
+    What lies inside the workspace moves with it, so it is named relatively; anything else is named in full.
+    """
+    own = entry if isinstance(entry.value, str) else entry.at("path")
+    for place in (own, entry.at("preprocess", "tokenizer")):
+        text = place.value
+        if not isinstance(text, str) or not is_local(text, old_base):
+            continue
+        if place is own and registry and text in workspace.registrations(registry):
+            continue
+        path = local_path(text, old_base)
+        moved = os.path.relpath(path, new_base) if path.is_relative_to(workspace.root) else str(path)
+        place.replace(f"./{moved}" if is_name(moved) else moved)
+
+
+def _model_source(entry: ModelEntry, base: Path) -> ModelSource:
+    def placed(text: str) -> str:
+        return str(local_path(text, base)) if is_local(text, base) else text
+
+    preprocess = entry.preprocess.described()
+    if isinstance(preprocess, TextPreprocess) and preprocess.tokenizer:
+        preprocess = replace(preprocess, tokenizer=placed(preprocess.tokenizer))
+    return ModelSource(placed(entry.path), entry.task, entry.revision, entry.shapes, preprocess)
+
+
+def _data_source(entry: DatasetEntry, base: Path) -> DataSource:
+    return DataSource(local_path(entry.path, base), entry.columns.described(), entry.label_map)
