@@ -62,16 +62,10 @@ class ModelCard:
 
     @property
     def class_count(self) -> int | None:
-        """How many classes a label may name, where the model says. A lone score stands for two."""
-        output = class_output(self.outputs)
-        if output and output.shape and len(output.shape) in (2, 3) and isinstance(output.shape[-1], int):
-            return max(output.shape[-1], 2)
-        return max(len(self.labels), 2) if self.labels else None
-
-
-def class_output(outputs: tuple[Port, ...]) -> Port | None:
-    """The output that labels are compared with: `logits`, or else the first."""
-    return next((port for port in outputs if port.name == "logits"), outputs[0] if outputs else None)
+        """How many classes a label may name, where the model says."""
+        output = next((port for port in self.outputs if port.name == "logits"), next(iter(self.outputs), None))
+        scores = output.shape[-1] if output and output.shape and len(output.shape) in (2, 3) else None
+        return scores if isinstance(scores, int) and scores > 1 else len(self.labels) or None
 
 
 def write_card(card: ModelCard, folder: Path) -> None:

@@ -98,12 +98,11 @@ class DataSet:
         waiting: dict[object, list[Sample]] = {}
         waiting_bytes = 0
         for sample in self.reader.read(self.indices):
-            shapes = (
-                None if self.padder else (*(array.shape for array in sample.inputs.values()), np.shape(sample.label))
-            )
             if sample.is_whole_run:
                 yield [sample]
                 continue
+            arrays = (array for array in (*sample.inputs.values(), sample.label) if array is not None)
+            shapes = None if self.padder else tuple(array.shape for array in arrays)
             waiting.setdefault(shapes, []).append(sample)
             waiting_bytes += _bytes(sample)
             is_full = len(waiting[shapes]) == self.batch_size

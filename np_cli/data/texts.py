@@ -47,7 +47,7 @@ class Encoder:
         if settings is None:
             raise InputError(
                 "The model does not say how text becomes tokens, and np never guesses.",
-                "Give `model` as a mapping with its `path` and this line, naming the tokenizer that it was trained with:\n"
+                "Give `model` as a mapping with its `path` and this line, naming its own tokenizer:\n"
                 "    preprocess: {tokenizer: <hub id or folder>, max_length: 128}",
             )
         self._inputs, self._roles, self._settings = inputs, roles, settings

@@ -71,7 +71,10 @@ def serve() -> None:
             function, arguments = pickle.load(sys.stdin.buffer)
             reply: tuple[Exception | None, object]
             try:
-                reply = None, function(*held) if held else held.append(function(*arguments))
+                if held:
+                    reply = None, function(*held)
+                else:
+                    held, reply = [function(*arguments)], (None, None)
             except NpError as error:
                 reply = error, None
             except Exception:

@@ -96,7 +96,7 @@ def _drop_debug_metadata(model: ir.Model) -> None:
         graph.metadata_props.clear()
     for value in _values(model):
         value.metadata_props.clear()
-    for body in (model.graph, *model.functions.values()):
+    for body in (model.graph, *(function.graph for function in model.functions.values())):
         for node in body.all_nodes():
             for key in node.metadata_props.keys() - _KEPT_METADATA:
                 del node.metadata_props[key]

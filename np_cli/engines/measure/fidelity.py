@@ -51,13 +51,13 @@ class Fidelity:
                 comparison.failure = OutputFidelity(problem=problem)
             else:
                 for pair in zip(_counted(name, expected, batch), _counted(name, found, batch), strict=True):
-                    comparison.update(*pair, by_token=is_by_token(name, expected, batch))
+                    comparison.update(*pair, by_token=_is_by_token(name, expected, batch))
 
     def results(self) -> dict[str, OutputFidelity]:
         return {name: comparison.result() for name, comparison in self._outputs.items()}
 
 
-def is_by_token(name: str, output: np.ndarray, batch: Batch) -> bool:
+def _is_by_token(name: str, output: np.ndarray, batch: Batch) -> bool:
     if batch.token_mask is None or output.shape[:2] != batch.token_mask.shape:
         return False
     return output.ndim > 2 if batch.token_outputs is None else name in batch.token_outputs
@@ -65,7 +65,7 @@ def is_by_token(name: str, output: np.ndarray, batch: Batch) -> bool:
 
 def _counted(name: str, output: np.ndarray, batch: Batch) -> Iterator[np.ndarray]:
     """The parts of an output that count, each with samples or tokens along its first axis."""
-    if batch.token_mask is not None and is_by_token(name, output, batch):
+    if batch.token_mask is not None and _is_by_token(name, output, batch):
         real, mask = output[: batch.size], batch.token_mask[: batch.size].astype(bool)
         if output.ndim == 2:  # one score a token, such as where an answer starts
             yield from (row[tokens][None] for row, tokens in zip(real, mask, strict=True))
@@ -85,7 +85,7 @@ def _class_rows(array: np.ndarray) -> np.ndarray:
     return moved.reshape(-1, moved.shape[-1])
 
 
-def top_class(scores: np.ndarray, probabilities: bool = False) -> np.ndarray:
+def _top_class(scores: np.ndarray, probabilities: bool = False) -> np.ndarray:
     """The best class along the last axis. A lone score chooses between 0 and 1."""
     if scores.shape[-1] == 1:
         return (scores[..., 0] > (0.5 if probabilities else 0)).astype(np.int64)
@@ -137,9 +137,9 @@ class _Comparison:
         self._cosine.update(cosines(reference.reshape(len(reference), -1), actual.reshape(len(actual), -1)))
         self._kld.update(kl_divergences(*scores))
         self._within_unit_range &= bool(not discrete and reference.min() >= 0 and reference.max() <= 1)
-        self._agreement.update(reference == actual if discrete else top_class(scores[0]) == top_class(scores[1]))
+        self._agreement.update(reference == actual if discrete else _top_class(scores[0]) == _top_class(scores[1]))
         if self._within_unit_range:
-            self._agreement_of_probabilities.update(top_class(scores[0], True) == top_class(scores[1], True))
+            self._agreement_of_probabilities.update(_top_class(scores[0], True) == _top_class(scores[1], True))
 
     def _update_errors(self, reference: np.ndarray, error: np.ndarray, by_token: bool) -> None:
         signal, noise, absolute = reference * reference, error * error, np.abs(error)

@@ -1,5 +1,6 @@
 """A Hugging Face folder as a PyTorch module with plain tensors in and one tensor out."""
 
+import inspect
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -8,6 +9,7 @@ import torch
 import transformers
 
 from np_cli.data.descriptions import Task
+from np_cli.engines.models.processors import loading
 from np_cli.errors import InputError
 
 _AUTO_CLASSES = {
@@ -29,8 +31,11 @@ _POOLING_FLAGS = {
 Head = Callable[[transformers.utils.ModelOutput, torch.Tensor], torch.Tensor]
 
 
-def load_module(folder: Path, task: Task, *, trust_code: bool = False) -> tuple[torch.nn.Module, str]:
-    """The module and its output's name. It is not wrapped, so its parts keep the names that users know."""
+def load_module(folder: Path, task: Task, *, trust_code: bool = False) -> tuple[torch.nn.Module, str, set[str]]:
+    """The module, its output's name, and the inputs that it reads.
+
+    It is not wrapped in another module, so its parts keep the names that users know.
+    """
     output_name, head = _head(folder, task)
     model = _load_weights(folder, task, trust_code)
     original = model.forward
@@ -46,13 +51,12 @@ def load_module(folder: Path, task: Task, *, trust_code: bool = False) -> tuple[
         return head(outputs, attention_mask)
 
     model.forward = on_images if model.main_input_name == "pixel_values" else on_text
-    return model, output_name
+    segments = {"token_type_ids"} & inspect.signature(original).parameters.keys()
+    return model, output_name, {"pixel_values", "input_ids", "attention_mask", *segments}
 
 
 def _load_weights(folder: Path, task: Task, trust_code: bool) -> torch.nn.Module:
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
+    with loading(f"the model for {task}", folder):
         model, report = getattr(transformers, _AUTO_CLASSES[task]).from_pretrained(
             folder,
             dtype=torch.float32,
@@ -61,10 +65,6 @@ def _load_weights(folder: Path, task: Task, trust_code: bool) -> torch.nn.Module
             use_safetensors=None if trust_code else True,
             output_loading_info=True,
         )
-    except Exception as error:  # transformers and safetensors raise many kinds
-        cause = str(error).strip().partition("\n")[0]
-        fix = "Check the model's `task`, and that its files are whole."
-        raise InputError(f"Cannot load the model for {task}: {cause}", fix, str(folder)) from error
     # transformers fills missing weights with random numbers. Embeddings never read the pooler.
     missing = sorted(key for key in report["missing_keys"] if task is not Task.EMBEDDINGS or "pooler." not in key)
     if missing:

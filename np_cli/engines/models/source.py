@@ -100,7 +100,7 @@ def locate_model(source: ModelSource, *, trust_code: bool = False) -> LocatedMod
             files |= _pickled_weights(source, path, trust_code)
     else:
         files = {"model": path} | _matching(path.parent, (*COMPANION_FILES, *TOKENIZER_FILES, *code))
-        files |= _external_data(path) if kind is ModelKind.ONNX else {}
+        files |= external_data_files(path) if kind is ModelKind.ONNX else {}
 
     tokenizer = None
     if isinstance(source.preprocess, TextPreprocess) and (name := source.preprocess.tokenizer):
@@ -164,7 +164,7 @@ def _pickled_weights(source: ModelSource, folder: Path, trust_code: bool) -> dic
     return weights
 
 
-def _external_data(path: Path) -> dict[str, Path]:
+def external_data_files(path: Path) -> dict[str, Path]:
     """The files beside a model that it names. Scanning for them spares importing onnx and parsing the weights."""
     if not path.stat().st_size:
         return {}

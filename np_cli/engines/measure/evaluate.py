@@ -1,0 +1,103 @@
+"""Comparing pairs of models on a data set, in one pass that runs each model once."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from np_cli.data.samples import Batch, Samples
+from np_cli.engines.measure.accuracy import Accuracy
+from np_cli.engines.measure.fidelity import Fidelity, OutputFidelity
+from np_cli.engines.measure.metrics import Metric, MetricResult
+from np_cli.errors import InputError
+from np_cli.progress import Progress, silent
+from np_cli.runtimes.devices import CPU
+from np_cli.runtimes.onnx_session import OnnxSession
+from np_cli.runtimes.placement import placement
+
+
+@dataclass(frozen=True)
+class Comparison:
+    source: Path
+    target: Path
+    metrics: tuple[Metric, ...]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: tuple[MetricResult, ...]
+    source_device: str  # where each really ran
+    target_device: str
+    random_inputs: bool
+
+
+def evaluate(
+    comparisons: Sequence[Comparison],
+    samples: Samples,
+    *,
+    device: str = CPU,
+    label_names: Sequence[str] = (),
+    seed: int = 0,
+    progress: Progress = silent,
+) -> list[Evaluation]:
+    """`label_names` tell F1 whether token labels are entity tags."""
+    files = {path: path.resolve() for each in comparisons for path in (each.source, each.target)}
+    first = next(samples.batches())
+    devices = {file: placement(file, first.inputs, device).device for file in dict.fromkeys(files.values())}
+    sessions = {file: OnnxSession(file, device) for file in devices}
+    for file, session in sessions.items():
+        if (names := {spec.name for spec in session.inputs}) != first.inputs.keys():
+            problem = f"The model takes {', '.join(sorted(names))}, and the samples hold {', '.join(first.inputs)}."
+            raise InputError(problem, "Compare models with the same inputs.", str(file))
+
+    meters = [_Meter(comparison.metrics, label_names) for comparison in comparisons]
+    done = 0
+    for batch in samples.batches():
+        outputs = {file: session.run(batch.inputs) for file, session in sessions.items()}
+        for comparison, meter in zip(comparisons, meters, strict=True):
+            meter.update(outputs[files[comparison.source]], outputs[files[comparison.target]], batch)
+        done += batch.size
+        progress("Evaluating", min(done, len(samples)), len(samples))
+    return [
+        Evaluation(
+            meter.results(len(samples), seed),
+            devices[files[each.source]],
+            devices[files[each.target]],
+            samples.is_random,
+        )
+        for each, meter in zip(comparisons, meters, strict=True)
+    ]
+
+
+class _Meter:
+    """All the metrics of one comparison."""
+
+    def __init__(self, metrics: Sequence[Metric], label_names: Sequence[str]) -> None:
+        self._metrics = metrics
+        self._accuracies = {metric: Accuracy(metric, label_names) for metric in metrics if metric.needs_labels}
+        self._fidelity = Fidelity()
+
+    def update(self, source: Mapping[str, np.ndarray], target: Mapping[str, np.ndarray], batch: Batch) -> None:
+        self._fidelity.update(source, target, batch)
+        for accuracy in self._accuracies.values():
+            accuracy.update(source, target, batch)
+
+    def results(self, samples: int, seed: int) -> tuple[MetricResult, ...]:
+        outputs = self._fidelity.results()
+        return tuple(
+            self._accuracies[metric].result(seed) if metric.needs_labels else worst_output(metric, outputs, samples)
+            for metric in self._metrics
+        )
+
+
+def worst_output(metric: Metric, outputs: Mapping[str, OutputFidelity], samples: int) -> MetricResult:
+    """A metric between two models, for each output and for the worst of them."""
+    measured = {name: getattr(output, metric.lower()) for name, output in outputs.items() if not output.problem}
+    values = {name: measured[name] if math.isfinite(measured.get(name, math.nan)) else None for name in outputs}
+    problems = [f"{name}: {outputs[name].problem or 'it overflows'}" for name, value in values.items() if value is None]
+    if problems or not values:
+        note = "; ".join(problems) or "The model has no numeric output."
+        return MetricResult(metric, None, samples, outputs=values, note=note)
+    return MetricResult(metric, (min if metric.higher_is_better else max)(measured.values()), samples, outputs=values)

@@ -1,0 +1,140 @@
+"""Working out a model's card, and saving its tokenizer or processor, without touching its weights."""
+
+import shutil
+from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+from np_cli.data.card import CARD_FILE, PROCESSOR_FILE, ModelCard, Port, Tokenizing, copy_companions, read_card
+from np_cli.data.descriptions import ImagePreprocess, Task, TextPreprocess
+from np_cli.data.images import complete, image_input
+from np_cli.data.reader import describe, fits, fixed_size
+from np_cli.data.texts import text_roles
+from np_cli.engines.models.processors import position_limit, save_image_processor, save_tokenizer
+from np_cli.engines.models.shapes import pin_ports, with_sizes
+from np_cli.engines.models.source import LocatedModel, ModelKind, ModelSource, read_settings, task_of
+from np_cli.errors import InputError
+from np_cli.runtimes.worker import Worker
+
+Saved = TypeVar("Saved")
+
+
+def describe_pretrained(source: ModelSource, located: LocatedModel, folder: Path, trust_code: bool) -> ModelCard:
+    """The card that the export of a Hugging Face model will have."""
+    config, task = read_settings(located.folder / "config.json"), source.task or task_of(located.folder)
+    if task is None:
+        problem = f"np cannot tell the task of a {', '.join(config.get('architectures') or ['model with no head'])}."
+        raise InputError(problem, f"Set the model's `task` (or --task) to one of {', '.join(Task)}.", source.path)
+    shutil.copyfile(located.folder / "config.json", folder / "config.json")
+    labels = _label_names(located.folder)
+    if task is not Task.EMBEDDINGS:
+        labels = labels or tuple(f"LABEL_{number}" for number in range(config.get("num_labels", 2)))
+    card = ModelCard((), (), task, () if task is Task.EMBEDDINGS else labels)
+    sees_images = PROCESSOR_FILE in located.files or "num_channels" in config
+    if task is Task.IMAGE_CLASSIFICATION or (task is Task.EMBEDDINGS and sees_images):
+        card = _pretrained_for_images(card, source, located, folder, trust_code)
+    else:
+        if isinstance(source.preprocess, ImagePreprocess):
+            raise InputError("`preprocess` describes images, and the model reads text.", "Remove it.", source.path)
+        text, has_segments = _tokenizing(source, located, folder, trust_code)
+        names = ("input_ids", "attention_mask", *["token_type_ids"] * has_segments)
+        card = replace(card, inputs=tuple(Port(name, "int64", ("batch", "sequence")) for name in names), text=text)
+    return _pinned(card, source)
+
+
+def describe_graph(
+    card: ModelCard, source: ModelSource, located: LocatedModel, folder: Path, trust_code: bool
+) -> ModelCard:
+    """Completes a card that has only a graph's inputs and outputs, from `preprocess` or the files beside the graph."""
+    beside = located.folder
+    card = _pinned(replace(card, task=source.task or task_of(beside), labels=_label_names(beside)), source)
+    if CARD_FILE in located.files and _names((own := read_card(beside)).inputs) == _names(card.inputs):
+        copy_companions(beside, folder)
+        card = replace(own, inputs=card.inputs, outputs=card.outputs, task=card.task)
+    elif card.labels:
+        shutil.copyfile(beside / "config.json", folder / "config.json")
+
+    reads_text = text_roles(card.inputs) is not None
+    has_tokenizer = any(name.startswith(("tokenizer", "vocab")) for name in located.files)
+    if isinstance(source.preprocess, ImagePreprocess):
+        return replace(card, image=complete(source.preprocess, image_input(card.inputs)), uses_processor=False)
+    if source.preprocess and not reads_text:
+        problem = f"`preprocess` describes text, and the model takes {', '.join(map(describe, card.inputs))}."
+        raise InputError(problem, "Remove it, and give the data as arrays.", source.path)
+    if source.preprocess or (reads_text and has_tokenizer and not card.text):
+        text = _tokenizing(source, located, folder, trust_code)[0]
+        by_token = (port.name for port in card.outputs if len(port.shape or ()) == 3)  # until it is measured
+        return replace(card, text=replace(text, token_outputs=tuple(by_token)))
+    takes_images = len(card.inputs) == 1 and len(card.inputs[0].shape or ()) == 4
+    if takes_images and PROCESSOR_FILE in located.files and not (card.image or card.uses_processor):
+        recipe, _ = _call(located, save_image_processor, beside, folder, trust_code)
+        return replace(card, image=recipe, uses_processor=recipe is None)
+    return card
+
+
+def _pretrained_for_images(
+    card: ModelCard, source: ModelSource, located: LocatedModel, folder: Path, trust_code: bool
+) -> ModelCard:
+    recipe = source.preprocess
+    if isinstance(recipe, TextPreprocess):
+        raise InputError("`preprocess` describes text, and the model reads images.", "Remove it.", source.path)
+    config = read_settings(located.folder / "config.json")
+    stated = source.shapes.get("pixel_values", ())[2:]
+    side = config.get("image_size", 224)
+    size = stated if stated and all(isinstance(each, int) and each > 0 for each in stated) else None
+    size = size or (tuple(side) if isinstance(side, list) else (side, side))
+    channels, uses_processor = config.get("num_channels", 3), False
+    if recipe:
+        size = (recipe.size,) * 2 if isinstance(recipe.size, int) else recipe.size or size
+        port = Port("pixel_values", "float32", ("batch", channels, *size))
+        recipe = complete(recipe, port)
+    elif PROCESSOR_FILE in located.files:
+        recipe, shape = save_image_processor(located.folder, folder, trust_code)
+        uses_processor = recipe is None
+        size = size if recipe and recipe.size is None else tuple(shape[1:])
+        if stated and not fits([each for each in stated if isinstance(each, int)], size):
+            problem = f"`shapes` asks for images of {list(stated)}, and the model's processor makes {list(size)}."
+            raise InputError(problem, "Use the processor's size, or give a `preprocess` block too.", source.path)
+    inputs = (Port("pixel_values", "float32", ("batch", channels, *size)),)
+    return replace(card, inputs=inputs, image=recipe, uses_processor=uses_processor)
+
+
+def _tokenizing(source: ModelSource, located: LocatedModel, folder: Path, trust_code: bool) -> tuple[Tokenizing, bool]:
+    text, has_segments = _call(located, save_tokenizer, located.tokenizer or located.folder, folder, trust_code)
+    limit = position_limit(read_settings(located.folder / "config.json"))
+    wanted = source.preprocess.max_length if isinstance(source.preprocess, TextPreprocess) else None
+    pinned = [shape[1] for shape in source.shapes.values() if len(shape) == 2 and isinstance(shape[1], int)]
+    if limit and (longest := max([wanted or 0, *pinned])) > limit:
+        problem = f"The model has positions for {limit} tokens, not {longest}."
+        raise InputError(problem, "Lower `max_length`, or the length under `shapes`.", source.path)
+    own = min(filter(None, (text.max_length, limit)), default=None)
+    return replace(text, max_length=wanted or own), has_segments
+
+
+def _call(located: LocatedModel, save: Callable[[Path, Path, bool], Saved], *arguments: Path | bool) -> Saved:
+    """transformers imports PyTorch wherever it can, which a run on an ONNX file must never do."""
+    if located.kind is not ModelKind.ONNX:
+        return save(*arguments)  # type: ignore[arg-type]
+    with Worker(save, *arguments) as worker:
+        return worker.call(copy)
+
+
+def _pinned(card: ModelCard, source: ModelSource) -> ModelCard:
+    inputs, sizes = pin_ports(card.inputs, source.shapes)
+    wanted = source.preprocess.max_length if isinstance(source.preprocess, TextPreprocess) else None
+    for port in inputs:
+        if wanted and wanted > (fixed_size(port, 1) or wanted):
+            problem = f"`max_length` is {wanted}, and the model takes {describe(port)}."
+            raise InputError(problem, "Lower it, or leave it out.", source.path)
+    return replace(card, inputs=inputs, outputs=tuple(with_sizes(port, sizes) for port in card.outputs))
+
+
+def _names(ports: Sequence[Port]) -> list[str]:
+    return [port.name for port in ports]
+
+
+def _label_names(folder: Path) -> tuple[str, ...]:
+    names = read_settings(folder / "config.json").get("id2label") or {}
+    return tuple(str(names.get(str(number), f"LABEL_{number}")) for number in range(len(names)))
