@@ -52,17 +52,17 @@ class Extremes:
 
 
 class MovingExtremes:
-    """The mean of each batch's extremes: a plain mean at first, so that the first batch does not dominate."""
+    """The mean of each sample's extremes: a plain mean at first, so that the first sample does not dominate."""
 
     SMALLEST_WEIGHT = 0.01
 
     def __init__(self) -> None:
         self._low = self._high = 0.0
-        self._batches = 0
+        self._samples = 0
 
     def update(self, values: np.ndarray) -> None:
-        self._batches += 1
-        weight = max(1 / self._batches, self.SMALLEST_WEIGHT)
+        self._samples += 1
+        weight = max(1 / self._samples, self.SMALLEST_WEIGHT)
         self._low += weight * (float(values.min()) - self._low)
         self._high += weight * (float(values.max()) - self._high)
 
@@ -137,13 +137,17 @@ class ChannelStatistics:
         self.count = 0
         self.low: np.ndarray = np.array(np.inf, np.float32)
         self.high: np.ndarray = np.array(-np.inf, np.float32)
+        self.second_reach: np.ndarray = np.zeros((), np.float32)  # the largest magnitude but for one sample's
         self._sum: np.ndarray = np.zeros(())
         self._sum_of_squares: np.ndarray = np.zeros(())
 
     def update(self, rows: np.ndarray) -> None:
-        """Takes [positions, channels]."""
+        """Takes one sample as [positions, channels]."""
         self.count += len(rows)
-        self.low, self.high = np.minimum(self.low, rows.min(axis=0)), np.maximum(self.high, rows.max(axis=0))
+        low, high = rows.min(axis=0), rows.max(axis=0)
+        runner_up = np.minimum(np.maximum(high, -low), np.maximum(self.high, -self.low))
+        self.second_reach = np.maximum(self.second_reach, runner_up)
+        self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
         with np.errstate(over="ignore", invalid="ignore"):  # `is_usable` reports it
             self._sum = self._sum + rows.sum(axis=0)
             self._sum_of_squares = self._sum_of_squares + np.einsum("pc,pc->c", rows, rows)

@@ -77,7 +77,9 @@ def predicted_noise(statistics: ChannelStatistics, weight: np.ndarray, balance: 
 
 
 def _candidates(statistics: ChannelStatistics, weight: np.ndarray, techniques: Techniques) -> Iterator[Balance]:
-    reach = np.maximum(statistics.high, -statistics.low)
+    # Fitted to each channel's largest value, a balance would squeeze the calibration samples into a range that the
+    # next sample overflows. Fitted to the runner-up, it meets the largest as a stranger, and the range allows for one.
+    reach = statistics.second_reach
     counts = [count for count in OUTLIER_COUNTS if count * CHANNELS_PER_OUTLIER <= reach.size]
     for factors in (None, *(_smoothings(reach, weight) if techniques.smoothing else ())):
         yield Balance(factors, UNBALANCED.outliers)

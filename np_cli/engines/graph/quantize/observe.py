@@ -18,7 +18,7 @@ from np_cli.runtimes.onnx_session import OnnxSession
 
 class Listener(Protocol):
     def update(self, rows: np.ndarray, /) -> None:
-        """Takes one batch as [positions, channels]."""
+        """Takes one sample as [positions, channels]."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,9 @@ class Observer:
         for batch in self.samples.batches():
             tensors = self.session.run(batch.inputs)
             for tap, waiting in listeners.items():
-                rows = _rows(tensors[tap.tensor], tap, batch)
-                for listener in waiting if rows.size else ():
-                    listener.update(rows)
+                for rows in _by_sample(tensors[tap.tensor], tap, batch):
+                    for listener in waiting:
+                        listener.update(rows)
             del tensors
             self.progress(activity, done := done + batch.size, len(self.samples))
 
@@ -65,14 +65,21 @@ def observing(
         yield Observer(OnnxSession(path, device), samples, progress)
 
 
-def _rows(tensor: np.ndarray, tap: Tap, batch: Batch) -> np.ndarray:
-    """[positions, channels], without padding tokens."""
+def _by_sample(tensor: np.ndarray, tap: Tap, batch: Batch) -> Iterator[np.ndarray]:
+    """Each sample as [positions, channels], without padding, so that the batch size does not shape the result."""
+    if not tensor.size:
+        return
     if tap.channel_axis == 1 and tensor.ndim > 2:
         tensor = np.moveaxis(tensor, 1, -1)
     tensor, real = np.atleast_2d(tensor), batch.token_mask
-    if real is not None and tap.channel_axis == -1 and not real.all():
-        if tensor.ndim > 2 and tensor.shape[:2] == real.shape:
-            tensor = tensor[real]
-        elif tensor.ndim == 2 and len(tensor) == real.size:
-            tensor = tensor[real.reshape(-1)]
-    return tensor.reshape(-1, tensor.shape[-1]) if tensor.size else tensor
+    slots = next((len(array) for array in batch.inputs.values() if np.ndim(array)), 1)
+    if real is not None and slots != len(tensor) and tensor.shape[:2] == real.shape[::-1]:
+        tensor = tensor.swapaxes(0, 1)  # torch's own attention puts tokens first
+    if len(tensor) % slots:  # its first axis does not follow the batch
+        yield tensor.reshape(-1, tensor.shape[-1])
+        return
+    for index, rows in enumerate(tensor.reshape(slots, -1, tensor.shape[-1])[: batch.size]):
+        if real is None or len(rows) != real.shape[1] or real[index].all():
+            yield rows
+        elif real[index].any():
+            yield rows[real[index]]
