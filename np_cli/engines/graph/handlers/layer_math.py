@@ -1,0 +1,81 @@
+"""Folding constant arithmetic into the layer beside it."""
+
+import numpy as np
+import onnx_ir as ir
+
+from np_cli.engines.graph.handlers.layers import (
+    CONVOLUTIONS,
+    LINEARS,
+    Layer,
+    is_bias_add,
+    layer_at,
+    layer_before,
+    layer_from,
+    per_channel,
+    scale_inputs,
+    scale_outputs,
+)
+from np_cli.engines.graph.rewrite.editor import Editor
+from np_cli.engines.graph.rewrite.nodes import attribute, operand, require
+from np_cli.engines.graph.rewrite.rules import Phase, rule
+from np_cli.engines.graph.rewrite.tensors import read
+
+_MATH = ("Add", "Sub", "Mul", "Div")
+
+
+@rule("FuseMathToConv", Phase.FUSE, *_MATH)
+def fuse_math_to_conv(g: Editor, node: ir.Node) -> ir.Value:
+    """Folds constant per-channel arithmetic after a convolution into its weight and bias."""
+    layer = layer_before(g, g.with_constant(node)[0], *CONVOLUTIONS)
+    return scale_outputs(g, layer, *_affine(g, node, layer, layer.channels))
+
+
+@rule("FuseMathToLinear", Phase.FUSE, *_MATH)
+def fuse_math_to_linear(g: Editor, node: ir.Node) -> ir.Value:
+    """Folds constant per-column arithmetic after a linear layer into its weight and bias."""
+    layer = layer_before(g, g.with_constant(node)[0], *LINEARS)
+    require(not is_bias_add(g, node), "it is the layer's bias")
+    return scale_outputs(g, layer, *_affine(g, node, layer, layer.channels))
+
+
+@rule("FuseInputScaleToConv", Phase.FUSE, "Conv", "ConvTranspose")
+def fuse_input_scale_to_conv(g: Editor, node: ir.Node) -> ir.Value:
+    """Folds a constant per-channel scale before a convolution into its weight."""
+    math = g.private_producer(operand(node), "Mul", "Div")  # not a shift, which padding would not get
+    layer = layer_at(g, node)
+    scale, _ = _affine(g, math, layer, layer.input_channels)
+    return scale_inputs(g, layer, g.with_constant(math)[0], scale, layer.bias)
+
+
+@rule("FuseAffineInputToLinear", Phase.FUSE, *LINEARS)
+def fuse_affine_input_to_linear(g: Editor, node: ir.Node) -> dict[ir.Value, ir.Value]:
+    """Folds a constant scale or shift before a linear layer into its weight and bias."""
+    math = g.private_producer(operand(node), *_MATH)
+    x = g.with_constant(math)[0]
+    require(not is_bias_add(g, math), "it is the bias of the layer before")
+    require(not attribute(node, "transA", 0), "the input is transposed")
+    layer = layer_from(g, node)
+    scale, shift = _affine(g, math, layer, layer.input_channels)
+    bias = layer.bias
+    if shift.any():
+        weight = read(layer.weight).T if attribute(node, "transB", 0) else read(layer.weight)
+        bias = attribute(node, "alpha", 1.0) * (shift @ weight) + (0 if bias is None else bias)
+    return {layer.output: scale_inputs(g, layer, x, scale, bias)}
+
+
+def _affine(g: Editor, node: ir.Node, layer: Layer, channels: int) -> tuple[np.ndarray, np.ndarray]:
+    """A node as `x * scale + shift`."""
+    x, constant = g.with_constant(node)
+    require(g.rank(constant) <= 1 or g.rank(constant) <= g.rank(x), "the constant adds axes")
+    numbers = per_channel(g, constant, channels, layer.channel_axis)
+    require(x is layer.output or g.fits_into(constant, x), "the constant widens the input")
+    ones, zeros = np.ones(channels), np.zeros(channels)
+    match node.op_type:
+        case "Add":
+            return ones, numbers
+        case "Sub":
+            return (ones, -numbers) if x is operand(node) else (-ones, numbers)
+        case "Mul":
+            return numbers, zeros
+    require(x is operand(node) and numbers.all(), "not a division by a non-zero constant")
+    return 1 / numbers, zeros

@@ -1,0 +1,175 @@
+"""graph_optimize on an ONNX file: apply the chosen handlers, and prove that the outputs are the same."""
+
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from np_cli.data.samples import Samples
+from np_cli.engines.graph.files import load_graph, save_graph
+from np_cli.engines.graph.handlers.catalog import HANDLER_NAMES, PROGRAM_HANDLERS
+from np_cli.engines.graph.handlers.registry import graph_rules
+from np_cli.engines.graph.modules import label_modules
+from np_cli.engines.graph.opset import raise_opset
+from np_cli.engines.graph.rewrite.driver import Driver, RuleError
+from np_cli.engines.graph.rewrite.self_check import SelfCheck, Verdict
+from np_cli.errors import InputError, SettingError, StepError, nearest
+from np_cli.progress import Progress, silent
+
+OLDEST_OPSET = 11
+_FIRST_IR_WITH_CONSTANTS = 4  # before it, every initializer had to be an input
+
+
+@dataclass(frozen=True)
+class OptimizeSummary:
+    nodes_before: int
+    nodes_after: int
+    fired: dict[str, int]
+    rejected_handlers: list[str]
+    not_applicable: list[str]  # chosen handlers that act on a PyTorch program, when the input is already ONNX
+    proof: str
+    proof_snr_db: float | None
+    proof_input_shapes: list[dict[str, list[int]]]
+
+
+@dataclass(frozen=True)
+class OptimizeResult:
+    summary: OptimizeSummary
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    model: ir.Model
+    history: tuple[str, ...]  # the handler of each rewrite, in order
+    warnings: tuple[str, ...]
+
+
+def optimize_graph(
+    source: Path,
+    destination: Path,
+    handlers: Collection[str],
+    samples: Samples | None = None,
+    device: str = "cpu",
+    progress: Progress = silent,
+) -> OptimizeResult:
+    """Writes the rewritten model. A handler that changes the outputs is left out, and named in the result."""
+    for name in sorted(set(handlers) - set(HANDLER_NAMES)):
+        fix = f"Did you mean {' or '.join(nearest(name, HANDLER_NAMES))}?" if nearest(name, HANDLER_NAMES) else None
+        raise SettingError(f"There is no handler '{name}'.", fix, key=("pattern_handlers",))
+    if destination.resolve() == source.resolve():
+        raise InputError("The optimized model would replace its source.", "Choose another path.", str(destination))
+    progress("Running the source model", 0, 0)
+    nodes_before, check, warnings = _survey(source, samples, device)
+
+    rejected: list[str] = []
+    while True:
+        chosen = [name for name in handlers if name not in rejected]
+        try:
+            history, nodes_after, notes, verdict = _attempt(source, destination, chosen, check, progress)
+            if verdict.problem is None:
+                break
+            culprit, problem = _blame(source, destination, chosen, check, history, progress), verdict.problem
+        except RuleError as error:
+            culprit, problem = error.handler, f"it {error.problem}"
+        rejected.append(culprit)
+        warnings.append(
+            f"{culprit} was left out, because {problem.rstrip('.')}. This is a fault in np: please report it."
+        )
+
+    summary = OptimizeSummary(
+        nodes_before=nodes_before,
+        nodes_after=nodes_after,
+        fired=dict(sorted(Counter(history).items())),
+        rejected_handlers=rejected,
+        not_applicable=[name for name in PROGRAM_HANDLERS if name in handlers],
+        proof=check.proof.value,
+        proof_snr_db=verdict.snr,
+        proof_input_shapes=check.input_shapes,
+    )
+    return OptimizeResult(summary, (*warnings, *notes))
+
+
+def rewrite_graph(model: ir.Model, handlers: Collection[str], limit: int | None = None) -> Rewritten:
+    """The rewriting alone, with no self-check, stopping after `limit` rewrites. Use the result's model afterwards."""
+    rules, warnings = graph_rules(handlers), []
+    label_modules(model)
+    model.ir_version = max(model.ir_version, _FIRST_IR_WITH_CONSTANTS)
+    if (opset := model.opset_imports.get("", OLDEST_OPSET)) < OLDEST_OPSET:
+        model = raise_opset(model, OLDEST_OPSET)
+        warnings.append(f"The opset was raised from {opset} to {OLDEST_OPSET}, the oldest that np rewrites.")
+
+    driver = Driver(model, rules, limit)
+    driver.simplify()
+    history: list[str] = []
+    present, wanted = driver.editor.opset, driver.editor.wanted_opset
+    if wanted > present and not driver.exhausted:
+        try:
+            model = raise_opset(model.clone(), wanted)
+        except InputError:
+            warnings.append(f"GELU stays written out: Gelu needs opset {wanted}, and the model cannot be converted.")
+        else:
+            warnings.append(
+                f"The opset was raised from {present} to {wanted} for Gelu. To keep it, leave out the Compose handlers."
+            )
+            history = driver.history
+            driver = Driver(model, rules, None if limit is None else limit - len(history))
+            driver.simplify()
+    driver.finish()
+    return Rewritten(model, (*history, *driver.history), tuple(warnings))
+
+
+def count_nodes(model: ir.Model) -> int:
+    return sum(1 for body in (model.graph, *model.functions.values()) for _ in body.all_nodes())
+
+
+def _survey(source: Path, samples: Samples | None, device: str) -> tuple[int, SelfCheck, list[str]]:
+    model = load_graph(source)
+    check = SelfCheck(source, model, samples, device)
+    warnings = list(check.warnings)
+    if defaults := sum(value.is_initializer() for value in model.graph.inputs):
+        warnings.append(
+            f"{defaults} initializers are also inputs, which a caller may replace, so nothing was folded into them."
+        )
+    return count_nodes(model), check, warnings
+
+
+def _attempt(
+    source: Path,
+    destination: Path,
+    handlers: Collection[str],
+    check: SelfCheck,
+    progress: Progress,
+    limit: int | None = None,
+) -> tuple[tuple[str, ...], int, tuple[str, ...], Verdict]:
+    progress("Rewriting" if limit is None else "Finding the handler that changed the outputs", 0, 0)
+    rewritten = rewrite_graph(load_graph(source), handlers, limit)
+    save_graph(rewritten.model, destination)
+    history, nodes, warnings = rewritten.history, count_nodes(rewritten.model), rewritten.warnings
+    del rewritten  # the runtime is about to need the memory
+    progress("Comparing outputs", 0, 0)
+    return history, nodes, warnings, check.judge(destination)
+
+
+def _blame(
+    source: Path,
+    destination: Path,
+    handlers: Collection[str],
+    check: SelfCheck,
+    history: tuple[str, ...],
+    progress: Progress,
+) -> str:
+    """Bisects over the rewrites themselves, so that a handler that only led up to the fault is not blamed."""
+
+    def problem_after(count: int) -> str | None:
+        return _attempt(source, destination, handlers, check, progress, count)[-1].problem
+
+    first_bad = bisect_left(range(len(history)), True, key=lambda count: problem_after(count) is not None)
+    if first_bad == 0:
+        problem = problem_after(0)
+        destination.unlink()
+        raise StepError(f"The model changes when it is only read and written back: {problem}", where=str(source))
+    return history[first_bad - 1]
