@@ -57,7 +57,7 @@ def describe_graph(
         shutil.copyfile(beside / "config.json", folder / "config.json")
 
     reads_text = text_roles(card.inputs) is not None
-    has_tokenizer = any(name.startswith(("tokenizer", "vocab")) for name in located.files)
+    has_tokenizer = any(name.startswith("tokenizer") for name in located.files)
     if isinstance(source.preprocess, ImagePreprocess):
         return replace(card, image=complete(source.preprocess, image_input(card.inputs)), uses_processor=False)
     if source.preprocess and not reads_text:
