@@ -111,5 +111,5 @@ def read_classes(path: Path, count: int | None) -> Classes:
 
 
 def _spelt(label: object) -> str:
-    """A label as text; 1.0 is 1, since a column with a gap is saved as floats."""
-    return "" if label is None else re.sub(r"^(-?\d+)\.0*$", r"\1", str(label).strip())
+    """A label as text; 1.0 and 1.0e+00 are 1, since pandas and NumPy often save classes as floats."""
+    return "" if label is None else re.sub(r"^(-?\d+)(\.0*)?([eE]\+0+)?$", r"\1", str(label).strip())

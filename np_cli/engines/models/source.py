@@ -152,7 +152,7 @@ def _matching(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
 def _pickled_weights(source: ModelSource, folder: Path, trust_code: bool) -> dict[str, Path]:
     on_hub = is_hub_id(source.path)
     if trust_code and on_hub:
-        fetch(source.path, source.revision, _PICKLED_WEIGHTS)
+        fetch(source.path, folder.name, _PICKLED_WEIGHTS)  # at the same commit
     weights = _matching(folder, _PICKLED_WEIGHTS)
     if not trust_code and (weights or on_hub):
         problem = "The model has no safetensors weights, and loading pickled ones can run code."
