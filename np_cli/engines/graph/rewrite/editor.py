@@ -70,6 +70,13 @@ class Editor(Reader):
     def op(self, op_type: str, *inputs: Operand, **attributes: Any) -> ir.Value:
         return self.node(op_type, *inputs, **attributes).outputs[0]
 
+    def foreign(self, domain: str, op_type: str, *inputs: Operand, like: ir.Value, **attributes: Any) -> ir.Value:
+        """An operator from outside ONNX, whose result has the type and shape of another value."""
+        node = self.node(op_type, *inputs, **attributes)
+        node.domain = domain
+        self.inference.facts[node.outputs[0]] = self.facts(like)
+        return node.outputs[0]
+
     def copy(self, node: ir.Node, *inputs: Operand, **changes: Any) -> ir.Value:
         """The same operator on other inputs, with some attributes changed; None removes one."""
         twin = self.node(node.op_type, *inputs, **{"origin": [node], **node.attributes, **changes})
