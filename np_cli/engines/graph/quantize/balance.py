@@ -17,9 +17,9 @@ SAMPLED_OUTPUTS = 96  # of a layer's output channels: enough to predict its nois
 STRENGTHS = (0.35, 0.5, 0.65)
 OUTLIER_COUNTS = (8, 32)
 CHANNELS_PER_OUTLIER = 24  # the float product stays a small share of the layer's work
-# By how much the noise must fall before an extra node is worth its time.
-WORTH_A_MULTIPLY = 1.25
-WORTH_A_FLOAT_PRODUCT = 1.6
+# The noise that an extra node must remove to be worth its time, as a share of the output's variance.
+WORTH_A_MULTIPLY = 1e-4
+WORTH_A_FLOAT_PRODUCT = 5e-4
 
 
 @dataclass(frozen=True)
@@ -54,12 +54,13 @@ def choose_balance(
     statistics: ChannelStatistics, weight: np.ndarray, techniques: Techniques, *, smoothing_is_free: bool
 ) -> Balance:
     """`weight` is [outputs, channels], from `sample_outputs` of every layer that reads the input."""
+    signal = float(np.square(weight).sum(axis=0) @ statistics.variance)
 
     def cost(balance: Balance) -> float:
-        penalty = WORTH_A_FLOAT_PRODUCT if balance.outliers.size else 1.0
+        price = WORTH_A_FLOAT_PRODUCT if balance.outliers.size else 0.0
         if balance.factors is not None and not smoothing_is_free:
-            penalty *= WORTH_A_MULTIPLY
-        return predicted_noise(statistics, weight, balance) * penalty
+            price += WORTH_A_MULTIPLY
+        return predicted_noise(statistics, weight, balance) + price * signal
 
     return min(_candidates(statistics, weight, techniques), key=cost)
 

@@ -28,6 +28,8 @@ def decide(layers: Sequence[Layer], settings: QuantizeSettings) -> dict[str, Cho
 def choose(operator: Operator, answers_to: Sequence[Member], settings: QuantizeSettings) -> Choice:
     """The last matching rule of the highest kind wins."""
     matching = [rule for rule in settings.rules if _reaches(rule, operator, answers_to)]
+    if not matching and operator is Operator.EMBEDDING and not settings.techniques.integer_embeddings:
+        return Choice(None, "integer_embeddings false")
     if not matching:
         return Choice(resolve_precision(settings), "scheme")
     winner = max(reversed(matching), key=lambda rule: list(RuleKind).index(rule.kind))

@@ -22,6 +22,7 @@ BETWEEN_CONVOLUTIONS = {
 }
 """Operators without weights that have an integer kernel, which keeps a convolutional network in integers."""
 
+ATTENTION = "MultiHeadAttention"
 _UNSUPPORTED = ("LSTM", "GRU", "RNN", "Einsum", "DeformConv", "FusedConv", "FusedGemm", "FusedMatMul", "Attention")
 
 
@@ -115,6 +116,20 @@ def only_reader(value: ir.Value) -> ir.Node | None:
     return uses[0].node
 
 
+def attention_after(layer: Layer) -> tuple[ir.Node, ...]:
+    """The split and the fused attention, with no bias on its scores, whose q, k and v a layer gives; or nothing."""
+    split = only_reader(layer.output)
+    if split is None or split.op_type != "Split" or layer.head.op_type != "MatMul":
+        return ()
+    attention = only_reader(split.outputs[0])
+    if attention is None or attention.op_type != ATTENTION or attention.inputs[:3] != tuple(split.outputs):
+        return ()
+    plain = not any(attention.inputs[3:4]) and not any(attention.inputs[5:]) and len(attention.outputs) == 1
+    shapes = {None if value.shape is None else value.shape[-1] for value in split.outputs}
+    evenly = layer.weight is not None and shapes == {layer.weight.shape[1] / 3}
+    return (split, attention) if plain and evenly and all(map(only_reader, split.outputs)) else ()
+
+
 def is_row(constant: Stored | None, channels: int) -> bool:
     """Whether a constant is the same for every position, with a value for each channel or one for all."""
     return constant is not None and math.prod(constant.shape[:-1]) == 1 and math.prod(constant.shape) in (1, channels)
@@ -123,6 +138,8 @@ def is_row(constant: Stored | None, channels: int) -> bool:
 def _layer_at(node: ir.Node) -> Layer | None:
     if node.op_type in _UNSUPPORTED:
         return Layer(Operator.MATMUL, (node,), obstacle=f"np has no integer form of {node.op_type}")
+    if node.op_type == ATTENTION:
+        return Layer(Operator.MATMUL, (node,), obstacle="both operands are activations")
     if node.domain:
         return None
     if node.op_type in ("MatMul", "Gemm"):

@@ -50,6 +50,8 @@ def lower(
             case Kernel.STORED:
                 lower_stored(splice, layer, precision)
     lower_convolutions(editor, layers, assignments, calibration, target)
+    if target.techniques.separate_norms:
+        _separate_norms(model)
 
     RemoveUnusedNodesPass()(model)
     sources = [layer.weight.source for layer, _ in work if layer.weight is not None]
@@ -57,3 +59,13 @@ def lower(
         DeduplicateHashedInitializersPass()(model)
     has_int4 = any(value.dtype is ir.DataType.INT4 for value in model.graph.initializers.values())
     return raise_opset(model, INT4_OPSET) if has_int4 else model
+
+
+def _separate_norms(model: ir.Model) -> None:
+    """The runtime fuses Add and LayerNormalization into a kernel that takes three times as long as the two.
+    It leaves Sum alone, which is the same addition."""
+    for node in model.graph.all_nodes():
+        shapes = [None if value is None else value.shape for value in node.inputs]
+        residual = node.op_type == "Add" and not node.domain and all(shape and len(shape) == 3 for shape in shapes)
+        if residual and any(reader.op_type == "LayerNormalization" for reader in node.successors()):
+            node.op_type = "Sum"

@@ -41,7 +41,7 @@ def lower_convolutions(
             layer.head.replace_input_with(index, rounded[name, method].value)
         input_grid, name = rounded[sources[0], method].grid, str(layer.output.name)
         if kernel is Kernel.INTEGER_CONVOLUTION:
-            means = calibration.statistics[Tap(sources[0], 1)].mean if target.bias_correction else None
+            means = calibration.statistics[Tap(sources[0], 1)].mean if target.techniques.bias_correction else None
             _quantize_parameters(splice, layer, precision, input_grid, means, target)
         selects = layer.head.op_type == "MaxPool"  # and so has a kernel only on its input's grid
         grid = input_grid if selects else Grid.covering(calibration.range(Tap(name, 1), method))

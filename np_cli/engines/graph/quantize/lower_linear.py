@@ -9,7 +9,7 @@ import onnx_ir as ir
 from np_cli.engines.graph.quantize.balance import Balance
 from np_cli.engines.graph.quantize.calibrate import Calibration, scalable_norm
 from np_cli.engines.graph.quantize.kernels import Assignments, Kernel
-from np_cli.engines.graph.quantize.layers import Layer
+from np_cli.engines.graph.quantize.layers import Layer, attention_after
 from np_cli.engines.graph.quantize.lower_weights import Target, packed_blocks, weight_format
 from np_cli.engines.graph.quantize.observe import Tap
 from np_cli.engines.graph.quantize.precision import Precision
@@ -47,13 +47,20 @@ def lower_products(
         integer_rows = balance.integer_rows(rows)
         weight = quantize_weight(integer_rows, weight_format(precision, bounded_pairs=target.saturates))
         bias = layer.bias_values(len(rows))
-        if statistics is not None and target.bias_correction:
+        if statistics is not None and target.techniques.bias_correction:
             bias = bias + weight.shortfall(integer_rows, (statistics.mean / factors).astype(np.float32))
+        levels = None
         if kernel is Kernel.STATIC_PRODUCT:
             method = precision.static_range(layer.operator)
             if method not in fixed:
                 fixed[method] = _quantize(entry, balanced, Grid.covering(calibration.range(tap, method)))
-            result = _static_product(splice, fixed[method], weight, bias, target)
+            levels = fixed[method]
+        if outliers is None and not target.portable and (chain := attention_after(layer)):
+            # Before the attention, not the layer, since its mask may be computed in between.
+            _attend(editor.before(chain[-1], layer.name), layer, chain, levels or balanced, weight, bias)
+            continue
+        if levels is not None:
+            result = _static_product(splice, levels, weight, bias, target)
         else:
             result = _dynamic_product(splice, _without(splice, balanced, balance, rows), weight, bias, target)
         if outliers is not None:
@@ -148,6 +155,25 @@ def _dynamic_product(
     levels, scale, zero_point = splice.node("DynamicQuantizeLinear", [source], outputs=3).outputs
     sums = splice.op("Cast", splice.op("MatMulInteger", levels, values, zero_point), to=ir.DataType.FLOAT)
     return _add_bias(splice, splice.op("Mul", sums, splice.op("Mul", scale, scales)), bias)
+
+
+def _attend(
+    splice: Splice,
+    layer: Layer,
+    chain: Sequence[ir.Node],
+    source: _Levels | ir.Value,
+    weight: IntegerWeight,
+    bias: np.ndarray,
+) -> None:
+    """One kernel for a joined q, k, v layer and its attention, which writes each head where it will be read."""
+    attention = chain[-1]
+    splice.members += layer.members
+    if isinstance(source, ir.Value):
+        source = _Levels(*splice.node("DynamicQuantizeLinear", [source], outputs=3).outputs)
+    values, scales = _weight_constants(splice, weight)
+    visible = attention.inputs[4] if len(attention.inputs) > 4 else None
+    operands = source.values, values, splice.constant(bias, "bias"), source.scale, scales, visible, source.zero_point
+    splice.replace([*layer.nodes, *chain], splice.runtime_op("QAttention", *operands, **attention.attributes))
 
 
 def _weight_constants(splice: Splice, weight: IntegerWeight) -> tuple[ir.Value, ir.Value]:

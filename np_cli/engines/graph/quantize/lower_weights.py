@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from np_cli.engines.graph.quantize.layers import Layer
 from np_cli.engines.graph.quantize.precision import Precision, is_blocked
-from np_cli.engines.graph.quantize.settings import Operator
+from np_cli.engines.graph.quantize.settings import Operator, Techniques
 from np_cli.engines.graph.quantize.splice import Splice, integers
 from np_cli.numerics.integers import IntegerWeight, WeightFormat, in_groups, pack_unsigned, quantize_weight
 from np_cli.numerics.schemes import GROUP_SIZES
@@ -20,7 +20,7 @@ class Target:
 
     saturates: bool
     portable: bool
-    bias_correction: bool
+    techniques: Techniques
 
 
 def weight_format(precision: Precision, *, bounded_pairs: bool = False) -> WeightFormat:

@@ -87,7 +87,7 @@ def quantize_graph(
         calibration = calibrate(model, layers, assignments, settings.techniques, samples, device, progress)
         assignments = assign_kernels(model.graph, layers, decisions, calibration.statistics, portable=settings.portable)
     instruction_set = settings.instruction_set or this_instruction_set()
-    target = Target(instruction_set.saturates, settings.portable, settings.techniques.bias_correction)
+    target = Target(instruction_set.saturates, settings.portable, settings.techniques)
     lowered = lower(model, assignments, calibration, target, progress)
     save_graph(lowered, destination)
 

@@ -4,14 +4,28 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveInitializersFromInputsPass, RemoveUnusedNodesPass
 
-from np_cli.engines.graph.modules import label_modules, parts
+from np_cli.engines.graph.handlers.catalog import PREFIX
+from np_cli.engines.graph.handlers.registry import graph_rules
+from np_cli.engines.graph.modules import label_modules, members, parts, set_members
 from np_cli.engines.graph.opset import raise_opset
 from np_cli.engines.graph.quantize.decide import choose
-from np_cli.engines.graph.quantize.layers import Layer, find_layers, is_row
+from np_cli.engines.graph.quantize.layers import Layer, find_layers, is_row, only_reader
+from np_cli.engines.graph.quantize.prepare_attention import fuse_attention, split_before_heads
+from np_cli.engines.graph.quantize.prepare_tokens import hoist_token_slice
 from np_cli.engines.graph.quantize.settings import Operator, QuantizeSettings
-from np_cli.engines.graph.quantize.splice import Editor, Splice, integers
+from np_cli.engines.graph.quantize.splice import MICROSOFT, Editor, Splice, integers
+from np_cli.engines.graph.rewrite.driver import Driver, RuleError
+from np_cli.engines.graph.rewrite.rules import Phase, Rule
+from np_cli.errors import StepError
 
 PER_CHANNEL_OPSET = 13
+# What the quantizer needs of a graph that graph_optimize has not seen: constant weights, batch norms folded into
+# them, and attention in plain sight.
+_GROUNDWORK = (
+    "FoldConstantBoolMask", "FuseBNToConv", "FuseConsecutiveReshapeTranspose", "FuseConstantPath",
+    "RemoveCommonSubexpression", "RemoveDeadend", "RemoveDropout", "RemoveNoOpCast", "RemoveNoOpExpand",
+    "RemoveNoOpReshape", "RemoveNoOpSlice", "RemoveNoOpTranspose", "ReplaceGatherWithSliceReshape",
+)  # fmt: skip
 _RESHAPING = ("Reshape", "Flatten", "Transpose", "Shape")
 
 
@@ -22,6 +36,7 @@ def prepare(model: ir.Model, settings: QuantizeSettings) -> ir.Model:
         RemoveInitializersFromInputsPass()(model)
         model.ir_version = 4
     model = raise_opset(model, PER_CHANNEL_OPSET)
+    _rewrite(model, settings)
     editor = Editor(model)
     for layer in find_layers(model):
         if layer.weight is None:
@@ -35,6 +50,29 @@ def prepare(model: ir.Model, settings: QuantizeSettings) -> ir.Model:
             _patches_as_product(splice, layer)
     RemoveUnusedNodesPass()(model)
     return model
+
+
+def _rewrite(model: ir.Model, settings: QuantizeSettings) -> None:
+    rules = graph_rules([PREFIX + name for name in _GROUNDWORK])
+    ours = []
+    if settings.techniques.read_tokens_only:
+        ours.append(Rule("read_tokens_only", Phase.FUSE, ("Slice",), hoist_token_slice, False))
+    if settings.techniques.fused_attention and not settings.portable:
+        ours.append(Rule("fused_attention", Phase.FUSE, ("Split",), split_before_heads, False))
+        ours.append(Rule("fused_attention", Phase.FUSE_LAST, ("MatMul",), fuse_attention, False))
+    try:
+        driver = Driver(model, [*rules, *ours])
+        driver.simplify()
+        driver.finish()
+    except RuleError as error:
+        raise StepError(str(error), "This is a fault in np. If it names a technique, switch that off.") from error
+    if any(node.domain == MICROSOFT for node in model.graph.all_nodes()):
+        model.opset_imports.setdefault(MICROSOFT, 1)
+    for node in model.graph.all_nodes():  # a layer that lost a part answers only to the parts that it kept
+        if node.op_type == "MatMul" and (owners := [member for part in parts(node) for member in part.members]):
+            bias_add = only_reader(node.outputs[0])
+            for each in (node, bias_add) if bias_add and members(bias_add) == members(node) else (node,):
+                set_members(each, owners)
 
 
 def _separate_parts(splice: Splice, layer: Layer) -> None:

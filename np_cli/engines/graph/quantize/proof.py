@@ -20,6 +20,7 @@ PRODUCT_KERNELS = (
     "MatMulInteger",
     "MatMulIntegerToFloat",
     "MatMulNBits",
+    "QAttention",
     "QGemm",
     "QLinearMatMul",
 )

@@ -1,6 +1,6 @@
 """What graph quantization is asked to do. None always means the default. Nothing heavy is imported."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 
 from np_cli.numerics.schemes import ActivationGranularity, CalibrationMethod, Scheme, WeightGranularity, WeightType
@@ -59,14 +59,22 @@ class Rule:
     override: Override | None  # None leaves the module in float
 
 
+def _on(about: str) -> bool:
+    return field(default=True, metadata={"about": about})
+
+
 @dataclass(frozen=True)
 class Techniques:
     """What makes a quantized graph faster or more faithful. Each is used only where it applies."""
 
-    smoothing: bool = True
-    outlier_channels: bool = True
-    bias_correction: bool = True
-    patch_convolutions: bool = True
+    smoothing: bool = _on("Evens out the channels of a linear layer's input, where calibration shows a gain.")
+    outlier_channels: bool = _on("Sends a linear layer's few widest input channels through a small float product.")
+    bias_correction: bool = _on("Takes the mean error of the rounded weights out of each bias.")
+    patch_convolutions: bool = _on("Runs a convolution that cuts an image into tokens as a linear layer.")
+    fused_attention: bool = _on("Runs attention as one of ONNX Runtime's operators, unless `portable`.")
+    read_tokens_only: bool = _on("Computes the last block only for the token that the output reads.")
+    separate_norms: bool = _on("Stops the runtime fusing a residual Add into a layer norm, which is slower on a CPU.")
+    integer_embeddings: bool = _on("Stores embedding tables as integers.")
 
 
 @dataclass(frozen=True)
@@ -76,5 +84,5 @@ class QuantizeSettings:
     activation: ActivationSettings = ActivationSettings()
     rules: tuple[Rule, ...] = ()  # in the order written
     instruction_set: InstructionSet | None = None  # of the machine that will run the model; by default this one
-    techniques: Techniques = Techniques()
+    techniques: Techniques = field(default_factory=Techniques)
     portable: bool = False  # standard ONNX operators only

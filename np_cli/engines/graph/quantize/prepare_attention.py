@@ -1,0 +1,168 @@
+"""Written-out attention as the runtime's one operator, which its own optimizer finds in few of today's exports.
+
+Nothing here matches an exporter's way of arranging heads. The rule adds the moves that undo it, whatever it was,
+and the handler that shortens chains of reshapes and transposes then removes both.
+"""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+
+from np_cli.engines.graph.quantize.layers import ATTENTION
+from np_cli.engines.graph.quantize.prepare_tokens import joined_linear
+from np_cli.engines.graph.quantize.splice import MICROSOFT
+from np_cli.engines.graph.rewrite.editor import Editor
+from np_cli.engines.graph.rewrite.nodes import Refused, attribute, known, operand, operands, operator, require
+from np_cli.engines.graph.rewrite.sizes import Shape, fixed, product
+
+HIDING = -1e4  # a score this low has no weight beside an ordinary one
+_SWAP_HEADS = [0, 2, 1, 3]
+_SPREADING = ("Cast", "Expand", "Reshape", "Slice", "Squeeze", "Unsqueeze")
+
+
+def fuse_attention(g: Editor, mixing: ir.Node) -> ir.Value:
+    weights, values = operands(mixing)
+    softmax, guarded = _softmax_behind(g, weights)
+    scores, mask = operand(softmax), None
+    if add := g.made_by(scores, ["Add"]):
+        require(g.is_private(scores), "the scores have other readers")
+        scores, mask = sorted(operands(add), key=lambda value: not _is_product(g, value))
+    scores, scale = _unscaled(g, scores)
+    (queries, query_scale), (keys, key_scale) = (
+        _unscaled(g, x) for x in operands(g.private_producer(scores, "MatMul"))
+    )
+    scale *= query_scale * key_scale
+
+    require(g.rank(queries) == g.rank(keys) == g.rank(values) == 4, "not [batch, heads, tokens, width]")
+    require(g.dtype(queries) == ir.DataType.FLOAT and 0 < scale < math.inf, "not float32 with a plain scale")
+    (batch, heads, rows, width), columns = g.shape(queries), g.shape(keys)[3]
+    require(g.shape(keys)[:3] == (batch, heads, width), "keys are shared between heads")
+    require(g.shape(values) == (batch, heads, columns, width), "values differ from keys in shape")
+    heads, width = known(fixed([heads, width]), "the heads are dynamic")
+
+    def as_tokens(x: ir.Value, order: list[int]) -> ir.Value:
+        return g.op("Reshape", g.transpose(x, order), [0, 0, heads * width])
+
+    q, k, v = as_tokens(queries, _SWAP_HEADS), as_tokens(keys, [0, 3, 1, 2]), as_tokens(values, _SWAP_HEADS)
+    visible, bias, fill = None, None, None
+    if mask is not None:
+        require(g.fits_into(mask, scores), "the mask adds axes")
+        visible, bias, fill = _mask_operands(g, mask, (batch, heads, rows, columns), q, k)
+    require(not guarded or (visible is not None and fill == -math.inf), "a guard against NaN that may act")
+    lowest = None if fill is None else max(fill, float(np.finfo(np.float32).min))
+    fused = g.foreign(
+        MICROSOFT,
+        ATTENTION,
+        q,
+        k,
+        v,
+        None,
+        visible,
+        bias,
+        like=q,
+        num_heads=heads,
+        scale=scale,
+        mask_filter_value=lowest,
+    )
+    if guarded:  # a query that sees no key gives zeros
+        assert visible is not None
+        seen = g.listing("ReduceMax", g.op("Cast", visible, to=ir.DataType.FLOAT), [-1], keepdims=1).outputs[0]
+        fused = g.op("Mul", fused, seen if g.rank(visible) == 3 else g.unsqueeze(seen, [1]))
+    return g.transpose(g.op("Reshape", fused, [0, 0, heads, width]), _SWAP_HEADS)
+
+
+def split_before_heads(g: Editor, split: ir.Node) -> list[ir.Value]:
+    """Moves the split of a joined q, k, v layer up to that layer, where lowering can fuse the two with attention."""
+    joined, axis = operand(split), g.axis(attribute(split, "axis", 0), operand(split))
+    move = g.private_producer(joined, "Reshape", "Transpose")
+    origin = joined
+    while earlier := g.made_by(origin, ("Reshape", "Transpose")):
+        origin = operand(earlier)
+    joined_linear(g, origin)
+    shapes, x = [g.shape(value) for value in split.outputs], operand(move)
+    require(len(shapes) == 3, "not q, k and v")
+    if move.op_type == "Transpose":
+        sizes = known(fixed(shape[axis] for shape in shapes), "the parts are dynamic")
+        return [g.copy(move, piece) for piece in g.split(x, sizes, g.permutation(move)[axis])]
+    require(g.shape(x)[:-1] == g.shape(joined)[:axis], "not a split of the channels")
+    tails = [known(fixed(shape[axis:]), "the parts are dynamic") for shape in shapes]
+    pieces = g.split(x, [math.prod(tail) for tail in tails], -1)
+    return [g.op("Reshape", piece, [0] * axis + tail) for piece, tail in zip(pieces, tails, strict=True)]
+
+
+def _softmax_behind(g: Editor, weights: ir.Value) -> tuple[ir.Node, bool]:
+    """The softmax, and whether a guard turns its NaNs into zeros."""
+    require(g.is_private(weights), "the weights have other readers")
+    guard = g.made_by(weights, ["Where"])
+    if guard is not None:
+        is_nan, zero, weights = operands(guard)
+        require(operand(g.private_producer(is_nan, "IsNaN")) is weights and g.scalar(zero) == 0, "not a guard")
+        require(len(weights.uses()) == 2 and not weights.is_graph_output(), "the weights have other readers")
+    softmax = g.producer(weights, "Softmax")
+    require(g.axis(attribute(softmax, "axis", -1), weights) == 3, "the softmax is not over the keys")
+    return softmax, guard is not None
+
+
+def _is_product(g: Editor, value: ir.Value) -> bool:
+    return operator(_unscaled(g, value)[0].producer()) == "MatMul"
+
+
+def _unscaled(g: Editor, value: ir.Value) -> tuple[ir.Value, float]:
+    """A value without the constant factor just before it, and that factor."""
+    try:
+        scaling = g.private_producer(value, "Mul", "Div")
+        x, constant = g.with_constant(scaling)
+        factor = g.scalar(constant)
+        require(factor and g.fits_into(constant, x) and (scaling.op_type == "Mul" or x is operand(scaling)), "no scale")
+    except Refused:
+        return value, 1.0
+    return x, factor if scaling.op_type == "Mul" else 1 / factor
+
+
+def _mask_operands(
+    g: Editor, mask: ir.Value, scores: Shape, q: ir.Value, k: ir.Value
+) -> tuple[ir.Value | None, ir.Value | None, float | None]:
+    """Which keys are visible and the score of those that are not; or else a bias, which the integer kernel lacks."""
+    shape = (1,) * (4 - g.rank(mask)) + g.shape(mask)
+    fill, mask = _fill(g, mask), g.unsqueeze(mask, range(4 - g.rank(mask)))
+    batch, rows, columns = (g.op("Gather", g.op("Shape", x), [axis]) for x, axis in ((q, 0), (q, 1), (k, 1)))
+    if fill is None or fill > HIDING or shape[1] != 1:
+        spread = mask if shape[2:] == scores[2:] else g.op("Expand", mask, g.op("Concat", rows, columns, axis=0))
+        return None, spread, None
+    visible = g.op("Cast", g.op("Equal", mask, g.constant_like(0, mask)), to=ir.DataType.INT32)
+    by_key = shape[2] == 1
+    visible = g.squeeze(visible, [1, 2] if by_key else [1])
+    if product(shape) != product((scores[0], 1 if by_key else scores[2], scores[3])):
+        visible = g.op("Expand", visible, g.op("Concat", batch, *(() if by_key else (rows,)), columns, axis=0))
+    return visible, None, fill
+
+
+def _fill(g: Editor, mask: ir.Value) -> float | None:
+    """The one value besides zero that an additive mask holds (zero if there is none); None if that is not certain."""
+    mask = _unspread(g, mask)
+    if g.is_constant(mask):
+        return _only([float(each) for each in np.unique(g.array(mask))])
+    if where := g.made_by(mask, ["Where"]):
+        condition, chosen, otherwise = operands(where)
+        # `x.masked_fill(x.bool(), fill)`: what is not filled is zero.
+        rest = 0.0 if _unspread(g, condition) is _unspread(g, otherwise) else _fill(g, otherwise)
+        return _only([_fill(g, chosen), rest])
+    try:  # `(1 - mask) * fill`, of an integer mask
+        hidden, factor = g.with_constant(g.producer(mask, "Mul"))
+        one, given = operands(g.producer(hidden, "Sub"))
+        require(g.scalar(one) == 1 and not g.dtype(_unspread(g, given)).is_floating_point(), "not a mask")
+        return g.scalar(factor)
+    except Refused:
+        return None
+
+
+def _only(values: list[float | None]) -> float | None:
+    others = set(values) - {0.0}
+    return others.pop() if len(others) == 1 else None if others else 0.0
+
+
+def _unspread(g: Editor, value: ir.Value) -> ir.Value:
+    while node := g.made_by(value, _SPREADING):
+        value = operand(node)
+    return value
