@@ -62,10 +62,12 @@ class ModelCard:
 
     @property
     def class_count(self) -> int | None:
-        """How many classes a label may name, where the model says."""
+        """How many classes a label may name, where the model says. A lone score decides between two."""
         output = next((port for port in self.outputs if port.name == "logits"), next(iter(self.outputs), None))
         scores = output.shape[-1] if output and output.shape and len(output.shape) in (2, 3) else None
-        return scores if isinstance(scores, int) and scores > 1 else len(self.labels) or None
+        if isinstance(scores, int) and scores > 1:
+            return scores
+        return max(len(self.labels), 2) if self.labels else None
 
 
 def write_card(card: ModelCard, folder: Path) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from np_cli.data.arrays import ArrayReader
 from np_cli.data.card import ModelCard, read_card
-from np_cli.data.descriptions import Columns, DataSource
+from np_cli.data.descriptions import Columns, DataSource, Task
 from np_cli.data.formats import DataFormat, list_files
 from np_cli.data.images import ImageReader
 from np_cli.data.reader import Reader, Sample, fixed_size
@@ -30,6 +30,9 @@ def open_samples(
     kind, files = list_files(source.path)
     if kind is not DataFormat.TABLE and source.columns != Columns():
         raise InputError(f"`columns` applies to tables, and this holds {kind}.", "Remove it.", str(source.path))
+    if labelled and card.task is Task.EMBEDDINGS:
+        fix = "Use metrics that need no labels, such as COSINE and SNR."
+        raise InputError("An embedding model gives no classes to compare with labels.", fix)
     reader: Reader
     encoder = None
     if kind is DataFormat.IMAGES:

@@ -57,7 +57,7 @@ def read(folder, path, **description):
 FILES = {
     "plain.csv": 'text,label\n"good , very good",1\n"a ""bad"" film",0\nNot bad,1\n',
     "words.CSV": 'Review,Label\r\n"good , very good",positive\r\n"a ""bad"" film", Negative\r\nNot bad,POSITIVE',
-    "excel.csv": '\ufeffReviews;\n;\nTEXT;label;\ngood , very good;1.0E+00;\n;;\n"a ""bad""\nfilm";0;\nNot bad;1.0;\n\n',
+    "excel.csv": '\ufeffFilms;\n;\nTEXT;label;\ngood , very good;1.0E+00;\n;;\n"a ""bad""\nfilm";0;\nNot bad;1.0;\n\n',
     "pandas.csv": ',sentence,label\n0,"good , very good",1\n1,"a ""bad"" film",0\n2,Not bad,1\n',
     "glue.tsv": 'sentence\tlabel\ngood , very good\t1\na "bad" film\t0\nNot bad\t1\n',
     "quoted.tsv": 'sentence\tlabel\ngood , very good\t1\n"a ""bad"" film"\t0\nNot bad\t1\n',

@@ -22,7 +22,9 @@ class Accuracy:
         self._metric = metric
         self._tags = label_names if any(_TAG.fullmatch(name) for name in label_names) else ()
         self._tallies: Counter[tuple[Tally, Tally]] = Counter()
-        self._broken = 0
+        # A lone score is a probability if the source's never leaves 0 to 1, which is known only at the end.
+        self._probability_tallies: Counter[tuple[Tally, Tally]] | None = Counter()
+        self._broken = False
         self._class_count = 0
 
     def update(self, source: Mapping[str, np.ndarray], target: Mapping[str, np.ndarray], batch: Batch) -> None:
@@ -33,19 +35,28 @@ class Accuracy:
         if name not in target:
             raise InputError(f"The target model has no output '{name}'.", "Compare models with the same outputs.")
         labels = batch.labels[: batch.size]
-        pair = [self._tally_samples(name, outputs[name], labels) for outputs in (source, target)]
-        self._tallies.update(zip(pair[0], pair[1], strict=True))
+
+        def tallies(threshold: float) -> Iterator[tuple[Tally, Tally]]:
+            first, second = (self._tally_samples(name, each[name], labels, threshold) for each in (source, target))
+            return zip(first, second, strict=True)
+
+        self._tallies.update(tallies(0))
+        scores = np.asarray(source[name])[: len(labels)]
+        if scores.size != labels.size or scores.min() < 0 or scores.max() > 1:
+            self._probability_tallies = None
+        if self._probability_tallies is not None:
+            self._probability_tallies.update(tallies(0.5))
 
     def result(self, seed: int = 0) -> MetricResult:
-        score = paired_score(self._tallies, seed)
+        score = paired_score(self._probability_tallies or self._tallies, seed)
         note = None
         if self._broken:
-            note = f"{self._broken} predictions held NaN, and count as wrong."
+            note = "Some predictions held NaN, and count as wrong."
         elif self._metric is Metric.TOP5_ACCURACY and 0 < self._class_count <= 5:
             note = f"The model has only {self._class_count} classes, so every label is among its top five."
         return MetricResult(self._metric, score.target, self._tallies.total(), score.source, score.interval, note=note)
 
-    def _tally_samples(self, name: str, output: np.ndarray, labels: np.ndarray) -> Iterator[Tally]:
+    def _tally_samples(self, name: str, output: np.ndarray, labels: np.ndarray, threshold: float) -> Iterator[Tally]:
         """An output may hold scores, or the classes themselves as integers."""
         output = np.asarray(output)[: len(labels)]
         if labels.ndim == 1 and output.ndim > 2 and output[0].size == max(output.shape[1:]):
@@ -59,10 +70,10 @@ class Accuracy:
             )
         for scores, truth in zip(output, labels, strict=True):
             counted = np.atleast_1d(truth) != IGNORED_LABEL
-            yield self._tally(np.atleast_2d(scores)[counted], np.atleast_1d(truth)[counted], by_token=labels.ndim > 1)
+            ranked = self._ranked(np.atleast_2d(scores)[counted], threshold)
+            yield self._tally(ranked, np.atleast_1d(truth)[counted], by_token=labels.ndim > 1)
 
-    def _tally(self, scores: np.ndarray, truth: np.ndarray, by_token: bool) -> Tally:
-        ranked = self._ranked(scores)
+    def _tally(self, ranked: np.ndarray, truth: np.ndarray, by_token: bool) -> Tally:
         if self._class_count and truth.max(initial=0) >= self._class_count:
             problem = f"A label means class {truth.max()}, and the model has {self._class_count} classes."
             raise InputError(problem, "Correct the label, or give the data set a `label_map`.")
@@ -77,8 +88,8 @@ class Accuracy:
         classes = {1} if self._class_count == 2 else mentions.keys() - {_NO_CLASS}
         return tuple((each, 2 * hits[each], mentions[each]) for each in sorted(classes))
 
-    def _ranked(self, scores: np.ndarray) -> np.ndarray:
-        """The best class of each row, or its best five."""
+    def _ranked(self, scores: np.ndarray, threshold: float) -> np.ndarray:
+        """The best class of each row, or its best five. A lone score above the threshold means class 1."""
         top_five = self._metric is Metric.TOP5_ACCURACY
         if scores.shape[1] == 1 and scores.dtype.kind != "f":
             if top_five:
@@ -86,11 +97,10 @@ class Accuracy:
             return scores.astype(np.int64)
         scores = scores.astype(np.float64)
         if scores.shape[1] == 1:
-            problem = "The model gives one score, and np cannot know the threshold between its two classes."
-            raise InputError(problem, "Export it with one score a class, or compare the models with SNR or MSE.")
+            scores = np.hstack([np.full_like(scores, threshold), scores])
         self._class_count = scores.shape[1]
         broken = np.isnan(scores).any(axis=1, keepdims=True)
-        self._broken += int(broken.sum())
+        self._broken |= bool(broken.any())
         return np.where(broken, _NO_CLASS, np.argsort(-scores, axis=1, kind="stable")[:, : 5 if top_five else 1])
 
 

@@ -48,6 +48,11 @@ def test_entities_must_match_whole():
     assert (accuracy.source_value, accuracy.value) == pytest.approx((0.8, 0.8))
 
 
+@pytest.mark.parametrize("scores", [[0.1, 0.4, 0.9], [[-3.0], [-0.1], [0.2]]])
+def test_a_lone_score_is_a_probability_or_a_logit(scores):
+    assert score(Metric.F1, np.array(scores), np.array(scores), np.array([0, 0, 1])).value == 1
+
+
 def test_nan_is_never_right():
     result = score(Metric.TOP1_ACCURACY, np.eye(2)[[0, 0]], np.full((2, 2), np.nan), np.array([0, 0]))
     assert (result.source_value, result.value) == (1, 0)
@@ -59,7 +64,7 @@ def test_other_forms_of_a_classifiers_output(output):
     assert score(Metric.ACCURACY, output, output, np.array([2, 1])).value == 0.5
 
 
-@pytest.mark.parametrize(("shape", "message"), [((2, 2), "class 2"), ((2, 4, 3), "shape"), ((2, 1), "threshold")])
+@pytest.mark.parametrize(("shape", "message"), [((2, 2), "class 2"), ((2, 4, 3), "shape")])
 def test_outputs_that_do_not_fit_the_labels_are_refused(shape, message):
     with pytest.raises(InputError, match=message):
         score(Metric.ACCURACY, np.ones(shape), np.ones(shape), np.array([2, 1]))

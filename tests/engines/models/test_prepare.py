@@ -105,7 +105,10 @@ def write_sentence_model(folder, pooling, last="Normalize"):
 def test_sentence_embeddings_are_pooled_and_normalized(tmp_path, texts):
     model = write_sentence_model(tmp_path / "mini", {"pooling_mode_mean_tokens": True})
     means = np.concatenate([model(**tokenized(tmp_path / "mini", text))[0].mean(1).detach() for text in TEXTS])
-    [found] = outputs(prepared(tmp_path / "mini"), texts, 5)
+    folder = prepared(tmp_path / "mini")
+    with pytest.raises(InputError, match="no classes"):
+        open_samples(DataSource(texts), folder, labelled=True)
+    [found] = outputs(folder, texts, 5)
     np.testing.assert_allclose(found, means / np.linalg.norm(means, axis=1, keepdims=True), atol=1e-4)
 
 
