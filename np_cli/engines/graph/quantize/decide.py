@@ -27,7 +27,7 @@ def decide(layers: Sequence[Layer], settings: QuantizeSettings) -> dict[str, Cho
 
 def choose(operator: Operator, answers_to: Sequence[Member], settings: QuantizeSettings) -> Choice:
     """The last matching rule of the highest kind wins."""
-    matching = [rule for rule in settings.rules if _reaches(rule, operator, answers_to)]
+    matching = [rule for rule in settings.rules if reaches(rule, operator, answers_to)]
     if not matching and operator is Operator.EMBEDDING and not settings.techniques.integer_embeddings:
         return Choice(None, "integer_embeddings false")
     if not matching:
@@ -49,13 +49,13 @@ def match_rules(layers: Sequence[Layer], others: Sequence[Member], settings: Qua
     """The modules that each rule reaches. `others` are the modules that are always in float, such as norms."""
     matched = {}
     for rule in settings.rules:
-        reached = [layer for layer in layers if _reaches(rule, layer.operator, layer.members)]
+        reached = [layer for layer in layers if reaches(rule, layer.operator, layer.members)]
         names = [
-            member.name for layer in reached for member in layer.members if _reaches(rule, layer.operator, [member])
+            member.name for layer in reached for member in layer.members if reaches(rule, layer.operator, [member])
         ]
-        names += [member.name for member in others if _reaches(rule, None, [member])]
+        names += [member.name for member in others if reaches(rule, None, [member])]
         if not names:
-            raise _unmatched(rule, layers, others)
+            raise unmatched(rule, layers, others)
         if rule_precision(settings, rule) is not None and all(layer.obstacle for layer in reached):
             why = reached[0].obstacle if reached else "it has no integer kernel"
             problem = f"`{rule.pattern}` reaches nothing that can be quantized ({names[0]}: {why})."
@@ -64,7 +64,7 @@ def match_rules(layers: Sequence[Layer], others: Sequence[Member], settings: Qua
     return matched
 
 
-def _reaches(rule: Rule, operator: Operator | None, answers_to: Sequence[Member]) -> bool:
+def reaches(rule: Rule, operator: Operator | None, answers_to: Sequence[Member]) -> bool:
     match rule.kind:
         case RuleKind.BY_OPERATOR:
             return rule.pattern == operator
@@ -76,7 +76,7 @@ def _reaches(rule: Rule, operator: Operator | None, answers_to: Sequence[Member]
     return any(re.match(rule.pattern, prefix + member.name) for member in answers_to for prefix in prefixes)
 
 
-def _unmatched(rule: Rule, layers: Sequence[Layer], others: Sequence[Member]) -> SettingError:
+def unmatched(rule: Rule, layers: Sequence[Layer], others: Sequence[Member]) -> SettingError:
     every = [*(member for layer in layers for member in layer.members), *others]
     if rule.kind is RuleKind.BY_OPERATOR:
         hint = f"This model has {', '.join(sorted({layer.operator for layer in layers})) or 'none'}."

@@ -29,13 +29,18 @@ _GROUNDWORK = (
 _RESHAPING = ("Reshape", "Flatten", "Transpose", "Shape")
 
 
-def prepare(model: ir.Model, settings: QuantizeSettings) -> ir.Model:
-    """The argument must not be used afterwards."""
+def modernize(model: ir.Model) -> ir.Model:
+    """Labelled, and in a version of ONNX that has the quantizing operators. Do not use the argument afterwards."""
     label_modules(model)
     if model.ir_version < 4:  # then every initializer had to be listed as an input, and none could be replaced
         RemoveInitializersFromInputsPass()(model)
         model.ir_version = 4
-    model = raise_opset(model, PER_CHANNEL_OPSET)
+    return raise_opset(model, PER_CHANNEL_OPSET)
+
+
+def prepare(model: ir.Model, settings: QuantizeSettings) -> ir.Model:
+    """The argument must not be used afterwards."""
+    model = modernize(model)
     _rewrite(model, settings)
     editor = Editor(model)
     for layer in find_layers(model):

@@ -14,6 +14,7 @@ from np_cli.runtimes.placement import summarize_placement, trace_kernels
 CHECKED_SAMPLES = 8
 DAMAGED_BELOW_DB = 10.0  # the error is then a third of the signal
 RUINED_CHANNEL_DB = 1.0  # nothing of the channel is left
+_CURE = "Try a gentler scheme or calibration method, or leave the last layers in float under `mixed_precision`."
 CONVOLUTION_KERNELS = ("QLinearConv",)
 PRODUCT_KERNELS = (
     "DynamicQuantizeMatMul",
@@ -44,7 +45,9 @@ class Proof:
     float_kernels: dict[str, int]
 
 
-def prove(source: Path, result: Path, samples: Samples, device: str, progress: Progress) -> tuple[Proof, list[str]]:
+def prove(
+    source: Path, result: Path, samples: Samples, device: str, progress: Progress, cure: str = _CURE
+) -> tuple[Proof, list[str]]:
     """The proof, and warnings. Raises StepError if the result cannot be used at all."""
     checked, fidelity, done = samples.take(CHECKED_SAMPLES), Fidelity(), 0
     progress("Checking the result", done, len(checked))
@@ -58,7 +61,7 @@ def prove(source: Path, result: Path, samples: Samples, device: str, progress: P
         progress("Checking the result", done := done + batch.size, len(checked))
 
     outputs = fidelity.results()
-    warnings = [warning for name, output in outputs.items() if (warning := _damage(name, output, samples.is_random))]
+    warnings = [text for name, output in outputs.items() if (text := _damage(name, output, samples.is_random, cure))]
     placement = summarize_placement(kernels, device)
     if placement.device != device:
         warnings.append(f"{device} has no kernel for {', '.join(placement.cpu_operators)}: these ran on the CPU.")
@@ -78,9 +81,8 @@ def prove(source: Path, result: Path, samples: Samples, device: str, progress: P
     return proof, warnings
 
 
-def _damage(name: str, output: OutputFidelity, random_inputs: bool) -> str | None:
+def _damage(name: str, output: OutputFidelity, random_inputs: bool, cure: str) -> str | None:
     inputs = " on random inputs" if random_inputs else ""
-    cure = "Try a gentler scheme or calibration method, or leave the last layers in float under `mixed_precision`."
     if not output.finite and output.reference_finite:
         raise StepError(f"The quantized model was discarded: its output '{name}' is not finite{inputs}.", cure)
     if output.problem:  # such as a detector's list of boxes, whose length follows the scores
