@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from np_cli.engines.graph.quantize.settings import (
     ActivationSettings,
+    Candidate,
     Operator,
     Override,
     QuantizeSettings,
@@ -29,6 +30,14 @@ from np_cli.runtimes.instruction_set import this_instruction_set
 LINEAR_RANGE = RangeMethod(CalibrationMethod.MINMAX)
 CONVOLUTION_RANGE = RangeMethod(CalibrationMethod.HISTOGRAM)
 
+_MORE_FAITHFUL = {
+    Scheme.W8_A8: Scheme.W8_A8_DYNAMIC,
+    Scheme.W8_A8_DYNAMIC: Scheme.W8_A16,
+    Scheme.W4_A8_DYNAMIC: Scheme.W8_A8_DYNAMIC,
+    Scheme.W4_A16: Scheme.W8_A16,
+    Scheme.W8_A16: None,
+}
+
 
 @dataclass(frozen=True)
 class Precision:
@@ -42,6 +51,10 @@ class Precision:
     @property
     def is_static(self) -> bool:
         return self.scheme.activations is ActivationMode.STATIC
+
+    def __str__(self) -> str:
+        by_token = self.activation_granularity is ActivationGranularity.TOKEN and not is_blocked(self)
+        return f"{self.scheme} by token" if by_token else self.scheme.value
 
     def static_range(self, operator: Operator) -> RangeMethod:
         return self.activation_range or (LINEAR_RANGE if operator is Operator.LINEAR else CONVOLUTION_RANGE)
@@ -84,7 +97,7 @@ def check_settings(settings: QuantizeSettings) -> list[SettingError]:
         resolve_precision(settings)
     except SettingError as error:
         return [error]  # the rules inherit from these, and would repeat the error
-    errors = []
+    errors = _check_automatic(settings)
     for rule in settings.rules:
         try:
             if rule.kind is RuleKind.BY_NAME:
@@ -101,7 +114,29 @@ def check_settings(settings: QuantizeSettings) -> list[SettingError]:
 
 
 def needs_calibration(settings: QuantizeSettings) -> bool:
-    return settings.scheme.activations is ActivationMode.STATIC
+    return settings.scheme.activations is ActivationMode.STATIC or settings.automatic is not None
+
+
+def candidates(settings: QuantizeSettings) -> tuple[Candidate, ...]:
+    """Those of automatic mixed precision. By default a tenth of the modules get the next more faithful scheme."""
+    assert settings.automatic is not None
+    if settings.automatic.candidates:
+        return settings.automatic.candidates
+    if settings.automatic.budget:
+        return Candidate(settings.scheme), Candidate(_MORE_FAITHFUL[settings.scheme])
+    return Candidate(settings.scheme, 0.9), Candidate(_MORE_FAITHFUL[settings.scheme], 0.1)
+
+
+def candidate_precision(settings: QuantizeSettings, scheme: Scheme | None) -> Precision | None:
+    """The step's weight and activation settings were chosen for its own scheme. Another keeps its defaults,
+    but for the weights' where it can honour them."""
+    if scheme is None:
+        return None
+    if scheme is settings.scheme:
+        return resolve_precision(settings)
+    other = replace(settings, scheme=scheme, activation=ActivationSettings())
+    fits = scheme.bits == settings.scheme.bits and not (scheme is Scheme.W8_A8 and _is_grouped(settings.weight))
+    return resolve_precision(other if fits else replace(other, weight=WeightSettings()))
 
 
 def describe_defaults(scheme: Scheme) -> dict[tuple[str, ...], str]:
@@ -121,8 +156,38 @@ def describe_defaults(scheme: Scheme) -> dict[tuple[str, ...], str]:
         ("activation", "granularity"): str(precision.activation_granularity or "unused"),
         ("activation", "calibration_method"): activation_method,
         ("activation", "percentile"): percentile,
+        ("automatic_mixed_precision", "candidates"): f"{scheme} 0.9, {_MORE_FAITHFUL[scheme] or 'FLOAT'} 0.1",
         ("instruction_set",): f"{this_instruction_set()}, this machine's",
     }
+
+
+def _check_automatic(settings: QuantizeSettings) -> list[SettingError]:
+    if settings.automatic is None:
+        return []
+    listed, key = candidates(settings), ("automatic_mixed_precision", "candidates")
+    ratios = [candidate.ratio for candidate in listed if candidate.ratio is not None]
+    schemes = [candidate.scheme for candidate in listed]
+    if settings.automatic.budget and ratios:
+        return [SettingError("A `budget` chooses the ratios itself.", "Remove each `ratio`, or `budget`.", key=key)]
+    if not settings.automatic.budget and len(ratios) < len(listed):
+        return [SettingError("A candidate has no `ratio`.", "Give each one a ratio, or write a `budget`.", key=key)]
+    if ratios and (min(ratios) < 0 or abs(sum(ratios) - 1) > 0.011):  # thirds may be written as 0.33
+        problem = f"The ratios are {', '.join(f'{ratio:g}' for ratio in ratios)}."
+        return [SettingError(problem, "Write shares from 0 to 1 that sum to 1.", key=key)]
+    if len(set(schemes)) < len(schemes):
+        return [SettingError("A scheme is a candidate twice.", "List each once.", key=key)]
+    if settings.scheme not in schemes and (settings.weight, settings.activation) != (
+        WeightSettings(),
+        ActivationSettings(),
+    ):
+        problem = f"`weight` and `activation` are the settings of {settings.scheme}, which is not a candidate."
+        return [SettingError(problem, "Make the step's `scheme` one of the candidates.", key=key)]
+    try:
+        for scheme in schemes:
+            candidate_precision(settings, scheme)
+    except SettingError as error:
+        return [SettingError(error.problem, error.fix, key=key)]
+    return []
 
 
 def _resolve(scheme: Scheme, weight: WeightSettings, activation: ActivationSettings) -> Precision:

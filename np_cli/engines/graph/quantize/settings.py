@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from np_cli.engines.measure.metrics import Requirement
 from np_cli.numerics.schemes import ActivationGranularity, CalibrationMethod, Scheme, WeightGranularity, WeightType
 from np_cli.runtimes.instruction_set import InstructionSet
 
@@ -77,6 +78,26 @@ class Techniques:
     integer_embeddings: bool = _on("Stores embedding tables as integers.")
 
 
+class DamageMetric(StrEnum):
+    SNR = "snr"
+    MSE = "mse"
+    KLD = "kld"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    scheme: Scheme | None  # None is float
+    ratio: float | None = None  # its share of the modules; None under a budget
+
+
+@dataclass(frozen=True)
+class AutomaticSettings:
+    metric: DamageMetric = DamageMetric.SNR
+    candidates: tuple[Candidate, ...] = ()  # by default, those that suit the step's scheme
+    budget: tuple[Requirement, ...] = ()
+    num_samples: int = 8  # on which each module's damage is measured
+
+
 @dataclass(frozen=True)
 class QuantizeSettings:
     scheme: Scheme = Scheme.W8_A8
@@ -86,3 +107,4 @@ class QuantizeSettings:
     instruction_set: InstructionSet | None = None  # of the machine that will run the model; by default this one
     techniques: Techniques = field(default_factory=Techniques)
     portable: bool = False  # standard ONNX operators only
+    automatic: AutomaticSettings | None = None
