@@ -1,0 +1,220 @@
+"""Quantizing a model's FFNs, from file to proven file."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
+
+from np_cli.data.random_inputs import random_samples
+from np_cli.data.samples import Samples
+from np_cli.engines.graph.ffn.decide import EdgePlan, choose_joins, choose_layers, recorded_range
+from np_cli.engines.graph.ffn.destination import check_destination, needs_external_data, staged
+from np_cli.engines.graph.ffn.layers import Linear, Products, find_products
+from np_cli.engines.graph.ffn.measure import Spread, measure, unrounded
+from np_cli.engines.graph.ffn.pairs import arrival, set_rounding
+from np_cli.engines.graph.ffn.scaffolding import expose_outputs, remove_idle, restore_clamps
+from np_cli.engines.graph.ffn.settings import FfnSettings, Precision, Residual
+from np_cli.engines.graph.ffn.stream import Join, find_joins
+from np_cli.engines.graph.ffn.weights import WeightWriter, growth
+from np_cli.engines.graph.ffn.wiring import Edge
+from np_cli.engines.graph.files import EXTERNAL_DATA_THRESHOLD, input_specs, load_graph, save_graph, weight_bytes
+from np_cli.engines.graph.opset import raise_opset
+from np_cli.engines.graph.quantize.prepare import modernize
+from np_cli.engines.graph.quantize.proof import Proof, prove
+from np_cli.engines.graph.quantize.splice import Editor
+from np_cli.errors import NpError, SettingError
+from np_cli.numerics.ranges import Range
+from np_cli.progress import Progress, silent
+from np_cli.runtimes.instruction_set import InstructionSet, this_instruction_set
+from np_cli.runtimes.onnx_session import OnnxSession
+
+INT16_OPSET = 21
+_CURE = "Leave `residual` at auto, calibrate on real data, or give the most sensitive layers bf16."
+
+
+@dataclass(frozen=True)
+class ResidualRow:
+    name: str
+    largest: float | None  # magnitude, measured or recorded
+    carry: str | None  # the precision of each branch that it has
+    norm: str | None
+
+
+@dataclass(frozen=True)
+class FfnSummary:
+    ffns: dict[str, int]  # how many of those chosen have each precision
+    converted: int  # the others had it already
+    inputs: dict[str, int]  # the same for the activations that enter them
+    residual_adds: list[ResidualRow]
+    without_bias: int
+    excluded_products: int
+    rules: dict[str, list[str]]  # the FFNs that each rule matched
+    calibration_samples: int
+    instruction_set: InstructionSet
+    external_data: bool
+    check: Proof | None
+
+
+@dataclass(frozen=True)
+class FfnResult:
+    summary: FfnSummary
+    warnings: list[str]
+
+
+def quantize_ffns(
+    source: Path,
+    destination: Path,
+    settings: FfnSettings,
+    samples: Samples | None = None,
+    device: str = "cpu",
+    progress: Progress = silent,
+) -> FfnResult:
+    """`samples` are real ones. Without them, no activation gets a new range."""
+    if settings.activations and samples is None:
+        fix = "Give the project a `calibration` set, or write `activations: false`."
+        raise SettingError("Activations are quantized on real samples, and there are none.", fix, key=("activations",))
+    calibration = None if settings.activations is False else samples
+    progress("Reading the model", 0, 0)
+    model = load_graph(source)
+    check_destination(source, destination)
+    source_opset, model = model.opset_imports.get(""), modernize(model)
+    editor = Editor(model)
+    scaffolding = expose_outputs(model, editor)
+    products = find_products(model)
+    chosen, rules = choose_layers(products.layers, settings)
+    precisions = {layer: precision for layer, precision in chosen.items() if not _is_replaceable(layer)}
+    plan = _plan_edges(model, products, precisions, settings)
+    size = weight_bytes(model) + sum(growth(*each) for each in precisions.items())
+    external_data = needs_external_data(settings.external_data, size)
+
+    scaffolding += restore_clamps(model, editor)
+    # A model that needs repair is no standard to hold the result to.
+    reference = unrounded(model) if any(recorded_range(join) for join in plan.joins) else None
+    instruction_set = settings.instruction_set or this_instruction_set()
+    writer, converted = WeightWriter(editor), 0
+    for done, (layer, precision) in enumerate(precisions.items()):
+        progress("Converting weights", done, len(precisions))
+        meets_integers = (calibration and layer in plan.precisions) or arrival(layer.input.value).rounding.is_8_bit
+        converted += writer.convert(layer, precision, bounded_pairs=bool(meets_integers) and instruction_set.saturates)
+
+    # Measured on the converted weights, so that a second run sees what the first saw.
+    spreads = measure(model, plan.to_measure(), calibration, device, progress) if calibration else {}
+    reaches = [_largest(join, spreads) for join in plan.joins]
+    edges = plan.decide(spreads, calibrating=calibration is not None)
+    for edge, rounding in edges.items():
+        set_rounding(editor, edge, rounding)
+    residuals = [
+        ResidualRow(join.name, largest, _precision_of(join.carrying), _precision_of(join.normalizing))
+        for join, largest in zip(plan.joins, reaches, strict=True)
+    ]
+    inputs = Counter(arrival(layer.input.value).rounding.name for layer in precisions)
+    warnings = _warnings(products, chosen, precisions, plan, settings, calibrating=calibration is not None)
+
+    RemoveUnusedNodesPass()(model)
+    remove_idle(scaffolding)
+    RemoveUnusedNodesPass()(model)
+    RemoveUnusedOpsetsPass()(model)
+    if any(rounding.name in ("int16", "uint16") for rounding in edges.values()):
+        model = raise_opset(model, INT16_OPSET)
+    if model.opset_imports.get("") != source_opset:
+        warnings.append(f"The opset was raised from {source_opset} to {model.opset_imports['']}, for these precisions.")
+
+    with staged(destination) as path:
+        progress("Writing the model", 0, 0)
+        save_graph(model, path, external_data=external_data)
+        if size >= EXTERNAL_DATA_THRESHOLD:
+            proof, doubts = None, ["The result was not run: at this size that takes gigabytes. `np evaluate` runs it."]
+        else:
+            proof, doubts = _check(reference or source, path, model, samples, device, progress)
+    summary = FfnSummary(
+        dict(Counter(precision.value for precision in precisions.values())),
+        converted,
+        dict(inputs),
+        residuals,
+        sum(layer.bias is None for layer in products.layers),
+        len(products.at_run_time),
+        rules,
+        len(calibration) if calibration and spreads else 0,
+        instruction_set,
+        external_data,
+        proof,
+    )
+    return FfnResult(summary, warnings + doubts)
+
+
+def check_names(source: Path, settings: FfnSettings) -> None:
+    """Raises SettingError for a filter or a rule that matches nothing."""
+    model = modernize(load_graph(source))
+    layers = find_products(model).layers
+    choose_layers(layers, settings)
+    choose_joins(find_joins(model.graph, layers), settings)
+
+
+def _plan_edges(
+    model: ir.Model, products: Products, precisions: Mapping[Linear, Precision], settings: FfnSettings
+) -> EdgePlan:
+    def is_observable(layer: Linear) -> bool:
+        return layer.head.graph is model.graph and layer.weight.parameter.dtype is ir.DataType.FLOAT
+
+    joins = [join for join in find_joins(model.graph, products.layers) if all(map(is_observable, join.layers))]
+    observable = {layer: precision for layer, precision in precisions.items() if is_observable(layer)}
+    return EdgePlan(products, observable, joins, choose_joins(joins, settings), settings.residual)
+
+
+def _is_replaceable(layer: Linear) -> bool:
+    return any(each.parameter.source.is_graph_input() for each in (layer.weight, layer.bias) if each)
+
+
+def _largest(join: Join, spreads: Mapping[ir.Value, Spread]) -> float | None:
+    span: Range | None = spreads[join.output].extremes if join.output in spreads else recorded_range(join)
+    return span and max(-span.low, span.high)
+
+
+def _precision_of(edges: Sequence[Edge]) -> str | None:
+    return ", ".join(sorted({arrival(edge.value).rounding.name for edge in edges})) or None
+
+
+def _warnings(
+    products: Products,
+    chosen: Mapping[Linear, Precision],
+    precisions: Mapping[Linear, Precision],
+    plan: EdgePlan,
+    settings: FfnSettings,
+    *,
+    calibrating: bool,
+) -> list[str]:
+    warnings = []
+    if not chosen:
+        unbiased = f" Its {len(products.layers)} linear layers have no bias." if products.layers else ""
+        warnings.append(f"The model has no FFN.{unbiased} graph_quantize handles layers of other kinds.")
+    if left := [layer.name for layer in chosen if layer not in precisions]:
+        why = "their weights are also graph inputs, which a caller may replace"
+        warnings.append(f"{len(left)} FFNs, such as {left[0]}, were left as they were: {why}.")
+    integer = [layer for layer, precision in precisions.items() if precision is Precision.INT8]
+    if calibrating and (left := [each.name for each in integer if not arrival(each.input.value).rounding.is_8_bit]):
+        why = "they are not float32, lie inside an If or a Loop, or were not finite"
+        warnings.append(f"The inputs of {len(left)} FFNs, such as {left[0]}, stay in float: {why}.")
+    if not plan.joins and settings.residual not in (Residual.AUTO, Residual.KEEP):
+        warnings.append(f"The model has no float32 residual stream, so none became {settings.residual}.")
+    return warnings
+
+
+def _check(
+    reference: ir.Model | Path, result: Path, model: ir.Model, samples: Samples | None, device: str, progress: Progress
+) -> tuple[Proof | None, list[str]]:
+    with TemporaryDirectory(prefix="np-") as folder:
+        if isinstance(reference, ir.Model) or reference.suffix.lower() == ".onnxtxt":
+            before = reference if isinstance(reference, ir.Model) else load_graph(reference)
+            save_graph(before, reference := Path(folder, "reference.onnx"))
+        if result.suffix.lower() == ".onnxtxt":
+            save_graph(model, result := Path(folder, "result.onnx"))
+        try:
+            samples = samples or random_samples(input_specs(model))
+            OnnxSession(reference, device).run(next(samples.batches()).inputs)
+        except NpError as error:  # such as an operator that only Vitis AI has
+            return None, [f"The result was not checked, because the input model does not run here. {error.problem}"]
+        return prove(reference, result, samples, device, progress, _CURE)
