@@ -13,7 +13,7 @@ from np_cli.data.descriptions import Columns, DataSource, Task
 from np_cli.data.formats import DataFormat, list_files
 from np_cli.data.images import ImageReader
 from np_cli.data.reader import Reader, Sample, fixed_size
-from np_cli.data.samples import Batch
+from np_cli.data.samples import Batch, Samples
 from np_cli.data.texts import Encoder, TextReader
 from np_cli.errors import InputError, SettingError
 from np_cli.progress import Progress, silent
@@ -76,6 +76,10 @@ class DataSet:
         if count >= len(self):
             return self
         return replace(self, indices=sorted(random.Random(self.seed).sample(self.indices, count)))
+
+    def deal(self, hands: int) -> list[Samples]:
+        shuffled = random.Random(self.seed).sample(self.indices, len(self))
+        return [replace(self, indices=sorted(shuffled[hand::hands])) for hand in range(hands)]
 
     def split(self) -> tuple["DataSet", "DataSet"]:
         """A quarter, up to 256 samples, for calibration, and the rest for evaluation."""

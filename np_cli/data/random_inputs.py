@@ -48,6 +48,10 @@ class _RandomSamples:
     def take(self, count: int) -> Samples:
         return replace(self, count=min(count, self.count))
 
+    def deal(self, hands: int) -> list[Samples]:
+        counts = [len(range(hand, self.count, hands)) for hand in range(hands)]
+        return [replace(self, count=count, seed=self.seed * hands + hand + 1) for hand, count in enumerate(counts)]
+
     def batches(self) -> Iterator[Batch]:
         generator = np.random.default_rng(self.seed)
         leading = next((spec.shape[0] for spec in self.inputs if spec.shape), 1)

@@ -41,3 +41,6 @@ class Samples(Protocol):
 
     def take(self, count: int) -> "Samples":
         """At most `count` samples, drawn across the whole set in a seeded way."""
+
+    def deal(self, hands: int) -> list["Samples"]:
+        """Disjoint sets of nearly equal size, shuffled in a seeded way."""

@@ -52,7 +52,7 @@ def evaluate(
             problem = f"The model takes {', '.join(sorted(names))}, and the samples hold {', '.join(first.inputs)}."
             raise InputError(problem, "Compare models with the same inputs.", str(file))
 
-    meters = [_Meter(comparison.metrics, label_names) for comparison in comparisons]
+    meters = [Meter(comparison.metrics, label_names) for comparison in comparisons]
     done = 0
     for batch in samples.batches():
         outputs = {file: session.run(batch.inputs) for file, session in sessions.items()}
@@ -71,7 +71,7 @@ def evaluate(
     ]
 
 
-class _Meter:
+class Meter:
     """All the metrics of one comparison."""
 
     def __init__(self, metrics: Sequence[Metric], label_names: Sequence[str]) -> None:

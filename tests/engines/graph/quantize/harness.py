@@ -41,6 +41,9 @@ class Arrays:
     def batches(self):
         return iter(self.items)
 
+    def deal(self, hands):
+        return [Arrays(self.items[hand::hands], self.is_random) for hand in range(hands)]
+
     def take(self, count):
         return Arrays(self.items[: max(1, count // self.items[0].size)], self.is_random)
 
