@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 
 import numpy as np
 import onnx_ir as ir
@@ -47,7 +48,7 @@ class _Balanced:
 def calibrate(
     model: ir.Model,
     layers: Sequence[Layer],
-    assignments: Assignments,
+    wanted: Sequence[Assignments],
     techniques: Techniques,
     samples: Samples,
     device: str,
@@ -58,7 +59,7 @@ def calibrate(
     statistics: dict[Tap, ChannelStatistics] = {}
     observers: dict[tuple[Tap, RangeMethod], RangeObserver] = {}
     readers: defaultdict[Tap, list[Layer]] = defaultdict(list)
-    for layer in layers:
+    for layer, assignments in product(layers, wanted):
         kernel, precision = assignments[layer.key].kernel, assignments[layer.key].precision
         helped = balancing or techniques.bias_correction
         if precision is None or layer.head.graph is not model.graph or not (precision.is_static or helped):
@@ -68,7 +69,7 @@ def calibrate(
             method = precision.static_range(layer.operator)
             if kernel is not Kernel.DYNAMIC_PRODUCT and method.method is not CalibrationMethod.MINMAX:
                 observers[tap, method] = range_observer(method)
-            if kernel in ONE_INPUT_RANGE:
+            if kernel in ONE_INPUT_RANGE and layer not in readers[tap]:
                 readers[tap].append(layer)
     if not statistics:
         return Calibration()

@@ -10,6 +10,8 @@ from np_cli.engines.graph.quantize.precision import Precision, resolve_precision
 from np_cli.engines.graph.quantize.settings import Operator, QuantizeSettings, Rule, RuleKind
 from np_cli.errors import SettingError, nearest
 
+BY_SCHEME = "scheme"
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -31,7 +33,7 @@ def choose(operator: Operator, answers_to: Sequence[Member], settings: QuantizeS
     if not matching and operator is Operator.EMBEDDING and not settings.techniques.integer_embeddings:
         return Choice(None, "integer_embeddings false")
     if not matching:
-        return Choice(resolve_precision(settings), "scheme")
+        return Choice(resolve_precision(settings), BY_SCHEME)
     winner = max(reversed(matching), key=lambda rule: list(RuleKind).index(rule.kind))
     precision = rule_precision(settings, winner)
     for rule in matching:

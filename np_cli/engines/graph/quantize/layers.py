@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from np_cli.engines.graph.modules import Member, members
+from np_cli.engines.graph.modules import Member, Part, members, parts
 from np_cli.engines.graph.quantize.settings import Operator
 from np_cli.engines.graph.quantize.stored import Stored, origin, stored
 
@@ -60,6 +60,15 @@ class Layer:
     @property
     def name(self) -> str:
         return self.members[0].name if self.members else self.head.name or self.key
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        """The linear layers that FuseQKV joined into this one, if it did."""
+        return parts(self.head)
+
+    @property
+    def module_names(self) -> list[str]:
+        return [part.members[0].name for part in self.parts if part.members] or [self.name]
 
     def rows(self) -> np.ndarray:
         """The weight as [output channels, inputs], the inputs in the order that the kernel sums them."""

@@ -59,10 +59,15 @@ def observing(
         if not values[name].is_graph_output():
             values[name].type = ir.TensorType(ir.DataType.FLOAT)
             tapped.graph.outputs.append(values[name])
+    yield Observer(open_session(tapped, device), samples, progress)
+
+
+def open_session(model: ir.Model, device: str) -> OnnxSession:
+    """By way of a file, which works at any size and never serializes the weights."""
     with TemporaryDirectory(prefix="np-") as folder:
-        path = Path(folder) / "tapped.onnx"
-        save_graph(tapped, path, external_data=True)
-        yield Observer(OnnxSession(path, device), samples, progress)
+        path = Path(folder) / "model.onnx"
+        save_graph(model.clone(), path, external_data=True)
+        return OnnxSession(path, device)
 
 
 def _by_sample(tensor: np.ndarray, tap: Tap, batch: Batch) -> Iterator[np.ndarray]:

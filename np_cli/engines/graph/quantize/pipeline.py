@@ -1,25 +1,30 @@
 """Quantizing a graph, from file to proven file."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
 
 from np_cli.data.samples import Samples
 from np_cli.engines.graph.files import load_graph, save_graph
-from np_cli.engines.graph.modules import Member, members
-from np_cli.engines.graph.quantize.calibrate import Calibration, calibrate
-from np_cli.engines.graph.quantize.decide import decide, match_rules
-from np_cli.engines.graph.quantize.kernels import ONE_INPUT_RANGE, Assignment, Assignments, Kernel, assign_kernels
-from np_cli.engines.graph.quantize.layers import Layer, find_layers
-from np_cli.engines.graph.quantize.lower import lower
-from np_cli.engines.graph.quantize.lower_weights import Target
+from np_cli.engines.graph.quantize.decide import match_rules
+from np_cli.engines.graph.quantize.kernels import ONE_INPUT_RANGE, Assignments, Kernel
+from np_cli.engines.graph.quantize.layers import Layer
+from np_cli.engines.graph.quantize.listing import ModuleRow, float_modules, module_rows
 from np_cli.engines.graph.quantize.precision import needs_calibration
 from np_cli.engines.graph.quantize.prepare import prepare
 from np_cli.engines.graph.quantize.proof import CONVOLUTION_KERNELS, PRODUCT_KERNELS, Proof, prove
-from np_cli.engines.graph.quantize.settings import Operator, QuantizeSettings
+from np_cli.engines.graph.quantize.quantizer import Quantizer
+from np_cli.engines.graph.quantize.search.automatic import (
+    AutomaticReport,
+    precision_name,
+    precisions_to_try,
+    search_mix,
+)
+from np_cli.engines.graph.quantize.search.sensitivity import Sensitivity, rank_modules
+from np_cli.engines.graph.quantize.settings import AutomaticSettings, DamageMetric, Operator, QuantizeSettings
 from np_cli.errors import InputError
 from np_cli.numerics.schemes import ActivationMode
 from np_cli.progress import Progress, silent
@@ -44,22 +49,13 @@ class QuantizeSummary:
     smoothed_inputs: int
     outlier_channels: int
     check: Proof
+    automatic: AutomaticReport | None
 
 
 @dataclass(frozen=True)
 class QuantizeResult:
     summary: QuantizeSummary
     warnings: list[str]
-
-
-@dataclass(frozen=True)
-class ModuleRow:
-    id: int
-    name: str
-    operator: str
-    shape: tuple[int, ...] | None  # of its weight
-    precision: str
-    chosen_by: str
 
 
 def quantize_graph(
@@ -69,85 +65,91 @@ def quantize_graph(
     samples: Samples,
     device: str = "cpu",
     progress: Progress = silent,
+    label_names: Sequence[str] = (),
 ) -> QuantizeResult:
-    if samples.is_random and needs_calibration(settings):
-        fix = "Give the project a `calibration` set, or use `scheme: W8-A8_dynamic`, which needs none."
-        raise InputError(f"{settings.scheme} fixes its ranges on real samples, and there are none.", fix)
+    _require_data(settings, samples)
     progress("Reading the model", 0, 0)
-    model = load_graph(source)
-    source_opset = model.opset_imports.get("")
-    model = prepare(model, settings)
-    layers = find_layers(model)
-    rules = match_rules(layers, list(_other_modules(model, layers)), settings)
-    decisions = decide(layers, settings)
-
-    assignments = assign_kernels(model.graph, layers, decisions, {}, portable=settings.portable)
-    calibration = Calibration()
-    if not samples.is_random:
-        calibration = calibrate(model, layers, assignments, settings.techniques, samples, device, progress)
-        assignments = assign_kernels(model.graph, layers, decisions, calibration.statistics, portable=settings.portable)
-    instruction_set = settings.instruction_set or this_instruction_set()
-    target = Target(instruction_set.saturates, settings.portable, settings.techniques)
-    lowered = lower(model, assignments, calibration, target, progress)
+    quantizer, rules, source_opset = _open(source, settings)
+    found, mix, fitted_on = None, {}, len(samples)
+    if settings.automatic is not None:
+        found = search_mix(source, quantizer, settings, samples, label_names, device, progress)
+        quantizer, mix, fitted_on = found.quantizer, dict(found.mix), found.calibration_samples
+    elif not samples.is_random:
+        quantizer = quantizer.calibrated([mix], samples, device, progress)
+    assignments, lowered = quantizer.assign(mix), quantizer.build(mix, progress=progress)
     save_graph(lowered, destination)
 
     proof, warnings = prove(source, destination, samples, device, progress)
-    warnings += _speed_warnings(layers, assignments, proof, model.graph)
+    warnings += _speed_warnings(quantizer.layers, assignments, proof, quantizer.model.graph)
+    warnings += found.warnings if found else []
     if lowered.opset_imports.get("") != source_opset:
         warnings.append(f"The opset was raised from {source_opset} to {lowered.opset_imports['']}, for these weights.")
+    instruction_set = settings.instruction_set or this_instruction_set()
     if this_instruction_set().saturates and not instruction_set.saturates:
         warnings.append(
             f"These weights are for {instruction_set}. This machine's kernels overflow on them, "
             "so the model measures as less accurate here than it is there."
         )
+    balances = quantizer.calibration.balances.values()
     summary = QuantizeSummary(
         settings.scheme,
         instruction_set,
-        len(samples) if calibration.statistics else 0,
+        fitted_on if quantizer.calibration.statistics else 0,
         dict(Counter(assignment.kernel.value for assignment in assignments.values())),
-        _left_in_float(layers, assignments),
+        _left_in_float(quantizer.layers, assignments),
         rules,
-        sum(balance.factors is not None for balance in calibration.balances.values()),
-        sum(balance.outliers.size for balance in calibration.balances.values()),
+        sum(balance.factors is not None for balance in balances),
+        sum(balance.outliers.size for balance in balances),
         proof,
+        found.report if found else None,
     )
     return QuantizeResult(summary, warnings)
 
 
-def list_modules(source: Path, settings: QuantizeSettings) -> list[ModuleRow]:
-    """Each module's precision as far as it is known before calibration, which may yet leave some in float."""
-    model = prepare(load_graph(source), settings)
-    layers = find_layers(model)
-    others = _other_modules(model, layers)
-    match_rules(layers, list(others), settings)
-    decisions = decide(layers, settings)
-    assignments = assign_kernels(model.graph, layers, decisions, {}, portable=settings.portable)
-    rows = {
-        member: ModuleRow(*member, operator, None, "float", "no integer kernel") for member, operator in others.items()
-    }
-    for layer in sorted(layers, key=lambda layer: layer.weight is not None):  # of a fused module, its weighted layer
-        assignment, shape = assignments[layer.key], layer.weight.shape if layer.weight else None
-        chosen_by = decisions[layer.key].chosen_by
-        if decisions[layer.key].precision is not None and assignment.reason:
-            chosen_by = assignment.reason
-        for member in layer.members:
-            rows[member] = ModuleRow(*member, layer.operator, shape, _precision_label(assignment), chosen_by)
-    return [rows[member] for member in sorted(rows)]
+def list_modules(
+    source: Path, settings: QuantizeSettings, automatic: Mapping[str, str] | None = None
+) -> list[ModuleRow]:
+    """As far as it is known before calibration, which may yet leave some modules in float.
+    `automatic` is what a finished search reported."""
+    quantizer, mix = _open(source, settings)[0], {}
+    if automatic is not None:
+        precisions = {precision_name(precision): precision for precision in precisions_to_try(settings)}
+        mix = {layer.key: precisions[automatic[layer.module_names[0]]] for layer in quantizer.free_layers}
+    return module_rows(quantizer, mix, search_pending=settings.automatic is not None and automatic is None)
 
 
-def _precision_label(assignment: Assignment) -> str:
-    if assignment.precision is None:
-        return "float"
-    scheme = assignment.precision.scheme
-    return f"W{scheme.bits}-A16" if assignment.kernel in (Kernel.STORED, Kernel.LOOKUP) else scheme.value
+def analyze_sensitivity(
+    source: Path,
+    settings: QuantizeSettings,
+    samples: Samples,
+    metric: DamageMetric = DamageMetric.SNR,
+    num_samples: int = AutomaticSettings.num_samples,
+    device: str = "cpu",
+    progress: Progress = silent,
+) -> Sensitivity:
+    """At the precisions that the scheme and the manual rules give."""
+    _require_data(replace(settings, automatic=None), samples)
+    progress("Reading the model", 0, 0)
+    quantizer = _open(source, settings)[0]
+    if not samples.is_random:
+        quantizer = quantizer.calibrated([{}], samples, device, progress)
+    return rank_modules(quantizer, samples.take(num_samples), metric, device, progress)
 
 
-def _other_modules(model: ir.Model, layers: Sequence[Layer]) -> dict[Member, str]:
-    """The modules that are always in float, with their operators."""
-    in_layers = {member for layer in layers for member in layer.members}
-    return {
-        member: node.op_type for node in model.graph.all_nodes() for member in members(node) if member not in in_layers
-    }
+def _require_data(settings: QuantizeSettings, samples: Samples) -> None:
+    if samples.is_random and needs_calibration(settings):
+        needy = "Automatic mixed precision" if settings.automatic else settings.scheme
+        fix = "Give the project a `calibration` set, or use `scheme: W8-A8_dynamic` alone, which needs none."
+        raise InputError(f"{needy} needs real samples, and there are none.", fix)
+
+
+def _open(source: Path, settings: QuantizeSettings) -> tuple[Quantizer, dict[str, list[str]], int | None]:
+    """The prepared model, the modules that each rule matched, and the file's opset."""
+    model = load_graph(source)
+    opset = model.opset_imports.get("")
+    quantizer = Quantizer.of(prepare(model, settings), settings)
+    others = list(float_modules(quantizer.model, quantizer.layers))
+    return quantizer, match_rules(quantizer.layers, others, settings), opset
 
 
 def _left_in_float(layers: Sequence[Layer], assignments: Assignments) -> list[LeftInFloat]:

@@ -47,7 +47,7 @@ def prepare(model: ir.Model, settings: QuantizeSettings) -> ir.Model:
         if layer.weight is None:
             continue
         splice = editor.before(layer.head, layer.name)
-        if len({choose(layer.operator, part.members, settings).precision for part in parts(layer.head)}) > 1:
+        if len({choose(layer.operator, part.members, settings).precision for part in layer.parts}) > 1:
             _separate_parts(splice, layer)
         elif layer.head.op_type == "Gemm":
             _simplify_gemm(splice, layer)
@@ -84,7 +84,7 @@ def _separate_parts(splice: Splice, layer: Layer) -> None:
     """Undoes FuseQKV where the joined layers were given different precisions."""
     rows, pieces, start = layer.rows(), [], 0
     bias = layer.bias_values(len(rows))
-    for width, splice.members in parts(layer.head):
+    for width, splice.members in layer.parts:
         columns = slice(start, start := start + width)
         product = splice.op("MatMul", layer.inputs[0], splice.constant(rows[columns].T, "weight"))
         pieces.append(product if layer.bias is None else splice.op("Add", product, bias[columns]))

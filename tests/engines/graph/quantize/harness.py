@@ -108,7 +108,8 @@ def quantize(source, samples, **settings):
 
 def mlp(folder, width=64, hidden=96, **options):
     text = f"""mlp (float[N, T, {width}] x) => (float[N, T, 10] y) {{
-        up = MatMul(x, w1)  biased = Add(up, b1)  active = Relu(biased)  down = MatMul(active, w2)  y = Add(b2, down) }}"""
+        up = MatMul(x, w1)  biased = Add(up, b1)  active = Relu(biased)
+        down = MatMul(active, w2)  y = Add(b2, down) }}"""
     weights = {"w1": normal(width, hidden), "b1": normal(hidden), "w2": normal(hidden, 10), "b2": normal(10)}
     return write_model(folder, text, **options, **weights), Arrays.of(x=normal(16, 12, width))
 
@@ -119,7 +120,8 @@ def residual_cnn(folder, **options):
         pool = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(a)
         depthwise = Conv<pads = [1, 1, 1, 1], group = 16>(pool, w2)  b = Clip(depthwise, zero, six)
         pointwise = Conv(b, w3, b3)  join = Add(pointwise, pool)  c = Relu(join)
-        last = Conv(c, w4)  mean = GlobalAveragePool(last)  flat = Flatten(mean)  y = Gemm<transB = 1>(flat, w5, b5) }"""
+        last = Conv(c, w4)  mean = GlobalAveragePool(last)  flat = Flatten(mean)
+        y = Gemm<transB = 1>(flat, w5, b5) }"""
     weights = {
         "w1": normal(16, 3, 3, 3, scale=0.2), "b1": normal(16), "w2": normal(16, 1, 3, 3, scale=0.4),
         "w3": normal(16, 16, 1, 1, scale=0.2), "b3": normal(16, seed=1), "w4": normal(32, 16, 1, 1),

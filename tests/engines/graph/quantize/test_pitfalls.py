@@ -182,8 +182,9 @@ def test_opset_11_is_raised_and_the_step_says_so(tmp_path):
 @pytest.mark.parametrize("bias", [(), (1,), (6,), (1, 6), (4, 1), (4, 6), None])
 @pytest.mark.parametrize(("trans_a", "trans_b"), [(0, 0), (0, 1), (1, 1)])
 def test_every_form_of_gemm(tmp_path, scheme, bias, trans_a, trans_b):
+    operands = "a, w" if bias is None else "a, w, b"
     text = f"""g (float[4, 32] x) => (float[4, 6] y) {{ a = {"Transpose" if trans_a else "Identity"}(x)
-        y = Gemm<transA = {trans_a}, transB = {trans_b}, alpha = -0.5, beta = 2.0>(a, w{"" if bias is None else ", b"}) }}"""
+        y = Gemm<transA = {trans_a}, transB = {trans_b}, alpha = -0.5, beta = 2.0>({operands}) }}"""
     weights = {"w": normal(6, 32) if trans_b else normal(32, 6)} | ({} if bias is None else {"b": normal(*bias) + 2})
     quantized = quantize(write_model(tmp_path, text, **weights), Arrays.of(x=normal(16, 32)), scheme=scheme)
     assert (30 if scheme.bits == 8 else 17) < quantized.snr() < 70

@@ -1,0 +1,64 @@
+"""A prepared and calibrated graph, from which any mix of precisions can be built."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import onnx_ir as ir
+
+from np_cli.data.samples import Samples
+from np_cli.engines.graph.quantize.calibrate import Calibration, calibrate
+from np_cli.engines.graph.quantize.decide import BY_SCHEME, Choice, Decisions, decide
+from np_cli.engines.graph.quantize.kernels import Assignments, assign_kernels
+from np_cli.engines.graph.quantize.layers import Layer, find_layers
+from np_cli.engines.graph.quantize.lower import lower
+from np_cli.engines.graph.quantize.lower_weights import Target
+from np_cli.engines.graph.quantize.precision import Precision
+from np_cli.engines.graph.quantize.settings import QuantizeSettings
+from np_cli.progress import Progress, silent
+from np_cli.runtimes.instruction_set import this_instruction_set
+
+Mix = Mapping[str, Precision | None]
+"""The layers that depart from the settings' own decisions, by `Layer.key`."""
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    model: ir.Model
+    layers: Sequence[Layer]
+    decisions: Decisions
+    target: Target
+    calibration: Calibration
+
+    @classmethod
+    def of(cls, prepared: ir.Model, settings: QuantizeSettings) -> "Quantizer":
+        layers, instruction_set = find_layers(prepared), settings.instruction_set or this_instruction_set()
+        target = Target(instruction_set.saturates, settings.portable, settings.techniques)
+        return cls(prepared, layers, decide(layers, settings), target, Calibration())
+
+    @property
+    def free_layers(self) -> list[Layer]:
+        """Those with weights that no rule has fixed."""
+        return [layer for layer in self.layers if layer.weight and self.decisions[layer.key].chosen_by == BY_SCHEME]
+
+    def uniform(self, precision: Precision | None) -> Mix:
+        return {layer.key: precision for layer in self.free_layers}
+
+    def joining_at(self, precision: Precision) -> "Quantizer":
+        """With another precision for the Adds and pools between convolutions, where no rule has fixed it."""
+        joins = [each for each in self.layers if not each.weight and self.decisions[each.key].chosen_by == BY_SCHEME]
+        return replace(self, decisions={**self.decisions, **{each.key: Choice(precision, BY_SCHEME) for each in joins}})
+
+    def calibrated(self, mixes: Sequence[Mix], samples: Samples, device: str, progress: Progress) -> "Quantizer":
+        """Ready for these mixes, and for any that gives each layer its precision from one of them."""
+        wanted = [self.assign(mix) for mix in mixes]
+        calibration = calibrate(self.model, self.layers, wanted, self.target.techniques, samples, device, progress)
+        return replace(self, calibration=calibration)
+
+    def assign(self, mix: Mix) -> Assignments:
+        decisions = {**self.decisions, **{key: Choice(precision, "automatic") for key, precision in mix.items()}}
+        statistics = self.calibration.statistics
+        return assign_kernels(self.model.graph, self.layers, decisions, statistics, portable=self.target.portable)
+
+    def build(self, mix: Mix, part: ir.Model | None = None, progress: Progress = silent) -> ir.Model:
+        """The quantized model, or the quantized form of a stretch of it."""
+        return lower(part or self.model, self.assign(mix), self.calibration, self.target, progress)

@@ -1,0 +1,81 @@
+"""Ranking modules by the damage that quantizing each does."""
+
+from dataclasses import dataclass
+
+from np_cli.data.samples import Samples
+from np_cli.engines.graph.quantize.observe import open_session
+from np_cli.engines.graph.quantize.proof import DAMAGED_BELOW_DB
+from np_cli.engines.graph.quantize.quantizer import Quantizer
+from np_cli.engines.graph.quantize.search.trials import Damage, measure_damage
+from np_cli.engines.graph.quantize.settings import DamageMetric
+from np_cli.engines.measure.fidelity import Fidelity
+from np_cli.errors import InputError
+from np_cli.progress import Progress
+
+
+@dataclass(frozen=True)
+class SensitivityRow:
+    id: int
+    name: str
+    operator: str
+    precision: str
+    snr: float  # of the outputs, with this module alone quantized
+    mse: float
+    kld: float
+    share: float  # of all modules' damage
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    snr: float  # with every module quantized
+    samples: int
+    culprit: str | None  # the module that does more damage than all the others together
+    verdict: str
+    modules: list[SensitivityRow]
+
+
+def rank_modules(
+    quantizer: Quantizer, samples: Samples, metric: DamageMetric, device: str, progress: Progress
+) -> Sensitivity:
+    assigned = quantizer.assign({})
+    options = {
+        each: [assigned[each.key].precision]
+        for each in quantizer.layers
+        if each.weight and assigned[each.key].precision
+    }
+    if not options:
+        raise InputError("These settings quantize no module.", "`np modules ls` shows why.")
+    damages = measure_damage(quantizer, options, samples, device, progress)
+    total = sum(damage.by(metric) for damage in damages.values()) or 1.0
+    rows = [
+        SensitivityRow(
+            min(member.id for member in layer.members) if layer.members else -1,
+            " + ".join(layer.module_names),
+            layer.operator,
+            str(precision),
+            damage.snr,
+            damage.mse,
+            damage.kld,
+            damage.by(metric) / total,
+        )
+        for (layer, precision), damage in damages.items()
+    ]
+    rows.sort(key=lambda row: -row.share)
+
+    fidelity, original, whole = (
+        Fidelity(),
+        open_session(quantizer.model, device),
+        open_session(quantizer.build({}), device),
+    )
+    for batch in samples.batches():
+        fidelity.update(original.run(batch.inputs), whole.run(batch.inputs), batch)
+    snr, worst = Damage.of(fidelity).snr, rows[0]
+    state = f"The quantized model is {'badly damaged, ' * (snr < DAMAGED_BELOW_DB)}at {snr:.1f} dB."
+    if worst.share > 0.5 and len(rows) > 1:
+        advice = f'Leave it in float with `by_module: {{"{worst.id}": null}}`.'
+        return Sensitivity(
+            snr, len(samples), worst.name, f"{state} {worst.name} does {worst.share:.0%} of the damage. {advice}", rows
+        )
+    return Sensitivity(
+        snr, len(samples), None, f"{state} No module does more than {worst.share:.0%} of the damage.", rows
+    )
