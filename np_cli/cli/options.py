@@ -16,7 +16,7 @@ HERE = Path()
 
 FormatOption = Annotated[Format, typer.Option("--format", case_sensitive=False, help="How to show the result.")]
 Folder = Annotated[
-    Path, typer.Argument(metavar="[DIR]", show_default=False, help="An experiment's folder; by default this one.")
+    Path, typer.Argument(metavar="DIR", show_default=False, help="An experiment's folder; by default this one.")
 ]
 Assignments = Annotated[
     list[str] | None,

@@ -23,9 +23,11 @@ def show_table(table: Table) -> None:
     for row in table.rows:
         grid.add_row(*(Text(printable(cell)) for cell in row))
     console = Console(width=None if sys.stdout.isatty() else _UNLIMITED)
-    if table.title:
-        console.print(Text(f"\n{table.title}", style="bold"))
-    console.print(grid)
+    with console.capture() as drawn:
+        if table.title:
+            console.print(Text(f"\n{table.title}", style="bold"))
+        console.print(grid)
+    print(*map(str.rstrip, drawn.get().splitlines()), sep="\n")
 
 
 def show_rows(rows: Sequence[Mapping[str, object]], format: Format, when_empty: str) -> None:
@@ -70,4 +72,4 @@ def as_text(value: object) -> str:
 
 
 def _heading(key: str) -> str:
-    return key.replace("_", " ").capitalize()
+    return key.replace("_", " ").capitalize().replace("Gpu", "GPU")

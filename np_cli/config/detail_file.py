@@ -65,8 +65,8 @@ def update_detail(text: str, name: str, blocks: Mapping[str, Sequence[str]]) -> 
         document = _read(text, name)
     lines = text.rstrip("\n").split("\n")
     _refresh_present_values(lines, document, blocks)
-    starts = {key: _line(document, "detail", key) for key in present or ()}
-    below = [line for key in document.root if (line := _line(document, key)) > _line(document, "detail")]
+    starts = {key: _line(document, "detail", key) for key in document.at("detail").names()}
+    below = [line for key in document.at().names() if (line := _line(document, key)) > _line(document, "detail")]
     end = min(below, default=len(lines))
     first = lines[min(starts.values())] if starts else "  "
     indent = " " * (len(first) - len(first.lstrip()))

@@ -3,6 +3,7 @@
 Scalars stay text, and the declarations convert them. So a label called `no` or a revision `0123e45` is never misread.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +21,10 @@ Value = str | list["Value"] | dict[str, "Value"] | None
 Key = tuple[str | int, ...]
 
 _NULLS = ("", "~", "null", "Null", "NULL")
+_PASTED = (
+    (r"^```", "This line is a Markdown fence, not YAML.", "Remove it."),
+    (r"^[^#\n]*\xa0", "This line holds a no-break space, as text copied from a page may.", "Type a plain space."),
+)
 _PLAIN_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "map", "seq")} | {None, "!"}
 
 
@@ -84,6 +89,10 @@ class Place:
         else:
             parent.replace({str(last): value})
 
+    def names(self) -> list[str]:
+        """The keys of a mapping; none if it is anything else."""
+        return list(value) if isinstance(value := self.value, dict) else []
+
     def items(self) -> list["Place"]:
         """The entries of a list; none if it is anything else."""
         value = self.value
@@ -128,6 +137,9 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, name: str) -> InputErr
     assert mark is not None
     if text[mark.index : mark.index + 1] == "\t":
         return InputError("There is a tab here, which YAML forbids.", "Use spaces.", f"{name}:{mark.line + 1}")
+    for pattern, problem, fix in _PASTED:
+        if found := re.search(pattern, text, re.MULTILINE):
+            return InputError(problem, fix, f"{name}:{len(text[: found.end()].splitlines())}")
     begun = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
     fix = "Check the indentation, brackets and quotes. Put text that holds `:`, `#`, `*` or `\\` in single quotes."
     return InputError(f"This is not valid YAML: {error.problem}{begun}.", fix, f"{name}:{mark.line + 1}")

@@ -20,13 +20,15 @@ class ProfileEntry(Section):
 
 
 class ProfileDetail(Settings):
-    num_executions: PositiveInt = Field(30, description="Timed runs, after a warm-up.")
-    timeout: PositiveFloat = Field(60, description="Seconds after which the runs so far are reported.")
+    num_executions: PositiveInt = Field(default=30, description="Timed runs, after a warm-up.")
+    timeout: PositiveFloat = Field(default=60, description="Seconds after which the runs so far are reported.")
 
 
 class Comparison(Settings):
-    source_model: str | None = Field(None, description="The checkpoint to compare with. By default the entry's.")
-    target_model: str | None = Field(None, description="The checkpoint to measure. By default the entry's.")
+    source_model: str | None = Field(
+        default=None, description="The checkpoint to compare with. By default the entry's."
+    )
+    target_model: str | None = Field(default=None, description="The checkpoint to measure. By default the entry's.")
 
 
 def _single_key(entry: object) -> object:
@@ -54,9 +56,11 @@ MetricList = Annotated[list[MetricItem], BeforeValidator(_listed)]
 class Limit(Section):
     shorthand = "value"
 
-    value: float | None = Field(None, description="At least this; at most, for an error. A bare number is the same.")
+    value: float | None = Field(
+        default=None, description="At least this; at most, for an error. A bare number is the same."
+    )
     max_drop: float | None = Field(
-        None, ge=0, le=1, description="The share of the source's value by which the target may be worse."
+        default=None, ge=0, le=1, description="The share of the source's value by which the target may be worse."
     )
 
     @model_validator(mode="after")
@@ -69,13 +73,15 @@ class Limit(Section):
 class EvaluateEntry(Section):
     shorthand = "target_model"
 
-    target_model: str = Field(OUTPUT_MODEL, description="The checkpoint to measure. Its name alone is a whole entry.")
-    source_model: str = Field(INPUT_MODEL, description="The checkpoint to compare it with.")
+    target_model: str = Field(
+        default=OUTPUT_MODEL, description="The checkpoint to measure. Its name alone is a whole entry."
+    )
+    source_model: str = Field(default=INPUT_MODEL, description="The checkpoint to compare it with.")
     metrics: MetricList | None = Field(
-        None, description=f"By default those that suit the task and the labels. Any of {', '.join(Metric)}."
+        default=None, description=f"By default those that suit the task and the labels. Any of {', '.join(Metric)}."
     )
     require: dict[MetricName, Annotated[Limit, BeforeValidator(lambda limit: limit, float | Limit)]] = Field(
-        {}, description="Limits by metric. If one is not met, `np run` exits with status 3."
+        default={}, description="Limits by metric. If one is not met, `np run` exits with status 3."
     )
 
     @field_validator("require", mode="before")
@@ -89,4 +95,4 @@ class EvaluateEntry(Section):
 class EvaluateDetail(Settings):
     hints = {"require": "It belongs in run.yaml, in the `evaluate` entry."}  # noqa: RUF012
 
-    metrics: MetricList | None = Field(None, description="Replaces the entry's metrics in run.yaml.")
+    metrics: MetricList | None = Field(default=None, description="Replaces the entry's metrics in run.yaml.")

@@ -40,8 +40,10 @@ def parse(
         return section.model_validate(value)
     except ValidationError as failure:
         details = failure.errors(include_url=False)
+    refused_keys = {detail["loc"][:-1] for detail in details if detail["loc"][-1:] == ("[key]",)}
     for detail in details:
-        problems.add(_explain(section, place, detail, also_suggest))
+        if detail["loc"][:-1] not in refused_keys or detail["loc"][-1] == "[key]":  # not what lies under such a key
+            problems.add(_explain(section, place, detail, also_suggest))
     if any(detail["type"] != "extra_forbidden" for detail in details):
         return None
     try:

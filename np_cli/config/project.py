@@ -1,7 +1,7 @@
 """project.yaml, and the registration files that hold one of its mappings."""
 
 from dataclasses import fields
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
@@ -26,22 +26,28 @@ _IMAGE = ImagePreprocess()
 
 
 class PreprocessEntry(Section):
-    size: Size | None = Field(None, description="Images: pixels, or [height, width]. By default the model's own.")
+    size: Size | None = Field(
+        default=None, description="Images: pixels, or [height, width]. By default the model's own."
+    )
     resize: Annotated[Resize, OneOf(Resize, "way to resize")] = Field(
-        _IMAGE.resize, description="Images: how they are brought to `size`."
+        default=_IMAGE.resize, description="Images: how they are brought to `size`."
     )
-    resize_to: Size | None = Field(None, description="Images: the shorter side before a centre crop.")
+    resize_to: Size | None = Field(default=None, description="Images: the shorter side before a centre crop.")
     interpolation: Annotated[Interpolation, OneOf(Interpolation, "interpolation")] = Field(
-        _IMAGE.interpolation, description="Images: the filter that resizes them."
+        default=_IMAGE.interpolation, description="Images: the filter that resizes them."
     )
-    pad_value: int = Field(_IMAGE.pad_value, ge=0, le=255, description="Images: the border of a letterbox.")
-    scale: Number = Field(_IMAGE.scale, description="Images: a pixel becomes `(pixel * scale - mean) / std`.")
-    mean: ByChannel = Field(_IMAGE.mean, description="Images: one number, or one a channel.")
-    std: ByChannel = Field(_IMAGE.std, description="Images: one number, or one a channel.")
-    color: Annotated[Color, OneOf(Color, "colour order")] = Field(_IMAGE.color, description="Images: the channels.")
-    layout: Annotated[Layout, OneOf(Layout, "layout")] = Field(_IMAGE.layout, description="Images: the order of axes.")
-    tokenizer: str | None = Field(None, description="Text: a hub id, a folder or a tokenizer.json.")
-    max_length: PositiveInt | None = Field(None, description="Text: the most tokens that a sample keeps.")
+    pad_value: int = Field(default=_IMAGE.pad_value, ge=0, le=255, description="Images: the border of a letterbox.")
+    scale: Number = Field(default=_IMAGE.scale, description="Images: a pixel becomes `(pixel * scale - mean) / std`.")
+    mean: ByChannel = Field(default=_IMAGE.mean, description="Images: one number, or one a channel.")
+    std: ByChannel = Field(default=_IMAGE.std, description="Images: one number, or one a channel.")
+    color: Annotated[Color, OneOf(Color, "colour order")] = Field(
+        default=_IMAGE.color, description="Images: the channels."
+    )
+    layout: Annotated[Layout, OneOf(Layout, "layout")] = Field(
+        default=_IMAGE.layout, description="Images: the order of axes."
+    )
+    tokenizer: str | None = Field(default=None, description="Text: a hub id, a folder or a tokenizer.json.")
+    max_length: PositiveInt | None = Field(default=None, description="Text: the most tokens that a sample keeps.")
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -63,50 +69,56 @@ class PreprocessEntry(Section):
 
 
 class ModelEntry(Section):
-    shorthand = "path"
+    shorthand: ClassVar[str | None] = "path"
     later = ("components",)
 
     path: str = Field(min_length=1, description="A hub id, a Hugging Face folder, a model file or a registered name.")
-    task: Annotated[Task, TASKS] | None = Field(None, description="What the model does, if it does not say itself.")
-    revision: str | None = Field(None, description="A hub model's branch, tag or commit.")
-    shapes: dict[str, Shape] = Field({}, description="Sizes to pin, by input name. Other dynamic axes stay dynamic.")
+    task: Annotated[Task, TASKS] | None = Field(
+        default=None, description="What the model does, if it does not say itself."
+    )
+    revision: str | None = Field(default=None, description="A hub model's branch, tag or commit.")
+    shapes: dict[str, Shape] = Field(
+        default={}, description="Sizes to pin, by input name. Other dynamic axes stay dynamic."
+    )
     preprocess: PreprocessEntry = Field(
         default_factory=PreprocessEntry, description="How files become inputs, if the model does not say itself."
     )
 
 
 class ColumnsEntry(Section):
-    text: str | None = Field(None, description="The column of text. By default it is found by its usual names.")
-    text_pair: Annotated[str | None, KeepEmpty()] = Field(None, description="A second text; `null` for none.")
-    label: Annotated[str | None, KeepEmpty()] = Field(None, description="The column of labels; `null` for none.")
+    text: str | None = Field(default=None, description="The column of text. By default it is found by its usual names.")
+    text_pair: Annotated[str | None, KeepEmpty()] = Field(default=None, description="A second text; `null` for none.")
+    label: Annotated[str | None, KeepEmpty()] = Field(
+        default=None, description="The column of labels; `null` for none."
+    )
 
     def described(self) -> Columns:
         return Columns(**{name: getattr(self, name) or NO_COLUMN for name in self.model_fields_set})
 
 
 class DatasetEntry(Section):
-    shorthand = "path"
+    shorthand: ClassVar[str | None] = "path"
     hints = dict.fromkeys(("preprocess", "shapes"), "It belongs to the model: move it under `model`.")
 
     path: str = Field(min_length=1, description="A file, a folder or a registered name.")
     columns: ColumnsEntry = Field(default_factory=ColumnsEntry, description="Which columns of a table to read.")
     label_map: dict[str, NonNegativeInt] | None = Field(
-        None, description="Each label's class index. By default the model's own label names."
+        default=None, description="Each label's class index. By default the model's own label names."
     )
 
 
 class ModelRegistration(ModelEntry):
     shorthand = None
 
-    version: Version = Field(FORMAT_VERSION, description="The format of this file.")
-    name: str | None = Field(None, description="The name to register it under. By default the file's.")
+    version: Version = Field(default=FORMAT_VERSION, description="The format of this file.")
+    name: str | None = Field(default=None, description="The name to register it under. By default the file's.")
 
 
 class DatasetRegistration(DatasetEntry):
     shorthand = None
 
-    version: Version = Field(FORMAT_VERSION, description="The format of this file.")
-    name: str | None = Field(None, description="The name to register it under. By default the file's.")
+    version: Version = Field(default=FORMAT_VERSION, description="The format of this file.")
+    name: str | None = Field(default=None, description="The name to register it under. By default the file's.")
 
 
 class ProjectOptions(Section):
@@ -114,16 +126,18 @@ class ProjectOptions(Section):
 
     hints = dict.fromkeys(("shapes", "preprocess", "task", "revision"), "Move it under `model`, beside `path`.")
 
-    version: Version = Field(FORMAT_VERSION, description="The format of this file.")
+    version: Version = Field(default=FORMAT_VERSION, description="The format of this file.")
     gpu_device: Device = Field(
-        "auto",
+        default="auto",
         description="Where models run. `auto` is `cuda:0` where there is one, else `cpu`.",
         examples=["auto", "cpu", "cuda:0"],
     )
-    target: Annotated[str, TARGETS] = Field("onnxruntime", description="The runtime that the result is made for.")
+    target: Annotated[str, TARGETS] = Field(
+        default="onnxruntime", description="The runtime that the result is made for."
+    )
 
 
 class ProjectFile(ProjectOptions):
     model: ModelEntry = Field(description="The model: its `path` alone, or a mapping.")
-    calibration: DatasetEntry | None = Field(None, description="The samples that steps calibrate on.")
-    evaluation: DatasetEntry | None = Field(None, description="The samples that results are measured on.")
+    calibration: DatasetEntry | None = Field(default=None, description="The samples that steps calibrate on.")
+    evaluation: DatasetEntry | None = Field(default=None, description="The samples that results are measured on.")

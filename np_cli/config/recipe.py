@@ -140,14 +140,14 @@ def _checkpoints(entries: Sequence[StepEntry]) -> dict[str, int]:
 
 
 def _global_detail(detail: Document, ids: Sequence[str], problems: Problems) -> GlobalDetail:
-    misplaced = [key for key in _keys(detail.at()) if key in GlobalDetail.model_fields or INDEXED.fullmatch(key)]
+    misplaced = [key for key in detail.at().names() if key in GlobalDetail.model_fields or INDEXED.fullmatch(key)]
     for key in misplaced:
         problems.add(detail.at(key).error(f"`{key}` is outside `detail`.", "Indent it under the key `detail:`."))
     parse(DetailFile, detail.at(), problems, without=misplaced)
     blocks = detail.at("detail")
     if not isinstance(blocks.value, dict):
         return GlobalDetail()
-    strays = [key for key in _keys(blocks) if key not in ids and INDEXED.fullmatch(key)]
+    strays = [key for key in blocks.names() if key not in ids and INDEXED.fullmatch(key)]
     for key in strays:
         name, where = key.partition("[")[0], blocks.at(key).where
         if name in LATER_STEPS:
@@ -174,7 +174,7 @@ def _step(entry: StepEntry, position: int, block: Place, target: str, problems: 
 
 def _parse_own(own: type[S], place: Place, other: type[Section], home: str, problems: Problems) -> S | None:
     """A step's settings lie in two files, so a key of one may be written in the other by mistake."""
-    misplaced = [key for key in _keys(place) if key in other.model_fields]
+    misplaced = [key for key in place.names() if key in other.model_fields]
     for key in misplaced:
         problems.add(place.at(key).error(f"`{key}` is not set in this file.", f"Move it to {home}."))
     return parse(own, place, problems, without=misplaced)
@@ -235,12 +235,8 @@ def _check_requirement(requirement: Requirement, metrics: Sequence[MetricRequest
         raise InputError(f"{metric} lies between 0 and 1, so it cannot be {limit.value:g}.", fix, requirement.where)
 
 
-def _keys(place: Place) -> list[str]:
-    return list(value) if isinstance(value := place.value, dict) else []
-
-
 def _ignoring_case(place: Place, key: Sequence[str]) -> Place:
     for part in key:
-        written = _keys(place)
+        written = place.names()
         place = place.at(part if part in written else next((k for k in written if k.upper() == part.upper()), part))
     return place

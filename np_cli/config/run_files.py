@@ -28,25 +28,26 @@ class RunFile(Section):
         "require": "Indent it into an `evaluate` entry.",
     }
 
-    version: Version = Field(FORMAT_VERSION, description="The format of this file.")
+    version: Version = Field(default=FORMAT_VERSION, description="The format of this file.")
     steps: list[Any] = Field(description="The steps, in order, such as `- graph_optimize:`; `[]` for none.")
-    profile: list[Any] = Field([], description="The checkpoints whose latency, size and memory are measured.")
-    evaluate: list[Any] = Field([], description="The comparisons between checkpoints.")
+    profile: list[Any] = Field(default=[], description="The checkpoints whose latency, size and memory are measured.")
+    evaluate: list[Any] = Field(default=[], description="The comparisons between checkpoints.")
 
 
 class DetailFile(Section):
-    version: Version = Field(FORMAT_VERSION, description="The format of this file.")
-    detail: dict[str, Any] = Field({}, description="Every setting goes under this key.")
+    version: Version = Field(default=FORMAT_VERSION, description="The format of this file.")
+    detail: dict[str, Any] = Field(default={}, description="Every setting goes under this key.")
 
 
 class GlobalDetail(Settings):
     hints = dict.fromkeys(("shape", "shapes"), f"Shapes belong to the model, in {PROJECT_FILE}.")
 
     batch_size: PositiveInt = Field(
-        1, description="Samples run together when quantizing and evaluating. With 1, a fixed batch axis keeps its size."
+        default=1,
+        description="Samples run together when quantizing and evaluating. With 1, a fixed batch axis keeps its size.",
     )
     gpu_device: Device | None = Field(
-        None, description="Where models run; it beats the project's.", examples=["auto", "cpu", "cuda:0"]
+        default=None, description="Where models run; it beats the project's.", examples=["auto", "cpu", "cuda:0"]
     )
 
 

@@ -37,6 +37,7 @@ class TaskReport(Entry):
     peak_memory_bytes: int = 0
     artifacts: str | None = None
     summary: dict[str, Any] = {}
+    highlights: list[str] = []
     warnings: list[str] = []
 
 

@@ -111,12 +111,18 @@ def show_metric(metric: MetricReport, value: float | None) -> str:
 
 def _task_table(tasks: Sequence[TaskReport]) -> Table:
     rows = [
-        (task.id, task.status, show_seconds(task.seconds), show_bytes(task.peak_memory_bytes))
+        (
+            task.id,
+            task.status,
+            show_seconds(task.seconds),
+            show_bytes(task.peak_memory_bytes),
+            "\n".join(task.highlights),
+        )
         if task.peak_memory_bytes
-        else (task.id, task.status, "", "")
+        else (task.id, task.status, "", "", "")
         for task in tasks
     ]
-    return Table("Steps", ("Step", "Status", "Time", "Peak memory"), rows)
+    return Table("Steps", ("Step", "Status", "Time", "Peak memory", ""), rows)
 
 
 def _result_rows(report: Report, metrics: Sequence[MetricReport]) -> Iterator[Sequence[str]]:

@@ -15,7 +15,7 @@ from np_cli.progress import Progress
 from np_cli.steps.jobs import Outcome
 from np_cli.workspace.store import Record
 
-_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+Reply = tuple[Outcome, int] | tuple[NpError, str]  # with the peak memory, or with the traceback
 
 
 class WorkerTraceback(Exception):
@@ -38,27 +38,26 @@ def run_in_child(adapter: str, job: object, staged: Path, log: Path, progress: P
                 env=os.environ | {"TMPDIR": str(staged / "scratch"), "PYTHONPATH": os.pathsep.join(search_path)},
                 start_new_session=True,  # Ctrl-C reaches this process alone, which ends the child's whole group
             )
-        reply = None
         try:
             reply = _converse(ours, (adapter, job, staged / "artifacts", trust_code), progress)
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
-            _, status, usage = os.wait4(process.pid, 0)
-            process.returncode = os.waitstatus_to_exitcode(status)
-    if isinstance(reply, Outcome):
-        return Record(reply.summary, list(reply.warnings), time.monotonic() - started, usage.ru_maxrss * _RSS_UNIT)
+            process.wait()
     see_log = f"See {shown(log)}."
-    if reply is None:
-        cause = signal.strsignal(-process.returncode) if process.returncode < 0 else f"status {process.returncode}"
-        killed = " It may have run out of memory." if process.returncode == -signal.SIGKILL else ""
-        raise StepError(f"The process of {log.stem} died ({cause}).{killed}", see_log)
-    error, traceback = reply
-    error.fix = error.fix or see_log
-    raise error from WorkerTraceback(traceback)
+    match reply:
+        case (Outcome() as outcome, int(peak)):
+            seconds = time.monotonic() - started
+            return Record(outcome.summary, list(outcome.highlights), list(outcome.warnings), seconds, peak)
+        case (NpError() as error, traceback):
+            error.fix = error.fix or see_log
+            raise error from WorkerTraceback(traceback)
+    cause = signal.strsignal(-process.returncode) if process.returncode < 0 else f"status {process.returncode}"
+    killed = " It may have run out of memory." if process.returncode == -signal.SIGKILL else ""
+    raise StepError(f"The process of {log.stem} died ({cause}).{killed}", see_log)
 
 
-def _converse(connection: Connection, request: object, progress: Progress) -> Outcome | tuple[NpError, str] | None:
+def _converse(connection: Connection, request: object, progress: Progress) -> Reply | None:
     """None if the child dies before it answers."""
     with suppress(EOFError, ConnectionError):
         connection.send(request)

@@ -51,6 +51,10 @@ class Hasher:
             self._digests.save()
         return self._contents[repr(source)]
 
+    def still_holds(self, job: object, ingredients: Ingredients) -> bool:
+        """Whether the job's files are now as they were when it was keyed."""
+        return Hasher(self._digests, trust_code=self._trust_code).ingredients(job) == ingredients
+
     def _plain(self, value: Any) -> object:
         if isinstance(value, ModelSource):
             preprocess = value.preprocess

@@ -49,11 +49,11 @@ def make_plan(experiment: Experiment, builder: Builder) -> Plan:
     project, recipe = experiment.project, experiment.recipe
     with pointing_at(experiment.device_where):
         device = resolve_device(experiment.device)
-    for named in filter(None, (project.calibration, project.evaluation, project.model)):
+    for named in project.inputs().values():
         with pointing_at(named.where):
             builder.hasher.contents(named.source)
     calibration, evaluation, notes = _divide_data(project, recipe)
-    timed_on = evaluation or calibration
+    timed_on = _one_at_a_time(evaluation or calibration)
     labels, locate = _labels(recipe), _locator(experiment)
 
     checked = CheckJob(
@@ -67,7 +67,8 @@ def make_plan(experiment: Experiment, builder: Builder) -> Plan:
     rule_checks = []
     for step in recipe.steps:
         resolved, in_step = step.resolved, _step_locator(step, locate)
-        job = StepJob(models[-1].output, resolved.settings, calibration, resolved.num_samples, device)
+        data = calibration if step.kind.uses_batch_size else _one_at_a_time(calibration)
+        job = StepJob(models[-1].output, resolved.settings, data, resolved.num_samples, device)
         if resolved.names_modules and step.position > 1:
             early = replace(job, input_model=models[0].output, data=None)
             rule_checks.append(builder.task(f"check_{step.id}", f"{step.kind.name}.check", early, in_step))
@@ -78,8 +79,7 @@ def make_plan(experiment: Experiment, builder: Builder) -> Plan:
         timings = tuple(
             Timing(models[p.checkpoint.position].output, p.num_executions, p.timeout) for p in recipe.profiles
         )
-        one_sample = timed_on and replace(timed_on, batch_size=1)
-        profile = builder.task("profile", "profile.run", ProfileJob(timings, one_sample, device, machine_identity()))
+        profile = builder.task("profile", "profile.run", ProfileJob(timings, timed_on, device, machine_identity()))
     comparisons = [comparison for entry in recipe.evaluations for comparison in _comparisons(entry)]
     if comparisons:
         pairs = tuple(
@@ -119,6 +119,10 @@ def _divide_data(project: Project, recipe: Recipe) -> tuple[Data | None, Data | 
         return use(only), use(only), [note] if recipe.evaluations else []
     note = "There is no calibration set and no step needs one, so the steps check themselves on random inputs."
     return None, use(only), [note] if recipe.steps else []
+
+
+def _one_at_a_time(data: Data | None) -> Data | None:
+    return data and replace(data, batch_size=1)
 
 
 def _comparisons(evaluation: Evaluation) -> list[Comparison]:

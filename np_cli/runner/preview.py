@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from np_cli.config.steps.kind import Defaults
 from np_cli.runner.keys import Ingredients, digest
 from np_cli.runner.plan import Plan, make_plan
 from np_cli.runner.tasks import Builder, Quiet, Task
@@ -88,9 +89,11 @@ def _why(now: Ingredients, before: Ingredients | None) -> str:
 
 def _settings(plan: Plan) -> dict[str, Mapping[str, object]]:
     recipe = plan.experiment.recipe
-    settings: dict[str, Mapping[str, object]] = {
-        step.id: {**asdict(step.resolved.settings), "num_samples": step.resolved.num_samples} for step in recipe.steps
-    }
+    settings: dict[str, Mapping[str, object]] = {}
+    for step in recipe.steps:
+        defaults = step.kind.defaults(step.choices, plan.experiment.project.target)
+        own = _with_defaults(asdict(step.resolved.settings), defaults, ())
+        settings[step.id] = own | {"num_samples": step.resolved.num_samples}
     settings["profile"] = {
         entry.id: {"model": entry.checkpoint.name, "num_executions": entry.num_executions, "timeout": entry.timeout}
         for entry in recipe.profiles
@@ -98,12 +101,22 @@ def _settings(plan: Plan) -> dict[str, Mapping[str, object]]:
     settings["evaluate"] = {
         entry.id: {
             "metrics": [
-                {"name": request.metric, "source_model": request.source.name, "target_model": request.target.name}
-                for request in entry.metrics or ()
+                f"{request.metric} ({request.source.name} to {request.target.name})" for request in entry.metrics or ()
             ]
-            or f"the defaults, from {entry.source.name} to {entry.target.name}",
+            or f"the defaults ({entry.source.name} to {entry.target.name})",
             "require": {each.metric: each.limit.model_dump(exclude_none=True) for each in entry.requirements},
         }
         for entry in recipe.evaluations
     }
     return settings
+
+
+def _with_defaults(settings: Mapping[str, object], defaults: Defaults, parent: tuple[str, ...]) -> dict[str, object]:
+    """Says in words what each setting that was left to its default now is."""
+    filled = dict(settings)
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            filled[name] = _with_defaults(value, defaults, (*parent, name))
+        elif value is None and (*parent, name) in defaults:
+            filled[name] = f"default ({defaults[*parent, name]})"
+    return filled

@@ -45,7 +45,7 @@ def make_report(
         if task in (plan.profile, plan.evaluate):
             del fields["summary"]  # it has a section of its own
         status = Status.CACHED if done[task.id].is_cached else Status.SUCCEEDED
-        artifacts = step and f"{step.position:02}_{step.kind.name}/artifacts"
+        artifacts = f"{step.position:02}_{step.kind.name}/artifacts" if step else None
         return TaskReport(id=task.id, key=task.key, status=status, artifacts=artifacts, **fields)
 
     def entries(task: Task | None) -> Sequence[Mapping[str, Any]]:
@@ -126,8 +126,7 @@ def _checkpoint(task: Task) -> CheckpointReport:
 
 
 def _environment(plan: Plan, hasher: Hasher, files: Mapping[str, str]) -> Environment:
-    project = plan.experiment.project
-    inputs = {"model": project.model, "calibration": project.calibration, "evaluation": project.evaluation}
+    inputs = plan.experiment.project.inputs()
     return Environment(
         np=metadata.version("np-cli"),
         source_sha256=source_digest(),
@@ -139,7 +138,7 @@ def _environment(plan: Plan, hasher: Hasher, files: Mapping[str, str]) -> Enviro
         instruction_set=this_instruction_set(),
         threads=cpu_threads(),
         seed=SEED,
-        inputs={role: {"name": named.name, **hasher.contents(named.source)} for role, named in inputs.items() if named},
+        inputs={role: {"name": named.name, **hasher.contents(named.source)} for role, named in inputs.items()},
         files=dict(files),
         assignments=list(plan.experiment.assignments),
     )

@@ -83,6 +83,8 @@ class Builder:
                         record = run_in_child(task.adapter, task.job, staged, log, progress, self._trust_code)
                     except InputError as error:
                         raise task.locate(error) from error
+                    if not self.hasher.still_holds(task.job, task.ingredients):
+                        raise InputError("The model or the data changed during the run.", "Run it again.", task.id)
                     self.store.commit(task.key, staged, record)
                 done = Done(record, is_cached=False)
         self.observer.finished(task.id, done)

@@ -14,4 +14,5 @@ def run(job: StepJob[OptimizeSettings], context: Context) -> Outcome:
     handlers = job.settings.pattern_handlers
     result = optimize_graph(source, destination, handlers, step_samples(job), job.device, context.progress)
     copy_companions(job.input_model, context.output)
-    return Outcome(asdict(result.summary), result.warnings)
+    summary = result.summary
+    return Outcome(asdict(summary), result.warnings, [f"{summary.nodes_before} nodes became {summary.nodes_after}"])

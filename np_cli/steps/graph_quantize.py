@@ -14,7 +14,13 @@ def run(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
     samples = step_samples(job) or random_data(job.input_model)
     result = quantize_graph(source, destination, job.settings, samples, job.device, context.progress)
     copy_companions(job.input_model, context.output)
-    return Outcome(asdict(result.summary), result.warnings)
+    summary = result.summary
+    highlights = [
+        f"{summary.scheme} modules: {', '.join(f'{count} {kernel}' for kernel, count in summary.modules.items())}",
+        *(f"{len(group.modules)} left in float: {group.reason}" for group in summary.left_in_float),
+        *(f"{rule} matched {len(names)}" for rule, names in summary.rules.items()),
+    ]
+    return Outcome(asdict(summary), result.warnings, highlights)
 
 
 def check(job: StepJob[QuantizeSettings], context: Context) -> Outcome:

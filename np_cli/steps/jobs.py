@@ -100,3 +100,4 @@ class Context:
 class Outcome:
     summary: Mapping[str, Any] = field(default_factory=dict)
     warnings: Sequence[str] = ()
+    highlights: Sequence[str] = ()  # the summary's main points, for the terminal

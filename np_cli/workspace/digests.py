@@ -33,6 +33,7 @@ class Digests:
     def save(self) -> None:
         if self._is_changed and self._path.parent.is_dir():
             write_whole(self._path, json.dumps(dict(list(self._known.items())[-_MAX_REMEMBERED:])))
+            self._is_changed = False
 
     def _of_file(self, path: Path) -> str:
         # ctime cannot be set back, as mtime can; the inode lets a moved workspace keep its hashes.

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from np_cli.config.assignments import apply_assignments
 from np_cli.config.document import Document, load_document
@@ -29,6 +30,11 @@ class Project:
     evaluation: Named[DataSource] | None
     gpu_device: str
     target: str
+
+    def inputs(self) -> dict[str, Named[Any]]:
+        """The data first: it is at hand, while the model may have to be downloaded."""
+        roles = {"calibration": self.calibration, "evaluation": self.evaluation, "model": self.model}
+        return {role: named for role, named in roles.items() if isinstance(named, Named)}
 
 
 @dataclass(frozen=True)

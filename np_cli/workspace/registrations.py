@@ -15,8 +15,8 @@ def register(workspace: Workspace, kind: str, file: str, name: str | None, *, fo
     """Registers what a YAML file describes, or else the model or data set `file` itself."""
     problems, given = Problems(), Path(file)
     document, base = described_by(file, problems)
-    section = ModelRegistration if kind == "model" else DatasetRegistration
-    entry = parse(section, document.at(), problems)
+    at = document.at()
+    entry = parse(ModelRegistration, at, problems) if kind == "model" else parse(DatasetRegistration, at, problems)
     problems.raise_any()
     assert entry is not None
     name_where = "--name" if name else document.at("name").where

@@ -79,7 +79,9 @@ def read_registration(section: type[Registration], file: Path, problems: Problem
 def located(error: InputError, where: str, lead: str = "") -> InputError:
     """An engine's error, put at the line that names what it is about."""
     file = error.where and (shown(Path(error.where)) if Path(error.where).is_absolute() else error.where)
-    return InputError(lead + (f"{file}: {error.problem}" if file else error.problem), error.fix, where)
+    return InputError(
+        lead + (f"{file}: {error.problem}" if file and file != where else error.problem), error.fix, where
+    )
 
 
 @contextmanager

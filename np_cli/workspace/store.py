@@ -22,6 +22,7 @@ class Record:
     """What a task found, and what it cost."""
 
     summary: Mapping[str, Any]  # the engine's own, passed on to the report unread
+    highlights: list[str]
     warnings: list[str]
     seconds: float
     peak_memory_bytes: int

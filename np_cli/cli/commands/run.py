@@ -1,5 +1,6 @@
 """np run"""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from enum import StrEnum
 from typing import Annotated
@@ -69,16 +70,17 @@ def _show_preview(preview: Preview, format: Format) -> None:
     show_facts({key: value for key, value in facts.items() if key not in ("steps", "tasks", "notes")}, format)
     rows = [(task.id, "run" if task.would_run else "skip", task.reason) for task in preview.tasks]
     show_table(Table("Plan", ("Task", "Would", "Why"), rows))
-    settings = [
-        (task.id, key, f"{len(value)} (`--format json` lists them)" if _is_long(value) else as_text(value) or "default")
-        for task in preview.tasks
-        for key, value in task.settings.items()
-        if value != ()
-    ]
+    settings = [(task.id, *row) for task in preview.tasks for row in _setting_rows(task.settings)]
     show_table(Table("Settings", ("Task", "Key", "Value"), settings))
     for note in preview.notes:
         show(f"Note: {note}")
 
 
-def _is_long(value: object) -> bool:
-    return isinstance(value, tuple) and len(value) > 8
+def _setting_rows(settings: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _setting_rows(value, f"{prefix}{key}.")
+        elif isinstance(value, tuple) and len(value) > 8:
+            yield prefix + key, f"{len(value)} items; `--format json` lists them"
+        elif text := as_text(value):
+            yield prefix + key, text

@@ -25,7 +25,7 @@ class OptimizeDetail(Settings):
     # With every handler commented out, YAML reads the list as null. That means none, not the default set.
     pattern_handlers: Annotated[
         list[Handler] | None, BeforeValidator(lambda names: [] if names is None else names), KeepEmpty()
-    ] = Field(None, description="The rewrites to apply. Comment one out to leave it out.")
+    ] = Field(default=None, description="The rewrites to apply. Comment one out to leave it out.")
 
 
 def _resolve(choices: OptimizeChoices, detail: OptimizeDetail, target: str) -> Resolved[OptimizeSettings]:
@@ -45,4 +45,5 @@ GRAPH_OPTIMIZE = StepKind(
     detail=OptimizeDetail,
     resolve=_resolve,
     defaults=_defaults,
+    uses_batch_size=False,
 )

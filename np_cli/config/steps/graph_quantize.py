@@ -37,7 +37,7 @@ class QuantizeChoices(Settings):
     later = ("automatic_mixed_precision",)
 
     scheme: Annotated[Scheme, OneOf(Scheme, "scheme")] = Field(
-        Scheme.W8_A8, description="The bits of weights and activations. W8-A8 needs calibration data."
+        default=Scheme.W8_A8, description="The bits of weights and activations. W8-A8 needs calibration data."
     )
 
 
@@ -45,25 +45,27 @@ class Weight(Settings):
     hints = {"dtype": "The scheme in run.yaml sets it. For some modules only, use `mixed_precision`."}  # noqa: RUF012
 
     granularity: Annotated[WeightGranularity, OneOf(WeightGranularity, "weight granularity")] | None = Field(
-        None, description="How many weights share a scale."
+        default=None, description="How many weights share a scale."
     )
-    group_size: int | None = Field(None, description="Weights in a GROUP.", examples=list(GROUP_SIZES))
-    calibration_method: Method | None = Field(None, description="How the range of weights is chosen.")
-    percentile: float | None = Field(None, description="The share of weights that PERCENTILE keeps unclipped.")
+    group_size: int | None = Field(default=None, description="Weights in a GROUP.", examples=list(GROUP_SIZES))
+    calibration_method: Method | None = Field(default=None, description="How the range of weights is chosen.")
+    percentile: float | None = Field(default=None, description="The share of weights that PERCENTILE keeps unclipped.")
 
 
 class ModuleWeight(Weight):
     dtype: Annotated[WeightType, OneOf(WeightType, "weight type")] | None = Field(
-        None, description="The type of these modules' weights."
+        default=None, description="The type of these modules' weights."
     )
 
 
 class Activation(Settings):
     granularity: Annotated[ActivationGranularity, OneOf(ActivationGranularity, "activation granularity")] | None = (
-        Field(None, description="How many activations share a scale.")
+        Field(default=None, description="How many activations share a scale.")
     )
-    calibration_method: Method | None = Field(None, description="How the range of activations is chosen.")
-    percentile: float | None = Field(None, description="The share of activations that PERCENTILE keeps unclipped.")
+    calibration_method: Method | None = Field(default=None, description="How the range of activations is chosen.")
+    percentile: float | None = Field(
+        default=None, description="The share of activations that PERCENTILE keeps unclipped."
+    )
 
 
 class ModuleOverride(Settings):
@@ -73,13 +75,13 @@ class ModuleOverride(Settings):
 
 class MixedPrecision(Settings):
     by_operator: dict[Annotated[Operator, _OPERATORS], ModuleOverride | None] = Field(
-        {}, description=f"Overrides by kind of module: {', '.join(Operator)}. `null` leaves them in float."
+        default={}, description=f"Overrides by kind of module: {', '.join(Operator)}. `null` leaves them in float."
     )
     by_name: dict[str, ModuleOverride | None] = Field(
-        {}, description="Overrides by regular expression, from the name's start. They beat `by_operator`."
+        default={}, description="Overrides by regular expression, from the name's start. They beat `by_operator`."
     )
     by_module: dict[str, ModuleOverride | None] = Field(
-        {}, description="Overrides by the id that `np modules ls` shows. They beat all others."
+        default={}, description="Overrides by the id that `np modules ls` shows. They beat all others."
     )
 
     @field_validator("by_operator", mode="before")
@@ -93,7 +95,7 @@ class MixedPrecision(Settings):
 class Calibration(Settings):
     later = ("sequence_length",)
 
-    num_samples: SampleCount = Field(ALL_SAMPLES, description="Calibration samples to use; -1 is all.")
+    num_samples: SampleCount = Field(default=ALL_SAMPLES, description="Calibration samples to use; -1 is all.")
 
 
 class Parameters(Settings):
@@ -103,7 +105,7 @@ class Parameters(Settings):
 _SWITCHES: dict[str, Any] = {
     each.name: (
         bool,
-        Field(each.default, description=each.metadata.get("about", f"Use {each.name.replace('_', ' ')}.")),
+        Field(default=each.default, description=each.metadata.get("about", f"Use {each.name.replace('_', ' ')}.")),
     )
     for each in fields(Techniques)
 }
@@ -116,16 +118,18 @@ class QuantizeDetail(Settings):
     weight: Weight = Field(default_factory=Weight)
     activation: Activation = Field(default_factory=Activation)
     instruction_set: Annotated[InstructionSet, OneOf(InstructionSet, "instruction set")] | None = Field(
-        None, description="That of the processor that will run the model."
+        default=None, description="That of the processor that will run the model."
     )
-    portable: bool = Field(QuantizeSettings.portable, description="Use standard ONNX operators only.")
+    portable: bool = Field(default=QuantizeSettings.portable, description="Use standard ONNX operators only.")
     techniques: TechniqueSwitches = Field(default_factory=TechniqueSwitches)  # type: ignore[valid-type]
     parameters: Parameters = Field(default_factory=Parameters)
     mixed_precision: MixedPrecision = Field(default_factory=MixedPrecision)
 
 
 def _override(entry: ModuleOverride | None) -> Override | None:
-    return entry and Override(WeightSettings(**dict(entry.weight)), ActivationSettings(**dict(entry.activation)))
+    if entry is None:
+        return None
+    return Override(WeightSettings(**dict(entry.weight)), ActivationSettings(**dict(entry.activation)))
 
 
 def _resolve(choices: QuantizeChoices, detail: QuantizeDetail, target: str) -> Resolved[QuantizeSettings]:

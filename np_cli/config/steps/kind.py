@@ -34,5 +34,6 @@ class StepKind(Generic[Choices, Detail, EngineSettings]):
     detail: type[Detail]  # its block in run.detail.yaml
     resolve: Callable[[Choices, Detail, str], Resolved[EngineSettings]]  # given the project's target
     defaults: Callable[[Choices, str], Defaults]  # given the project's target
+    uses_batch_size: bool = True
     first_choices: Callable[[bool], Mapping[str, str]] = lambda has_data: {}  # what a new run.yaml says
     detail_example: str = ""  # shown commented out in the detail file

@@ -1,0 +1,129 @@
+"""np ffn"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from np_cli.cli.options import DeviceOption, Format, FormatOption, TrustCode
+from np_cli.cli.output import say, show, show_json
+from np_cli.cli.progress import ProgressDisplay
+from np_cli.cli.tables import as_text, show_table
+from np_cli.config.steps.ffn_quantize import FfnChoices, FfnDetail, resolve_ffn
+from np_cli.config.steps.graph_quantize import Calibration
+from np_cli.errors import InputError, SettingError
+from np_cli.report.tables import Table
+from np_cli.workspace.arguments import dataset_argument, device_argument, flag_values, model_argument
+from np_cli.workspace.layout import find_workspace
+
+app = typer.Typer()
+
+Model = Annotated[
+    str, typer.Option("--model", "--input", help="A .onnx or .onnxtxt file, or any other model that np can export.")
+]
+LayerFilter = Annotated[
+    str | None, typer.Option(metavar="REGEX", help="Only layers with this in a node's or a module's name.")
+]
+
+
+@app.command("list")
+def list_layers(
+    model: Model, layer_filter: LayerFilter = None, trust_code: TrustCode = False, format: FormatOption = Format.TABLE
+) -> None:
+    """List the linear layers that have a bias, with their activations, precisions and blocks."""
+    from np_cli.engines.graph.ffn.listing import list_ffns
+    from np_cli.runner.ffn import graph_file
+
+    pattern, workspace = flag_values(FfnChoices, layer_filter=layer_filter).layer_filter, find_workspace(Path.cwd())
+    source = model_argument(model, workspace, None, ()).source
+    with _naming_flags(), ProgressDisplay() as display, graph_file(source, workspace, display, trust_code) as graph:
+        listing = list_ffns(graph, pattern)
+    if format is Format.JSON:
+        show_json(asdict(listing))
+        return
+    if listing.ffns:
+        rows = [
+            (row.module_id, row.name, "{} x {}".format(*row.shape), row.activation, row.precision, row.block)
+            for row in listing.ffns
+        ]
+        columns = ("Id", "Name", "In x out", "Activation", "Precision", "Block")
+        show_table(Table("", columns, [list(map(as_text, row)) for row in rows]))
+        show()
+    show("\n".join(listing.highlights()))
+
+
+@app.command()
+def quantize(
+    model: Model,
+    output: Annotated[Path | None, typer.Option(help="The file to write. It may be the input.")] = None,
+    precision: Annotated[str | None, typer.Option(metavar="int8|bf16|fp32", help="By default int8.")] = None,
+    layer_filter: LayerFilter = None,
+    list_only: Annotated[bool, typer.Option("--list-only", help="The same as `np ffn list`.")] = False,
+    calibration: Annotated[str | None, typer.Option(help="A data set. With it, activations are quantized.")] = None,
+    num_samples: Annotated[int | None, typer.Option(help="Calibration samples to use; by default all.")] = None,
+    residual: Annotated[
+        str | None, typer.Option(metavar="auto|bf16|int16|fp32|keep", help="What carries the residual stream.")
+    ] = None,
+    residual_filter: Annotated[
+        str | None, typer.Option(metavar="REGEX", help="Apply --residual only to Adds with this in a name.")
+    ] = None,
+    external_data: Annotated[
+        str | None, typer.Option(metavar="auto|on|off", help="Whether weights go in a file beside the model.")
+    ] = None,
+    instruction_set: Annotated[
+        str | None, typer.Option(metavar="AVX2|VNNI|ARM", help="Where the model will run; by default here.")
+    ] = None,
+    gpu_device: DeviceOption = None,
+    trust_code: TrustCode = False,
+    format: FormatOption = Format.TABLE,
+) -> None:
+    """Convert the FFNs to a precision, and keep the residual stream out of INT8 where that would destroy it."""
+    flags = {
+        "precision": precision,
+        "layer_filter": layer_filter,
+        "residual": residual,
+        "residual_filter": residual_filter,
+        "external_data": external_data,
+        "instruction_set": instruction_set,
+    }
+    resolved = resolve_ffn(FfnChoices(), flag_values(FfnDetail, **flags))
+    with _naming_flags():
+        if resolved.errors:
+            raise resolved.errors[0]
+    if list_only:
+        list_layers(model, layer_filter, trust_code, format)
+        return
+    if output is None:
+        raise InputError("No output is named.", "Add `--output FILE.onnx`, or `--list-only`.", "--output")
+    if num_samples is not None and calibration is None:
+        raise InputError("There is no data to take samples of.", "Add `--calibration`.", "--num-samples")
+    from np_cli.runner.ffn import graph_file, quantize_file
+
+    count, workspace = flag_values(Calibration, num_samples=num_samples).num_samples, find_workspace(Path.cwd())
+    source, device = model_argument(model, workspace, None, ()).source, device_argument(gpu_device)
+    data = None if calibration is None else dataset_argument(calibration, workspace).source
+    with _naming_flags(), ProgressDisplay() as display, graph_file(source, workspace, display, trust_code) as graph:
+        result = quantize_file(source, graph, output, resolved.settings, data, count, device, display, trust_code)
+    for warning in result.warnings:
+        say(f"Warning: {warning}")
+    if format is Format.JSON:
+        show_json({"output": output, **asdict(result.summary), "warnings": result.warnings})
+        return
+    if rows := [row for row in result.summary.residual_adds if row.largest is not None]:
+        cells = [(row.name, f"{row.largest:.4g}", row.carry or "", row.norm or "") for row in rows]
+        show_table(Table("", ("Residual Add", "Largest value", "Carried on as", "Into the norm as"), cells))
+        show()
+    show("\n".join(result.summary.highlights()))
+    show(f"Wrote {output}" + (f" and {output.name}.data." if result.summary.external_data else "."))
+
+
+@contextmanager
+def _naming_flags() -> Iterator[None]:
+    try:
+        yield
+    except SettingError as error:
+        flag = f"--{error.key[0].replace('_', '-')}" if error.key else error.where
+        raise InputError(error.problem, error.fix, flag) from error

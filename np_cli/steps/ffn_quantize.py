@@ -1,0 +1,27 @@
+"""The adapter of ffn_quantize."""
+
+from dataclasses import asdict
+
+from np_cli.data.card import MODEL_FILE, copy_companions
+from np_cli.engines.graph.ffn.listing import list_ffns
+from np_cli.engines.graph.ffn.pipeline import check_names, quantize_ffns
+from np_cli.engines.graph.ffn.settings import FfnSettings
+from np_cli.engines.graph.files import load_graph, save_graph
+from np_cli.steps.jobs import Context, Outcome, StepJob
+from np_cli.steps.samples import step_samples
+
+
+def run(job: StepJob[FfnSettings], context: Context) -> Outcome:
+    source, destination = job.input_model / MODEL_FILE, context.output / MODEL_FILE
+    copy_companions(job.input_model, context.output)
+    if job.settings.list_only:
+        listing = list_ffns(source, job.settings.layer_filter)
+        save_graph(load_graph(source), destination)
+        return Outcome(asdict(listing), (), listing.highlights())
+    result = quantize_ffns(source, destination, job.settings, step_samples(job), job.device, context.progress)
+    return Outcome(asdict(result.summary), result.warnings, result.summary.highlights())
+
+
+def check(job: StepJob[FfnSettings], context: Context) -> Outcome:
+    check_names(job.input_model / MODEL_FILE, job.settings)
+    return Outcome()
