@@ -1,0 +1,66 @@
+from pathlib import Path
+
+import pytest
+
+from np_cli.cli.main import COMMANDS, LATER_COMMANDS
+from np_cli.cli.progress import ProgressDisplay
+from tests.experiments import make_experiment, np
+
+REPOSITORY = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_every_command_has_help_and_a_place_in_the_manual(tmp_path, name):
+    result = np(tmp_path, name, "--help")
+    assert (result.status, f"Usage: np {name}" in result.out) == (0, True)
+    assert f"`np {name}" in (REPOSITORY / "docs/commands.md").read_text()
+
+
+@pytest.mark.parametrize("command", [*LATER_COMMANDS, "run --detach", "run --executor ray"])
+def test_what_comes_later_is_refused(tmp_path, command):
+    result = np(make_experiment(tmp_path), *command.split())
+    assert (result.status, "not available in this version" in result.err) == (2, True)
+
+
+@pytest.mark.parametrize("command", ["runn", "run --frce", "export", "validate", "projects ls", "report absent"])
+def test_bad_usage_exits_with_2(tmp_path, command):
+    result = np(tmp_path, *command.split())
+    assert (result.status, result.out, "Traceback" in result.err) == (2, "", False)
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("projects ls", "model.onnx"),
+        ("projects info", "calibration.npz"),
+        ("experiments ls", "graph_quantize"),
+        ("experiments info", "W8-A8"),
+        ("experiments info int8", "W8-A8"),
+        ("devices ls", "onnxruntime"),
+        ("run --dry-run", "W8-A8"),
+        ("validate", "valid"),
+    ],
+)
+def test_data_comes_as_a_table_or_as_json_alone(tmp_path, command, words):
+    folder = make_experiment(tmp_path)
+    assert words in np(folder, *command.split()).out
+    assert words in str(np(folder, *command.split(), "--format", "json").json)
+
+
+def test_a_fault_of_nps_own_shows_its_traceback_only_with_debug(tmp_path, monkeypatch):
+    monkeypatch.setattr("np_cli.workspace.experiment.resolve_recipe", lambda *arguments: 1 / 0)
+    folder = make_experiment(tmp_path)
+    plain, debugged = np(folder, "validate"), np(folder, "validate", "--debug")
+    assert (plain.status, "Traceback" in plain.err, "Traceback" in debugged.err) == (1, False, True)
+
+
+def test_time_left_follows_the_pace_so_far(monkeypatch, capsys):
+    display = ProgressDisplay()
+    for now, done in ((100, 0), (120, 10)):
+        monkeypatch.setattr("np_cli.cli.progress.time.monotonic", lambda now=now: now)
+        display.progressed("step", "Calibrating", done, 40)
+    assert "step: Calibrating 10/40, about 60.0 s left" in capsys.readouterr().err
+
+
+def test_the_example_is_valid():
+    assert np(REPOSITORY, "validate", "projects/reviews/int8").status == 0
