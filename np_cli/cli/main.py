@@ -25,11 +25,12 @@ COMMANDS = {
     "modules": "List the modules that mixed_precision can name.",
     "profile": "Time one model, without a project.",
     "evaluate": "Measure one model on a data set, without a project.",
+    "ffn": "List or quantize an ONNX model's linear layers, without a project.",
     "models": "Name a model once, with its shapes and preprocessing.",
     "datasets": "Name a data set once, with its columns and labels.",
     "devices": "List this machine's processors and targets.",
 }
-LATER_COMMANDS = ("analyze", "cancel", "ffn", "jobs", "roofline", "search", "status", "experiments compare")
+LATER_COMMANDS = ("analyze", "cancel", "jobs", "roofline", "search", "status", "experiments compare")
 _INTERRUPTED = 130
 
 

@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from np_cli.data.card import MODEL_FILE, copy_companions
 from np_cli.engines.graph.ffn.listing import list_ffns
-from np_cli.engines.graph.ffn.pipeline import check_names, quantize_ffns
+from np_cli.engines.graph.ffn.pipeline import check_rules, quantize_ffns
 from np_cli.engines.graph.ffn.settings import FfnSettings
 from np_cli.engines.graph.files import load_graph, save_graph
 from np_cli.steps.jobs import Context, Outcome, StepJob
@@ -23,5 +23,5 @@ def run(job: StepJob[FfnSettings], context: Context) -> Outcome:
 
 
 def check(job: StepJob[FfnSettings], context: Context) -> Outcome:
-    check_names(job.input_model / MODEL_FILE, job.settings)
+    check_rules(job.input_model / MODEL_FILE, job.settings)
     return Outcome()

@@ -101,8 +101,7 @@ def resolve_ffn(choices: FfnChoices, detail: FfnDetail) -> Resolved[FfnSettings]
         problem, fix = "`keep` changes no residual Add, so there are none to filter.", "Remove the filter."
         errors.append(SettingError(problem, fix, key=("residual_filter",)))
     calibrates = settings.activations is not False and not settings.list_only
-    names_modules = bool(rules or settings.layer_filter or settings.residual_filter)
-    return Resolved(settings, calibrates, detail.parameters.calibration.num_samples, names_modules, errors)
+    return Resolved(settings, calibrates, detail.parameters.calibration.num_samples, bool(rules), errors)
 
 
 def _defaults(choices: FfnChoices, target: str) -> Defaults:

@@ -48,6 +48,19 @@ class Listing:
     other_products: int  # with a constant that is no plain matrix
     residual_adds: list[str]
 
+    def highlights(self) -> list[str]:
+        blocks = Counter(block.type for block in self.blocks)
+        kinds = ", ".join(f"{blocks[kind]} {kind}" for kind in BlockType)
+        lines = [
+            f"FFNs: {len(self.ffns)}, in blocks: {kinds}",
+            f"Linear layers with no bias, which are not FFNs: {len(self.without_bias)}",
+            f"Products of two runtime tensors, excluded: {self.excluded_products}",
+            f"Residual Adds: {len(self.residual_adds)}",
+        ]
+        return lines + [f"Products whose constant is no plain matrix: {self.other_products}"] * bool(
+            self.other_products
+        )
+
 
 def list_ffns(source: Path, layer_filter: str | None = None) -> Listing:
     model = load_graph(source)

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -19,6 +18,7 @@ from np_cli.engines.graph.ffn.pairs import arrival, set_rounding
 from np_cli.engines.graph.ffn.scaffolding import expose_outputs, remove_idle, restore_clamps
 from np_cli.engines.graph.ffn.settings import FfnSettings, Precision, Residual
 from np_cli.engines.graph.ffn.stream import Join, find_joins
+from np_cli.engines.graph.ffn.summary import FfnResult, FfnSummary, ResidualRow
 from np_cli.engines.graph.ffn.weights import WeightWriter, growth
 from np_cli.engines.graph.ffn.wiring import Edge
 from np_cli.engines.graph.files import EXTERNAL_DATA_THRESHOLD, input_specs, load_graph, save_graph, weight_bytes
@@ -29,40 +29,11 @@ from np_cli.engines.graph.quantize.splice import Editor
 from np_cli.errors import NpError, SettingError
 from np_cli.numerics.ranges import Range
 from np_cli.progress import Progress, silent
-from np_cli.runtimes.instruction_set import InstructionSet, this_instruction_set
+from np_cli.runtimes.instruction_set import this_instruction_set
 from np_cli.runtimes.onnx_session import OnnxSession
 
 INT16_OPSET = 21
 _CURE = "Leave `residual` at auto, calibrate on real data, or give the most sensitive layers bf16."
-
-
-@dataclass(frozen=True)
-class ResidualRow:
-    name: str
-    largest: float | None  # magnitude, measured or recorded
-    carry: str | None  # the precision of each branch that it has
-    norm: str | None
-
-
-@dataclass(frozen=True)
-class FfnSummary:
-    ffns: dict[str, int]  # how many of those chosen have each precision
-    converted: int  # the others had it already
-    inputs: dict[str, int]  # the same for the activations that enter them
-    residual_adds: list[ResidualRow]
-    without_bias: int
-    excluded_products: int
-    rules: dict[str, list[str]]  # the FFNs that each rule matched
-    calibration_samples: int
-    instruction_set: InstructionSet
-    external_data: bool
-    check: Proof | None
-
-
-@dataclass(frozen=True)
-class FfnResult:
-    summary: FfnSummary
-    warnings: list[str]
 
 
 def quantize_ffns(
@@ -146,12 +117,9 @@ def quantize_ffns(
     return FfnResult(summary, warnings + doubts)
 
 
-def check_names(source: Path, settings: FfnSettings) -> None:
-    """Raises SettingError for a filter or a rule that matches nothing."""
-    model = modernize(load_graph(source))
-    layers = find_products(model).layers
-    choose_layers(layers, settings)
-    choose_joins(find_joins(model.graph, layers), settings)
+def check_rules(source: Path, settings: FfnSettings) -> None:
+    """Raises SettingError for a rule that matches nothing. Filters wait, as they may name nodes yet to be made."""
+    choose_layers(find_products(modernize(load_graph(source))).layers, FfnSettings(rules=settings.rules))
 
 
 def _plan_edges(
