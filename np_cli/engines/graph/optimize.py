@@ -11,6 +11,7 @@ import onnx_ir as ir
 from np_cli.data.samples import Samples
 from np_cli.engines.graph.files import load_graph, save_graph
 from np_cli.engines.graph.handlers.catalog import HANDLER_NAMES, PROGRAM_HANDLERS
+from np_cli.engines.graph.handlers.program.report import ProgramReport
 from np_cli.engines.graph.handlers.registry import graph_rules
 from np_cli.engines.graph.modules import label_modules
 from np_cli.engines.graph.opset import raise_opset
@@ -30,6 +31,7 @@ class OptimizeSummary:
     fired: dict[str, int]
     rejected_handlers: list[str]
     not_applicable: list[str]  # chosen handlers that act on a PyTorch program, when the input is already ONNX
+    program_nodes: list[int] | None  # of the PyTorch program, before and after its handlers
     proof: str
     proof_snr_db: float | None
     proof_input_shapes: list[dict[str, list[int]]]
@@ -55,8 +57,12 @@ def optimize_graph(
     samples: Samples | None = None,
     device: str = "cpu",
     progress: Progress = silent,
+    program: ProgramReport | None = None,
 ) -> OptimizeResult:
-    """Writes the rewritten model. A handler that changes the outputs is left out, and named in the result."""
+    """Writes the rewritten model. A handler that changes the outputs is left out, and named in the result.
+
+    `program` says what the PyTorch handlers did when `source` was exported; without it, they do not apply.
+    """
     for name in sorted(set(handlers) - set(HANDLER_NAMES)):
         fix = f"Did you mean {' or '.join(nearest(name, HANDLER_NAMES))}?" if nearest(name, HANDLER_NAMES) else None
         raise SettingError(f"There is no handler '{name}'.", fix, key=("pattern_handlers",))
@@ -65,27 +71,26 @@ def optimize_graph(
     progress("Running the source model", 0, 0)
     nodes_before, check, warnings = _survey(source, samples, device)
 
-    rejected: list[str] = []
+    rejected = list(program.rejected_handlers) if program else []
+    warnings += program.warnings if program else []
     while True:
         chosen = [name for name in handlers if name not in rejected]
         try:
             history, nodes_after, notes, verdict = _attempt(source, destination, chosen, check, progress)
             if verdict.problem is None:
                 break
-            culprit, problem = _blame(source, destination, chosen, check, history, progress), verdict.problem
+            raise RuleError(_blame(source, destination, chosen, check, history, progress), verdict.problem)
         except RuleError as error:
-            culprit, problem = error.handler, f"it {error.problem}"
-        rejected.append(culprit)
-        warnings.append(
-            f"{culprit} was left out, because {problem.rstrip('.')}. This is a fault in np: please report it."
-        )
+            rejected.append(error.handler)
+            warnings.append(error.warning)
 
     summary = OptimizeSummary(
         nodes_before=nodes_before,
         nodes_after=nodes_after,
-        fired=dict(sorted(Counter(history).items())),
+        fired=dict(sorted((Counter(history) + Counter(program.fired if program else {})).items())),
         rejected_handlers=rejected,
-        not_applicable=[name for name in PROGRAM_HANDLERS if name in handlers],
+        not_applicable=[name for name in PROGRAM_HANDLERS if name in handlers and not program],
+        program_nodes=[program.nodes_before, program.nodes_after] if program else None,
         proof=check.proof.value,
         proof_snr_db=verdict.snr,
         proof_input_shapes=check.input_shapes,
@@ -99,7 +104,10 @@ def rewrite_graph(model: ir.Model, handlers: Collection[str], limit: int | None 
     label_modules(model)
     model.ir_version = max(model.ir_version, _FIRST_IR_WITH_CONSTANTS)
     if (opset := model.opset_imports.get("", OLDEST_OPSET)) < OLDEST_OPSET:
-        model = raise_opset(model, OLDEST_OPSET)
+        if (raised := _try_raising(model, OLDEST_OPSET)) is None:
+            problem = f"Nothing was rewritten: opset {opset} is older than {OLDEST_OPSET}, and ONNX cannot convert it."
+            return Rewritten(model, (), (problem,))
+        model = raised
         warnings.append(f"The opset was raised from {opset} to {OLDEST_OPSET}, the oldest that np rewrites.")
 
     driver = Driver(model, rules, limit)
@@ -107,23 +115,35 @@ def rewrite_graph(model: ir.Model, handlers: Collection[str], limit: int | None 
     history: list[str] = []
     present, wanted = driver.editor.opset, driver.editor.wanted_opset
     if wanted > present and not driver.exhausted:
-        try:
-            model = raise_opset(model.clone(), wanted)
-        except InputError:
+        if (raised := _try_raising(model, wanted)) is None:
             warnings.append(f"GELU stays written out: Gelu needs opset {wanted}, and the model cannot be converted.")
         else:
             warnings.append(
                 f"The opset was raised from {present} to {wanted} for Gelu. To keep it, leave out the Compose handlers."
             )
-            history = driver.history
+            model, history = raised, driver.history
             driver = Driver(model, rules, None if limit is None else limit - len(history))
             driver.simplify()
     driver.finish()
     return Rewritten(model, (*history, *driver.history), tuple(warnings))
 
 
+def _try_raising(model: ir.Model, opset: int) -> ir.Model | None:
+    # ONNX's converter drops the batch axis that Scan had in opset 8, which changes the model's inputs.
+    if model.opset_imports[""] < 9 and any(node.op_type == "Scan" for node in model.graph.all_nodes()):
+        return None
+    try:
+        raised = raise_opset(model.clone(), opset)
+    except InputError:
+        return None
+    for output, declared in zip(raised.graph.outputs, model.graph.outputs, strict=True):
+        output.shape = declared.shape  # the converter writes in what it infers
+    return raised
+
+
 def count_nodes(model: ir.Model) -> int:
-    return sum(1 for body in (model.graph, *model.functions.values()) for _ in body.all_nodes())
+    graphs = [model.graph, *(function.graph for function in model.functions.values())]
+    return sum(len(list(graph.all_nodes())) for graph in graphs)
 
 
 def _survey(source: Path, samples: Samples | None, device: str) -> tuple[int, SelfCheck, list[str]]:
@@ -171,5 +191,5 @@ def _blame(
     if first_bad == 0:
         problem = problem_after(0)
         destination.unlink()
-        raise StepError(f"The model changes when it is only read and written back: {problem}", where=str(source))
+        raise StepError(f"The model changes even with no handler applied: {problem}", where=str(source))
     return history[first_bad - 1]

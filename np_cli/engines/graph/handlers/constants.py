@@ -43,7 +43,7 @@ def fold_transpose(g: Editor, node: ir.Node) -> Sequence[ir.Value]:
 
 @rule("FoldTensorCreationOps", Phase.FOLD, *_CREATORS)
 def fold_creation(g: Editor, node: ir.Node) -> Sequence[ir.Value]:
-    """Evaluates `ConstantOfShape`, `EyeLike`, a window function, or an `Expand` of one number, when its shape is known."""
+    """Evaluates a `ConstantOfShape`, `EyeLike`, window function or `Expand` of one number whose shape is known."""
     if node.op_type == "Expand":
         g.scalar(operand(node))
     return _fold(g, node)
@@ -81,7 +81,7 @@ def _is_idle_nan_guard(g: Editor, mask: ir.Value) -> bool:
 
 @rule("FuseConstantPath", Phase.FOLD, enters_quantized=True)
 def fold_constant_path(g: Editor, node: ir.Node) -> Sequence[ir.Value]:
-    """Evaluates whatever depends only on constants and known shapes, and keeps only the live branch of a decided `If`."""
+    """Evaluates whatever depends only on constants and known shapes, and inlines a decided `If`'s live branch."""
     op_type, output = known(operator(node), "not a standard operator"), node.outputs[0]
     if op_type == "Constant":
         require(not output.is_graph_output(), "an output needs its own node")
@@ -89,6 +89,7 @@ def fold_constant_path(g: Editor, node: ir.Node) -> Sequence[ir.Value]:
     if (numbers := g.inference.numbers(output)) is not None:
         return [g.constant(numbers, output.name)]
     require(not is_quantized(node), "it belongs to a quantized unit")
+    require(not _restores_weight(g, node), "the weight is stored as integers on purpose")
     if op_type == "If":
         return _live_branch(g, node)
     if op_type == "Reshape" and not g.is_constant(operand(node, 1)):
@@ -100,6 +101,14 @@ def fold_constant_path(g: Editor, node: ir.Node) -> Sequence[ir.Value]:
         growth = fixed(1 if old == new else new for old, new in zip(padded, after, strict=True))
         return [g.copy(node, operand(node), known(growth, "the shape is dynamic"))]
     return _fold(g, node)
+
+
+def _restores_weight(g: Editor, node: ir.Node) -> bool:
+    """Whether a node is the `Cast` of a quantized weight that computes in float."""
+    if node.op_type != "Cast" or not g.is_constant(weight := operand(node)):
+        return False
+    is_narrow = g.dtype(weight).is_integer() and g.dtype(weight).bitwidth <= 8
+    return is_narrow and g.rank(weight) >= 2 and g.dtype(node.outputs[0]).is_floating_point()
 
 
 def _live_branch(g: Editor, node: ir.Node) -> list[ir.Value]:
@@ -117,6 +126,8 @@ def _fold(g: Editor, node: ir.Node) -> Sequence[ir.Value]:
     require(node.op_type not in RANDOM and not any(bodies(node)), "it is random, or has a body")
     if node.op_type == "Identity":
         return sources
+    if node.op_type == "Range" and any(map(g.rank, sources)):  # the runtime takes vectors of one, unless constant
+        return [g.copy(node, *(g.constant_like(g.scalar(value), value) for value in sources))]
 
     allowance = tensors.SIZE_LIMIT + sum(g.tensor(v).nbytes for v in sources if g.is_constant(v) and g.is_private(v))
     require(all(g.dtype(value) != ir.DataType.STRING for value in node.outputs), "strings are not folded")

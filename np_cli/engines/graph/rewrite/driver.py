@@ -1,12 +1,12 @@
 """Applying rules until none fires."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import onnx_ir as ir
 
 from np_cli.engines.graph.rewrite.editor import Editor
-from np_cli.engines.graph.rewrite.nodes import Refused, is_quantized, operator, require
+from np_cli.engines.graph.rewrite.nodes import Refused, bodies, is_quantized, operator, require
 from np_cli.engines.graph.rewrite.rules import Phase, Replacement, Rule
 
 # A rewrite's nodes are one generation after its root. Only rules that undo each other get this far.
@@ -15,12 +15,12 @@ _DEAD_CODE = "PatternHandlerRemoveDeadend"
 
 
 class RuleError(Exception):
-    """A rule crashed, or rules went round in a loop."""
+    """A handler crashed, went round in a loop, or changed the model's outputs."""
 
     def __init__(self, handler: str, problem: str) -> None:
-        super().__init__(f"{handler} {problem}")
+        super().__init__(f"{handler}: {problem}")
         self.handler = handler
-        self.problem = problem
+        self.warning = f"{handler} was left out, because {problem.rstrip('.')}. This is a fault in np."
 
 
 class Driver:
@@ -75,7 +75,7 @@ class Driver:
         """Works through the nodes in order. New nodes go to the front, so a whole chain folds in one sweep."""
         self.editor.begin_sweep()
         before = len(self.history)
-        worklist = deque(self._model.graph.all_nodes())
+        worklist = deque(_bodies_first(self._model.graph))
         while worklist and not self.exhausted:
             node = worklist.popleft()
             if node.graph is not None:
@@ -88,8 +88,8 @@ class Driver:
 
     def _refresh(self, node: ir.Node) -> None:
         editor = self.editor
-        if node in editor.stale:
-            editor.stale.remove(node)
+        if node in editor.stale or node.op_type == "If":  # its branches may have changed
+            editor.stale.discard(node)
             before = [editor.facts(value) for value in node.outputs]
             editor.inference.infer(node)
             if before != [editor.facts(value) for value in node.outputs]:
@@ -112,11 +112,11 @@ class Driver:
                 self.editor.discard()
                 continue
             except Exception as error:
-                raise RuleError(rule.name, f"failed on node {node.name}: {error!r}") from error
+                raise RuleError(rule.name, f"it failed on node {node.name}: {error!r}") from error
             self.history.append(rule.name)
             generation = self._generation.get(node, 0) + 1
             if generation > _MAX_GENERATION:
-                raise RuleError(rule.name, f"went round in a loop at node {node.name}")
+                raise RuleError(rule.name, f"it went round in a loop at node {node.name}")
             self._generation.update(dict.fromkeys([node, *added], generation))
             return added
         return []
@@ -131,3 +131,10 @@ class Driver:
             becomes_constant = values[0] in self.editor.inference.small
             require(becomes_constant or self.editor.can_take_over_output(values[0]), "an output needs its own node")
         return dict(zip(node.outputs, values, strict=False))
+
+
+def _bodies_first(graph: ir.Graph) -> Iterator[ir.Node]:
+    for node in graph:
+        for body in bodies(node):
+            yield from _bodies_first(body)
+        yield node

@@ -105,7 +105,8 @@ class Inference:
 
     def _follow(self, rules: dict[str, symbolic.Rule], node: ir.Node, inputs: symbolic.Inputs) -> Partial | None:
         if node.domain == "" and node.op_type in rules:
-            with suppress(Refused):
+            # The other errors come from a node that could never run, as in a branch meant for another rank.
+            with suppress(Refused, IndexError, ValueError, ZeroDivisionError):
                 return rules[node.op_type](node, inputs, self.symbols)
         return None
 

@@ -1,0 +1,1 @@
+"""The handlers that act on a torch.export program, before it becomes ONNX."""
