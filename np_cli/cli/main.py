@@ -23,6 +23,7 @@ COMMANDS = {
     "report": "Show the result of the last run.",
     "export": "Copy a result out, with what is needed to use it.",
     "modules": "List the modules that mixed_precision can name.",
+    "analyze": "Rank modules by the damage that quantizing each does.",
     "profile": "Time one model, without a project.",
     "evaluate": "Measure one model on a data set, without a project.",
     "ffn": "List or quantize an ONNX model's linear layers, without a project.",
@@ -30,7 +31,7 @@ COMMANDS = {
     "datasets": "Name a data set once, with its columns and labels.",
     "devices": "List this machine's processors and targets.",
 }
-LATER_COMMANDS = ("analyze", "cancel", "jobs", "roofline", "search", "status", "experiments compare")
+LATER_COMMANDS = ("cancel", "jobs", "roofline", "search", "status", "experiments compare")
 _INTERRUPTED = 130
 
 

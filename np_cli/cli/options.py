@@ -29,3 +29,4 @@ Shapes = Annotated[
     list[str] | None, typer.Option("--shape", metavar="INPUT=1x3x224x224", help="Pin an input's shape. Repeatable.")
 ]
 DeviceOption = Annotated[str | None, typer.Option("--gpu-device", help="auto (the default), cpu or cuda:N.")]
+StepOption = Annotated[str | None, typer.Option("--step", help="Such as 'graph_quantize[1]'. By default the first.")]

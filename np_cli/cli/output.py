@@ -21,4 +21,5 @@ def say(text: str) -> None:
 
 
 def show_json(value: object) -> None:
-    print(json.dumps(value, indent=2, allow_nan=False, default=str))
+    """Strict JSON: a number that is not finite becomes null."""
+    print(json.dumps(json.loads(json.dumps(value, default=str), parse_constant=lambda name: None), indent=2))

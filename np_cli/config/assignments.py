@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from np_cli.config.declaration import DEFAULT
 from np_cli.config.document import Document, Place, parse_document
 from np_cli.config.measures import EvaluateDetail, EvaluateEntry
 from np_cli.config.problems import Problems
@@ -44,8 +45,9 @@ def _find(key: list[str], project: Document, run: Document, detail: Document) ->
         head += "[0]"
     for step in outline_steps(run, Problems()):  # the outline's errors are reported when the file is resolved
         kind = STEP_KINDS.get(step.name)
-        if step.id == head and kind and rest[0] in kind.choices.model_fields:
-            return step.body.at(*rest)
+        if step.id == head and kind and len(rest) == 1 and rest[0] in kind.choices.model_fields:
+            written = detail.at("detail", head, *rest)  # some keys may stand in either file
+            return written if isinstance(written.value, str) and written.value != DEFAULT else step.body.at(*rest)
     if rest[0] in EvaluateEntry.model_fields.keys() - EvaluateDetail.model_fields.keys():
         for index, entry in enumerate(run.at("evaluate").items()):
             if head == f"evaluate[{index}]":

@@ -121,6 +121,13 @@ class OneOf:
         return {"enum": list(dict.fromkeys([*names, *map(str.lower, names)]))}
 
 
+def distinct_keys(mapping: object) -> object:
+    """For mappings whose keys ignore letter case."""
+    if isinstance(mapping, dict) and len({name.upper() for name in mapping}) < len(mapping):
+        raise Refusal("A key is repeated in another letter case.", "Keep one of the two.")
+    return mapping
+
+
 def _version(value: object) -> str:
     if value in (FORMAT_VERSION, "1"):
         return FORMAT_VERSION

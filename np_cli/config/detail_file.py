@@ -1,21 +1,13 @@
-"""Writing run.detail.yaml, and bringing one up to date as text, so that the user's own lines stay as they are."""
+"""The text of a new run.detail.yaml."""
 
-import io
-import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 
-from ruamel.yaml import YAML
-
 from np_cli.config.declaration import DEFAULT, Section, choices_of, section_type, spell
-from np_cli.config.document import Document, Key, parse_document
 from np_cli.config.measures import ProfileDetail
-from np_cli.config.problems import Problems
 from np_cli.config.recipe import Evaluation, Recipe
-from np_cli.config.run_files import INDEXED, GlobalDetail
+from np_cli.config.run_files import GlobalDetail
 from np_cli.config.steps.kind import Defaults
-from np_cli.errors import InputError
 
 _HEADER = """\
 # yaml-language-server: $schema=../../../.np/schemas/run.detail.schema.json
@@ -23,14 +15,6 @@ _HEADER = """\
 # `default` follows the project and run.yaml, and its comment says what it was when this file was last generated.
 detail:
 """
-_PRESENT_VALUE = re.compile(rf"(:\s+{DEFAULT}\s+#.*?\(now )[^)]*(\))")
-
-
-@dataclass(frozen=True)
-class Update:
-    text: str
-    added: Sequence[str]
-    retired: Sequence[str]  # blocks whose entry has left run.yaml; they are commented out
 
 
 def detail_blocks(recipe: Recipe, target: str, project_device: str) -> dict[str, list[str]]:
@@ -38,7 +22,10 @@ def detail_blocks(recipe: Recipe, target: str, project_device: str) -> dict[str,
     defaults: Defaults = {("gpu_device",): f"{project_device}, the project's"}
     blocks = {name: list(_field_lines(GlobalDetail, name, defaults, ())) for name in GlobalDetail.model_fields}
     for step in recipe.steps:
-        lines = _section_lines(step.kind.detail, step.kind.defaults(step.choices, target), ())
+        defaults = step.kind.defaults(step.choices, target)
+        off = [name for name in step.kind.switched if not getattr(step.choices, name)]
+        names = [name for name in step.kind.detail.model_fields if name not in off]
+        lines = [line for name in names for line in _field_lines(step.kind.detail, name, defaults, ())]
         example = [f"# {line}" for line in step.kind.detail_example.splitlines()]
         blocks[step.id] = ["", f"{step.id}:", *_indented([*lines, *example])]
     for profile in recipe.profiles:
@@ -50,35 +37,6 @@ def detail_blocks(recipe: Recipe, target: str, project_device: str) -> dict[str,
 
 def fresh_detail(blocks: Mapping[str, Sequence[str]]) -> str:
     return _HEADER + "".join(f"{line}\n" for block in blocks.values() for line in _indented(block))
-
-
-def update_detail(text: str, name: str, blocks: Mapping[str, Sequence[str]]) -> Update:
-    document = _read(text, name)
-    if document.root is None:
-        return Update(text + "\n" * bool(text.strip()) + fresh_detail(blocks), list(blocks), [])
-    present = document.at("detail").value
-    if not isinstance(document.root, dict) or "detail" not in document.root or isinstance(present, str | list):
-        fix = "Put every setting under the key `detail:`, or start afresh with `--force`."
-        raise document.at().error("The file has no `detail` mapping.", fix)
-    if not re.match(r"""["']?detail["']?\s*:\s*(#|$)""", text.split("\n")[_line(document, "detail")].strip()):
-        text = _in_block_style(text)
-        document = _read(text, name)
-    lines = text.rstrip("\n").split("\n")
-    _refresh_present_values(lines, document, blocks)
-    starts = {key: _line(document, "detail", key) for key in document.at("detail").names()}
-    below = [line for key in document.at().names() if (line := _line(document, key)) > _line(document, "detail")]
-    end = min(below, default=len(lines))
-    first = lines[min(starts.values())] if starts else "  "
-    indent = " " * (len(first) - len(first.lstrip()))
-    retired = [key for key in starts if key not in blocks and INDEXED.fullmatch(key)]
-    for key in retired:
-        stop = min((line for line in starts.values() if line > starts[key]), default=end)
-        lines[starts[key] : stop] = [_commented(line, indent) for line in lines[starts[key] : stop]]
-    added = [key for key in blocks if key not in starts]
-    lines[end:end] = [line and indent + line for key in added for line in blocks[key]]
-    updated = "\n".join(lines) + "\n"
-    _check_nothing_lost(document, updated, retired)
-    return Update(updated, added, retired)
 
 
 def _section_lines(section: type[Section], defaults: Defaults, key: tuple[str, ...]) -> list[str]:
@@ -114,55 +72,3 @@ def _evaluation_lines(evaluation: Evaluation) -> list[str]:
 
 def _indented(lines: Sequence[str]) -> list[str]:
     return [line and f"  {line}" for line in lines]
-
-
-def _commented(line: str, indent: str) -> str:
-    return f"{indent}# {line.removeprefix(indent)}" if line.strip() else line
-
-
-def _read(text: str, name: str) -> Document:
-    problems = Problems()
-    document = parse_document(text, name, problems)
-    problems.raise_any()
-    return document
-
-
-def _line(document: Document, *key: str | int) -> int:
-    return int(document.at(*key).where.rpartition(":")[2]) - 1
-
-
-def _refresh_present_values(lines: list[str], document: Document, blocks: Mapping[str, Sequence[str]]) -> None:
-    fresh = fresh_detail(blocks)
-    fresh_lines, fresh_document = fresh.split("\n"), _read(fresh, "")
-    shared: set[Key] = document.places.keys() & fresh_document.places.keys()
-    for key in shared:
-        at = _line(document, *key)
-        old, new = _PRESENT_VALUE.search(lines[at]), _PRESENT_VALUE.search(fresh_lines[_line(fresh_document, *key)])
-        if old and new:
-            lines[at] = old.string[: old.end(1)] + new.string[new.end(1) : new.start(2)] + old.string[old.start(2) :]
-
-
-def _in_block_style(text: str) -> str:
-    """`detail: {...}` written as a block, to which lines can be added."""
-    round_trip, output = YAML(), io.StringIO()
-    round_trip.preserve_quotes = True
-    root = round_trip.load(text)
-    root.fa.set_block_style()
-    if root["detail"]:
-        root["detail"].fa.set_block_style()
-    else:
-        root["detail"] = None
-    round_trip.dump(root, output)
-    return output.getvalue()
-
-
-def _check_nothing_lost(before: Document, text: str, retired: Sequence[str]) -> None:
-    kept = before.at("detail").value
-    try:
-        after = _read(text, before.name).at("detail")
-        if not isinstance(kept, dict) or all(after.at(key).value == kept[key] for key in kept if key not in retired):
-            return
-    except InputError:
-        pass
-    fix = "Add the new blocks by hand, or start afresh with `--force`."
-    raise InputError("np cannot add to this file's layout, and has left it as it is.", fix, before.name)

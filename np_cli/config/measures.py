@@ -1,11 +1,12 @@
 """The profile and evaluate entries of run.yaml, and their blocks in run.detail.yaml."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
-from np_cli.config.declaration import OneOf, Refusal, Section, Settings
-from np_cli.engines.measure.metrics import Metric
+from np_cli.config.declaration import OneOf, Refusal, Section, Settings, distinct_keys
+from np_cli.engines.measure.metrics import Metric, Requirement
+from np_cli.errors import SettingError
 
 INPUT_MODEL = "INPUT_MODEL"
 OUTPUT_MODEL = "OUTPUT_MODEL"
@@ -69,6 +70,26 @@ class Limit(Section):
             raise Refusal("The requirement has no limit.", "Write a number, or `{max_drop: 0.01}`.")
         return self
 
+    def on(self, metric: Metric) -> Requirement:
+        return Requirement(metric, self.value, self.max_drop)
+
+
+Limits = Annotated[
+    dict[MetricName, Annotated[Limit, BeforeValidator(lambda limit: limit, json_schema_input_type=float | Limit)]],
+    BeforeValidator(distinct_keys),
+]
+
+
+def limit_errors(requirement: Requirement, key: tuple[str, ...] = ()) -> list[SettingError]:
+    metric, bound = requirement.metric, requirement.bound
+    if requirement.max_drop is not None and not metric.needs_labels:
+        problem = f"{metric} compares two models, so the source has no value of its own to drop from."
+        return [SettingError(problem, f"Write a plain limit: `{metric}: NUMBER`.", key=key)]
+    if bound is not None and (metric.needs_labels or metric is Metric.AGREEMENT) and not 0 <= bound <= 1:
+        problem = f"{metric} lies between 0 and 1, so it cannot be {bound:g}."
+        return [SettingError(problem, "Write a fraction, such as 0.95 for 95%.", key=key)]
+    return []
+
 
 class EvaluateEntry(Section):
     shorthand = "target_model"
@@ -80,16 +101,9 @@ class EvaluateEntry(Section):
     metrics: MetricList | None = Field(
         default=None, description=f"By default those that suit the task and the labels. Any of {', '.join(Metric)}."
     )
-    require: dict[MetricName, Annotated[Limit, BeforeValidator(lambda limit: limit, float | Limit)]] = Field(
+    require: Limits = Field(
         default={}, description="Limits by metric. If one is not met, `np run` exits with status 3."
     )
-
-    @field_validator("require", mode="before")
-    @classmethod
-    def _no_metric_twice(cls, limits: Any) -> object:
-        if isinstance(limits, dict) and len({name.upper() for name in limits}) < len(limits):
-            raise Refusal("A metric is repeated in another letter case.", "Keep one of the two.")
-        return limits
 
 
 class EvaluateDetail(Settings):

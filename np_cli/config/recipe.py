@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from np_cli.config.declaration import Section
+from np_cli.config.declaration import DEFAULT, Section
 from np_cli.config.document import Document, Place
 from np_cli.config.measures import (
     INPUT_MODEL,
@@ -14,6 +14,7 @@ from np_cli.config.measures import (
     Limit,
     ProfileDetail,
     ProfileEntry,
+    limit_errors,
 )
 from np_cli.config.parsing import parse
 from np_cli.config.problems import Problems, not_available, suggest
@@ -52,8 +53,14 @@ class Step:
     block: Place  # in run.detail.yaml
 
     def locate(self, error: SettingError) -> InputError:
-        in_detail = self.block.value is not None and not (error.key and error.key[0] in self.kind.choices.model_fields)
-        return _ignoring_case(self.block if in_detail else self.body, error.key).error(error.problem, error.fix)
+        return self.place_of(error.key).error(error.problem, error.fix)
+
+    def place_of(self, key: tuple[str, ...]) -> Place:
+        """Some keys may stand in either file."""
+        in_run_file = self.block.value is None or (
+            key and key[0] in self.kind.choices.model_fields and self.block.at(key[0]).value in (None, DEFAULT)
+        )
+        return _ignoring_case(self.body if in_run_file else self.block, key)
 
 
 @dataclass(frozen=True)
@@ -174,7 +181,7 @@ def _step(entry: StepEntry, position: int, block: Place, target: str, problems: 
 
 def _parse_own(own: type[S], place: Place, other: type[Section], home: str, problems: Problems) -> S | None:
     """A step's settings lie in two files, so a key of one may be written in the other by mistake."""
-    misplaced = [key for key in place.names() if key in other.model_fields]
+    misplaced = [key for key in place.names() if key in other.model_fields.keys() - own.model_fields.keys()]
     for key in misplaced:
         problems.add(place.at(key).error(f"`{key}` is not set in this file.", f"Move it to {home}."))
     return parse(own, place, problems, without=misplaced)
@@ -227,12 +234,8 @@ def _check_requirement(requirement: Requirement, metrics: Sequence[MetricRequest
     if metrics and metric not in (request.metric for request in metrics):
         problem = f"`metrics` leaves out {metric}, which is required at {requirement.where}."
         raise listing.error(problem, f"Add {metric} to the list, or remove the requirement.")
-    if limit.max_drop is not None and not metric.needs_labels:
-        problem = f"{metric} compares two models, so the source has no value of its own to drop from."
-        raise InputError(problem, f"Write a plain limit: `{metric}: NUMBER`.", requirement.where)
-    if limit.value is not None and (metric.needs_labels or metric is Metric.AGREEMENT) and not 0 <= limit.value <= 1:
-        fix = "Write a fraction, such as 0.95 for 95%."
-        raise InputError(f"{metric} lies between 0 and 1, so it cannot be {limit.value:g}.", fix, requirement.where)
+    for error in limit_errors(limit.on(metric)):
+        raise InputError(error.problem, error.fix, requirement.where)
 
 
 def _ignoring_case(place: Place, key: Sequence[str]) -> Place:

@@ -38,6 +38,7 @@ class TaskReport(Entry):
     artifacts: str | None = None
     summary: dict[str, Any] = {}
     highlights: list[str] = []
+    unmet: list[str] = []  # how the result misses the step's budget
     warnings: list[str] = []
 
 
@@ -133,8 +134,13 @@ class Report(Entry):
         )
         return (before, after) if before and after and before is not after else None
 
-    def unmet(self) -> list[RequirementReport]:
-        return [verdict for entry in self.evaluate for verdict in entry.requirements if not verdict.met]
+    def unmet(self) -> list[str]:
+        """Each budget and requirement that is not met, in words."""
+        verdicts = (verdict for entry in self.evaluate for verdict in entry.requirements if not verdict.met)
+        budgets = (
+            f"{step.id} misses its budget; this is the nearest: {text}" for step in self.steps for text in step.unmet
+        )
+        return [*budgets, *(f"{verdict.where}: {verdict.message}" for verdict in verdicts)]
 
     def every_warning(self) -> list[str]:
         return [

@@ -50,8 +50,10 @@ def headline(report: Report) -> str:
     parts = [f"Size: {show_ratio(next(sizes), next(sizes), 'smaller', 'larger')}."]
     if pair := report.before_and_after():
         parts.append(f"Speed: {show_ratio(pair[0].latency_ms.median, pair[1].latency_ms.median, 'faster', 'slower')}.")
-    if any(entry.requirements for entry in report.evaluate):
-        parts.append("A requirement is not met." if report.unmet() else "Every requirement is met.")
+    if report.unmet():
+        parts.append(f"A {'budget' if any(step.unmet for step in report.steps) else 'requirement'} is not met.")
+    elif any(entry.requirements for entry in report.evaluate):
+        parts.append("Every requirement is met.")
     return " ".join(parts)
 
 

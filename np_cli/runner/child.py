@@ -48,7 +48,9 @@ def run_in_child(adapter: str, job: object, staged: Path, log: Path, progress: P
     match reply:
         case (Outcome() as outcome, int(peak)):
             seconds = time.monotonic() - started
-            return Record(outcome.summary, list(outcome.highlights), list(outcome.warnings), seconds, peak)
+            return Record(
+                outcome.summary, list(outcome.highlights), list(outcome.warnings), seconds, peak, list(outcome.unmet)
+            )
         case (NpError() as error, traceback):
             error.fix = error.fix or see_log
             raise error from WorkerTraceback(traceback)

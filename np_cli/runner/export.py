@@ -60,7 +60,7 @@ def export_checkpoint(given: Path, output: Path, checkpoint: str = OUTPUT_MODEL,
             shutil.copyfile(path, staged / file)
         for file in files:
             (staged / file).replace(output / file)
-    warnings = [f"A requirement was not met: {verdict.message}" for verdict in report.unmet()]
+    warnings = [f"Not met: {text}" for text in report.unmet()]
     if file_digests(folder) != report.environment.files:
         warnings.append(OUT_OF_DATE)
     return Export(output, name, files, warnings)

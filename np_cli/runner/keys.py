@@ -32,10 +32,7 @@ class Hasher:
         self._contents: dict[str, dict[str, str | None]] = {}
 
     def ingredients(self, job: Any) -> Ingredients:
-        own = {field.name: self._plain(getattr(job, field.name)) for field in fields(job)}
-        if (device := own.get("device")) is not None:
-            gpu = None if device == CPU else device_descriptions()[str(device)]
-            own["device"] = (device, gpu, this_instruction_set())
+        own = self._fields(job)
         shared = {"seed": SEED, "np": source_digest(), "libraries": library_versions()}
         return {name: digest(value) for name, value in (own | shared).items()}
 
@@ -55,6 +52,16 @@ class Hasher:
         """Whether the job's files are now as they were when it was keyed."""
         return Hasher(self._digests, trust_code=self._trust_code).ingredients(job) == ingredients
 
+    def _fields(self, value: Any) -> dict[str, object]:
+        plain = {field.name: self._plain(getattr(value, field.name)) for field in fields(value)}
+        if device := plain.get("device"):
+            plain["device"] = (
+                device,
+                None if device == CPU else device_descriptions()[str(device)],
+                this_instruction_set(),
+            )
+        return plain
+
     def _plain(self, value: Any) -> object:
         if isinstance(value, ModelSource):
             preprocess = value.preprocess
@@ -66,7 +73,7 @@ class Hasher:
         if isinstance(value, Path):
             return value.parent.name  # an earlier task's artifacts, which stand for its key
         if is_dataclass(value):
-            return {field.name: self._plain(getattr(value, field.name)) for field in fields(value)}
+            return self._fields(value)
         if isinstance(value, Mapping):
             return {key: self._plain(item) for key, item in value.items()}
         return [self._plain(item) for item in value] if isinstance(value, tuple | list) else value

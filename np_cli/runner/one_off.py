@@ -1,26 +1,20 @@
-"""Work outside a whole run: timing or evaluating a model with no project, and listing an experiment's modules."""
+"""Timing or evaluating a model with no project."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from np_cli.config.measures import ProfileDetail
-from np_cli.config.steps.graph_quantize import GRAPH_QUANTIZE
-from np_cli.config.values import ALL_SAMPLES
 from np_cli.data.descriptions import DataSource
-from np_cli.engines.graph.quantize.settings import QuantizeSettings
 from np_cli.engines.measure.metrics import Metric
 from np_cli.engines.models.source import ModelSource
 from np_cli.errors import InputError, StepError
 from np_cli.report.model import MetricReport, ProfileReport
 from np_cli.runner.environment import machine_identity
-from np_cli.runner.plan import make_plan
 from np_cli.runner.results import metric_reports
 from np_cli.runner.tasks import Builder, Observer
-from np_cli.steps.jobs import CheckJob, Data, EvaluateJob, Labels, Pair, PrepareJob, ProfileJob, StepJob, Timing
-from np_cli.workspace.experiment import Experiment
+from np_cli.steps.jobs import CheckJob, Data, EvaluateJob, Labels, Pair, PrepareJob, ProfileJob, Timing
 from np_cli.workspace.layout import Workspace
 from np_cli.workspace.sources import Named
 
@@ -76,25 +70,6 @@ def evaluate_model(
         fix = "Compare it with another model by `--source`, or name `--metrics`."
         raise InputError("No default metric measures this model against labels.", fix, model.name)
     return found, record.warnings
-
-
-def list_modules(builder: Builder, experiment: Experiment, step_id: str | None) -> Sequence[Mapping[str, Any]]:
-    """The modules as a graph_quantize step meets them, by default the first. The steps before it run if they must."""
-    plan = make_plan(experiment, builder)
-    steps = {step.id: step for step in experiment.recipe.steps if step.kind is GRAPH_QUANTIZE}
-    if step_id and step_id.lower() not in steps:
-        fix = f"Available: {', '.join(steps)}." if steps else "Leave it out."
-        raise InputError(f"`{step_id}` is not a graph_quantize step of this experiment.", fix, "--step")
-    step = steps.get(step_id.lower()) if step_id else next(iter(steps.values()), None)
-    before = plan.models[: step.position] if step else plan.models
-    logs = experiment.folder / "logs"
-    for task in (plan.check, *before):
-        builder.build(task, logs)
-    settings = step.resolved.settings if step else QuantizeSettings()
-    job = StepJob(before[-1].output, settings, None, ALL_SAMPLES, plan.device)
-    locate = plan.models[step.position if step else 0].locate
-    rows = builder.build(builder.task("modules", "graph_quantize.modules", job, locate), logs).record.summary["modules"]
-    return rows if step else [row | {"precision": "float", "chosen_by": "no graph_quantize step"} for row in rows]
 
 
 def _prepared(builder: Builder, model: Named[ModelSource], data: Data | None, labels: Labels, device: str) -> Path:

@@ -61,14 +61,16 @@ def make_plan(experiment: Experiment, builder: Builder) -> Plan:
         calibration if recipe.steps or (recipe.profiles and not evaluation) else None,
         evaluation if recipe.evaluations or recipe.profiles else None,
         labels,
+        Labels.NEEDED if _budgets_on_labels(recipe) else Labels.UNUSED,
     )
     check = builder.task("check_inputs", "check_inputs.run", checked, locate)
     models = [builder.task("prepare_model", "prepare_model.run", PrepareJob(project.model.source, device), locate)]
     rule_checks = []
     for step in recipe.steps:
         resolved, in_step = step.resolved, _step_locator(step, locate)
+        machine = machine_identity() if resolved.budget else None
         data = calibration if step.kind.uses_batch_size else _one_at_a_time(calibration)
-        job = StepJob(models[-1].output, resolved.settings, data, resolved.num_samples, device)
+        job = StepJob(models[-1].output, resolved.settings, data, resolved.num_samples, device, machine)
         if resolved.names_modules and step.position > 1:
             early = replace(job, input_model=models[0].output, data=None)
             rule_checks.append(builder.task(f"check_{step.id}", f"{step.kind.name}.check", early, in_step))
@@ -141,12 +143,20 @@ def _labels(recipe: Recipe) -> Labels:
     return Labels.WELCOME if any(entry.metrics is None for entry in recipe.evaluations) else Labels.UNUSED
 
 
+def _budgets_on_labels(recipe: Recipe) -> list[str]:
+    """Where they are written."""
+    budgets = ((step, step.resolved.budget) for step in recipe.steps)
+    return [step.place_of(budget.key).where for step, budget in budgets if budget and budget.needs_labels]
+
+
 def _locator(experiment: Experiment) -> Locate:
     def locate(error: InputError) -> InputError:
         key = error.key if isinstance(error, SettingError) else ()
         if key == ("batch_size",):
             return located(error, experiment.batch_size_where)
-        if key == ("labels",):
+        if key == ("calibration", "labels"):
+            return located(error, _budgets_on_labels(experiment.recipe)[0], "The budget needs calibration labels. ")
+        if key == ("evaluation", "labels"):
             use = experiment.recipe.label_uses()[0]
             return located(error, use.where, f"{use.metric} needs labels. ")
         return error if error.where else located(error, experiment.project.model.where)
@@ -155,4 +165,6 @@ def _locator(experiment: Experiment) -> Locate:
 
 
 def _step_locator(step: Step, otherwise: Locate) -> Locate:
-    return lambda error: step.locate(error) if isinstance(error, SettingError) else otherwise(error)
+    return lambda error: (
+        step.locate(error) if isinstance(error, SettingError) and error.key != ("batch_size",) else otherwise(error)
+    )

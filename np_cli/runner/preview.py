@@ -19,6 +19,7 @@ _IN_WORDS = {
     "evaluation": "the evaluation data or batch size",
     "data": "the data or batch size",
     "labels": "the use of labels",
+    "calibration_labels": "the use of calibration labels",
     "num_samples": "num_samples",
     "np": "np itself",
     "libraries": "a library",

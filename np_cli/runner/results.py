@@ -8,7 +8,7 @@ from typing import Any
 
 from np_cli.config.recipe import Evaluation, Step
 from np_cli.data.card import MODEL_FILE
-from np_cli.engines.measure.metrics import Requirement, judge
+from np_cli.engines.measure.metrics import judge
 from np_cli.report.model import (
     CheckpointReport,
     Environment,
@@ -53,6 +53,7 @@ def make_report(
 
     evaluations = _evaluations(plan, entries(plan.evaluate))
     is_met = all(verdict.met for entry in evaluations for verdict in entry.requirements)
+    is_met &= not any(each.record.unmet for each in done.values())
     report = Report(
         status=ending if stop else Status.SUCCEEDED if is_met else Status.REQUIREMENT_NOT_MET,
         experiment=plan.experiment.name,
@@ -100,13 +101,7 @@ def _verdicts(entry: Evaluation, metrics: Sequence[MetricReport]) -> list[Requir
             name=metric.name,
             target_model=metric.target_model,
             where=required.where,
-            **asdict(
-                judge(
-                    Requirement(required.metric, required.limit.value, required.limit.max_drop),
-                    metric.value,
-                    metric.source_value,
-                )
-            ),
+            **asdict(judge(required.limit.on(required.metric), metric.value, metric.source_value)),
         )
         for required in entry.requirements
         for metric in metrics

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from np_cli.data.descriptions import DataSource
+from np_cli.engines.graph.quantize.settings import DamageMetric, QuantizeSettings
 from np_cli.engines.measure.metrics import Metric
 from np_cli.engines.models.source import ModelSource
 from np_cli.progress import Progress
@@ -40,7 +41,8 @@ class CheckJob:
     model: ModelSource
     calibration: Data | None
     evaluation: Data | None
-    labels: Labels
+    labels: Labels  # of the evaluation set
+    calibration_labels: Labels = Labels.UNUSED
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,21 @@ class StepJob(Generic[Settings]):
     data: Data | None
     num_samples: int
     device: str
+    machine: str | None = None  # for a step whose result depends on timing
+
+
+@dataclass(frozen=True)
+class ModulesJob:
+    input_model: Path
+    settings: QuantizeSettings
+    search_result: Mapping[str, str] | None  # each module's precision, once automatic mixed precision has run
+
+
+@dataclass(frozen=True)
+class SensitivityJob:
+    step: StepJob[QuantizeSettings]
+    metric: DamageMetric
+    samples: int
 
 
 @dataclass(frozen=True)
@@ -101,3 +118,4 @@ class Outcome:
     summary: Mapping[str, Any] = field(default_factory=dict)
     warnings: Sequence[str] = ()
     highlights: Sequence[str] = ()  # the summary's main points, for the terminal
+    unmet: Sequence[str] = ()  # how the result misses the step's budget

@@ -38,8 +38,8 @@ def random_data(model: Path) -> Samples:
     return random_samples(card_inputs(model), seed=SEED)
 
 
-def step_samples(job: StepJob[Any]) -> Samples | None:
+def step_samples(job: StepJob[Any], *, labelled: bool = False) -> Samples | None:
     if job.data is None:
         return None
-    samples = open_data(job.data, job.input_model)
+    samples = open_data(job.data, job.input_model, labelled=labelled)
     return samples if job.num_samples == ALL_SAMPLES else samples.take(job.num_samples)

@@ -4,7 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from np_cli.config.detail_file import Update, detail_blocks, fresh_detail, update_detail
+from np_cli.config.detail_file import detail_blocks, fresh_detail
+from np_cli.config.detail_update import Update, update_detail
 from np_cli.config.document import Document, load_document, read_text
 from np_cli.config.parsing import parse
 from np_cli.config.problems import Problems, shown, suggest

@@ -121,7 +121,7 @@ def _read(path: Path, problems: Problems) -> Document | None:
 def _refuse_what_needs_data(recipe: Recipe, project_file: str, problems: Problems) -> None:
     for step in recipe.steps:
         if step.resolved.needs_calibration:
-            fix = f"Add `calibration:` to {project_file}, or use a scheme that needs none, such as W8-A8_dynamic."
+            fix = f"Add `calibration:` to {project_file}, or choose settings that need none (a dynamic or A16 scheme)."
             problems.add(step.body.at("scheme").error(f"{step.id} needs calibration data, and there is none.", fix))
     for use in recipe.label_uses():
         fix = f"Add a labelled `evaluation:` to {project_file}, or use a metric such as SNR or AGREEMENT."

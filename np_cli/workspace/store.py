@@ -26,6 +26,7 @@ class Record:
     warnings: list[str]
     seconds: float
     peak_memory_bytes: int
+    unmet: list[str]  # how the result misses its budget
 
 
 @dataclass(frozen=True)

@@ -95,3 +95,17 @@ def test_a_file_that_cannot_be_completed_is_left_alone(tmp_path, text):
     folder = make_experiment(tmp_path, detail=text)
     assert np(folder, "experiments", "detail").status == 2
     assert (folder / "run.detail.yaml").read_text() == text
+
+
+def test_the_automatic_block_comes_and_goes_with_greedy(tmp_path):
+    folder = make_experiment(tmp_path)
+    assert "automatic_mixed_precision" not in generate(folder)
+    edit(folder / "run.yaml", "W8-A8", "W8-A8\n      automatic_mixed_precision: GREEDY")
+    without_block = keys(folder)
+    block = yaml.safe_load(generate(folder))["detail"]["graph_quantize[0]"]["automatic_mixed_precision"]
+    assert (block["metric"], block["candidates"]) == ("snr", "default")
+    assert keys(folder) == without_block
+    edit(folder / "run.detail.yaml", "metric: snr", "metric: kld")
+    edit(folder / "run.yaml", "GREEDY", "null")
+    assert "#   metric: kld" in generate(folder)
+    assert np(folder, "validate").status == 0

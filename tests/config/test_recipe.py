@@ -74,6 +74,12 @@ evaluate: [GRAPH_OPTIMIZE]
     assert (recipe.evaluations[0].target.position, recipe.evaluations[0].metrics) == (2, None)
 
 
+def test_a_key_that_may_stand_in_either_file(tmp_path):
+    folder = make_experiment(tmp_path, "steps: [ffn_quantize]\n", "detail:\n  ffn_quantize[0]: {precision: bf16}\n")
+    for assignments, precision in (([], "bf16"), (["ffn_quantize[0].precision=fp32"], "fp32")):
+        assert load_experiment(folder, assignments).recipe.steps[0].resolved.settings.precision == precision
+
+
 def test_with_every_handler_commented_out_none_runs(tmp_path):
     detail = "detail:\n  graph_optimize[0]:\n    pattern_handlers:\n    # - PatternHandlerRemoveDropout\n"
     step = load_experiment(make_experiment(tmp_path, detail=detail)).recipe.steps[0]
@@ -122,6 +128,7 @@ BAD_FILES = [
         "`weight`",
     ),
     ("detail", QUANTIZE + "    components: {decoder: {}}\n", "run.detail.yaml:3", LATER),
+    ("detail", QUANTIZE + "    automatic_mixed_precision: {metric: kld}\n", "run.detail.yaml:3", "GREEDY"),
     ("project", PROJECT + "target: xnnpack\n", "project.yaml:6", LATER),
     ("project", PROJECT + "trust_code: true\n", "project.yaml:6", "unknown"),
     ("project", PROJECT.replace("cpu", "gpu0"), "project.yaml:5", "`cuda:0`"),

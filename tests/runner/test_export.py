@@ -4,13 +4,15 @@ import shutil
 
 import pytest
 
+import np_cli
 from np_cli.runtimes.instruction_set import this_instruction_set
 from tests.experiments import edit, np
 
 
 def test_an_export_is_a_copy_that_its_manifest_describes(finished, tmp_path):
     output, model = tmp_path / "out", (finished / "02_graph_quantize/artifacts/model.onnx").read_bytes()
-    assert np(finished, "export", "--output", output).status == 0
+    np_cli.validate(finished)
+    assert output / "model.onnx" in np_cli.export(finished, output)
     shutil.rmtree(finished.parents[2])
     manifest = json.loads((output / "manifest.json").read_text())
     assert (output / "model.onnx").read_bytes() == model

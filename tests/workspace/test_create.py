@@ -37,7 +37,10 @@ def test_a_new_experiment_suits_the_projects_data(root, data, scheme, has_accura
     np(root, "projects", "create", "p", "--model", "model.onnx", *(["--evaluation", data] if data else []))
     assert np(root, "experiments", "create", "e", "--steps", "go,gq").status == 0
     run = read(root / "projects/p/e/run.yaml")
-    assert run["steps"] == [{"graph_optimize": None}, {"graph_quantize": {"scheme": scheme}}]
+    assert run["steps"] == [
+        {"graph_optimize": None},
+        {"graph_quantize": {"scheme": scheme, "automatic_mixed_precision": None}},
+    ]
     assert ("TOP1_ACCURACY" in run["evaluate"][0]["metrics"]) == has_accuracy
     assert np(root, "validate", "projects/p/e").status == 0
 

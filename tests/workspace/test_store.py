@@ -8,7 +8,7 @@ from np_cli.workspace import digests
 from np_cli.workspace.store import Record, Store, link_artifacts
 from tests.experiments import edit
 
-RECORD = Record({"nodes": 3}, ["3 nodes"], ["careful"], 1.5, 1000)
+RECORD = Record({"nodes": 3}, ["3 nodes"], ["careful"], 1.5, 1000, [])
 
 
 @pytest.fixture

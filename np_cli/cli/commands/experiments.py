@@ -25,9 +25,7 @@ app = typer.Typer()
 @app.command()
 def create(
     name: Annotated[str, typer.Argument()],
-    steps: Annotated[
-        str | None, typer.Option(help="go is graph_optimize, gq graph_quantize. By default go,gq.")
-    ] = None,
+    steps: Annotated[str | None, typer.Option(help="Steps' names, or go, gq and ffn. By default go,gq.")] = None,
     project: ProjectOption = None,
     copy_config: Annotated[str | None, typer.Option(metavar="EXPERIMENT", help="Start from its files.")] = None,
 ) -> None:

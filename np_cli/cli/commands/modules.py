@@ -1,13 +1,12 @@
 """np modules"""
 
-from typing import Annotated
-
 import typer
 
-from np_cli.cli.options import HERE, Assignments, Folder, Format, FormatOption, TrustCode
+from np_cli.cli.options import HERE, Assignments, Folder, Format, FormatOption, StepOption, TrustCode
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import show_rows
-from np_cli.runner.one_off import list_modules, one_off_builder
+from np_cli.runner.inspection import list_modules
+from np_cli.runner.one_off import one_off_builder
 from np_cli.workspace.experiment import load_experiment
 
 app = typer.Typer()
@@ -16,7 +15,7 @@ app = typer.Typer()
 @app.command()
 def ls(
     folder: Folder = HERE,
-    step: Annotated[str | None, typer.Option(help="Such as 'graph_quantize[1]'. By default the first.")] = None,
+    step: StepOption = None,
     assignments: Assignments = None,
     trust_code: TrustCode = False,
     format: FormatOption = Format.TABLE,

@@ -56,8 +56,8 @@ def command(
     show_report(report, format)
     if format is Format.TABLE:
         show(f"Details: {shown(find_experiment(folder)[1] / PAGE_FILE)}")
-    for verdict in report.unmet():
-        say(f"Error: {verdict.where}: {verdict.message}")
+    for text in report.unmet():
+        say(f"Error: {text}")
     if report.unmet():
         raise typer.Exit(_REQUIREMENT_NOT_MET)
 

@@ -3,14 +3,18 @@
 from dataclasses import fields
 from typing import Annotated, Any
 
-from pydantic import Field, create_model, field_validator
+from pydantic import BeforeValidator, Field, PositiveInt, create_model
 
-from np_cli.config.declaration import OneOf, Refusal, Settings
-from np_cli.config.steps.kind import Defaults, Resolved, StepKind
+from np_cli.config.declaration import OneOf, Settings, distinct_keys
+from np_cli.config.measures import Limits, limit_errors
+from np_cli.config.steps.kind import Budget, Defaults, Resolved, StepKind
 from np_cli.config.values import ALL_SAMPLES, SampleCount
 from np_cli.engines.graph.quantize.precision import check_settings, describe_defaults, needs_calibration
 from np_cli.engines.graph.quantize.settings import (
     ActivationSettings,
+    AutomaticSettings,
+    Candidate,
+    DamageMetric,
     Operator,
     Override,
     QuantizeSettings,
@@ -19,6 +23,7 @@ from np_cli.engines.graph.quantize.settings import (
     Techniques,
     WeightSettings,
 )
+from np_cli.errors import SettingError
 from np_cli.numerics.schemes import (
     GROUP_SIZES,
     ActivationGranularity,
@@ -31,13 +36,16 @@ from np_cli.runtimes.instruction_set import InstructionSet
 
 Method = Annotated[CalibrationMethod, OneOf(CalibrationMethod, "calibration method")]
 _OPERATORS = OneOf(Operator, "operator")
+_FLOAT = "FLOAT"
+_AUTOMATIC = "automatic_mixed_precision"
 
 
 class QuantizeChoices(Settings):
-    later = ("automatic_mixed_precision",)
-
     scheme: Annotated[Scheme, OneOf(Scheme, "scheme")] = Field(
         default=Scheme.W8_A8, description="The bits of weights and activations. W8-A8 needs calibration data."
+    )
+    automatic_mixed_precision: Annotated[str, OneOf(["GREEDY"], "search")] | None = Field(
+        default=None, description="Gives the most sensitive modules a more faithful scheme. It needs calibration data."
     )
 
 
@@ -74,7 +82,9 @@ class ModuleOverride(Settings):
 
 
 class MixedPrecision(Settings):
-    by_operator: dict[Annotated[Operator, _OPERATORS], ModuleOverride | None] = Field(
+    by_operator: Annotated[
+        dict[Annotated[Operator, _OPERATORS], ModuleOverride | None], BeforeValidator(distinct_keys)
+    ] = Field(
         default={}, description=f"Overrides by kind of module: {', '.join(Operator)}. `null` leaves them in float."
     )
     by_name: dict[str, ModuleOverride | None] = Field(
@@ -84,12 +94,33 @@ class MixedPrecision(Settings):
         default={}, description="Overrides by the id that `np modules ls` shows. They beat all others."
     )
 
-    @field_validator("by_operator", mode="before")
-    @classmethod
-    def _no_operator_twice(cls, rules: object) -> object:
-        if isinstance(rules, dict) and len({name.upper() for name in rules}) < len(rules):
-            raise Refusal("An operator is repeated in another letter case.", "Keep one of the two.")
-        return rules
+
+class CandidateEntry(Settings):
+    shorthand = "scheme"
+
+    scheme: Annotated[str, OneOf([*Scheme, _FLOAT], "scheme")] = Field(description="The candidate's precision.")
+    ratio: float | None = Field(default=None, description="Its share of the modules. The ratios sum to 1.")
+
+
+class Automatic(Settings):
+    metric: Annotated[DamageMetric, OneOf(DamageMetric, "damage metric")] = Field(
+        default=AutomaticSettings.metric, description="How the damage of quantizing a module is measured."
+    )
+    level: Annotated[str, OneOf(["module_wise"], "level")] = Field(
+        default="module_wise", description="What gets a precision of its own."
+    )
+    search_algorithm: Annotated[str, OneOf(["greedy"], "search algorithm")] = Field(
+        default="greedy", description="How the mix is searched for."
+    )
+    candidates: list[CandidateEntry] | None = Field(
+        default=None, min_length=1, description="A list of {scheme, ratio}. Under a budget, the schemes alone."
+    )
+    budget: Limits | None = Field(
+        default=None, description="In place of ratios, the fastest mix within limits such as {AGREEMENT: 0.99}."
+    )
+    num_samples: PositiveInt = Field(
+        default=AutomaticSettings.num_samples, description="Samples on which each module's damage is measured."
+    )
 
 
 class Calibration(Settings):
@@ -103,17 +134,13 @@ class Parameters(Settings):
 
 
 _SWITCHES: dict[str, Any] = {
-    each.name: (
-        bool,
-        Field(default=each.default, description=each.metadata.get("about", f"Use {each.name.replace('_', ' ')}.")),
-    )
-    for each in fields(Techniques)
+    each.name: (bool, Field(default=each.default, description=each.metadata["about"])) for each in fields(Techniques)
 }
 TechniqueSwitches = create_model("TechniqueSwitches", __base__=Settings, **_SWITCHES)
 
 
 class QuantizeDetail(Settings):
-    later = ("automatic_mixed_precision", "components")
+    later = ("components",)
 
     weight: Weight = Field(default_factory=Weight)
     activation: Activation = Field(default_factory=Activation)
@@ -123,6 +150,7 @@ class QuantizeDetail(Settings):
     portable: bool = Field(default=QuantizeSettings.portable, description="Use standard ONNX operators only.")
     techniques: TechniqueSwitches = Field(default_factory=TechniqueSwitches)  # type: ignore[valid-type]
     parameters: Parameters = Field(default_factory=Parameters)
+    automatic_mixed_precision: Automatic | None = None
     mixed_precision: MixedPrecision = Field(default_factory=MixedPrecision)
 
 
@@ -130,6 +158,12 @@ def _override(entry: ModuleOverride | None) -> Override | None:
     if entry is None:
         return None
     return Override(WeightSettings(**dict(entry.weight)), ActivationSettings(**dict(entry.activation)))
+
+
+def _automatic(entry: Automatic) -> AutomaticSettings:
+    candidates = [Candidate(None if c.scheme == _FLOAT else Scheme(c.scheme), c.ratio) for c in entry.candidates or ()]
+    budget = [limit.on(metric) for metric, limit in (entry.budget or {}).items()]
+    return AutomaticSettings(entry.metric, tuple(candidates), tuple(budget), entry.num_samples)
 
 
 def _resolve(choices: QuantizeChoices, detail: QuantizeDetail, target: str) -> Resolved[QuantizeSettings]:
@@ -146,13 +180,23 @@ def _resolve(choices: QuantizeChoices, detail: QuantizeDetail, target: str) -> R
         instruction_set=detail.instruction_set,
         techniques=Techniques(**dict(detail.techniques)),
         portable=detail.portable,
+        automatic=_automatic(detail.automatic_mixed_precision or Automatic())
+        if choices.automatic_mixed_precision
+        else None,
     )
+    errors, budget = check_settings(settings), None
+    if detail.automatic_mixed_precision and not settings.automatic:
+        fix = f"Add `{_AUTOMATIC}: GREEDY` to the step in run.yaml, or remove this block."
+        errors.append(SettingError("Automatic mixed precision is not switched on.", fix, key=(_AUTOMATIC,)))
+    if limits := settings.automatic and settings.automatic.budget:
+        budget = Budget((_AUTOMATIC, "budget"), any(limit.metric.needs_labels for limit in limits))
+        errors += [error for limit in limits for error in limit_errors(limit, (*budget.key, limit.metric))]
     samples = detail.parameters.calibration.num_samples
-    return Resolved(settings, needs_calibration(settings), samples, bool(rules), check_settings(settings))
+    return Resolved(settings, needs_calibration(settings), samples, bool(rules), errors, budget)
 
 
 def _defaults(choices: QuantizeChoices, target: str) -> Defaults:
-    return describe_defaults(choices.scheme)
+    return {(_AUTOMATIC, "budget"): "none", **describe_defaults(choices.scheme)}
 
 
 GRAPH_QUANTIZE = StepKind(
@@ -163,7 +207,8 @@ GRAPH_QUANTIZE = StepKind(
     detail=QuantizeDetail,
     resolve=_resolve,
     defaults=_defaults,
-    first_choices=lambda has_data: {"scheme": Scheme.W8_A8 if has_data else Scheme.W8_A8_DYNAMIC},
+    first_choices=lambda has_data: {"scheme": Scheme.W8_A8 if has_data else Scheme.W8_A8_DYNAMIC, _AUTOMATIC: "null"},
+    switched=(_AUTOMATIC,),
     detail_example="""\
 mixed_precision:  # `np modules ls` shows ids, names and operators; null leaves a module in float
   by_operator: {LINEAR: {weight: {dtype: INT4}}}

@@ -17,12 +17,21 @@ Defaults = Mapping[tuple[str, ...], str | Sequence[str]]
 
 
 @dataclass(frozen=True)
+class Budget:
+    """What a step's search for the fastest result must meet. Such a result holds for one machine alone."""
+
+    key: tuple[str, ...]
+    needs_labels: bool
+
+
+@dataclass(frozen=True)
 class Resolved(Generic[EngineSettings]):
     settings: EngineSettings  # a frozen dataclass, which goes into the cache key and to the adapter
     needs_calibration: bool = False
     num_samples: int = ALL_SAMPLES
     names_modules: bool = False  # if so, the adapter's `check` sees the input model before any step runs
     errors: Sequence[SettingError] = ()
+    budget: Budget | None = None
 
 
 @dataclass(frozen=True)
@@ -36,4 +45,5 @@ class StepKind(Generic[Choices, Detail, EngineSettings]):
     defaults: Callable[[Choices, str], Defaults]  # given the project's target
     uses_batch_size: bool = True
     first_choices: Callable[[bool], Mapping[str, str]] = lambda has_data: {}  # what a new run.yaml says
+    switched: tuple[str, ...] = ()  # blocks of the detail file that exist only if run.yaml sets the same key
     detail_example: str = ""  # shown commented out in the detail file
