@@ -48,6 +48,8 @@ def label_modules(model: ir.Model) -> None:
     Local functions are inlined first, because each call can have its own precision.
     """
     if model.functions:
+        for function in model.functions.values():  # ONNX lets versions differ only where the operators are the same
+            function.opset_imports.update({d: v for d, v in model.opset_imports.items() if d in function.opset_imports})
         InlinePass(criteria=lambda function: function.domain != "com.microsoft")(model)
     nodes = list(model.graph.all_nodes())
     if any(MEMBERS_KEY in node.metadata_props for node in nodes):

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -16,8 +17,9 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree
 
 from np_cli.engines.graph.export import DynamicAxes, convert
+from np_cli.engines.graph.files import save_graph
 from np_cli.engines.graph.handlers.program.registry import PROGRAM_RULES
-from np_cli.engines.graph.handlers.program.report import ProgramReport
+from np_cli.engines.graph.handlers.program.report import ProgramReport, write_program_report
 from np_cli.engines.graph.handlers.program.rules import Program, ProgramRule, operator
 from np_cli.engines.graph.rewrite.driver import RuleError
 from np_cli.engines.graph.rewrite.nodes import Refused
@@ -26,7 +28,16 @@ from np_cli.errors import StepError
 _ASSERTIONS = "PatternHandlerRemoveGraphAssertsPass"
 
 
-def optimize_and_convert(
+def save_as_onnx(
+    program: ExportedProgram, handlers: Collection[str], output_names: Sequence[str], axes: DynamicAxes, path: Path
+) -> None:
+    """Applies the handlers and converts. What they did is left beside the file, for graph_optimize to report."""
+    model, report = _optimize_and_convert(program, handlers, output_names, axes)
+    save_graph(model, path)
+    write_program_report(report, path.parent)
+
+
+def _optimize_and_convert(
     program: ExportedProgram, handlers: Collection[str], output_names: Sequence[str], dynamic_axes: DynamicAxes
 ) -> tuple[ir.Model, ProgramReport]:
     rewritten, report = optimize_program(program, handlers)

@@ -1,6 +1,6 @@
 """Exporting a Hugging Face model, and proving the export against the PyTorch model that it came from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,8 +9,8 @@ import torch
 
 from np_cli.data.card import ModelCard, Port
 from np_cli.data.samples import Batch
-from np_cli.engines.graph.export import DynamicAxes, capture, convert
-from np_cli.engines.graph.files import save_graph
+from np_cli.engines.graph.export import DynamicAxes, capture
+from np_cli.engines.graph.optimize_program import save_as_onnx
 from np_cli.engines.measure.fidelity import Fidelity
 from np_cli.engines.models.pretrained import load_module
 from np_cli.engines.models.source import read_settings
@@ -33,7 +33,13 @@ class ExportCheck:
 
 
 def export_pretrained(
-    source: Path, card: ModelCard, path: Path, device: str, trust_code: bool, progress: Progress
+    source: Path,
+    card: ModelCard,
+    path: Path,
+    handlers: Collection[str],
+    device: str,
+    trust_code: bool,
+    progress: Progress,
 ) -> ExportCheck:
     assert card.task
     progress("Loading the model", 0, 4)
@@ -48,7 +54,7 @@ def export_pretrained(
     progress("Capturing the model", 1, 4)
     program = capture(module, _tensors(traced, CPU), axes)
     progress("Converting to ONNX", 2, 4)
-    save_graph(convert(program, [output_name], axes), path)
+    save_as_onnx(program, handlers, [output_name], axes, path)
     del program
 
     progress("Checking the export", 3, 4)

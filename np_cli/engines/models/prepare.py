@@ -1,6 +1,6 @@
 """Any model as a model folder: model.onnx, its card, and its tokenizer or processor."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -33,31 +33,51 @@ def describe_model(source: ModelSource, folder: Path, *, trust_code: bool = Fals
     located = _locate(source, folder, trust_code)
     if located.kind is ModelKind.HUGGING_FACE:
         write_card(describe_pretrained(source, located, folder, trust_code), folder)
+    elif located.kind is ModelKind.PROGRAM:
+        from np_cli.engines.models.program import program_card  # these import PyTorch
+        from np_cli.engines.models.program_archive import load_program
+
+        bare = program_card(load_program(located.path, trust_code=trust_code))
+        write_card(describe_graph(bare, source, located, folder, trust_code), folder)
     else:
-        write_card(_read_graph(source, located, folder, trust_code)[1], folder)
+        write_card(_read_graph(located.path, source, located, folder, trust_code)[1], folder)
 
 
 def prepare_model(
-    source: ModelSource, folder: Path, *, device: str = CPU, trust_code: bool = False, progress: Progress = silent
+    source: ModelSource,
+    folder: Path,
+    *,
+    program_handlers: Collection[str] = (),
+    device: str = CPU,
+    trust_code: bool = False,
+    progress: Progress = silent,
 ) -> Prepared:
+    """`program_handlers` act on a PyTorch model between its capture and its conversion."""
     located, path = _locate(source, folder, trust_code), folder / MODEL_FILE
     if located.kind is ModelKind.HUGGING_FACE:
         from np_cli.engines.models.export import export_pretrained  # it imports PyTorch
 
         card = describe_pretrained(source, located, folder, trust_code)
-        check = export_pretrained(located.path, card, path, device, trust_code, progress)
+        check = export_pretrained(located.path, card, path, program_handlers, device, trust_code, progress)
         warnings = []
         if check.torch_device != device:
             warnings.append(f"This PyTorch has no GPU support, so its side of the export's check ran on the {CPU}.")
         prepared = Prepared(card.task, check.snr, check.device, tuple(warnings))
     else:
+        graph, snr = located.path, None
+        if located.kind is ModelKind.PROGRAM:
+            from np_cli.engines.models.program import export_program
+            from np_cli.engines.models.program_archive import load_program
+
+            progress("Converting to ONNX", 0, 0)
+            graph, snr = path, export_program(load_program(located.path, trust_code=trust_code), program_handlers, path)
         progress("Reading the model", 0, 0)
-        model, card = _read_graph(source, located, folder, trust_code)
+        model, card = _read_graph(graph, source, located, folder, trust_code)
         if source.shapes:
             pin_graph(model, (*card.inputs, *card.outputs))
         save_graph(model, path)
         del model
-        prepared = Prepared(card.task)
+        prepared = Prepared(card.task, snr)
 
     try:
         session = OnnxSession(path, device)
@@ -78,12 +98,9 @@ def _locate(source: ModelSource, folder: Path, trust_code: bool) -> LocatedModel
 
 
 def _read_graph(
-    source: ModelSource, located: LocatedModel, folder: Path, trust_code: bool
+    path: Path, source: ModelSource, located: LocatedModel, folder: Path, trust_code: bool
 ) -> tuple[ir.Model, ModelCard]:
-    if located.kind is ModelKind.PROGRAM:
-        fix = 'Convert it with `torch.onnx.export(torch.export.load(path), f="model.onnx")`.'
-        raise InputError("np does not read .pt2 files yet.", fix, source.path)
-    model = load_graph(located.path)
+    model = load_graph(path)
     bare = ModelCard(_ports(input_specs(model)), _ports(output_specs(model)))
     return model, describe_graph(bare, source, located, folder, trust_code)
 

@@ -12,9 +12,7 @@ from torch.utils import _pytree
 from np_cli.data.card import ModelCard, Port
 from np_cli.data.samples import Batch
 from np_cli.engines.graph.export import DynamicAxes
-from np_cli.engines.graph.files import save_graph
-from np_cli.engines.graph.handlers.program.report import write_program_report
-from np_cli.engines.graph.optimize_program import example_inputs, optimize_and_convert, run_program
+from np_cli.engines.graph.optimize_program import example_inputs, run_program, save_as_onnx
 from np_cli.engines.measure.fidelity import Fidelity
 from np_cli.engines.models.export import MIN_EXPORT_SNR
 from np_cli.errors import InputError, StepError
@@ -43,10 +41,7 @@ def export_program(program: ExportedProgram, handlers: Collection[str], path: Pa
     """Writes the program as ONNX, and returns the worst output's SNR against PyTorch on the example inputs."""
     traced = _traced_outputs(program)
     names = [name for name, value in traced.items() if value is not None]
-    model, report = optimize_and_convert(program, handlers, names, _dynamic_axes(program))
-    save_graph(model, path)
-    write_program_report(report, path.parent)
-    del model
+    save_as_onnx(program, handlers, names, _dynamic_axes(program), path)
 
     session, fidelity = OnnxSession(path), Fidelity()
     examples = dict(zip(_traced_inputs(program), example_inputs(program), strict=True))

@@ -11,8 +11,7 @@ import transformers
 from np_cli.data.card import CARD_FILE, MODEL_FILE, read_card
 from np_cli.data.dataset import open_samples
 from np_cli.data.descriptions import DataSource, Task, TextPreprocess
-from np_cli.engines.graph import export
-from np_cli.engines.models import export as model_export
+from np_cli.engines.graph import export, optimize_program
 from np_cli.engines.models.prepare import describe_model, prepare_model
 from np_cli.engines.models.pretrained import load_module
 from np_cli.engines.models.source import ModelSource
@@ -151,7 +150,7 @@ def test_a_wrong_export_is_caught(tmp_path, monkeypatch):
         return model
 
     write_resnet(tmp_path / "resnet")
-    monkeypatch.setattr(model_export, "convert", damaged)
+    monkeypatch.setattr(optimize_program, "convert", damaged)
     with pytest.raises(StepError, match="does not match the PyTorch model"):
         prepared(tmp_path / "resnet")
 

@@ -229,6 +229,7 @@ class Editor(Reader):
                 continue
             if node is None and value.is_initializer():
                 del value.graph.initializers[value.name]  # type: ignore[union-attr, arg-type]
+                value.const_value = None
                 self.inference.tensors.pop(value, None)
                 self._retired.add(value.name)
             elif node is not None and node.graph is not None and not any(map(self.is_used, node.outputs)):

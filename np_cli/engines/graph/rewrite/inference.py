@@ -19,6 +19,7 @@ from np_cli.engines.graph.rewrite.symbolic import COUNTING_TYPES, MAX_CONTENTS, 
 from np_cli.engines.graph.rewrite.tensors import read, stored_tensor
 
 _Guess = tuple[ir.DataType | None, Partial | None]
+_SHAPED_BY_FLOATS = frozenset({"OneHot", "Range", "Resize", "Upsample"})
 _PLACEHOLDERS = frozenset({"", "?", "-1", "None", "none", "unk", "unknown", "dynamic"})
 
 
@@ -132,6 +133,8 @@ class Inference:
     def _ask_onnx(self, node: ir.Node, inputs: symbolic.Inputs) -> list[_Guess]:
         """ONNX's inference for one node. Networks repeat themselves, so most answers are remembered."""
         data = [None if value is None else self.numbers(value) for value in node.inputs]
+        if node.op_type not in _SHAPED_BY_FLOATS:
+            data = [array if array is not None and array.dtype.kind == "i" else None for array in data]
         question = (
             node.op_type,
             attribute_key(node),

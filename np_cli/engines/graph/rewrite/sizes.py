@@ -1,6 +1,5 @@
 """Sizes of axes, fixed or symbolic. Two sizes compare equal only if they are equal for every input."""
 
-from collections import Counter
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
@@ -35,12 +34,15 @@ def product(sizes: Iterable[Size]) -> Size:
 
 def quotient(whole: Size, part: Size) -> Size | None:
     """`whole / part`, if that is always a whole number."""
-    top, bottom = (Product(size, ()) if isinstance(size, int) else size for size in (whole, part))
-    left = Counter(top.symbols)
-    left.subtract(bottom.symbols)
-    if bottom.factor <= 0 or top.factor % bottom.factor or any(count < 0 for count in left.values()):
+    top, symbols = (whole, []) if isinstance(whole, int) else (whole.factor, list(whole.symbols))
+    bottom, cancelled = (part, ()) if isinstance(part, int) else part
+    if bottom <= 0 or top % bottom:
         return None
-    return product([Product(top.factor // bottom.factor, tuple(left.elements()))])
+    for symbol in cancelled:
+        if symbol not in symbols:
+            return None
+        symbols.remove(symbol)
+    return Product(top // bottom, tuple(symbols)) if symbols else top // bottom
 
 
 def fixed(sizes: Iterable[Size | None] | None) -> list[int] | None:

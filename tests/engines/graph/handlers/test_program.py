@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from np_cli.engines.graph import optimize_program as engine
-from np_cli.engines.graph.files import save_graph
 from np_cli.engines.graph.handlers.catalog import PREFIX, PROGRAM_HANDLERS
+from np_cli.engines.graph.handlers.program.report import read_program_report
 from np_cli.engines.graph.handlers.program.rules import operator
 from np_cli.runtimes.onnx_session import OnnxSession
 
@@ -186,9 +186,9 @@ def test_a_program_rewritten_by_many_handlers_converts_to_onnx(tmp_path):
         torch._check(count >= 2)
         return autocast(False)(net, x) + torch.ones(count)[1]
 
-    model, report = engine.optimize_and_convert(exported(function), PROGRAM_HANDLERS, ["y"], {})
+    engine.save_as_onnx(exported(function), PROGRAM_HANDLERS, ["y"], {}, tmp_path / "model.onnx")
+    report = read_program_report(tmp_path)
     assert len(report.fired) >= 11
     assert report.rejected_handlers == []
-    save_graph(model, tmp_path / "model.onnx")
     found = OnnxSession(tmp_path / "model.onnx").run({"x": X.numpy()})["y"]
     torch.testing.assert_close(torch.from_numpy(found), Net(function)(X.clone()))

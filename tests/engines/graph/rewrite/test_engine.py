@@ -55,7 +55,7 @@ def test_scan_bodies_are_rewritten():
 
 
 def test_local_functions_are_rewritten_for_each_call():
-    function = """<domain: "local", opset_import: ["": 20]> scaled <by> (v) => (r)
+    function = """<domain: "local", opset_import: ["": 19]> scaled <by> (v) => (r)
         {k = Constant<value_float: float = @by>() m = Mul(v, k) r = Relu(m)}"""
     text = "(float[n,4] x) => (float[n,4] y) {a = local.scaled<by=2.0>(x) y = local.scaled<by=1.0>(a)}"
     assert operators(optimized(text, functions=function)) == "Mul Relu"
@@ -106,7 +106,8 @@ def test_shapes_and_types_are_recorded():
 
 def test_contrib_operators_pass_through():
     text = f"""(float[n,4] x, float[4] C) => (float[n,4] y) {{k = com.microsoft.QuickGelu(C)
-        g = com.microsoft.BiasGelu(x, k) h = com.microsoft.BiasGelu(x, k) s = Add(g, h) {REDUNDANT.format("s", "y")}}}"""
+        g = com.microsoft.BiasGelu(x, k) h = com.microsoft.BiasGelu(x, k) s = Add(g, h)
+        {REDUNDANT.format("s", "y")}}}"""
     assert operators(optimized(text)) == "QuickGelu BiasGelu BiasGelu Add Relu Cast"
 
 
