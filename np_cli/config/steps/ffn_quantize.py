@@ -39,7 +39,7 @@ class FfnChoices(Settings):
     )
     list_only: bool | None = Field(default=None, description="Lists the FFNs in the summary, and changes nothing.")
     activations: bool | None = Field(
-        default=None, description="`false` is weights only. If unset, they are quantized when the project has data."
+        default=None, description="`false` is weights only. If unset, they are quantized if there is a calibration set."
     )
     residual: Annotated[Residual, OneOf(Residual, "residual setting")] | None = Field(
         default=None, description="The precision that carries the residual stream; auto if unset."
@@ -100,12 +100,12 @@ def resolve_ffn(choices: FfnChoices, detail: FfnDetail) -> Resolved[FfnSettings]
     if settings.residual_filter and settings.residual is Residual.KEEP:
         problem, fix = "`keep` changes no residual Add, so there are none to filter.", "Remove the filter."
         errors.append(SettingError(problem, fix, key=("residual_filter",)))
-    calibrates = settings.activations is not False and not settings.list_only
+    calibrates = bool(settings.activations) and not settings.list_only
     return Resolved(settings, calibrates, detail.parameters.calibration.num_samples, bool(rules), errors)
 
 
 def _defaults(choices: FfnChoices, target: str) -> Defaults:
-    unset = {"layer_filter": "all", "residual_filter": "all", "activations": "true if the project has data"}
+    unset = {"layer_filter": "all", "residual_filter": "all", "activations": "true with a calibration set"}
     present = {key: getattr(FfnSettings, key) if value is None else value for key, value in choices}
     return {(key,): unset[key] if value is None else spell(value) for key, value in present.items()}
 

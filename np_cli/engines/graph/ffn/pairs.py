@@ -7,12 +7,14 @@ import numpy as np
 import onnx_ir as ir
 
 from np_cli.engines.graph.ffn.parameters import quantized_type, type_name
-from np_cli.engines.graph.ffn.wiring import BLOCK_ROUNDING, DEQUANTIZE, QUANTIZE, Edge, constant, data_uses
-from np_cli.engines.graph.quantize.splice import Editor, Splice
+from np_cli.engines.graph.ffn.wiring import BLOCK_ROUNDING, DEQUANTIZE, QUANTIZE, VIEWS, Edge, constant, data_uses
+from np_cli.engines.graph.quantize.splice import MICROSOFT, Editor, Splice
 from np_cli.numerics.integers import SMALLEST_SCALE
 from np_cli.numerics.ranges import Range
 
 _GRID_TYPES = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16)
+_INT16_OPSET = 21
+_COPIED_OVER = VIEWS | {"MatMul", "MaxPool", "Slice"}
 _SAME_SCALE = 1e-3  # two calibrations on the same samples may differ in their last bits
 
 
@@ -106,6 +108,30 @@ def rounded(splice: Splice, value: ir.Value, rounding: Rounding) -> ir.Value:
     scale = splice.constant(np.float32(rounding.scale), "scale")
     zero_point = splice.constant(np.array(rounding.zero_point, rounding.name), "zero_point")
     return splice.op("DequantizeLinear", splice.op("QuantizeLinear", value, scale, zero_point), scale, zero_point)
+
+
+def choose_domains(model: ir.Model) -> None:
+    """Moves to ONNX Runtime's domain, where the operators mean the same, the pairs that it could not load in ONNX's.
+
+    Before opset 21 there is no INT16. From 21 on, the runtime copies an INT8 pair across a reshape (its own too, when
+    it makes a Gemm of a MatMul), and on x86 then rejects the copy's `output_dtype`.
+    """
+    is_recent = model.opset_imports[""] >= _INT16_OPSET
+    for node in model.graph:
+        if node.op_type != "QuantizeLinear" or node.domain or len(node.inputs) < 3 or grid_of(node).scale is None:
+            continue
+        ends = node.outputs[0].consumers()
+        if is_recent:
+            after = [reader for end in ends for reader in end.outputs[0].consumers() if reader.op_type in _COPIED_OVER]
+            bare = any(each.op_type not in QUANTIZE for reader in after for each in reader.outputs[0].consumers())
+            unloadable = bare and quantized_type(node) is ir.DataType.INT8
+        else:
+            unloadable = quantized_type(node).bitwidth == 16
+        if unloadable and all(end.op_type == "DequantizeLinear" for end in ends):
+            model.opset_imports.setdefault(MICROSOFT, 1)
+            for each in (node, *ends):
+                each.domain = MICROSOFT
+                each.attributes.clear()  # none matters to a grid with one scale and a zero point
 
 
 def grid_of(quantize: ir.Node) -> Rounding:

@@ -14,7 +14,7 @@ from np_cli.engines.graph.ffn.decide import EdgePlan, choose_joins, choose_layer
 from np_cli.engines.graph.ffn.destination import check_destination, needs_external_data, staged
 from np_cli.engines.graph.ffn.layers import Linear, Products, find_products
 from np_cli.engines.graph.ffn.measure import Spread, measure, unrounded
-from np_cli.engines.graph.ffn.pairs import arrival, set_rounding
+from np_cli.engines.graph.ffn.pairs import arrival, choose_domains, set_rounding
 from np_cli.engines.graph.ffn.scaffolding import expose_outputs, remove_idle, restore_clamps
 from np_cli.engines.graph.ffn.settings import FfnSettings, Precision, Residual
 from np_cli.engines.graph.ffn.stream import Join, find_joins
@@ -22,9 +22,8 @@ from np_cli.engines.graph.ffn.summary import FfnResult, FfnSummary, ResidualRow
 from np_cli.engines.graph.ffn.weights import WeightWriter, growth
 from np_cli.engines.graph.ffn.wiring import Edge
 from np_cli.engines.graph.files import EXTERNAL_DATA_THRESHOLD, input_specs, load_graph, save_graph, weight_bytes
-from np_cli.engines.graph.opset import raise_opset
 from np_cli.engines.graph.quantize.prepare import modernize
-from np_cli.engines.graph.quantize.proof import Proof, prove
+from np_cli.engines.graph.quantize.proof import PRODUCT_KERNELS, Proof, prove
 from np_cli.engines.graph.quantize.splice import Editor
 from np_cli.errors import NpError, SettingError
 from np_cli.numerics.ranges import Range
@@ -32,7 +31,6 @@ from np_cli.progress import Progress, silent
 from np_cli.runtimes.instruction_set import this_instruction_set
 from np_cli.runtimes.onnx_session import OnnxSession
 
-INT16_OPSET = 21
 _CURE = "Leave `residual` at auto, calibrate on real data, or give the most sensitive layers bf16."
 
 
@@ -75,8 +73,7 @@ def quantize_ffns(
     # Measured on the converted weights, so that a second run sees what the first saw.
     spreads = measure(model, plan.to_measure(), calibration, device, progress) if calibration else {}
     reaches = [_largest(join, spreads) for join in plan.joins]
-    edges = plan.decide(spreads, calibrating=calibration is not None)
-    for edge, rounding in edges.items():
+    for edge, rounding in plan.decide(spreads, calibrating=calibration is not None).items():
         set_rounding(editor, edge, rounding)
     residuals = [
         ResidualRow(join.name, largest, _precision_of(join.carrying), _precision_of(join.normalizing))
@@ -88,9 +85,8 @@ def quantize_ffns(
     RemoveUnusedNodesPass()(model)
     remove_idle(scaffolding)
     RemoveUnusedNodesPass()(model)
+    choose_domains(model)
     RemoveUnusedOpsetsPass()(model)
-    if any(rounding.name in ("int16", "uint16") for rounding in edges.values()):
-        model = raise_opset(model, INT16_OPSET)
     if model.opset_imports.get("") != source_opset:
         warnings.append(f"The opset was raised from {source_opset} to {model.opset_imports['']}, for these precisions.")
 
@@ -101,6 +97,9 @@ def quantize_ffns(
             proof, doubts = None, ["The result was not run: at this size that takes gigabytes. `np evaluate` runs it."]
         else:
             proof, doubts = _check(reference or source, path, model, samples, device, progress)
+    if proof and (ran := sum(proof.integer_kernels.get(name, 0) for name in PRODUCT_KERNELS)) < inputs["int8"]:
+        slow = f"ONNX Runtime runs only {ran} of {inputs['int8']} INT8 FFNs on integer kernels, so expect no speed-up"
+        doubts.append(f"{slow} there. graph_quantize is the step that writes for its kernels.")
     summary = FfnSummary(
         dict(Counter(precision.value for precision in precisions.values())),
         converted,

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 import onnx_ir as ir
 
-from np_cli.engines.graph.ffn.activations import rectifies
+from np_cli.engines.graph.ffn.activations import ACTIVATIONS, rectifies
 from np_cli.engines.graph.ffn.pairs import arrival, grid_of
 from np_cli.engines.graph.ffn.parameters import parameter
-from np_cli.engines.graph.ffn.wiring import VIEWS, Edge, constant, made_by
+from np_cli.engines.graph.ffn.wiring import VIEWS, Edge, constant, made_by, readers
 from np_cli.engines.graph.modules import members
 from np_cli.engines.graph.quantize.splice import Editor
 
-_KEEPS_SIGN = VIEWS | {"Clip", "DequantizeLinear", "HardSigmoid", "Relu", "Sigmoid", "Softmax"}
+_NEEDS_NO_CLAMP = VIEWS | ACTIVATIONS | {"DequantizeLinear", "Softmax"}
+_OUTLIER = 128  # a range this wide may start at zero only because its negative values are under half a step
 _RELU6 = 6
 
 
@@ -37,7 +38,10 @@ def restore_clamps(model: ir.Model, editor: Editor) -> list[ir.Node]:
             continue
         value, recorded, scale = Edge(node, 0).value, grid_of(node).range, constant(node.inputs[1])
         assert recorded is not None and scale is not None
-        if made_by(value) in (None, *_KEEPS_SIGN) or parameter(value) or scale.dtype is not ir.DataType.FLOAT:
+        if made_by(value) in (None, *_NEEDS_NO_CLAMP) or parameter(value) or scale.dtype is not ir.DataType.FLOAT:
+            continue
+        into_layer = any(edge.node.op_type in ("Conv", "Gemm", "MatMul") for edge in readers(node.outputs[0]))
+        if recorded.high > _OUTLIER and not into_layer:
             continue
         limits = (np.float32(0), np.float32(_RELU6)) if np.isclose(recorded.high, _RELU6) else ()
         added.append(editor.before(node).node("Clip" if limits else "Relu", [value, *limits]))

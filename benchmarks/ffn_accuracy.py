@@ -1,0 +1,79 @@
+"""ViT-base in float, with each residual setting, and after repairing ONNX Runtime's own quantizer's output."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import harness, peers
+
+SUBJECT = harness.SUBJECTS["vit"]
+CALIBRATION_SAMPLES = 32
+RESIDUALS = ("auto", "bf16", "int16", "fp32", "keep")
+ROWS = ("float", *RESIDUALS, "peer", "peer+auto")
+MOST_POINTS_LOST = {"auto": 2, "peer+auto": 5}
+
+
+def exported(work: Path, calibration: Path) -> Path:
+    steps = "steps: [ffn_quantize: {list_only: true}]"
+    folder = harness.create_experiment(work, "ffn-vit", SUBJECT.model, calibration, steps)
+    if not (model := folder.parent / "exports" / "float" / "model.onnx").exists():
+        harness.run_experiment(folder)
+        harness.export(folder, "float", "INPUT_MODEL")
+    return model
+
+
+def build(row: str, source: Path, calibration: Path, folder: Path) -> Path:
+    output = folder / f"{row}.onnx"
+    if row == "float":
+        return source
+    if row == "peer":
+        batches = harness.samples(calibration, source).take(CALIBRATION_SAMPLES).batches()
+        prepared = peers.as_users_have_it(source, folder / "prepared.onnx")
+        peers.quantize("static", prepared, output, [dict(batch.inputs) for batch in batches])
+        return output
+    if row == "peer+auto":
+        broken = folder / "peer.onnx"
+        flags = ["--model", broken if broken.exists() else build("peer", source, calibration, folder)]
+    else:
+        flags = ["--model", source, "--residual", row, "--calibration", calibration]
+        flags += ["--num-samples", CALIBRATION_SAMPLES]
+    harness.np_command("ffn", "quantize", *flags, "--output", output, cwd=folder)
+    return output
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
+    parser.add_argument("--images", type=int, default=400)
+    options = parser.parse_args()
+    calibration, folder = (options.data / SUBJECT.calibration).resolve(), options.work.resolve() / "ffn"
+    folder.mkdir(parents=True, exist_ok=True)
+    source = exported(options.work, calibration)
+    test = harness.samples(options.data / SUBJECT.evaluation, source, labelled=True).take(options.images)
+    labels = np.concatenate([batch.labels for batch in test.batches()])
+
+    def logits(model: Path) -> np.ndarray:
+        return np.concatenate(harness.first_outputs(model, (batch.inputs for batch in test.batches())))
+
+    def top_1(scores: np.ndarray) -> float:
+        return 100 * float(np.mean(scores.argmax(axis=1) == labels))
+
+    # Kept, so that the rows can be run a few at a time.
+    if "float" in options.rows or not (folder / f"float-{len(test)}.npy").exists():
+        np.save(folder / f"float-{len(test)}.npy", logits(source))
+    expected, rows, misses = np.load(folder / f"float-{len(test)}.npy"), [], []
+    for row in options.rows:
+        actual = expected if row == "float" else logits(build(row, source, calibration, folder))
+        agreement = 100 * np.mean(actual.argmax(axis=1) == expected.argmax(axis=1))
+        figures = (top_1(actual), top_1(expected), agreement, harness.snr([expected], [actual]))
+        rows.append((row, len(test), *(f"{figure:.2f}" for figure in figures)))
+        if top_1(expected) - top_1(actual) > MOST_POINTS_LOST.get(row, 100):
+            misses.append(f"{row} is more than {MOST_POINTS_LOST[row]} points below float.")
+    harness.print_machine()
+    harness.print_table(("Model", "Images", "Top-1", "Float's", "Agreement", "SNR dB"), rows)
+    sys.exit("\n".join(misses) or None)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+import numpy
+import onnx
+import pytest
+
+from tests.engines.graph.ffn.harness import Converted, encoder
+from tests.experiments import keys, np
+
+PROJECT = 'version: "1.0"\nmodel: ../../float.onnx\ngpu_device: cpu\n'
+
+
+@pytest.fixture
+def folder(tmp_path):
+    _, samples = encoder(tmp_path, outlier=3000)
+    numpy.savez(tmp_path / "data.npz", x=numpy.concatenate([batch.inputs["x"] for batch in samples.batches()]))
+    return tmp_path
+
+
+def experiment(root, body, detail=None, project=PROJECT + "calibration: ../../data.npz\n", before=""):
+    (folder := root / "projects" / "tiny" / "ffn").mkdir(parents=True)
+    (folder.parent / "project.yaml").write_text(project)
+    (folder / "run.yaml").write_text(f'version: "1.0"\nsteps: [{before}ffn_quantize: {{{body}}}]\n')
+    if detail:
+        (folder / "run.detail.yaml").write_text(f"detail:\n  ffn_quantize[0]:\n    {detail}\n")
+    return folder
+
+
+def step_of(folder):
+    result = np(folder, "run", "--format", "json")
+    assert result.status == 0, result.err
+    return result.json["steps"][-1]
+
+
+def test_the_listing_as_json_and_as_a_table(folder):
+    listing = np(folder, "ffn", "list", "--model", "float.onnx", "--format", "json").json
+    assert listing["ffns"][2] == {
+        "name": "up0", "node": "up0", "module_id": listing["ffns"][2]["module_id"], "weight": "up0_w", "bias": "up0_b",
+        "shape": [32, 64], "activation": "Gelu", "precision": "fp32", "block": "mlp_0",
+    }  # fmt: skip
+    assert listing["blocks"][1] == {"name": "mlp_0", "type": "mlp", "ffns": ["up0", "down0"]}
+    table = np(folder, "ffn", "list", "--model", "float.onnx").out
+    assert "FFNs: 12, in blocks: 3 mlp, 3 attention, 0 tail" in table and "excluded: 6" in table
+    assert np(folder, "ffn", "quantize", "--input", "float.onnx", "--list-only").out == table
+
+
+def test_text_models_are_read_and_written(folder):
+    (folder / "float.onnxtxt").write_text(onnx.printer.to_text(onnx.load(folder / "float.onnx")))
+    flags = ("--model", "float.onnxtxt", "--output", "out.onnxtxt", "--calibration", "data.npz", "--format", "json")
+    assert np(folder, "ffn", "quantize", *flags).json["check"]["outputs"]["y"]["snr"] > 17
+    listing = np(folder, "ffn", "list", "--model", "out.onnxtxt", "--format", "json").json
+    assert {row["precision"] for row in listing["ffns"]} == {"int8"}
+
+
+def test_every_flag_reaches_the_model(folder):
+    flags = "--precision INT8 --layer-filter up|down --calibration data.npz --num-samples 3 --residual int16"
+    flags += " --residual-filter mlp_add1 --external-data on --output out/model.onnx"
+    result = np(folder, "ffn", "quantize", "--model", "float.onnx", *flags.split())
+    assert result.status == 0, result.err
+    assert "on 3 samples" in result.out and "model.onnx.data" in result.out
+    model = Converted(folder / "out" / "model.onnx")
+    readers = ("up0", "qkv0", "attention_add1", "attention_add2")
+    assert [model.arrives(name) for name in readers] == ["int8", "fp32", "int8", "int16"]
+    assert sorted(file.name for file in (folder / "out").iterdir()) == ["model.onnx", "model.onnx.data"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "--output: No output"),
+        ("--output .", "This is a folder"),
+        ("--output o.onnx --precision int4", "--precision: There is no precision `int4`"),
+        ("--output o.onnx --layer-filter (", "--layer-filter: `(` is not a regular expression"),
+        ("--output o.onnx --layer-filter dwon", "--layer-filter: `dwon` matches no FFN"),
+        ("--output o.onnx --residual-filter up0", "--residual-filter: `up0` matches no residual Add"),
+        ("--output o.onnx --residual keep --residual-filter add", "--residual-filter: `keep`"),
+        ("--output o.onnx --residual int16", "--residual: INT16 needs the range"),
+        ("--output o.onnx --num-samples 4", "Add `--calibration`"),
+        ("--output o.onnx --calibration absent.npz", "absent.npz"),
+    ],
+)
+def test_bad_usage_is_explained_and_writes_nothing(folder, flags, message):
+    result = np(folder, "ffn", "quantize", "--model", "float.onnx", *flags.split())
+    assert result.status == 2 and message in result.err, result.err
+    assert not (folder / "o.onnx").exists()
+
+
+def test_the_step_takes_settings_from_both_files(folder):
+    detail = "{residual: fp32, mixed_precision: {by_name: {qkv: bf16, proj0: null, proj1: {weight: {dtype: BF16}}}}}"
+    place = experiment(folder, "external_data: on", detail)
+    step = step_of(place)
+    assert step["summary"]["ffns"] == step["summary"]["inputs"] == {"int8": 7, "bf16": 4, "fp32": 1}
+    assert {row["carry"] for row in step["summary"]["residual_adds"]} == {"fp32", None}
+    assert (place / step["artifacts"] / "model.onnx.data").exists()
+
+
+def test_weights_only_after_graph_optimize(folder):
+    step = step_of(experiment(folder, "activations: false", before="graph_optimize: , "))
+    assert (step["summary"]["ffns"], step["summary"]["inputs"]) == ({"int8": 12}, {"fp32": 12})
+
+
+def test_activations_without_data_are_refused(folder):
+    result = np(experiment(folder, "", "activations: true", PROJECT), "run")
+    assert result.status == 2 and "needs calibration data" in result.err
+
+
+def test_two_values_for_one_key_are_refused(folder):
+    result = np(experiment(folder, "precision: bf16", "precision: int8"), "validate")
+    assert result.status == 2 and "one value in each file" in result.err
+
+
+def test_the_generated_detail_file_changes_nothing(folder):
+    place = experiment(folder, "precision: bf16")
+    before = keys(place)
+    assert np(place, "experiments", "detail").status == 0
+    assert "(now bf16)" in (place / "run.detail.yaml").read_text()
+    assert keys(place) == before
