@@ -4,6 +4,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from np_cli.numerics.feedback import round_with_feedback
 from np_cli.numerics.integers import WeightFormat, pack_unsigned, quantize_weight
 from np_cli.numerics.schemes import CalibrationMethod, RangeMethod, WeightGranularity
 
@@ -61,3 +62,15 @@ def test_nibbles_are_in_onnxs_order():
     values = np.arange(-8, 8, dtype=np.int8)
     expected = ir.Tensor((values + 8).astype(np.uint8), dtype=ir.DataType.UINT4).tobytes()
     assert pack_unsigned(values, 4).tobytes() == expected
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_error_feedback_keeps_the_pair_bound_and_lowers_the_output_error(seed):
+    generator = np.random.default_rng(seed)
+    rows = (generator.normal(size=(16, 75)) + seed).astype(np.float32)
+    inputs = generator.normal(size=(999, 75)).cumsum(axis=1)
+    nearest = rounded(rows, 8, WeightGranularity.CHANNEL, bounded_pairs=True)
+    better = round_with_feedback(rows, nearest, inputs.T @ inputs)
+    assert np.abs(better.values[:, 0:74:2].astype(int) + better.values[:, 1::2]).max() <= 128
+    errors = [np.square(inputs @ (rows - weight.dequantized()).T).sum() for weight in (better, nearest)]
+    assert errors[0] < 0.3 * errors[1]

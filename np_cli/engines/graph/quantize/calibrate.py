@@ -1,5 +1,6 @@
 """From samples to everything that lowering needs to know of the activations."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,11 +14,15 @@ from np_cli.engines.graph.quantize.balance import UNBALANCED, Balance, choose_ba
 from np_cli.engines.graph.quantize.kernels import ONE_INPUT_RANGE, Assignments, Kernel, Statistics, taps
 from np_cli.engines.graph.quantize.layers import Layer
 from np_cli.engines.graph.quantize.observe import Listener, Tap, observing
-from np_cli.engines.graph.quantize.settings import Techniques
+from np_cli.engines.graph.quantize.settings import Operator, Techniques
 from np_cli.engines.graph.quantize.stored import stored
+from np_cli.numerics.feedback import Correlations, round_with_feedback
+from np_cli.numerics.integers import IntegerWeight
 from np_cli.numerics.ranges import ChannelStatistics, Range, RangeObserver, range_observer
 from np_cli.numerics.schemes import CalibrationMethod, RangeMethod
 from np_cli.progress import Progress
+
+MOST_CORRELATED_INPUTS = 768  # their products take time and memory by the square
 
 
 @dataclass(frozen=True)
@@ -25,9 +30,23 @@ class Calibration:
     statistics: Statistics = field(default_factory=dict)
     balances: Mapping[Tap, Balance] = field(default_factory=dict)
     observers: Mapping[tuple[Tap, RangeMethod], RangeObserver] = field(default_factory=dict)
+    correlations: Mapping[Tap, Correlations] = field(default_factory=dict)
 
     def balance(self, tap: Tap) -> Balance:
         return self.balances.get(tap, UNBALANCED)
+
+    def rounded(
+        self, layer: Layer, rows: np.ndarray, nearest: IntegerWeight, factors: np.ndarray | None = None
+    ) -> IntegerWeight:
+        """Better than to the nearest level, where it is known how the layer's inputs move together.
+        `factors` are those by which smoothing divides them."""
+        tap = _correlated_input(layer)
+        seen = self.correlations.get(tap) if tap else None
+        if seen is None or not seen.is_usable:
+            return nearest
+        return round_with_feedback(
+            rows, nearest, seen.products / (1 if factors is None else np.outer(factors, factors))
+        )
 
     def range(self, tap: Tap, method: RangeMethod) -> Range:
         """Of the tensor as the integer kernel gets it, after balancing."""
@@ -58,12 +77,15 @@ def calibrate(
     balancing = techniques.smoothing or techniques.outlier_channels
     statistics: dict[Tap, ChannelStatistics] = {}
     observers: dict[tuple[Tap, RangeMethod], RangeObserver] = {}
+    correlations: dict[Tap, Correlations] = {}
     readers: defaultdict[Tap, list[Layer]] = defaultdict(list)
     for layer, assignments in product(layers, wanted):
         kernel, precision = assignments[layer.key].kernel, assignments[layer.key].precision
-        helped = balancing or techniques.bias_correction
+        helped = balancing or techniques.bias_correction or techniques.error_feedback
         if precision is None or layer.head.graph is not model.graph or not (precision.is_static or helped):
             continue
+        if techniques.error_feedback and taps(layer, kernel) and (windows := _correlated_input(layer)):
+            correlations[windows] = Correlations()
         for tap in taps(layer, kernel):
             statistics[tap] = ChannelStatistics()
             method = precision.static_range(layer.operator)
@@ -78,6 +100,8 @@ def calibrate(
         listeners: dict[Tap, list[Listener]] = {tap: [channels] for tap, channels in statistics.items()}
         for (tap, _), ranges in observers.items():
             listeners[tap].append(ranges)
+        for tap, products in correlations.items():
+            listeners.setdefault(tap, []).append(products)
         observer.run(listeners, "Calibrating")
 
         balances = _balance_inputs(readers, statistics, techniques) if balancing else {}
@@ -87,7 +111,7 @@ def calibrate(
             again[tap].append(_Balanced(balances[tap], observers[tap, method]))
         if again:
             observer.run(again, "Calibrating the smoothed inputs")
-    return Calibration(statistics, balances, observers)
+    return Calibration(statistics, balances, observers, correlations)
 
 
 def scalable_norm(value: ir.Value, readers: Sequence[Layer]) -> ir.Node | None:
@@ -100,6 +124,22 @@ def scalable_norm(value: ir.Value, readers: Sequence[Layer]) -> ir.Node | None:
     parameters = [stored(each) for each in norm.inputs[1:] if each is not None]
     by_channel = all(each and len(each.shape) == 1 and each.dtype is ir.DataType.FLOAT for each in parameters)
     return norm if by_channel else None
+
+
+def _correlated_input(layer: Layer) -> Tap | None:
+    """For the layers where error feedback is cheap and gains much: small convolutions, and a model's first product."""
+    if layer.weight is None:
+        return None
+    source, attributes = layer.inputs[0], layer.head.attributes
+    if layer.operator is Operator.CONV:
+        plain = attributes.get_int("group", 1) == 1 and set(attributes.get_ints("dilations", (1,))) == {1}
+        small = math.prod(layer.weight.shape[1:]) <= MOST_CORRELATED_INPUTS
+        return Tap(str(source.name), 1, layer.weight.shape[2:]) if plain and small else None
+    given: ir.Value | None = source
+    while given is not None and (move := given.producer()) and move.op_type in ("Reshape", "Transpose"):
+        given = move.inputs[0]
+    inputs = layer.weight.shape[attributes.get_int("transB", 0)]
+    return Tap(str(source.name), -1) if given and given.is_graph_input() and inputs <= MOST_CORRELATED_INPUTS else None
 
 
 def _balance_inputs(

@@ -34,19 +34,18 @@ def lower_convolutions(
         if kernel not in INTEGERS_IN_AND_OUT or precision is None:
             continue
         splice, method = editor.before(layer.head, layer.name), precision.static_range(layer.operator)
-        sources = [str(value.name) for value in layer.inputs]
-        for index, (name, value) in enumerate(zip(sources, layer.inputs, strict=True)):
-            if (name, method) not in rounded:
+        sources = []
+        for value in layer.inputs:
+            if (name := str(value.name), method) not in rounded:
                 rounded[name, method] = _round(splice, value, Grid.covering(calibration.range(Tap(name, 1), method)))
-            layer.head.replace_input_with(index, rounded[name, method].value)
-        input_grid, name = rounded[sources[0], method].grid, str(layer.output.name)
+            sources.append(rounded[name, method])
+        operands, input_grid, name = [source.value for source in sources], sources[0].grid, str(layer.output.name)
         if kernel is Kernel.INTEGER_CONVOLUTION:
-            means = calibration.statistics[Tap(sources[0], 1)].mean if target.techniques.bias_correction else None
-            _quantize_parameters(splice, layer, precision, input_grid, means, target)
+            operands += _integer_parameters(splice, layer, precision, input_grid, calibration, target)
         selects = layer.head.op_type == "MaxPool"  # and so has a kernel only on its input's grid
         grid = input_grid if selects else Grid.covering(calibration.range(Tap(name, 1), method))
         # Saturating at the grid's ends does the work of a Relu or Clip, which is dropped.
-        twin = splice.op(layer.head.op_type, *layer.head.inputs, **layer.head.attributes)
+        twin = splice.op(layer.head.op_type, *operands, **layer.head.attributes)
         rounded[name, method] = _round(splice, twin, grid)
         splice.replace(layer.nodes, rounded[name, method].value)
     if rounded:
@@ -58,30 +57,31 @@ def _round(splice: Splice, value: ir.Value, grid: Grid) -> _Rounded:
     return _Rounded(splice.op("DequantizeLinear", splice.op("QuantizeLinear", value, *parameters), *parameters), grid)
 
 
-def _quantize_parameters(
-    splice: Splice, layer: Layer, precision: Precision, input_grid: Grid, means: np.ndarray | None, target: Target
-) -> None:
+def _integer_parameters(
+    splice: Splice, layer: Layer, precision: Precision, input_grid: Grid, calibration: Calibration, target: Target
+) -> list[ir.Value]:
+    """The weight and the bias, each behind its DequantizeLinear."""
     rows, groups = layer.rows(), layer.head.attributes.get_int("group", 1)
     assert layer.weight is not None
     bias = layer.bias_values(len(rows)).astype(np.float64)
     depthwise = groups > 1 and layer.weight.shape[:2] == (groups, 1)  # its kernel sums in 32 bits
     format = weight_format(precision, bounded_pairs=target.saturates and not depthwise)
     weight = quantize_weight(rows, format, np.abs(bias) / (LARGEST_BIAS * float(input_grid.scale)))
-    if means is not None:
+    weight = calibration.rounded(layer, rows, weight)
+    if target.techniques.bias_correction:
+        means = calibration.statistics[Tap(str(layer.inputs[0].name), 1)].mean
         # Each output channel meets its group's input channels, at every position of the window.
         error = (rows - weight.dequantized()).reshape(groups, len(rows) // groups, -1, layer.weight.shape[1])
         bias += np.einsum("gowc,gc->go", error, means.reshape(groups, -1)).reshape(-1)
     scales = weight.scales.squeeze()
     bias_scales = scales * input_grid.scale
     steps = np.rint(bias / bias_scales).clip(-1.5 * LARGEST_BIAS, 1.5 * LARGEST_BIAS).astype(np.int32)
-    layer.head.resize_inputs(3)
-    for index, role, values, scale in (
-        (1, "weight", layer.as_weight(weight.values), scales),
-        (2, "bias", steps, bias_scales),
-    ):
+    parameters = []
+    for role, values, scale in (("weight", layer.as_weight(weight.values), scales), ("bias", steps, bias_scales)):
         constants = splice.constant(values, role), splice.constant(scale, f"{role}_scale")
         zero_point = splice.constant(np.zeros(np.shape(scale), values.dtype), f"{role}_zero_point")
-        layer.head.replace_input_with(index, splice.op("DequantizeLinear", *constants, zero_point, axis=0))
+        parameters.append(splice.op("DequantizeLinear", *constants, zero_point, axis=0))
+    return parameters
 
 
 def _shield_float_layers(editor: Editor, layers: Sequence[Layer]) -> None:

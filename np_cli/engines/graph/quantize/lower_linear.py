@@ -46,6 +46,7 @@ def lower_products(
         splice, rows = editor.before(layer.head, layer.name), layer.rows()
         integer_rows = balance.integer_rows(rows)
         weight = quantize_weight(integer_rows, weight_format(precision, bounded_pairs=target.saturates))
+        weight = calibration.rounded(layer, integer_rows, weight, balance.factors)
         bias = layer.bias_values(len(rows))
         if statistics is not None and target.techniques.bias_correction:
             bias = bias + weight.shortfall(integer_rows, (statistics.mean / factors).astype(np.float32))

@@ -1,5 +1,6 @@
 """Running the float graph on samples, and streaming its inner tensors into statistics."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from np_cli.engines.graph.files import save_graph
 from np_cli.progress import Progress
 from np_cli.runtimes.onnx_session import OnnxSession
 
+WINDOWS_A_SAMPLE = 199
+
 
 class Listener(Protocol):
     def update(self, rows: np.ndarray, /) -> None:
@@ -25,6 +28,7 @@ class Listener(Protocol):
 class Tap:
     tensor: str
     channel_axis: int  # -1 for a linear layer's input, 1 around a convolution
+    window: tuple[int, ...] | None = None  # if given, a row is a whole window, and only some windows are taken
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,9 @@ def _by_sample(tensor: np.ndarray, tap: Tap, batch: Batch) -> Iterator[np.ndarra
         return
     if tap.channel_axis == 1 and tensor.ndim > 2:
         tensor = np.moveaxis(tensor, 1, -1)
+    if tap.window is not None:
+        yield from (_windows(sample, tap.window) for sample in tensor[: batch.size])
+        return
     tensor, real = np.atleast_2d(tensor), batch.token_mask
     slots = next((len(array) for array in batch.inputs.values() if np.ndim(array)), 1)
     if real is not None and slots != len(tensor) and tensor.shape[:2] == real.shape[::-1]:
@@ -88,3 +95,13 @@ def _by_sample(tensor: np.ndarray, tap: Tap, batch: Batch) -> Iterator[np.ndarra
             yield rows
         elif real[index].any():
             yield rows[real[index]]
+
+
+def _windows(sample: np.ndarray, window: tuple[int, ...]) -> np.ndarray:
+    """Evenly spaced windows of [*positions, channels], each flattened with its channels last."""
+    padding = [(0, max(0, size - length)) for size, length in zip(window, sample.shape, strict=False)]
+    padded = np.pad(sample, [*padding, (0, 0)]) if any(map(any, padding)) else sample
+    views = np.lib.stride_tricks.sliding_window_view(padded, (*window, sample.shape[-1]))
+    places = views.shape[: len(window)]
+    chosen = np.unique(np.linspace(0, math.prod(places) - 1, WINDOWS_A_SAMPLE).astype(int))
+    return views[np.unravel_index(chosen, places)].reshape(len(chosen), -1)

@@ -59,11 +59,12 @@ def prepare(model: ir.Model, settings: QuantizeSettings) -> ir.Model:
 
 def _rewrite(model: ir.Model, settings: QuantizeSettings) -> None:
     rules = graph_rules([PREFIX + name for name in _GROUNDWORK])
-    ours = []
+    fusing, ours = settings.techniques.fused_attention and not settings.portable, []
+    if fusing or settings.techniques.read_tokens_only:
+        ours.append(Rule("fused_attention and read_tokens_only", Phase.FUSE, ("Split",), split_before_heads, False))
     if settings.techniques.read_tokens_only:
         ours.append(Rule("read_tokens_only", Phase.FUSE, ("Slice",), hoist_token_slice, False))
-    if settings.techniques.fused_attention and not settings.portable:
-        ours.append(Rule("fused_attention", Phase.FUSE, ("Split",), split_before_heads, False))
+    if fusing:
         ours.append(Rule("fused_attention", Phase.FUSE_LAST, ("MatMul",), fuse_attention, False))
     try:
         driver = Driver(model, [*rules, *ours])

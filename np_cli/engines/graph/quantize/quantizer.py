@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from np_cli.data.samples import Samples
 from np_cli.engines.graph.quantize.calibrate import Calibration, calibrate
 from np_cli.engines.graph.quantize.decide import BY_SCHEME, Choice, Decisions, decide
-from np_cli.engines.graph.quantize.kernels import Assignments, assign_kernels
+from np_cli.engines.graph.quantize.equalize import equalize_convolutions
+from np_cli.engines.graph.quantize.kernels import Assignments, Kernel, assign_kernels
 from np_cli.engines.graph.quantize.layers import Layer, find_layers
 from np_cli.engines.graph.quantize.lower import lower
 from np_cli.engines.graph.quantize.lower_weights import Target
@@ -51,8 +53,17 @@ class Quantizer:
     def calibrated(self, mixes: Sequence[Mix], samples: Samples, device: str, progress: Progress) -> "Quantizer":
         """Ready for these mixes, and for any that gives each layer its precision from one of them."""
         wanted = [self.assign(mix) for mix in mixes]
-        calibration = calibrate(self.model, self.layers, wanted, self.target.techniques, samples, device, progress)
-        return replace(self, calibration=calibration)
+        model = self.model.clone()
+        if self.target.techniques.smoothing:
+            kernel = Kernel.INTEGER_CONVOLUTION
+            integer = [
+                layer for layer in find_layers(model) if any(each[layer.key].kernel is kernel for each in wanted)
+            ]
+            equalize_convolutions(model, integer, samples, device, progress)
+            RemoveUnusedNodesPass()(model)
+        layers = find_layers(model)
+        calibration = calibrate(model, layers, wanted, self.target.techniques, samples, device, progress)
+        return replace(self, model=model, layers=layers, calibration=calibration)
 
     def assign(self, mix: Mix) -> Assignments:
         decisions = {**self.decisions, **{key: Choice(precision, "automatic") for key, precision in mix.items()}}

@@ -68,9 +68,10 @@ def _on(about: str) -> bool:
 class Techniques:
     """What makes a quantized graph faster or more faithful. Each is used only where it applies."""
 
-    smoothing: bool = _on("Evens out the channels of a linear layer's input, where calibration shows a gain.")
+    smoothing: bool = _on("Evens out the channels that a linear layer or a convolution reads.")
     outlier_channels: bool = _on("Sends a linear layer's few widest input channels through a small float product.")
     bias_correction: bool = _on("Takes the mean error of the rounded weights out of each bias.")
+    error_feedback: bool = _on("Rounds small convolutions and the first layer so that their errors cancel.")
     patch_convolutions: bool = _on("Runs a convolution that cuts an image into tokens as a linear layer.")
     fused_attention: bool = _on("Runs attention as one of ONNX Runtime's operators, unless `portable`.")
     read_tokens_only: bool = _on("Computes the last block only for the token that the output reads.")

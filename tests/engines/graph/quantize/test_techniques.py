@@ -1,4 +1,4 @@
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from np_cli.numerics.schemes import CalibrationMethod, Scheme
 from np_cli.runtimes.instruction_set import InstructionSet
 from tests.engines.graph.quantize.harness import Arrays, normal, quantize, write_model
 
-NONE = Techniques(smoothing=False, outlier_channels=False, bias_correction=False, patch_convolutions=False)
+NONE = Techniques(**{each.name: False for each in fields(Techniques)})
 STATIC_AND_DYNAMIC = [
     {},
     {"scheme": Scheme.W8_A8_DYNAMIC},
@@ -52,6 +52,36 @@ def test_bias_correction_removes_the_mean_error(tmp_path, operator, shape):
     model = write_model(tmp_path, text, w=weight), Arrays.of(x=normal(4, 24, 24, 24) + 5)
     plain = quantize(*model, techniques=NONE).snr()
     assert quantize(*model, techniques=replace(NONE, bias_correction=True)).snr() > plain + 2
+
+
+@pytest.mark.parametrize("groups", [1, 2, 8])
+def test_smoothing_between_convolutions(tmp_path, groups):
+    text = f"""g (float[N, 4, 12, 12] x) => (float[N, 8, 6, 6] y) {{
+        a = Conv(x, w1, b1)  r = Relu(a)  p = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(r)
+        y = Conv<group = {groups}>(p, w2) }}"""
+    gain = np.array([40, 1, 1, 1, 1, 1, 1, 1], "f")
+    undo = gain.reshape(groups, -1).repeat(8 // groups, axis=0)[..., None, None]
+    weights = {
+        "w1": normal(8, 4, 1, 1) * gain[:, None, None, None],
+        "b1": gain,
+        "w2": normal(8, 8 // groups, 1, 1) / undo,
+    }
+    model = write_model(tmp_path, text, **weights), Arrays.of(x=normal(16, 4, 12, 12))
+    assert (
+        quantize(*model, techniques=replace(NONE, smoothing=True)).snr() > quantize(*model, techniques=NONE).snr() + 8
+    )
+
+
+@pytest.mark.parametrize(("operator", "shape"), [("MatMul", (32, 6)), ("Conv", (6, 3, 5, 5))])
+def test_error_feedback_helps_on_smooth_images(tmp_path, operator, shape):
+    text = f"g (float[N, 3, 32, 32] x) => (float[N, C, H, W] y) {{ y = {operator}(x, w) }}"
+    weight = normal(*shape)
+    weight -= weight.mean(axis=0 if operator == "MatMul" else (2, 3), keepdims=True)  # it looks for edges
+    images = normal(16, 3, 1, 1) * 2 + normal(16, 3, 32, 32, scale=0.5)
+    images = np.rint(images.clip(-4, 3.97) * 32) / 32  # exactly on the input's grid, so only the weights err
+    model = write_model(tmp_path, text, w=weight), Arrays.of(x=images)
+    plain = quantize(*model, techniques=NONE).snr()
+    assert quantize(*model, techniques=replace(NONE, error_feedback=True)).snr() > plain + 3
 
 
 def test_a_patch_convolution_becomes_a_product(tmp_path):
