@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import reduce
 
 import numpy as np
 import onnx_ir as ir
@@ -35,7 +36,7 @@ _CURVES = {
 _ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
     "Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide, "Pow": np.power, "Neg": np.negative,
     "Sqrt": np.sqrt, "Reciprocal": np.reciprocal, "Exp": np.exp, "Erf": _erf, "Tanh": np.tanh, "Sigmoid": _sigmoid,
-    "Softplus": lambda x: np.logaddexp(0, x), "Sum": lambda *terms: sum(terms), "CastLike": lambda x: x,
+    "Softplus": lambda x: np.logaddexp(0, x), "Sum": lambda *terms: reduce(np.add, terms), "CastLike": lambda x: x,
 }  # fmt: skip
 
 

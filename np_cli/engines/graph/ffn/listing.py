@@ -69,7 +69,7 @@ def list_ffns(source: Path, layer_filter: str | None = None) -> Listing:
     joins = find_joins(model.graph, products.layers)
     shown = filter_layers(products.layers, layer_filter, "linear layer")
     wanted = {layer for layer in shown if layer.bias}
-    blocks, block_of, counts = [], {}, Counter[BlockType]()
+    blocks, block_of, counts = [], dict[Linear, str](), Counter[BlockType]()
     for block in find_blocks(products, joins):
         name = f"{block.type}_{counts[block.type]}"
         counts[block.type] += 1

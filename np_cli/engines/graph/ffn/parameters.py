@@ -1,7 +1,7 @@
 """A layer's weight or bias, behind whatever any tool has put between the stored numbers and the layer."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,7 +28,7 @@ class Decoder:
     axis: int
     block_size: int
 
-    def spread(self, tensor: ir.TensorProtocol | None, sizes: tuple[int, ...]) -> np.ndarray:
+    def spread(self, tensor: ir.TensorProtocol | None, sizes: Sequence[int]) -> np.ndarray:
         """The scale or the zero point of each stored element, whether given by tensor, by axis or by block."""
         values = np.zeros((), np.float32) if tensor is None else tensor.numpy().astype(np.float32)
         if values.size == 1:

@@ -3,13 +3,12 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
 
-from np_cli.data.random_inputs import random_samples
 from np_cli.data.samples import Samples
+from np_cli.engines.graph.ffn.check import check_result
 from np_cli.engines.graph.ffn.decide import EdgePlan, choose_joins, choose_layers, recorded_range
 from np_cli.engines.graph.ffn.destination import check_destination, needs_external_data, staged
 from np_cli.engines.graph.ffn.layers import Linear, Products, find_products
@@ -19,19 +18,15 @@ from np_cli.engines.graph.ffn.scaffolding import expose_outputs, remove_idle, re
 from np_cli.engines.graph.ffn.settings import FfnSettings, Precision, Residual
 from np_cli.engines.graph.ffn.stream import Join, find_joins
 from np_cli.engines.graph.ffn.summary import FfnResult, FfnSummary, ResidualRow
-from np_cli.engines.graph.ffn.weights import WeightWriter, growth
+from np_cli.engines.graph.ffn.weights import convert_weights, growth
 from np_cli.engines.graph.ffn.wiring import Edge
-from np_cli.engines.graph.files import EXTERNAL_DATA_THRESHOLD, input_specs, load_graph, save_graph, weight_bytes
+from np_cli.engines.graph.files import EXTERNAL_DATA_THRESHOLD, load_graph, save_graph, weight_bytes
 from np_cli.engines.graph.quantize.prepare import modernize
-from np_cli.engines.graph.quantize.proof import PRODUCT_KERNELS, Proof, prove
 from np_cli.engines.graph.quantize.splice import Editor
-from np_cli.errors import NpError, SettingError
+from np_cli.errors import SettingError
 from np_cli.numerics.ranges import Range
 from np_cli.progress import Progress, silent
 from np_cli.runtimes.instruction_set import this_instruction_set
-from np_cli.runtimes.onnx_session import OnnxSession
-
-_CURE = "Leave `residual` at auto, calibrate on real data, or give the most sensitive layers bf16."
 
 
 def quantize_ffns(
@@ -64,29 +59,18 @@ def quantize_ffns(
     # A model that needs repair is no standard to hold the result to.
     reference = unrounded(model) if any(recorded_range(join) for join in plan.joins) else None
     instruction_set = settings.instruction_set or this_instruction_set()
-    writer, converted = WeightWriter(editor), 0
-    for done, (layer, precision) in enumerate(precisions.items()):
-        progress("Converting weights", done, len(precisions))
-        meets_integers = (calibration and layer in plan.precisions) or arrival(layer.input.value).rounding.is_8_bit
-        converted += writer.convert(layer, precision, bounded_pairs=bool(meets_integers) and instruction_set.saturates)
-
+    with_integers = {
+        layer
+        for layer in precisions
+        if (calibration and layer in plan.precisions) or arrival(layer.input.value).rounding.is_8_bit
+    }
+    converted = convert_weights(editor, precisions, with_integers if instruction_set.saturates else set(), progress)
     # Measured on the converted weights, so that a second run sees what the first saw.
     spreads = measure(model, plan.to_measure(), calibration, device, progress) if calibration else {}
-    reaches = [_largest(join, spreads) for join in plan.joins]
-    for edge, rounding in plan.decide(spreads, calibrating=calibration is not None).items():
-        set_rounding(editor, edge, rounding)
-    residuals = [
-        ResidualRow(join.name, largest, _precision_of(join.carrying), _precision_of(join.normalizing))
-        for join, largest in zip(plan.joins, reaches, strict=True)
-    ]
+    residuals = _convert_edges(editor, plan, spreads, calibrating=calibration is not None)
     inputs = Counter(arrival(layer.input.value).rounding.name for layer in precisions)
     warnings = _warnings(products, chosen, precisions, plan, settings, calibrating=calibration is not None)
-
-    RemoveUnusedNodesPass()(model)
-    remove_idle(scaffolding)
-    RemoveUnusedNodesPass()(model)
-    choose_domains(model)
-    RemoveUnusedOpsetsPass()(model)
+    _tidy(model, scaffolding)
     if model.opset_imports.get("") != source_opset:
         warnings.append(f"The opset was raised from {source_opset} to {model.opset_imports['']}, for these precisions.")
 
@@ -96,10 +80,7 @@ def quantize_ffns(
         if size >= EXTERNAL_DATA_THRESHOLD:
             proof, doubts = None, ["The result was not run: at this size that takes gigabytes. `np evaluate` runs it."]
         else:
-            proof, doubts = _check(reference or source, path, model, samples, device, progress)
-    if proof and (ran := sum(proof.integer_kernels.get(name, 0) for name in PRODUCT_KERNELS)) < inputs["int8"]:
-        slow = f"ONNX Runtime runs only {ran} of {inputs['int8']} INT8 FFNs on integer kernels, so expect no speed-up"
-        doubts.append(f"{slow} there. graph_quantize is the step that writes for its kernels.")
+            proof, doubts = check_result(reference or source, path, model, inputs["int8"], samples, device, progress)
     summary = FfnSummary(
         dict(Counter(precision.value for precision in precisions.values())),
         converted,
@@ -130,6 +111,26 @@ def _plan_edges(
     joins = [join for join in find_joins(model.graph, products.layers) if all(map(is_observable, join.layers))]
     observable = {layer: precision for layer, precision in precisions.items() if is_observable(layer)}
     return EdgePlan(products, observable, joins, choose_joins(joins, settings), settings.residual)
+
+
+def _convert_edges(
+    editor: Editor, plan: EdgePlan, spreads: Mapping[ir.Value, Spread], *, calibrating: bool
+) -> list[ResidualRow]:
+    reaches = [_largest(join, spreads) for join in plan.joins]  # before the pairs that record them go
+    for edge, rounding in plan.decide(spreads, calibrating=calibrating).items():
+        set_rounding(editor, edge, rounding)
+    return [
+        ResidualRow(join.name, largest, _precision_of(join.carrying), _precision_of(join.normalizing))
+        for join, largest in zip(plan.joins, reaches, strict=True)
+    ]
+
+
+def _tidy(model: ir.Model, scaffolding: Sequence[ir.Node]) -> None:
+    RemoveUnusedNodesPass()(model)
+    remove_idle(scaffolding)
+    RemoveUnusedNodesPass()(model)
+    choose_domains(model)
+    RemoveUnusedOpsetsPass()(model)
 
 
 def _is_replaceable(layer: Linear) -> bool:
@@ -168,20 +169,3 @@ def _warnings(
     if not plan.joins and settings.residual not in (Residual.AUTO, Residual.KEEP):
         warnings.append(f"The model has no float32 residual stream, so none became {settings.residual}.")
     return warnings
-
-
-def _check(
-    reference: ir.Model | Path, result: Path, model: ir.Model, samples: Samples | None, device: str, progress: Progress
-) -> tuple[Proof | None, list[str]]:
-    with TemporaryDirectory(prefix="np-") as folder:
-        if isinstance(reference, ir.Model) or reference.suffix.lower() == ".onnxtxt":
-            before = reference if isinstance(reference, ir.Model) else load_graph(reference)
-            save_graph(before, reference := Path(folder, "reference.onnx"))
-        if result.suffix.lower() == ".onnxtxt":
-            save_graph(model, result := Path(folder, "result.onnx"))
-        try:
-            samples = samples or random_samples(input_specs(model))
-            OnnxSession(reference, device).run(next(samples.batches()).inputs)
-        except NpError as error:  # such as an operator that only Vitis AI has
-            return None, [f"The result was not checked, because the input model does not run here. {error.problem}"]
-        return prove(reference, result, samples, device, progress, _CURE)

@@ -1,6 +1,6 @@
 """Storing a layer's weight and bias at a precision. Nothing larger than one result is ever in memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Set
 
 import numpy as np
 import onnx_ir as ir
@@ -13,11 +13,23 @@ from np_cli.engines.graph.quantize.splice import Editor, Splice
 from np_cli.errors import InputError
 from np_cli.numerics.integers import WeightFormat, quantize_weight
 from np_cli.numerics.schemes import CalibrationMethod, RangeMethod, WeightGranularity
+from np_cli.progress import Progress
 
 _LARGEST_PAIR = 128  # see WeightFormat.bounded_pairs
 
 
-class WeightWriter:
+def convert_weights(
+    editor: Editor, precisions: Mapping[Linear, Precision], saturating: Set[Linear], progress: Progress
+) -> int:
+    """Returns how many layers changed. `saturating` are those that a kernel with 16-bit sums will run."""
+    writer, converted = _Writer(editor), 0
+    for done, (layer, precision) in enumerate(precisions.items()):
+        progress("Converting weights", done, len(precisions))
+        converted += writer.convert(layer, precision, bounded_pairs=layer in saturating)
+    return converted
+
+
+class _Writer:
     """Writes new constants, so other readers of the old ones are untouched. Layers that shared one still do."""
 
     def __init__(self, editor: Editor) -> None:

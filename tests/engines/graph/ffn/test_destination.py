@@ -1,7 +1,7 @@
 import onnx
 import pytest
 
-from np_cli.engines.graph.ffn import destination, pipeline
+from np_cli.engines.graph.ffn import check, destination
 from np_cli.engines.graph.ffn.pipeline import quantize_ffns
 from np_cli.engines.graph.ffn.settings import ExternalData, FfnSettings, Precision
 from np_cli.errors import InputError, SettingError, StepError
@@ -53,7 +53,7 @@ def test_a_failed_check_leaves_the_input_as_it_was(tmp_path, monkeypatch):
 
     path = with_external_data(encoder(tmp_path)[0])
     before = contents(tmp_path)
-    monkeypatch.setattr(pipeline, "prove", fail)
+    monkeypatch.setattr(check, "prove", fail)
     with pytest.raises(StepError):
         quantize_ffns(path, path, FfnSettings(external_data=ExternalData.ON))
     assert contents(tmp_path) == before

@@ -67,7 +67,7 @@ def test_a_real_export_has_an_ffn_for_each_biased_linear(tmp_path):
         ("p = MatMul(x, w)  n = Cast<to = 16>(p)  f = Cast<to = 1>(n)  y = Add(f, b)", "fp32"),
         ("d = DequantizeLinear(i, s, z)  p = MatMul(x, d)  y = Add(p, b)", "int8"),
         ("u = Transpose(t)  q = QuantizeLinear(u, s, z)  d = DequantizeLinear(q, s, z)  y = Gemm(x, d, b)", "int8"),
-        ("n = Cast<to = 16>(w)  f = Cast<to = 1>(n)  m = Cast<to = 16>(b)  g = Cast<to = 1>(m)  y = Gemm(x, f, g)", "bf16"),
+        ("n = Cast<to = 16>(w)  f = Cast<to = 1>(n)  m = Cast<to=16>(b) g = Cast<to=1>(m) y = Gemm(x, f, g)", "bf16"),
         (
             "v = com.amd.quark.BFPQuantizeDequantize(w)  c = com.amd.quark.BFPQuantizeDequantize(b)  p = MatMul(x, v)"
             "  r = com.amd.quark.BFPQuantizeDequantize(p)  y = Add(r, c)",
