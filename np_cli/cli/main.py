@@ -1,5 +1,7 @@
 """The `np` command. Only the module of the command that was typed is imported, so that `np` answers at once."""
 
+import atexit
+import gc
 import importlib
 import os
 import signal
@@ -40,6 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     is_debugging = "--debug" in words
     words = [word for word in words if word != "--debug"]
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # looking for them reads every installed package
+    atexit.register(gc.freeze)  # a last collection frees nothing that exiting does not, and delays it
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         _application(words)(words or ["--help"], prog_name="np")
