@@ -91,6 +91,7 @@ class EdgePlan:
         stays_integer = any(
             self.precisions.get(layer, layer.weight.parameter.precision) == Precision.INT8 for layer in join.layers
         )
+        typical = spreads[join.output].typical if join.output in spreads else self._estimated_typical(join)
         edges = {}
         for edge in (*join.carrying, *join.normalizing):
             carries, spread = edge in join.carrying, spreads.get(arrival(edge.value).source)
@@ -99,7 +100,7 @@ class EdgePlan:
                 rounding = Rounding.covering("int8", spread.for_int8)
             if mode is Residual.AUTO and written and not stays_integer and rounding != FLOAT:
                 rounding = BFLOAT16 if Precision.BF16 in written else FLOAT
-            elif mode is Residual.AUTO and self._too_coarse(rounding, spread, join, carries=carries):
+            elif mode is Residual.AUTO and _too_coarse(rounding, spread, typical, carries=carries):
                 rounding = BFLOAT16
             elif carries and mode not in (Residual.AUTO, Residual.KEEP):
                 rounding = _forced(mode, edge, spread, join)
@@ -107,17 +108,11 @@ class EdgePlan:
                 edges[edge] = rounding
         if mode is Residual.AUTO:  # an outlier comes in as an update, so another tool's pairs there are as coarse
             for edge in (*_edges_into(join.update, self._ends), *(() if join.first else join.skip)):
-                if self._too_coarse(_present(edge), None, join, carries=True):
+                if _too_coarse(_present(edge), None, typical, carries=True):
                     edges[edge] = BFLOAT16
         return edges
 
-    def _too_coarse(self, rounding: Rounding, spread: Spread | None, join: Join, *, carries: bool) -> bool:
-        if not rounding.is_8_bit or rounding.range is None:
-            return False
-        span, typical = (spread.extremes, spread.typical) if spread else (rounding.range, self._typical(join))
-        return span.with_zero().width / STEPS > typical * (CARRYING_STEP if carries else NORMALIZING_STEP)
-
-    def _typical(self, join: Join) -> float:
+    def _estimated_typical(self, join: Join) -> float:
         stream = [each for each in self.joins if (each.first or each) is (join.first or join)]
         widths = [span.width for each in stream if (span := recorded_range(each))]
         return min([1.0, *(width / _RANGE_OVER_TYPICAL for width in widths)])
@@ -138,6 +133,14 @@ def recorded_range(join: Join) -> Range | None:
     """Of an Add's output, from the scale of any pair that reads it."""
     arrivals = [arrival(edge.value) for edge in (*join.normalizing, *join.carrying)]
     return next((each.rounding.range for each in arrivals if each.rounding.range), None)
+
+
+def _too_coarse(rounding: Rounding, spread: Spread | None, typical: float, *, carries: bool) -> bool:
+    """`typical` stands in where the tensor itself was not measured."""
+    if not rounding.is_8_bit or rounding.range is None:
+        return False
+    span, typical = (spread.extremes, spread.typical) if spread else (rounding.range, typical)
+    return span.with_zero().width / STEPS > typical * (CARRYING_STEP if carries else NORMALIZING_STEP)
 
 
 def _forced(mode: Residual, edge: Edge, spread: Spread | None, join: Join) -> Rounding:

@@ -90,6 +90,14 @@ def test_auto_lifts_both_branches_where_int8_would_destroy_them(quantize):
     assert "damaged" not in str(result.result.warnings)
 
 
+def test_a_repair_with_data_measures_again_and_repeats_exactly(tmp_path):
+    source, samples = encoder(tmp_path, outlier=3000)
+    result = convert(peer_quantized(source, samples), samples)
+    assert branches(result) == [("int8", "int8")] * 3 + [("bf16", "bf16")] * 2
+    assert fidelity(source, result.path, samples) > 17
+    assert convert(result.path, samples, "again.onnx").path.read_bytes() == result.path.read_bytes()
+
+
 def test_a_collapse_is_reported(quantize):
     assert "badly damaged" in quantize(outlier=3000, residual=Residual.KEEP)[0].result.warnings[0]
 
