@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from np_cli.config.recipe import Checkpoint, Evaluation, Recipe, Step
+from np_cli.config.steps.graph_optimize import OptimizeSettings
 from np_cli.data.descriptions import DataSource
+from np_cli.engines.graph.handlers.catalog import PROGRAM_HANDLERS
 from np_cli.engines.measure.metrics import Metric
+from np_cli.engines.models.source import ModelKind, model_kind
 from np_cli.errors import InputError, SettingError
 from np_cli.runner.environment import machine_identity
 from np_cli.runner.tasks import Builder, Locate, Task
@@ -64,7 +67,8 @@ def make_plan(experiment: Experiment, builder: Builder) -> Plan:
         Labels.NEEDED if _budgets_on_labels(recipe) else Labels.UNUSED,
     )
     check = builder.task("check_inputs", "check_inputs.run", checked, locate)
-    models = [builder.task("prepare_model", "prepare_model.run", PrepareJob(project.model.source, device), locate)]
+    prepared = PrepareJob(project.model.source, device, _program_handlers(project, recipe))
+    models = [builder.task("prepare_model", "prepare_model.run", prepared, locate)]
     rule_checks = []
     for step in recipe.steps:
         resolved, in_step = step.resolved, _step_locator(step, locate)
@@ -94,6 +98,14 @@ def make_plan(experiment: Experiment, builder: Builder) -> Plan:
     return Plan(
         experiment, device, notes, calibration, evaluation, comparisons, check, models, rule_checks, profile, evaluate
     )
+
+
+def _program_handlers(project: Project, recipe: Recipe) -> tuple[str, ...]:
+    """All of them, so that experiments share one export, unless a first graph_optimize leaves some out."""
+    first = recipe.steps[0].resolved.settings if recipe.steps else None
+    if not isinstance(first, OptimizeSettings) or model_kind(project.model.source.path) is ModelKind.ONNX:
+        return PROGRAM_HANDLERS
+    return tuple(name for name in PROGRAM_HANDLERS if name in first.pattern_handlers)
 
 
 def _divide_data(project: Project, recipe: Recipe) -> tuple[Data | None, Data | None, list[str]]:

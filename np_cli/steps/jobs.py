@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from np_cli.data.descriptions import DataSource
+from np_cli.engines.graph.handlers.catalog import PROGRAM_HANDLERS
 from np_cli.engines.graph.quantize.settings import DamageMetric, QuantizeSettings
 from np_cli.engines.measure.metrics import Metric
 from np_cli.engines.models.source import ModelSource
@@ -49,6 +50,7 @@ class CheckJob:
 class PrepareJob:
     model: ModelSource
     device: str
+    program_handlers: tuple[str, ...] = PROGRAM_HANDLERS  # they act during a PyTorch model's export
 
 
 @dataclass(frozen=True)

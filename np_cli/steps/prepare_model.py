@@ -8,7 +8,12 @@ from np_cli.steps.jobs import Context, Outcome, PrepareJob
 
 def run(job: PrepareJob, context: Context) -> Outcome:
     prepared = prepare_model(
-        job.model, context.output, device=job.device, trust_code=context.trust_code, progress=context.progress
+        job.model,
+        context.output,
+        program_handlers=job.program_handlers,
+        device=job.device,
+        trust_code=context.trust_code,
+        progress=context.progress,
     )
     summary = asdict(prepared)
     return Outcome(summary, summary.pop("warnings"))

@@ -31,7 +31,7 @@ def adjust_constant_rank(g: Editor, node: ir.Node) -> ir.Value:
     require(missing > 0, "the constant has the rank already")
     require(not is_bias_add(g, node), "a linear layer's bias stays a vector")
     require(g.is_private(constant) or tensor.nbytes <= SIZE_LIMIT, "a large constant would be stored twice")
-    raised = g.constant(derive(np.asarray, [tensor], (1,) * missing + tensor.shape.numpy()), constant.name)
+    raised = g.constant(derive(np.asarray, [tensor], [1] * missing + g.fixed_shape(constant)), constant.name)
     return g.copy(node, *(raised if value is constant else value for value in operands(node)))
 
 

@@ -59,7 +59,7 @@ def replace_gather_with_conv(g: Editor, node: ir.Node) -> ir.Value:
     require(4 * len(offsets) * channels**2 * np.prod(strides) <= SIZE_LIMIT, "the weight would be large")
     weight = np.zeros((len(offsets), channels, channels, *strides))
     for branch, offset in enumerate(offsets):
-        weight[(branch, slice(None), slice(None), *offset)] = np.eye(channels)
+        weight[branch][(..., *offset)] = np.eye(channels)
     picker = g.constant_like(weight.reshape(-1, channels, *strides), x)
     return g.op("Conv", x, picker, kernel_shape=list(strides), strides=list(strides))
 

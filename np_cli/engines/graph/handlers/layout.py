@@ -7,6 +7,7 @@ three nodes at most: a reshape, a transpose and a reshape.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
+from typing import Any
 
 import onnx_ir as ir
 
@@ -175,7 +176,7 @@ def fuse_branch_moves(g: Editor, node: ir.Node) -> dict[ir.Value, ir.Value]:
         order = g.permutation(moves[0])
         require(all(g.permutation(move) == order for move in moves), "the branches differ")
         moved = g.transpose(x, order)
-        attributes = {**node.attributes, "axis": order.index(axis)}
+        attributes: dict[str, Any] = {**node.attributes, "axis": order.index(axis)}
         parts: Sequence[ir.Value] = g.node("Split", moved, *node.inputs[1:], outputs=len(moves), **attributes).outputs
     else:
         shapes = [g.shape(result) for result in results]

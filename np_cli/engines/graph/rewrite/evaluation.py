@@ -18,7 +18,7 @@ def evaluate(node: ir.Node, arrays: Sequence[np.ndarray | None], opset: int) -> 
     names = ["" if array is None else f"in{index}" for index, array in enumerate(arrays)]
     feeds = {name: array for name, array in zip(names, arrays, strict=True) if array is not None}
     proto = onnx.helper.make_node(node.op_type, names, [f"out{index}" for index in range(len(node.outputs))])
-    proto.attribute.extend(ir.to_proto(found) for found in node.attributes.values())
+    proto.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
     inputs = [
         onnx.helper.make_tensor_value_info(name, ir.DataType.from_numpy(array.dtype), None)
         for name, array in feeds.items()

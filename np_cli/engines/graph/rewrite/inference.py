@@ -51,7 +51,7 @@ class Inference:
         if tensor is None:
             self._settle(value, *_declared(value))
             return
-        shape, contents = tensor.shape.numpy(), None
+        shape, contents = tuple(tensor.shape.numpy()), None
         self.tensors[value] = tensor
         if math.prod(shape) <= MAX_CONTENTS:
             self.small[value] = read(tensor)
@@ -153,7 +153,7 @@ def _infer_node(node: ir.Node, inputs: symbolic.Inputs, data: list[np.ndarray | 
         return unknown
     names = ["" if facts is None else f"in{index}" for index, facts in enumerate(inputs)]
     proto = onnx.helper.make_node(node.op_type, names, [f"out{index}" for index in range(len(node.outputs))])
-    proto.attribute.extend(ir.to_proto(found) for found in node.attributes.values())
+    proto.attribute.extend(map(ir.serde.serialize_attribute, node.attributes.values()))
     types, symbols = {}, dict[str, Size]()
     for name, facts in zip(names, inputs, strict=True):
         if facts is not None and facts.dtype is not None:

@@ -62,14 +62,13 @@ def bodies(node: ir.Node) -> Iterator[ir.Graph]:
 
 def attribute_key(node: ir.Node) -> tuple[tuple[str, object], ...]:
     """Equal for two nodes only if their attributes are."""
-    return tuple(
-        (name, ir.to_proto(found).SerializeToString() if _needs_bytes(found) else found.value)
-        for name, found in sorted(node.attributes.items())
-    )
+    return tuple((name, _comparable(found)) for name, found in sorted(node.attributes.items()))
 
 
-def _needs_bytes(found: ir.Attr) -> bool:
-    return found.type not in (ir.AttributeType.INT, ir.AttributeType.INTS, ir.AttributeType.STRING)
+def _comparable(found: ir.Attr) -> object:
+    if found.type in (ir.AttributeType.INT, ir.AttributeType.INTS, ir.AttributeType.STRING):
+        return found.value
+    return ir.serde.serialize_attribute(found).SerializeToString()
 
 
 def is_quantized(node: ir.Node) -> bool:

@@ -165,7 +165,8 @@ def _gathered(node: ir.Node, inputs: Inputs, symbols: Symbols) -> Partial:
 def _sliced(node: ir.Node, inputs: Inputs, symbols: Symbols) -> Partial:
     vector, cut = _vector(inputs), known(cuts(inputs).get(0), "nothing is cut")
     require(isinstance(_cut_size(len(vector), cut, symbols), int), "unknown bounds")
-    return vector[slice(*cut)]
+    start, end, step = known(fixed(cut), "unknown bounds")
+    return vector[start:end:step]
 
 
 def _cast(node: ir.Node, inputs: Inputs, symbols: Symbols) -> Partial:
