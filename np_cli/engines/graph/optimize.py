@@ -21,7 +21,7 @@ from np_cli.errors import InputError, SettingError, StepError, nearest
 from np_cli.progress import Progress, silent
 
 OLDEST_OPSET = 11
-_FIRST_IR_WITH_CONSTANTS = 4  # before it, every initializer had to be an input
+_FIRST_IR_WITH_CONSTANTS = 4  # before it, every initializer had to be listed as an input, but none could be fed
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,9 @@ def rewrite_graph(model: ir.Model, handlers: Collection[str], limit: int | None 
     """The rewriting alone, with no self-check, stopping after `limit` rewrites. Use the result's model afterwards."""
     rules, warnings = graph_rules(handlers), []
     label_modules(model)
-    model.ir_version = max(model.ir_version, _FIRST_IR_WITH_CONSTANTS)
+    if model.ir_version < _FIRST_IR_WITH_CONSTANTS:
+        model.graph.inputs[:] = [value for value in model.graph.inputs if not value.is_initializer()]
+        model.ir_version = _FIRST_IR_WITH_CONSTANTS
     if (opset := model.opset_imports.get("", OLDEST_OPSET)) < OLDEST_OPSET:
         if (raised := _try_raising(model, OLDEST_OPSET)) is None:
             problem = f"Nothing was rewritten: opset {opset} is older than {OLDEST_OPSET}, and ONNX cannot convert it."
@@ -150,7 +152,8 @@ def _survey(source: Path, samples: Samples | None, device: str) -> tuple[int, Se
     model = load_graph(source)
     check = SelfCheck(source, model, samples, device)
     warnings = list(check.warnings)
-    if defaults := sum(value.is_initializer() for value in model.graph.inputs):
+    defaults = sum(value.is_initializer() for value in model.graph.inputs)
+    if defaults and model.ir_version >= _FIRST_IR_WITH_CONSTANTS:
         warnings.append(
             f"{defaults} initializers are also inputs, which a caller may replace, so nothing was folded into them."
         )

@@ -51,8 +51,13 @@ def random_inputs(model, offset=0):
     return {value.name: random_array(value, generator, sizes, offset) for value in model.graph.input}
 
 
-def run(model, inputs, optimize=False):
-    return OnnxSession(model.SerializeToString(), optimize=optimize, threads=1).run(inputs)
+def session(model):
+    """With the runtime's own rewrites off, which could hide a fault or add one."""
+    return OnnxSession(model.SerializeToString(), optimize=False, threads=1)
+
+
+def run(model, inputs):
+    return session(model).run(inputs)
 
 
 def rewrite(model, *handlers):

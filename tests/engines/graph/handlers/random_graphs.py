@@ -12,7 +12,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from np_cli.errors import NpError
-from tests.engines.graph.handlers.graphs import run
+from tests.engines.graph.handlers.graphs import session
 from tests.engines.graph.handlers.motifs import MOTIFS
 
 OPSETS = (11, 12, 13, 14, 17, 18, 20, 21, 23, 24)
@@ -110,7 +110,8 @@ class Builder(random.Random):
     def _evaluate(self, x, nodes, constants, names):
         source = helper.make_tensor_value_info(x.name, onnx.TensorProto.FLOAT, None)
         computed = [onnx.ValueInfoProto(name=name) for node in nodes for name in node.output]
-        runs = [run(self.model(nodes, [source], computed, constants), {x.name: array}) for array in x.arrays]
+        motif = session(self.model(nodes, [source], computed, constants))
+        runs = [motif.run({x.name: array}) for array in x.arrays]
         if any(array.size == 0 for outputs in runs for array in outputs.values()):
             raise ValueError("the runtime does not check the shapes of empty tensors")
         values = [Value(name, tuple(outputs[name] for outputs in runs)) for name in names]

@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 from np_cli.errors import NpError
-from tests.engines.graph.handlers.graphs import ALL, DEFAULTS, assert_same_outputs, rewrite, run
+from tests.engines.graph.handlers.graphs import ALL, DEFAULTS, assert_same_outputs, rewrite, session
 from tests.engines.graph.handlers.random_graphs import random_graph
 
 
@@ -19,7 +19,7 @@ def check(seed):
     """Returns how often each handler fired, or None if the runtime rejects the generated graph itself."""
     before, feeds = random_graph(seed)
     try:
-        expected = [run(before, inputs) for inputs in feeds]
+        expected = list(map(session(before).run, feeds))
     except NpError:
         return None
     chance = random.Random(f"handlers {seed}")
@@ -28,8 +28,8 @@ def check(seed):
     after, fired = rewrite(before, *handlers)
     onnx.checker.check_model(after)
     assert (after.graph.input, after.graph.output) == (before.graph.input, before.graph.output)
-    for inputs, outputs in zip(feeds, expected, strict=True):
-        assert_same_outputs(run(after, inputs), outputs, tolerance=2e-4)
+    for found, outputs in zip(map(session(after).run, feeds), expected, strict=True):
+        assert_same_outputs(found, outputs, tolerance=2e-4)
     again = rewrite(after, *handlers)[1]
     assert not again, f"a second pass fired {dict(again)}"
     return fired

@@ -21,6 +21,7 @@ from tests.engines.graph.handlers.graphs import (
     parse,
     rewrite,
     run,
+    session,
 )
 
 REDUNDANT = "a = Relu({0}) b = Relu(a) {1} = Cast<to=1>(b)"
@@ -72,6 +73,14 @@ def test_an_initializer_that_is_an_input_can_still_be_replaced():
     after, fired = rewrite(before, *ALL)
     assert not fired
     assert_equivalent(after, before)
+
+
+def test_weights_that_an_old_format_had_to_list_as_inputs_are_constants():
+    before = parse("(float x, float k) => (y) <float k = {1}> {r = Relu(x) y = Mul(r, k)}", opset=8)
+    before.ir_version = 3
+    after, _ = rewrite(before, *ALL)
+    assert operators(after) == "Relu"
+    assert session(after).inputs == session(before).inputs
 
 
 def test_stale_recorded_shapes_are_not_believed():
