@@ -3,7 +3,6 @@
 import faulthandler
 import importlib
 import os
-import resource
 import signal
 import sys
 import threading
@@ -11,9 +10,9 @@ import time
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 from np_cli.errors import NpError, StepError
+from np_cli.runtimes.memory import peak_memory, peak_memory_of_children
 from np_cli.steps.jobs import Context
 
 _PROGRESS_SECONDS = 0.1
@@ -41,15 +40,6 @@ def _die_with_parent(connection: Connection) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _peak_memory() -> int:
-    """Of this process, or of its largest child. Linux's getrusage would count what the parent held before exec."""
-    own, children = (resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-    if sys.platform == "darwin":
-        return max(own, children)
-    kilobytes = Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()
-    return 1024 * max(int(kilobytes[0]) if kilobytes else own, children)
-
-
 def main() -> None:
     faulthandler.enable()
     connection = Connection(int(sys.argv[1]))
@@ -63,7 +53,7 @@ def main() -> None:
         run = getattr(importlib.import_module(f"np_cli.steps.{module}"), function)
         outcome = run(job, Context(output, _Reporter(connection), trust_code))
         print(*outcome.highlights, *outcome.warnings, f"{time.strftime('%H:%M:%S')} Done", sep="\n")
-        reply = (outcome, _peak_memory())
+        reply = (outcome, max(peak_memory(), peak_memory_of_children()))
     except Exception as error:
         traceback.print_exc()
         cause = str(error).strip().partition("\n")[0]

@@ -1,8 +1,6 @@
 """Latency, size and memory. Models take turns, so that a machine that slows down slows them all alike."""
 
 import math
-import re
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -11,13 +9,13 @@ from itertools import islice
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 from np_cli.data.random_inputs import random_samples
 from np_cli.data.samples import Samples
 from np_cli.engines.models.source import external_data_files
 from np_cli.progress import Progress, silent
 from np_cli.runtimes.devices import CPU
+from np_cli.runtimes.memory import peak_memory
 from np_cli.runtimes.onnx_session import OnnxSession
 from np_cli.runtimes.placement import placement
 from np_cli.runtimes.worker import Worker
@@ -113,7 +111,7 @@ class _Timer:
 
     def finish(self) -> Profile:
         request, milliseconds = self._request, np.array(self._seconds) * 1000
-        peak_memory, threads = _peak_memory(), self._session.threads
+        peak, threads = peak_memory(), self._session.threads
         del self._session
         where = placement(request.model, self._inputs, request.device)
         return Profile(
@@ -123,7 +121,7 @@ class _Timer:
                 float(np.median(milliseconds)), float(milliseconds.mean()), float(np.percentile(milliseconds, 90))
             ),
             size_bytes=model_size(request.model),
-            peak_memory_bytes=peak_memory,
+            peak_memory_bytes=peak,
             device=where.device,
             cpu_operators=where.cpu_operators,
             threads=threads,
@@ -137,14 +135,3 @@ class _Timer:
         self._last = time.perf_counter() - start
         self._spent += self._last
         return self._last
-
-
-def _peak_memory() -> int:
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
-    status = Path("/proc/self/status")  # Linux's getrusage would count the parent's peak too
-    if status.exists() and (peak := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
-        return int(peak[1]) * 1024
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
