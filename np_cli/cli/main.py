@@ -42,6 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     is_debugging = "--debug" in words
     words = [word for word in words if word != "--debug"]
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # looking for them reads every installed package
+    gc.set_threshold(100_000)  # importing makes many objects, and next to no garbage
     atexit.register(gc.freeze)  # a last collection frees nothing that exiting does not, and delays it
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -28,5 +28,10 @@ TaskOption = Annotated[str | None, typer.Option("--task", help="What the model d
 Shapes = Annotated[
     list[str] | None, typer.Option("--shape", metavar="INPUT=1x3x224x224", help="Pin an input's shape. Repeatable.")
 ]
-DeviceOption = Annotated[str | None, typer.Option("--gpu-device", help="auto (the default), cpu or cuda:N.")]
+DeviceOption = Annotated[str | None, typer.Option("--gpu-device", help="Where models run: auto, cpu or cuda:N.")]
 StepOption = Annotated[str | None, typer.Option("--step", help="Such as 'graph_quantize[1]'. By default the first.")]
+
+
+def with_device(assignments: list[str] | None, gpu_device: str | None) -> list[str]:
+    """On an experiment, `--gpu-device D` is short for `--set gpu_device=D`."""
+    return [*(assignments or ()), *([f"gpu_device={gpu_device}"] if gpu_device else ())]

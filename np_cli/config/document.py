@@ -137,6 +137,9 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, name: str) -> InputErr
     assert mark is not None
     if text[mark.index : mark.index + 1] == "\t":
         return InputError("There is a tab here, which YAML forbids.", "Use spaces.", f"{name}:{mark.line + 1}")
+    if indexed := re.search(r"\w+\[$", text[: mark.index + 1].rpartition("\n")[2][-64:]):
+        fix = f"Put it in quotes: '{indexed[0]}{text[mark.index + 1 :].partition(']')[0][:9]}]'."
+        return InputError("Inside brackets or braces, YAML cannot read an index.", fix, f"{name}:{mark.line + 1}")
     for pattern, problem, fix in _PASTED:
         if found := re.search(pattern, text, re.MULTILINE):
             return InputError(problem, fix, f"{name}:{len(text[: found.end()].splitlines())}")

@@ -24,6 +24,7 @@ _PAIR_NAMES = {
 }
 _LABEL_NAMES = ("label", "labels", "ner_tags", "tags")
 _ROW_NUMBER_NAMES = ("", "id", "idx", "index")
+_ROWS_SEEN = 100
 
 Row = tuple[str, dict[str, object]]
 """Where it is, and its values by column."""
@@ -49,7 +50,7 @@ def open_table(path: Path, columns: Columns) -> Table:
         rows, names = partial(_delimited_rows, file), file.header
     else:
         rows = partial({".parquet": _parquet_rows, ".txt": _plain_rows}.get(suffix, _json_rows), path)
-        names = tuple(dict.fromkeys(name for _, values in islice(rows(), 100) for name in values))
+        names = tuple(dict.fromkeys(name for _, values in islice(rows(), _ROWS_SEEN) for name in values))
     if not names:
         raise InputError("The file holds no samples.", "Write one sample a line.", str(path))
 
@@ -66,15 +67,26 @@ def open_table(path: Path, columns: Columns) -> Table:
         text = others[0]
     if text is None:
         problem = f"np cannot tell which column holds the text. The first row has: {_listed(names)}."
-        raise InputError(problem, columns_block(path, "<column>"), str(path))
+        raise InputError(problem, columns_block(path, rows, None, label), str(path))
     partners = [second for first, second in _PAIR_NAMES.items() if fold(first) == fold(text)]
     return Table(path, names, rows, text, find(columns.text_pair, partners, [label]), label)
 
 
-def columns_block(path: Path, text: str) -> str:
+def columns_block(path: Path, rows: Callable[[], Iterator[Row]], text: str | None, label: str | None) -> str:
+    """A block to check and paste. It proposes the longest column as the text, and the least varied as the label."""
+    cells: dict[str, list[str]] = {}
+    for _, values in islice(rows(), _ROWS_SEEN):
+        for name, value in values.items():
+            if fold(name) not in _ROW_NUMBER_NAMES:
+                cells.setdefault(name, []).append(str(value))
+    longest = sorted(cells, key=lambda name: -sum(map(len, cells[name])))
+    text = text or next((name for name in longest if name != label), "<column>")
+    least_varied = sorted(cells, key=lambda name: len(set(cells[name])))
+    label = label or next((name for name in least_varied if name != text), "<column>")
+    columns = f"{{text: {json.dumps(text, ensure_ascii=False)}, label: {json.dumps(label, ensure_ascii=False)}}}"
     return (
-        "The file needs a header that names its columns. Describe the data set like this:\n"
-        f"    path: {json.dumps(str(path))}\n    columns: {{text: {text}, label: <column>}}"
+        "The first row must name the columns. If it does, check this block, and describe the data set with it:\n"
+        f"    path: {json.dumps(str(path), ensure_ascii=False)}\n    columns: {columns}"
     )
 
 

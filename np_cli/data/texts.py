@@ -1,7 +1,6 @@
 """A table of texts, tokenized as the model's own tokenizer would, without importing transformers."""
 
 import ast
-import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -98,7 +97,7 @@ class TextReader:
         self._by_word = card.task is Task.TOKEN_CLASSIFICATION or (card.task is None and by_token)
         if labelled and table.label is None:
             problem = f"A metric needs labels, and np cannot tell which column holds them: {', '.join(table.names)}."
-            raise InputError(problem, columns_block(source.path, json.dumps(table.text)), str(source.path))
+            raise InputError(problem, columns_block(source.path, table.rows, table.text, None), str(source.path))
 
     def __len__(self) -> int:
         return self._count

@@ -106,6 +106,7 @@ class Environment(Entry):
     seed: int
     inputs: dict[str, dict[str, str | None]]  # the model and data sets, as the project names them, with hashes
     files: dict[str, str]  # hashes of the YAML files
+    settings_sha256: str = ""  # of what run.yaml, run.detail.yaml and the assignments resolve to
     assignments: list[str]
 
 

@@ -10,8 +10,8 @@ from np_cli.config.measures import OUTPUT_MODEL
 from np_cli.config.problems import shown, suggest
 from np_cli.errors import InputError
 from np_cli.report.model import Report, Status, read_report
+from np_cli.runner.freshness import OUT_OF_DATE, is_out_of_date
 from np_cli.workspace.digests import file_digest
-from np_cli.workspace.experiment import OUT_OF_DATE, file_digests
 from np_cli.workspace.layout import find_experiment
 from np_cli.workspace.store import Store
 
@@ -61,7 +61,9 @@ def export_checkpoint(given: Path, output: Path, checkpoint: str = OUTPUT_MODEL,
         for file in files:
             (staged / file).replace(output / file)
     warnings = [f"Not met: {text}" for text in report.unmet()]
-    if file_digests(folder) != report.environment.files:
+    if assignments := report.environment.assignments:
+        warnings.append(f"The last run changed what the files say, with {', '.join(assignments)}.")
+    if is_out_of_date(folder, report):
         warnings.append(OUT_OF_DATE)
     return Export(output, name, files, warnings)
 

@@ -12,7 +12,7 @@ from np_cli.engines.models.source import ModelKind, model_kind
 from np_cli.errors import InputError, SettingError
 from np_cli.runner.environment import machine_identity
 from np_cli.runner.tasks import Builder, Locate, Task
-from np_cli.runtimes.devices import resolve_device
+from np_cli.runtimes.devices import passed_over_gpu, resolve_device
 from np_cli.steps.jobs import CheckJob, Data, EvaluateJob, Labels, Pair, Part, PrepareJob, ProfileJob, StepJob, Timing
 from np_cli.workspace.experiment import Experiment, Project
 from np_cli.workspace.sources import Named, located, pointing_at
@@ -56,6 +56,7 @@ def make_plan(experiment: Experiment, builder: Builder) -> Plan:
         with pointing_at(named.where):
             builder.hasher.contents(named.source)
     calibration, evaluation, notes = _divide_data(project, recipe)
+    notes += filter(None, [passed_over_gpu(experiment.device)])
     timed_on = _one_at_a_time(evaluation or calibration)
     labels, locate = _labels(recipe), _locator(experiment)
 

@@ -22,6 +22,7 @@ from np_cli.report.model import (
 )
 from np_cli.report.tables import slowdown
 from np_cli.runner.environment import device_descriptions, library_versions, source_digest
+from np_cli.runner.freshness import settings_digest
 from np_cli.runner.keys import Hasher
 from np_cli.runner.plan import Plan
 from np_cli.runner.tasks import Done, Task
@@ -135,5 +136,6 @@ def _environment(plan: Plan, hasher: Hasher, files: Mapping[str, str]) -> Enviro
         seed=SEED,
         inputs={role: {"name": named.name, **hasher.contents(named.source)} for role, named in inputs.items()},
         files=dict(files),
+        settings_sha256=settings_digest(plan.experiment),
         assignments=list(plan.experiment.assignments),
     )

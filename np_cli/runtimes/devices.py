@@ -15,6 +15,7 @@ from np_cli.errors import InputError
 
 CPU = "cpu"
 CHOOSE_CPU = "Set `gpu_device: cpu` in project.yaml or run.detail.yaml, or pass `--gpu-device cpu`."
+INSTALL_GPU_RUNTIME = "Replace onnxruntime with onnxruntime-gpu (NVIDIA) or onnxruntime-migraphx (AMD)."
 _GPU_RUNTIMES = ("onnxruntime-gpu", "onnxruntime-rocm", "onnxruntime-migraphx")
 _AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 
@@ -54,6 +55,13 @@ def resolve_device(name: str) -> str:
         present = f"only {', '.join(f'cuda:{each}' for each in range(count))}" if count else "no GPU"
         raise InputError(f"There is no {name}: this machine has {present}.", CHOOSE_CPU)
     return f"cuda:{index}"
+
+
+def passed_over_gpu(name: str) -> str | None:
+    """Why `auto` is the CPU on a machine that has a GPU, if it is."""
+    if name != "auto" or not (gpus := _gpus()) or _has_gpu_runtime():
+        return None
+    return f"`auto` is cpu: the installed ONNX Runtime cannot use the {gpus[0].description}. {INSTALL_GPU_RUNTIME}"
 
 
 def cpu_threads() -> int:

@@ -9,7 +9,7 @@ import numpy as np
 
 from np_cli.data.samples import TensorSpec
 from np_cli.errors import InputError, StepError
-from np_cli.runtimes.devices import CHOOSE_CPU, CPU, cpu_threads
+from np_cli.runtimes.devices import CHOOSE_CPU, CPU, INSTALL_GPU_RUNTIME, cpu_threads
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -81,7 +81,7 @@ def _providers(device: str) -> list[Provider]:
         raise InputError(f"Unknown device '{device}'.", "Write cpu or cuda:N.")
     name = next((name for name in _GPU_PROVIDERS if name in ort.get_available_providers()), None)
     if name is None:
-        fix = f"Replace onnxruntime with onnxruntime-gpu (NVIDIA) or onnxruntime-migraphx (AMD). Or: {CHOOSE_CPU}"
+        fix = f"{INSTALL_GPU_RUNTIME} Or: {CHOOSE_CPU}"
         raise InputError(f"The installed ONNX Runtime cannot use {device}: it was built for CPUs only.", fix)
     settings = {"device_id": match[1]}
     if name == "CUDAExecutionProvider":

@@ -20,7 +20,6 @@ from np_cli.workspace.layout import Workspace, find_experiment
 from np_cli.workspace.sources import Named, resolve_dataset, resolve_model
 
 DATA_ROLES = ("calibration", "evaluation")
-OUT_OF_DATE = "The experiment's files have changed since this result was made; `np run` brings it up to date."
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from np_cli.config.document import Place, load_document
 from np_cli.config.parsing import parse
 from np_cli.config.problems import Problems, shown
 from np_cli.config.project import DatasetEntry, DatasetRegistration, ModelEntry, ModelRegistration
+from np_cli.data.card import CARD_FILE, MODEL_FILE
 from np_cli.data.descriptions import DataSource, TextPreprocess
 from np_cli.data.formats import data_format
 from np_cli.engines.models.source import ModelSource, model_kind
@@ -127,7 +128,10 @@ def _model_source(entry: ModelEntry, base: Path) -> ModelSource:
     preprocess = entry.preprocess.described()
     if isinstance(preprocess, TextPreprocess) and preprocess.tokenizer:
         preprocess = replace(preprocess, tokenizer=placed(preprocess.tokenizer))
-    return ModelSource(placed(entry.path), entry.task, entry.revision, entry.shapes, preprocess)
+    path = placed(entry.path)
+    if Path(path).is_absolute() and all(os.path.isfile(Path(path, name)) for name in (CARD_FILE, MODEL_FILE)):  # noqa: PTH113
+        path = str(Path(path, MODEL_FILE))  # one of np's exports, whose config.json has no PyTorch weights beside it
+    return ModelSource(path, entry.task, entry.revision, entry.shapes, preprocess)
 
 
 def _data_source(entry: DatasetEntry, base: Path) -> DataSource:

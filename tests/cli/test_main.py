@@ -4,7 +4,7 @@ import pytest
 
 from np_cli.cli.main import COMMANDS, LATER_COMMANDS
 from np_cli.cli.progress import ProgressDisplay
-from tests.experiments import make_experiment, np
+from tests.experiments import PROJECT, make_experiment, np
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -45,6 +45,14 @@ def test_data_comes_as_a_table_or_as_json_alone(tmp_path, command, words):
     folder = make_experiment(tmp_path)
     assert words in np(folder, *command.split()).out
     assert words in str(np(folder, *command.split(), "--format", "json").json)
+
+
+def test_an_absent_gpu_warns_in_validate_stops_a_run_and_yields_to_the_flag_that_its_fix_names(tmp_path):
+    folder = make_experiment(tmp_path, project=PROJECT.replace("cpu", "cuda:99"))
+    checked, stopped = np(folder, "validate", "--format", "json"), np(folder, "run")
+    assert (checked.status, "project.yaml:5" in checked.json["warnings"][0]) == (0, True)
+    assert (stopped.status, "--gpu-device cpu" in stopped.err) == (2, True)
+    assert np(folder, "run", "--dry-run", "--gpu-device", "cpu", "--format", "json").json["gpu_device"] == "cpu"
 
 
 def test_a_fault_of_nps_own_shows_its_traceback_only_with_debug(tmp_path, monkeypatch):

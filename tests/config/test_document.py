@@ -56,6 +56,7 @@ DEEP_BY_ALIAS = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n i
         ("a: 1\nb: 2\na: 3\n", 3, "also at f.yaml:1"),
         ("a: [1\nb: 2\n", 2, "from line 1"),
         ("a: !!python/name:os.getcwd x\n", 1, "tag"),
+        ("a: 1\nb: [INPUT_MODEL, GRAPH_QUANTIZE[0]]\n", 2, "cannot read an index"),
         ("a: &a [*a]\n", 1, "refers to nothing"),
         ("a: 1\n---\nb: 2\n", 3, "second"),
         ("a: 1\nb: \x01\n", 2, "control"),

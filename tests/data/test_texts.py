@@ -115,6 +115,7 @@ def test_columns_and_a_label_map(folder, tmp_path):
         ("a.csv", 'text,label\n"good,1\nbad,0\n', r"a\.csv:2.*Cannot read the row"),
         ("a.csv", "good,1\nbad,0\n", "columns: {text"),
         ("a.csv", "text,verdict\ngood,1\n", "which column holds them"),
+        ("a.csv", "id,stars,body\n1001,5,so good\n1002,5,bad\n", 'columns: {text: "body", label: "stars"}'),
         ("a.csv", "text,text,label\na,b,1\n", "Several columns"),
         ("a.csv", "text,label\n", "no samples"),
         ("a.csv", "", "empty"),

@@ -36,9 +36,23 @@ def test_other_files_are_replaced_only_when_asked(finished, tmp_path):
     assert (tmp_path / "out/mine.txt").read_text() == "mine"
 
 
-def test_exporting_an_outdated_result_warns(finished, tmp_path):
-    edit(finished / "run.yaml", "W8-A8", "W4-A16")
-    assert "have changed" in np(finished, "export", "--output", tmp_path / "out").err
+@pytest.mark.parametrize(
+    ("file", "old", "new", "is_outdated"),
+    [
+        ("run.yaml", "scheme: W8-A8", "scheme: w8-a8  # the default", False),
+        ("run.yaml", "W8-A8", "W4-A16", True),
+        ("run.yaml", "W8-A8", "W9", True),
+        ("run.yaml", "TOP1_ACCURACY]", "TOP1_ACCURACY]\n    require: {SNR: 15}", True),
+        ("run.detail.yaml", "timeout: 60", "timeout: 5", True),
+        ("../project.yaml", "evaluation.npz", "calibration.npz", True),
+    ],
+)
+def test_a_result_is_outdated_by_another_meaning_not_another_spelling(finished, tmp_path, file, old, new, is_outdated):
+    assert np(finished, "experiments", "detail").status == 0
+    edit(finished / file, old, new)
+    for command in (["export", "--output", tmp_path / "out"], ["report"], ["experiments", "ls"]):
+        result = np(finished, *command)
+        assert (result.status, "have changed" in result.out + result.err) == (0, is_outdated)
 
 
 @pytest.mark.parametrize(

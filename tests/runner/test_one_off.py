@@ -13,7 +13,7 @@ def test_evaluating_an_export_repeats_the_runs_figures(finished):
     root = finished.parents[2]
     np(finished, "export", "--output", root / "out")
     flags = ["--data", "evaluation.npz", "--source", "model.onnx", "--metrics", "snr,top1_accuracy", "--format", "json"]
-    values = [metric["value"] for metric in np(root, "evaluate", "out/model.onnx", *flags).json["metrics"]]
+    values = [metric["value"] for metric in np(root, "evaluate", "out", *flags).json["metrics"]]
     assert values == [metric.value for metric in read_report(finished).evaluate[0].metrics]
 
 

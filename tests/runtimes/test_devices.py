@@ -2,7 +2,7 @@ import pytest
 
 from np_cli.errors import InputError
 from np_cli.runtimes import devices
-from np_cli.runtimes.devices import Device, list_devices, resolve_device
+from np_cli.runtimes.devices import Device, list_devices, passed_over_gpu, resolve_device
 
 
 @pytest.fixture
@@ -30,8 +30,10 @@ def test_without_a_gpu(no_gpu):
 def test_auto_needs_a_runtime_that_can_use_the_gpu(two_gpus, monkeypatch):
     monkeypatch.setattr(devices, "_GPU_RUNTIMES", ("not-installed",))
     assert resolve_device("auto") == "cpu"
+    assert "cannot use the Small" in passed_over_gpu("auto")
+    assert passed_over_gpu("cpu") is None
     monkeypatch.setattr(devices, "_GPU_RUNTIMES", ("pytest",))
-    assert resolve_device("auto") == "cuda:0"
+    assert (resolve_device("auto"), passed_over_gpu("auto")) == ("cuda:0", None)
 
 
 @pytest.mark.parametrize("visible", ["1", "GPU-bb", "1,7,0"])

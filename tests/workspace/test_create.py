@@ -41,7 +41,7 @@ def test_a_new_experiment_suits_the_projects_data(root, data, scheme, has_accura
         {"graph_optimize": None},
         {"graph_quantize": {"scheme": scheme, "automatic_mixed_precision": None}},
     ]
-    assert ("TOP1_ACCURACY" in run["evaluate"][0]["metrics"]) == has_accuracy
+    assert ("TOP1_ACCURACY" in run["evaluate"][0].get("metrics", ())) == has_accuracy
     assert np(root, "validate", "projects/p/e").status == 0
 
 

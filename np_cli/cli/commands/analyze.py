@@ -4,7 +4,17 @@ from typing import Annotated
 
 import typer
 
-from np_cli.cli.options import HERE, Assignments, Folder, Format, FormatOption, StepOption, TrustCode
+from np_cli.cli.options import (
+    HERE,
+    Assignments,
+    DeviceOption,
+    Folder,
+    Format,
+    FormatOption,
+    StepOption,
+    TrustCode,
+    with_device,
+)
 from np_cli.cli.output import show, show_json
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import show_table
@@ -24,11 +34,12 @@ def sensitivity(
     metric: Annotated[DamageMetric, typer.Option(case_sensitive=False, help="What to rank by.")] = DamageMetric.SNR,
     samples: Annotated[int, typer.Option(min=1, help="Calibration samples to try.")] = AutomaticSettings.num_samples,
     assignments: Assignments = None,
+    gpu_device: DeviceOption = None,
     trust_code: TrustCode = False,
     format: FormatOption = Format.TABLE,
 ) -> None:
     """Rank the modules by the damage that quantizing each alone does."""
-    experiment = load_experiment(folder, assignments or ())
+    experiment = load_experiment(folder, with_device(assignments, gpu_device))
     with ProgressDisplay() as display, one_off_builder(experiment.workspace, display, trust_code=trust_code) as builder:
         found = analyze_sensitivity(builder, experiment, step, metric, samples)
     if format is Format.JSON:
@@ -37,5 +48,5 @@ def sensitivity(
     cells = ("{id}", "{name}", "{operator}", "{precision}", "{snr:.1f} dB", "{mse:.3g}", "{kld:.3g}", "{share:.1%}")
     rows = [[cell.format_map(row) for cell in cells] for row in found["modules"]]
     show_table(Table("", ("Id", "Name", "Operator", "Precision", "SNR", "MSE", "KLD", "Share of damage"), rows))
-    show(f"\nMeasured on {found['samples']} {'random inputs' if found['random_inputs'] else 'samples'}.")
+    show(f"\nMeasured on {found['samples']} {'random inputs' if found['random_inputs'] else 'calibration samples'}.")
     show(found["verdict"])

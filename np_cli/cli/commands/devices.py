@@ -10,7 +10,7 @@ from np_cli.cli.tables import show_table
 from np_cli.config.project import TARGETS
 from np_cli.report.tables import Table, show_bytes
 from np_cli.runner.environment import library_versions
-from np_cli.runtimes.devices import cpu_threads, list_devices, resolve_device
+from np_cli.runtimes.devices import cpu_threads, list_devices, passed_over_gpu, resolve_device
 from np_cli.runtimes.instruction_set import this_instruction_set
 
 app = typer.Typer()
@@ -36,3 +36,5 @@ def ls(format: FormatOption = Format.TABLE) -> None:
     show_table(Table("Devices", ("Name", "Description", "Memory"), rows))
     show_table(Table("Targets", ("Name", "Version"), list(targets.items())))
     show(f"\n`auto` is {auto}. The CPU runs {cpu_threads()} threads, with {this_instruction_set()} integer kernels.")
+    if note := passed_over_gpu("auto"):
+        show(f"Note: {note}")

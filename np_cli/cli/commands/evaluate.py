@@ -11,7 +11,7 @@ from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import show_table
 from np_cli.config.measures import EvaluateDetail
 from np_cli.config.run_files import GlobalDetail
-from np_cli.report.tables import metric_table
+from np_cli.report.tables import Table, metric_table, show_metric
 from np_cli.runner.one_off import evaluate_model, one_off_builder
 from np_cli.steps.jobs import Data
 from np_cli.workspace.arguments import dataset_argument, device_argument, flag_values, model_argument
@@ -44,5 +44,6 @@ def command(
     if format is Format.JSON:
         show_json({"metrics": [metric.model_dump(mode="json") for metric in results], "warnings": warnings})
         return
-    show_table(metric_table(results))
+    alone = [(metric.name, show_metric(metric, metric.value), metric.note or "") for metric in results]
+    show_table(metric_table(results) if source else Table("Evaluation", ("Metric", model, ""), alone))
     show(f"\nMeasured on {results[0].samples} samples.")

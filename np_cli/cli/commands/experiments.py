@@ -14,8 +14,9 @@ from np_cli.config.run_files import DETAIL_FILE, RUN_FILE
 from np_cli.errors import InputError
 from np_cli.report.model import REPORT_FILE, read_report
 from np_cli.report.tables import headline
+from np_cli.runner.freshness import is_out_of_date
 from np_cli.workspace.create import create_experiment, write_detail
-from np_cli.workspace.experiment import file_digests, load_experiment
+from np_cli.workspace.experiment import load_experiment
 from np_cli.workspace.layout import current_workspace, experiments_of
 from np_cli.workspace.listing import step_names
 
@@ -103,5 +104,5 @@ def _last_run(folder: Path) -> dict[str, object]:
         report = read_report(folder)
     except InputError as error:
         return {"status": "unknown", "result": error.problem}
-    edited = " The files have changed since." if file_digests(folder) != report.environment.files else ""
+    edited = " The files have changed since." if is_out_of_date(folder, report) else ""
     return {"status": report.status, "result": headline(report) + edited}

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from np_cli.cli.options import HERE, Assignments, Folder, Format, FormatOption, TrustCode
+from np_cli.cli.options import HERE, Assignments, DeviceOption, Folder, Format, FormatOption, TrustCode, with_device
 from np_cli.cli.output import say, show, show_json
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import as_text, show_facts, show_report, show_table
@@ -32,6 +32,7 @@ def command(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, and what would run and why.")] = False,
     force: Annotated[bool, typer.Option("--force", help="Run every task again, cached or not.")] = False,
     assignments: Assignments = None,
+    gpu_device: DeviceOption = None,
     wait: Annotated[bool, typer.Option("--wait", help="Run in the foreground, as np does anyway.")] = False,
     trust_code: TrustCode = False,
     detach: Annotated[bool, typer.Option("--detach", hidden=True)] = False,
@@ -40,13 +41,14 @@ def command(
 ) -> None:
     if detach or executor is Executor.RAY:
         raise not_available("`--detach`" if detach else "`--executor ray`", "Leave it out, to run here and now.")
+    overrides = with_device(assignments, gpu_device)
     if dry_run:
-        experiment = load_experiment(folder, assignments or ())
+        experiment = load_experiment(folder, overrides)
         _show_preview(preview_run(experiment, force=force, trust_code=trust_code), format)
         return
     try:
         with ProgressDisplay() as display:
-            report = run_experiment(folder, assignments or (), force=force, trust_code=trust_code, observer=display)
+            report = run_experiment(folder, overrides, force=force, trust_code=trust_code, observer=display)
     except RunFailed as failure:
         show_report(failure.report, format)
         raise

@@ -1,13 +1,14 @@
 """np validate"""
 
 from np_cli.cli.options import HERE, Assignments, Folder, Format, FormatOption
-from np_cli.cli.output import show, show_json
+from np_cli.cli.output import say, show, show_json
 from np_cli.config.problems import InvalidFiles
 from np_cli.errors import InputError
-from np_cli.workspace.experiment import load_experiment
+from np_cli.workspace.experiment import Experiment, load_experiment
+from np_cli.workspace.sources import located
 
 _LEFT_TO_RUN = (
-    "that the device is present",
+    "that ONNX Runtime can use the device",
     "that the model loads, and has the inputs that `shapes` names",
     "that every sample can be read, suits the model and is finite",
     "that there are labels for the metrics that need them",
@@ -22,12 +23,28 @@ def command(folder: Folder = HERE, assignments: Assignments = None, format: Form
         if format is Format.JSON:
             errors = failure.errors if isinstance(failure, InvalidFiles) else [failure]
             listed = [{"where": error.where, "problem": error.problem, "fix": error.fix} for error in errors]
-            show_json({"valid": False, "errors": listed, "left_to_run": _LEFT_TO_RUN})
+            show_json({"valid": False, "errors": listed, "warnings": [], "left_to_run": _LEFT_TO_RUN})
         raise
+    warnings = _absent_gpu(experiment)
+    for warning in warnings:
+        say(f"Warning: {warning}")
     if format is Format.JSON:
-        show_json({"valid": True, "errors": [], "left_to_run": _LEFT_TO_RUN})
+        show_json({"valid": True, "errors": [], "warnings": warnings, "left_to_run": _LEFT_TO_RUN})
         return
     steps = ", ".join(step.id for step in experiment.recipe.steps) or "no steps"
     show(f"{experiment.name} is valid: {steps}.\nNo model was opened. `np run` checks the rest first:")
     for check in _LEFT_TO_RUN:
         show(f"  - {check}")
+
+
+def _absent_gpu(experiment: Experiment) -> list[str]:
+    """No error, since files are often checked on one machine and run on another."""
+    if experiment.device in ("auto", "cpu"):
+        return []
+    from np_cli.runtimes.devices import resolve_device  # slow to import, for a command that must answer at once
+
+    try:
+        resolve_device(experiment.device)
+    except InputError as error:
+        return [str(located(error, experiment.device_where, "`np run` would stop here. "))]
+    return []
