@@ -18,8 +18,8 @@ STRENGTHS = (0.35, 0.5, 0.65)
 OUTLIER_COUNTS = (8, 32)
 CHANNELS_PER_OUTLIER = 24  # the float product stays a small share of the layer's work
 # The noise that an extra node must remove to be worth its time, as a share of the output's variance.
-WORTH_A_MULTIPLY = 1e-4
-WORTH_A_FLOAT_PRODUCT = 5e-4
+WORTH_A_MULTIPLY = 4e-4
+WORTH_A_FLOAT_PRODUCT = 1.5e-3
 
 
 @dataclass(frozen=True)
