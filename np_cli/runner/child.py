@@ -22,6 +22,10 @@ class WorkerTraceback(Exception):
     """The cause that `--debug` shows for an error from the other process."""
 
 
+# After each of numpy's products, its threads would spin on the cores that the runtime needs next.
+_QUIET_BLAS = {"OPENBLAS_THREAD_TIMEOUT": "4"}
+
+
 def run_in_child(adapter: str, job: object, staged: Path, log: Path, progress: Progress, trust_code: bool) -> Record:
     started = time.monotonic()
     ours, theirs = Pipe()
@@ -35,7 +39,9 @@ def run_in_child(adapter: str, job: object, staged: Path, log: Path, progress: P
                 stdout=output,
                 stderr=output,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"TMPDIR": str(staged / "scratch"), "PYTHONPATH": os.pathsep.join(search_path)},
+                env=_QUIET_BLAS
+                | os.environ
+                | {"TMPDIR": str(staged / "scratch"), "PYTHONPATH": os.pathsep.join(search_path)},
                 start_new_session=True,  # Ctrl-C reaches this process alone, which ends the child's whole group
             )
         try:
