@@ -65,9 +65,9 @@ def create_experiment(work: Path, name: str, model: object, calibration: Path, r
     return folder
 
 
-def run_experiment(folder: Path, *settings: str) -> dict:
+def run_experiment(folder: Path, *settings: str, force: bool = False) -> dict:
     overrides = [word for setting in settings for word in ("--set", setting)]
-    return json.loads(np_command("run", "--format", "json", *overrides, cwd=folder))
+    return json.loads(np_command("run", "--format", "json", *overrides, *["--force"] * force, cwd=folder))
 
 
 def export(folder: Path, name: str, checkpoint: str = "OUTPUT_MODEL") -> Path:
