@@ -129,11 +129,12 @@ class Report(Entry):
         return found[0] is not None and found[0] == found[1]
 
     def before_and_after(self) -> tuple[ProfileReport, ProfileReport] | None:
-        before, after = (
-            next((entry for entry in self.profile if self.is_same(entry.model, name)), None)
-            for name in (INPUT_MODEL, OUTPUT_MODEL)
-        )
-        return (before, after) if before and after and before is not after else None
+        def timing(name: str) -> ProfileReport | None:
+            same = (entry for entry in self.profile if self.is_same(entry.model, name))
+            return max(same, key=lambda entry: entry.model == name, default=None)
+
+        before, after = timing(INPUT_MODEL), timing(OUTPUT_MODEL)
+        return (before, after) if before and after and not self.is_same(INPUT_MODEL, OUTPUT_MODEL) else None
 
     def unmet(self) -> list[str]:
         """Each budget and requirement that is not met, in words."""

@@ -46,7 +46,7 @@ def _highlights(summary: QuantizeSummary) -> list[str]:
     def counted(counts: dict[str, int]) -> str:
         return ", ".join(f"{count} {name}" for name, count in counts.items())
 
-    lines = [f"Modules: {counted(summary.modules)}"]
+    lines = [f"Modules: {counted(summary.modules) or 'none'}"]
     if summary.automatic:
         lines.append(f"The search chose {counted(summary.automatic.shares)}")
         lines += (f"Budget: {text}" for text in (summary.automatic.budget.verdicts if summary.automatic.budget else ()))

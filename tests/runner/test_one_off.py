@@ -1,5 +1,8 @@
+import numpy
+
 from np_cli.report.model import read_report
 from tests.experiments import np, write_inputs
+from tests.tiny_models import write_graph
 
 
 def test_profile_outside_a_workspace_leaves_nothing_behind(tmp_path):
@@ -23,3 +26,10 @@ def test_a_model_alone_is_measured_against_labels_only(finished):
     assert (metric["name"], metric["value"], metric["source_value"]) == ("TOP1_ACCURACY", 1, None)
     refused = np(finished.parents[2], *command, "--metrics", "SNR")
     assert (refused.status, "--source" in refused.err) == (2, True)
+
+
+def test_an_error_names_the_users_model_and_not_its_copy_in_the_store(tmp_path):
+    text = "g (float[N,64] x) => (float[a,b] y) { y = Reshape(x, shape) }"
+    model = write_graph(tmp_path / "broken.onnx", text, shape=numpy.array([-1, 7]))
+    result = np(tmp_path, "profile", "broken.onnx")
+    assert (result.status, f"Error: {model}: The model failed on x [1, 64]" in result.err) == (1, True)

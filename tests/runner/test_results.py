@@ -35,3 +35,11 @@ def test_a_number_that_is_not_finite_is_written_as_null(first_run):
     report = read_report(first_run[0])
     report.steps[0].summary["check"] = {"snr": [float("nan"), float("inf")]}
     assert json.loads(report.model_dump_json())["steps"][0]["summary"]["check"] == {"snr": [None, None]}
+
+
+def test_the_closing_table_takes_the_timing_that_bears_its_heading(first_run):
+    report = read_report(first_run[0])
+    before, after = report.profile
+    alias = after.model_copy(update={"model": "GRAPH_QUANTIZE"})
+    assert report.model_copy(update={"profile": [before, alias, after]}).before_and_after() == (before, after)
+    assert report.model_copy(update={"profile": [before, alias]}).before_and_after() == (before, alias)

@@ -23,6 +23,7 @@ from np_cli.runtimes.worker import Worker
 _TURNS = 10
 _CANDIDATE_SAMPLES = 31
 _SHORT_RUN_SECONDS = 0.02
+_WAKING_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ class _Timer:
         self._turn += 1
         due = math.ceil(self._request.num_executions * self._turn / _TURNS)
         if len(self._seconds) < due and self._request.warmup and self._last < _SHORT_RUN_SECONDS:
-            self._run()  # for a short run, waking up after the others' turns would be much of the time
+            self._wake_up()
         allowed = self._request.timeout * self._turn / _TURNS  # so that a model that times out still spans every turn
         while len(self._seconds) < due and (self._spent < allowed or not self._seconds):
             self._seconds.append(self._run())
@@ -128,6 +129,12 @@ class _Timer:
             input_shapes={name: array.shape for name, array in self._inputs.items()},
             random_inputs=False,
         )
+
+    def _wake_up(self) -> None:
+        """After the others' turns the caches are cold, which would be much of a short run's time."""
+        until = self._spent + min(_WAKING_SECONDS, self._request.timeout / (2 * _TURNS))
+        while self._spent < until:
+            self._run()
 
     def _run(self) -> float:
         start = time.perf_counter()
