@@ -12,7 +12,7 @@ import onnx_ir as ir
 from np_cli.data.samples import Samples
 from np_cli.engines.graph.quantize.balance import UNBALANCED, Balance, choose_balance, sample_outputs
 from np_cli.engines.graph.quantize.kernels import ONE_INPUT_RANGE, Assignments, Kernel, Statistics, taps
-from np_cli.engines.graph.quantize.layers import Layer
+from np_cli.engines.graph.quantize.layers import Layer, is_dilated
 from np_cli.engines.graph.quantize.observe import Listener, Tap, observing
 from np_cli.engines.graph.quantize.settings import Operator, Techniques
 from np_cli.engines.graph.quantize.stored import stored
@@ -132,7 +132,7 @@ def _correlated_input(layer: Layer) -> Tap | None:
         return None
     source, attributes = layer.inputs[0], layer.head.attributes
     if layer.operator is Operator.CONV:
-        plain = attributes.get_int("group", 1) == 1 and set(attributes.get_ints("dilations", (1,))) == {1}
+        plain = attributes.get_int("group", 1) == 1 and not is_dilated(layer.head)
         small = math.prod(layer.weight.shape[1:]) <= MOST_CORRELATED_INPUTS
         return Tap(str(source.name), 1, layer.weight.shape[2:]) if plain and small else None
     given: ir.Value | None = source

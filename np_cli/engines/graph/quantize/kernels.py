@@ -17,6 +17,7 @@ from np_cli.numerics.ranges import ChannelStatistics
 from np_cli.numerics.schemes import ActivationGranularity, ActivationMode, Scheme
 
 UNEQUAL_RANGES = 16  # under one scale, a part this much narrower than the whole keeps only 4 bits
+_NOT_WORTH_CONVERTING = "it has no weights, and converting to integers and back would cost more than it saves"
 
 
 class Kernel(StrEnum):
@@ -76,7 +77,9 @@ def assign_kernels(
 
 def _kernel_for(layer: Layer, precision: Precision, *, nested: bool, portable: bool) -> Assignment:
     if layer.weight is None:
-        if precision.is_static and not nested and not any(stored(value) for value in layer.inputs):
+        # An operand of lower rank has no channel axis to keep statistics along.
+        one_rank = len({None if value.shape is None else len(value.shape) for value in layer.inputs}) == 1
+        if precision.is_static and one_rank and not nested and not any(stored(value) for value in layer.inputs):
             return Assignment(Kernel.INTEGER_OPERATOR, precision)
         return Assignment(Kernel.FLOAT)
     if layer.operator is Operator.EMBEDDING:
@@ -167,4 +170,4 @@ def _keep_only_between_convolutions(layers: Sequence[Layer], assigned: dict[str,
             wanted.update(layer.inputs)
     for layer in layers:
         if layer.head.op_type in BETWEEN_CONVOLUTIONS and assigned[layer.key] == Assignment(Kernel.FLOAT):
-            assigned[layer.key] = Assignment(Kernel.FLOAT, reason="it is not between integer convolutions")
+            assigned[layer.key] = Assignment(Kernel.FLOAT, reason=_NOT_WORTH_CONVERTING)

@@ -23,6 +23,7 @@ BETWEEN_CONVOLUTIONS = {
 """Operators without weights that have an integer kernel, which keeps a convolutional network in integers."""
 
 ATTENTION = "MultiHeadAttention"
+OUTLIER_WEIGHT = "outlier_weight"  # in the name of what a layer keeps in float, so that a later step does too
 _UNSUPPORTED = ("LSTM", "GRU", "RNN", "Einsum", "DeformConv", "FusedConv", "FusedGemm", "FusedMatMul", "Attention")
 
 
@@ -144,6 +145,10 @@ def is_row(constant: Stored | None, channels: int) -> bool:
     return constant is not None and math.prod(constant.shape[:-1]) == 1 and math.prod(constant.shape) in (1, channels)
 
 
+def is_dilated(node: ir.Node) -> bool:
+    return any(step != 1 for step in node.attributes.get_ints("dilations", ()))
+
+
 def _layer_at(node: ir.Node) -> Layer | None:
     if node.op_type in _UNSUPPORTED:
         return Layer(Operator.MATMUL, (node,), obstacle=f"np has no integer form of {node.op_type}")
@@ -156,9 +161,9 @@ def _layer_at(node: ir.Node) -> Layer | None:
     if node.op_type in ("Conv", "ConvTranspose"):
         return _convolution(node)
     if node.op_type == "Gather":
-        table = stored(node.inputs[0])
-        looks_up_rows = table is not None and len(table.shape) == 2 and node.attributes.get_int("axis", 0) in (0, -2)
-        return Layer(Operator.EMBEDDING, (node,), table) if looks_up_rows else None
+        return _lookup(node)
+    if node.op_type == "AveragePool" and (obstacle := _average_obstacle(node)):
+        return Layer(Operator.POOL, (node,), obstacle=obstacle)
     if node.op_type in BETWEEN_CONVOLUTIONS and members(node) and len(node.outputs) == 1:
         return Layer(BETWEEN_CONVOLUTIONS[node.op_type], _with_clamp(node) if node.op_type != "MaxPool" else (node,))
     return None
@@ -174,6 +179,8 @@ def _product(node: ir.Node) -> Layer:
         return Layer(Operator.MATMUL, (node,), obstacle="both operands are activations")
     if len(weight.shape) != 2 or 0 in weight.shape:
         return Layer(Operator.MATMUL, (node,), obstacle="its constant is not a matrix")
+    if OUTLIER_WEIGHT in str(weight.source.name):
+        return Layer(Operator.LINEAR, (node,), obstacle="it holds the outlier channels of a layer already quantized")
     if node.op_type == "Gemm":
         return Layer(Operator.LINEAR, (node,), weight, stored(node.inputs[2]) if len(node.inputs) > 2 else None)
     add = only_reader(node.outputs[0])
@@ -182,6 +189,14 @@ def _product(node: ir.Node) -> Layer:
         if bias is not None and bias.shape == weight.shape[1:]:
             return Layer(Operator.LINEAR, (node, add), weight, bias)
     return Layer(Operator.LINEAR, (node,), weight)
+
+
+def _lookup(node: ir.Node) -> Layer | None:
+    table = stored(node.inputs[0])
+    if table is None or len(table.shape) != 2 or node.attributes.get_int("axis", 0) not in (0, -2):
+        return None
+    # One column is no smaller with a scale for each row; in a model already quantized, it is those scales.
+    return Layer(Operator.EMBEDDING, (node,), table) if table.shape[1] > 1 else None
 
 
 def _convolution(node: ir.Node) -> Layer:
@@ -201,6 +216,14 @@ def _weight_obstacle(value: ir.Value | None) -> str | None:
     if source.is_graph_input():
         return "its weight is also a graph input, which the caller may replace"
     return "its weight is already quantized"
+
+
+def _average_obstacle(pool: ir.Node) -> str | None:
+    if is_dilated(pool):
+        return "the runtime's integer average pool has no dilations"
+    if pool.attributes.get_int("ceil_mode", 0) and pool.attributes.get_int("count_include_pad", 0):
+        return "the runtime's integer average pool miscounts the windows that ceil_mode adds"
+    return None
 
 
 def _with_clamp(node: ir.Node) -> tuple[ir.Node, ...]:

@@ -16,6 +16,7 @@ from np_cli.engines.graph.quantize.splice import Editor
 from np_cli.progress import Progress
 
 INT4_OPSET = 21
+_NORM_STARTS = ("LayerNormalization", "ReduceMean")  # before opset 17 a norm is written out, and the runtime finds it
 
 
 def lower(
@@ -67,5 +68,5 @@ def _separate_norms(model: ir.Model) -> None:
     for node in model.graph.all_nodes():
         shapes = [None if value is None else value.shape for value in node.inputs]
         residual = node.op_type == "Add" and not node.domain and all(shape and len(shape) == 3 for shape in shapes)
-        if residual and any(reader.op_type == "LayerNormalization" for reader in node.successors()):
+        if residual and any(reader.op_type in _NORM_STARTS for reader in node.successors()):
             node.op_type = "Sum"

@@ -12,6 +12,7 @@ from np_cli.engines.graph.quantize.layers import Layer
 from np_cli.engines.graph.quantize.lower_weights import Target, weight_format
 from np_cli.engines.graph.quantize.observe import Tap
 from np_cli.engines.graph.quantize.precision import Precision
+from np_cli.engines.graph.quantize.settings import Operator
 from np_cli.engines.graph.quantize.splice import Editor, Splice
 from np_cli.numerics.integers import Grid, quantize_weight
 from np_cli.numerics.schemes import RangeMethod
@@ -49,7 +50,7 @@ def lower_convolutions(
         rounded[name, method] = _round(splice, twin, grid)
         splice.replace(layer.nodes, rounded[name, method].value)
     if rounded:
-        _shield_float_layers(editor, [layer for layer in layers if layer.weight and layer.head.graph is not None])
+        _shield_float_layers(editor, [layer for layer in layers if layer.head.graph is not None])
 
 
 def _round(splice: Splice, value: ir.Value, grid: Grid) -> _Rounded:
@@ -85,7 +86,8 @@ def _integer_parameters(
 
 
 def _shield_float_layers(editor: Editor, layers: Sequence[Layer]) -> None:
-    """The runtime quantizes, unasked, a float convolution that it finds between a DQ and a Q. A copy stops it."""
+    """The runtime quantizes, unasked, a float layer that it finds between a DQ and a Q. A copy stops it."""
     for layer in layers:
-        if layer.head.op_type in ("Conv", "ConvTranspose", "Gemm"):
+        weighted = layer.weight and layer.head.op_type in ("Conv", "ConvTranspose", "Gemm")
+        if weighted or (layer.operator is Operator.POOL and layer.obstacle):
             layer.head.replace_input_with(0, editor.before(layer.head, layer.name).op("Sum", layer.inputs[0]))

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from np_cli.engines.graph.quantize.balance import Balance
 from np_cli.engines.graph.quantize.calibrate import Calibration, scalable_norm
 from np_cli.engines.graph.quantize.kernels import Assignments, Kernel
-from np_cli.engines.graph.quantize.layers import Layer, attention_after
+from np_cli.engines.graph.quantize.layers import OUTLIER_WEIGHT, Layer, attention_after
 from np_cli.engines.graph.quantize.lower_weights import Target, packed_blocks, weight_format
 from np_cli.engines.graph.quantize.observe import Tap
 from np_cli.engines.graph.quantize.precision import Precision
@@ -54,7 +54,7 @@ def lower_products(
         if kernel is Kernel.STATIC_PRODUCT:
             method = precision.static_range(layer.operator)
             if method not in fixed:
-                fixed[method] = _quantize(entry, balanced, Grid.covering(calibration.range(tap, method)))
+                fixed[method] = _quantize(splice, balanced, Grid.covering(calibration.range(tap, method)))
             levels = fixed[method]
         if outliers is None and not target.portable and (chain := attention_after(layer)):
             # Before the attention, not the layer, since its mask may be computed in between.
@@ -65,7 +65,7 @@ def lower_products(
         else:
             result = _dynamic_product(splice, _without(splice, balanced, balance, rows), weight, bias, target)
         if outliers is not None:
-            outlier_weight = splice.constant((rows * factors)[:, balance.outliers].T, "outlier_weight")
+            outlier_weight = splice.constant((rows * factors)[:, balance.outliers].T, OUTLIER_WEIGHT)
             result = splice.op("Add", result, splice.op("MatMul", outliers, outlier_weight))
         splice.replace(layer.nodes, result)
 
@@ -134,15 +134,21 @@ def _quantize(splice: Splice, source: ir.Value, grid: Grid) -> _Levels:
     return _Levels(splice.op("QuantizeLinear", source, scale, zero_point), scale, zero_point)
 
 
+def _quantize_at_run_time(splice: Splice, source: ir.Value) -> _Levels:
+    return _Levels(*splice.node("DynamicQuantizeLinear", [source], outputs=3).outputs)
+
+
 def _static_product(
     splice: Splice, levels: _Levels, weight: IntegerWeight, bias: np.ndarray, target: Target
 ) -> ir.Value:
     values, scales = _weight_constants(splice, weight)
     if target.portable:
-        source = splice.op("DequantizeLinear", levels.values, levels.scale, levels.zero_point)
-        return _add_bias(
-            splice, splice.op("MatMul", source, splice.op("DequantizeLinear", values, scales, axis=1)), bias
+        # Not Q/DQ pairs around a MatMul, which the runtime leaves in float for a matrix input or a shared weight.
+        sums = splice.op("MatMulInteger", levels.values, values, levels.zero_point)
+        product = splice.op(
+            "Mul", splice.op("Cast", sums, to=ir.DataType.FLOAT), splice.op("Mul", levels.scale, scales)
         )
+        return _add_bias(splice, product, bias)
     operands = (levels.values, values, levels.scale, scales, levels.zero_point)
     return splice.runtime_op("MatMulIntegerToFloat", *operands, *_fused_bias(splice, bias))
 
@@ -150,12 +156,10 @@ def _static_product(
 def _dynamic_product(
     splice: Splice, source: ir.Value, weight: IntegerWeight, bias: np.ndarray, target: Target
 ) -> ir.Value:
+    if target.portable:
+        return _static_product(splice, _quantize_at_run_time(splice, source), weight, bias, target)
     values, scales = _weight_constants(splice, weight)
-    if not target.portable:
-        return splice.runtime_op("DynamicQuantizeMatMul", source, values, scales, *_fused_bias(splice, bias))
-    levels, scale, zero_point = splice.node("DynamicQuantizeLinear", [source], outputs=3).outputs
-    sums = splice.op("Cast", splice.op("MatMulInteger", levels, values, zero_point), to=ir.DataType.FLOAT)
-    return _add_bias(splice, splice.op("Mul", sums, splice.op("Mul", scale, scales)), bias)
+    return splice.runtime_op("DynamicQuantizeMatMul", source, values, scales, *_fused_bias(splice, bias))
 
 
 def _attend(
@@ -170,7 +174,7 @@ def _attend(
     attention = chain[-1]
     splice.members += layer.members
     if isinstance(source, ir.Value):
-        source = _Levels(*splice.node("DynamicQuantizeLinear", [source], outputs=3).outputs)
+        source = _quantize_at_run_time(splice, source)
     values, scales = _weight_constants(splice, weight)
     visible = attention.inputs[4] if len(attention.inputs) > 4 else None
     operands = source.values, values, splice.constant(bias, "bias"), source.scale, scales, visible, source.zero_point

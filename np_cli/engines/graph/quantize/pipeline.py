@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from np_cli.data.samples import Samples
 from np_cli.engines.graph.files import load_graph, save_graph
-from np_cli.engines.graph.quantize.decide import match_rules
-from np_cli.engines.graph.quantize.kernels import ONE_INPUT_RANGE, Assignments, Kernel
+from np_cli.engines.graph.quantize.decide import BY_SCHEME, match_rules
+from np_cli.engines.graph.quantize.kernels import ONE_INPUT_RANGE, Assignment, Assignments, Kernel
 from np_cli.engines.graph.quantize.layers import Layer
 from np_cli.engines.graph.quantize.listing import ModuleRow, float_modules, module_rows
 from np_cli.engines.graph.quantize.precision import needs_calibration
@@ -81,6 +81,7 @@ def quantize_graph(
 
     proof, warnings = prove(source, destination, samples, device, progress)
     warnings += _speed_warnings(quantizer.layers, assignments, proof, quantizer.model.graph)
+    warnings += _idle_rules(quantizer, assignments)
     warnings += found.warnings if found else []
     if lowered.opset_imports.get("") != source_opset:
         warnings.append(f"The opset was raised from {source_opset} to {lowered.opset_imports['']}, for these weights.")
@@ -161,6 +162,19 @@ def _left_in_float(layers: Sequence[Layer], assignments: Assignments) -> list[Le
             weights = "integer" if assignment.kernel is Kernel.STORED else "unchanged" if weighted else "none"
             groups[assignment.reason, weights][layer.name] = None
     return [LeftInFloat(*key, list(names)) for key, names in groups.items()]
+
+
+def _idle_rules(quantizer: Quantizer, assignments: Assignments) -> list[str]:
+    """For each override whose modules all stayed in float."""
+    chosen: defaultdict[str, list[Assignment]] = defaultdict(list)
+    for key, choice in quantizer.decisions.items():
+        if choice.precision is not None and choice.chosen_by != BY_SCHEME:
+            chosen[choice.chosen_by].append(assignments[key])
+    return [
+        f"The override under `{rule}` has no effect, as its modules stay in float: {assigned[0].reason}."
+        for rule, assigned in chosen.items()
+        if all(each.kernel is Kernel.FLOAT for each in assigned)
+    ]
 
 
 def _speed_warnings(layers: Sequence[Layer], assignments: Assignments, proof: Proof, graph: ir.Graph) -> list[str]:

@@ -9,8 +9,8 @@ from np_cli.engines.graph.handlers.registry import graph_rules
 from np_cli.engines.graph.modules import label_modules, members, parts, set_members
 from np_cli.engines.graph.opset import raise_opset
 from np_cli.engines.graph.quantize.decide import choose
-from np_cli.engines.graph.quantize.layers import Layer, find_layers, is_row, only_reader
-from np_cli.engines.graph.quantize.prepare_attention import fuse_attention, split_before_heads
+from np_cli.engines.graph.quantize.layers import Layer, find_layers, is_dilated, is_row, only_reader
+from np_cli.engines.graph.quantize.prepare_attention import add_mask, fuse_attention, split_before_heads
 from np_cli.engines.graph.quantize.prepare_tokens import hoist_token_slice
 from np_cli.engines.graph.quantize.settings import Operator, QuantizeSettings
 from np_cli.engines.graph.quantize.splice import MICROSOFT, Editor, Splice, integers
@@ -43,7 +43,10 @@ def prepare(model: ir.Model, settings: QuantizeSettings) -> ir.Model:
     model = modernize(model)
     _rewrite(model, settings)
     editor = Editor(model)
+    _rename_repeats(model, editor)
     for layer in find_layers(model):
+        if layer.head.op_type == "AveragePool" and not is_dilated(layer.head):
+            layer.head.attributes.pop("dilations", None)  # the integer kernel refuses even ones
         if layer.weight is None:
             continue
         splice = editor.before(layer.head, layer.name)
@@ -65,6 +68,7 @@ def _rewrite(model: ir.Model, settings: QuantizeSettings) -> None:
     if settings.techniques.read_tokens_only:
         ours.append(Rule("read_tokens_only", Phase.FUSE, ("Slice",), hoist_token_slice, False))
     if fusing:
+        ours.append(Rule("fused_attention", Phase.FUSE, ("Where",), add_mask, False))
         ours.append(Rule("fused_attention", Phase.FUSE_LAST, ("MatMul",), fuse_attention, False))
     try:
         driver = Driver(model, [*rules, *ours])
@@ -81,10 +85,20 @@ def _rewrite(model: ir.Model, settings: QuantizeSettings) -> None:
                 set_members(each, owners)
 
 
+def _rename_repeats(model: ir.Model, editor: Editor) -> None:
+    """The branches of an If may use the same names, and a layer is known by its output's."""
+    seen = set()
+    for value in (value for graph in model.graphs() for node in graph for value in node.outputs if value.name):
+        if value.name in seen:
+            value.name = editor.fresh_name(str(value.name))
+        seen.add(value.name)
+
+
 def _separate_parts(splice: Splice, layer: Layer) -> None:
     """Undoes FuseQKV where the joined layers were given different precisions."""
-    rows, pieces, start = layer.rows(), [], 0
-    bias = layer.bias_values(len(rows))
+    assert layer.weight is not None
+    rows, pieces, start = layer.rows().astype(layer.weight.dtype.numpy()), [], 0
+    bias = layer.bias_values(len(rows)).astype(rows.dtype)
     for width, splice.members in layer.parts:
         columns = slice(start, start := start + width)
         product = splice.op("MatMul", layer.inputs[0], splice.constant(rows[columns].T, "weight"))
@@ -119,7 +133,7 @@ def _embeds_patches(layer: Layer) -> bool:
         len(window) == 2
         and tuple(attributes.get_ints("strides", (1, 1))) == window != (1, 1)
         and not any(attributes.get_ints("pads", ()))
-        and set(attributes.get_ints("dilations", (1,))) == {1}
+        and not is_dilated(layer.head)
         and attributes.get_int("group", 1) == 1
         and layer.weight.dtype is ir.DataType.FLOAT
     )

@@ -5,6 +5,7 @@ and the handler that shortens chains of reshapes and transposes then removes bot
 """
 
 import math
+from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
@@ -13,10 +14,11 @@ from np_cli.engines.graph.quantize.layers import ATTENTION
 from np_cli.engines.graph.quantize.prepare_tokens import joined_linear
 from np_cli.engines.graph.quantize.splice import MICROSOFT
 from np_cli.engines.graph.rewrite.editor import Editor
-from np_cli.engines.graph.rewrite.nodes import Refused, attribute, known, operand, operands, operator, require
+from np_cli.engines.graph.rewrite.nodes import Refused, attribute, known, operand, operands, require
 from np_cli.engines.graph.rewrite.sizes import Shape, fixed, product
 
 HIDING = -1e4  # a score this low has no weight beside an ordinary one
+ABSORBING = -1e9  # adding a score to this leaves it as it is, in float32
 _SWAP_HEADS = [0, 2, 1, 3]
 _SPREADING = ("Cast", "Expand", "Reshape", "Slice", "Squeeze", "Unsqueeze")
 
@@ -24,10 +26,11 @@ _SPREADING = ("Cast", "Expand", "Reshape", "Slice", "Squeeze", "Unsqueeze")
 def fuse_attention(g: Editor, mixing: ir.Node) -> ir.Value:
     weights, values = operands(mixing)
     softmax, guarded = _softmax_behind(g, weights)
-    scores, mask = operand(softmax), None
-    if add := g.made_by(scores, ["Add"]):
+    scores, added = operand(softmax), []
+    while add := g.made_by(scores, ["Add"]):  # a mask, a bias for relative positions, or both
         require(g.is_private(scores), "the scores have other readers")
-        scores, mask = sorted(operands(add), key=lambda value: not _is_product(g, value))
+        scores, term = sorted(operands(add), key=lambda value: not _are_scores(g, value))
+        added.append(term)
     scores, scale = _unscaled(g, scores)
     (queries, query_scale), (keys, key_scale) = (
         _unscaled(g, x) for x in operands(g.private_producer(scores, "MatMul"))
@@ -46,8 +49,9 @@ def fuse_attention(g: Editor, mixing: ir.Node) -> ir.Value:
 
     q, k, v = as_tokens(queries, _SWAP_HEADS), as_tokens(keys, [0, 3, 1, 2]), as_tokens(values, _SWAP_HEADS)
     visible, bias, fill = None, None, None
-    if mask is not None:
-        require(g.fits_into(mask, scores), "the mask adds axes")
+    if added:
+        require(all(g.fits_into(term, scores) for term in added), "the mask adds axes")
+        mask = reduce(partial(g.op, "Add"), added)
         visible, bias, fill = _mask_operands(g, mask, (batch, heads, rows, columns), q, k)
     require(not guarded or (visible is not None and fill == -math.inf), "a guard against NaN that may act")
     lowest = None if fill is None else max(fill, float(np.finfo(np.float32).min))
@@ -70,6 +74,19 @@ def fuse_attention(g: Editor, mixing: ir.Node) -> ir.Value:
         seen = g.listing("ReduceMax", g.op("Cast", visible, to=ir.DataType.FLOAT), [-1], keepdims=1).outputs[0]
         fused = g.op("Mul", fused, seen if g.rank(visible) == 3 else g.unsqueeze(seen, [1]))
     return g.transpose(g.op("Reshape", fused, [0, 0, heads, width]), _SWAP_HEADS)
+
+
+def add_mask(g: Editor, where: ir.Node) -> ir.Value:
+    """Turns `scores.masked_fill(hidden, lowest)` into the addition of a mask, which is the form that fuses."""
+    condition, *branches = operands(where)
+    scores, fill = sorted(branches, key=g.is_constant)
+    require(g.dtype(scores) == ir.DataType.FLOAT and g.scalar(fill) <= ABSORBING, "the scores would show through")
+    require(_are_scores(g, scores) and g.fits_into(condition, scores), "not a mask on scores")
+    g.only_reader(where.outputs[0], "Softmax", "Add")
+    while expand := g.made_by(condition, ["Expand"]):
+        condition = operand(expand)
+    zero = g.constant_like(0, scores)
+    return g.op("Add", scores, g.op("Where", condition, *(zero if each is scores else each for each in branches)))
 
 
 def split_before_heads(g: Editor, split: ir.Node) -> list[ir.Value]:
@@ -104,8 +121,12 @@ def _softmax_behind(g: Editor, weights: ir.Value) -> tuple[ir.Node, bool]:
     return softmax, guard is not None
 
 
-def _is_product(g: Editor, value: ir.Value) -> bool:
-    return operator(_unscaled(g, value)[0].producer()) == "MatMul"
+def _are_scores(g: Editor, value: ir.Value, steps: int = 3) -> bool:
+    """Whether a value is a product of activations, but for a few steps of arithmetic."""
+    if steps and (step := g.made_by(value, ["Add", "Div", "Mul"])):
+        return any(_are_scores(g, each, steps - 1) for each in operands(step))
+    multiplied = g.made_by(value, ["MatMul"])
+    return multiplied is not None and not g.is_constant(operand(multiplied, 1))
 
 
 def _unscaled(g: Editor, value: ir.Value) -> tuple[ir.Value, float]:
@@ -124,6 +145,8 @@ def _mask_operands(
     g: Editor, mask: ir.Value, scores: Shape, q: ir.Value, k: ir.Value
 ) -> tuple[ir.Value | None, ir.Value | None, float | None]:
     """Which keys are visible and the score of those that are not; or else a bias, which the integer kernel lacks."""
+    if g.rank(mask) == 4 and g.shape(mask)[1] != 1 and (expand := g.made_by(mask, ["Expand"])):
+        mask = operand(expand)  # torch's own attention copies its mask for each head
     shape = (1,) * (4 - g.rank(mask)) + g.shape(mask)
     fill, mask = _fill(g, mask), g.unsqueeze(mask, range(4 - g.rank(mask)))
     batch, rows, columns = (g.op("Gather", g.op("Shape", x), [axis]) for x, axis in ((q, 0), (q, 1), (k, 1)))

@@ -23,6 +23,12 @@ MASKS = {
     "masked_fill": """real = Cast<to = 1>(m4)  hidden = Sub(one, real)  filled = Cast<to = 9>(hidden)
         bias = Where(filled, lowest, hidden)  masked = Add(scaled, bias)""",
     "guarded": "seen = Cast<to = 9>(m4)  bias = Where(seen, zero, never)  masked = Add(scaled, bias)",
+    "filled scores": """size = Shape(scaled)  seen = Cast<to = 9>(m4)  unseen = Not(seen)  all = Expand(unseen, size)
+        masked = Where(all, lowest, scaled)""",
+    "for each head": """seen = Cast<to = 9>(m4)  bias = Where(seen, zero, lowest)  copies = Expand(bias, by_head)
+        masked = Add(scaled, copies)""",
+    "with positions": """real = Cast<to = 1>(m4)  near = Mul(real, slopes)  biased = Add(near, scaled)
+        seen = Cast<to = 9>(m4)  bias = Where(seen, zero, lowest)  masked = Add(biased, bias)""",
     "soft": "real = Cast<to = 1>(m4)  bias = Mul(real, one_half)  masked = Add(scaled, bias)",
 }
 HEADS = """
@@ -47,6 +53,7 @@ def block(folder, mask="none", heads=HEADS, ending="y = Identity(out)", shape="N
     names = ("wq", "wk", "wv", "wo", "wu")
     constants = {name: normal(32, 32, seed=seed, scale=0.2) for seed, name in enumerate(names)}
     constants |= {"w3": normal(32, 96, scale=0.2), "bk": normal(32), "gain": np.ones(32, "f")}
+    constants |= {"slopes": normal(4, 1, 1), "by_head": np.array([1, 4, 1, 1])}
     scalars = {"root": 8**0.5, "one": 1, "one_half": 0.5, "zero": 0, "lowest": -3.4e38, "never": -np.inf}
     lists = {"heads": [0, 0, 4, 8], "packed": [0, 0, 3, 4, 8], "flat": [0, 0, 32], "middle": [1, 2], "axis0": [0]}
     constants |= {name: np.float32(value) for name, value in scalars.items()}
@@ -85,7 +92,7 @@ def test_attention_is_fused_exactly(tmp_path, mask, heads):
 def test_joined_q_k_and_v_run_inside_the_integer_attention_kernel(tmp_path, mask, scheme):
     quantized = quantize(optimized(block(tmp_path, mask)), Arrays.of(**inputs(16, 9)), scheme=scheme)
     operators = quantized.operators()
-    assert operators["MultiHeadAttention" if mask == "soft" else "QAttention"] == 1
+    assert operators["MultiHeadAttention" if mask in ("soft", "with positions") else "QAttention"] == 1
     assert not operators["SkipLayerNormalization"]
     assert quantized.snr() > 30
     assert not quantized.result.warnings
@@ -105,6 +112,11 @@ def test_fusion_can_be_switched_off(tmp_path, settings):
     model, operators = prepared(block(tmp_path), **settings)
     assert operators["Softmax"] == 1
     assert list(model.opset_imports) == [""]
+
+
+def test_scores_filled_with_an_ordinary_number_are_left_alone(tmp_path, monkeypatch):
+    monkeypatch.setitem(MASKS, "mild", "seen = Cast<to = 9>(m4)  masked = Where(seen, scaled, one_half)")
+    assert prepared(block(tmp_path, "mild"))[1]["Softmax"] == 1
 
 
 def test_attention_whose_weights_are_read_is_left_alone(tmp_path):

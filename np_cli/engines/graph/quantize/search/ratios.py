@@ -14,7 +14,7 @@ def mix_by_ratio(ratios: Mapping[Precision | None, float], damage: Mapping[Trial
     *better, worst = sorted(ratios, key=lambda precision: sum(damage[layer, precision] for layer in waiting))
     modules, mix, owed = sum(sizes.values()), {}, 0.0
     for precision in better:
-        owed += ratios[precision] * modules
+        owed += ratios[precision] / sum(ratios.values()) * modules
         gains = {layer: (damage[layer, worst] - damage[layer, precision]) / sizes[layer] for layer in waiting}
         for layer in sorted(waiting, key=gains.__getitem__, reverse=True):
             if sizes[layer] <= round(owed + 1e-9):

@@ -7,7 +7,6 @@ import numpy as np
 import onnx_ir as ir
 
 from np_cli.engines.graph.quantize.layers import Layer, attention_after
-from np_cli.engines.graph.quantize.stored import origin, stored
 from np_cli.runtimes.onnx_session import OnnxSession
 
 MOST_SEGMENTS = 16
@@ -24,10 +23,15 @@ class Segments:
         # Each activation lives from the node that gives it to the last that reads it.
         self._lives: dict[ir.Value, tuple[int, int]] = {}
         given = [(-1, value) for value in model.graph.inputs if not value.is_initializer()]
-        for born, value in [*given, *((index, value) for index, node in enumerate(nodes) for value in node.outputs)]:
+        activations = {value for _, value in given}  # a segment computes for itself what comes from constants alone
+        for index, node in enumerate(nodes):
+            if any(value in activations for inner in _with_bodies(node) for value in inner.inputs):
+                activations.update(node.outputs)
+            given += [(index, value) for value in node.outputs]
+        for born, value in given:
             if value.is_graph_output():
                 self._lives[value] = born, len(nodes)
-            elif value.uses() and stored(value) is None and origin(value) is None:
+            elif value.uses() and value in activations:
                 self._lives[value] = born, max(self._place.get(use.node, born) for use in value.uses())
         self._cuts = [0, *self._choose_cuts(layers), len(nodes)]
 
