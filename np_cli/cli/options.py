@@ -18,6 +18,9 @@ FormatOption = Annotated[Format, typer.Option("--format", case_sensitive=False, 
 Folder = Annotated[
     Path, typer.Argument(metavar="DIR", show_default=False, help="An experiment's folder; by default this one.")
 ]
+ModelArgument = Annotated[
+    str, typer.Argument(help="A hub id, a folder, a model file, a registered name or a YAML file.")
+]
 Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting this once: 'graph_quantize[0].scheme=W8-A16'."),

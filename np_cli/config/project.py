@@ -129,7 +129,7 @@ class ProjectOptions(Section):
     version: Version = Field(default=FORMAT_VERSION, description="The format of this file.")
     gpu_device: Device = Field(
         default="auto",
-        description="Where models run. `auto` is `cuda:0` where there is one, else `cpu`.",
+        description="Where models run. `auto` is `cuda:0` where there is one and ONNX Runtime can use it, else `cpu`.",
         examples=["auto", "cpu", "cuda:0"],
     )
     target: Annotated[str, TARGETS] = Field(

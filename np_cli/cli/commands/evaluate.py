@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from np_cli.cli.options import DeviceOption, Format, FormatOption, Shapes, TaskOption, TrustCode
+from np_cli.cli.options import DeviceOption, Format, FormatOption, ModelArgument, Shapes, TaskOption, TrustCode
 from np_cli.cli.output import say, show, show_json
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import show_table
@@ -19,7 +19,7 @@ from np_cli.workspace.layout import find_workspace
 
 
 def command(
-    model: Annotated[str, typer.Argument(help="A hub id, a folder, a model file, a registered name or a YAML file.")],
+    model: ModelArgument,
     data: Annotated[str, typer.Option(help="A path, a registered name or a YAML file.")],
     source: Annotated[str | None, typer.Option(help="A model to compare with. Its preprocessing serves both.")] = None,
     metrics: Annotated[str | None, typer.Option(help="Such as SNR,F1. By default those that suit the task.")] = None,

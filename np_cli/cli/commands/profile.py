@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from np_cli.cli.options import DeviceOption, Format, FormatOption, Shapes, TaskOption, TrustCode
+from np_cli.cli.options import DeviceOption, Format, FormatOption, ModelArgument, Shapes, TaskOption, TrustCode
 from np_cli.cli.output import show, show_json
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import show_table
@@ -17,7 +17,7 @@ from np_cli.workspace.layout import find_workspace
 
 
 def command(
-    model: Annotated[str, typer.Argument(help="A hub id, a folder, a model file, a registered name or a YAML file.")],
+    model: ModelArgument,
     data: Annotated[str | None, typer.Option(help="Time a real sample of this, not a random input.")] = None,
     num_executions: Annotated[int | None, typer.Option(help="Timed runs; by default 30.")] = None,
     timeout: Annotated[float | None, typer.Option(help="The most seconds to spend; by default 60.")] = None,
