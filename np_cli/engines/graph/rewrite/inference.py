@@ -69,7 +69,7 @@ class Inference:
         if op_type is None:
             guesses = [_declared(value) for value in node.outputs]
         elif any(bodies(node)):
-            guesses = [(None, self._common_shape(node, index)) for index in range(len(node.outputs))]
+            guesses = [self._from_bodies(node, index) for index in range(len(node.outputs))]
         else:
             guesses = self._ask_onnx(node, inputs)
         shape = self._follow(symbolic.SHAPES, node, inputs)
@@ -122,13 +122,15 @@ class Inference:
             )
         self.facts[value] = Facts(dtype or before.dtype, settled, before.contents)
 
-    def _common_shape(self, node: ir.Node, index: int) -> Partial | None:
-        if node.op_type != "If":
-            return None
-        a, b = (self.facts.get(body.outputs[index], Facts()).shape for body in bodies(node))
-        if a is None or b is None or len(a) != len(b):
-            return None
-        return tuple(x if x == y else None for x, y in zip(a, b, strict=True))
+    def _from_bodies(self, node: ir.Node, index: int) -> _Guess:
+        if node.op_type not in ("If", "Loop", "Scan"):
+            return None, None
+        position = index + (node.op_type == "Loop")  # a loop's body returns its condition first
+        results = [self.facts.get(body.outputs[position], Facts()) for body in bodies(node)]
+        dtype, a, b = results[0].dtype, results[0].shape, results[-1].shape
+        if node.op_type != "If" or a is None or b is None or len(a) != len(b):
+            return dtype, None
+        return dtype, tuple(x if x == y else None for x, y in zip(a, b, strict=True))
 
     def _ask_onnx(self, node: ir.Node, inputs: symbolic.Inputs) -> list[_Guess]:
         """ONNX's inference for one node. Networks repeat themselves, so most answers are remembered."""

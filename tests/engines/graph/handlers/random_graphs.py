@@ -114,12 +114,22 @@ class Builder(random.Random):
         runs = [motif.run({x.name: array}) for array in x.arrays]
         if any(array.size == 0 for outputs in runs for array in outputs.values()):
             raise ValueError("the runtime does not check the shapes of empty tensors")
+        if any(overhangs(node, outputs) for node in nodes if node.op_type == "AveragePool" for outputs in runs):
+            raise ValueError("ONNX does not define it, and the runtime's answer depends on the opset")
         values = [Value(name, tuple(outputs[name] for outputs in runs)) for name in names]
         for value in values:
             tame = all(a.size <= 4096 and (a.dtype.kind != "f" or np.abs(a).max() < 100) for a in value.arrays)
             if not tame or value.arrays[0].ndim != value.arrays[1].ndim:
                 raise ValueError("too large, or of varying rank")
         return values
+
+
+def overhangs(pool, arrays):
+    """Whether a pool's window is wider than its padded input."""
+    given = {attribute.name: list(attribute.ints) for attribute in pool.attribute}
+    sizes = arrays[pool.input[0]].shape[2:]
+    pads = np.reshape(given.get("pads", [0] * 2 * len(sizes)), (2, -1)).sum(axis=0)
+    return (sizes + pads < given["kernel_shape"]).any()
 
 
 def random_graph(seed):

@@ -49,6 +49,12 @@ def test_a_loop_body_folds_outer_weights_and_trusts_no_carried_size():
     assert operators(after) == "Loop Identity Gemm Reshape ReduceSum Add Concat"
 
 
+def test_what_follows_a_loop_knows_its_type():
+    after = optimized("""(float[4] x) => (float[4] y) <int64 turns = {2}> {l = Loop(turns, , x) <body =
+        p (int64 i, bool c, float[4] s) => (bool d, float[4] t) {d = Identity(c) t = Neg(s)}> y = Cast<to=1>(l)}""")
+    assert operators(after) == "Loop Identity Neg"
+
+
 def test_scan_bodies_are_rewritten():
     after = optimized(f"""(float[4] s, float[n,4] x) => (y) {{y = Scan(s, x) <num_scan_inputs = 1,
         body = p (float[4] h, float[4] e) => (float[4] t) {{u = Add(h, e) {REDUNDANT.format("u", "t")}}}>}}""")
