@@ -9,11 +9,13 @@ _LARGEST_SHAPE_CONSTANT = 1024  # bytes; the converter reads constants such as a
 
 
 def raise_opset(model: ir.Model, version: int) -> ir.Model:
-    """The same model at `version` or above. The argument must not be used afterwards."""
+    """The same model at `version` or above. The argument must not be used afterwards.
+    Its functions must have been inlined, as labelling its modules does: ONNX's converter drops them."""
     present = model.opset_imports.get("", version)
     if present >= version:
         return model
     graph = model.graph
+    declared = {value.name: value for value in (*graph.inputs, *graph.outputs)}
     interface = {value.name for value in graph.inputs}
     metadata = {node.outputs[0].name: node.metadata_props for node in graph.all_nodes()}
 
@@ -39,6 +41,9 @@ def raise_opset(model: ir.Model, version: int) -> ir.Model:
         raised.graph.register_initializer(value)
     for node in raised.graph.all_nodes():  # the converter drops node metadata, and module ids with it
         node.metadata_props.update(metadata.get(node.outputs[0].name, {}))
+    for value in (*raised.graph.inputs, *raised.graph.outputs):  # it also rewrites what these declare
+        value.shape = declared[value.name].shape
+        value.metadata_props.update(declared[value.name].metadata_props)
     raised.ir_version = max(
         raised.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
     )

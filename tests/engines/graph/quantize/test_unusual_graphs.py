@@ -3,6 +3,7 @@
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 
 from np_cli.engines.graph.files import load_graph, save_graph
@@ -16,7 +17,7 @@ from np_cli.engines.graph.quantize.settings import (
     RuleKind,
     Techniques,
 )
-from np_cli.numerics.schemes import CalibrationMethod
+from np_cli.numerics.schemes import CalibrationMethod, Scheme
 from tests.engines.graph.quantize.harness import Arrays, normal, quantize, write_model
 
 CLIPPING = Override(activation=ActivationSettings(calibration_method=CalibrationMethod.HISTOGRAM))
@@ -76,6 +77,19 @@ def test_joined_float16_layers_can_be_parted(tmp_path):
     save_graph(joined, source)
     samples = Arrays.of(x=normal(8, 3, 32).astype(np.float16))
     assert quantize(source, samples, rules=(Rule(RuleKind.BY_NAME, "k", None),)).snr() > 35
+
+
+@pytest.mark.parametrize("settings", [{}, {"scheme": Scheme.W4_A16, "portable": True}])
+def test_layers_inside_functions_are_quantized_and_the_interface_stays_as_declared(tmp_path, settings):
+    text = """g (float[N, 32] x) => (float[rows, 32] y) { y = local.dense(x, w) }
+        <domain: "local", opset_import: ["" : 18]> dense (a, b) => (c) { p = MatMul(a, b)  c = Tanh(p) }"""
+    model = onnx.load(source := write_model(tmp_path, text, **matrices("w")))
+    model.opset_import.add(domain="local", version=1)
+    model.graph.input[0].metadata_props.add(key="unit", value="metres")
+    onnx.save(model, source)
+    quantized = quantize(source, Arrays.of(x=normal(16, 32)), **settings)
+    assert quantized.model.graph.output == model.graph.output
+    assert 15 < quantized.snr() < 60
 
 
 def test_branches_may_use_the_same_names(tmp_path):
