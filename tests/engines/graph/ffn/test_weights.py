@@ -46,7 +46,7 @@ def test_bf16_rounds_as_the_format_does_and_loses_nothing(tmp_path):
 
 
 @pytest.mark.parametrize("calibrated", [False, True])
-@pytest.mark.parametrize(("first", "second"), itertools.product(Precision, repeat=2))
+@pytest.mark.parametrize(("first", "second"), list(itertools.product(Precision, repeat=2)))
 def test_any_precision_converts_to_any_other_and_repeats_change_nothing(tmp_path, first, second, calibrated):
     source, samples = encoder(tmp_path, layers=2)
     data = samples if calibrated else None
