@@ -48,7 +48,7 @@ def _highlights(summary: QuantizeSummary) -> list[str]:
 
     lines = [f"Modules: {counted(summary.modules) or 'none'}"]
     if summary.automatic:
-        lines.append(f"The search chose {counted(summary.automatic.shares)}")
+        lines.append(f"The search chose {counted(summary.automatic.shares) or 'nothing'}")
         lines += (f"Budget: {text}" for text in (summary.automatic.budget.verdicts if summary.automatic.budget else ()))
     lines += (f"{len(group.modules)} left in float: {group.reason}" for group in summary.left_in_float)
     return lines + [f"{rule} matched {len(names)}" for rule, names in summary.rules.items()]

@@ -141,6 +141,16 @@ def test_a_budget_that_a_manual_rule_puts_out_of_reach_gives_the_nearest_result(
     assert automatic.shares == {"float": 9}
 
 
+@pytest.mark.parametrize(("bound", "met"), [(None, None), (20, True), (90, False)])
+def test_manual_rules_that_leave_nothing_to_search_give_a_warning_and_are_still_judged(tmp_path, bound, met):
+    automatic = AutomaticSettings(budget=(Requirement(Metric.SNR, bound),) if bound else ())
+    rules = (Rule(RuleKind.BY_OPERATOR, "LINEAR", Override(WeightSettings(WeightType.INT8))),)
+    result = quantize(*stack(tmp_path), rules=rules, automatic=automatic).result
+    assert any("no module to choose for" in warning for warning in result.warnings)
+    assert result.summary.modules["static integer product"] == 10
+    assert getattr(result.summary.automatic.budget, "met", None) is met
+
+
 def test_a_budget_needs_samples_to_spare(tmp_path):
     with pytest.raises(SettingError, match="at least 8"):
         quantize(*stack(tmp_path, count=4), automatic=AutomaticSettings(budget=(Requirement(Metric.SNR, 20),)))

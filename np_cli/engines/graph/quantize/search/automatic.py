@@ -60,9 +60,6 @@ def search_mix(
 ) -> Found:
     automatic, precisions = settings.automatic, precisions_to_try(settings)
     assert automatic is not None
-    if not quantizer.free_layers:
-        problem, fix = "No module is left for the search to choose for.", "Remove GREEDY, or some manual rules."
-        raise SettingError(problem, fix, key=("automatic_mixed_precision",))
     fitting = searching = confirming = samples
     if automatic.budget:
         if len(samples) < FEWEST_BUDGET_SAMPLES:
@@ -92,7 +89,10 @@ def search_mix(
 
     chosen = {name: precision_name(mix[layer.key]) for layer in options for name in layer.module_names}
     report = AutomaticReport(chosen, dict(Counter(chosen.values())), budget)
-    return Found(quantizer, len(fitting), mix, report, _budget_warnings(settings, budget) if budget else [])
+    warnings = _budget_warnings(settings, budget) if budget else []
+    if not options:
+        warnings.append("Automatic mixed precision had no module to choose for: manual rules come first.")
+    return Found(quantizer, len(fitting), mix, report, warnings)
 
 
 def precision_name(precision: Precision | None) -> str:

@@ -66,7 +66,8 @@ class Segments:
             places = [self._place[node] for node in (*layer.nodes, *attention_after(layer))]
             inside.update(range(min(places) + 1, max(places) + 1))
         step = max(FEWEST_LAYERS, -(-len(weighted) // MOST_SEGMENTS))
-        cuts = {self._place[layer.head] for layer in weighted[step::step]} - inside - {self._place[weighted[0].head]}
+        heads = [self._place[layer.head] for layer in weighted]
+        cuts = set(heads[step::step]) - inside - set(heads[:1])
         return sorted(cut for cut in cuts if all(map(_can_cross, self._crossing(cut))))
 
 
