@@ -11,6 +11,7 @@ from np_cli.engines.graph.quantize.settings import Operator, QuantizeSettings, R
 from np_cli.errors import SettingError, nearest
 
 BY_SCHEME = "scheme"
+NOT_FINITE = "a weight that holds infinity or NaN"  # such as a table of masks
 
 
 @dataclass(frozen=True)

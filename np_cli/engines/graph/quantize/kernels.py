@@ -65,7 +65,7 @@ def assign_kernels(
     for layer in layers:
         choice = decisions[layer.key]
         if layer.obstacle or choice.precision is None:
-            assigned[layer.key] = Assignment(Kernel.FLOAT, reason=layer.obstacle or f"asked for: {choice.chosen_by}")
+            assigned[layer.key] = Assignment(Kernel.FLOAT, reason=layer.obstacle or f"because of {choice.chosen_by}")
             continue
         wanted = _kernel_for(layer, choice.precision, nested=layer.head.graph is not graph, portable=portable)
         hazard = _range_hazard(layer, wanted.kernel, statistics, is_head=layer.nodes[-1] not in before_weights)

@@ -38,8 +38,10 @@ def module_rows(quantizer: Quantizer, mix: Mix, *, search_pending: bool) -> list
             chosen_by = assignment.reason
         elif search_pending and layer.weight and chosen_by == BY_SCHEME:
             chosen_by = "scheme, until the search has run"
-        for member, shape in _shapes(layer).items():
-            rows[member] = ModuleRow(*member, layer.operator, shape, _label(assignment), chosen_by)
+        for (head, *joined), shape in _shapes(layer).items():
+            rows[head] = ModuleRow(*head, layer.operator, shape, _label(assignment), chosen_by)
+            for member in joined:  # such as a batch norm or a Relu, which run inside the layer's kernel
+                rows[member] = ModuleRow(*member, "fused", None, _label(assignment), f"part of module {head.id}")
     return [rows[member] for member in sorted(rows)]
 
 
@@ -50,10 +52,11 @@ def float_modules(model: ir.Model, layers: Sequence[Layer]) -> dict[Member, str]
     return {member: node.op_type for node in nodes for member in members(node) if member not in in_layers}
 
 
-def _shapes(layer: Layer) -> Mapping[Member, tuple[int, ...] | None]:
+def _shapes(layer: Layer) -> Mapping[tuple[Member, ...], tuple[int, ...] | None]:
+    """The weight's shape, by the modules that share it. Joined layers are listed apart."""
     shape = layer.weight.shape if layer.weight else None
-    own = {member: (shape[0], part.width) for part in layer.parts for member in part.members} if shape else {}
-    return {member: own.get(member, shape) for member in layer.members}
+    own = {part.members: (shape[0], part.width) for part in layer.parts if part.members} if shape else {}
+    return own or ({layer.members: shape} if layer.members else {})
 
 
 def _label(assignment: Assignment) -> str:

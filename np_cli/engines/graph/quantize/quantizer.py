@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from np_cli.data.samples import Samples
 from np_cli.engines.graph.quantize.calibrate import Calibration, calibrate
-from np_cli.engines.graph.quantize.decide import BY_SCHEME, Choice, Decisions, decide
+from np_cli.engines.graph.quantize.decide import BY_SCHEME, NOT_FINITE, Choice, Decisions, decide
 from np_cli.engines.graph.quantize.equalize import equalize_convolutions
 from np_cli.engines.graph.quantize.kernels import Assignments, Kernel, assign_kernels
 from np_cli.engines.graph.quantize.layers import Layer, find_layers
@@ -35,7 +36,9 @@ class Quantizer:
     def of(cls, prepared: ir.Model, settings: QuantizeSettings) -> "Quantizer":
         layers, instruction_set = find_layers(prepared), settings.instruction_set or this_instruction_set()
         target = Target(instruction_set.saturates, settings.portable, settings.techniques)
-        return cls(prepared, layers, decide(layers, settings), target, Calibration())
+        unbounded = [layer for layer in layers if layer.weight and not np.isfinite(layer.weight.read()).all()]
+        decisions = decide(layers, settings) | {layer.key: Choice(None, NOT_FINITE) for layer in unbounded}
+        return cls(prepared, layers, decisions, target, Calibration())
 
     @property
     def free_layers(self) -> list[Layer]:

@@ -247,3 +247,11 @@ def test_weights_in_a_file_of_their_own(tmp_path):
     stored = (tmp_path / "weights.bin").read_bytes()
     assert quantize(source, samples).snr() > 30
     assert (tmp_path / "weights.bin").read_bytes() == stored
+
+
+def test_a_table_of_masks_stays_in_float(tmp_path):
+    text = "g (int64[N] ids) => (float[N, 4] y) { mask = Gather(table, ids)  y = Softmax(mask) }"
+    table = np.where(np.tri(4), normal(4, 4), -np.inf).astype("f")
+    quantized = quantize(write_model(tmp_path, text, table=table), Arrays.of(ids=np.arange(8) % 4))
+    assert "infinity" in quantized.reasons()["mask"]
+    np.testing.assert_array_equal(*quantized.outputs())

@@ -45,7 +45,7 @@ def test_rules_reach_the_kernels_and_the_summary(tmp_path):
     operators = quantized.operators()
     assert (operators["MatMulNBits"], operators["MatMulIntegerToFloat"]) == (1, 0)
     assert quantized.result.summary.rules == {"by_name up": ["up"], "by_name d": ["down"]}
-    assert quantized.reasons()["down"] == "asked for: by_name d"
+    assert quantized.reasons()["down"] == "because of by_name d"
 
 
 def test_one_convolutions_own_calibration_method(tmp_path):
@@ -78,3 +78,9 @@ def test_every_bad_rule_is_found_without_the_model():
         QuantizeSettings(rules=(by_name("*up", None), by_name("ok", INT4), by_name("down", by_token)))
     )
     assert [error.key[2:] for error in errors] == [("*up",), ("down", "activation", "granularity")]
+
+
+def test_an_operator_inside_a_layers_kernel_is_listed_as_its_part(tmp_path):
+    rows = {row.name: row for row in list_modules(residual_cnn(tmp_path)[0], QuantizeSettings())}
+    assert (rows["stem"].operator, rows["stem"].shape) == ("CONV", (16, 3, 3, 3))
+    assert (rows["a"].operator, rows["a"].shape, rows["a"].chosen_by) == ("fused", None, "part of module 0")
