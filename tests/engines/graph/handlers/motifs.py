@@ -75,8 +75,11 @@ def window(b, spatial):
     return padding | b.choice([{}, {"strides": [b.choice([1, 2]) for _ in range(spatial)]}])
 
 
-def pad_on(b, name, rank):
+def pad_on(b, name, x):
+    rank = x.rank
     pads = [b.choice([0, 0, 0, 0, 0, 0, 0, 1] if i % rank < 2 else [0, 0, 1, 1, 1, 2, -1]) for i in range(2 * rank)]
+    # Cropping an axis to nothing can crash the runtime.
+    pads = [pad if min(a.shape[i % rank] for a in x.arrays) > 2 else max(pad, 0) for i, pad in enumerate(pads)]
     fill = b.choice([[], [], [0], [1], [-math.inf]])
     return b.op("Pad", name, b.ints(pads), *map(b.const, fill), mode=b.choice(["constant"] * 5 + ["edge"]))
 
@@ -106,7 +109,7 @@ def normalization(b, x):
 @motif(5)
 def convolution(b, x):
     channels, spatial, filters = x.shape[1], spatial_rank(x), b.choice([1, 2, 4])
-    name = b.choice([x, x, x, None]) or b.choice([lambda: pad_on(b, x, x.rank), lambda: math_on(b, x, x.shape, 1)])()
+    name = b.choice([x, x, x, None]) or b.choice([lambda: pad_on(b, x, x), lambda: math_on(b, x, x.shape, 1)])()
     name = conv_on(
         b, name, channels, spatial, filters, b.choice(["Conv", "Conv", "ConvTranspose"]), **window(b, spatial)
     )
@@ -118,7 +121,7 @@ def convolution(b, x):
 def pool(b, x):
     spatial = spatial_rank(x)
     op_type, options = b.choice([("MaxPool", {}), ("AveragePool", {"count_include_pad": b.choice([0, 1])})])
-    padded = pad_on(b, b.choice([x, b.op("Relu", x)]), x.rank)
+    padded = pad_on(b, b.choice([x, b.op("Relu", x)]), x)
     kernel = [b.choice([2, 3]) for _ in range(spatial)]
     return b.op(op_type, padded, kernel_shape=kernel, ceil_mode=b.choice([0, 0, 1]), **options, **window(b, spatial))
 
