@@ -104,7 +104,7 @@ TARGET_DEPENDENT: dict[str, tuple[str, ...]] = {
     "PatternHandlerDecomposePReluToReluMath": (),
     "PatternHandlerReplaceBatchNormWithConv": (),
     "PatternHandlerReplaceBitwiseRightShiftWithDiv": (),
-    "PatternHandlerReplaceGatherWithConv": (),
+    "PatternHandlerReplaceGatherWithConv": ("onnxruntime",),
     "PatternHandlerReplaceMatmulWithBmm": (),
 }
 
