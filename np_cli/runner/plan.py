@@ -123,7 +123,9 @@ def _divide_data(project: Project, recipe: Recipe) -> tuple[Data | None, Data | 
     only = calibration or evaluation
     if only is None:
         return None, None, ["The project has no data, so every check and measurement runs on random inputs."]
-    calibrates = any(step.resolved.needs_calibration for step in recipe.steps)
+    calibrates = any(
+        step.resolved.needs_calibration or (calibration and step.resolved.welcomes_calibration) for step in recipe.steps
+    )
     if calibrates and recipe.evaluations:
         note = f"{only.name} is the only data set, so it is split, with a fixed seed, into calibration and evaluation."
         return use(only, Part.CALIBRATION), use(only, Part.EVALUATION), [note]

@@ -119,9 +119,9 @@ def _read(path: Path, problems: Problems) -> Document | None:
 
 def _refuse_what_needs_data(recipe: Recipe, project_file: str, problems: Problems) -> None:
     for step in recipe.steps:
-        if step.resolved.needs_calibration:
-            fix = f"Add `calibration:` to {project_file}, or choose settings that need none (a dynamic or A16 scheme)."
-            problems.add(step.body.at("scheme").error(f"{step.id} needs calibration data, and there is none.", fix))
+        if need := step.resolved.needs_calibration:
+            fix = f"Add `calibration:` to {project_file}, or {need.otherwise}."
+            problems.add(step.place_of((need.key,)).error(f"{step.id} needs calibration data, and there is none.", fix))
     for use in recipe.label_uses():
         fix = f"Add a labelled `evaluation:` to {project_file}, or use a metric such as SNR or AGREEMENT."
         problems.add(InputError(f"{use.metric} needs labels, and the project has no data.", fix, use.where))

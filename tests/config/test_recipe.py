@@ -9,6 +9,7 @@ from np_cli.workspace.experiment import load_experiment
 from tests.experiments import PROJECT, RUN, make_experiment, np
 
 QUANTIZE = "detail:\n  graph_quantize[0]:\n"
+SEARCH = "automatic_mixed_precision"
 FULL_DETAIL = """\
 detail:
   batch_size: 4
@@ -147,6 +148,26 @@ def test_a_bad_file_is_refused_with_its_line_and_a_fix(tmp_path, file, text, whe
     [error] = [error for error in result.json["errors"] if error["where"].endswith(where)]
     assert error["fix"]
     assert words in error["problem"] + error["fix"]
+
+
+@pytest.mark.parametrize(
+    ("step", "line", "way_out"),
+    [
+        ("graph_quantize:\n    scheme: W8-A8", 3, "choose a dynamic or A16 scheme"),
+        (f"graph_quantize:\n    scheme: W8-A16\n    {SEARCH}: GREEDY", 4, f"write `{SEARCH}: null`"),
+        (
+            f"graph_quantize:\n    scheme: W8-A8\n    {SEARCH}: GREEDY",
+            3,
+            f"choose a dynamic or A16 scheme and write `{SEARCH}: null`",
+        ),
+        ("ffn_quantize:\n    precision: int8\n    activations: true", 4, "write `activations: false`"),
+    ],
+)
+def test_without_data_the_setting_that_needs_it_is_named(tmp_path, step, line, way_out):
+    folder = make_experiment(tmp_path, f"steps:\n- {step}\nversion: 1.0\n", project=NO_DATA)
+    [error] = np(folder, "validate", "--format", "json").json["errors"]
+    assert error["where"] == f"run.yaml:{line}"
+    assert error["fix"].endswith(f", or {way_out}.")
 
 
 def test_errors_in_all_three_files_come_at_once(tmp_path):

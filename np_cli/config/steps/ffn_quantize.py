@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field
 
 from np_cli.config.declaration import OneOf, Refusal, Settings, spell
 from np_cli.config.steps.graph_quantize import Parameters
-from np_cli.config.steps.kind import Defaults, Resolved, StepKind
+from np_cli.config.steps.kind import CalibrationNeed, Defaults, Resolved, StepKind
 from np_cli.engines.graph.ffn.settings import ExternalData, FfnSettings, LayerRule, Precision, Residual
 from np_cli.engines.graph.quantize.settings import RuleKind
 from np_cli.errors import SettingError
@@ -100,8 +100,10 @@ def resolve_ffn(choices: FfnChoices, detail: FfnDetail) -> Resolved[FfnSettings]
     if settings.residual_filter and settings.residual is Residual.KEEP:
         problem, fix = "`keep` changes no residual Add, so there are none to filter.", "Remove the filter."
         errors.append(SettingError(problem, fix, key=("residual_filter",)))
-    calibrates = bool(settings.activations) and not settings.list_only
-    return Resolved(settings, calibrates, detail.parameters.calibration.num_samples, bool(rules), errors)
+    calibrates = settings.activations is not False and not settings.list_only
+    need = CalibrationNeed("activations", "write `activations: false`") if calibrates and settings.activations else None
+    samples = detail.parameters.calibration.num_samples
+    return Resolved(settings, need, samples, bool(rules), errors, welcomes_calibration=calibrates)
 
 
 def _defaults(choices: FfnChoices, target: str) -> Defaults:

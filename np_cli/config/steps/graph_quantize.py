@@ -7,9 +7,9 @@ from pydantic import BeforeValidator, Field, PositiveInt, create_model
 
 from np_cli.config.declaration import OneOf, Settings, distinct_keys
 from np_cli.config.measures import Limits, limit_errors
-from np_cli.config.steps.kind import Budget, Defaults, Resolved, StepKind
+from np_cli.config.steps.kind import Budget, CalibrationNeed, Defaults, Resolved, StepKind
 from np_cli.config.values import ALL_SAMPLES, SampleCount
-from np_cli.engines.graph.quantize.precision import check_settings, describe_defaults, needs_calibration
+from np_cli.engines.graph.quantize.precision import check_settings, describe_defaults
 from np_cli.engines.graph.quantize.settings import (
     ActivationSettings,
     AutomaticSettings,
@@ -27,6 +27,7 @@ from np_cli.errors import SettingError
 from np_cli.numerics.schemes import (
     GROUP_SIZES,
     ActivationGranularity,
+    ActivationMode,
     CalibrationMethod,
     Scheme,
     WeightGranularity,
@@ -192,7 +193,16 @@ def _resolve(choices: QuantizeChoices, detail: QuantizeDetail, target: str) -> R
         budget = Budget((_AUTOMATIC, "budget"), any(limit.metric.needs_labels for limit in limits))
         errors += [error for limit in limits for error in limit_errors(limit, (*budget.key, limit.metric))]
     samples = detail.parameters.calibration.num_samples
-    return Resolved(settings, needs_calibration(settings), samples, bool(rules), errors, budget)
+    return Resolved(settings, _calibration_need(settings), samples, bool(rules), errors, budget)
+
+
+def _calibration_need(settings: QuantizeSettings) -> CalibrationNeed | None:
+    ways_out = {}
+    if settings.scheme.activations is ActivationMode.STATIC:
+        ways_out["scheme"] = "choose a dynamic or A16 scheme"
+    if settings.automatic:
+        ways_out[_AUTOMATIC] = f"write `{_AUTOMATIC}: null`"
+    return CalibrationNeed(next(iter(ways_out)), " and ".join(ways_out.values())) if ways_out else None
 
 
 def _defaults(choices: QuantizeChoices, target: str) -> Defaults:

@@ -25,13 +25,22 @@ class Budget:
 
 
 @dataclass(frozen=True)
+class CalibrationNeed:
+    """The setting that cannot do without calibration data."""
+
+    key: str
+    otherwise: str  # what to do for lack of data
+
+
+@dataclass(frozen=True)
 class Resolved(Generic[EngineSettings]):
     settings: EngineSettings  # a frozen dataclass, which goes into the cache key and to the adapter
-    needs_calibration: bool = False
+    needs_calibration: CalibrationNeed | None = None
     num_samples: int = ALL_SAMPLES
     names_modules: bool = False  # if so, the adapter's `check` sees the input model before any step runs
     errors: Sequence[SettingError] = ()
     budget: Budget | None = None
+    welcomes_calibration: bool = False  # it calibrates if the project has a calibration set
 
 
 @dataclass(frozen=True)
