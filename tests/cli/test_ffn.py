@@ -40,6 +40,8 @@ def test_the_listing_as_json_and_as_a_table(folder):
     table = np(folder, "ffn", "list", "--model", "float.onnx").out
     assert "FFNs: 12, in blocks: 3 mlp, 3 attention, 0 tail" in table and "excluded: 6" in table
     assert np(folder, "ffn", "quantize", "--input", "float.onnx", "--list-only").out == table
+    listed = np(folder, "ffn", "quantize", "--input", "float.onnx", "--list-only", "--output", "o.onnx")
+    assert listed.out == table and "o.onnx is not written" in listed.err and not (folder / "o.onnx").exists()
 
 
 def test_text_models_are_read_and_written(folder):
@@ -67,6 +69,7 @@ def test_every_flag_reaches_the_model(folder):
     [
         ("", "--output: No output"),
         ("--output .", "This is a folder"),
+        ("--output data.npz --calibration data.npz", "data.npz: The output must be a .onnx or .onnxtxt file"),
         ("--output o.onnx --precision int4", "--precision: There is no precision `int4`"),
         ("--output o.onnx --layer-filter (", "--layer-filter: `(` is not a regular expression"),
         ("--output o.onnx --layer-filter dwon", "--layer-filter: `dwon` matches no FFN"),
@@ -99,7 +102,18 @@ def test_weights_only_after_graph_optimize(folder):
 
 def test_activations_without_data_are_refused(folder):
     result = np(experiment(folder, "", "activations: true", PROJECT), "run")
-    assert result.status == 2 and "needs calibration data" in result.err
+    assert result.status == 2 and "run.detail.yaml:3: ffn_quantize[0] needs calibration data" in result.err
+
+
+@pytest.mark.parametrize(("body", "is_split"), [("", True), ("activations: false", False)])
+def test_results_are_not_measured_on_the_samples_that_calibrated_them(folder, body, is_split):
+    place = experiment(folder, body)
+    with (place / "run.yaml").open("a") as file:
+        file.write("evaluate: [OUTPUT_MODEL]\n")
+    result = np(place, "run", "--format", "json")
+    assert result.status == 0, result.err
+    assert ("so it is split" in result.out) == is_split
+    assert result.json["steps"][0]["summary"]["calibration_samples"] in (range(1, 8) if is_split else [0])
 
 
 def test_two_values_for_one_key_are_refused(folder):

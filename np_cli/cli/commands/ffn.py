@@ -95,6 +95,8 @@ def quantize(
             raise resolved.errors[0]
     if list_only:
         list_layers(model, layer_filter, trust_code, format)
+        if output is not None:
+            say(f"Warning: With --list-only, {output} is not written.")
         return
     if output is None:
         raise InputError("No output is named.", "Add `--output FILE.onnx`, or `--list-only`.", "--output")

@@ -19,6 +19,9 @@ def check_destination(source: Path, destination: Path) -> None:
     if clash := replaced & {file.resolve() for file in external_data_files(source).values()}:
         problem = f"{clash.pop().name} holds the weights of the input model."
         raise InputError(problem, "Choose another name for the output.", str(destination))
+    if destination.suffix.lower() not in (".onnx", ".onnxtxt"):  # so it is never a data set or a .pt2 input
+        fix = f"Name it {destination.stem}.onnx."
+        raise InputError("The output must be a .onnx or .onnxtxt file.", fix, str(destination))
 
 
 def needs_external_data(choice: ExternalData, size: int) -> bool:

@@ -107,7 +107,9 @@ def parameter(value: ir.Value | None) -> Parameter | None:
         elif node.op_type in DEQUANTIZE:
             dtype = scale.dtype if (scale := constant(node.inputs[1])) is not None else ir.DataType.FLOAT
         formats.append(BLOCK_ROUNDING.get(node.op_type) or type_name(dtype))
-    precision = next((name for name in formats if name != type_name(dtype)), type_name(dtype))
+    others = [name for name in formats if name != type_name(dtype)]
+    # A float16 or double layer's bf16 weight is stored as float32, which is not what narrows it.
+    precision = min(others, key=lambda name: name == "fp32", default=type_name(dtype))
     return (
         Parameter(value, tensor, tuple(node.op_type for node in steps), axes, dtype, precision, decoder)
         if dtype in FLOAT_TYPES

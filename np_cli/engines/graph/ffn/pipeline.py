@@ -14,6 +14,7 @@ from np_cli.engines.graph.ffn.destination import check_destination, needs_extern
 from np_cli.engines.graph.ffn.layers import Linear, Products, find_products
 from np_cli.engines.graph.ffn.measure import Spread, measure, unrounded
 from np_cli.engines.graph.ffn.pairs import arrival, choose_domains, set_rounding
+from np_cli.engines.graph.ffn.parameters import type_name
 from np_cli.engines.graph.ffn.scaffolding import expose_outputs, remove_idle, restore_clamps
 from np_cli.engines.graph.ffn.settings import FfnSettings, Precision, Residual
 from np_cli.engines.graph.ffn.stream import Join, find_joins
@@ -53,7 +54,7 @@ def quantize_ffns(
     precisions = {layer: precision for layer, precision in chosen.items() if not _is_replaceable(layer)}
     plan = _plan_edges(model, products, precisions, settings)
     size = weight_bytes(model) + sum(growth(*each) for each in precisions.items())
-    external_data = needs_external_data(settings.external_data, size)
+    needs_external_data(settings.external_data, size)  # refuses `off` before any work
 
     scaffolding += restore_clamps(model, editor)
     # A model that needs repair is no standard to hold the result to.
@@ -68,9 +69,11 @@ def quantize_ffns(
     # Measured on the converted weights, so that a second run sees what the first saw.
     spreads = measure(model, plan.to_measure(), calibration, device, progress) if calibration else {}
     residuals = _convert_edges(editor, plan, spreads, calibrating=calibration is not None)
-    inputs = Counter(arrival(layer.input.value).rounding.name for layer in precisions)
+    inputs = Counter(map(_input_precision, precisions))
     warnings = _warnings(products, chosen, precisions, plan, settings, calibrating=calibration is not None)
     _tidy(model, scaffolding)
+    size = max(size, weight_bytes(model))  # a weight with other readers is now there twice
+    external_data = needs_external_data(settings.external_data, size)
     if model.opset_imports.get("") != source_opset:
         warnings.append(f"The opset was raised from {source_opset} to {model.opset_imports['']}, for these precisions.")
 
@@ -140,6 +143,11 @@ def _is_replaceable(layer: Linear) -> bool:
 def _largest(join: Join, spreads: Mapping[ir.Value, Spread]) -> float | None:
     span: Range | None = spreads[join.output].extremes if join.output in spreads else recorded_range(join)
     return span and max(-span.low, span.high)
+
+
+def _input_precision(layer: Linear) -> str:
+    now = arrival(layer.input.value)
+    return now.rounding.name if now.roundings else type_name(layer.weight.parameter.dtype)
 
 
 def _precision_of(edges: Sequence[Edge]) -> str | None:

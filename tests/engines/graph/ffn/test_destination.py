@@ -6,6 +6,7 @@ from np_cli.engines.graph.ffn.pipeline import quantize_ffns
 from np_cli.engines.graph.ffn.settings import ExternalData, FfnSettings, Precision
 from np_cli.errors import InputError, SettingError, StepError
 from tests.engines.graph.ffn.harness import convert, encoder, fidelity
+from tests.engines.graph.quantize.harness import normal, write_model
 
 
 def with_external_data(source, name="model.onnx", location="model.onnx.data"):
@@ -26,6 +27,13 @@ def test_auto_goes_external_when_the_input_or_the_output_is_large(tmp_path, monk
         result = convert(start, name=(name := f"{start.stem}-{precision}.onnx"), precision=Precision(precision))
         assert (tmp_path / f"{name}.data").exists() == external
         assert fidelity(source, result.path, samples) > 30
+
+
+def test_auto_goes_external_when_a_tied_weight_and_its_integers_are_large_together(tmp_path, monkeypatch):
+    text = "g (float[1, 64] x) => (float[1, 64] y) { embedded = MatMul(x, w)  y = Gemm(embedded, w, b) }"
+    source = write_model(tmp_path, text, w=normal(64, 64), b=normal(64))
+    monkeypatch.setattr(destination, "EXTERNAL_DATA_THRESHOLD", 18_000)  # above the input's 16,640 bytes
+    assert convert(source).result.summary.external_data
 
 
 def test_off_on_too_large_a_model_is_refused_before_any_work(tmp_path, monkeypatch):

@@ -148,6 +148,17 @@ def test_float16_layers_and_those_in_a_branch_get_integer_weights_only(tmp_path)
     assert convert(result.path, name="again.onnx").result.summary.converted == 0
 
 
+@pytest.mark.parametrize("precision", Precision)
+@pytest.mark.parametrize(("element", "name"), [("float16", "fp16"), ("double", "fp64")])
+def test_a_layer_of_another_float_type_is_reported_as_it_is_and_converted_once(tmp_path, precision, element, name):
+    text = f"g ({element}[4, 8] x) => ({element}[4, 8] y) {{ y = Gemm(x, w, b) }}"
+    source = write_model(tmp_path, text, w=normal(8, 8).astype(element), b=normal(8).astype(element))
+    result = convert(source, precision=precision)
+    assert list(precisions(result.path).values()) == [name if precision is Precision.FP32 else precision]
+    assert result.result.summary.inputs == {name: 1}
+    assert convert(result.path, name="again.onnx", precision=precision).result.summary.converted == 0
+
+
 def test_a_weight_that_a_caller_may_replace_is_left(tmp_path):
     text = "g (float[4, 8] x, float[8, 6] w) => (float[4, 6] y) { y = Gemm(x, w, b) }"
     result = convert(write_model(tmp_path, text, w=normal(8, 6), b=normal(6)))
