@@ -135,12 +135,9 @@ def _try_raising(model: ir.Model, opset: int) -> ir.Model | None:
     if model.opset_imports[""] < 9 and any(node.op_type == "Scan" for node in model.graph.all_nodes()):
         return None
     try:
-        raised = raise_opset(model.clone(), opset)
+        return raise_opset(model.clone(), opset)
     except InputError:
         return None
-    for output, declared in zip(raised.graph.outputs, model.graph.outputs, strict=True):
-        output.shape = declared.shape  # the converter writes in what it infers
-    return raised
 
 
 def count_nodes(model: ir.Model) -> int:

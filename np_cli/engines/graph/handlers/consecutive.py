@@ -6,12 +6,11 @@ import onnx_ir as ir
 from np_cli.engines.graph.rewrite.editor import Editor
 from np_cli.engines.graph.rewrite.nodes import FLOATS, attribute, known, operand, operands, optional, require
 from np_cli.engines.graph.rewrite.rules import Phase, rule
-from np_cli.engines.graph.rewrite.sizes import END, Size, fixed
+from np_cli.engines.graph.rewrite.sizes import END, LAST, Size, fixed
 
 _IDEMPOTENT = ("Abs", "Ceil", "Clip", "Floor", "Relu", "Round", "Sign")
 _INTEGERS = frozenset(ir.DataType[f"{sign}INT{bits}"] for sign in ("", "U") for bits in (8, 16, 32, 64))
 _ORDINARY = FLOATS | _INTEGERS | {ir.DataType.BOOL}
-_LAST = 2**63 - 1
 
 
 @rule("FuseConsecutiveCast", Phase.FUSE, "Cast")
@@ -83,7 +82,7 @@ def _compose(first: list[int], second: list[int], size: Size | None) -> list[int
         require(min(first + second) >= 0, "it counts from the end of a dynamic axis")
         size = END
     taken = range(size)[slice(*first)][slice(*second)]
-    return [taken.start, _LAST if taken.stop >= END else taken.stop, min(taken.step, END)]
+    return [taken.start, LAST if taken.stop >= END else taken.stop, min(taken.step, END)]
 
 
 @rule("FuseConsecutiveUnsqueeze", Phase.FUSE, "Unsqueeze")

@@ -6,10 +6,8 @@ import onnx_ir as ir
 from np_cli.engines.graph.rewrite.editor import Editor
 from np_cli.engines.graph.rewrite.nodes import attribute, known, operand, operands, require
 from np_cli.engines.graph.rewrite.rules import Phase, rule
-from np_cli.engines.graph.rewrite.sizes import END, fixed
+from np_cli.engines.graph.rewrite.sizes import END, LAST, fixed
 from np_cli.engines.graph.rewrite.tensors import SIZE_LIMIT
-
-_LAST = 2**63 - 1
 
 
 @rule("ReplaceGatherWithSliceReshape", Phase.NORMALIZE, "Gather")
@@ -20,7 +18,7 @@ def replace_gather_with_slice(g: Editor, node: ir.Node) -> ir.Value:
     axis, run = _run(g, node)
     end = run[-1] + 1 if run.step > 0 else run[-1] - 1
     if (end < 0) != (run[-1] < 0):
-        end = _LAST if run.step > 0 else -_LAST
+        end = LAST if run.step > 0 else -LAST
     cut = g.op("Slice", x, [run.start], [end], [axis], [run.step])
     if g.rank(indices) <= 1:
         return cut if g.rank(indices) == 1 else g.squeeze(cut, [axis])

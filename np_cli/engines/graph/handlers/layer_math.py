@@ -21,6 +21,7 @@ from np_cli.engines.graph.rewrite.rules import Phase, rule
 from np_cli.engines.graph.rewrite.tensors import read
 
 _MATH = ("Add", "Sub", "Mul", "Div")
+_DIGITS_AT_RISK = 1 / 3  # of the type's, in an output of size 1
 
 
 @rule("FuseMathToConv", Phase.FUSE, *_MATH)
@@ -59,7 +60,11 @@ def fuse_affine_input_to_linear(g: Editor, node: ir.Node) -> dict[ir.Value, ir.V
     bias = layer.bias
     if shift.any():
         weight = read(layer.weight).T if attribute(node, "transB", 0) else read(layer.weight)
-        bias = attribute(node, "alpha", 1.0) * (shift @ weight) + (0 if bias is None else bias)
+        shift = shift * attribute(node, "alpha", 1.0)
+        # Subtracting 2015 from a year is exact. After the product, it cancels a large sum and leaves its rounding.
+        largest_term = (np.abs(shift) * np.abs(weight).max(axis=1)).max()
+        require(largest_term <= np.finfo(weight.dtype).eps ** -_DIGITS_AT_RISK, "the shift would cancel digits")
+        bias = shift @ weight + (0 if bias is None else bias)
     return {layer.output: scale_inputs(g, layer, x, scale, bias)}
 
 

@@ -20,6 +20,7 @@ Operand = ir.Value | Sequence[int] | None  # a list stands for a constant vector
 
 # The opset from which an operator takes as an input the list that used to be its attribute.
 _LIST_INPUTS = {"Squeeze": ("axes", 13), "Unsqueeze": ("axes", 13), "Split": ("split", 13), "ReduceSum": ("axes", 13)}
+_SMALLEST_FINE_FLOAT16 = 2**-16  # below it, fewer than 9 of the 11 bits are left
 
 
 class Editor(Reader):
@@ -48,6 +49,9 @@ class Editor(Reader):
         with np.errstate(over="ignore"):
             array = np.asarray(data).astype(self.dtype(like).numpy())
         require(np.array_equal(np.isfinite(array), np.isfinite(data)), "the constant would overflow")
+        if array.dtype == np.float16:  # whose smallest numbers are coarse, and well within a scaled weight's reach
+            largest = np.abs(data).max(initial=0)
+            require(largest == 0 or largest >= _SMALLEST_FINE_FLOAT16, "the constant would underflow")
         return self.constant(array, name)
 
     def node(

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 END = 2**31 - 1  # exporters write "to the end of the axis" as this, or as any larger number
+LAST = 2**63 - 1  # and np as this
 UNNAMED = "?"
 
 

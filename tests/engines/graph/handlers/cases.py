@@ -453,6 +453,10 @@ FUSION = {
         fires(f"({X}, float[4,3] W, float[4] C) => (y) {{s = Mul(x, C) t = Add(s, C) y = MatMul(t, W)}}", "MatMul Add"),
         fires(f"({X}, float[3,4] W, float[4] C) => (y) {{t = Sub(C, x) y = Gemm<transB=1, alpha=3.0>(t, W)}}", "Gemm"),
         spares("(float[4,4] x, float[4,3] W, float[4,1] C) => (y) {s = Mul(x, C) y = MatMul(s, W)}"),
+        spares(f"({X}, float[4,3] W) => (y) <float[4] mean = {{0,1e6,0,0}}> {{s = Sub(x, mean) y = MatMul(s, W)}}"),
+        spares(  # 17 is the bit pattern of 1e-6
+            "(float16[n,4] x, float16[4,3] W) => (y) <float16 tiny = {17}> {s = Mul(x, tiny) y = MatMul(s, W)}"
+        ),
     ],
     "FusePadToConv": [
         fires(
