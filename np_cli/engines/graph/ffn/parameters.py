@@ -27,9 +27,11 @@ class Decoder:
     zero_point: ir.TensorProtocol | None
     axis: int
     block_size: int
+    order: tuple[int, ...]  # the stored axes, as the node gets them
 
-    def spread(self, tensor: ir.TensorProtocol | None, sizes: Sequence[int]) -> np.ndarray:
+    def spread(self, tensor: ir.TensorProtocol | None, stored: Sequence[int]) -> np.ndarray:
         """The scale or the zero point of each stored element, whether given by tensor, by axis or by block."""
+        sizes = [stored[axis] for axis in self.order]
         values = np.zeros((), np.float32) if tensor is None else tensor.numpy().astype(np.float32)
         if values.size == 1:
             values = values.reshape(())
@@ -37,7 +39,7 @@ class Decoder:
             values = values.take(np.arange(sizes[self.axis]) // self.block_size, self.axis)
         else:
             values = values.reshape([-1 if at == self.axis % len(sizes) else 1 for at in range(len(sizes))])
-        return np.broadcast_to(values, sizes)
+        return np.broadcast_to(values, sizes).transpose(np.argsort(self.order).tolist())
 
 
 @dataclass(frozen=True)
@@ -92,37 +94,37 @@ def parameter(value: ir.Value | None) -> Parameter | None:
     if value is None or (tensor := constant(value)) is None:
         return None
     steps = [node for node in path if node.op_type != "Identity"]
-    decoder = _decoder(steps[0]) if steps and steps[0].op_type in DEQUANTIZE else None
-    if decoder is None and tensor.dtype not in FLOAT_TYPES:
-        return None
-
+    first, decoder = next((node for node in steps if node.op_type != "Transpose"), None), None
     axes, dtype, formats = tuple(range(len(tensor.shape))), tensor.dtype, [type_name(tensor.dtype)]
     for node in steps:
         if node.op_type == "Transpose":
             axes = tuple(axes[axis] for axis in node.attributes.get_ints("perm", range(len(axes))[::-1]))
         elif node.op_type == "Cast":
             dtype = ir.DataType(node.attributes["to"].as_int())
+            if not dtype.is_floating_point():  # it truncates, which is the model's arithmetic and no format
+                return None
         elif node.op_type in QUANTIZE:
             dtype = quantized_type(node)
         elif node.op_type in DEQUANTIZE:
+            decoder = _decoder(node, axes) if node is first else decoder
             dtype = scale.dtype if (scale := constant(node.inputs[1])) is not None else ir.DataType.FLOAT
         formats.append(BLOCK_ROUNDING.get(node.op_type) or type_name(dtype))
+    if dtype not in FLOAT_TYPES or (decoder is None and tensor.dtype not in FLOAT_TYPES):
+        return None
     others = [name for name in formats if name != type_name(dtype)]
     # A float16 or double layer's bf16 weight is stored as float32, which is not what narrows it.
     precision = min(others, key=lambda name: name == "fp32", default=type_name(dtype))
-    return (
-        Parameter(value, tensor, tuple(node.op_type for node in steps), axes, dtype, precision, decoder)
-        if dtype in FLOAT_TYPES
-        else None
-    )
+    return Parameter(value, tensor, tuple(node.op_type for node in steps), axes, dtype, precision, decoder)
 
 
-def _decoder(node: ir.Node) -> Decoder | None:
+def _decoder(node: ir.Node, axes: Sequence[int]) -> Decoder | None:
     given = [constant(value) for value in node.inputs[1:] if value is not None]
     scale, zero_point = (*given, None)[:2]
     if scale is None or None in given:
         return None
-    return Decoder(scale, zero_point, node.attributes.get_int("axis", 1), node.attributes.get_int("block_size", 0))
+    return Decoder(
+        scale, zero_point, node.attributes.get_int("axis", 1), node.attributes.get_int("block_size", 0), tuple(axes)
+    )
 
 
 def quantized_type(quantize: ir.Node) -> ir.DataType:

@@ -12,6 +12,7 @@ from np_cli.engines.graph.ffn.settings import FfnSettings, LayerRule, Precision
 from np_cli.engines.graph.quantize.settings import RuleKind
 from np_cli.errors import InputError, SettingError
 from np_cli.runtimes.instruction_set import InstructionSet
+from np_cli.runtimes.onnx_session import OnnxSession
 from tests.engines.graph.ffn.harness import Converted, convert, encoder, fidelity, peer_quantized
 from tests.engines.graph.quantize.harness import Arrays, mlp, normal, run, write_model
 
@@ -86,6 +87,27 @@ def test_weights_in_blocks_are_read_as_the_runtime_reads_them(tmp_path):
     integers = np.random.default_rng(0).integers(-9, 9, (6, 8), np.int8)
     source = write_model(tmp_path, text, 21, i=integers, s=np.abs(normal(6, 2)), b=normal(6))
     assert fidelity(source, convert(source, precision=Precision.FP32).path, Arrays.of(x=normal(4, 8))) > 100
+
+
+@pytest.mark.parametrize(
+    ("options", "scales"), [("", ()), ("<axis = 1>", (3,)), ("<axis = 0, block_size = 2>", (2, 3))]
+)
+def test_integers_that_are_transposed_before_they_are_dequantized(tmp_path, options, scales):
+    text = f"""g (float[2, 4] x) => (float[2, 3] y) {{
+        t = Transpose(q)  w = DequantizeLinear{options}(t, s)  y = Gemm(x, w, b) }}"""
+    scale = np.float32(np.arange(1, np.prod(scales) + 1).reshape(scales))
+    source = write_model(tmp_path, text, 21, q=np.int8(normal(3, 4) * 30), s=scale, b=normal(3))
+    assert list(precisions(source).values()) == ["int8"]
+    result, inputs = convert(source, precision=Precision.FP32), {"x": normal(2, 4)}
+    assert [node.op_type for node in result.graph.node] == ["Gemm"]
+    expected = OnnxSession(source, optimize=False).run(inputs)["y"]  # optimized, it would round x as well
+    np.testing.assert_allclose(run(result.path, inputs)[0], expected, rtol=1e-5)
+
+
+def test_a_weight_that_the_model_truncates_is_left(tmp_path):
+    text = "g (float[2, 4] x) => (float[2, 3] y) { i = Cast<to = 6>(w)  t = Cast<to = 1>(i)  y = Gemm(x, t, b) }"
+    source, inputs = write_model(tmp_path, text, w=normal(4, 3) * 3, b=normal(3)), {"x": normal(2, 4)}
+    np.testing.assert_array_equal(run(convert(source).path, inputs)[0], run(source, inputs)[0])
 
 
 def test_a_shared_weight_stays_shared_and_its_other_reader_exact(tmp_path):
