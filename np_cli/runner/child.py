@@ -31,6 +31,7 @@ def run_in_child(adapter: str, job: object, staged: Path, log: Path, progress: P
     ours, theirs = Pipe()
     # -P: a numpy.py in the user's folder is not imported. The child imports the very np that keyed the task.
     search_path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    places = {"TMPDIR": str(staged / "scratch"), "PYTHONPATH": os.pathsep.join(search_path)}
     with ours, log.open("wb") as output:
         with theirs:
             process = subprocess.Popen(
@@ -39,9 +40,7 @@ def run_in_child(adapter: str, job: object, staged: Path, log: Path, progress: P
                 stdout=output,
                 stderr=output,
                 pass_fds=[theirs.fileno()],
-                env=_QUIET_BLAS
-                | os.environ
-                | {"TMPDIR": str(staged / "scratch"), "PYTHONPATH": os.pathsep.join(search_path)},
+                env=_QUIET_BLAS | os.environ | places,
                 start_new_session=True,  # Ctrl-C reaches this process alone, which ends the child's whole group
             )
         try:

@@ -69,7 +69,10 @@ class Quantizer:
         return replace(self, model=model, layers=layers, calibration=calibration)
 
     def assign(self, mix: Mix) -> Assignments:
-        decisions = {**self.decisions, **{key: Choice(precision, "automatic") for key, precision in mix.items()}}
+        decisions = {
+            **self.decisions,
+            **{key: Choice(precision, "the automatic search") for key, precision in mix.items()},
+        }
         statistics = self.calibration.statistics
         return assign_kernels(self.model.graph, self.layers, decisions, statistics, portable=self.target.portable)
 
