@@ -176,8 +176,9 @@ def _read_type(tensor: onnx.TypeProto.Tensor, symbols: dict[str, Size]) -> _Gues
     dtype = ir.DataType(tensor.elem_type) if tensor.elem_type else None
     if not tensor.HasField("shape"):
         return dtype, None
+    least = 1 if symbols else 0  # some of ONNX's rules, Attention's among them, read a dynamic size as 0
     return dtype, tuple(
-        axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else symbols.get(axis.dim_param)
+        axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= least else symbols.get(axis.dim_param)
         for axis in tensor.shape.dim
     )
 

@@ -42,6 +42,10 @@ def test_outputs_are_equal_and_a_second_pass_changes_nothing(first):
     assert len(sum(results, Counter())) > 35
 
 
+def test_a_dynamic_size_that_onnx_infers_as_zero_is_not_folded():
+    assert check(19809)["FuseConstantPath"]
+
+
 def campaign(first, count):
     total, checked, failures = Counter(), 0, 0
     for seed in range(first, first + count):
