@@ -114,7 +114,7 @@ def against_random(data: Path, work: Path, limit: int) -> None:
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--budgets", nargs="*", type=float, default=[28, 32, 36], help="in dB")
+    parser.add_argument("--budgets", nargs="*", type=float, default=[28], help="in dB")
     parser.add_argument("--limit", type=int, default=400, help="test samples")
     parser.add_argument("--plot", type=Path, default=Path("docs/speed-against-snr.png"))
     parser.add_argument("--only", choices=("budgets", "random"))
