@@ -1,6 +1,8 @@
 """Automatic mixed precision. The oracle for a trial is the whole model, quantized by hand the same way."""
 
+import itertools
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import pytest
 from np_cli.data.samples import Batch
 from np_cli.engines.graph.quantize.pipeline import analyze_sensitivity, list_modules
 from np_cli.engines.graph.quantize.precision import check_settings
+from np_cli.engines.graph.quantize.search import trials
 from np_cli.engines.graph.quantize.search.budget import promotions
 from np_cli.engines.graph.quantize.settings import (
     AutomaticSettings,
@@ -43,6 +46,13 @@ def stack(folder, spike=1.0, width=64, count=32):
     weights["w6"][0] = 0
     text = f"g (float[N, T, {width}] h0) => (float[N, T, {width}] h10) {{ {' '.join(lines)} }}"
     return write_model(folder, text, **weights), Arrays.of(1, h0=normal(count, 16, width))
+
+
+@pytest.fixture(autouse=True)
+def steady_clock(monkeypatch):
+    """A budget's choice follows measured times. Seeded ones keep these tests from following the machine's load."""
+    generator, now = random.Random(0), itertools.count()
+    monkeypatch.setattr(trials, "time", SimpleNamespace(perf_counter=lambda: next(now) + generator.random() / 20))
 
 
 def in_float(*names):
@@ -109,7 +119,7 @@ def test_a_budget_holds_on_new_inputs(tmp_path, bound):
     assert budget.met and (budget.search_samples, budget.confirmation_samples) == (8, 8)
     assert quantized.result.summary.calibration_samples == 16
     unseen = {"h0": normal(64, 16, 128, seed=9)}
-    # The mix follows measured times, and 8 samples confirm it only to within a decibel.
+    # 8 samples confirm it only to within a decibel.
     assert snr(run(quantized.source, unseen)[0], run(quantized.path, unseen)[0]) > bound - 1
 
 
