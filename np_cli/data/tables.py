@@ -40,19 +40,10 @@ class Table:
     label: str | None
 
 
-def open_table(path: Path, columns: Columns) -> Table:
+def open_table(path: Path, columns: Columns, text_names: Sequence[str] = _TEXT_NAMES) -> Table:
     """Finds the stated columns, and the others by their usual names."""
-    suffix = path.suffix.lower()
-    rows: Callable[[], Iterator[Row]]
-    if suffix in (".csv", ".tsv"):
-        stated = [name for name in (columns.text, columns.text_pair, columns.label) if name]
-        file = open_delimited(path, (*stated, *_TEXT_NAMES, *_PAIR_NAMES, *_LABEL_NAMES))
-        rows, names = partial(_delimited_rows, file), file.header
-    else:
-        rows = partial({".parquet": _parquet_rows, ".txt": _plain_rows}.get(suffix, _json_rows), path)
-        names = tuple(dict.fromkeys(name for _, values in islice(rows(), _ROWS_SEEN) for name in values))
-    if not names:
-        raise InputError("The file holds no samples.", "Write one sample a line.", str(path))
+    stated = [name for name in (columns.text, columns.text_pair, columns.label) if name]
+    names, rows = open_rows(path, (*stated, *text_names, *_PAIR_NAMES, *_LABEL_NAMES))
 
     def find(stated: str | None, usual: Sequence[str], taken: Sequence[str | None] = ()) -> str | None:
         if stated is not None:
@@ -61,7 +52,7 @@ def open_table(path: Path, columns: Columns) -> Table:
 
     label = find(columns.label, _LABEL_NAMES, [columns.text, columns.text_pair])
     paired = [first for first, second in _PAIR_NAMES.items() if _column(path, names, second)]
-    text = find(columns.text, (*paired, *_TEXT_NAMES), [label, columns.text_pair])
+    text = find(columns.text, (*paired, *text_names), [label, columns.text_pair])
     others = [name for name in names if name != label and fold(name) not in _ROW_NUMBER_NAMES]
     if text is None and label and len(others) == 1:
         text = others[0]
@@ -70,6 +61,21 @@ def open_table(path: Path, columns: Columns) -> Table:
         raise InputError(problem, columns_block(path, rows, None, label), str(path))
     partners = [second for first, second in _PAIR_NAMES.items() if fold(first) == fold(text)]
     return Table(path, names, rows, text, find(columns.text_pair, partners, [label]), label)
+
+
+def open_rows(path: Path, known_columns: Sequence[str]) -> tuple[tuple[str, ...], Callable[[], Iterator[Row]]]:
+    """The columns' names, and a way to walk the rows. `known_columns` tell a header from a title above it."""
+    suffix = path.suffix.lower()
+    rows: Callable[[], Iterator[Row]]
+    if suffix in (".csv", ".tsv"):
+        file = open_delimited(path, known_columns)
+        rows, names = partial(_delimited_rows, file), file.header
+    else:
+        rows = partial({".parquet": _parquet_rows, ".txt": _plain_rows}.get(suffix, _json_rows), path)
+        names = tuple(dict.fromkeys(name for _, values in islice(rows(), _ROWS_SEEN) for name in values))
+    if not names:
+        raise InputError("The file holds no samples.", "Write one sample a line.", str(path))
+    return names, rows
 
 
 def columns_block(path: Path, rows: Callable[[], Iterator[Row]], text: str | None, label: str | None) -> str:

@@ -21,14 +21,26 @@ class Metric(StrEnum):
     TOP5_ACCURACY = "TOP5_ACCURACY"
     ACCURACY = "ACCURACY"
     F1 = "F1"
+    PERPLEXITY = "PERPLEXITY"
+    LM_EVAL = "LM_EVAL"
 
     @property
     def needs_labels(self) -> bool:
         return self in {Metric.TOP1_ACCURACY, Metric.TOP5_ACCURACY, Metric.ACCURACY, Metric.F1}
 
     @property
+    def needs_language_model(self) -> bool:
+        return self in {Metric.PERPLEXITY, Metric.LM_EVAL}
+
+    @property
+    def compares_models(self) -> bool:
+        """Whether it has no value for one model alone."""
+        return not (self.needs_labels or self.needs_language_model)
+
+    @property
     def higher_is_better(self) -> bool:
-        return self not in {Metric.MSE, Metric.MAE, Metric.KLD, Metric.KURTOSIS, Metric.PCTL_MAX}
+        """An lm-eval task has its own direction, which its result states."""
+        return self not in {Metric.MSE, Metric.MAE, Metric.KLD, Metric.KURTOSIS, Metric.PCTL_MAX, Metric.PERPLEXITY}
 
     @property
     def description(self) -> str:
@@ -49,6 +61,8 @@ _DESCRIPTIONS = {
     Metric.TOP5_ACCURACY: "share of labels among the five top classes",
     Metric.ACCURACY: "share of samples or words labelled correctly",
     Metric.F1: "F1 of class 1 for two classes, of entities for B-/I- tags, otherwise macro F1",
+    Metric.PERPLEXITY: "a language model's perplexity on windows of the evaluation text",
+    Metric.LM_EVAL: "a language model's score on a task of lm-eval",
 }
 
 
@@ -88,10 +102,15 @@ class Verdict:
     message: str
 
 
-def judge(requirement: Requirement, value: float | None, source_value: float | None = None) -> Verdict:
+def judge(
+    requirement: Requirement,
+    value: float | None,
+    source_value: float | None = None,
+    higher_is_better: bool | None = None,
+) -> Verdict:
     """With both a bound and a drop, the stricter holds. A value that does not exist meets nothing."""
     metric = requirement.metric
-    sign = 1 if metric.higher_is_better else -1
+    sign = 1 if (metric.higher_is_better if higher_is_better is None else higher_is_better) else -1
     limits = [] if requirement.bound is None else [(requirement.bound, "")]
     if requirement.max_drop is not None:
         if source_value is None:

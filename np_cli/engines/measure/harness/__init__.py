@@ -1,0 +1,1 @@
+"""Tasks of lm-eval, run on any LanguageModel."""

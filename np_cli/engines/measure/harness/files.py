@@ -1,0 +1,197 @@
+"""Which lm-eval task is meant, and which local files it is made of. lm-eval itself is not imported."""
+
+import glob
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from np_cli.data.tables import TABLE_SUFFIXES
+from np_cli.errors import InputError, nearest
+
+TASK_SUFFIXES = (".yaml", ".yml")
+MAX_TASK_FILE_BYTES = 2**20
+MAX_INCLUDES = 32
+_SPLITS = {"test": ("test", "validation", "valid", "dev"), "train": ("train",)}
+
+
+@dataclass(frozen=True)
+class LmTask:
+    task: str  # the name of one of lm-eval's tasks or groups, or the path of a task file
+    data: str | None = None  # a file of questions, or a folder with `test.*` and `train.*`, in place of the task's own
+    limit: int | None = None  # the first questions, of each task of a group
+    num_fewshot: int | None = None  # by default the task's own, as for the next three
+    metric: str | None = None
+    filter: str | None = None
+    max_tokens: int | None = None  # of a generated answer
+    apply_chat_template: bool = False
+
+    @property
+    def is_file(self) -> bool:
+        return self.task.lower().endswith(TASK_SUFFIXES)
+
+    @property
+    def name(self) -> str:
+        return Path(self.task).stem if self.is_file else self.task
+
+
+@dataclass(frozen=True)
+class TaskFile:
+    path: Path
+    settings: dict[str, Any]  # with None for each function
+    functions: tuple[str, ...]  # as `module.function`
+
+    @property
+    def is_stock(self) -> bool:
+        return self.path.resolve().is_relative_to(stock_folder())
+
+
+def task_files(task: LmTask) -> dict[str, Path]:
+    """Every file of the user's that shapes the task, by a name that holds no absolute path."""
+    files = list(split_files(Path(task.data)).values()) if task.data else []
+    for file in file_chain(Path(task.task)) if task.is_file else ():
+        if not file.is_stock:
+            code = sorted(file.path.parent.glob("*.py")) if file.functions else []  # they may import each other
+            code += [file.path.parent / f"{name.rpartition('.')[0].replace('.', '/')}.py" for name in file.functions]
+            files += [file.path, *filter(Path.is_file, code), *([] if task.data else _data_of(file))]
+    return {f"{index}/{file.name}": file for index, file in enumerate(files)}
+
+
+def split_files(path: Path) -> dict[str, Path]:
+    """The questions, as `test`, and the examples beside them, as `train`, if there are any."""
+    if not path.exists():
+        raise InputError("There is no such file or folder of questions.", "Check the path.", str(path))
+    beside = sorted((path if path.is_dir() else path.parent).iterdir())
+    tables = [file for file in beside if file.suffix.lower() in TABLE_SUFFIXES]
+    named = {re.split(r"[-.]", file.name.lower())[0]: file for file in reversed(tables)}
+    found = {split: named[name] for split, names in _SPLITS.items() for name in reversed(names) if name in named}
+    if not path.is_dir():
+        found["test"] = path
+    elif "test" not in found and len(tables) == 1:
+        found["test"] = tables[0]
+    if "test" not in found or found["test"] not in tables:
+        fix = "Give a .jsonl, .parquet, .csv or .tsv file, or a folder with `test.jsonl` and perhaps `train.jsonl`."
+        raise InputError("np finds no table of questions here.", fix, str(path))
+    return {split: file for split, file in found.items() if split == "test" or file != found["test"]}
+
+
+def file_chain(path: Path) -> list[TaskFile]:
+    """A task file after those that it includes, so that later settings win. `include` may name a stock task."""
+    chain: list[TaskFile] = []
+    waiting = [path]
+    while waiting:
+        if len(chain) > MAX_INCLUDES:
+            raise InputError("The task file includes itself, or too many others.", "Check `include`.", str(path))
+        chain.append(file := _read(waiting.pop()))
+        included = file.settings.get("include") or []
+        for name in map(str, included if isinstance(included, list) else [included]):
+            beside = file.path.parent / name
+            waiting.append(beside if beside.exists() else stock_file(name.removesuffix(".yaml")) or beside)
+    return chain[::-1]
+
+
+def local_data(file: TaskFile) -> dict[str, Any]:
+    """The file's settings that name local data, with each path made relative to the file."""
+
+    def placed(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: placed(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [placed(item) for item in value]
+        return value if "://" in str(value) else str(file.path.parent.absolute() / Path(str(value)).expanduser())
+
+    found = {}
+    options, name = file.settings.get("dataset_kwargs"), file.settings.get("dataset_path")
+    is_builder = name in ("json", "csv", "parquet", "text", "arrow")
+    if isinstance(options, dict) and (is_builder or name is None):
+        found["dataset_kwargs"] = options | {
+            key: placed(options[key]) for key in ("data_files", "data_dir") if options.get(key)
+        }
+    elif name and not is_builder and Path(placed(name)).exists():
+        found["dataset_path"] = placed(name)
+    return found
+
+
+@cache
+def stock_folder() -> Path:
+    spec = find_spec("lm_eval")
+    if spec is None or spec.origin is None:
+        raise InputError("lm-eval is not installed.", "Run `pip install lm-eval`.")
+    return (Path(spec.origin).parent / "tasks").resolve()
+
+
+def stock_file(name: str) -> Path | None:
+    """The file that defines one of lm-eval's own tasks or groups. Its index would parse all 14,000 of them."""
+    likely_first = sorted(_stock_files(), key=lambda file: (file.stem != name, not name.startswith(file.parent.name)))
+    return next((file for file in likely_first if name in _defined_in(file)), None)
+
+
+def is_stock_tag(name: str) -> bool:
+    line = re.compile(rb"^tag:(?:\s*-\s*\S+)*?[\s\-\[\"']+%b\b(?![-.])" % re.escape(name.encode()), re.MULTILINE)
+    files = (file for file in stock_folder().rglob("*yaml") if file.is_file())
+    return any(line.search(file.read_bytes()) for file in files)
+
+
+def check_task(task: LmTask) -> None:
+    """Whatever can be checked without lm-eval."""
+    task_files(task)
+    if not task.is_file and not stock_file(task.task) and not is_stock_tag(task.task):
+        close = nearest(task.task, [file.stem for file in _stock_files()], 1)
+        fix = f"Did you mean `{close[0]}`? " * bool(close) + "Name one of its tasks, or a .yaml file of your own."
+        raise InputError(f"lm-eval has no task `{task.task}`.", fix)
+
+
+@cache
+def _stock_files() -> list[Path]:
+    return sorted(stock_folder().rglob("*.yaml"), key=str)
+
+
+def _defined_in(file: Path) -> list[str]:
+    return [name.decode() for name in re.findall(rb"(?m)^\"?(?:task|group)\"?: *[\"']?([\w.+-]+)", file.read_bytes())]
+
+
+def _read(path: Path) -> TaskFile:
+    functions: list[str] = []
+
+    class Loader(yaml.SafeLoader):
+        pass
+
+    Loader.add_constructor("!function", lambda loader, node: functions.append(str(node.value)))
+    try:
+        if path.stat().st_size > MAX_TASK_FILE_BYTES:
+            raise InputError("A task file may have at most 1 MB.", "Keep the questions in a data file.", str(path))
+        settings = yaml.load(path.read_bytes(), Loader)
+    except OSError as error:
+        raise InputError(f"Cannot read the task file: {error.strerror}.", "Check the path.", str(path)) from error
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        problem = f"The task file is not valid YAML: {getattr(error, 'problem', error)}."
+        raise InputError(problem, "Correct it.", f"{path}:{mark.line + 1}" if mark else str(path)) from error
+    if not isinstance(settings, dict):
+        raise InputError("The task file holds no settings.", "Write it as lm-eval's task guide shows.", str(path))
+    return TaskFile(path, settings, tuple(functions))
+
+
+def _data_of(file: TaskFile) -> Iterator[Path]:
+    def patterns(value: Any) -> Iterator[str]:
+        if isinstance(value, dict | list):
+            yield from (
+                each for item in (value.values() if isinstance(value, dict) else value) for each in patterns(item)
+            )
+        elif value and "://" not in value:
+            yield value
+
+    local = local_data(file)
+    options = local.get("dataset_kwargs", {})
+    for pattern in patterns([local.get("dataset_path"), options.get("data_files"), options.get("data_dir")]):
+        found = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
+        if not found:
+            fix = "A relative path starts at the task file's folder."
+            raise InputError(f"The task's data file {pattern} does not exist.", fix, str(file.path))
+        for match in map(Path, found):
+            yield from sorted(filter(Path.is_file, match.rglob("*"))) if match.is_dir() else [match]
