@@ -1,0 +1,88 @@
+"""Scores a saved checkpoint as transformers loads it, against its float original. None of np's code takes part."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+
+WINDOWS, WINDOW_TOKENS = 16, 512
+PASSAGE_TOKENS = 16  # KL is taken over the end of each LAMBADA passage
+_BATCH_TOKENS = 1024
+
+Scores = dict[str, np.ndarray]
+"""For each window or passage: `kl` a token, and the `loss` of its answer, and whether that is `correct`."""
+
+
+@dataclass(frozen=True)
+class Item:
+    tokens: list[int]
+    compared: int  # how many of the last predictions are compared with the float model's
+    answer: int  # how many of the last tokens are the answer
+
+
+def wikitext(model: str, data: Path) -> list[Item]:
+    text = (data / "wikitext2" / "test.txt").read_text(encoding="utf-8")
+    tokens = AutoTokenizer.from_pretrained(model)(text[: 16 * WINDOWS * WINDOW_TOKENS], verbose=False).input_ids
+    windows = np.reshape(tokens[: WINDOWS * WINDOW_TOKENS], (WINDOWS, WINDOW_TOKENS)).tolist()
+    return [Item(window, WINDOW_TOKENS - 1, WINDOW_TOKENS - 1) for window in windows]
+
+
+def lambada(model: str, data: Path, questions: int) -> list[Item]:
+    tokenizer, items = AutoTokenizer.from_pretrained(model), []
+    for line in (data / "lambada" / "test.jsonl").read_text(encoding="utf-8").splitlines()[:questions]:
+        context, space, word = json.loads(line)["text"].rpartition(" ")
+        answer = tokenizer(space + word, add_special_tokens=False).input_ids
+        items.append(Item(tokenizer(context).input_ids + answer, PASSAGE_TOKENS, len(answer)))
+    return items
+
+
+@torch.no_grad()
+def score(folder: str | Path, original: str, items: Sequence[Item], cache: Path) -> Scores:
+    """`cache` keeps the original's last hidden states, from which one product gives its logits."""
+    if not cache.exists():
+        model = _load(original)
+        torch.save((_last_states(model, items), model.get_output_embeddings().weight.data), cache)
+    expected_states, expected_head = torch.load(cache)
+    if folder == original:
+        states, head = expected_states, expected_head
+    else:
+        model = _load(folder)
+        states, head = _last_states(model, items), model.get_output_embeddings().weight
+    rows = []
+    for item, state, expected_state in zip(items, states, expected_states, strict=True):
+        actual = (state @ head.T).log_softmax(-1)
+        expected = actual if folder == original else (expected_state @ expected_head.T).log_softmax(-1)
+        answer, predicted = torch.tensor(item.tokens[-item.answer :]), actual[-item.answer :]
+        kl = (expected.exp() * (expected - actual)).sum(-1).mean()
+        rows.append([kl, -predicted.gather(1, answer[:, None]).sum(), (predicted.argmax(-1) == answer).all()])
+    return dict(zip(("kl", "loss", "correct"), torch.tensor(rows, dtype=torch.float64).T.numpy(), strict=True))
+
+
+def _load(folder: str | Path) -> PreTrainedModel:
+    model, found = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not found["missing_keys"], found
+    return model.eval()
+
+
+def _last_states(model: PreTrainedModel, items: Sequence[Item]) -> list[torch.Tensor]:
+    """Padding goes on the right, where a causal model does not see it."""
+    states = {}
+    for batch in _batches(items):
+        inputs = [torch.tensor(items[at].tokens[:-1]) for at in batch]
+        padded = torch.nn.utils.rnn.pad_sequence(inputs, batch_first=True)
+        hidden = model(padded, use_cache=False, output_hidden_states=True, logits_to_keep=1).hidden_states[-1]
+        for at, tokens, row in zip(batch, inputs, hidden, strict=True):
+            states[at] = row[: len(tokens)][-items[at].compared :].clone()
+    return [states[at] for at in range(len(items))]
+
+
+def _batches(items: Sequence[Item]) -> Iterator[list[int]]:
+    waiting = sorted(range(len(items)), key=lambda at: -len(items[at].tokens))
+    while waiting:
+        size = max(_BATCH_TOKENS // len(items[waiting[0]].tokens), 1)
+        yield waiting[:size]
+        waiting = waiting[size:]
