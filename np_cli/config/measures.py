@@ -2,15 +2,18 @@
 
 from typing import Annotated, Self
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from np_cli.config.declaration import OneOf, Refusal, Section, Settings, distinct_keys
+from np_cli.config.values import SampleCount
 from np_cli.engines.measure.metrics import Metric, Requirement
 from np_cli.errors import SettingError
 
 INPUT_MODEL = "INPUT_MODEL"
 OUTPUT_MODEL = "OUTPUT_MODEL"
-METRICS = OneOf(Metric, "metric", later=["PERPLEXITY", "LM_EVAL"])
+LANGUAGE_KEYS = ("prompt_tokens", "new_tokens", "sequence_length", "num_samples")
+PROMPT_TOKENS, NEW_TOKENS, SEQUENCE_LENGTH, NUM_WINDOWS = 128, 32, 512, 16  # where the model reads that many
+METRICS = OneOf(Metric, "metric")
 MetricName = Annotated[Metric, METRICS]
 
 
@@ -23,9 +26,50 @@ class ProfileEntry(Section):
 class ProfileDetail(Settings):
     num_executions: PositiveInt = Field(default=30, description="Timed runs, after a warm-up.")
     timeout: PositiveFloat = Field(default=60, description="Seconds after which the runs so far are reported.")
+    prompt_tokens: PositiveInt | None = Field(
+        default=None, description=f"Tokens that a language model reads in one run, by default {PROMPT_TOKENS}."
+    )
+    new_tokens: int | None = Field(
+        default=None, ge=2, description=f"Tokens that it then generates, by default {NEW_TOKENS}."
+    )
 
 
-class Comparison(Settings):
+class Windowing(Settings):
+    sequence_length: int | None = Field(
+        default=None,
+        ge=2,
+        description=f"Tokens in each window of a language model's text, by default {SEQUENCE_LENGTH}.",
+    )
+    num_samples: SampleCount | None = Field(
+        default=None, description=f"How many windows, from the text's start, by default {NUM_WINDOWS}; -1 is all."
+    )
+
+
+class TaskSettings(Settings):
+    """The keys of LM_EVAL."""
+
+    task: str | None = Field(
+        default=None, description="LM_EVAL only, as are the keys below: one of lm-eval's tasks, or a task's .yaml file."
+    )
+    data: str | None = Field(
+        default=None, description="A file of questions, or a folder with `test.*` and `train.*`, in place of the hub's."
+    )
+    limit: PositiveInt | None = Field(default=None, description="Only the first questions. By default all.")
+    num_fewshot: NonNegativeInt | None = Field(
+        default=None, description="Solved examples before each question. By default the task's."
+    )
+    metric: str | None = Field(
+        default=None, description="Which of the task's metrics counts. By default its first where higher is better."
+    )
+    filter: str | None = Field(default=None, description="Which of the task's filters counts. By default its first.")
+    max_tokens: PositiveInt | None = Field(default=None, description="Of a generated answer. By default the task's.")
+    apply_chat_template: bool = Field(default=False, description="Ask each question as a chat.")
+
+
+class Comparison(TaskSettings):
+    shorthand = "task"
+    hints = dict.fromkeys(Windowing.model_fields, "It belongs beside `metrics`, since they share the windows.")
+
     source_model: str | None = Field(
         default=None, description="The checkpoint to compare with. By default the entry's."
     )
@@ -81,18 +125,26 @@ Limits = Annotated[
 
 
 def limit_errors(requirement: Requirement, key: tuple[str, ...] = ()) -> list[SettingError]:
+    """Of a step's budget, which is measured on single runs of a graph."""
+    if (metric := requirement.metric).needs_language_model or metric.needs_generated_text:
+        return [SettingError(f"A budget cannot be on {metric}.", "Use KLD or AGREEMENT.", key=key)]
+    return requirement_errors(requirement, key)
+
+
+def requirement_errors(requirement: Requirement, key: tuple[str, ...] = ()) -> list[SettingError]:
     metric, bound = requirement.metric, requirement.bound
-    if requirement.max_drop is not None and not metric.needs_labels:
+    if requirement.max_drop is not None and metric.compares_models:
         problem = f"{metric} compares two models, so the source has no value of its own to drop from."
         return [SettingError(problem, f"Write a plain limit: `{metric}: NUMBER`.", key=key)]
-    if bound is not None and (metric.needs_labels or metric is Metric.AGREEMENT) and not 0 <= bound <= 1:
+    if bound is not None and (metric.needs_labels or metric.endswith("AGREEMENT")) and not 0 <= bound <= 1:
         problem = f"{metric} lies between 0 and 1, so it cannot be {bound:g}."
         return [SettingError(problem, "Write a fraction, such as 0.95 for 95%.", key=key)]
     return []
 
 
-class EvaluateEntry(Section):
+class EvaluateEntry(Windowing):
     shorthand = "target_model"
+    takes_default = False
 
     target_model: str = Field(
         default=OUTPUT_MODEL, description="The checkpoint to measure. Its name alone is a whole entry."
@@ -106,7 +158,7 @@ class EvaluateEntry(Section):
     )
 
 
-class EvaluateDetail(Settings):
+class EvaluateDetail(Windowing):
     hints = {"require": "It belongs in run.yaml, in the `evaluate` entry."}  # noqa: RUF012
 
     metrics: MetricList | None = Field(default=None, description="Replaces the entry's metrics in run.yaml.")

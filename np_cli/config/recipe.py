@@ -1,7 +1,8 @@
 """run.yaml and run.detail.yaml, resolved into indexed steps and measurements with every default filled in."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 from np_cli.config.declaration import DEFAULT, Section
@@ -9,12 +10,14 @@ from np_cli.config.document import Document, Place
 from np_cli.config.measures import (
     INPUT_MODEL,
     OUTPUT_MODEL,
+    Comparison,
     EvaluateDetail,
     EvaluateEntry,
     Limit,
     ProfileDetail,
     ProfileEntry,
-    limit_errors,
+    TaskSettings,
+    requirement_errors,
 )
 from np_cli.config.parsing import parse
 from np_cli.config.problems import Problems, not_available, suggest
@@ -30,6 +33,7 @@ from np_cli.config.run_files import (
 )
 from np_cli.config.steps import LATER_STEPS, STEP_KINDS
 from np_cli.config.steps.kind import Resolved, StepKind
+from np_cli.engines.measure.harness.files import LmTask, check_task
 from np_cli.engines.measure.metrics import Metric
 from np_cli.errors import InputError, SettingError
 
@@ -69,6 +73,9 @@ class Profile:
     checkpoint: Checkpoint
     num_executions: int
     timeout: float
+    prompt_tokens: int | None = None
+    new_tokens: int | None = None
+    where: str = field(default="", compare=False, repr=False)  # of the first of those two
 
 
 @dataclass(frozen=True)
@@ -77,6 +84,7 @@ class MetricRequest:
     source: Checkpoint
     target: Checkpoint
     where: str
+    task: LmTask | None = None
 
 
 @dataclass(frozen=True)
@@ -93,6 +101,9 @@ class Evaluation:
     target: Checkpoint
     metrics: tuple[MetricRequest, ...] | None  # None until the task and the labels are known
     requirements: tuple[Requirement, ...]
+    sequence_length: int | None = None
+    num_samples: int | None = None
+    where: str = field(default="", compare=False, repr=False)  # of the first of those two
 
 
 @dataclass(frozen=True)
@@ -104,13 +115,16 @@ class Recipe:
     batch_size: int
     gpu_device: str | None
 
-    def label_uses(self) -> list[Requirement | MetricRequest]:
-        """Where the user names a metric that needs labels."""
+    def metric_uses(self) -> list[Requirement | MetricRequest]:
+        """Where the user names a metric."""
         uses: list[Requirement | MetricRequest] = []
         for evaluation in self.evaluations:
             uses += evaluation.requirements
             uses += evaluation.metrics or ()
-        return [use for use in uses if use.metric.needs_labels]
+        return uses
+
+    def label_uses(self) -> list[Requirement | MetricRequest]:
+        return [use for use in self.metric_uses() if use.metric.needs_labels]
 
 
 def resolve_recipe(run: Document, detail: Document, target: str, problems: Problems) -> Recipe:
@@ -193,7 +207,9 @@ def _profile(id: str, item: Place, block: Place, checkpoints: Mapping[str, int],
     with problems.collecting():
         checkpoint = entry and find_checkpoint(entry.model, checkpoints, item.where)
         if checkpoint and detail:
-            return Profile(id, checkpoint, detail.num_executions, float(detail.timeout))
+            tokens = detail.prompt_tokens, detail.new_tokens
+            where = block.at("prompt_tokens" if detail.prompt_tokens else "new_tokens").where
+            return Profile(id, checkpoint, detail.num_executions, float(detail.timeout), *tokens, where)
     return None
 
 
@@ -218,7 +234,10 @@ def _evaluation(
         at = _ignoring_case(listing.at(index), (metric,))
         own_source = find(own.source_model, at.at("source_model")) if own.source_model else source
         own_target = find(own.target_model, at.at("target_model")) if own.target_model else target
-        metrics.append(MetricRequest(metric, own_source, own_target, at.where))
+        task = None
+        with problems.collecting():
+            task = resolve_task(metric, own, at)
+        metrics.append(MetricRequest(metric, own_source, own_target, at.where, task))
     requirements = tuple(
         Requirement(metric, limit, _ignoring_case(item.at("require"), (metric,)).where)
         for metric, limit in entry.require.items()
@@ -226,15 +245,43 @@ def _evaluation(
     for requirement in requirements:
         with problems.collecting():
             _check_requirement(requirement, metrics, listing)
-    return Evaluation(id, source, target, tuple(metrics) or None, requirements)
+    length, count = detail.sequence_length or entry.sequence_length, detail.num_samples or entry.num_samples
+    holder = block if detail.sequence_length or detail.num_samples else item
+    where = holder.at("sequence_length" if length else "num_samples").where
+    return Evaluation(id, source, target, tuple(metrics) or None, requirements, length, count, where)
+
+
+def resolve_task(metric: Metric, settings: Comparison, place: Place) -> LmTask | None:
+    """The task of an LM_EVAL item, checked. Its paths start at the folder of the file that holds it."""
+    given = settings.model_dump(include=set(TaskSettings.model_fields), exclude_unset=True)
+    if metric is not Metric.LM_EVAL:
+        if given:
+            key = next(iter(given))
+            raise place.at(key).error(f"{metric} takes no `{key}`: only LM_EVAL does.", "Remove it.")
+        return None
+    if not settings.task:
+        raise place.error("LM_EVAL needs a `task`.", "Write `LM_EVAL: {task: gsm8k}`, or name a task's .yaml file.")
+    folder = Path(place.document.name).parent
+    for key in ("data", "task") if LmTask(settings.task).is_file else ("data",):
+        if key in given:
+            base = Path() if place.at(key).where.startswith("--") else folder
+            given[key] = str((base / Path(given[key]).expanduser()).resolve())
+    try:
+        check_task(task := LmTask(**given))
+    except InputError as error:
+        raise place.error(f"{error.where}: " * bool(error.where) + error.problem, error.fix) from error
+    return task
 
 
 def _check_requirement(requirement: Requirement, metrics: Sequence[MetricRequest], listing: Place) -> None:
     metric, limit = requirement.metric, requirement.limit
+    if metric is Metric.LM_EVAL and not metrics:
+        fix = "Add it to `metrics`, as `LM_EVAL: {task: gsm8k}`."
+        raise InputError("LM_EVAL is required, and no task is named.", fix, requirement.where)
     if metrics and metric not in (request.metric for request in metrics):
         problem = f"`metrics` leaves out {metric}, which is required at {requirement.where}."
         raise listing.error(problem, f"Add {metric} to the list, or remove the requirement.")
-    for error in limit_errors(limit.on(metric)):
+    for error in requirement_errors(limit.on(metric)):
         raise InputError(error.problem, error.fix, requirement.where)
 
 

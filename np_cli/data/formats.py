@@ -14,12 +14,14 @@ CLASSES_FILE = "classes.txt"
 # The last row are images that Pillow may lack a decoder for: better an error than a sample silently left out.
 _IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
 _IMAGE_SUFFIXES |= {".avif", ".heic", ".heif"}
+_AUDIO_SUFFIXES = {".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a"}
 _ARRAY_SUFFIXES = {".npy", ".npz"}
-_FORMATS = "Give a folder of images, a .csv, .tsv, .jsonl, .parquet or .txt file, or .npy or .npz arrays."
+_FORMATS = "Give a folder of images or audio, a .csv, .tsv, .jsonl, .parquet or .txt file, or .npy or .npz arrays."
 
 
 class DataFormat(StrEnum):
     IMAGES = "images"
+    AUDIO = "audio"
     TABLE = "table"
     ARRAYS = "arrays"
 
@@ -33,6 +35,8 @@ def list_files(path: Path) -> tuple[DataFormat, list[Path]]:
     if not path.exists():
         raise InputError("There is no such data set.", "Check the path.", str(path))
     files = _visible_files(path) if path.is_dir() else [path]
+    if audio := [file for file in files if file.suffix.lower() in _AUDIO_SUFFIXES]:
+        return DataFormat.AUDIO, audio  # whatever lies beside it: transcripts, cover pictures
     images = [file for file in files if file.suffix.lower() in _IMAGE_SUFFIXES]
     arrays = [file for file in files if file.suffix.lower() in _ARRAY_SUFFIXES]
     tables = [file for file in files if file.suffix.lower() in TABLE_SUFFIXES and file.name != CLASSES_FILE]
@@ -70,6 +74,8 @@ def has_labels(source: DataSource) -> bool:
         kind, files = list_files(source.path)
         if kind is DataFormat.IMAGES:
             return source.path.is_dir() and all(file.parent != source.path for file in files)
+        if kind is DataFormat.AUDIO:
+            return False
         if kind is DataFormat.TABLE:
             return open_table(source.path, source.columns).label is not None
         if files[0].suffix.lower() == ".npz":

@@ -5,7 +5,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
 from np_cli.config.problems import shown
@@ -53,6 +53,12 @@ class Latency(Entry):
     p90: float
 
 
+class ComponentProfile(Entry):
+    latency_ms: Latency  # its time within one execution
+    size_bytes: int
+    runs: int
+
+
 class ProfileReport(Entry):
     id: str
     model: str
@@ -64,6 +70,12 @@ class ProfileReport(Entry):
     timed_out: bool
     input_shapes: dict[str, list[int]]
     random_inputs: bool
+    components: dict[str, ComponentProfile] = {}
+    generated_tokens: int | None = None  # in one execution
+    time_to_first_token_ms: Latency | None = None
+    decode_tokens_per_second: float | None = None  # the median of the executions
+    runtime: str = "onnxruntime"
+    emulated: bool = False  # a quantized checkpoint that ran on float kernels, so its timings are not a server's
 
 
 class MetricReport(Entry):
@@ -76,6 +88,17 @@ class MetricReport(Entry):
     difference_interval: tuple[float, float] | None
     note: str | None
     random_inputs: bool
+    outputs: dict[str, float | None] = {}
+    components: dict[str, float | None] = {}
+    value_interval: tuple[float, float] | None = None
+    sequence_length: int | None = None  # of a language model's windows, which are then the samples
+    task: str | None = None  # lm-eval's, whose questions are then the samples
+    task_metric: str | None = None
+    higher_is_better: bool | None = None  # of the task's metric
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} {self.task} ({self.task_metric})" if self.task else self.name
 
 
 class RequirementReport(Entry):
@@ -123,6 +146,7 @@ class Report(Entry):
     tasks: list[TaskReport]  # the work around the steps
     checkpoints: dict[str, CheckpointReport]  # those that were made
     environment: Environment
+    trials: list["TrialReport"] = []  # of a sweep, which has no steps or measurements of its own
 
     def is_same(self, checkpoint: str, other: str) -> bool:
         found = self.checkpoints.get(checkpoint), self.checkpoints.get(other)
@@ -149,6 +173,15 @@ class Report(Entry):
             *(f"{task.id}: {text}" for task in (*self.tasks, *self.steps) for text in task.warnings),
             *self.warnings,
         ]
+
+
+class TrialReport(Report):
+    """One point of a sweep's grid."""
+
+    trials: list["TrialReport"] = Field(default=[], exclude=True)
+    trial: int  # from 0
+    settings: dict[str, Any]
+    pareto: bool
 
 
 def read_report(experiment: Path) -> Report:

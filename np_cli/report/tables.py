@@ -4,9 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
-from np_cli.report.model import MetricReport, ProfileReport, Report, Status, TaskReport
+from np_cli.report.model import ComponentProfile, MetricReport, ProfileReport, Report, Status, TaskReport
 
+EMULATED = (
+    "transformers runs a quantized checkpoint on float kernels, so its timings and memory are not a server's. "
+    "Serve it in vLLM, or add graph steps to time it in ONNX Runtime."
+)
 _RANDOM = "on random inputs"
+_MOST_OUTPUTS = 8  # more are left to report.json
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,8 @@ def show_ratio(before: float, after: float, less: str, more: str) -> str:
 
 def slowdown(before: ProfileReport, after: ProfileReport) -> str | None:
     old, new = before.latency_ms, after.latency_ms
+    if after.emulated:
+        return EMULATED
     if new.median <= old.median:
         return None
     spread = " That is within the spread of the input's own timings." if new.median <= old.p90 else ""
@@ -48,7 +55,7 @@ def headline(report: Report) -> str:
         return f"The run {'failed' if report.status is Status.FAILED else 'was cancelled'}; `np run` resumes it."
     sizes = (report.checkpoints[name].size_bytes for name in (INPUT_MODEL, OUTPUT_MODEL))
     parts = [f"Size: {show_ratio(next(sizes), next(sizes), 'smaller', 'larger')}."]
-    if pair := report.before_and_after():
+    if (pair := report.before_and_after()) and not pair[1].emulated:
         parts.append(f"Speed: {show_ratio(pair[0].latency_ms.median, pair[1].latency_ms.median, 'faster', 'slower')}.")
     if report.unmet():
         parts.append(f"A {'budget' if any(step.unmet for step in report.steps) else 'requirement'} is not met.")
@@ -85,22 +92,38 @@ def report_tables(report: Report) -> list[Table]:
 
 
 def profile_table(entries: Sequence[ProfileReport]) -> Table:
-    rows = [
-        (
-            entry.model,
-            show_bytes(entry.size_bytes),
-            *map(show_milliseconds, (entry.latency_ms.median, entry.latency_ms.mean, entry.latency_ms.p90)),
-            show_bytes(entry.peak_memory_bytes),
-            _runs(entry),
-        )
-        for entry in entries
-    ]
-    return Table("Profile", ("Model", "Size", "Median", "Mean", "p90", "Peak memory", "Runs"), rows)
+    decodes = any(entry.time_to_first_token_ms for entry in entries)
+    columns = ("Model", "Size", "Median", "Mean", "p90", *("First token", "Decode") * decodes, "Peak memory", "Runs")
+    rows: list[Sequence[str]] = []
+    for entry in entries:
+        decoding = _decoding(entry) if decodes else ()
+        peak = show_bytes(entry.peak_memory_bytes)
+        rows.append((entry.model, show_bytes(entry.size_bytes), *_times(entry), *decoding, peak, _runs(entry)))
+        rows += [
+            (f"  {name}", show_bytes(part.size_bytes), *_times(part), *[""] * len(decoding), "", f"{part.runs} in each")
+            for name, part in entry.components.items()
+        ]
+    return Table("Profile", columns, rows)
 
 
 def metric_table(metrics: Sequence[MetricReport]) -> Table:
-    rows = [(metric.source_model, metric.target_model, *_metric_row(metric)) for metric in metrics]
+    rows = [
+        (*(("", "") if index else (metric.source_model, metric.target_model)), *row)
+        for metric in metrics
+        for index, row in enumerate(_metric_rows(metric))
+    ]
     return Table("Evaluation", ("Source", "Target", "Metric", "Source's", "Target's", "Change"), rows)
+
+
+def show_samples(metrics: Sequence[MetricReport]) -> str:
+    """What the metrics were measured on, each kind once."""
+
+    def show(metric: MetricReport) -> str:
+        if metric.task:
+            return f"{metric.samples} questions of {metric.task}"
+        return f"{metric.samples} windows of {metric.sequence_length} tokens" if metric.sequence_length else ""
+
+    return ", ".join(dict.fromkeys(show(metric) or f"{metric.samples} samples" for metric in metrics))
 
 
 def show_metric(metric: MetricReport, value: float | None) -> str:
@@ -133,25 +156,62 @@ def _result_rows(report: Report, metrics: Sequence[MetricReport]) -> Iterator[Se
     sizes = [report.checkpoints[name].size_bytes for name in (INPUT_MODEL, OUTPUT_MODEL)]
     yield "Size", *map(show_bytes, sizes), show_ratio(sizes[0], sizes[1], "smaller", "larger")
     if pair := report.before_and_after():
-        for name in ("median", "p90"):
-            times = [getattr(entry.latency_ms, name) for entry in pair]
-            yield f"Latency, {name}", *map(show_milliseconds, times), show_ratio(times[0], times[1], "faster", "slower")
-        peaks = [entry.peak_memory_bytes for entry in pair]
-        yield "Peak memory", *map(show_bytes, peaks), show_ratio(peaks[0], peaks[1], "less", "more")
-        yield "Timed runs", *map(_runs, pair), _RANDOM * pair[0].random_inputs
-    yield from dict.fromkeys(map(_metric_row, metrics))
-    if metrics:
+        yield from _timing_rows(*pair)
+    for rows in dict.fromkeys(map(_metric_rows, metrics)):
+        yield from rows
+    if any(metric.task or metric.sequence_length for metric in metrics):
+        yield "Samples", "", "", show_samples(metrics)
+    elif metrics:
         yield "Samples", *[str(metrics[0].samples)] * 2, ""
+
+
+def _timing_rows(before: ProfileReport, after: ProfileReport) -> Iterator[Sequence[str]]:
+    def change(old: float, new: float, less: str = "faster", more: str = "slower") -> str:
+        return "emulated" if after.emulated else show_ratio(old, new, less, more)
+
+    def times(label: str, old: float, new: float) -> Sequence[str]:
+        return label, show_milliseconds(old), show_milliseconds(new), change(old, new)
+
+    yield times("Latency, median", before.latency_ms.median, after.latency_ms.median)
+    for name, part in after.components.items():
+        if name in before.components:
+            yield times(f"  {name}", before.components[name].latency_ms.median, part.latency_ms.median)
+    yield times("Latency, p90", before.latency_ms.p90, after.latency_ms.p90)
+    if before.time_to_first_token_ms and after.time_to_first_token_ms:
+        yield times("First token", before.time_to_first_token_ms.median, after.time_to_first_token_ms.median)
+    if (old := before.decode_tokens_per_second) and (new := after.decode_tokens_per_second):
+        yield "Decode", _decoding(before)[1], _decoding(after)[1], change(1 / old, 1 / new)
+    peaks = before.peak_memory_bytes, after.peak_memory_bytes
+    yield "Peak memory", *map(show_bytes, peaks), change(*peaks, "less", "more")
+    yield "Timed runs", _runs(before), _runs(after), _RANDOM * before.random_inputs
+
+
+def _times(entry: ProfileReport | ComponentProfile) -> Iterator[str]:
+    return map(show_milliseconds, (entry.latency_ms.median, entry.latency_ms.mean, entry.latency_ms.p90))
+
+
+def _decoding(entry: ProfileReport) -> tuple[str, str]:
+    first, rate = entry.time_to_first_token_ms, entry.decode_tokens_per_second
+    return show_milliseconds(first.median) if first else "", f"{rate:.1f} tokens/s" if rate else ""
 
 
 def _runs(entry: ProfileReport) -> str:
     return f"{entry.executions} on {entry.device}{', timed out' * entry.timed_out}"
 
 
-def _metric_row(metric: MetricReport) -> tuple[str, str, str, str]:
+def _metric_rows(metric: MetricReport) -> tuple[tuple[str, str, str, str], ...]:
+    """Its own row, then one for each component, or for each output if there are several."""
     source, change = "", _RANDOM * metric.random_inputs
     if metric.source_value is not None and metric.value is not None:
         source, change = show_metric(metric, metric.source_value), f"{metric.value - metric.source_value:+.4f}"
         if interval := metric.difference_interval:
             change += f" (95%: {interval[0]:+.3f} to {interval[1]:+.3f})"
-    return metric.name, source, show_metric(metric, metric.value), " ".join(filter(None, (change, metric.note)))
+    elif metric.value_interval:
+        change = f"(95%: {' to '.join(show_metric(metric, end) for end in metric.value_interval)}) {change}".rstrip()
+    parts = metric.components or (
+        metric.outputs if 1 < len(metric.outputs) <= _MOST_OUTPUTS and not metric.task else {}
+    )
+    return (
+        (metric.label, source, show_metric(metric, metric.value), " ".join(filter(None, (change, metric.note)))),
+        *((f"  {name}", "", show_metric(metric, value), "") for name, value in parts.items()),
+    )

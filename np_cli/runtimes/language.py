@@ -66,7 +66,7 @@ class LocalModel(ABC):
 
     @abstractmethod
     def greedy(self, tokens: Sequence[int], max_tokens: int) -> Iterator[int]:
-        """Exactly `max_tokens` likeliest tokens, end tokens or not, with a KV cache. Each is computed when asked for."""
+        """Exactly `max_tokens` likeliest tokens, end tokens or not. Each is computed when it is asked for."""
 
     def likelihoods(self, continuations: Sequence[Continuation], progress: Progress = silent) -> list[Likelihood]:
         readers: dict[tuple[int, ...], list[int]] = {}  # one-token choices share their question's run

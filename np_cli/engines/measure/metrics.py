@@ -23,6 +23,8 @@ class Metric(StrEnum):
     F1 = "F1"
     PERPLEXITY = "PERPLEXITY"
     LM_EVAL = "LM_EVAL"
+    TEXT_AGREEMENT = "TEXT_AGREEMENT"
+    WORD_AGREEMENT = "WORD_AGREEMENT"
 
     @property
     def needs_labels(self) -> bool:
@@ -31,6 +33,10 @@ class Metric(StrEnum):
     @property
     def needs_language_model(self) -> bool:
         return self in {Metric.PERPLEXITY, Metric.LM_EVAL}
+
+    @property
+    def needs_generated_text(self) -> bool:
+        return self in {Metric.TEXT_AGREEMENT, Metric.WORD_AGREEMENT}
 
     @property
     def compares_models(self) -> bool:
@@ -63,10 +69,28 @@ _DESCRIPTIONS = {
     Metric.F1: "F1 of class 1 for two classes, of entities for B-/I- tags, otherwise macro F1",
     Metric.PERPLEXITY: "a language model's perplexity on windows of the evaluation text",
     Metric.LM_EVAL: "a language model's score on a task of lm-eval",
+    Metric.TEXT_AGREEMENT: "share of samples whose generated text is the source's",
+    Metric.WORD_AGREEMENT: "1 minus the word error rate of the generated text against the source's",
 }
+_ENCODER_DECODERS = ("text-to-text", "speech-to-text")  # TEMP
+
+
+def metrics_for(task: Task | None) -> tuple[Metric, ...]:
+    """Those that can measure a model of this task."""
+    if task == "text-generation":
+        return tuple(each for each in Metric if not each.needs_generated_text and each is not Metric.F1)
+    if task in _ENCODER_DECODERS:
+        return tuple(each for each in Metric if each.compares_models)
+    return tuple(each for each in Metric if not (each.needs_language_model or each.needs_generated_text))
 
 
 def default_metrics(task: Task | None, labelled: bool) -> tuple[Metric, ...]:
+    if task == "text-generation":
+        return (Metric.PERPLEXITY, Metric.KLD)
+    if task in _ENCODER_DECODERS:
+        return (Metric.SNR, Metric.KLD, Metric.AGREEMENT, Metric.TEXT_AGREEMENT, Metric.WORD_AGREEMENT)
+    if task == "object-detection":
+        return (Metric.SNR, Metric.WORST_CHANNEL_SNR)
     if task is Task.EMBEDDINGS:
         return (Metric.SNR, Metric.COSINE)
     if not labelled:
@@ -86,6 +110,19 @@ class MetricResult:
     difference_interval: tuple[float, float] | None = None  # 95%, of value - source_value
     outputs: dict[str, float | None] = field(default_factory=dict)
     note: str | None = None
+    components: dict[str, float | None] = field(default_factory=dict)  # each on its own
+
+
+@dataclass(frozen=True)
+class LanguageResult(MetricResult):
+    """Its samples are windows, or a task's questions."""
+
+    value_interval: tuple[float, float] | None = None  # 95%, where the source has no value of its own
+    sequence_length: int | None = None
+    task: str | None = None
+    task_metric: str | None = None  # which of `outputs` the value is
+    higher_is_better: bool | None = None  # of the task's metric
+    random_inputs: bool = False
 
 
 @dataclass(frozen=True)

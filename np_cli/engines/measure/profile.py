@@ -2,11 +2,12 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -56,43 +57,13 @@ class Profile:
     random_inputs: bool
 
 
-def profile(
-    requests: Sequence[ProfileRequest], samples: Samples | None = None, *, seed: int = 0, progress: Progress = silent
-) -> list[Profile]:
-    """Times each model on one sample of median size, or without samples on random inputs."""
-    inputs = None if samples is None else _typical_inputs(samples)
-    total = sum(request.num_executions for request in requests)
-    with ExitStack() as stack:
-        progress("Profiling", 0, total)
-        workers = [stack.enter_context(Worker(_Timer, request, inputs, seed)) for request in requests]
-        done = [0] * len(workers)
-        for _ in range(_TURNS):
-            for index, worker in enumerate(workers):
-                done[index] = worker.call(_Timer.take_turn)
-                progress("Profiling", sum(done), total)
-        is_random = samples is None or samples.is_random
-        return [replace(worker.call(_Timer.finish), random_inputs=is_random) for worker in workers]
+class Timer:
+    """Times calls of `run`, a share at each turn. It lives in a Worker, with its model."""
 
-
-def model_size(path: Path) -> int:
-    return sum(file.stat().st_size for file in (path, *external_data_files(path).values()))
-
-
-def _typical_inputs(samples: Samples) -> Mapping[str, np.ndarray]:
-    candidates = samples.take(_CANDIDATE_SAMPLES)
-    sizes = [sum(array.size for array in batch.inputs.values()) for batch in candidates.batches()]
-    median = sizes.index(sorted(sizes)[len(sizes) // 2])
-    return next(islice(candidates.batches(), median, None)).inputs
-
-
-class _Timer:
-    """One model in its own process."""
-
-    def __init__(self, request: ProfileRequest, inputs: Mapping[str, np.ndarray] | None, seed: int) -> None:
-        self._request = request
-        self._session = OnnxSession(request.model, request.device)
-        self._inputs = inputs or next(random_samples(self._session.inputs, 1, seed=seed).batches()).inputs
-        self._seconds: list[float] = []
+    def __init__(self, request: ProfileRequest, run: Callable[[], object]) -> None:
+        self.request = request
+        self.seconds: list[float] = []  # of the runs that count
+        self._call = run
         self._spent = self._last = 0.0
         self._turn = 0
         for _ in range(request.warmup):
@@ -102,26 +73,90 @@ class _Timer:
     def take_turn(self) -> int:
         """Runs the next share of the executions, and says how many are settled. One is timed whatever the timeout."""
         self._turn += 1
-        due = math.ceil(self._request.num_executions * self._turn / _TURNS)
-        if len(self._seconds) < due and self._request.warmup and self._last < _SHORT_RUN_SECONDS:
+        due = math.ceil(self.request.num_executions * self._turn / _TURNS)
+        if len(self.seconds) < due and self.request.warmup and self._last < _SHORT_RUN_SECONDS:
             self._wake_up()
-        allowed = self._request.timeout * self._turn / _TURNS  # so that a model that times out still spans every turn
-        while len(self._seconds) < due and (self._spent < allowed or not self._seconds):
-            self._seconds.append(self._run())
+        allowed = self.request.timeout * self._turn / _TURNS  # so that a model that times out still spans every turn
+        while len(self.seconds) < due and (self._spent < allowed or not self.seconds):
+            self.seconds.append(self._run())
+            self.counted()
         return due
 
+    def counted(self) -> None:
+        """Called after each run that counts, for a timer that also keeps the times of its parts."""
+
+    @property
+    def timed_out(self) -> bool:
+        return len(self.seconds) < self.request.num_executions
+
+    def _wake_up(self) -> None:
+        """After the others' turns the caches are cold, which would be much of a short run's time."""
+        until = self._spent + min(_WAKING_SECONDS, self.request.timeout / (2 * _TURNS))
+        while self._spent < until:
+            self._run()
+
+    def _run(self) -> float:
+        start = time.perf_counter()
+        self._call()
+        self._last = time.perf_counter() - start
+        self._spent += self._last
+        return self._last
+
+
+def profile(
+    requests: Sequence[ProfileRequest], samples: Samples | None = None, *, seed: int = 0, progress: Progress = silent
+) -> list[Profile]:
+    """Times each model on one sample of median size, or without samples on random inputs."""
+    inputs = None if samples is None else typical_inputs(samples)
+    total = sum(request.num_executions for request in requests)
+    with ExitStack() as stack:
+        progress("Profiling", 0, total)
+        workers = [stack.enter_context(Worker(_GraphTimer, request, inputs, seed)) for request in requests]
+        take_turns(workers, total, progress)
+        is_random = samples is None or samples.is_random
+        return [replace(worker.call(_GraphTimer.finish), random_inputs=is_random) for worker in workers]
+
+
+def take_turns(workers: Sequence[Worker[Any]], total: int, progress: Progress) -> None:
+    """Each worker holds a Timer, and `total` is the sum of their executions."""
+    done = [0] * len(workers)
+    for _ in range(_TURNS):
+        for index, worker in enumerate(workers):
+            done[index] = worker.call(Timer.take_turn)
+            progress("Profiling", sum(done), total)
+
+
+def latency_of(seconds: Sequence[float]) -> Latency:
+    milliseconds = np.array(seconds) * 1000
+    return Latency(float(np.median(milliseconds)), float(milliseconds.mean()), float(np.percentile(milliseconds, 90)))
+
+
+def model_size(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path, *external_data_files(path).values()))
+
+
+def typical_inputs(samples: Samples) -> Mapping[str, np.ndarray]:
+    candidates = samples.take(_CANDIDATE_SAMPLES)
+    sizes = [sum(array.size for array in batch.inputs.values()) for batch in candidates.batches()]
+    median = sizes.index(sorted(sizes)[len(sizes) // 2])
+    return next(islice(candidates.batches(), median, None)).inputs
+
+
+class _GraphTimer(Timer):
+    def __init__(self, request: ProfileRequest, inputs: Mapping[str, np.ndarray] | None, seed: int) -> None:
+        self._session = OnnxSession(request.model, request.device)
+        self._inputs = inputs or next(random_samples(self._session.inputs, 1, seed=seed).batches()).inputs
+        super().__init__(request, lambda: self._session.run(self._inputs))
+
     def finish(self) -> Profile:
-        request, milliseconds = self._request, np.array(self._seconds) * 1000
         peak, threads = peak_memory(), self._session.threads
         del self._session
-        where = placement(request.model, self._inputs, request.device)
+        where = placement(self.request.model, self._inputs, self.request.device)
         return Profile(
-            executions=len(milliseconds),
-            timed_out=len(milliseconds) < request.num_executions,
-            latency_ms=Latency(
-                float(np.median(milliseconds)), float(milliseconds.mean()), float(np.percentile(milliseconds, 90))
-            ),
-            size_bytes=model_size(request.model),
+            executions=len(self.seconds),
+            timed_out=self.timed_out,
+            latency_ms=latency_of(self.seconds),
+            size_bytes=model_size(self.request.model),
             peak_memory_bytes=peak,
             device=where.device,
             cpu_operators=where.cpu_operators,
@@ -129,16 +164,3 @@ class _Timer:
             input_shapes={name: array.shape for name, array in self._inputs.items()},
             random_inputs=False,
         )
-
-    def _wake_up(self) -> None:
-        """After the others' turns the caches are cold, which would be much of a short run's time."""
-        until = self._spent + min(_WAKING_SECONDS, self._request.timeout / (2 * _TURNS))
-        while self._spent < until:
-            self._run()
-
-    def _run(self) -> float:
-        start = time.perf_counter()
-        self._session.run(self._inputs)
-        self._last = time.perf_counter() - start
-        self._spent += self._last
-        return self._last
