@@ -1,0 +1,84 @@
+"""A folder's safetensors, read one tensor at a time. Nothing is mapped, so memory goes back with each tensor."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from np_cli.errors import InputError
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+_COPY_AGAIN = "Download or copy the model's folder again."
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    path: Path
+    offset: int
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self) -> torch.Tensor:
+        raw = torch.empty(self.size_bytes, dtype=torch.uint8)
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            file.readinto(raw.numpy())
+        return raw.view(self.dtype).reshape(self.shape)
+
+
+def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """Every tensor of a checkpoint, by its name in the files. Only the headers are read."""
+    return {name: tensor for path in weight_files(folder) for name, tensor in tensors_in(path).items()}
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / SINGLE_FILE).exists():
+        return [folder / SINGLE_FILE]
+    if not (folder / INDEX_FILE).exists():
+        fix = "Load the model in transformers and call `save_pretrained`, which writes safetensors."
+        raise InputError(f"The folder has neither {SINGLE_FILE} nor {INDEX_FILE}.", fix, str(folder))
+    try:
+        return [
+            folder / name for name in sorted(set(json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values()))
+        ]
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise InputError("This is not an index of weight files.", _COPY_AGAIN, str(folder / INDEX_FILE)) from error
+
+
+def tensors_in(path: Path) -> dict[str, StoredTensor]:
+    try:
+        with safe_open(path, "numpy"), path.open("rb") as file:  # safe_open checks the header against the file
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"Cannot read the weights: {error}", _COPY_AGAIN, str(path)) from error
+    header.pop("__metadata__", None)
+    if unknown := {entry["dtype"] for entry in header.values()} - DTYPES.keys():
+        raise InputError(f"np cannot read {min(unknown)} tensors.", "Use the model's float checkpoint.", str(path))
+    return {
+        name: StoredTensor(tuple(entry["shape"]), DTYPES[entry["dtype"]], path, 8 + length + entry["data_offsets"][0])
+        for name, entry in header.items()
+    }
