@@ -1,0 +1,110 @@
+"""A GPU that the Roofline's table lacks, described in a user's YAML or JSON file."""
+
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, Field, ValidationInfo
+
+from np_cli.config.declaration import FORMAT_VERSION, Accepts, OneOf, Refusal, Section, Version
+from np_cli.config.document import Place, Value, load_document
+from np_cli.config.parsing import describe, parse
+from np_cli.config.problems import Problems, suggest
+from np_cli.engines.search.hardware import HARDWARE, Constants, Hardware
+from np_cli.engines.search.modes import SCHEMES, Mode
+
+_MODES = OneOf(Mode, "mode")
+_DEFAULT_KIN = "h200"  # it has the most measurements
+
+
+def _read_modes(value: Value) -> tuple[Mode, ...]:
+    items = value if isinstance(value, list) else [value]
+    words = [word for item in items if isinstance(item, str) for word in item.replace(",", " ").split()]
+    if not words or not all(isinstance(item, str) for item in items):
+        raise Refusal(f"The modes cannot be {describe(value or None)}.", f"List some of {', '.join(Mode)}.")
+    chosen = set(map(_MODES.match, words))
+    return tuple(mode for mode in Mode if mode in chosen)
+
+
+def _name_or_file(text: str, info: ValidationInfo) -> str:
+    """A name in the table, or the absolute path of a file."""
+    for name, gpu in HARDWARE.items():
+        if text.casefold() in (name, gpu.description.split()[1].casefold()):
+            return name
+    path = Path((info.context or {}).get("folder", "")) / Path(text).expanduser()
+    if not path.is_file():
+        raise Refusal(f"`{text}` is neither a GPU that np knows nor a file.", suggest(text, HARDWARE))
+    return str(path.resolve())
+
+
+Modes = Annotated[
+    tuple[Mode, ...], Accepts(_read_modes, {"type": ["array", "string"], "items": {"enum": list(map(str, Mode))}})
+]
+HardwareName = Annotated[str, AfterValidator(_name_or_file)]
+# The upper bounds catch figures in another unit, such as GB/s or FLOPS.
+Tflops = Annotated[float, Field(ge=0.01, le=1e6)]
+Share = Annotated[float, Field(ge=0.001, le=1)]
+Microseconds = Annotated[float, Field(ge=0, le=1e4)]
+
+
+class HardwareFile(Section):
+    version: Version = FORMAT_VERSION
+    name: str | None = Field(default=None, description="By default the file's name.")
+    like: Annotated[str, OneOf(HARDWARE, "GPU")] = Field(
+        default=_DEFAULT_KIN, description="The GPU whose fitted constants it borrows."
+    )
+    bf16_tflops: Tflops = Field(description="The dense peak in 16 bits, in TFLOPS.")
+    fp8_tflops: Tflops | None = None
+    fp6_tflops: Tflops | None = None
+    fp4_tflops: Tflops | None = None
+    memory_tb_per_second: float = Field(ge=0.001, le=100, description="The memory's peak bandwidth, in TB/s.")
+    memory_gb: float = Field(gt=0, le=1e5, description="One GPU's memory, in GB.")
+    link_gb_per_second: float | None = Field(default=None, ge=0.01, le=1e5, description="One link's, one way.")
+    links: int = Field(default=1, ge=1, le=1000, description="1 to a switch, or one to each peer in a mesh.")
+    modes: Modes | None = Field(default=None, description="By default all that its rates allow.")
+    memory_efficiency: Share | None = None
+    launch_microseconds: Microseconds | None = None
+    all_reduce_microseconds: Microseconds | None = None
+    link_efficiency: Share | None = None
+
+
+def find_hardware(name: str) -> Hardware:
+    """From a `HardwareName`."""
+    if name in HARDWARE:
+        return HARDWARE[name]
+    path, problems = Path(name), Problems()
+    place = load_document(path, problems).at()
+    given = parse(HardwareFile, place, problems)
+    problems.raise_any()
+    assert given is not None
+    own = {each.name: value for each in fields(Constants) if (value := getattr(given, each.name)) is not None}
+    kin = HARDWARE[given.like]
+    return Hardware(
+        name=given.name or path.stem,
+        description=given.name or path.stem,
+        bf16_tflops=given.bf16_tflops,
+        fp8_tflops=given.fp8_tflops,
+        fp6_tflops=given.fp6_tflops,
+        fp4_tflops=given.fp4_tflops,
+        memory_tb_per_second=given.memory_tb_per_second,
+        memory_gb=given.memory_gb,
+        links=given.links if given.link_gb_per_second else 0,
+        link_gb_per_second=given.link_gb_per_second or 0,
+        modes=_modes(given, place),
+        constants=replace(kin.constants, **own),
+        borrowed_from=None if len(own) == len(fields(Constants)) else kin.borrowed_from or kin.name,
+    )
+
+
+def _modes(given: HardwareFile, place: Place) -> tuple[Mode, ...]:
+    lacking = {}
+    for mode, scheme in SCHEMES.items():
+        for key in (f"fp{encoding.element.bits}_tflops" for encoding in (scheme.weights, scheme.activations)):
+            if getattr(given, key) is None:
+                lacking[mode] = key
+    for mode in given.modes or ():
+        if mode in lacking:
+            raise place.at("modes").error(f"`{mode}` needs `{lacking[mode]}`.", "Add the rate, or remove the mode.")
+    return tuple(
+        mode for mode in Mode if mode is Mode.NATIVE or (mode in (given.modes or Mode) and mode not in lacking)
+    )

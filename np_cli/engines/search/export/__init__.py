@@ -1,0 +1,1 @@
+"""Writing a precision mix as a checkpoint that vLLM serves."""

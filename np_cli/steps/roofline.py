@@ -1,0 +1,14 @@
+"""The adapter of roofline."""
+
+from np_cli.engines.checkpoint.writing import write_json
+from np_cli.engines.search.roofline.analysis import analyze
+from np_cli.engines.search.roofline.settings import RooflineSettings
+from np_cli.steps.checkpoints import model_folder
+from np_cli.steps.jobs import CheckpointJob, Context, Outcome
+
+
+def run(job: CheckpointJob[RooflineSettings], context: Context) -> Outcome:
+    analysis = analyze(model_folder(job.model, context), job.settings, context.trust_code)
+    summary = analysis.summary()
+    write_json(context.output / "roofline.json", summary)
+    return Outcome(summary, analysis.warnings, analysis.highlights())
