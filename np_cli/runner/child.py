@@ -5,13 +5,16 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
-from np_cli.config.problems import shown
 from np_cli.errors import NpError, StepError
 from np_cli.progress import Progress
+from np_cli.runner.environment import THREAD_VARIABLES
+from np_cli.runner.keys import Contents, Source
 from np_cli.steps.jobs import Outcome
 from np_cli.workspace.store import Record
 
@@ -26,30 +29,48 @@ class WorkerTraceback(Exception):
 _QUIET_BLAS = {"OPENBLAS_THREAD_TIMEOUT": "4"}
 
 
-def run_in_child(adapter: str, job: object, staged: Path, log: Path, progress: Progress, trust_code: bool) -> Record:
+@dataclass(frozen=True)
+class Order:
+    """All that it takes to do a task, here or on another machine."""
+
+    id: str
+    adapter: str
+    job: object
+    key: str
+    inputs: Sequence[tuple[Source, Contents]]  # the user's files, as they were when the task was keyed
+    log: Path
+    force: bool
+    trust_code: bool
+    threads: Mapping[str, str]  # variables that set thread counts, on which the last bits of a result may depend
+
+
+def run_in_child(order: Order, staged: Path, resume: Path, lock: int, progress: Progress) -> Record:
+    """The child shares the key's lock, so that if this process is killed, the next run waits for the child's end."""
     started = time.monotonic()
     ours, theirs = Pipe()
     # -P: a numpy.py in the user's folder is not imported. The child imports the very np that keyed the task.
     search_path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
     places = {"TMPDIR": str(staged / "scratch"), "PYTHONPATH": os.pathsep.join(search_path)}
-    with ours, log.open("wb") as output:
+    inherited = {name: value for name, value in os.environ.items() if name not in THREAD_VARIABLES}
+    with ours, order.log.open("wb") as output:
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", "np_cli.runner.worker", str(theirs.fileno())],
+                [sys.executable, "-P", "-u", "-m", "np_cli.runner.worker", str(theirs.fileno()), str(lock)],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                pass_fds=[theirs.fileno()],
-                env=_QUIET_BLAS | os.environ | places,
+                pass_fds=[theirs.fileno(), lock],
+                env={**_QUIET_BLAS, **inherited, **order.threads, **places},
                 start_new_session=True,  # Ctrl-C reaches this process alone, which ends the child's whole group
             )
         try:
-            reply = _converse(ours, (adapter, job, staged / "artifacts", trust_code), progress)
+            reply = _converse(
+                ours, (order.adapter, order.job, staged / "artifacts", order.trust_code, resume), progress
+            )
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-    see_log = f"See {shown(log)}."
     match reply:
         case (Outcome() as outcome, int(peak)):
             seconds = time.monotonic() - started
@@ -57,11 +78,10 @@ def run_in_child(adapter: str, job: object, staged: Path, log: Path, progress: P
                 outcome.summary, list(outcome.highlights), list(outcome.warnings), seconds, peak, list(outcome.unmet)
             )
         case (NpError() as error, traceback):
-            error.fix = error.fix or see_log
             raise error from WorkerTraceback(traceback)
     cause = signal.strsignal(-process.returncode) if process.returncode < 0 else f"status {process.returncode}"
     killed = " It may have run out of memory." if process.returncode == -signal.SIGKILL else ""
-    raise StepError(f"The process of {log.stem} died ({cause}).{killed}", see_log)
+    raise StepError(f"The process of {order.id} died ({cause}).{killed}")
 
 
 def _converse(connection: Connection, request: object, progress: Progress) -> Reply | None:

@@ -1,6 +1,7 @@
 """What besides a job shapes its result: np's own source, the libraries and the machine."""
 
 import hashlib
+import os
 import platform
 from functools import cache
 from importlib import metadata
@@ -10,6 +11,10 @@ from np_cli.runtimes.devices import cpu_threads, list_devices
 
 # Read from their metadata: importing them would take seconds.
 _LIBRARIES = (
+    "compressed-tensors",
+    "datasets",
+    "executorch",
+    "lm-eval",
     "ml-dtypes",
     "numpy",
     "onnx",
@@ -24,8 +29,11 @@ _LIBRARIES = (
     "safetensors",
     "tokenizers",
     "torch",
+    "torchao",
     "transformers",
+    "vllm",
 )
+THREAD_VARIABLES = ("NP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 @cache
@@ -44,6 +52,12 @@ def library_versions() -> dict[str, str]:
 @cache
 def device_descriptions() -> dict[str, str]:
     return {device.name: device.description for device in list_devices()}
+
+
+def thread_settings() -> dict[str, str]:
+    """Spelt out, so that a task computes alike on a machine with more cores, and under a scheduler's own defaults."""
+    own = {name: os.environ[name] for name in THREAD_VARIABLES if name in os.environ}
+    return dict.fromkeys(THREAD_VARIABLES[:2], str(cpu_threads())) | own
 
 
 def machine_identity() -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 from np_cli.data.descriptions import DataSource, TextPreprocess
 from np_cli.data.formats import data_files
+from np_cli.engines.measure.harness.files import LmTask, task_files
 from np_cli.engines.models.source import ModelSource, locate_model
 from np_cli.runner.environment import device_descriptions, library_versions, source_digest
 from np_cli.runtimes.devices import CPU
@@ -17,6 +18,8 @@ from np_cli.steps.jobs import SEED
 from np_cli.workspace.digests import Digests
 
 Ingredients = Mapping[str, str]
+Source = ModelSource | DataSource | LmTask
+Contents = dict[str, str | None]
 
 
 def digest(plain: object) -> str:
@@ -29,18 +32,20 @@ class Hasher:
     def __init__(self, digests: Digests, *, trust_code: bool) -> None:
         self._digests = digests
         self._trust_code = trust_code
-        self._contents: dict[str, dict[str, str | None]] = {}
+        self._contents: dict[str, Contents] = {}
 
     def ingredients(self, job: Any) -> Ingredients:
         own = self._fields(job)
         shared = {"seed": SEED, "np": source_digest(), "libraries": library_versions()}
         return {name: digest(value) for name, value in (own | shared).items()}
 
-    def contents(self, source: ModelSource | DataSource) -> dict[str, str | None]:
+    def contents(self, source: Source) -> Contents:
         """A hub model is downloaded here, unless it is in the hub's cache."""
         if repr(source) not in self._contents:
             if isinstance(source, DataSource):
-                found: dict[str, str | None] = {"sha256": self._digests.of_files(data_files(source))}
+                found: Contents = {"sha256": self._digests.of_files(data_files(source))}
+            elif isinstance(source, LmTask):
+                found = {"sha256": self._digests.of_files(task_files(source))}
             else:
                 model = locate_model(source, trust_code=self._trust_code)
                 found = {"sha256": self._digests.of_files(model.files), "commit": model.commit}
@@ -48,9 +53,14 @@ class Hasher:
             self._digests.save()
         return self._contents[repr(source)]
 
-    def still_holds(self, job: object, ingredients: Ingredients) -> bool:
-        """Whether the job's files are now as they were when it was keyed."""
-        return Hasher(self._digests, trust_code=self._trust_code).ingredients(job) == ingredients
+    def inputs(self, value: Any) -> list[tuple[Source, Contents]]:
+        """The user's files that a job reads, with their hashes."""
+        if isinstance(value, Source):
+            return [(value, self.contents(value))]
+        if is_dataclass(value):
+            value = [getattr(value, field.name) for field in fields(value)]
+        items = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple | list) else ()
+        return [found for item in items for found in self.inputs(item)]
 
     def _fields(self, value: Any) -> dict[str, object]:
         plain = {field.name: self._plain(getattr(value, field.name)) for field in fields(value)}
@@ -60,6 +70,8 @@ class Hasher:
                 None if device == CPU else device_descriptions()[str(device)],
                 this_instruction_set(),
             )
+        if plain.get("devices"):
+            plain["devices"] = [(name, device_descriptions()[name]) for name in value.devices if name != CPU]
         return plain
 
     def _plain(self, value: Any) -> object:
@@ -67,11 +79,22 @@ class Hasher:
             preprocess = value.preprocess
             if isinstance(preprocess, TextPreprocess):
                 preprocess = replace(preprocess, tokenizer=None)  # its files are among the model's
-            return [self.contents(value), self._plain((value.task, value.shapes, preprocess))]
+            described = (
+                value.task,
+                value.shapes,
+                preprocess,
+                list(getattr(value, "components", ())),
+                getattr(value, "weights", True),
+            )
+            return [self.contents(value), self._plain(described)]
         if isinstance(value, DataSource):
             return [self.contents(value), self._plain((value.columns, value.label_map))]
+        if isinstance(value, LmTask):
+            return [self.contents(value), self._fields(replace(value, task=value.name, data=None))]
         if isinstance(value, Path):
-            return value.parent.name  # an earlier task's artifacts, which stand for its key
+            # In an earlier task's artifacts, which stand for its key.
+            artifacts = next(folder for folder in (value, *value.parents) if folder.name == "artifacts")
+            return value.relative_to(artifacts.parents[1]).as_posix()
         if is_dataclass(value):
             return self._fields(value)
         if isinstance(value, Mapping):

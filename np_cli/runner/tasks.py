@@ -1,16 +1,21 @@
 """Tasks: a job, the adapter that does it, and the key under which its result is stored."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
+from np_cli.config.problems import shown
 from np_cli.errors import InputError, NpError
 from np_cli.progress import Progress
-from np_cli.runner.child import run_in_child
+from np_cli.runner.child import Order, run_in_child
+from np_cli.runner.environment import thread_settings
 from np_cli.runner.keys import Hasher, Ingredients, digest
+from np_cli.runner.space import blaming_a_full_disk, explaining_lack_of_space
 from np_cli.steps.jobs import PrepareJob
-from np_cli.workspace.digests import Digests
+from np_cli.workspace.claims import Claim
 from np_cli.workspace.store import Record, Store
 
 Locate = Callable[[InputError], InputError]
@@ -57,9 +62,10 @@ class Quiet:
 class Builder:
     """Makes tasks, and brings each up to date in one store."""
 
-    def __init__(self, state: Path, observer: Observer, *, trust_code: bool = False) -> None:
+    def __init__(self, state: Path, observer: Observer, *, trust_code: bool = False, experiment: str = "") -> None:
         self.store = Store(state)
-        self.hasher = Hasher(Digests(state), trust_code=trust_code)
+        self.hasher = Hasher(self.store.digests, trust_code=trust_code)
+        self.claim = Claim(self.store, experiment)
         self.observer = observer
         self._trust_code = trust_code
         self._names: dict[Path, str] = {}  # what the user calls the model in each task's output
@@ -67,38 +73,49 @@ class Builder:
     def task(self, id: str, adapter: str, job: object, locate: Locate = lambda error: error) -> Task:
         ingredients = self.hasher.ingredients(job)
         key = digest([adapter, ingredients])
-        self._names[self.store.artifacts(key)] = job.model.path if isinstance(job, PrepareJob) else f"{id}'s result"
+        name = job.model.path if isinstance(job, PrepareJob) else f"{id}'s result"
+        self._names[self.store.artifacts(key)] = self._names[self.store.staged(key) / "artifacts"] = name
         return Task(id, adapter, job, ingredients, key, self.store.artifacts(key), locate)
 
     def build(self, task: Task, logs: Path | None = None, *, force: bool = False) -> Done:
-        def progress(activity: str, done: int, total: int) -> None:
-            self.observer.progressed(task.id, activity, done, total)
-
-        with self.store.locked(task.key, lambda: progress("Waiting for another run that is making the same", 0, 0)):
-            if not force and (record := self.store.find(task.key)):
-                done = Done(record, is_cached=True)
-            else:
-                progress("Starting", 0, 0)
-                logs = logs or self.store.root / "logs"
-                logs.mkdir(exist_ok=True)
-                log = logs / f"{task.id.replace('[', '_').replace(']', '')}.log"
-                with self.store.staging(task.key) as staged:
-                    record = self._run(task, staged, log, progress)
-                    if not self.hasher.still_holds(task.job, task.ingredients):
-                        raise InputError("The model or the data changed during the run.", "Run it again.", task.id)
-                    self.store.commit(task.key, staged, record)
-                done = Done(record, is_cached=False)
+        order = self.order(task, logs or self.store.root / "logs", force=force)
+        try:
+            done = fulfil(order, self.store, partial(self.observer.progressed, task.id))
+        except NpError as error:
+            raise self.explain(error, task, order.log) from error.__cause__
         self.observer.finished(task.id, done)
         return done
 
-    def _run(self, task: Task, staged: Path, log: Path, progress: Progress) -> Record:
-        """An error comes back in the user's terms: their file and line, and no path in the store."""
-        try:
-            return run_in_child(task.adapter, task.job, staged, log, progress, self._trust_code)
-        except NpError as error:
-            if error.where:
-                names = self._names | {staged / "artifacts": self._names[task.output]}
-                error.where = names.get(Path(error.where).parent, error.where)
-            if isinstance(error, InputError):
-                raise task.locate(error) from error
-            raise
+    def order(self, task: Task, logs: Path, *, force: bool) -> Order:
+        self.claim.add([task.key])
+        log = logs / f"{task.id.replace('[', '_').replace(']', '')}.log"
+        inputs = self.hasher.inputs(task.job)
+        return Order(task.id, task.adapter, task.job, task.key, inputs, log, force, self._trust_code, thread_settings())
+
+    def explain(self, error: NpError, task: Task, log: Path) -> NpError:
+        """A task's error in the user's terms: their file and line, and no path in the store."""
+        error = copy(error)  # several trials may share a task, and each has its own lines
+        error.fix = error.fix or f"See {shown(log)}."
+        if error.where:
+            error.where = self._names.get(Path(error.where).parent) or self._names.get(Path(error.where), error.where)
+        return task.locate(error) if isinstance(error, InputError) else error
+
+
+def fulfil(order: Order, store: Store, progress: Progress) -> Done:
+    """Brings one entry of the store up to date."""
+    waiting = partial(progress, "Waiting for another run that is making the same", 0, 0)
+    with explaining_lack_of_space(), store.locked(order.key, waiting) as lock:
+        if order.force:
+            store.forget_progress(order.key)
+        elif record := store.find(order.key):
+            return Done(record, is_cached=True)
+        progress("Starting", 0, 0)
+        order.log.parent.mkdir(parents=True, exist_ok=True)
+        with store.staging(order.key) as staged, blaming_a_full_disk(staged):
+            record = run_in_child(order, staged, store.resume(order.key), lock.fileno(), progress)
+            hasher = Hasher(store.digests, trust_code=order.trust_code)
+            if any(hasher.contents(source) != contents for source, contents in order.inputs):
+                store.forget_progress(order.key)
+                raise InputError("The model or the data changed during the run.", "Run it again.", order.id)
+            store.commit(order.key, staged, record, order.id)
+        return Done(record, is_cached=False)

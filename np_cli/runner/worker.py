@@ -12,6 +12,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from np_cli.errors import NpError, StepError
+from np_cli.runner.space import out_of_space
 from np_cli.runtimes.memory import peak_memory, peak_memory_of_children
 from np_cli.steps.jobs import Context
 
@@ -43,22 +44,26 @@ def _die_with_parent(connection: Connection) -> None:
 def main() -> None:
     faulthandler.enable()
     connection = Connection(int(sys.argv[1]))
-    os.set_inheritable(connection.fileno(), False)
-    adapter, job, output, trust_code = connection.recv()
+    for descriptor in sys.argv[1:]:
+        os.set_inheritable(int(descriptor), False)
+    adapter, job, output, trust_code, resume = connection.recv()
     watchdog = threading.Thread(target=_die_with_parent, args=(connection,), daemon=True)
     watchdog.start()
     module, _, function = adapter.partition(".")
     reply: tuple[object, object]
     try:
         run = getattr(importlib.import_module(f"np_cli.steps.{module}"), function)
-        outcome = run(job, Context(output, _Reporter(connection), trust_code))
+        outcome = run(
+            job, Context(output, _Reporter(connection), trust_code, *[resume][: len(Context.__dataclass_fields__) - 3])
+        )
         print(*outcome.highlights, *outcome.warnings, f"{time.strftime('%H:%M:%S')} Done", sep="\n")
         reply = (outcome, max(peak_memory(), peak_memory_of_children()))
     except Exception as error:
-        traceback.print_exc()
+        with suppress(OSError):  # the log may be on a disk that is full
+            traceback.print_exc()
         cause = str(error).strip().partition("\n")[0]
         known = error if isinstance(error, NpError) else StepError(f"{module} failed: {type(error).__name__}: {cause}")
-        reply = (known, traceback.format_exc())
+        reply = (out_of_space(error) or known, traceback.format_exc())
     connection.send(("reply", reply))
     watchdog.join()  # the parent ends the group, which is quicker than unloading the libraries
 

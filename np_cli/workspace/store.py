@@ -1,19 +1,21 @@
 """The content-addressed store: one folder a key, which appears whole or not at all."""
 
+import hashlib
 import json
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
-
-from filelock import FileLock, Timeout
+from typing import Any, BinaryIO
 
 from np_cli.errors import InputError
+from np_cli.workspace.digests import Digests
+from np_cli.workspace.locks import locked
 
 STORE_VERSION = 1
+TRIALS_FOLDER = "trials"
 _RECORD = "record.json"
 
 
@@ -29,88 +31,137 @@ class Record:
     unmet: list[str]  # how the result misses its budget
 
 
-@dataclass(frozen=True)
 class Store:
-    root: Path
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.digests = Digests(root)
+
+    def entry(self, key: str) -> Path:
+        return self.root / "store" / key
 
     def artifacts(self, key: str) -> Path:
-        return self._entry(key) / "artifacts"
+        return self.entry(key) / "artifacts"
+
+    def staged(self, key: str) -> Path:
+        return self.root / "tmp" / key
+
+    def resume(self, key: str) -> Path:
+        """Where a task keeps what would let it go on after a crash."""
+        return self.root / "resume" / key
 
     def find(self, key: str) -> Record | None:
-        """None also for an entry that has lost a file or part of one, so that it is made again."""
+        """None also for an entry that is damaged in any way, so that it is made again."""
         try:
-            stored = json.loads((self._entry(key) / _RECORD).read_bytes())
-            if stored["version"] > STORE_VERSION:
-                fix = f"Upgrade np, or delete {self.root} to start afresh."
-                raise InputError("A newer np wrote this entry of the store.", fix, str(self._entry(key)))
-            return Record(**stored["record"]) if stored["sizes"] == _sizes(self.artifacts(key)) else None
+            stored = self._stored(key)
+            files = files_in(self.artifacts(key))
+            if stored["sizes"] != {name: file.stat().st_size for name, file in files.items()}:
+                return None
+            if "sha256" in stored and stored["sha256"] != self._hashes(files):  # the first entries have sizes alone
+                return None
+            return Record(**stored["record"])
         except (OSError, ValueError, LookupError, TypeError):
             return None
 
-    @contextmanager
-    def locked(self, name: str, on_wait: Callable[[], None]) -> Iterator[None]:
-        """The system frees the lock when its process dies, so none is ever stale."""
-        (self.root / "locks").mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.root / "locks" / f"{name}.lock")
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            on_wait()
-            lock.acquire()
-        try:
-            yield
-        finally:
-            lock.release()
+    def recorded_hashes(self, key: str) -> Mapping[str, str]:
+        return self._stored(key).get("sha256", {})
+
+    def task_of(self, key: str) -> str:
+        """The id of the task that made an entry, as far as it can be read."""
+        with suppress(OSError, ValueError, LookupError, TypeError, InputError):
+            return self._stored(key)["task"]
+        return ""
+
+    def discard(self, key: str) -> None:
+        (self.entry(key) / _RECORD).unlink(missing_ok=True)  # first, so that a part of an entry is never found
+        shutil.rmtree(self.entry(key))
+
+    def lock_file(self, name: str) -> Path:
+        return self.root / "locks" / f"{name}.lock"
+
+    def locked(self, name: str, on_wait: Callable[[], None] = lambda: None) -> AbstractContextManager[BinaryIO]:
+        return locked(self.lock_file(name), on_wait)
 
     @contextmanager
     def staging(self, key: str) -> Iterator[Path]:
         """A folder with an empty `artifacts` and `scratch`, for the holder of the key's lock."""
-        folder = self.root / "tmp" / key
+        folder = self.staged(key)
         shutil.rmtree(folder, ignore_errors=True)
-        for name in ("artifacts", "scratch"):
-            (folder / name).mkdir(parents=True, exist_ok=True)
         try:
+            for needed in (folder / "artifacts", folder / "scratch", self.resume(key)):
+                needed.mkdir(parents=True, exist_ok=True)
             yield folder
         finally:
             shutil.rmtree(folder, ignore_errors=True)
+            with suppress(OSError):
+                self.resume(key).rmdir()  # if the task left nothing in it
 
-    def commit(self, key: str, staged: Path, record: Record) -> None:
+    def commit(self, key: str, staged: Path, record: Record, task: str = "") -> None:
         entry = staged / "entry"
         entry.mkdir()
         (staged / "artifacts").rename(entry / "artifacts")
-        stored = {"version": STORE_VERSION, "record": asdict(record), "sizes": _sizes(entry / "artifacts")}
-        (entry / _RECORD).write_text(json.dumps(stored), encoding="utf-8")
-        for file in _files(entry):
+        files = files_in(entry / "artifacts")
+        for file in files.values():
             file.chmod(0o444)  # folders stay writable, so that the workspace can be deleted
-        self._entry(key).parent.mkdir(exist_ok=True)
-        if self._entry(key).exists():
-            self._entry(key).rename(staged / "replaced")
-        entry.rename(self._entry(key))
+        sizes = {name: file.stat().st_size for name, file in files.items()}
+        fields = {"task": task, "record": asdict(record), "sizes": sizes, "sha256": self._hashes(files)}
+        stored = json.loads(json.dumps({"version": STORE_VERSION, **fields}))
+        (entry / _RECORD).write_text(json.dumps(stored | {"checksum": _checksum(stored)}), encoding="utf-8")
+        (entry / _RECORD).chmod(0o444)
+        self.entry(key).parent.mkdir(exist_ok=True)
+        if self.entry(key).exists():
+            self.entry(key).rename(staged / "replaced")
+        entry.rename(self.entry(key))
+        self.forget_progress(key)
 
-    def _entry(self, key: str) -> Path:
-        return self.root / "store" / key
+    def forget_progress(self, key: str) -> None:
+        shutil.rmtree(self.resume(key), ignore_errors=True)
+
+    def _stored(self, key: str) -> dict[str, Any]:
+        stored = json.loads((self.entry(key) / _RECORD).read_bytes())
+        if stored["version"] > STORE_VERSION:
+            fix = f"Upgrade np, or delete {self.root} to start afresh."
+            raise InputError("A newer np wrote this entry of the store.", fix, str(self.entry(key)))
+        if "checksum" in stored and stored.pop("checksum") != _checksum(stored):
+            raise ValueError("the record does not match its checksum")
+        return stored
+
+    def _hashes(self, files: Mapping[str, Path]) -> dict[str, str]:
+        hashes = {name: self.digests.of_file(file) for name, file in files.items()}
+        self.digests.save()
+        return hashes
+
+
+def artifact_links(experiment: Path) -> list[Path]:
+    folders = (*experiment.glob("[0-9][0-9]_*"), *experiment.glob(f"{TRIALS_FOLDER}/[0-9]*/[0-9][0-9]_*"))
+    return [folder / "artifacts" for folder in folders if (folder / "artifacts").is_symlink()]
 
 
 def link_artifacts(experiment: Path, targets: Mapping[str, Path]) -> list[Path]:
     """Makes `<step folder>/artifacts` the links in `targets` and no others. Returns folders that had to step aside."""
-    for link in experiment.glob("[0-9][0-9]_*/artifacts"):
-        if link.is_symlink():
-            link.unlink()
-            if not any(link.parent.iterdir()):
-                link.parent.rmdir()
+    wanted = {
+        experiment / name: os.path.relpath(target.resolve(), (experiment / name).parent.resolve())
+        for name, target in targets.items()
+    }
+    for link in artifact_links(experiment):
+        if str(link.readlink()) == wanted.get(link):
+            del wanted[link]
+            continue
+        link.unlink()
+        for folder in link.relative_to(experiment).parents[:-1]:
+            with suppress(OSError):
+                (experiment / folder).rmdir()  # if it is empty
     moved = []
-    for name, target in targets.items():
-        link = experiment / name
-        link.parent.mkdir(exist_ok=True)
+    for link, target in wanted.items():
+        link.parent.mkdir(parents=True, exist_ok=True)
         if link.exists():  # a copy that followed links, or the user's own
             moved.append(link.rename(link.with_name(f"artifacts.kept-{len(list(link.parent.iterdir()))}")))
-        link.symlink_to(os.path.relpath(target.resolve(), link.parent.resolve()), target_is_directory=True)
+        link.symlink_to(target, target_is_directory=True)
     return moved
 
 
-def _files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*") if path.is_file())
+def files_in(folder: Path) -> dict[str, Path]:
+    return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
 
 
-def _sizes(folder: Path) -> dict[str, int]:
-    return {file.relative_to(folder).as_posix(): file.stat().st_size for file in _files(folder)}
+def _checksum(stored: object) -> str:
+    return hashlib.sha256(json.dumps(stored).encode()).hexdigest()
