@@ -73,8 +73,8 @@ class Profile:
     checkpoint: Checkpoint
     num_executions: int
     timeout: float
-    prompt_tokens: int | None = None
-    new_tokens: int | None = None
+    prompt_tokens: int | None = field(default=None, repr=False)  # stored reports hold a digest of the repr
+    new_tokens: int | None = field(default=None, repr=False)
     where: str = field(default="", compare=False, repr=False)  # of the first of those two
 
 

@@ -26,6 +26,7 @@ class TextTokenizer:
         self._tokenizer = _load(folder, trust_code)
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
+        self.size: int = self._tokenizer.get_vocab_size(with_added_tokens=False)
         self._settings = _read(folder / "special_tokens_map.json") | _read(folder / "tokenizer_config.json")
         self._special = {
             key: token["content"] if isinstance(token, dict) else token

@@ -12,6 +12,8 @@ from np_cli.data.tokens import TextTokenizer
 from np_cli.progress import Progress, silent
 from np_cli.runtimes.language import LocalModel, Prompt, extend
 
+_CACHE_NAMES = ("cache", "past_key_values")  # transformers 5 renamed it along the way
+
 
 class TransformersModel(LocalModel):
     """Wraps any loaded causal model, on the device where it is. It keeps no state, so the model may be changed."""
@@ -20,6 +22,7 @@ class TransformersModel(LocalModel):
         super().__init__(tokenizer, str(module.device), batch_size)
         self.module = module.eval()
         self._accepted = inspect.signature(type(module).forward).parameters
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self._accepted), _CACHE_NAMES[0])
 
     @torch.no_grad()
     def logits(self, tokens: np.ndarray, last: int | None = None) -> np.ndarray:
@@ -53,13 +56,12 @@ class TransformersModel(LocalModel):
         cache = None
         while True:
             positions = (mask.cumsum(1) - 1).clamp(0, self.max_length - 1)[:, -tokens.shape[1] :]
-            outputs = self._run(
-                tokens, 1, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True
-            )
+            options = {"attention_mask": mask, "position_ids": positions, self._cache_name: cache}
+            outputs = self._run(tokens, 1, use_cache=True, **options)
             chosen = outputs.logits[:, -1:].argmax(dim=-1)
             yield chosen[:, 0].tolist()
-            cache = outputs.get("past_key_values")  # a model without one reads everything again
-            tokens = torch.cat([tokens, chosen], dim=1) if cache is None else chosen
+            cache = outputs.get(self._cache_name) if self._cache_name in self._accepted else None
+            tokens = torch.cat([tokens, chosen], dim=1) if cache is None else chosen  # no cache: all again
             mask = torch.nn.functional.pad(mask, (0, 1), value=1)
 
     def _run(self, tokens: torch.Tensor, last: int, **options: object) -> Any:

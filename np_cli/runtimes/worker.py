@@ -1,4 +1,4 @@
-"""An object that lives in a fresh Python process, where its memory is its own and PyTorch cannot be imported."""
+"""An object that lives in a fresh Python process, where its memory is its own and PyTorch stays out unless asked for."""
 
 import os
 import pickle
@@ -14,15 +14,17 @@ from np_cli.errors import NpError, StepError
 Held = TypeVar("Held")
 Result = TypeVar("Result")
 
-_START = "import sys; sys.modules['torch'] = None; from np_cli.runtimes.worker import serve; serve()"
+_START = "from np_cli.runtimes.worker import serve; serve()"
+_WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; "
 
 
 class Worker(Generic[Held]):
     """Holds `build(*arguments)`. Functions travel by name, so they must be importable."""
 
-    def __init__(self, build: Callable[..., Held], *arguments: object) -> None:
+    def __init__(self, build: Callable[..., Held], *arguments: object, torch: bool = False) -> None:
+        start = _START if torch else _WITHOUT_TORCH + _START
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START],  # -P: a file in the user's folder never shadows a library
+            [sys.executable, "-P", "-c", start],  # -P: a file in the user's folder never shadows a library
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**os.environ, "TRANSFORMERS_NO_ADVISORY_WARNINGS": "1"},

@@ -1,34 +1,108 @@
 """Opening a language model's folder in the runtime that suits it. A graph is opened without torch."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from np_cli.data.card import MODEL_FILE
+from np_cli.data.tokens import TextTokenizer
 from np_cli.engines.models.processors import loading
+from np_cli.engines.models.source import external_data_files, read_settings
 from np_cli.errors import InputError
-from np_cli.runtimes.devices import CPU
+from np_cli.runtimes.devices import CHOOSE_CPU, CPU
+from np_cli.runtimes.language import LocalModel
 
 if TYPE_CHECKING:
     import torch
+
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """A language model on disk, and how to run it."""
+
+    folder: Path
+    is_graph: bool = False
+    mix: Path | None = None  # a search's output, which acts on the checkpoint in `folder`
+    device: str = CPU
+    batch_size: int = 1
+    trust_code: bool = False
+
+    def tokenizer(self) -> TextTokenizer:
+        return TextTokenizer(self.folder, trust_code=self.trust_code)
+
+    def open(self) -> LocalModel:
+        if self.is_graph:
+            from np_cli.runtimes.onnx_decoder import OnnxDecoder
+
+            return OnnxDecoder(self.folder, self.device, self.batch_size)
+        from np_cli.runtimes.language_torch import TransformersModel
+
+        if self.mix:
+            from np_cli.engines.search.loading import load_searched
+
+            module = load_searched(self.folder, self.mix, self.device, trust_code=self.trust_code)
+        else:
+            module = load_checkpoint(self.folder, self.device, trust_code=self.trust_code)
+        return TransformersModel(module, self.tokenizer(), self.batch_size)
+
+    @property
+    def is_emulated(self) -> bool:
+        """Whether low precision is computed by float kernels, which gives its results and not its speed."""
+        is_quantized = self.mix or read_settings(self.folder / "config.json").get("quantization_config")
+        return bool(is_quantized) and not self.is_graph
+
+    @property
+    def size_bytes(self) -> int:
+        """Of the weights. A mix that was not exported has only its checkpoint's."""
+        graph = self.folder / MODEL_FILE
+        if self.is_graph:
+            return sum(file.stat().st_size for file in (graph, *external_data_files(graph).values()))
+        folders = filter(None, (self.mix, self.folder))
+        sizes = (sum(file.stat().st_size for file in each.glob(name)) for each in folders for name in _WEIGHT_FILES)
+        return next(filter(None, sizes), 0)
 
 
 def load_checkpoint(folder: Path, device: str = CPU, *, trust_code: bool = False) -> "torch.nn.Module":
     """In float32 on a CPU, and as stored on a GPU. A compressed-tensors checkpoint rounds its activations too."""
     import torch
+
+    if device != CPU and not torch.cuda.is_available():
+        raise InputError(f"The installed torch cannot use {device}.", f"Install its GPU build. Or: {CHOOSE_CPU}")
+    settings = read_settings(folder / "config.json").get("quantization_config") or {}
+    if settings.get("quant_method") != "compressed-tensors" or not settings.get("config_groups"):
+        return _from_pretrained(folder, device, trust_code)
+
+    from compressed_tensors.quantization import QuantizationConfig
+
+    from np_cli.engines.checkpoint.integers import dequantized_model
+    from np_cli.engines.measure.experts import has_integer_experts, round_inputs
+
+    config = QuantizationConfig.model_validate({"config_groups": settings["config_groups"]})
+    if has_integer_experts(folder, config):
+        module = dequantized_model(folder, trust_code=trust_code).to(device).eval()
+    else:
+        # `dequantize=True` would drop the activations' quantization, so a first run unpacks the weights instead.
+        module = _from_pretrained(folder, device, trust_code)
+        with torch.no_grad():
+            module(torch.zeros((1, 1), dtype=torch.int64, device=device), use_cache=False)
+    round_inputs(module, config, folder)
+    return module
+
+
+def _from_pretrained(folder: Path, device: str, trust_code: bool) -> "torch.nn.Module":
     import transformers
 
     with loading("the language model", folder):
-        # `dequantize=True` would drop the activations' quantization, so the weights are unpacked by the first run.
         module, report = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
-            dtype=torch.float32 if device == CPU else "auto",
+            dtype="float32" if device == CPU else "auto",
             trust_remote_code=trust_code,
             use_safetensors=None if trust_code else True,
             output_loading_info=True,
         )
-        if missing := sorted(report["missing_keys"]):  # transformers fills them with random numbers
-            fix = "Use a causal language model, with all its files."
-            raise InputError(f"The checkpoint has no weights for {', '.join(missing[:4])}.", fix, str(folder))
-        module.to(device).eval()
-        with torch.no_grad():
-            module(torch.zeros((1, 1), dtype=torch.int64, device=device), use_cache=False)
-    return module
+    if missing := sorted(report["missing_keys"]):  # transformers fills them with random numbers
+        fix = "Use a causal language model, with all its files."
+        raise InputError(f"The checkpoint has no weights for {', '.join(missing[:4])}.", fix, str(folder))
+    return module.to(device).eval()

@@ -1,6 +1,7 @@
 """Which lm-eval task is meant, and which local files it is made of. lm-eval itself is not imported."""
 
 import glob
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -127,32 +128,40 @@ def stock_folder() -> Path:
 
 def stock_file(name: str) -> Path | None:
     """The file that defines one of lm-eval's own tasks or groups. Its index would parse all 14,000 of them."""
-    likely_first = sorted(_stock_files(), key=lambda file: (file.stem != name, not name.startswith(file.parent.name)))
-    return next((file for file in likely_first if name in _defined_in(file)), None)
+    defining = rb"(?m)^\"?(?:task|group)\"?: *[\"']?%b(?![\w.+-])" % re.escape(name.encode())
+    return next((file for file, text in _mentioning(name) if file.suffix and re.search(defining, text)), None)
 
 
 def is_stock_tag(name: str) -> bool:
-    line = re.compile(rb"^tag:(?:\s*-\s*\S+)*?[\s\-\[\"']+%b\b(?![-.])" % re.escape(name.encode()), re.MULTILINE)
-    files = (file for file in stock_folder().rglob("*yaml") if file.is_file())
-    return any(line.search(file.read_bytes()) for file in files)
+    tagging = rb"(?m)^\"?tag\"?:(?:\s*-\s*\S+)*?[\s\-\[\"']+%b(?![\w.+-])" % re.escape(name.encode())
+    return any(re.search(tagging, text) for _, text in _mentioning(name))
 
 
 def check_task(task: LmTask) -> None:
     """Whatever can be checked without lm-eval."""
     task_files(task)
     if not task.is_file and not stock_file(task.task) and not is_stock_tag(task.task):
-        close = nearest(task.task, [file.stem for file in _stock_files()], 1)
+        close = nearest(
+            task.task, [file.rpartition(os.sep)[2].removesuffix(".yaml").strip("_") for file in _stock_files()], 1
+        )
         fix = f"Did you mean `{close[0]}`? " * bool(close) + "Name one of its tasks, or a .yaml file of your own."
         raise InputError(f"lm-eval has no task `{task.task}`.", fix)
 
 
 @cache
-def _stock_files() -> list[Path]:
-    return sorted(stock_folder().rglob("*.yaml"), key=str)
+def _stock_files() -> list[str]:
+    """As text, since so many Paths take a while to make. Shared parts have names such as `_template_yaml`."""
+    found = (f"{folder}{os.sep}{name}" for folder, _, names in os.walk(stock_folder()) for name in names)
+    return sorted(file for file in found if file.endswith("yaml"))
 
 
-def _defined_in(file: Path) -> list[str]:
-    return [name.decode() for name in re.findall(rb"(?m)^\"?(?:task|group)\"?: *[\"']?([\w.+-]+)", file.read_bytes())]
+def _mentioning(name: str) -> Iterator[tuple[Path, bytes]]:
+    """Those that are named after it come first."""
+    for file in sorted(_stock_files(), key=lambda file: not file.endswith(f"{name}.yaml")):
+        with open(file, "rb") as stream:  # noqa: PTH123
+            text = stream.read()
+        if name.encode() in text:
+            yield Path(file), text
 
 
 def _read(path: Path) -> TaskFile:
