@@ -22,18 +22,25 @@ COMMANDS = {
     "experiments": "Create and list experiments, and write their detail files.",
     "validate": "Check an experiment's files, without opening the model.",
     "run": "Run an experiment, and show size, latency and accuracy before and after.",
+    "status": "Show how an experiment's last job is doing.",
+    "cancel": "Stop an experiment's running job.",
     "report": "Show the result of the last run.",
     "export": "Copy a result out, with what is needed to use it.",
+    "generate": "Show a language model's answers before and after, side by side.",
     "modules": "List the modules that mixed_precision can name.",
     "analyze": "Rank modules by the damage that quantizing each does.",
     "profile": "Time one model, without a project.",
     "evaluate": "Measure one model on a data set, without a project.",
     "ffn": "List or quantize an ONNX model's linear layers, without a project.",
+    "roofline": "Estimate each precision mix's speed on a GPU, from config.json alone.",
+    "search": "Find a language model's fastest precision mix inside an accuracy budget.",
+    "jobs": "List jobs, and show one with its log.",
+    "cache": "List the store's entries, and remove those that nothing uses.",
     "models": "Name a model once, with its shapes and preprocessing.",
     "datasets": "Name a data set once, with its columns and labels.",
     "devices": "List this machine's processors and targets.",
 }
-LATER_COMMANDS = ("cancel", "jobs", "roofline", "search", "status", "experiments compare")
+LATER_COMMANDS = ("experiments compare",)
 _INTERRUPTED = 130
 
 

@@ -1,5 +1,6 @@
 """project.yaml, and the registration files that hold one of its mappings."""
 
+import re
 from dataclasses import fields
 from typing import Annotated, ClassVar, Self
 
@@ -20,8 +21,8 @@ from np_cli.data.descriptions import (
     TextPreprocess,
 )
 
-TARGETS = OneOf(["onnxruntime"], "target", later=["xnnpack", "vllm"])
-TASKS = OneOf(Task, "task", later=["text-generation"])
+TARGETS = OneOf(["onnxruntime", "vllm"], "target", later=["xnnpack"])
+TASKS = OneOf(Task, "task")
 _IMAGE = ImagePreprocess()
 
 
@@ -70,9 +71,11 @@ class PreprocessEntry(Section):
 
 class ModelEntry(Section):
     shorthand: ClassVar[str | None] = "path"
-    later = ("components",)
 
-    path: str = Field(min_length=1, description="A hub id, a Hugging Face folder, a model file or a registered name.")
+    path: str = Field(default="", description="A hub id, a Hugging Face folder, a model file or a registered name.")
+    components: dict[str, str] = Field(
+        default={}, description="In place of `path`: the ONNX files of a model of several graphs, by name."
+    )
     task: Annotated[Task, TASKS] | None = Field(
         default=None, description="What the model does, if it does not say itself."
     )
@@ -83,6 +86,17 @@ class ModelEntry(Section):
     preprocess: PreprocessEntry = Field(
         default_factory=PreprocessEntry, description="How files become inputs, if the model does not say itself."
     )
+
+    @model_validator(mode="after")
+    def _names_a_model(self) -> Self:
+        if not self.path and not self.components:
+            raise Refusal("`path` is missing.", "Add `path:` with a hub id, a folder or a file.")
+        for name, file in self.components.items():
+            if not re.fullmatch(r"\w[\w-]*", name, re.ASCII):
+                raise Refusal(f"A component cannot be called `{name}`.", "Use letters, digits, `_` and `-`.")
+            if not file.lower().endswith((".onnx", ".onnxtxt")):
+                raise Refusal(f"The component `{name}` is not an ONNX file.", "Name a .onnx or .onnxtxt file.")
+        return self
 
 
 class ColumnsEntry(Section):
@@ -129,7 +143,7 @@ class ProjectOptions(Section):
     version: Version = Field(default=FORMAT_VERSION, description="The format of this file.")
     gpu_device: Device = Field(
         default="auto",
-        description="Where models run. `auto` is `cuda:0` where there is one and ONNX Runtime can use it, else `cpu`.",
+        description="Where models run. `auto` is `cuda:0` where the runtime can use one. A list shares a checkpoint.",
         examples=["auto", "cpu", "cuda:0"],
     )
     target: Annotated[str, TARGETS] = Field(

@@ -15,7 +15,9 @@ from np_cli.config.project import ProjectOptions
 from np_cli.config.resources import TEMPLATES
 from np_cli.config.steps import LATER_STEPS, STEP_KINDS
 from np_cli.config.steps.kind import StepKind
-from np_cli.engines.measure.metrics import Metric
+from np_cli.config.steps.order import misplaced
+from np_cli.data.descriptions import Task
+from np_cli.engines.measure.metrics import default_metrics, metrics_for
 from np_cli.errors import InputError
 
 
@@ -42,17 +44,28 @@ def registration_text(kind: str, entries: Mapping[str, Value]) -> str:
     return _render("registration.yaml", kind=kind, entries=entries)
 
 
-def run_text(steps: Sequence[StepKind[Any, Any, Any]], metrics: Sequence[Metric], *, has_data: bool) -> str:
+def run_text(
+    steps: Sequence[StepKind[Any, Any, Any]], task: Task | None, *, has_data: bool, has_labels: bool = False
+) -> str:
+    metrics = default_metrics(task, has_labels)
     bodies = [
         [(key, value, choices_of(kind.choices, key)) for key, value in kind.first_choices(has_data).items()]
         for kind in steps
     ]
     labelled = next((metric for metric in metrics if metric.needs_labels), None)
-    steps_and_bodies = list(zip(steps, bodies, strict=True))
-    return _render("run.yaml", steps=steps_and_bodies, metrics=metrics, labelled=labelled, every_metric=list(Metric))
+    return _render(
+        "run.yaml",
+        steps=list(zip(steps, bodies, strict=True)),
+        # A model that is only scored or searched may be far too large to load outside vLLM.
+        is_measured=not (steps[-1].is_last or all(kind.passes_on for kind in steps)),
+        metrics=metrics,
+        labelled=labelled,
+        is_language=task is Task.TEXT_GENERATION,
+        every_metric=metrics_for(task),
+    )
 
 
-def steps_named(names: str) -> list[StepKind[Any, Any, Any]]:
+def steps_named(names: str, target: str) -> list[StepKind[Any, Any, Any]]:
     """The steps of a list such as `go,gq`."""
     kinds = {name: kind for kind in STEP_KINDS.values() for name in (kind.short_name, kind.name)}
     steps = []
@@ -61,6 +74,8 @@ def steps_named(names: str) -> list[StepKind[Any, Any, Any]]:
             raise not_available(f"The step `{name}`", suggest("", kinds), "--steps")
         if name not in kinds:
             raise InputError(f"There is no step `{name}`.", suggest(name, kinds), "--steps")
+        if error := misplaced(kinds[name], steps, target):
+            raise InputError(error.problem, error.fix, "--steps")
         steps.append(kinds[name])
     if not steps:
         raise InputError("No step is named.", "Write a list such as `go,gq`.", "--steps")

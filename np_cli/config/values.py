@@ -9,15 +9,19 @@ from pydantic import AfterValidator
 from np_cli.config.declaration import Accepts, Refusal
 from np_cli.config.document import Value
 from np_cli.config.parsing import describe
-from np_cli.config.problems import not_available
 
 ALL_SAMPLES = -1
 
 
 def read_device(value: Value) -> str:
+    """Several GPUs come back as one text, with commas."""
+    listed = [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+    if isinstance(listed, list) and len(listed) > 1:
+        names = [read_device(name) for name in listed]
+        if len(set(names)) < len(names) or not all(re.fullmatch(r"cuda:\d+", name) for name in names):
+            raise Refusal("A list of devices names each GPU once.", "Write one such as `[cuda:0, cuda:1]`.")
+        return ",".join(names)
     if isinstance(value, list):
-        if len(value) > 1:
-            raise Refusal.of(not_available("A list of devices, for tensor parallelism,", "Name one device."))
         value = value[0] if value else None
     if isinstance(value, str) and re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", name := value.lower()):
         return "cuda:0" if name == "cuda" else name
@@ -73,8 +77,11 @@ def _sample_count(count: int) -> int:
 
 
 _NUMBER = {"type": ["number", "string"]}
+_GPU = {"type": "string", "pattern": r"^cuda(:\d+)?(, ?cuda:\d+)*$"}
 
-Device = Annotated[str, Accepts(read_device, {"anyOf": [{"enum": ["auto", "cpu"]}, {"pattern": r"^cuda(:\d+)?$"}]})]
+Device = Annotated[
+    str, Accepts(read_device, {"anyOf": [{"enum": ["auto", "cpu"]}, _GPU, {"type": "array", "items": _GPU}]})
+]
 Shape = Annotated[tuple[int | str, ...], Accepts(read_shape, {"type": ["array", "string"]})]
 Size = Annotated[int | tuple[int, int], Accepts(_size, {"type": ["integer", "array", "string"]})]
 Number = Annotated[float, Accepts(read_number, _NUMBER)]

@@ -11,6 +11,10 @@ class Task(StrEnum):
     TEXT_CLASSIFICATION = "text-classification"
     TOKEN_CLASSIFICATION = "token-classification"
     EMBEDDINGS = "embeddings"
+    OBJECT_DETECTION = "object-detection"
+    TEXT_GENERATION = "text-generation"
+    TEXT_TO_TEXT = "text-to-text"
+    SPEECH_TO_TEXT = "speech-to-text"
 
 
 class Resize(StrEnum):

@@ -1,161 +1,93 @@
 """The plan: an experiment as a list of keyed tasks. Making it hashes the inputs, and opens no model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from np_cli.config.recipe import Checkpoint, Evaluation, Recipe, Step
-from np_cli.config.steps.graph_optimize import OptimizeSettings
-from np_cli.data.descriptions import DataSource
-from np_cli.engines.graph.handlers.catalog import PROGRAM_HANDLERS
-from np_cli.engines.measure.metrics import Metric
-from np_cli.engines.models.source import ModelKind, model_kind
+from np_cli.config.recipe import Recipe, Step
+from np_cli.config.steps.kind import Form
 from np_cli.errors import InputError, SettingError
-from np_cli.runner.environment import machine_identity
+from np_cli.runner.plan_data import divide_data, one_at_a_time
+from np_cli.runner.plan_measures import Comparison, comparisons_of, evaluate_job, labels_of, profile_job
+from np_cli.runner.plan_steps import Chain, Model
+from np_cli.runner.routes import Route, choose_route
 from np_cli.runner.tasks import Builder, Locate, Task
-from np_cli.runtimes.devices import passed_over_gpu, resolve_device
-from np_cli.steps.jobs import CheckJob, Data, EvaluateJob, Labels, Pair, Part, PrepareJob, ProfileJob, StepJob, Timing
-from np_cli.workspace.experiment import Experiment, Project
+from np_cli.steps.jobs import CheckJob, Data, Labels
+from np_cli.workspace.experiment import Experiment
 from np_cli.workspace.sources import Named, located, pointing_at
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """The metrics of an evaluate entry that concern one pair of checkpoints."""
-
-    evaluation: Evaluation
-    source: Checkpoint
-    target: Checkpoint
-    metrics: tuple[Metric, ...]
 
 
 @dataclass(frozen=True)
 class Plan:
     experiment: Experiment
+    route: Route
+    inputs: Mapping[str, Named[Any]]  # the user's files, as far as this experiment reads them
     device: str
     notes: Sequence[str]
     calibration: Data | None
     evaluation: Data | None
     comparisons: Sequence[Comparison]
-    check: Task
-    models: Sequence[Task]  # by checkpoint position: INPUT_MODEL, then each step
-    rule_checks: Sequence[Task]
+    check: Task | None
+    steps: Sequence[Task]  # one for each step of the recipe
+    models: Sequence[Model]  # by checkpoint position: INPUT_MODEL, then each step's result
     profile: Task | None
     evaluate: Task | None
-
-    @property
-    def tasks(self) -> list[Task]:
-        measures = filter(None, (self.profile, self.evaluate))
-        return [self.check, self.models[0], *self.rule_checks, *self.models[1:], *measures]
+    tasks: Sequence[Task]  # all, in an order in which they can run
 
 
 def make_plan(experiment: Experiment, builder: Builder) -> Plan:
     project, recipe = experiment.project, experiment.recipe
-    with pointing_at(experiment.device_where):
-        device = resolve_device(experiment.device)
-    for named in project.inputs().values():
+    is_measured = bool(recipe.profiles or recipe.evaluations)
+    reads_weights = is_measured or not recipe.steps or not all(step.kind.passes_on for step in recipe.steps)
+    model = replace(project.model, source=replace(project.model.source, weights=reads_weights))
+    route, locate = choose_route(model.source), _locator(experiment)
+    calibration, evaluation, notes = divide_data(project, recipe)
+    chain = Chain(experiment, model.source, route, builder, locate)
+    inputs = project.inputs() | {"model": model}
+    for named in inputs.values():
         with pointing_at(named.where):
             builder.hasher.contents(named.source)
-    calibration, evaluation, notes = _divide_data(project, recipe)
-    notes += filter(None, [passed_over_gpu(experiment.device)])
-    timed_on = _one_at_a_time(evaluation or calibration)
-    labels, locate = _labels(recipe), _locator(experiment)
 
-    checked = CheckJob(
-        project.model.source,
-        calibration if recipe.steps or (recipe.profiles and not evaluation) else None,
-        evaluation if recipe.evaluations or recipe.profiles else None,
-        labels,
-        Labels.NEEDED if _budgets_on_labels(recipe) else Labels.UNUSED,
-    )
-    check = builder.task("check_inputs", "check_inputs.run", checked, locate)
-    prepared = PrepareJob(project.model.source, device, _program_handlers(project, recipe))
-    models = [builder.task("prepare_model", "prepare_model.run", prepared, locate)]
-    rule_checks = []
+    check = None
+    if is_measured or calibration or chain.makes_graphs:
+        checked = CheckJob(
+            model.source,
+            calibration if recipe.steps or (recipe.profiles and not evaluation) else None,
+            evaluation if is_measured else None,
+            labels_of(recipe),
+            Labels.NEEDED if _budgets_on_labels(recipe) else Labels.UNUSED,
+        )
+        check = builder.task("check_inputs", route.check, checked, locate) if reads_weights else None
+    elif not any(step.kind.takes is Form.GRAPH for step in recipe.steps):
+        notes = []  # nothing runs on random inputs
     for step in recipe.steps:
-        resolved, in_step = step.resolved, _step_locator(step, locate)
-        machine = machine_identity() if resolved.budget else None
-        data = calibration if step.kind.uses_batch_size else _one_at_a_time(calibration)
-        job = StepJob(models[-1].output, resolved.settings, data, resolved.num_samples, device, machine)
-        if resolved.names_modules and step.position > 1:
-            early = replace(job, input_model=models[0].output, data=None)
-            rule_checks.append(builder.task(f"check_{step.id}", f"{step.kind.name}.check", early, in_step))
-        models.append(builder.task(step.id, f"{step.kind.name}.run", job, in_step))
+        data = calibration if step.kind.uses_batch_size else one_at_a_time(calibration)
+        chain.add(step, None if step.kind.passes_on else data, _step_locator(step, locate))
 
+    measured, device = chain.measured() if is_measured else [], chain.device
     profile = evaluate = None
     if recipe.profiles:
-        timings = tuple(
-            Timing(models[p.checkpoint.position].output, p.num_executions, p.timeout) for p in recipe.profiles
-        )
-        profile = builder.task("profile", "profile.run", ProfileJob(timings, timed_on, device, machine_identity()))
-    comparisons = [comparison for entry in recipe.evaluations for comparison in _comparisons(entry)]
-    if comparisons:
-        pairs = tuple(
-            Pair(
-                models[c.source.position].output, models[c.target.position].output, c.metrics, not c.evaluation.metrics
-            )
-            for c in comparisons
-        )
-        evaluate = builder.task("evaluate", "evaluate.run", EvaluateJob(pairs, evaluation, labels, device), locate)
+        timed = profile_job(recipe, measured, one_at_a_time(evaluation or calibration), device)
+        profile = builder.task("profile", route.profile, timed, locate)
+    if recipe.evaluations:
+        evaluate = builder.task("evaluate", route.evaluate, evaluate_job(recipe, measured, evaluation, device), locate)
+    tasks = [task for task in (check, *chain.tasks, profile, evaluate) if task]
     return Plan(
-        experiment, device, notes, calibration, evaluation, comparisons, check, models, rule_checks, profile, evaluate
+        experiment,
+        route,
+        inputs,
+        device,
+        notes + chain.notes,
+        calibration,
+        evaluation,
+        comparisons_of(recipe),
+        check,
+        chain.steps,
+        chain.models,
+        profile,
+        evaluate,
+        tasks,
     )
-
-
-def _program_handlers(project: Project, recipe: Recipe) -> tuple[str, ...]:
-    """All of them, so that experiments share one export, unless a first graph_optimize leaves some out."""
-    first = recipe.steps[0].resolved.settings if recipe.steps else None
-    if not isinstance(first, OptimizeSettings) or model_kind(project.model.source.path) is ModelKind.ONNX:
-        return PROGRAM_HANDLERS
-    return tuple(name for name in PROGRAM_HANDLERS if name in first.pattern_handlers)
-
-
-def _divide_data(project: Project, recipe: Recipe) -> tuple[Data | None, Data | None, list[str]]:
-    """The samples that steps may see, the samples that results are measured on, and what to tell the user."""
-
-    def use(named: Named[DataSource], part: Part = Part.WHOLE) -> Data:
-        return Data(named.source, part, recipe.batch_size)
-
-    calibration, evaluation = project.calibration, project.evaluation
-    if calibration and evaluation:
-        same = calibration.source.path == evaluation.source.path and recipe.steps and recipe.evaluations
-        note = "Calibration and evaluation are the same samples, so the scores may flatter the result."
-        return use(calibration), use(evaluation), [note] if same else []
-    only = calibration or evaluation
-    if only is None:
-        return None, None, ["The project has no data, so every check and measurement runs on random inputs."]
-    calibrates = any(
-        step.resolved.needs_calibration or (calibration and step.resolved.welcomes_calibration) for step in recipe.steps
-    )
-    if calibrates and recipe.evaluations:
-        note = f"{only.name} is the only data set, so it is split, with a fixed seed, into calibration and evaluation."
-        return use(only, Part.CALIBRATION), use(only, Part.EVALUATION), [note]
-    if calibrates:
-        return use(only), None, [] if calibration else [f"There is no calibration set, so {only.name} serves as one."]
-    if calibration:
-        note = f"There is no evaluation set, so results are measured on {only.name}, which the steps see too."
-        return use(only), use(only), [note] if recipe.evaluations else []
-    note = "There is no calibration set and no step needs one, so the steps check themselves on random inputs."
-    return None, use(only), [note] if recipe.steps else []
-
-
-def _one_at_a_time(data: Data | None) -> Data | None:
-    return data and replace(data, batch_size=1)
-
-
-def _comparisons(evaluation: Evaluation) -> list[Comparison]:
-    if evaluation.metrics is None:
-        required = tuple(requirement.metric for requirement in evaluation.requirements)
-        return [Comparison(evaluation, evaluation.source, evaluation.target, required)]
-    by_pair: dict[tuple[Checkpoint, Checkpoint], dict[Metric, None]] = {}
-    for request in evaluation.metrics:
-        by_pair.setdefault((request.source, request.target), {})[request.metric] = None
-    return [Comparison(evaluation, *pair, tuple(metrics)) for pair, metrics in by_pair.items()]
-
-
-def _labels(recipe: Recipe) -> Labels:
-    if recipe.label_uses():
-        return Labels.NEEDED
-    return Labels.WELCOME if any(entry.metrics is None for entry in recipe.evaluations) else Labels.UNUSED
 
 
 def _budgets_on_labels(recipe: Recipe) -> list[str]:

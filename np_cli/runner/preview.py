@@ -58,7 +58,7 @@ def preview_run(experiment: Experiment, *, force: bool = False, trust_code: bool
         return PlannedTask(task.id, task.key, not is_cached, reason, settings.get(task.id, {}))
 
     project, recipe = experiment.project, experiment.recipe
-    steps, tasks = list(map(planned, plan.models[1:])), list(map(planned, plan.tasks))
+    steps, tasks = list(map(planned, plan.steps)), list(map(planned, plan.tasks))
     return Preview(
         experiment.name, project.model.name, project.target, plan.device, recipe.batch_size, plan.notes, steps, tasks
     )

@@ -16,6 +16,7 @@ from np_cli.errors import InputError
 CPU = "cpu"
 CHOOSE_CPU = "Set `gpu_device: cpu` in project.yaml or run.detail.yaml, or pass `--gpu-device cpu`."
 INSTALL_GPU_RUNTIME = "Replace onnxruntime with onnxruntime-gpu (NVIDIA) or onnxruntime-migraphx (AMD)."
+_INSTALL_GPU_TORCH = "Install a build of torch for CUDA or ROCm."
 _GPU_RUNTIMES = ("onnxruntime-gpu", "onnxruntime-rocm", "onnxruntime-migraphx")
 _AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 
@@ -40,13 +41,20 @@ def list_devices() -> list[Device]:
     return [Device(CPU, _cpu_name(), psutil.virtual_memory().total), *gpus]
 
 
-def resolve_device(name: str) -> str:
-    """`cpu` or `cuda:N`. `auto` takes a GPU only if the installed ONNX Runtime was built for one."""
+def resolve_devices(names: str, *, for_torch: bool = False) -> tuple[str, ...]:
+    """Those of a list with commas."""
+    return tuple(resolve_device(name, for_torch=for_torch) for name in names.split(","))
+
+
+def resolve_device(name: str, *, for_torch: bool = False) -> str:
+    """`cpu` or `cuda:N`. `auto` takes a GPU only if the installed ONNX Runtime, or PyTorch, was built for one."""
+    if "," in name:
+        raise InputError("Only a checkpoint can be shared between several GPUs.", "Name one device.")
     name = name.strip().lower()
     if name == CPU:
         return CPU
     if name == "auto":
-        return "cuda:0" if _gpus() and _has_gpu_runtime() else CPU
+        return "cuda:0" if _gpus() and (_torch_has_gpu() if for_torch else _has_gpu_runtime()) else CPU
     match = re.fullmatch(r"cuda(?::(\d+))?", name)
     if not match:
         raise InputError(f"Unknown device '{name}'.", "Write auto, cpu or cuda:N (for AMD GPUs too).")
@@ -54,18 +62,23 @@ def resolve_device(name: str) -> str:
     if index >= count:
         present = f"only {', '.join(f'cuda:{each}' for each in range(count))}" if count else "no GPU"
         raise InputError(f"There is no {name}: this machine has {present}.", CHOOSE_CPU)
+    if for_torch and not _torch_has_gpu():
+        raise InputError(f"The installed PyTorch cannot use {name}.", f"{_INSTALL_GPU_TORCH} Or: {CHOOSE_CPU}")
     return f"cuda:{index}"
 
 
-def passed_over_gpu(name: str) -> str | None:
+def passed_over_gpu(name: str, *, for_torch: bool = False) -> str | None:
     """Why `auto` is the CPU on a machine that has a GPU, if it is."""
-    if name != "auto" or not (gpus := _gpus()) or _has_gpu_runtime():
+    if name != "auto" or not (gpus := _gpus()) or resolve_device(name, for_torch=for_torch) != CPU:
         return None
-    return f"`auto` is cpu: the installed ONNX Runtime cannot use the {gpus[0].description}. {INSTALL_GPU_RUNTIME}"
+    library, fix = ("PyTorch", _INSTALL_GPU_TORCH) if for_torch else ("ONNX Runtime", INSTALL_GPU_RUNTIME)
+    return f"`auto` is cpu: the installed {library} cannot use the {gpus[0].description}. {fix}"
 
 
 def cpu_threads() -> int:
-    """One for each physical core that this process may use, within its container's quota."""
+    """One for each physical core that this process may use, within its container's quota. NP_THREADS overrides."""
+    if (asked := os.environ.get("NP_THREADS", "")).isdecimal() and int(asked):
+        return int(asked)
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
@@ -88,6 +101,12 @@ def _cpu_name() -> str:
 
 def _has_gpu_runtime() -> bool:
     return any(True for name in _GPU_RUNTIMES for _ in metadata.distributions(name=name))
+
+
+def _torch_has_gpu() -> bool:
+    """Read from its version file: importing it would take seconds."""
+    version = _read(Path(str(metadata.distribution("torch").locate_file("torch/version.py"))))
+    return re.search(r"^(cuda|hip)\b.*= ['\"]", version, re.MULTILINE) is not None
 
 
 def _gpus() -> list[_Gpu]:

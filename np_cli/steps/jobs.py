@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 from np_cli.data.descriptions import DataSource
 from np_cli.engines.graph.handlers.catalog import PROGRAM_HANDLERS
 from np_cli.engines.graph.quantize.settings import DamageMetric, QuantizeSettings
+from np_cli.engines.measure.harness.files import LmTask
 from np_cli.engines.measure.metrics import Metric
 from np_cli.engines.models.source import ModelSource
 from np_cli.progress import Progress
@@ -38,6 +39,18 @@ class Data:
 
 
 @dataclass(frozen=True)
+class Mixed:
+    """What a search made of a checkpoint: its folder holds the chosen mix, and perhaps an export."""
+
+    model: Path | ModelSource
+    folder: Path
+
+
+ModelInput = Path | ModelSource | Mixed
+"""An earlier task's folder, or the user's own checkpoint, which is too large to copy into the store."""
+
+
+@dataclass(frozen=True)
 class CheckJob:
     model: ModelSource
     calibration: Data | None
@@ -51,6 +64,27 @@ class PrepareJob:
     model: ModelSource
     device: str
     program_handlers: tuple[str, ...] = PROGRAM_HANDLERS  # they act during a PyTorch model's export
+
+
+@dataclass(frozen=True)
+class ExportJob:
+    """From a checkpoint, float or quantized, to the graphs that hold the same numbers."""
+
+    model: Path | ModelSource
+    source: ModelSource  # what the user says of the model: its task, shapes and preprocessing
+    device: str
+    program_handlers: tuple[str, ...] = PROGRAM_HANDLERS
+
+
+@dataclass(frozen=True)
+class CheckpointJob(Generic[Settings]):
+    model: Path | ModelSource
+    settings: Settings
+    data: Data | None
+    num_samples: int
+    device: str
+    devices: tuple[str, ...] = ()  # all of them, if `gpu_device` is a list
+    datasets: Mapping[str, DataSource] = field(default_factory=dict)  # those that the step's own keys name
 
 
 @dataclass(frozen=True)
@@ -79,9 +113,11 @@ class SensitivityJob:
 
 @dataclass(frozen=True)
 class Timing:
-    model: Path
+    model: ModelInput
     num_executions: int
     timeout: float
+    prompt_tokens: int | None = None
+    new_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -94,10 +130,13 @@ class ProfileJob:
 
 @dataclass(frozen=True)
 class Pair:
-    source: Path
-    target: Path
+    source: ModelInput
+    target: ModelInput
     metrics: tuple[Metric, ...]
     with_defaults: bool  # also those that suit the task and the labels
+    tasks: tuple[LmTask, ...] = ()
+    sequence_length: int | None = None
+    num_samples: int | None = None
 
 
 @dataclass(frozen=True)
@@ -109,10 +148,20 @@ class EvaluateJob:
 
 
 @dataclass(frozen=True)
+class GenerateJob:
+    models: tuple[ModelInput, ...]
+    prompt: str
+    max_tokens: int
+    chat: bool
+    device: str
+
+
+@dataclass(frozen=True)
 class Context:
     output: Path  # an empty folder; what is left in it is stored
     progress: Progress
     trust_code: bool
+    resume: Path  # outlives a crash or a failure, so that the next attempt can go on from there
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ from np_cli.config.recipe import resolve_recipe
 from np_cli.config.run_files import DETAIL_FILE, PROJECT_FILE, RUN_FILE
 from np_cli.config.scaffold import project_text, run_text, steps_named
 from np_cli.data.formats import has_labels
-from np_cli.engines.measure.metrics import default_metrics
-from np_cli.engines.models.source import guess_task
+from np_cli.engines.models.source import component_names, guess_task
 from np_cli.errors import InputError
 from np_cli.workspace.arguments import set_in_model, set_shapes
 from np_cli.workspace.experiment import DATA_ROLES, load_project, resolve_project
@@ -27,7 +26,7 @@ from np_cli.workspace.layout import (
     refuse_existing,
     write_whole,
 )
-from np_cli.workspace.sources import move_paths
+from np_cli.workspace.sources import move_paths, resolve_model
 
 _RESULTS = "report.json\nreport.html\nlogs/\n[0-9][0-9]_*/\n"
 
@@ -78,10 +77,12 @@ def create_experiment(
         original = _experiment_named(copy_config, project_folder, workspace)
         texts = {file: read_text(original / file) for file in (RUN_FILE, DETAIL_FILE) if (original / file).exists()}
     else:
-        kinds, project = steps_named("go,gq" if steps is None else steps), load_project(project_folder, workspace)
+        project = load_project(project_folder, workspace)
+        usual = "aq" if project.target == "vllm" else "go,gq"
+        kinds = steps_named(usual if steps is None else steps, project.target)
         data = project.evaluation or project.calibration
-        metrics = default_metrics(guess_task(project.model.source), data is not None and has_labels(data.source))
-        texts = {RUN_FILE: run_text(kinds, metrics, has_data=data is not None)}
+        task, is_labelled = guess_task(project.model.source), data is not None and has_labels(data.source)
+        texts = {RUN_FILE: run_text(kinds, task, has_data=data is not None, has_labels=is_labelled)}
     for file in texts:
         refuse_existing(folder / file, f"The file {file}")
     workspace.ensure_state()
@@ -92,7 +93,7 @@ def create_experiment(
 
 
 def write_detail(given: Path, *, force: bool = False) -> tuple[Path, Update]:
-    """The model and the data are not looked for, so that this works before they are there."""
+    """This works before the model and the data are there."""
     workspace, folder = find_experiment(given)
     problems, path = Problems(), folder / DETAIL_FILE
     project = load_document(folder.parent / PROJECT_FILE, problems).at()

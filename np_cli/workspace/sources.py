@@ -12,7 +12,7 @@ from np_cli.config.document import Place, load_document
 from np_cli.config.parsing import parse
 from np_cli.config.problems import Problems, shown
 from np_cli.config.project import DatasetEntry, DatasetRegistration, ModelEntry, ModelRegistration
-from np_cli.data.card import CARD_FILE, MODEL_FILE
+from np_cli.data.card import CARD_FILE, MODEL_FILE, read_card
 from np_cli.data.descriptions import DataSource, TextPreprocess
 from np_cli.data.formats import data_format
 from np_cli.engines.models.source import ModelSource, model_kind
@@ -44,8 +44,9 @@ def resolve_model(
         own = {key: getattr(source, key) for key in entry.model_fields_set - {"path"}}
         source = replace(_model_source(registered, file.parent), **own)
     with problems.collecting(), pointing_at(place.at("path").where):
-        model_kind(source.path)
-        return Named(source, entry.path, place.where)
+        for path in (source.path, *source.components.values()):
+            model_kind(path)
+        return Named(source, entry.path or ", ".join(entry.components), place.where)
     return None
 
 
@@ -110,7 +111,8 @@ def move_paths(entry: Place, registry: str | None, old_base: Path, new_base: Pat
     What lies inside the workspace moves with it, so it is named relatively; anything else is named in full.
     """
     own = entry if isinstance(entry.value, str) else entry.at("path")
-    for place in (own, entry.at("preprocess", "tokenizer")):
+    components = (entry.at("components", name) for name in entry.at("components").names())
+    for place in (own, entry.at("preprocess", "tokenizer"), *components):
         text = place.value
         if not isinstance(text, str) or not is_local(text, old_base):
             continue
@@ -129,9 +131,17 @@ def _model_source(entry: ModelEntry, base: Path) -> ModelSource:
     if isinstance(preprocess, TextPreprocess) and preprocess.tokenizer:
         preprocess = replace(preprocess, tokenizer=placed(preprocess.tokenizer))
     path = placed(entry.path)
-    if Path(path).is_absolute() and all(os.path.isfile(Path(path, name)) for name in (CARD_FILE, MODEL_FILE)):  # noqa: PTH113
-        path = str(Path(path, MODEL_FILE))  # one of np's exports, whose config.json has no PyTorch weights beside it
-    return ModelSource(path, entry.task, entry.revision, entry.shapes, preprocess)
+    homes = (base, Path(path))  # a component may also lie in the folder that `path` names
+    components = {
+        name: str(local_path(file, next((home for home in homes if local_path(file, home).is_file()), base)))
+        for name, file in entry.components.items()
+    }
+    if not components and Path(path).is_absolute() and os.path.isfile(Path(path, CARD_FILE)):  # noqa: PTH113
+        # One of np's exports, whose config.json has no PyTorch weights beside it.
+        components = {each.name: str(Path(path, f"{each.name}.onnx")) for each in read_card(Path(path)).components}
+        path = str(Path(path, MODEL_FILE)) if Path(path, MODEL_FILE).is_file() else path
+    path = next(iter(components.values()), path)
+    return ModelSource(path, entry.task, entry.revision, entry.shapes, preprocess, components)
 
 
 def _data_source(entry: DatasetEntry, base: Path) -> DataSource:

@@ -2,18 +2,18 @@
 
 from typing import Any
 
+from np_cli.config.steps.advanced_quantize import ADVANCED_QUANTIZE
 from np_cli.config.steps.ffn_quantize import FFN_QUANTIZE
 from np_cli.config.steps.graph_optimize import GRAPH_OPTIMIZE
 from np_cli.config.steps.graph_quantize import GRAPH_QUANTIZE
 from np_cli.config.steps.kind import StepKind
+from np_cli.config.steps.roofline import ROOFLINE
 
 STEP_KINDS: dict[str, StepKind[Any, Any, Any]] = {
-    kind.name: kind for kind in (GRAPH_OPTIMIZE, GRAPH_QUANTIZE, FFN_QUANTIZE)
+    kind.name: kind for kind in (ADVANCED_QUANTIZE, GRAPH_OPTIMIZE, GRAPH_QUANTIZE, FFN_QUANTIZE, ROOFLINE)
 }
 
 # Names and short names that are refused as not available in this version.
 LATER_STEPS = {
-    "advanced_quantize": "aq",
-    "roofline": "roofline",
     "mixed_precision_search": "search",
 }

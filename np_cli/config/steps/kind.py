@@ -1,7 +1,8 @@
 """What the declaration of a step consists of."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Generic, TypeVar
 
 from np_cli.config.declaration import Section
@@ -14,6 +15,13 @@ EngineSettings = TypeVar("EngineSettings")
 
 Defaults = Mapping[tuple[str, ...], str | Sequence[str]]
 """By key: in words, what a dependent default now is; or the items of a default list."""
+
+
+class Form(StrEnum):
+    """What a step takes and gives."""
+
+    CHECKPOINT = "checkpoint"
+    GRAPH = "graph"
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,7 @@ class Resolved(Generic[EngineSettings]):
     errors: Sequence[SettingError] = ()
     budget: Budget | None = None
     welcomes_calibration: bool = False  # it calibrates if the project has a calibration set
+    datasets: Sequence[str] = ()  # the step's keys that are set and name a data set
 
 
 @dataclass(frozen=True)
@@ -52,7 +61,12 @@ class StepKind(Generic[Choices, Detail, EngineSettings]):
     detail: type[Detail]  # its block in run.detail.yaml
     resolve: Callable[[Choices, Detail, str], Resolved[EngineSettings]]  # given the project's target
     defaults: Callable[[Choices, str], Defaults]  # given the project's target
+    takes: Form = Form.GRAPH
+    passes_on: bool = False  # it only looks at the model's settings, and the next step gets the same model
+    is_last: bool = False  # it measures its own result, which no step can take
     uses_batch_size: bool = True
     first_choices: Callable[[bool], Mapping[str, str]] = lambda has_data: {}  # what a new run.yaml says
     switched: tuple[str, ...] = ()  # blocks of the detail file that exist only if run.yaml sets the same key
+    # By key of the detail file: whether it exists under run.yaml's choices.
+    conditional: Mapping[tuple[str, ...], Callable[[Choices], bool]] = field(default_factory=dict)
     detail_example: str = ""  # shown commented out in the detail file

@@ -17,13 +17,23 @@ from np_cli.errors import InputError, NpError
 TRUST_CODE = "If you trust its author, pass --trust-code."
 TOKENIZER_FILES = ("tokenizer*.json", "vocab.*", "merges.txt", "*.model", "*_tokens*.json")
 _CONFIG_FILES = ("config.json", "modules.json")
-_SETTINGS_FILES = (*_CONFIG_FILES, PROCESSOR_FILE, "sentence_bert_config.json", "[0-9]_*/config.json")
+_SETTINGS_FILES = (
+    *_CONFIG_FILES,
+    PROCESSOR_FILE,
+    "processor_config.json",
+    "generation_config.json",
+    "chat_template.*",
+    "sentence_bert_config.json",
+    "[0-9]_*/config.json",
+)
 _SAFE_WEIGHTS = ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json")
 _PICKLED_WEIGHTS = ("pytorch_model*.bin", "pytorch_model.bin.index.json")
 _TASKS_BY_ARCHITECTURE = {
     "ForImageClassification": Task.IMAGE_CLASSIFICATION,
     "ForSequenceClassification": Task.TEXT_CLASSIFICATION,
     "ForTokenClassification": Task.TOKEN_CLASSIFICATION,
+    "ForObjectDetection": Task.OBJECT_DETECTION,
+    "ForCausalLM|LMHeadModel|ForConditionalGeneration|ForSpeechSeq2Seq|MarianMTModel": Task.TEXT_GENERATION,
     "(?<!Head)Model$": Task.EMBEDDINGS,
 }
 _MAKE_A_PROGRAM = """Save a .pt2 file from the code that defines the model, and give np that:
@@ -47,6 +57,8 @@ class ModelSource:
     revision: str | None = None
     shapes: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)  # a name or -1 leaves an axis dynamic
     preprocess: Preprocess | None = None
+    components: Mapping[str, str] = field(default_factory=dict)  # ONNX files by name; `path` is then the first
+    weights: bool = True  # without them, config.json is all that is fetched and hashed
 
 
 @dataclass(frozen=True)
@@ -92,7 +104,10 @@ def locate_model(source: ModelSource, *, trust_code: bool = False) -> LocatedMod
     if source.revision and not on_hub:
         raise InputError("`revision` applies only to a model on the hub.", "Remove it.", source.path)
     code = ("*.py",) if trust_code else ()
-    if kind is ModelKind.HUGGING_FACE:
+    if kind is ModelKind.HUGGING_FACE and not source.weights:
+        path = fetch(source.path, source.revision, ("config.json", *code)) if on_hub else path
+        files = _matching(path, ("config.json", *code))
+    elif kind is ModelKind.HUGGING_FACE:
         patterns = (*_SETTINGS_FILES, *TOKENIZER_FILES, *_SAFE_WEIGHTS, *code)
         path = fetch(source.path, source.revision, patterns) if on_hub else path
         files = _matching(path, patterns)
@@ -101,6 +116,9 @@ def locate_model(source: ModelSource, *, trust_code: bool = False) -> LocatedMod
     else:
         files = {"model": path} | _matching(path.parent, (*COMPANION_FILES, *TOKENIZER_FILES, *code))
         files |= external_data_files(path) if kind is ModelKind.ONNX else {}
+        for component, graph in source.components.items():
+            files[f"components/{component}"] = Path(graph)
+            files |= {f"components/{component}/{key}": file for key, file in external_data_files(Path(graph)).items()}
 
     tokenizer = None
     if isinstance(source.preprocess, TextPreprocess) and (name := source.preprocess.tokenizer):
@@ -126,11 +144,22 @@ def guess_task(source: ModelSource) -> Task | None:
         return None
 
 
+def component_names(source: ModelSource) -> tuple[str, ...]:
+    """Empty for a model of one graph."""
+    if source.components or guess_task(source) not in (Task.TEXT_TO_TEXT, Task.SPEECH_TO_TEXT):
+        return tuple(source.components)
+    return ("encoder", "decoder") if model_kind(source.path) is ModelKind.HUGGING_FACE else ()
+
+
 def task_of(folder: Path) -> Task | None:
     if (folder / CARD_FILE).is_file():
         return read_card(folder).task
-    architecture = " ".join(read_settings(folder / "config.json").get("architectures") or ())
+    config = read_settings(folder / "config.json")
+    architecture = " ".join(config.get("architectures") or ())
     named = next((task for pattern, task in _TASKS_BY_ARCHITECTURE.items() if re.search(pattern, architecture)), None)
+    if named is Task.TEXT_GENERATION and config.get("is_encoder_decoder"):
+        hears = config.keys() & {"num_mel_bins", "input_feat_per_channel"} or config.get("model_type") == "moonshine"
+        named = Task.SPEECH_TO_TEXT if hears else Task.TEXT_TO_TEXT
     is_sentence_model = (folder / "modules.json").is_file() and named is not Task.TEXT_CLASSIFICATION
     return Task.EMBEDDINGS if is_sentence_model else named
 

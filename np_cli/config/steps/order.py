@@ -1,0 +1,22 @@
+"""Which steps can follow which, and for which target."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from np_cli.config.steps.kind import Form, StepKind
+from np_cli.errors import InputError
+
+
+def misplaced(
+    kind: StepKind[Any, Any, Any], before: Sequence[StepKind[Any, Any, Any]], target: str
+) -> InputError | None:
+    if last := next((each for each in before if each.is_last), None):
+        return InputError(f"No step can follow `{last.name}`.", f"Move `{kind.name}` before it, or remove it.")
+    graph = next((each for each in before if each.takes is Form.GRAPH), None)
+    if kind.takes is Form.CHECKPOINT and graph:
+        problem = f"`{kind.name}` takes a checkpoint, and `{graph.name}` has made a graph of it."
+        return InputError(problem, f"Move it before `{graph.name}`.")
+    if kind.takes is Form.GRAPH and target == "vllm":
+        problem = f"`{kind.name}` makes a graph, and vLLM serves checkpoints."
+        return InputError(problem, "Remove the step, or set `target: onnxruntime` in project.yaml.")
+    return None

@@ -1,0 +1,158 @@
+"""The plan's chain of models: each step, and the exports that turn a checkpoint into what the next one takes."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from np_cli.config.problems import Problems
+from np_cli.config.recipe import Step
+from np_cli.config.steps.graph_optimize import OptimizeSettings
+from np_cli.config.steps.kind import Form
+from np_cli.data.descriptions import DataSource
+from np_cli.engines.graph.handlers.catalog import PROGRAM_HANDLERS
+from np_cli.engines.models.source import ModelKind, ModelSource, model_kind
+from np_cli.errors import InputError
+from np_cli.runner.environment import machine_identity
+from np_cli.runner.routes import Route
+from np_cli.runner.tasks import Builder, Locate, Task
+from np_cli.runtimes.devices import passed_over_gpu, resolve_device, resolve_devices
+from np_cli.steps.jobs import CheckpointJob, Data, ExportJob, Mixed, ModelInput, PrepareJob, StepJob
+from np_cli.workspace.experiment import Experiment
+from np_cli.workspace.sources import pointing_at, resolve_dataset
+
+
+@dataclass(frozen=True)
+class Model:
+    """A checkpoint of the experiment, in the form in which it is exported."""
+
+    input: ModelInput
+    task: Task | None  # None for the user's own checkpoint
+
+
+class Chain:
+    """In an experiment with graph steps every model is a graph; otherwise checkpoints stay as they are."""
+
+    def __init__(
+        self, experiment: Experiment, source: ModelSource, route: Route, builder: Builder, locate: Locate
+    ) -> None:
+        self._experiment, self._source, self._route = experiment, source, route
+        self._builder, self._locate = builder, locate
+        self._is_checkpoint = model_kind(source.path) is ModelKind.HUGGING_FACE
+        steps = experiment.recipe.steps
+        for step in steps:
+            self._refuse_unsuitable(step)
+        forms = {step.kind.takes for step in steps}
+        stays = self._is_checkpoint and (Form.CHECKPOINT in forms or route.measures_checkpoints)
+        self.makes_graphs = Form.GRAPH in forms or not stays
+        self.notes: list[str] = []
+        self.steps: list[Task] = []
+        self._early: list[Task] = []  # cheap, and able to refuse the experiment
+        self._work: list[Task] = []
+        is_measured = experiment.recipe.profiles or experiment.recipe.evaluations
+        runs_graphs = self.makes_graphs or bool(is_measured and not route.measures_checkpoints)
+        self._choose_devices(runs_graphs, Form.CHECKPOINT in forms or not runs_graphs)
+        self._checkpoint = Model(source, None)
+        self.models = [self._as_graph(self._checkpoint, None) if self.makes_graphs else self._checkpoint]
+        self._early, self._work = self._work, []
+
+    @property
+    def tasks(self) -> list[Task]:
+        return self._early + self._work
+
+    def add(self, step: Step, data: Data | None, locate: Locate) -> None:
+        if step.kind.takes is Form.GRAPH:
+            self._add_graph_step(step, data, locate)
+        else:
+            self._add_checkpoint_step(step, data, locate)
+
+    def measured(self) -> list[ModelInput]:
+        """By position. Some families can be run only as graphs."""
+        if self.makes_graphs or self._route.measures_checkpoints:
+            return [model.input for model in self.models]
+        distinct = {id(model): model for model in self.models}
+        graphs = {key: self._as_graph(model, model.task and model.task.id) for key, model in distinct.items()}
+        return [graphs[id(model)].input for model in self.models]
+
+    def _refuse_unsuitable(self, step: Step) -> None:
+        name, family = step.kind.name, self._route.family
+        if step.kind.takes is Form.GRAPH and name not in self._route.steps:
+            raise step.body.error(f"`{name}` cannot act on {family}.", f"Use {' or '.join(self._route.steps)}.")
+        if step.kind.takes is Form.CHECKPOINT and not (self._is_checkpoint and self._route.export):
+            what = "does not generate text" if self._is_checkpoint else "is not one"
+            problem = f"`{name}` takes a language model's Hugging Face checkpoint, and {family} {what}."
+            raise step.body.error(problem, "Use graph_quantize, or give `model` a language model's hub id or folder.")
+
+    def _choose_devices(self, runs_graphs: bool, runs_torch: bool) -> None:
+        asked = self._experiment.device
+        with pointing_at(self._experiment.device_where):
+            self._torch_devices = resolve_devices(asked, for_torch=True) if runs_torch else ()
+            self.device = resolve_device(asked) if runs_graphs else self._torch_devices[0]
+        if len(self._torch_devices) > 1 and all(step.kind.passes_on for step in self._experiment.recipe.steps):
+            problem = "No step of this experiment shares the model between GPUs."
+            raise InputError(problem, "Name one device.", self._experiment.device_where)
+        self.notes += filter(None, [passed_over_gpu(asked, for_torch=not runs_graphs)])
+
+    def _add_checkpoint_step(self, step: Step, data: Data | None, locate: Locate) -> None:
+        resolved, devices, model = step.resolved, self._torch_devices, self._checkpoint.input
+        assert not isinstance(model, Mixed)
+        if step.kind.passes_on and isinstance(model, ModelSource):
+            model = replace(model, weights=False)
+        shared = devices if len(devices) > 1 else ()
+        job = CheckpointJob(model, resolved.settings, data, resolved.num_samples, devices[0], shared, self._sets(step))
+        if resolved.names_modules and (step.position > 1 or self.makes_graphs):
+            early = replace(job, model=self._source, data=None)
+            self._early.insert(0, self._builder.task(f"check_{step.id}", f"{step.kind.name}.check", early, locate))
+        task = self._run(step, f"{step.kind.name}.run", job, locate)
+        if step.kind.passes_on:
+            self.models.append(self.models[-1])
+            return
+        self._checkpoint = Model(Mixed(model, task.output) if step.kind.is_last else task.output, task)
+        self.models.append(self._as_graph(self._checkpoint, step.id) if self.makes_graphs else self._checkpoint)
+
+    def _add_graph_step(self, step: Step, data: Data | None, locate: Locate) -> None:
+        resolved, first, last = step.resolved, self.models[0].input, self.models[-1].input
+        assert isinstance(first, Path) and isinstance(last, Path)
+        machine = machine_identity() if resolved.budget else None
+        job = StepJob(last, resolved.settings, data, resolved.num_samples, self.device, machine)
+        if resolved.names_modules and step.position > 1:
+            early = replace(job, input_model=first, data=None)
+            is_own = step.kind.name != "graph_quantize"
+            adapter = f"{step.kind.name}.check" if is_own else f"{self._route.inspect}.check_rules"
+            self._early.append(self._builder.task(f"check_{step.id}", adapter, early, locate))
+        task = self._run(step, self._route.steps[step.kind.name], job, locate)
+        self.models.append(Model(task.output, task))
+
+    def _run(self, step: Step, adapter: str, job: object, locate: Locate) -> Task:
+        self.steps.append(self._builder.task(step.id, adapter, job, locate))
+        self._work.append(self.steps[-1])
+        return self.steps[-1]
+
+    def _as_graph(self, checkpoint: Model, step_id: str | None) -> Model:
+        """`step_id` is the step that made the checkpoint."""
+        assert not isinstance(checkpoint.input, Mixed)
+        route, handlers = self._route, self._program_handlers()
+        job: PrepareJob | ExportJob
+        if step_id is None and route.prepare:
+            adapter, job = route.prepare, PrepareJob(self._source, self.device, handlers)
+        else:
+            assert route.export
+            adapter, job = route.export, ExportJob(checkpoint.input, self._source, self.device, handlers)
+        task = self._builder.task(f"export_{step_id}" if step_id else "prepare_model", adapter, job, self._locate)
+        self._work.append(task)
+        return Model(task.output, task)
+
+    def _program_handlers(self) -> tuple[str, ...]:
+        """All of them, so that experiments share one export, unless a first graph_optimize leaves some out."""
+        steps = self._experiment.recipe.steps
+        first = next((step.resolved.settings for step in steps if step.kind.takes is Form.GRAPH), None)
+        if not isinstance(first, OptimizeSettings) or model_kind(self._source.path) is ModelKind.ONNX:
+            return PROGRAM_HANDLERS
+        return tuple(name for name in PROGRAM_HANDLERS if name in first.pattern_handlers)
+
+    def _sets(self, step: Step) -> dict[str, DataSource]:
+        problems, experiment = Problems(), self._experiment
+        found = {
+            key: resolve_dataset(step.place_of((key,)), experiment.folder, experiment.workspace, problems)
+            for key in step.resolved.datasets
+        }
+        problems.raise_any()
+        return {key: named.source for key, named in found.items() if named}
