@@ -20,7 +20,7 @@ from np_cli.config.measures import (
     requirement_errors,
 )
 from np_cli.config.parsing import parse
-from np_cli.config.problems import Problems, not_available, suggest
+from np_cli.config.problems import Problems, suggest
 from np_cli.config.run_files import (
     DETAIL_FILE,
     INDEXED,
@@ -31,7 +31,7 @@ from np_cli.config.run_files import (
     StepEntry,
     outline_steps,
 )
-from np_cli.config.steps import LATER_STEPS, STEP_KINDS
+from np_cli.config.steps import STEP_KINDS, order
 from np_cli.config.steps.kind import Resolved, StepKind
 from np_cli.engines.measure.harness.files import LmTask, check_task
 from np_cli.engines.measure.metrics import Metric
@@ -137,6 +137,10 @@ def resolve_recipe(run: Document, detail: Document, target: str, problems: Probl
     settings = _global_detail(detail, [*(entry.id for entry in entries), *profiles, *evaluations], problems)
     blocks = detail.at("detail")
     steps = [_step(entry, at, blocks.at(entry.id), target, problems) for at, entry in enumerate(entries, 1)]
+    known = [(STEP_KINDS[entry.name], entry.body) for entry in entries if entry.name in STEP_KINDS]
+    for at, (kind, body) in enumerate(known):
+        if error := order.misplaced(kind, [before for before, _ in known[:at]], target):
+            problems.add(body.error(error.problem, error.fix))
     timed = [_profile(id, item, blocks.at(id), checkpoints, problems) for id, item in profiles.items()]
     compared = [_evaluation(id, item, blocks.at(id), checkpoints, problems) for id, item in evaluations.items()]
     return Recipe(
@@ -170,12 +174,8 @@ def _global_detail(detail: Document, ids: Sequence[str], problems: Problems) -> 
         return GlobalDetail()
     strays = [key for key in blocks.names() if key not in ids and INDEXED.fullmatch(key)]
     for key in strays:
-        name, where = key.partition("[")[0], blocks.at(key).where
-        if name in LATER_STEPS:
-            problems.add(not_available(f"The step `{name}`", where=where))
-        else:
-            fix = f"{suggest(key, ids)} An index counts from 0. `np experiments detail` comments out such blocks."
-            problems.add(InputError(f"{RUN_FILE} has no `{key}`.", fix, where))
+        fix = f"{suggest(key, ids)} An index counts from 0. `np experiments detail` comments out such blocks."
+        problems.add(blocks.at(key).error(f"{RUN_FILE} has no `{key}`.", fix))
     known = [*ids, *strays]
     return parse(GlobalDetail, blocks, problems, without=known, also_suggest=ids) or GlobalDetail()
 

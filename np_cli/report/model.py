@@ -44,7 +44,7 @@ class TaskReport(Entry):
 
 class CheckpointReport(Entry):
     key: str
-    size_bytes: int
+    size_bytes: int  # 0 where there are no weights: a mix that is not exported, or a config.json alone
 
 
 class Latency(Entry):

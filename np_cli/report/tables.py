@@ -53,15 +53,21 @@ def slowdown(before: ProfileReport, after: ProfileReport) -> str | None:
 def headline(report: Report) -> str:
     if report.status in (Status.FAILED, Status.CANCELLED):
         return f"The run {'failed' if report.status is Status.FAILED else 'was cancelled'}; `np run` resumes it."
-    sizes = (report.checkpoints[name].size_bytes for name in (INPUT_MODEL, OUTPUT_MODEL))
-    parts = [f"Size: {show_ratio(next(sizes), next(sizes), 'smaller', 'larger')}."]
+    parts = [f"Size: {show_ratio(*sizes, 'smaller', 'larger')}."] if (sizes := _sizes(report)) else []
     if (pair := report.before_and_after()) and not pair[1].emulated:
         parts.append(f"Speed: {show_ratio(pair[0].latency_ms.median, pair[1].latency_ms.median, 'faster', 'slower')}.")
     if report.unmet():
         parts.append(f"A {'budget' if any(step.unmet for step in report.steps) else 'requirement'} is not met.")
     elif any(entry.requirements for entry in report.evaluate):
         parts.append("Every requirement is met.")
-    return " ".join(parts)
+    return " ".join(parts) or "Done."
+
+
+def _sizes(report: Report) -> tuple[int, int] | None:
+    before, after = (report.checkpoints.get(name) for name in (INPUT_MODEL, OUTPUT_MODEL))
+    return (
+        (before.size_bytes, after.size_bytes) if before and after and before.size_bytes and after.size_bytes else None
+    )
 
 
 def report_tables(report: Report) -> list[Table]:
@@ -151,10 +157,8 @@ def _task_table(tasks: Sequence[TaskReport]) -> Table:
 
 
 def _result_rows(report: Report, metrics: Sequence[MetricReport]) -> Iterator[Sequence[str]]:
-    if OUTPUT_MODEL not in report.checkpoints:
-        return
-    sizes = [report.checkpoints[name].size_bytes for name in (INPUT_MODEL, OUTPUT_MODEL)]
-    yield "Size", *map(show_bytes, sizes), show_ratio(sizes[0], sizes[1], "smaller", "larger")
+    if sizes := _sizes(report):
+        yield "Size", *map(show_bytes, sizes), show_ratio(*sizes, "smaller", "larger")
     if pair := report.before_and_after():
         yield from _timing_rows(*pair)
     for rows in dict.fromkeys(map(_metric_rows, metrics)):

@@ -2,13 +2,14 @@
 
 import platform
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import metadata
 from typing import Any
 
-from np_cli.config.recipe import Evaluation, Step
-from np_cli.data.card import MODEL_FILE
+from np_cli.config.recipe import Evaluation, Requirement, Step
 from np_cli.engines.measure.metrics import judge
+from np_cli.engines.measure.sizes import checkpoint_bytes, stored_bytes
+from np_cli.engines.models.source import ModelSource, locate_model
 from np_cli.report.model import (
     CheckpointReport,
     Environment,
@@ -23,8 +24,9 @@ from np_cli.report.model import (
 from np_cli.report.tables import slowdown
 from np_cli.runner.environment import device_descriptions, library_versions, source_digest
 from np_cli.runner.freshness import settings_digest
-from np_cli.runner.keys import Hasher
+from np_cli.runner.keys import Hasher, digest
 from np_cli.runner.plan import Plan
+from np_cli.runner.plan_steps import Model
 from np_cli.runner.tasks import Done, Task
 from np_cli.runtimes.devices import cpu_threads
 from np_cli.runtimes.instruction_set import this_instruction_set
@@ -61,17 +63,17 @@ def make_report(
         error=str(stop) if stop and ending is Status.FAILED else None,
         notes=[*plan.notes, *_sample_counts(plan, done)],
         warnings=[],
-        steps=[task_report(plan.models[step.position], step) for step in recipe.steps],
+        steps=[task_report(task, step) for task, step in zip(plan.steps, recipe.steps, strict=True)],
         profile=[
             ProfileReport(id=entry.id, model=entry.checkpoint.name, **result)
             for entry, result in zip(recipe.profiles, entries(plan.profile), strict=False)
         ],
         evaluate=evaluations,
-        tasks=[task_report(task) for task in plan.tasks if task not in plan.models[1:]],
+        tasks=[task_report(task) for task in plan.tasks if task not in plan.steps],
         checkpoints={
-            name: _checkpoint(plan.models[position])
+            name: _checkpoint(model, hasher)
             for name, position in recipe.checkpoints.items()
-            if plan.models[position].id in done
+            if (model := plan.models[position]).task is None or model.task.id in done
         },
         environment=_environment(plan, hasher, files),
     )
@@ -82,7 +84,7 @@ def make_report(
 
 def metric_reports(result: Mapping[str, Any], source: str, target: str) -> list[MetricReport]:
     shared = {key: value for key, value in result.items() if key != "metrics"}
-    return [MetricReport(source_model=source, target_model=target, **metric, **shared) for metric in result["metrics"]]
+    return [MetricReport(source_model=source, target_model=target, **shared | metric) for metric in result["metrics"]]
 
 
 def _evaluations(plan: Plan, results: Sequence[Mapping[str, Any]]) -> list[EvaluationReport]:
@@ -97,32 +99,34 @@ def _evaluations(plan: Plan, results: Sequence[Mapping[str, Any]]) -> list[Evalu
 
 
 def _verdicts(entry: Evaluation, metrics: Sequence[MetricReport]) -> list[RequirementReport]:
-    return [
-        RequirementReport(
-            name=metric.name,
-            target_model=metric.target_model,
-            where=required.where,
-            **asdict(judge(required.limit.on(required.metric), metric.value, metric.source_value)),
-        )
-        for required in entry.requirements
-        for metric in metrics
-        if metric.name == required.metric
-    ]
+    return [_verdict(each, metric) for each in entry.requirements for metric in metrics if metric.name == each.metric]
+
+
+def _verdict(required: Requirement, metric: MetricReport) -> RequirementReport:
+    verdict = judge(required.limit.on(required.metric), metric.value, metric.source_value, metric.higher_is_better)
+    verdict = replace(verdict, message=verdict.message.replace(metric.name, metric.label, 1))
+    return RequirementReport(
+        name=metric.name, target_model=metric.target_model, where=required.where, **asdict(verdict)
+    )
 
 
 def _sample_counts(plan: Plan, done: Mapping[str, Done]) -> list[str]:
-    counts = done[plan.check.id].record.summary if plan.check.id in done else {}
+    counts = done[plan.check.id].record.summary if plan.check and plan.check.id in done else {}
     if not plan.calibration or plan.calibration.part is Part.WHOLE or not counts:
         return []
     return [f"The split gave {counts['calibration_samples']} and {counts['evaluation_samples']} samples."]
 
 
-def _checkpoint(task: Task) -> CheckpointReport:
-    return CheckpointReport(key=task.key, size_bytes=sum(f.stat().st_size for f in task.output.glob(f"{MODEL_FILE}*")))
+def _checkpoint(model: Model, hasher: Hasher) -> CheckpointReport:
+    if model.task:
+        return CheckpointReport(key=model.task.key, size_bytes=stored_bytes(model.task.output))
+    source = model.input
+    assert isinstance(source, ModelSource)
+    size = checkpoint_bytes(locate_model(replace(source, weights=False)).folder) if source.weights else 0
+    return CheckpointReport(key=digest(hasher.contents(source)), size_bytes=size)
 
 
 def _environment(plan: Plan, hasher: Hasher, files: Mapping[str, str]) -> Environment:
-    inputs = plan.experiment.project.inputs()
     return Environment(
         np=metadata.version("np-cli"),
         source_sha256=source_digest(),
@@ -134,7 +138,7 @@ def _environment(plan: Plan, hasher: Hasher, files: Mapping[str, str]) -> Enviro
         instruction_set=this_instruction_set(),
         threads=cpu_threads(),
         seed=SEED,
-        inputs={role: {"name": named.name, **hasher.contents(named.source)} for role, named in inputs.items()},
+        inputs={role: {"name": named.name, **hasher.contents(named.source)} for role, named in plan.inputs.items()},
         files=dict(files),
         settings_sha256=settings_digest(plan.experiment),
         assignments=list(plan.experiment.assignments),

@@ -1,4 +1,4 @@
-"""An object that lives in a fresh Python process, where its memory is its own and PyTorch stays out unless asked for."""
+"""An object that lives in a fresh Python process, where its memory is its own and by default PyTorch is barred."""
 
 import os
 import pickle

@@ -6,12 +6,13 @@ from np_cli.data.card import MODEL_FILE, read_card
 from np_cli.data.samples import Samples
 from np_cli.engines.measure.evaluate import Comparison, evaluate
 from np_cli.engines.measure.metrics import default_metrics
+from np_cli.steps.checkpoints import stored_folder
 from np_cli.steps.jobs import SEED, Context, EvaluateJob, Outcome
 from np_cli.steps.samples import open_with_labels, random_data
 
 
 def run(job: EvaluateJob, context: Context) -> Outcome:
-    model = job.entries[0].source
+    model = stored_folder(job.entries[0].source)
     card = read_card(model)
     samples: Samples
     samples, labelled, warnings = (
@@ -20,8 +21,8 @@ def run(job: EvaluateJob, context: Context) -> Outcome:
     defaults = default_metrics(card.task, labelled)
     comparisons = [
         Comparison(
-            entry.source / MODEL_FILE,
-            entry.target / MODEL_FILE,
+            stored_folder(entry.source) / MODEL_FILE,
+            stored_folder(entry.target) / MODEL_FILE,
             tuple(dict.fromkeys((*(defaults if entry.with_defaults else ()), *entry.metrics))),
         )
         for entry in job.entries

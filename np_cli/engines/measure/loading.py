@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from np_cli.data.card import MODEL_FILE
 from np_cli.data.tokens import TextTokenizer
+from np_cli.engines.measure.sizes import checkpoint_bytes
 from np_cli.engines.models.processors import loading
 from np_cli.engines.models.source import external_data_files, read_settings
 from np_cli.errors import InputError
@@ -14,8 +15,6 @@ from np_cli.runtimes.language import LocalModel
 
 if TYPE_CHECKING:
     import torch
-
-_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")
 
 
 @dataclass(frozen=True)
@@ -59,9 +58,7 @@ class StoredModel:
         graph = self.folder / MODEL_FILE
         if self.is_graph:
             return sum(file.stat().st_size for file in (graph, *external_data_files(graph).values()))
-        folders = filter(None, (self.mix, self.folder))
-        sizes = (sum(file.stat().st_size for file in each.glob(name)) for each in folders for name in _WEIGHT_FILES)
-        return next(filter(None, sizes), 0)
+        return (self.mix and checkpoint_bytes(self.mix)) or checkpoint_bytes(self.folder)
 
 
 def load_checkpoint(folder: Path, device: str = CPU, *, trust_code: bool = False) -> "torch.nn.Module":

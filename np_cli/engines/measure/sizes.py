@@ -1,0 +1,16 @@
+"""How many bytes a model's weights and graphs take, without its tokenizer and settings."""
+
+from pathlib import Path
+
+
+def stored_bytes(folder: Path) -> int:
+    """Of a folder that a task made, whichever kind of model it holds."""
+    return _first_found(folder, "*.pte", "*.onnx*") or checkpoint_bytes(folder)
+
+
+def checkpoint_bytes(folder: Path) -> int:
+    return _first_found(folder, "model*.safetensors", "pytorch_model*.bin")
+
+
+def _first_found(folder: Path, *patterns: str) -> int:
+    return next(filter(None, (sum(file.stat().st_size for file in folder.glob(each)) for each in patterns)), 0)
