@@ -7,13 +7,13 @@ from np_cli.config.steps.ffn_quantize import FFN_QUANTIZE
 from np_cli.config.steps.graph_optimize import GRAPH_OPTIMIZE
 from np_cli.config.steps.graph_quantize import GRAPH_QUANTIZE
 from np_cli.config.steps.kind import StepKind
+from np_cli.config.steps.mixed_precision_search import MIXED_PRECISION_SEARCH
 from np_cli.config.steps.roofline import ROOFLINE
 
 STEP_KINDS: dict[str, StepKind[Any, Any, Any]] = {
-    kind.name: kind for kind in (ADVANCED_QUANTIZE, GRAPH_OPTIMIZE, GRAPH_QUANTIZE, FFN_QUANTIZE, ROOFLINE)
+    kind.name: kind
+    for kind in (ADVANCED_QUANTIZE, GRAPH_OPTIMIZE, GRAPH_QUANTIZE, FFN_QUANTIZE, ROOFLINE, MIXED_PRECISION_SEARCH)
 }
 
 # Names and short names that are refused as not available in this version.
-LATER_STEPS = {
-    "mixed_precision_search": "search",
-}
+LATER_STEPS: dict[str, str] = {}

@@ -1,0 +1,182 @@
+"""The settings of mixed_precision_search: the flags of `np search`, which may stand in either file."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, ValidationInfo
+
+from np_cli.config.declaration import OneOf, spell
+from np_cli.config.steps.kind import CalibrationNeed, Defaults, Form, Resolved, StepKind
+from np_cli.config.steps.roofline import FIRST_HARDWARE, RooflineChoices, merged, roofline_defaults, roofline_settings
+from np_cli.engines.measure.harness.files import TASK_SUFFIXES, LmTask, check_task
+from np_cli.engines.search.export.formats import ExportFormat, check_format
+from np_cli.engines.search.settings import DEFAULT_WINDOWS, Engine, SearchSettings, TextMetric
+from np_cli.errors import InputError, SettingError
+
+_DEFAULT_TASK = "gsm8k"
+_TASK_KEYS = ("num_fewshot", "max_tokens", "apply_chat_template")
+_BUILT_KEYS = ("roofline", "engine", "metric")
+_PLAIN_KEYS = [each.name for each in fields(SearchSettings) if each.name not in _BUILT_KEYS]
+_INSTALL_VLLM = "Run `pip install 'np-cli[vllm]'`, or install np in vLLM's container."
+
+
+def _placed(text: str, info: ValidationInfo) -> str:
+    """Absolute, if there is such a path."""
+    path = Path((info.context or {}).get("folder", "")) / Path(text).expanduser()
+    return str(path.resolve()) if path.exists() else text
+
+
+def _metric(text: str, info: ValidationInfo) -> str:
+    if text.lower().endswith(TASK_SUFFIXES):
+        return _placed(text, info)
+    name = "ppl" if text.lower() == "perplexity" else text.lower()
+    return name if name in (*TextMetric, _DEFAULT_TASK) else text
+
+
+class SearchChoices(RooflineChoices):
+    hints = {**RooflineChoices.hints, "output_dir": "`np export --output` copies the result out."}  # noqa: RUF012
+
+    engine: Annotated[Engine, OneOf(Engine, "engine")] | None = Field(
+        default=None, description="What evaluates the candidates; vllm if it is installed."
+    )
+    eval_metric: Annotated[str, AfterValidator(_metric)] | None = Field(
+        default=None,
+        examples=[_DEFAULT_TASK, *TextMetric],
+        description="ppl, kld, or any lm-eval task by its name or its file; gsm8k if unset.",
+    )
+    eval_data: Annotated[str, AfterValidator(_placed)] | None = Field(
+        default=None, description="A task's questions, or the text for ppl and kld; else the project's calibration set."
+    )
+    limit: int | None = Field(
+        default=None, ge=1, description=f"The first questions or windows; all questions, or {DEFAULT_WINDOWS} windows."
+    )
+    num_fewshot: int | None = Field(default=None, ge=0, le=1000, description="Examples in a task's prompt.")
+    max_tokens: int | None = Field(default=None, ge=1, le=100_000, description="The most in a generated answer.")
+    apply_chat_template: bool | None = Field(default=None, description="Asks a task's questions as a conversation.")
+    sequence_length: int | None = Field(default=None, ge=4, le=1_000_000, description="The tokens in a window of text.")
+    calibration: str | None = Field(
+        default=None,
+        description="Text for static scales and `refine`; else the project's, or the task's training text.",
+    )
+    calibration_windows: int | None = Field(default=None, ge=1, description="How many windows of it are read.")
+    max_drop: float | None = Field(
+        default=None, ge=0, description="The budget: a share of the baseline's score, or for kld a bound in nats."
+    )
+    max_configs: int | None = Field(default=None, ge=1, description="The most candidates that the walk evaluates.")
+    exhaustive: bool | None = Field(default=None, description="Evaluates every candidate.")
+    refine: bool | None = Field(default=None, description="Goes on to choose a mode for each layer's fused groups.")
+    export_best_model: bool | None = Field(
+        default=None, description="Makes the output a checkpoint. Otherwise it is the mix, which `np export` applies."
+    )
+    file2file_quantization: bool | None = Field(default=None, description="Leaves out whatever needs calibration.")
+    export_format: Annotated[ExportFormat, OneOf(ExportFormat, "export format")] | None = Field(
+        default=None, description="vLLM loads both; only quark holds every mode."
+    )
+
+
+def resolve_search(choices: SearchChoices, detail: SearchChoices) -> Resolved[SearchSettings]:
+    errors: list[SettingError] = []
+    values = merged(choices, detail, errors)
+    metric = _task_or_text(values, errors)
+    settings = SearchSettings(
+        roofline_settings(values, errors),
+        values.get("engine") or _default_engine(),
+        metric,
+        **{key: values[key] for key in _PLAIN_KEYS if key in values},
+    )
+    for check in (_check_engine, _check_budget, _check_modes):
+        try:
+            check(settings, values)
+        except SettingError as error:
+            errors.append(error)
+    texts = ("eval_data", "calibration") if isinstance(metric, TextMetric) else ("calibration",)
+    named = [key for key in texts if key in values]
+    lacks_text = "eval_data" in texts and "eval_data" not in named
+    need = CalibrationNeed("eval_metric", "name a text as `eval_data`") if lacks_text else None
+    return Resolved(settings, need, errors=errors, welcomes_calibration="calibration" not in named, datasets=named)
+
+
+def _default_engine() -> Engine:
+    return Engine.VLLM if find_spec("vllm") else Engine.TORCH
+
+
+def _task_or_text(values: Mapping[str, Any], errors: list[SettingError]) -> TextMetric | LmTask:
+    name, options = values.get("eval_metric", _DEFAULT_TASK), {key: values[key] for key in _TASK_KEYS if key in values}
+    if name in tuple(TextMetric):
+        for key in filter(lambda key: options[key] is not False, options):
+            errors.append(SettingError(f"`{key}` is for lm-eval's tasks, not for {name}.", "Remove it.", key=(key,)))
+        return TextMetric(name)
+    task = LmTask(name, values.get("eval_data"), **options)
+    try:
+        for path in filter(None, (task.data, task.is_file and task.task)):
+            if not Path(path).is_absolute():
+                fix = "Check the path. In a file, a relative one starts at that file's folder."
+                raise InputError("There is no such file or folder.", fix, path)
+        check_task(task)
+    except InputError as error:
+        key = "eval_data" if task.data and error.where == task.data else "eval_metric"
+        errors.append(SettingError(f"{error.where}: " * bool(error.where) + error.problem, error.fix, key=(key,)))
+    return task
+
+
+def _check_engine(settings: SearchSettings, values: Mapping[str, Any]) -> None:
+    has_vllm = _default_engine() is Engine.VLLM
+    if settings.engine is Engine.VLLM and not has_vllm:
+        raise SettingError("vLLM is not installed.", f"{_INSTALL_VLLM} Or use the `torch` engine.", key=("engine",))
+    if settings.engine is Engine.TORCH and settings.roofline.tensor_parallel_size > 1:
+        problem = "Tensor parallelism needs vLLM" + (", not the `torch` engine." if has_vllm else ", which is absent.")
+        fix = "Use the `vllm` engine." if has_vllm else _INSTALL_VLLM
+        raise SettingError(problem, f"{fix} `np roofline` ranks candidates without it.", key=("tensor_parallel_size",))
+
+
+def _check_budget(settings: SearchSettings, values: Mapping[str, Any]) -> None:
+    if isinstance(settings.metric, LmTask) and settings.max_drop > 1:
+        problem = f"A score cannot drop by {settings.max_drop:.0%}."
+        raise SettingError(
+            problem, f"For {settings.max_drop:g}%, write {settings.max_drop / 100:g}.", key=("max_drop",)
+        )
+
+
+def _check_modes(settings: SearchSettings, values: Mapping[str, Any]) -> None:
+    check_format(settings.export_format, values.get("modes", ()))
+    usable, warnings = settings.narrowed()
+    if len(usable.modes) == 1 and not usable.kv_cache_quant:
+        problem = " ".join(("No candidate is left to evaluate.", *warnings))
+        raise SettingError(problem, "Allow another mode, such as ptpc_fp8.", key=("modes",))
+
+
+def _defaults(choices: SearchChoices, target: str) -> Defaults:
+    unset = dict.fromkeys(_TASK_KEYS, "the task's own") | {
+        "engine": "vllm if it is installed, else torch",
+        "eval_metric": _DEFAULT_TASK,
+        "eval_data": "the task's own, or the project's calibration set",
+        "limit": f"all questions, or {DEFAULT_WINDOWS} windows",
+        "calibration": "the project's, or the task's training text",
+        "max_configs": "no limit",
+        "apply_chat_template": "false",
+    }
+    own = {}
+    for key in SearchChoices.model_fields.keys() - RooflineChoices.model_fields.keys():
+        if (value := getattr(choices, key)) is not None:
+            own[key,] = "as in run.yaml" if Path(str(value)).is_absolute() else spell(value)
+        else:
+            own[key,] = unset.get(key) or spell(getattr(SearchSettings, key))
+    return {**roofline_defaults(choices, target), **own}
+
+
+MIXED_PRECISION_SEARCH = StepKind(
+    name="mixed_precision_search",
+    short_name="search",
+    about="Finds the precision mix that decodes fastest on a GPU within an accuracy budget, for vLLM.",
+    choices=SearchChoices,
+    detail=SearchChoices,
+    resolve=lambda choices, detail, target: resolve_search(choices, detail),
+    defaults=_defaults,
+    uses_batch_size=False,
+    first_choices=lambda has_data: {"hardware": FIRST_HARDWARE, "eval_metric": "ppl" if has_data else _DEFAULT_TASK},
+    takes=Form.CHECKPOINT,
+    is_last=True,
+)

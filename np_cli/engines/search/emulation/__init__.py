@@ -1,0 +1,1 @@
+"""Making a loaded model compute as a mix would, in transformers or in vLLM."""

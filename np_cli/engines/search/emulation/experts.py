@@ -1,0 +1,26 @@
+"""Routed experts as two grouped products. A fused kernel would hide the values between them, which a mode rounds."""
+
+from collections.abc import Callable
+
+import torch
+
+Stage = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+"""Takes rows that are sorted by expert, each row's expert, and where each expert's rows end."""
+
+
+def multiply(rows: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor | None = None) -> torch.Tensor:
+    """By a weight of [outputs, inputs]; or with `ends`, each expert's rows by its own of [experts, outputs, inputs]."""
+    if ends is None:
+        return torch.nn.functional.linear(rows, weight)
+    return torch._grouped_mm(rows, weight.mT, offs=ends)
+
+
+def run_experts(
+    tokens: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor, experts: int, compute: Stage
+) -> torch.Tensor:
+    """`chosen` and `shares` are the router's, of [tokens, experts for each]."""
+    by_row, order = chosen.flatten().long().sort(stable=True)
+    ends = torch.searchsorted(by_row, torch.arange(experts, device=by_row.device), right=True, out_int32=True)
+    results = compute(tokens[order // chosen.shape[-1]], by_row, ends)
+    by_token = results[order.argsort()].unflatten(0, chosen.shape)
+    return (by_token * shares[..., None]).sum(1).to(tokens.dtype)

@@ -1,0 +1,176 @@
+"""The search: the baseline, the walk over whole partitions, and then, if asked, their refinement."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from np_cli.engines.search.candidates import list_candidates
+from np_cli.engines.search.emulation.torch_engine import TorchEmulator
+from np_cli.engines.search.emulation.torch_weights import TorchWeights
+from np_cli.engines.search.emulation.vllm_engine import start_vllm_emulator
+from np_cli.engines.search.evaluations import NATIVE, Emulator, Evaluator, Saved
+from np_cli.engines.search.export.formats import refusal
+from np_cli.engines.search.export.source import SourceCheckpoint
+from np_cli.engines.search.layout import Layout
+from np_cli.engines.search.mix import Mix
+from np_cli.engines.search.modes import EMULATED_BY_VLLM, Mode, Partition
+from np_cli.engines.search.refine import frontier_of, refine
+from np_cli.engines.search.results import SearchResult, Stage, Trial
+from np_cli.engines.search.roofline.scorer import Estimate, Roofline
+from np_cli.engines.search.roofline.settings import RooflineSettings
+from np_cli.engines.search.samples import Samples, Texts, load_samples
+from np_cli.engines.search.sensitivity import measure_damage
+from np_cli.engines.search.settings import Engine, SearchSettings, TextMetric
+from np_cli.engines.search.verdicts import Budget, why_coarse, why_unusable
+from np_cli.engines.search.walk import best_candidate, next_candidate
+from np_cli.errors import SettingError
+from np_cli.progress import Progress, silent
+from np_cli.runtimes.devices import CPU
+from np_cli.runtimes.vllm_model import VllmOptions
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    saved: Path  # what it holds is taken up again: the same model, data and engine must have made it
+    devices: tuple[str, ...] = (CPU,)  # one for each tensor-parallel rank
+    progress: Progress = silent
+    trust_code: bool = False
+
+
+def search(checkpoint: Path, settings: SearchSettings, texts: Texts, around: Surroundings) -> SearchResult:
+    around.progress("Reading the model's layout and the data", 0, 0)
+    source = SourceCheckpoint(checkpoint, around.trust_code)
+    samples = load_samples(settings, checkpoint, texts, around.saved, trust_code=around.trust_code)
+    usable, warnings = settings.narrowed(has_calibration=samples.calibration is not None)
+    layout, roofline = source.layout, Roofline(source.layout, usable)
+    candidates = roofline.rank(_candidates(layout, settings, usable, warnings))
+    budget = Budget(settings.max_drop, is_relative=settings.metric is not TextMetric.KLD)
+    # First, while vLLM does not yet hold the GPU.
+    damages = _damages(source, samples, usable, around) if settings.refine else {}
+    trials: list[Trial] = []
+    with _evaluating(source, settings, samples, around) as evaluator:
+
+        def try_mix(stage: Stage, mix: Mix) -> Trial:
+            indices = samples.held_back if stage is Stage.CONFIRM else samples.chosen_on
+            title = f"Evaluation {len(trials) + 1} ({stage}), {mix.label}"
+            trials.append(Trial(stage, roofline.estimate(mix), evaluator.verdict(mix, indices, budget, title)))
+            return trials[-1]
+
+        baseline, best = evaluator.baseline(samples.chosen_on), None
+        parts = filter(None, (samples.chosen_on, samples.held_back)) if budget.is_relative else ()
+        unusable = next(filter(None, (why_unusable(evaluator.baseline(part)) for part in parts)), None)
+        if not unusable:
+            best = _walk(candidates, _anchor(candidates, roofline, usable), settings, try_mix)
+        if not unusable and settings.refine:
+            frontier = frontier_of(layout, roofline, damages, settings.export_format)
+            best = refine(layout, roofline, frontier, best, budget, try_mix)
+        mix = best and evaluator.calibrated(best.estimate.mix)
+    warnings += filter(None, [not unusable and why_coarse(baseline, budget)])
+    warnings += _doubts(best, budget, samples, usable) if best else ()
+    unmet = unusable or (None if best else _why_none(trials, len(candidates), budget))
+    found = (roofline.estimate(NATIVE), tuple(candidates), tuple(trials), best, mix, tuple(warnings), unmet)
+    return SearchResult(settings, budget, baseline, *found)
+
+
+def _damages(
+    source: SourceCheckpoint, samples: Samples, usable: RooflineSettings, around: Surroundings
+) -> dict[str, dict[str, float]]:
+    if (windows := samples.calibration) is None:
+        problem = "Refining measures sensitivity on calibration text, and the task has no training text."
+        raise SettingError(problem, "Name a text as `calibration`.", key=("refine",))
+
+    def measure() -> dict[str, dict[str, float]]:
+        weights = TorchWeights(source.folder, around.devices[0], around.trust_code)
+        return measure_damage(weights, source.layout, windows, usable, around.progress)
+
+    return Saved(around.saved).kept("sensitivity", measure)
+
+
+def _candidates(layout: Layout, settings: SearchSettings, usable: RooflineSettings, warnings: list[str]) -> list[Mix]:
+    listed = list_candidates(layout, usable.modes, usable.tensor_parallel_size, usable.kv_cache_quant)
+    warnings += listed.warnings
+    reasons = [(mix, refusal(settings.export_format, layout, mix)) for mix in listed.mixes if mix.used_modes]
+    mixes, reason = [mix for mix, why in reasons if not why], next((why for _, why in reasons if why), None)
+    if reason and not mixes and not settings.export_best_model:
+        warnings.append(f"No candidate could be exported: {reason}.")
+        mixes = [mix for mix, _ in reasons]
+    elif reason:
+        warnings.append(f"{len(reasons) - len(mixes)} candidates are removed: {reason}.")
+    if not mixes:
+        problem = " ".join(("No candidate is left to evaluate.", *warnings))
+        raise SettingError(problem, "Allow another mode, such as ptpc_fp8.", key=("modes",))
+    return mixes
+
+
+def _anchor(candidates: Sequence[Estimate], roofline: Roofline, usable: RooflineSettings) -> int:
+    """The hardware's usual choice, or else the candidate that is nearest to it in speed."""
+    mode = Mode.MXFP4 if Mode.MXFP4 in usable.hardware.modes else Mode.PTPC_FP8
+    usual = roofline.estimate(Mix({Partition.MLP: mode}))
+
+    def distance(index: int) -> tuple[float, bool]:
+        each = candidates[index]
+        quantized = {partition: mode for partition, mode in each.mix.modes.items() if mode is not Mode.NATIVE}
+        return abs(each.decode_tokens_per_second - usual.decode_tokens_per_second), quantized != usual.mix.modes
+
+    return min(range(len(candidates)), key=distance)
+
+
+def _walk(
+    candidates: Sequence[Estimate], anchor: int, settings: SearchSettings, try_mix: Callable[[Stage, Mix], Trial]
+) -> Trial | None:
+    trials: dict[int, Trial] = {}
+    passed: dict[int, bool] = {}
+    while len(trials) != settings.max_configs:
+        if (index := next_candidate(passed, len(candidates), anchor, exhaustive=settings.exhaustive)) is None:
+            break
+        trials[index] = try_mix(Stage.WALK, candidates[index].mix)
+        passed[index] = trials[index].verdict.passed
+    return None if (best := best_candidate(passed)) is None else trials[best]
+
+
+@contextmanager
+def _evaluating(
+    source: SourceCheckpoint, settings: SearchSettings, samples: Samples, around: Surroundings
+) -> Iterator[Evaluator]:
+    with ExitStack() as stack:
+
+        def start() -> Emulator:
+            around.progress(f"Loading the model in {settings.engine}", 0, 0)
+            if settings.engine is Engine.TORCH:
+                return TorchEmulator(
+                    source, around.devices[0], around.trust_code, taps_cache=settings.roofline.kv_cache_quant
+                )
+            options = VllmOptions(
+                around.devices, samples.max_length, settings.gpu_memory_utilization, around.trust_code
+            )
+            return stack.enter_context(start_vllm_emulator(source, options))
+
+        yield Evaluator(source.layout, samples, start, Saved(around.saved), around.progress)
+
+
+def _doubts(best: Trial, budget: Budget, samples: Samples, usable: RooflineSettings) -> Iterator[str]:
+    mix, verdict = best.estimate.mix, best.verdict
+    if not verdict.is_certain:
+        yield (
+            f"The best mix passes, but its drop may be as large as {budget.show(verdict.drop_interval[1])}. "
+            "More samples would tell."
+        )
+    if Mode.MXFP6_E2M3 in mix.used_modes:
+        yield EMULATED_BY_VLLM
+    if samples.calibrates_on_judged and (mix.calibrates or best.stage is Stage.CONFIRM):
+        yield "The text is so short that calibration read the windows that are judged, which may flatter the result."
+    if not best.estimate.fits:
+        yield f"The best mix leaves room for {best.estimate.largest_batch} requests at once, not {usable.batch}."
+
+
+def _why_none(trials: Sequence[Trial], candidates: int, budget: Budget) -> str:
+    limit = budget.show(budget.max_drop)
+    if confirming := [trial.verdict.drop for trial in trials if trial.stage is Stage.CONFIRM]:
+        least = budget.show(min(confirming))
+        return f"No candidate passes on the held-back samples: the least drop is {least}, and {limit} is allowed."
+    nearest, walked = min(trials, key=lambda trial: trial.verdict.drop), sum(t.stage is Stage.WALK for t in trials)
+    return (
+        f"No candidate passes, of the {walked} evaluated among {candidates}. "
+        f"The nearest, {nearest.estimate.mix.label}, drops {budget.show(nearest.verdict.drop)}, and {limit} is allowed."
+    )
