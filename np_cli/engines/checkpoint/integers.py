@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +27,7 @@ class LayerFormat:
     group_size: int | None = None
     activations: ActivationMode = ActivationMode.FLOAT
     activation_granularity: ActivationGranularity | None = None
-
-    @property
-    def is_packed(self) -> bool:
-        """vLLM's kernels for integer activations take a byte a weight, and those for float ones take 32-bit words."""
-        return self.bits == 4 or self.activations is ActivationMode.FLOAT
+    is_packed: bool = True  # into 32-bit words; otherwise each weight has a byte
 
     def __str__(self) -> str:
         return f"W{self.bits}-{self.activations}"
@@ -67,6 +63,7 @@ class StoredLayer:
     """An integer layer that is still in the files."""
 
     name: str
+    group: str  # its key in `config_groups`
     format: LayerFormat
     stored: Mapping[str, StoredTensor]
 
@@ -122,18 +119,18 @@ def integer_layers(folder: Path) -> dict[str, StoredLayer]:
         return {}
     if config.get("quant_method") != "compressed-tensors" or config.get("transform_config"):
         raise _unreadable(f"the {config.get('quant_method')} format, as it is used here", folder)
-    formats = {
-        target: _format_of(group, folder) for group in config["config_groups"].values() for target in group["targets"]
-    }
-    patterns = [target for target in formats if target.startswith("re:")]
+    groups = config["config_groups"]
+    formats = {key: _format_of(group, group.get("format") or config["format"], folder) for key, group in groups.items()}
+    group_of = {target: key for key, group in groups.items() for target in group["targets"]}
+    patterns = [target for target in group_of if target.startswith("re:")]
     stored = stored_tensors(folder)
     layers = {}
     for name in (key.removesuffix(".weight_scale") for key in stored if key.endswith(".weight_scale")):
         matching = (target for target in patterns if re.match(target.removeprefix("re:"), name))
-        target = name if name in formats else next(matching, "Linear")
-        if target not in formats or f"{name}.weight_g_idx" in stored:
+        group = group_of.get(name if name in group_of else next(matching, "Linear"))
+        if group is None or f"{name}.weight_g_idx" in stored:
             raise _unreadable(f"the layout of {name}", folder)
-        layers[name] = StoredLayer(name, formats[target], stored)
+        layers[name] = StoredLayer(name, group, formats[group], stored)
     return layers
 
 
@@ -150,11 +147,11 @@ def dequantized_model(folder: Path, *, trust_code: bool = False) -> torch.nn.Mod
     """The whole model with plain float32 layers, exactly the integers times their scales. Activations stay float."""
     model = empty_model(folder, trust_code=trust_code)
     weights = dequantizing_weights(model, folder)
-    loaded: dict[int, torch.nn.Parameter] = {}  # by the empty parameter's identity, so that tied ones stay one
+    loaded: dict[tuple[int, str], torch.nn.Parameter] = {}  # tied parameters stay one, unless the files hold each
     for name, empty in model.state_dict(keep_vars=True).items():
-        if id(empty) not in loaded:
-            loaded[id(empty)] = torch.nn.Parameter(weights.read(name).to(empty.dtype), requires_grad=False)
-        place(model, name, loaded[id(empty)])
+        if (key := (id(empty), weights.stored_names(name)[0])) not in loaded:
+            loaded[key] = torch.nn.Parameter(weights.read(name).to(empty.dtype), requires_grad=False)
+        place(model, name, loaded[key])
     return model
 
 
@@ -175,7 +172,7 @@ def config_group(format: LayerFormat, targets: list[str]) -> dict[str, Any]:
     }
 
 
-def _format_of(group: dict[str, Any], folder: Path) -> LayerFormat:
+def _format_of(group: dict[str, Any], storage: str, folder: Path) -> LayerFormat:
     weights, inputs = group.get("weights") or {}, group.get("input_activations")
     for spec, widths, strategies in ((weights, (4, 8), WeightGranularity), (inputs, (8,), ActivationGranularity)):
         if spec is not None and not (
@@ -187,12 +184,11 @@ def _format_of(group: dict[str, Any], folder: Path) -> LayerFormat:
             raise _unreadable("quantization other than symmetric 4-bit and 8-bit integers", folder)
     granularity = WeightGranularity(weights["strategy"].upper())
     group_size = weights["group_size"] if granularity is WeightGranularity.GROUP else None
+    format = LayerFormat(weights["num_bits"], granularity, group_size, is_packed=storage == "pack-quantized")
     if inputs is None:
-        return LayerFormat(weights["num_bits"], granularity, group_size)
+        return format
     mode = ActivationMode.DYNAMIC if inputs.get("dynamic") else ActivationMode.STATIC
-    return LayerFormat(
-        weights["num_bits"], granularity, group_size, mode, ActivationGranularity(inputs["strategy"].upper())
-    )
+    return replace(format, activations=mode, activation_granularity=ActivationGranularity(inputs["strategy"].upper()))
 
 
 def _unreadable(what: str, folder: Path) -> InputError:

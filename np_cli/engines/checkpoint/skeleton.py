@@ -25,14 +25,14 @@ def empty_model(folder: Path, *, trust_code: bool = False) -> transformers.PreTr
         if hasattr(config, "quantization_config"):
             del config.quantization_config
         with torch.device("meta"):
-            model = _auto_class(config).from_config(
+            model = auto_class(config).from_config(
                 config, dtype=torch.float32, trust_remote_code=trust_code, experts_implementation="eager"
             )
         _compute_buffers(model)
     return model.eval().requires_grad_(False)
 
 
-def _auto_class(config: transformers.PreTrainedConfig) -> type:
+def auto_class(config: transformers.PreTrainedConfig) -> type:
     """The one that builds the saved architecture, so that a vision tower or an encoder is not dropped."""
     classes = [getattr(transformers, name) for name in _AUTO_CLASSES]
     fitting = [auto for auto in classes if type(config) in auto._model_mapping]

@@ -1,0 +1,1 @@
+"""Quantizing a language model's checkpoint, a block at a time."""

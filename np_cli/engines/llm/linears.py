@@ -1,0 +1,80 @@
+"""A loaded block's matrix products, and a way to see or replace each as the block's own code runs.
+
+They are recognised by their weights' addresses, so a `Linear`, a `Conv1D`, a router and one expert's slice of a 3-D
+parameter are all alike.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from np_cli.engines.llm.grids import Grid, activation_scale, rounded_activations
+from np_cli.engines.llm.settings import Precision
+from np_cli.numerics.schemes import ActivationGranularity
+
+
+@dataclass(eq=False)
+class Linear:
+    name: str
+    parameter: str  # the weight's name in the block; routed experts share one
+    expert: int | None
+    weight: torch.Tensor  # float32 [outputs, inputs], a view of the parameter; only folds change it
+    bias: torch.Tensor | None
+    precision: Precision | None  # None stays in float
+    dtype: torch.dtype  # in the files
+    is_foreign: bool = False  # another component's, so the working stream runs it in float
+    integers: torch.Tensor | None = None  # int8, once `Block.set` has been called
+    scales: torch.Tensor | None = None
+    input_scale: torch.Tensor | None = None
+
+    @property
+    def grid(self) -> Grid:
+        assert self.precision is not None
+        return Grid(self.precision.weight, self.dtype)
+
+    def current_weight(self) -> torch.Tensor:
+        return self.weight if self.integers is None else self.grid.dequantized(self.integers, self.scales)
+
+    def rounded_inputs(self, inputs: torch.Tensor) -> torch.Tensor:
+        """As the quantized layer takes them. Static ranges are fixed last, and until then inputs stay in float."""
+        spec = self.precision and self.precision.activation
+        if not spec or not inputs.numel():
+            return inputs
+        if not spec.dynamic:
+            return inputs if self.input_scale is None else rounded_activations(inputs, self.input_scale)
+        sizes = inputs.detach().abs()
+        reach = sizes.amax(dim=-1, keepdim=True) if spec.granularity is ActivationGranularity.TOKEN else sizes.amax()
+        return rounded_activations(inputs, activation_scale(reach))
+
+
+Product = Callable[[Linear, torch.Tensor, torch.Tensor | None], torch.Tensor]
+"""Computes a layer's outputs from its inputs and its bias."""
+
+
+class Intercepting(TorchFunctionMode):
+    """While it is entered, `product` computes each of the `linears`."""
+
+    def __init__(self, linears: Iterable[Linear], product: Product) -> None:
+        super().__init__()
+        self._at = {linear.weight.data_ptr(): linear for linear in linears}
+        self._product = product
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.nn.functional.linear and len(args) > 1:
+            inputs, weight, bias = args[0], args[1], args[2] if len(args) > 2 else kwargs.get("bias")
+        elif func is torch.addmm and len(args) == 3 and not kwargs:
+            inputs, weight, bias = args[1], args[2].T, args[0]
+        elif func in (torch.matmul, torch.Tensor.matmul) and len(args) == 2 and args[1].ndim == 2:
+            inputs, weight, bias = args[0], args[1].T, None
+        else:
+            return func(*args, **kwargs)
+        linear = self._at.get(weight.data_ptr())
+        if linear is None or (weight.shape, weight.stride()) != (linear.weight.shape, linear.weight.stride()):
+            return func(*args, **kwargs)
+        return self._product(linear, inputs, bias)
