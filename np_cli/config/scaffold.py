@@ -10,11 +10,11 @@ import yaml
 
 from np_cli.config.declaration import FORMAT_VERSION, choices_of
 from np_cli.config.document import Value
-from np_cli.config.problems import not_available, suggest
+from np_cli.config.problems import suggest
 from np_cli.config.project import ProjectOptions
 from np_cli.config.resources import TEMPLATES
-from np_cli.config.steps import LATER_STEPS, STEP_KINDS
-from np_cli.config.steps.kind import StepKind
+from np_cli.config.steps import STEP_KINDS
+from np_cli.config.steps.kind import Form, StepKind
 from np_cli.config.steps.order import misplaced
 from np_cli.data.descriptions import Task
 from np_cli.engines.measure.metrics import default_metrics, metrics_for
@@ -48,14 +48,16 @@ def run_text(
     steps: Sequence[StepKind[Any, Any, Any]], task: Task | None, *, has_data: bool, has_labels: bool = False
 ) -> str:
     metrics = default_metrics(task, has_labels)
-    bodies = [
-        [(key, value, choices_of(kind.choices, key)) for key, value in kind.first_choices(has_data).items()]
-        for kind in steps
-    ]
+    is_decoder = task is Task.TEXT_GENERATION and any(kind.takes is Form.GRAPH for kind in steps)
+
+    def body(kind: StepKind[Any, Any, Any]) -> list[tuple[str, str, tuple[str, ...]]]:
+        chosen = {**kind.first_choices(has_data), **(kind.decoder_choices if is_decoder else {})}
+        return [(key, value, choices_of(kind.choices, key)) for key, value in chosen.items()]
+
     labelled = next((metric for metric in metrics if metric.needs_labels), None)
     return _render(
         "run.yaml",
-        steps=list(zip(steps, bodies, strict=True)),
+        steps=[(kind, body(kind)) for kind in steps],
         # A model that is only scored or searched may be far too large to load outside vLLM.
         is_measured=not (steps[-1].is_last or all(kind.passes_on for kind in steps)),
         metrics=metrics,
@@ -70,8 +72,6 @@ def steps_named(names: str, target: str) -> list[StepKind[Any, Any, Any]]:
     kinds = {name: kind for kind in STEP_KINDS.values() for name in (kind.short_name, kind.name)}
     steps = []
     for name in names.lower().replace(",", " ").split():
-        if name in LATER_STEPS or name in LATER_STEPS.values():
-            raise not_available(f"The step `{name}`", suggest("", kinds), "--steps")
         if name not in kinds:
             raise InputError(f"There is no step `{name}`.", suggest(name, kinds), "--steps")
         if error := misplaced(kinds[name], steps, target):

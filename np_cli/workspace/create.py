@@ -101,7 +101,9 @@ def write_detail(given: Path, *, force: bool = False) -> tuple[Path, Update]:
     options = options or ProjectOptions()
     recipe = resolve_recipe(load_document(folder / RUN_FILE, problems), Document(""), options.target, problems)
     problems.raise_any()
-    blocks = detail_blocks(recipe, options.target, options.gpu_device)
+    model = resolve_model(project.at("model"), folder.parent, workspace, Problems())
+    task, components = (guess_task(model.source), component_names(model.source)) if model else (None, ())
+    blocks = detail_blocks(recipe, options.target, options.gpu_device, task, components)
     if path.exists() and not force:
         update = update_detail(read_text(path), shown(path), blocks)
     else:

@@ -66,6 +66,7 @@ class StepKind(Generic[Choices, Detail, EngineSettings]):
     is_last: bool = False  # it measures its own result, which no step can take
     uses_batch_size: bool = True
     first_choices: Callable[[bool], Mapping[str, str]] = lambda has_data: {}  # what a new run.yaml says
+    decoder_choices: Mapping[str, str] = field(default_factory=dict)  # and instead, for a language model's graph
     switched: tuple[str, ...] = ()  # blocks of the detail file that exist only if run.yaml sets the same key
     # By key of the detail file: whether it exists under run.yaml's choices.
     conditional: Mapping[tuple[str, ...], Callable[[Choices], bool]] = field(default_factory=dict)
