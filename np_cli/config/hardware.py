@@ -43,7 +43,6 @@ Modes = Annotated[
 HardwareName = Annotated[str, AfterValidator(_name_or_file)]
 # The upper bounds catch figures in another unit, such as GB/s or FLOPS.
 Tflops = Annotated[float, Field(ge=0.01, le=1e6)]
-Share = Annotated[float, Field(ge=0.001, le=1)]
 Microseconds = Annotated[float, Field(ge=0, le=1e4)]
 
 
@@ -62,10 +61,10 @@ class HardwareFile(Section):
     link_gb_per_second: float | None = Field(default=None, ge=0.01, le=1e5, description="One link's, one way.")
     links: int = Field(default=1, ge=1, le=1000, description="1 to a switch, or one to each peer in a mesh.")
     modes: Modes | None = Field(default=None, description="By default all that its rates allow.")
-    memory_efficiency: Share | None = None
+    memory_efficiency: float | None = Field(default=None, ge=0.001, le=1)
     launch_microseconds: Microseconds | None = None
     all_reduce_microseconds: Microseconds | None = None
-    link_efficiency: Share | None = None
+    all_reduce_gb_per_second: float | None = Field(default=None, ge=0.01, le=1e5)
 
 
 def find_hardware(name: str) -> Hardware:

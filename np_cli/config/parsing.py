@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from copy import deepcopy
+from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
@@ -34,10 +35,11 @@ def parse(
     Unknown keys are reported and then passed over, so that the checks that follow can report their errors too.
     """
     value = deepcopy(place.value)
+    context = {"folder": Path(place.document.name).parent}  # where a relative path starts
     if isinstance(value, dict):
         value = {key: item for key, item in value.items() if key not in without}
     try:
-        return section.model_validate(value)
+        return section.model_validate(value, context=context)
     except ValidationError as failure:
         details = failure.errors(include_url=False)
     refused_keys = {detail["loc"][:-1] for detail in details if detail["loc"][-1:] == ("[key]",)}
@@ -49,7 +51,7 @@ def parse(
     try:
         for detail in details:
             _remove(value, detail["loc"])
-        return section.model_validate(value)
+        return section.model_validate(value, context=context)
     except (ValidationError, LookupError):
         return None
 

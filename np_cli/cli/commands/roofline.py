@@ -11,6 +11,7 @@ import typer
 from np_cli.cli.options import Format, FormatOption
 from np_cli.cli.output import say, show, show_json
 from np_cli.cli.tables import show_table
+from np_cli.config.problems import InvalidFiles
 from np_cli.config.steps.roofline import RooflineChoices, resolve_roofline
 from np_cli.engines.models.source import ModelKind, ModelSource, locate_model, model_kind
 from np_cli.engines.search.hardware import HARDWARE
@@ -77,7 +78,7 @@ def command(
     with naming_flags():
         resolved = resolve_roofline(choices, RooflineChoices())
         if resolved.errors:
-            raise resolved.errors[0]
+            raise InvalidFiles(list(map(at_its_flag, resolved.errors)))
         folder = locate_model(replace(checkpoint_argument(model_dir), weights=False), trust_code=trust_code).path
         from np_cli.engines.search.roofline.analysis import analyze
 
@@ -111,8 +112,11 @@ def naming_flags() -> Iterator[None]:
     try:
         yield
     except SettingError as error:
-        where = f"--{error.key[0].replace('_', '-')}" if error.key else error.where
-        raise InputError(error.problem, error.fix, where) from error
+        raise at_its_flag(error) from error
+
+
+def at_its_flag(error: SettingError) -> InputError:
+    return InputError(error.problem, error.fix, f"--{error.key[0].replace('_', '-')}" if error.key else error.where)
 
 
 def _show(analysis: "Analysis", top: int) -> None:

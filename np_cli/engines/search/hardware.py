@@ -12,7 +12,7 @@ class Constants:
     memory_efficiency: float  # the share of the peak bandwidth that kernels reach
     launch_microseconds: float  # what a kernel takes besides its work
     all_reduce_microseconds: float  # an all-reduce's latency, for each doubling of the GPUs
-    link_efficiency: float  # the share of the links' rate that a decode step's small all-reduces reach
+    all_reduce_gb_per_second: float  # what a decode step's small all-reduces reach: they cannot fill fast links
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,10 @@ class Hardware:
 
 _FP8 = (Mode.NATIVE, Mode.FP8, Mode.PTPC_FP8)
 
-_MI300 = Constants(0.75, 4.0, 4.0, 0.12)
-_H100 = Constants(0.8, 3.0, 4.0, 0.3)
-_H200 = Constants(0.8, 3.0, 4.0, 0.3)
-_B200 = Constants(0.8, 3.0, 4.0, 0.3)
+_MI300 = Constants(0.737, 4.07, 5.66, 45.3)
+_H100 = Constants(0.78, 3.47, 4.52, 88.3)
+_H200 = Constants(0.772, 3.5, 4.38, 131)
+_B200 = Constants(0.716, 3.4, 3.08, 68)
 
 HARDWARE = {
     gpu.name: gpu

@@ -22,7 +22,7 @@ from np_cli.engines.search.roofline.operators import (
 from np_cli.engines.search.roofline.settings import RooflineSettings
 
 COMPUTE_EFFICIENCY = 0.55  # sustained GEMM rates are 50 to 70% of the peak
-_LARGE_LINK_EFFICIENCY = 0.7
+_LINK_EFFICIENCY = 0.7
 _SMALL_MESSAGE_BYTES = 8 << 20  # beyond this, vLLM hands an all-reduce to NCCL's pipelined rings
 _PREFILL_TOKENS = 8192  # vLLM's budget for one step, into which it packs short prompts
 _ROUTING_KERNELS = 4  # choosing the experts, sorting tokens by expert (two), and summing their results
@@ -184,7 +184,9 @@ class Roofline:
         gpu, gpus = self._settings.hardware, self._gpus
         if gpus == 1 or not size:
             return 0
-        rate = min(gpu.links, gpus - 1) * gpu.link_gb_per_second * 1e9  # in a mesh, only links to peers in use count
+        # In a mesh, only the links to the peers in use carry anything.
+        link_rate = min(gpu.links, gpus - 1) * gpu.link_gb_per_second * 1e9 * _LINK_EFFICIENCY
+        small_rate = min(link_rate, gpu.constants.all_reduce_gb_per_second * 1e9)
         small = min(size, _SMALL_MESSAGE_BYTES)
-        weighed = small / gpu.constants.link_efficiency + (size - small) / _LARGE_LINK_EFFICIENCY
-        return gpu.constants.all_reduce_microseconds * 1e-6 * math.log2(gpus) + 2 * (gpus - 1) / gpus * weighed / rate
+        transfer = 2 * (gpus - 1) / gpus * (small / small_rate + (size - small) / link_rate)
+        return gpu.constants.all_reduce_microseconds * 1e-6 * math.log2(gpus) + transfer
