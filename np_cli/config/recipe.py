@@ -253,7 +253,7 @@ def _evaluation(
 
 def resolve_task(metric: Metric, settings: Comparison, place: Place) -> LmTask | None:
     """The task of an LM_EVAL item, checked. Its paths start at the folder of the file that holds it."""
-    given = settings.model_dump(include=set(TaskSettings.model_fields), exclude_unset=True)
+    given = settings.model_dump(include=set(TaskSettings.model_fields), exclude_defaults=True)
     if metric is not Metric.LM_EVAL:
         if given:
             key = next(iter(given))

@@ -5,18 +5,22 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from np_cli.config.measures import ProfileDetail
+from np_cli.config.measures import ProfileDetail, Windowing
 from np_cli.data.descriptions import DataSource
+from np_cli.engines.measure.harness.files import LmTask
 from np_cli.engines.measure.metrics import Metric
-from np_cli.engines.models.source import ModelSource
+from np_cli.engines.models.source import ModelKind, ModelSource, guess_task, model_kind
 from np_cli.errors import InputError, StepError
 from np_cli.report.model import MetricReport, ProfileReport
 from np_cli.runner.environment import machine_identity
+from np_cli.runner.plan_measures import check_metric, only_for_language_models
 from np_cli.runner.results import metric_reports
+from np_cli.runner.routes import Route, choose_route
 from np_cli.runner.tasks import Builder, Observer
-from np_cli.steps.jobs import CheckJob, Data, EvaluateJob, Labels, Pair, PrepareJob, ProfileJob, Timing
+from np_cli.runtimes.devices import CPU, resolve_device
+from np_cli.steps.jobs import CheckJob, Data, EvaluateJob, Labels, ModelInput, Pair, PrepareJob, ProfileJob, Timing
 from np_cli.workspace.layout import Workspace
-from np_cli.workspace.sources import Named
+from np_cli.workspace.sources import Named, pointing_at
 
 
 @contextmanager
@@ -38,9 +42,14 @@ def one_off_builder(workspace: Workspace | None, observer: Observer, *, trust_co
 def profile_model(
     builder: Builder, model: Named[ModelSource], data: Named[DataSource] | None, detail: ProfileDetail, device: str
 ) -> ProfileReport:
-    samples = Data(data.source) if data else None
-    timing = Timing(_prepared(builder, model, samples, Labels.UNUSED, device), detail.num_executions, detail.timeout)
-    task = builder.task("profile", "profile.run", ProfileJob((timing,), samples, device, machine_identity()))
+    """`device` may be `auto`."""
+    route, samples = choose_route(model.source), Data(data.source) if data else None
+    if (detail.prompt_tokens or detail.new_tokens) and not route.measures_checkpoints:
+        raise only_for_language_models("--prompt-tokens" if detail.prompt_tokens else "--new-tokens")
+    device = _device(device, route, [model])
+    prepared = _prepared(builder, route, model, samples, Labels.UNUSED, device)
+    timing = Timing(prepared, detail.num_executions, detail.timeout, detail.prompt_tokens, detail.new_tokens)
+    task = builder.task("profile", route.profile, ProfileJob((timing,), samples, device, machine_identity()))
     [result] = builder.build(task, force=True).record.summary["entries"]
     return ProfileReport(id="profile[0]", model=model.name, **result)
 
@@ -49,33 +58,81 @@ def evaluate_model(
     builder: Builder,
     model: Named[ModelSource],
     source: Named[ModelSource] | None,
-    data: Data,
+    data: Named[DataSource] | None,
+    *,
     metrics: Sequence[Metric],
+    tasks: Sequence[LmTask],
+    windows: Windowing,
+    batch_size: int,
     device: str,
 ) -> tuple[list[MetricReport], list[str]]:
     """The metrics and any warnings. The source's preprocessing serves both models."""
-    if source is None and (comparing := [metric for metric in metrics if not metric.needs_labels]):
-        raise InputError(f"{comparing[0]} compares two models.", "Name the other with `--source`.", "--metrics")
+    first = source or model
+    route, samples = choose_route(first.source), Data(data.source, batch_size=batch_size) if data else None
+    _check_request(route, model, source, metrics, windows, has_data=data is not None)
+    if route.measures_checkpoints and not (source or metrics):
+        metrics = [Metric.PERPLEXITY]
     needs_labels = source is None or any(metric.needs_labels for metric in metrics)
     labels = Labels.NEEDED if needs_labels else Labels.UNUSED if metrics else Labels.WELCOME
-    reference = _prepared(builder, source or model, data, labels, device)
-    target = _prepared(builder, model, None, labels, device) if source else reference
-    job = EvaluateJob((Pair(reference, target, tuple(metrics), not metrics),), data, labels, device)
-    record = builder.build(builder.task("evaluate", "evaluate.run", job)).record
-    found = metric_reports(record.summary["entries"][0], (source or model).name, model.name)
+    device = _device(device, route, [first, model])
+    reference = _prepared(builder, route, first, samples, labels, device)
+    target = _prepared(builder, route, model, None, labels, device) if source else reference
+    pair = Pair(
+        reference, target, tuple(metrics), not metrics, tuple(tasks), windows.sequence_length, windows.num_samples
+    )
+    job = EvaluateJob((pair,), samples, labels, device, batch_size)
+    record = builder.build(builder.task("evaluate", route.evaluate, job)).record
+    found = metric_reports(record.summary["entries"][0], first.name, model.name)
     if source is None:  # the model was compared with itself, which says nothing
         alone = {"source_value": None, "difference_interval": None}
-        found = [metric.model_copy(update=alone) for metric in found if Metric(metric.name).needs_labels]
+        found = [metric.model_copy(update=alone) for metric in found if not Metric(metric.name).compares_models]
     if not found:
         fix = "Compare it with another model by `--source`, or name `--metrics`."
         raise InputError("No default metric measures this model against labels.", fix, model.name)
     return found, record.warnings
 
 
-def _prepared(builder: Builder, model: Named[ModelSource], data: Data | None, labels: Labels, device: str) -> Path:
+def _check_request(
+    route: Route,
+    model: Named[ModelSource],
+    source: Named[ModelSource] | None,
+    metrics: Sequence[Metric],
+    windows: Windowing,
+    *,
+    has_data: bool,
+) -> None:
+    if source and (other := choose_route(model.source)) is not route:
+        family = other.family if route.family == "this model" else route.family
+        raise InputError(f"Only one of the two is {family}.", "Compare models of one kind.", "--source")
+    for metric in metrics:
+        check_metric(metric, guess_task((source or model).source), "--metrics", has_data=True)
+        if source is None and metric.compares_models:
+            raise InputError(f"{metric} compares two models.", "Name the other with `--source`.", "--metrics")
+    if not has_data and set(metrics) != {Metric.LM_EVAL}:
+        raise InputError("There is nothing to evaluate on.", "Name a data set with `--data`.")
+    if (windows.sequence_length or windows.num_samples) and not route.measures_checkpoints:
+        raise only_for_language_models("--sequence-length" if windows.sequence_length else "--num-samples")
+
+
+def _device(asked: str, route: Route, models: Sequence[Named[ModelSource]]) -> str:
+    """`auto` is a GPU only if every model's runtime can use it."""
+    kinds = {model_kind(model.source.path) for model in models}
+    with pointing_at("--gpu-device"):
+        found = {
+            resolve_device(asked, for_torch=route.measures_checkpoints and kind is ModelKind.HUGGING_FACE)
+            for kind in kinds
+        }
+    return found.pop() if len(found) == 1 else CPU
+
+
+def _prepared(
+    builder: Builder, route: Route, model: Named[ModelSource], data: Data | None, labels: Labels, device: str
+) -> ModelInput:
+    if route.prepare is None:  # it is measured as it is
+        return model.source
     if data:
-        builder.build(builder.task("check_inputs", "check_inputs.run", CheckJob(model.source, None, data, labels)))
-    task = builder.task("prepare_model", "prepare_model.run", PrepareJob(model.source, device))
+        builder.build(builder.task("check_inputs", route.check, CheckJob(model.source, None, data, labels)))
+    task = builder.task("prepare_model", route.prepare, PrepareJob(model.source, device))
     for warning in builder.build(task).record.warnings:
         builder.observer.noted(warning)
     return task.output

@@ -6,9 +6,19 @@ from typing import Any
 
 from np_cli.config.recipe import Recipe, Step
 from np_cli.config.steps.kind import Form
+from np_cli.engines.models.source import guess_task
 from np_cli.errors import InputError, SettingError
 from np_cli.runner.plan_data import divide_data, one_at_a_time
-from np_cli.runner.plan_measures import Comparison, comparisons_of, evaluate_job, labels_of, profile_job
+from np_cli.runner.plan_measures import (
+    Comparison,
+    check_measures,
+    comparisons_of,
+    evaluate_job,
+    labels_of,
+    lm_tasks,
+    profile_job,
+    tokens_needed,
+)
 from np_cli.runner.plan_steps import Chain, Model
 from np_cli.runner.routes import Route, choose_route
 from np_cli.runner.tasks import Builder, Locate, Task
@@ -47,6 +57,7 @@ def make_plan(experiment: Experiment, builder: Builder) -> Plan:
     for named in inputs.values():
         with pointing_at(named.where):
             builder.hasher.contents(named.source)
+    check_measures(recipe, guess_task(model.source), has_data=evaluation is not None)
 
     check = None
     if is_measured or calibration or chain.makes_graphs:
@@ -56,6 +67,8 @@ def make_plan(experiment: Experiment, builder: Builder) -> Plan:
             evaluation if is_measured else None,
             labels_of(recipe),
             Labels.NEEDED if _budgets_on_labels(recipe) else Labels.UNUSED,
+            lm_tasks(recipe),
+            tokens_needed(recipe)[0],
         )
         check = builder.task("check_inputs", route.check, checked, locate) if reads_weights else None
     elif not any(step.kind.takes is Form.GRAPH for step in recipe.steps):
@@ -101,6 +114,11 @@ def _locator(experiment: Experiment) -> Locate:
         key = error.key if isinstance(error, SettingError) else ()
         if key == ("batch_size",):
             return located(error, experiment.batch_size_where)
+        if key == ("tokens_needed",):
+            return located(error, tokens_needed(experiment.recipe)[1])
+        if key[:1] == ("task",):
+            requests = (request for entry in experiment.recipe.evaluations for request in entry.metrics or ())
+            return located(error, next(each.where for each in requests if each.task and each.task.name == key[1]))
         if key == ("calibration", "labels"):
             return located(error, _budgets_on_labels(experiment.recipe)[0], "The budget needs calibration labels. ")
         if key == ("evaluation", "labels"):

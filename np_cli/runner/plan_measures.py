@@ -3,8 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from np_cli.config.recipe import Checkpoint, Evaluation, Recipe
-from np_cli.engines.measure.metrics import Metric
+from np_cli.config.problems import Problems
+from np_cli.config.recipe import Checkpoint, Evaluation, MetricRequest, Recipe
+from np_cli.data.descriptions import Task
+from np_cli.engines.measure.harness.files import LmTask
+from np_cli.engines.measure.metrics import Metric, metrics_for
+from np_cli.errors import InputError
 from np_cli.runner.environment import machine_identity
 from np_cli.steps.jobs import Data, EvaluateJob, Labels, ModelInput, Pair, ProfileJob, Timing
 
@@ -17,6 +21,42 @@ class Comparison:
     source: Checkpoint
     target: Checkpoint
     metrics: tuple[Metric, ...]
+    tasks: tuple[LmTask, ...] = ()
+
+
+def check_measures(recipe: Recipe, task: Task | None, *, has_data: bool) -> None:
+    """Refuses every metric and key that a model of this task cannot take."""
+    problems = Problems()
+    for use in recipe.metric_uses():
+        with problems.collecting():
+            check_metric(use.metric, task, use.where, has_data=has_data)
+    if task is not Task.TEXT_GENERATION:
+        places = [each.where for each in recipe.profiles if each.prompt_tokens or each.new_tokens]
+        for where in places + [each.where for each in recipe.evaluations if each.sequence_length or each.num_samples]:
+            problems.add(only_for_language_models(where))
+    problems.raise_any()
+
+
+def check_metric(metric: Metric, task: Task | None, where: str, *, has_data: bool) -> None:
+    if metric not in metrics_for(task):
+        problem = f"{metric} cannot measure {f'a model for {task}' if task else 'this model'}."
+        raise InputError(problem, f"Use one of {', '.join(metrics_for(task))}.", where)
+    if task is Task.TEXT_GENERATION and not (has_data or metric.compares_models or metric is Metric.LM_EVAL):
+        raise InputError(f"{metric} needs a text.", "Name an evaluation set, such as a .txt file.", where)
+
+
+def only_for_language_models(where: str) -> InputError:
+    return InputError("This setting is for language models alone.", "Remove it.", where)
+
+
+def lm_tasks(recipe: Recipe) -> tuple[LmTask, ...]:
+    return tuple(task for comparison in comparisons_of(recipe) for task in comparison.tasks)
+
+
+def tokens_needed(recipe: Recipe) -> tuple[int, str]:
+    """The most tokens that an entry asks a language model to read at once, and where it does."""
+    timed = [((each.prompt_tokens or 0) + (each.new_tokens or 0), each.where) for each in recipe.profiles]
+    return max([(0, ""), *timed, *((each.sequence_length or 0, each.where) for each in recipe.evaluations)])
 
 
 def profile_job(recipe: Recipe, models: Sequence[ModelInput], data: Data | None, device: str) -> ProfileJob:
@@ -30,10 +70,18 @@ def profile_job(recipe: Recipe, models: Sequence[ModelInput], data: Data | None,
 
 def evaluate_job(recipe: Recipe, models: Sequence[ModelInput], data: Data | None, device: str) -> EvaluateJob:
     pairs = tuple(
-        Pair(models[c.source.position], models[c.target.position], c.metrics, not c.evaluation.metrics)
-        for c in comparisons_of(recipe)
+        Pair(
+            models[each.source.position],
+            models[each.target.position],
+            each.metrics,
+            not each.evaluation.metrics,
+            each.tasks,
+            each.evaluation.sequence_length,
+            each.evaluation.num_samples,
+        )
+        for each in comparisons_of(recipe)
     )
-    return EvaluateJob(pairs, data, labels_of(recipe), device)
+    return EvaluateJob(pairs, data, labels_of(recipe), device, recipe.batch_size)
 
 
 def comparisons_of(recipe: Recipe) -> list[Comparison]:
@@ -44,10 +92,18 @@ def _comparisons(evaluation: Evaluation) -> list[Comparison]:
     if evaluation.metrics is None:
         required = tuple(requirement.metric for requirement in evaluation.requirements)
         return [Comparison(evaluation, evaluation.source, evaluation.target, required)]
-    by_pair: dict[tuple[Checkpoint, Checkpoint], dict[Metric, None]] = {}
+    by_pair: dict[tuple[Checkpoint, Checkpoint], list[MetricRequest]] = {}
     for request in evaluation.metrics:
-        by_pair.setdefault((request.source, request.target), {})[request.metric] = None
-    return [Comparison(evaluation, *pair, tuple(metrics)) for pair, metrics in by_pair.items()]
+        by_pair.setdefault((request.source, request.target), []).append(request)
+    return [
+        Comparison(
+            evaluation,
+            *pair,
+            tuple(dict.fromkeys(each.metric for each in requests)),
+            tuple(dict.fromkeys(each.task for each in requests if each.task)),
+        )
+        for pair, requests in by_pair.items()
+    ]
 
 
 def labels_of(recipe: Recipe) -> Labels:

@@ -112,7 +112,7 @@ def _verdict(required: Requirement, metric: MetricReport) -> RequirementReport:
 
 def _sample_counts(plan: Plan, done: Mapping[str, Done]) -> list[str]:
     counts = done[plan.check.id].record.summary if plan.check and plan.check.id in done else {}
-    if not plan.calibration or plan.calibration.part is Part.WHOLE or not counts:
+    if not plan.calibration or plan.calibration.part is Part.WHOLE or "evaluation_samples" not in counts:
         return []
     return [f"The split gave {counts['calibration_samples']} and {counts['evaluation_samples']} samples."]
 

@@ -19,6 +19,7 @@ class Route:
     inspect: str  # the module with `modules`, `sensitivity` and `check_rules` for graph_quantize
     profile: str
     evaluate: str
+    generate: str | None = None
     measures_checkpoints: bool = False
 
 
@@ -41,6 +42,7 @@ LANGUAGE = Route(
     inspect="decoder",
     profile="language.profile",
     evaluate="language.evaluate",
+    generate="language.generate",
     measures_checkpoints=True,
 )
 COMPONENTS = Route(
@@ -52,6 +54,7 @@ COMPONENTS = Route(
     inspect="components",
     profile="components.profile",
     evaluate="components.evaluate",
+    generate="components.generate",
 )
 
 

@@ -57,6 +57,8 @@ class CheckJob:
     evaluation: Data | None
     labels: Labels  # of the evaluation set
     calibration_labels: Labels = Labels.UNUSED
+    tasks: tuple[LmTask, ...] = ()
+    tokens_needed: int = 0  # the most that a measurement asks a language model to read at once
 
 
 @dataclass(frozen=True)
@@ -145,6 +147,7 @@ class EvaluateJob:
     data: Data | None
     labels: Labels
     device: str
+    batch_size: int = 1  # the data's too, but an lm-eval task needs no data
 
 
 @dataclass(frozen=True)

@@ -9,21 +9,38 @@ from np_cli.cli.options import DeviceOption, Format, FormatOption, ModelArgument
 from np_cli.cli.output import say, show, show_json
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import show_table
-from np_cli.config.measures import EvaluateDetail
+from np_cli.config.document import Document
+from np_cli.config.measures import NUM_WINDOWS, SEQUENCE_LENGTH, Comparison, EvaluateDetail
+from np_cli.config.project import ProjectOptions
+from np_cli.config.recipe import resolve_task
 from np_cli.config.run_files import GlobalDetail
-from np_cli.report.tables import Table, metric_table, show_metric
+from np_cli.engines.measure.harness.files import LmTask
+from np_cli.engines.measure.metrics import Metric
+from np_cli.errors import InputError
+from np_cli.report.tables import Table, metric_table, show_metric, show_samples
 from np_cli.runner.one_off import evaluate_model, one_off_builder
-from np_cli.steps.jobs import Data
-from np_cli.workspace.arguments import dataset_argument, device_argument, flag_values, model_argument
+from np_cli.workspace.arguments import dataset_argument, flag_values, model_argument
 from np_cli.workspace.layout import find_workspace
 
 
 def command(
     model: ModelArgument,
-    data: Annotated[str, typer.Option(help="A path, a registered name or a YAML file.")],
+    data: Annotated[str | None, typer.Option(help="A path, a registered name or a YAML file.")] = None,
     source: Annotated[str | None, typer.Option(help="A model to compare with. Its preprocessing serves both.")] = None,
     metrics: Annotated[str | None, typer.Option(help="Such as SNR,F1. By default those that suit the task.")] = None,
     batch_size: Annotated[int | None, typer.Option(help="Samples run together; by default 1.")] = None,
+    sequence_length: Annotated[
+        int | None, typer.Option(help=f"Tokens in a window of a language model's text; by default {SEQUENCE_LENGTH}.")
+    ] = None,
+    num_samples: Annotated[
+        int | None, typer.Option(help=f"How many such windows; by default {NUM_WINDOWS}, and -1 is all.")
+    ] = None,
+    lm_eval: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TASK[=DATA]", help="An lm-eval task or task file, and its local questions. Repeatable."),
+    ] = None,
+    limit: Annotated[int | None, typer.Option(help="Only each task's first questions.")] = None,
+    num_fewshot: Annotated[int | None, typer.Option(help="Examples before a question; by default the task's.")] = None,
     shape: Shapes = None,
     task: TaskOption = None,
     gpu_device: DeviceOption = None,
@@ -31,19 +48,43 @@ def command(
     format: FormatOption = Format.TABLE,
 ) -> None:
     workspace = find_workspace(Path.cwd())
-    listed = flag_values(EvaluateDetail, metrics=metrics and metrics.replace(",", " ").split()).metrics
-    names = list(dict.fromkeys(name for item in listed or () for name in item))
-    batch_size = flag_values(GlobalDetail, batch_size=batch_size).batch_size
+    listed = metrics and metrics.replace(",", " ").split()
+    detail = flag_values(EvaluateDetail, metrics=listed, sequence_length=sequence_length, num_samples=num_samples)
+    names = [name for item in detail.metrics or () for name in item]
+    tasks = [_lm_task(text, limit, num_fewshot) for text in lm_eval or ()]
+    if tasks:
+        names += [Metric.PERPLEXITY, *[Metric.KLD] * bool(source)] if data and not names else []
+        names.append(Metric.LM_EVAL)
+    elif Metric.LM_EVAL in names or limit is not None or num_fewshot is not None:
+        raise InputError("No lm-eval task is named.", "Name one, as in `--lm-eval gsm8k`.")
     target = model_argument(model, workspace, task, shape or ())
     reference = model_argument(source, workspace, task, shape or ()) if source else None
-    samples, device = Data(dataset_argument(data, workspace).source, batch_size=batch_size), device_argument(gpu_device)
+    samples = dataset_argument(data, workspace) if data else None
     with ProgressDisplay() as display, one_off_builder(workspace, display, trust_code=trust_code) as builder:
-        results, warnings = evaluate_model(builder, target, reference, samples, names, device)
+        results, warnings = evaluate_model(
+            builder,
+            target,
+            reference,
+            samples,
+            metrics=list(dict.fromkeys(names)),
+            tasks=list(dict.fromkeys(tasks)),
+            windows=detail,
+            batch_size=flag_values(GlobalDetail, batch_size=batch_size).batch_size,
+            device=flag_values(ProjectOptions, gpu_device=gpu_device).gpu_device,
+        )
     for warning in warnings:
         say(f"Warning: {warning}")
     if format is Format.JSON:
         show_json({"metrics": [metric.model_dump(mode="json") for metric in results], "warnings": warnings})
         return
-    alone = [(metric.name, show_metric(metric, metric.value), metric.note or "") for metric in results]
+    alone = [(metric.label, show_metric(metric, metric.value), metric.note or "") for metric in results]
     show_table(metric_table(results) if source else Table("Evaluation", ("Metric", model, ""), alone))
-    show(f"\nMeasured on {results[0].samples} samples.")
+    show(f"\nMeasured on {show_samples(results)}.")
+
+
+def _lm_task(text: str, limit: int | None, num_fewshot: int | None) -> LmTask:
+    name, _, data = text.partition("=")
+    settings = flag_values(Comparison, task=name, data=data or None, limit=limit, num_fewshot=num_fewshot)
+    task = resolve_task(Metric.LM_EVAL, settings, Document("--lm-eval").at())
+    assert task is not None
+    return task
