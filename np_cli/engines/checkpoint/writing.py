@@ -1,8 +1,10 @@
 """Writing a checkpoint: sharded safetensors, one tensor at a time, and the files that go with them."""
 
 import json
+import math
 import shutil
 import tempfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
@@ -60,15 +62,23 @@ class ShardWriter:
         self.size_bytes = 0
 
     def add(self, name: str, tensor: torch.Tensor) -> None:
+        self.add_pieces(name, tensor.dtype, tuple(tensor.shape), [tensor])
+
+    def add_pieces(self, name: str, dtype: torch.dtype, shape: tuple[int, ...], pieces: Iterable[torch.Tensor]) -> None:
+        """A tensor that is given some rows at a time."""
         if name in self._shard_of:
             raise ValueError(f"{name} was already written")
-        raw = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-        if self._waiting and self._spool.tell() + raw.size > self._shard_bytes:
+        size = math.prod(shape) * dtype.itemsize
+        if self._waiting and self._spool.tell() + size > self._shard_bytes:
             self._finish_shard()
-        self._waiting[name] = _Spooled(tensor.dtype, tuple(tensor.shape), self._spool.tell(), raw.size)
+        start = self._spool.tell()
+        for piece in pieces:
+            self._spool.write(piece.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+        if self._spool.tell() != start + size:
+            raise ValueError(f"the pieces of {name} do not make up {shape}")
+        self._waiting[name] = _Spooled(dtype, tuple(shape), start, size)
         self._shard_of[name] = len(self._shards)
-        self._spool.write(raw.data)
-        self.size_bytes += raw.size
+        self.size_bytes += size
 
     def __enter__(self) -> Self:
         return self
