@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from np_cli.data.descriptions import Color, ImagePreprocess, Interpolation, Layout, Resize, Task
+from np_cli.data.generation import Generation
+from np_cli.data.listening import Listening, LogMel
 from np_cli.errors import InputError
 
 MODEL_FILE = "model.onnx"
@@ -19,6 +21,7 @@ COMPANION_FILES = (
     TOKENIZER_FILE,
     PROCESSOR_FILE,
     "config.json",
+    "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -35,6 +38,19 @@ class Port:
     name: str
     dtype: str
     shape: tuple[int | str | None, ...] | None
+
+
+@dataclass(frozen=True)
+class Component:
+    """One graph of a model that has several."""
+
+    name: str
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+    @property
+    def file(self) -> str:
+        return f"{self.name}.onnx"
 
 
 @dataclass(frozen=True)
@@ -59,6 +75,9 @@ class ModelCard:
     image: ImagePreprocess | None = None
     uses_processor: bool = False  # no ImagePreprocess equals the model's processor, so transformers must run it
     text: Tokenizing | None = None
+    audio: Listening | None = None
+    components: tuple[Component, ...] = ()  # in running order; `inputs` and `outputs` are then the pipeline's
+    generation: Generation | None = None  # of an encoder-decoder model
 
     @property
     def class_count(self) -> int | None:
@@ -88,6 +107,9 @@ def read_card(folder: Path) -> ModelCard:
             image=fields["image"] and _image_preprocess(fields["image"]),
             uses_processor=fields["uses_processor"],
             text=fields["text"] and Tokenizing(**fields["text"]),
+            audio=fields.get("audio") and _listening(**fields["audio"]),
+            components=tuple(_component(**each) for each in fields.get("components", ())),
+            generation=fields.get("generation") and Generation(**fields["generation"]),
         )
     except (OSError, ValueError, KeyError, TypeError) as error:
         fix = "Delete the file, or run the experiment that wrote it again."
@@ -103,6 +125,14 @@ def copy_companions(source: Path, destination: Path) -> None:
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
+
+
+def _component(name: str, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]) -> Component:
+    return Component(name, tuple(Port(**port) for port in inputs), tuple(Port(**port) for port in outputs))
+
+
+def _listening(rate: int, log_mel: dict[str, int] | None) -> Listening:
+    return Listening(rate, LogMel(**log_mel) if log_mel else None)
 
 
 def _image_preprocess(fields: dict[str, Any]) -> ImagePreprocess:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from np_cli.data.arrays import ArrayReader
+from np_cli.data.audio import AudioReader
 from np_cli.data.card import ModelCard, read_card
 from np_cli.data.descriptions import Columns, DataSource, Task
 from np_cli.data.formats import DataFormat, list_files
@@ -33,10 +34,15 @@ def open_samples(
     if labelled and card.task is Task.EMBEDDINGS:
         fix = "Use metrics that need no labels, such as COSINE and SNR."
         raise InputError("An embedding model gives no classes to compare with labels.", fix)
+    if labelled and (card.generation or card.task is Task.OBJECT_DETECTION or kind is DataFormat.AUDIO):
+        fix = "Use metrics that compare the model with its source, such as SNR."
+        raise InputError("np reads no boxes, transcripts or target texts as labels.", fix)
     reader: Reader
     encoder = None
     if kind is DataFormat.IMAGES:
         reader = ImageReader(source, files, card, model_folder, labelled)
+    elif kind is DataFormat.AUDIO:
+        reader = AudioReader(files, card, model_folder)
     elif kind is DataFormat.ARRAYS:
         reader = ArrayReader(source, files, card, labelled)
     else:

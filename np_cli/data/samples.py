@@ -1,12 +1,14 @@
 """What engines see of a data set: batches that are ready for the model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
 IGNORED_LABEL = -100  # at padding, special tokens and the later pieces of a word
+
+Tensors = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,11 @@ class Batch:
     labels: np.ndarray | None = None
     token_mask: np.ndarray | None = None  # [batch, tokens], False at padding, which no statistic may count
     token_outputs: frozenset[str] | None = None  # those shaped [batch, tokens, ...]; None leaves it to their shapes
+    judge: Callable[[Tensors], Tensors] | None = None  # for one graph of several: from its outputs to the whole's
+
+    def judged(self, outputs: Tensors) -> Tensors:
+        """What the damage to a model is measured on."""
+        return self.judge(outputs) if self.judge else outputs
 
 
 class Samples(Protocol):

@@ -9,6 +9,11 @@ from np_cli.steps.samples import open_data, open_with_labels
 def run(job: CheckJob, context: Context) -> Outcome:
     context.progress("Reading the model", 0, 0)
     describe_model(job.model, context.output, trust_code=context.trust_code)
+    return check_sets(job, context)
+
+
+def check_sets(job: CheckJob, context: Context) -> Outcome:
+    """For the model that `context.output` describes."""
     sets = (("calibration", job.calibration, job.calibration_labels), ("evaluation", job.evaluation, job.labels))
     return Outcome({f"{role}_samples": _check(role, data, labels, context) for role, data, labels in sets if data})
 

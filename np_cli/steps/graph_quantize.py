@@ -1,15 +1,23 @@
 """The adapter of graph_quantize, and of the commands that look into it."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 from np_cli.data.card import MODEL_FILE, copy_companions, read_card
-from np_cli.engines.graph.quantize.pipeline import QuantizeSummary, analyze_sensitivity, list_modules, quantize_graph
-from np_cli.engines.graph.quantize.settings import QuantizeSettings, RuleKind
+from np_cli.engines.graph.quantize.pipeline import (
+    QuantizeSummary,
+    analyze_sensitivity,
+    check_names,
+    list_modules,
+    quantize_graph,
+)
+from np_cli.engines.graph.quantize.settings import QuantizeSettings
+from np_cli.errors import SettingError
 from np_cli.steps.jobs import Context, ModulesJob, Outcome, SensitivityJob, StepJob
 from np_cli.steps.samples import random_data, step_samples
 
 
 def run(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
+    _refuse_others_settings(job.settings)
     source, destination = job.input_model / MODEL_FILE, context.output / MODEL_FILE
     limits = job.settings.automatic.budget if job.settings.automatic else ()
     samples = step_samples(job, labelled=any(limit.metric.needs_labels for limit in limits))
@@ -18,23 +26,24 @@ def run(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
     copy_companions(job.input_model, context.output)
     budget = result.summary.automatic.budget if result.summary.automatic else None
     unmet = ["; ".join(budget.verdicts)] if budget and not budget.met else []
-    return Outcome(asdict(result.summary), result.warnings, _highlights(result.summary), unmet)
+    return Outcome(asdict(result.summary), result.warnings, highlights(result.summary), unmet)
 
 
-def check(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
-    """Finds the names and ids that no module has. What a module is, and so can be, may change in earlier steps."""
-    rules = [replace(rule, override=None) for rule in job.settings.rules if rule.kind is not RuleKind.BY_OPERATOR]
-    list_modules(job.input_model / MODEL_FILE, replace(job.settings, rules=tuple(rules), automatic=None))
+def check_rules(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
+    _refuse_others_settings(job.settings)
+    check_names(job.input_model / MODEL_FILE, job.settings)
     return Outcome()
 
 
 def modules(job: ModulesJob, context: Context) -> Outcome:
+    _refuse_others_settings(job.settings)
     rows = list_modules(job.input_model / MODEL_FILE, job.settings, job.search_result)
     return Outcome({"modules": [asdict(row) for row in rows]})
 
 
 def sensitivity(job: SensitivityJob, context: Context) -> Outcome:
     step = job.step
+    _refuse_others_settings(step.settings)
     samples = step_samples(step) or random_data(step.input_model)
     found = analyze_sensitivity(
         step.input_model / MODEL_FILE, step.settings, samples, job.metric, job.samples, step.device, context.progress
@@ -42,7 +51,25 @@ def sensitivity(job: SensitivityJob, context: Context) -> Outcome:
     return Outcome({**asdict(found), "random_inputs": samples.is_random})
 
 
-def _highlights(summary: QuantizeSummary) -> list[str]:
+def refuse_windows(settings: QuantizeSettings) -> None:
+    if settings.sequence_length is not None:
+        fix = "Remove it. To shorten texts, give the model `preprocess: {max_length: ...}`."
+        key = ("parameters", "calibration", "sequence_length")
+        raise SettingError("`sequence_length` applies only to a language model.", fix, key=key)
+
+
+def _refuse_others_settings(settings: QuantizeSettings) -> None:
+    refuse_windows(settings)
+    refuse_components(settings)
+
+
+def refuse_components(settings: QuantizeSettings) -> None:
+    for component in settings.components:
+        problem = f"The model is one graph, so it has no component `{component.name}`."
+        raise SettingError(problem, "Move these settings up to the step.", key=("components", component.name))
+
+
+def highlights(summary: QuantizeSummary) -> list[str]:
     def counted(counts: dict[str, int]) -> str:
         return ", ".join(f"{count} {name}" for name, count in counts.items())
 

@@ -46,7 +46,9 @@ def sensitivity(
         show_json(found)
         return
     cells = ("{id}", "{name}", "{operator}", "{precision}", "{snr:.1f} dB", "{mse:.3g}", "{kld:.3g}", "{share:.1%}")
-    rows = [[cell.format_map(row) for cell in cells] for row in found["modules"]]
-    show_table(Table("", ("Id", "Name", "Operator", "Precision", "SNR", "MSE", "KLD", "Share of damage"), rows))
+    header = ("Id", "Name", "Operator", "Precision", "SNR", "MSE", "KLD", "Share of damage")
+    first = ("Component",) * ("component" in found["modules"][0])
+    rows = [[*(row["component"] for _ in first), *(cell.format_map(row) for cell in cells)] for row in found["modules"]]
+    show_table(Table("", (*first, *header), rows))
     show(f"\nMeasured on {found['samples']} {'random inputs' if found['random_inputs'] else 'calibration samples'}.")
     show(found["verdict"])

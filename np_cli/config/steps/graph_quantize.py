@@ -1,7 +1,7 @@
 """The settings of graph_quantize."""
 
-from dataclasses import fields
-from typing import Annotated, Any
+from dataclasses import fields, replace
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, Field, PositiveInt, create_model
 
@@ -9,11 +9,18 @@ from np_cli.config.declaration import OneOf, Settings, distinct_keys
 from np_cli.config.measures import Limits, limit_errors
 from np_cli.config.steps.kind import Budget, CalibrationNeed, Defaults, Resolved, StepKind
 from np_cli.config.values import ALL_SAMPLES, SampleCount
-from np_cli.engines.graph.quantize.precision import check_settings, describe_defaults
+from np_cli.engines.graph.quantize.precision import (
+    check_settings,
+    describe_defaults,
+    inherit_activation,
+    inherit_weight,
+    is_grouped,
+)
 from np_cli.engines.graph.quantize.settings import (
     ActivationSettings,
     AutomaticSettings,
     Candidate,
+    ComponentSettings,
     DamageMetric,
     Operator,
     Override,
@@ -39,6 +46,8 @@ Method = Annotated[CalibrationMethod, OneOf(CalibrationMethod, "calibration meth
 _OPERATORS = OneOf(Operator, "operator")
 _FLOAT = "FLOAT"
 _AUTOMATIC = "automatic_mixed_precision"
+
+Block = TypeVar("Block", bound=Settings)
 
 
 class QuantizeChoices(Settings):
@@ -125,9 +134,13 @@ class Automatic(Settings):
 
 
 class Calibration(Settings):
-    later = ("sequence_length",)
-
-    num_samples: SampleCount = Field(default=ALL_SAMPLES, description="Calibration samples to use; -1 is all.")
+    num_samples: SampleCount = Field(
+        default=ALL_SAMPLES,
+        description="Calibration samples to use; -1 is all, or at most 64 windows for a language model.",
+    )
+    sequence_length: PositiveInt | None = Field(
+        default=None, description="Tokens in a window of a language model's text."
+    )
 
 
 class Parameters(Settings):
@@ -140,9 +153,7 @@ _SWITCHES: dict[str, Any] = {
 TechniqueSwitches = create_model("TechniqueSwitches", __base__=Settings, **_SWITCHES)
 
 
-class QuantizeDetail(Settings):
-    later = ("components",)
-
+class GraphDetail(Settings):
     weight: Weight = Field(default_factory=Weight)
     activation: Activation = Field(default_factory=Activation)
     instruction_set: Annotated[InstructionSet, OneOf(InstructionSet, "instruction set")] | None = Field(
@@ -153,6 +164,18 @@ class QuantizeDetail(Settings):
     parameters: Parameters = Field(default_factory=Parameters)
     automatic_mixed_precision: Automatic | None = None
     mixed_precision: MixedPrecision = Field(default_factory=MixedPrecision)
+
+
+class ComponentDetail(GraphDetail):
+    scheme: Annotated[str, OneOf([*Scheme, _FLOAT], "scheme")] | None = Field(
+        default=None, description="This component's scheme, in place of the step's. FLOAT leaves it as it is."
+    )
+
+
+class QuantizeDetail(GraphDetail):
+    components: dict[str, ComponentDetail] = Field(
+        default={}, description="For a model of several graphs: each takes the keys above, which beat the step's."
+    )
 
 
 def _override(entry: ModuleOverride | None) -> Override | None:
@@ -168,6 +191,70 @@ def _automatic(entry: Automatic) -> AutomaticSettings:
 
 
 def _resolve(choices: QuantizeChoices, detail: QuantizeDetail, target: str) -> Resolved[QuantizeSettings]:
+    step = _resolve_graph(choices, detail)
+    if step.errors:  # the components inherit from these, and would repeat the errors
+        return step
+    components, errors, need, budget = [], [], step.needs_calibration, step.budget
+    for name, block in sorted(detail.components.items()):
+        try:
+            own = _resolve_component(choices, detail, block)
+        except SettingError as error:
+            own = replace(step, errors=[error])
+        if own is None:
+            components.append(ComponentSettings(name, None, ALL_SAMPLES))
+            continue
+        errors += [SettingError(each.problem, each.fix, key=("components", name, *each.key)) for each in own.errors]
+        if (own.settings, own.num_samples) != (replace(step.settings, rules=()), step.num_samples):
+            components.append(ComponentSettings(name, own.settings, own.num_samples))
+        if own.needs_calibration and not need:
+            need = CalibrationNeed("components", f"under `components.{name}`, {own.needs_calibration.otherwise}")
+        if own.budget and not (budget and budget.needs_labels >= own.budget.needs_labels):
+            budget = replace(own.budget, key=("components", name, *own.budget.key))
+    settings = replace(step.settings, components=tuple(components))
+    return Resolved(settings, need, step.num_samples, step.names_modules or bool(components), errors, budget)
+
+
+def _resolve_component(
+    choices: QuantizeChoices, step: GraphDetail, own: ComponentDetail
+) -> Resolved[QuantizeSettings] | None:
+    """With the component's own rules alone. None leaves it in float."""
+    if own.scheme == _FLOAT:
+        if own.model_dump() != ComponentDetail(scheme=_FLOAT).model_dump():
+            raise SettingError("A component left in float has no other settings.", "Keep `scheme` alone.")
+        return None
+    scheme = Scheme(own.scheme or choices.scheme)
+    if scheme is Scheme.W8_A8 and not own.scheme and is_grouped(WeightSettings(**dict(own.weight))):
+        scheme = Scheme.W8_A8_DYNAMIC  # as with INT4 weights, there is no static kernel
+    weight = inherit_weight(WeightSettings(**dict(own.weight)), WeightSettings(**dict(step.weight)))
+    if scheme is choices.scheme and is_grouped(weight) == is_grouped(WeightSettings(**dict(step.weight))):
+        activation = inherit_activation(*(ActivationSettings(**dict(each.activation)) for each in (own, step)))
+    else:  # the step's were chosen for another kernel
+        activation = ActivationSettings(**dict(own.activation))
+        weight = weight if scheme is choices.scheme else WeightSettings(**dict(own.weight))
+    merged = _laid_over(own, step).model_copy(
+        update={
+            "weight": Weight(**{name: getattr(weight, name) for name in Weight.model_fields}),
+            "activation": Activation(**vars(activation)),
+            "mixed_precision": own.mixed_precision,
+        }
+    )
+    return _resolve_graph(choices.model_copy(update={"scheme": scheme}), merged)
+
+
+def _laid_over(own: Settings, base: Block) -> Block:
+    """`base`, with each value that `own` states."""
+    stated = {name: getattr(own, name) for name in own.model_fields_set & type(base).model_fields.keys()}
+    for name, value in stated.items():
+        if isinstance(value, Settings) and (below := getattr(base, name)) is not None:
+            stated[name] = _laid_over(value, below)
+    if isinstance(own, Automatic) and own.budget and not own.candidates:
+        stated["candidates"] = None  # the step's have ratios, or were chosen for its own budget
+    elif isinstance(own, Automatic) and not own.budget and any(each.ratio for each in own.candidates or ()):
+        stated["budget"] = None
+    return base.model_copy(update=stated)
+
+
+def _resolve_graph(choices: QuantizeChoices, detail: GraphDetail) -> Resolved[QuantizeSettings]:
     rules = tuple(
         Rule(kind, str(pattern), _override(entry))
         for kind in RuleKind
@@ -181,6 +268,7 @@ def _resolve(choices: QuantizeChoices, detail: QuantizeDetail, target: str) -> R
         instruction_set=detail.instruction_set,
         techniques=Techniques(**dict(detail.techniques)),
         portable=detail.portable,
+        sequence_length=detail.parameters.calibration.sequence_length,
         automatic=_automatic(detail.automatic_mixed_precision or Automatic())
         if choices.automatic_mixed_precision
         else None,

@@ -32,12 +32,12 @@ def save_as_onnx(
     program: ExportedProgram, handlers: Collection[str], output_names: Sequence[str], axes: DynamicAxes, path: Path
 ) -> None:
     """Applies the handlers and converts. What they did is left beside the file, for graph_optimize to report."""
-    model, report = _optimize_and_convert(program, handlers, output_names, axes)
+    model, report = optimize_and_convert(program, handlers, output_names, axes)
     save_graph(model, path)
     write_program_report(report, path.parent)
 
 
-def _optimize_and_convert(
+def optimize_and_convert(
     program: ExportedProgram, handlers: Collection[str], output_names: Sequence[str], dynamic_axes: DynamicAxes
 ) -> tuple[ir.Model, ProgramReport]:
     rewritten, report = optimize_program(program, handlers)

@@ -11,12 +11,20 @@ from np_cli.data.card import CARD_FILE, PROCESSOR_FILE, ModelCard, Port, Tokeniz
 from np_cli.data.descriptions import ImagePreprocess, Task, TextPreprocess
 from np_cli.data.images import complete, image_input
 from np_cli.data.reader import describe, fits, fixed_size
+from np_cli.data.samples import TensorSpec
 from np_cli.data.texts import text_roles
-from np_cli.engines.models.processors import position_limit, save_image_processor, save_tokenizer
+from np_cli.engines.models.processors import (
+    position_limit,
+    save_feature_extractor,
+    save_image_processor,
+    save_tokenizer,
+)
 from np_cli.engines.models.shapes import pin_ports, with_sizes
 from np_cli.engines.models.source import LocatedModel, ModelKind, ModelSource, read_settings, task_of
 from np_cli.errors import InputError
 from np_cli.runtimes.worker import Worker
+
+GENERATING_TASKS = (Task.TEXT_TO_TEXT, Task.SPEECH_TO_TEXT)
 
 Saved = TypeVar("Saved")
 
@@ -33,15 +41,15 @@ def describe_pretrained(source: ModelSource, located: LocatedModel, folder: Path
         labels = labels or tuple(f"LABEL_{number}" for number in range(config.get("num_labels", 2)))
     card = ModelCard((), (), task, () if task is Task.EMBEDDINGS else labels)
     sees_images = PROCESSOR_FILE in located.files or "num_channels" in config
-    if task is Task.IMAGE_CLASSIFICATION or (task is Task.EMBEDDINGS and sees_images):
+    if task in (Task.IMAGE_CLASSIFICATION, Task.OBJECT_DETECTION) or (task is Task.EMBEDDINGS and sees_images):
         card = _pretrained_for_images(card, source, located, folder, trust_code)
     else:
         if isinstance(source.preprocess, ImagePreprocess):
             raise InputError("`preprocess` describes images, and the model reads text.", "Remove it.", source.path)
-        text, has_segments = _tokenizing(source, located, folder, trust_code)
+        text, has_segments = tokenizing(source, located, folder, trust_code)
         names = ("input_ids", "attention_mask", *["token_type_ids"] * has_segments)
         card = replace(card, inputs=tuple(Port(name, "int64", ("batch", "sequence")) for name in names), text=text)
-    return _pinned(card, source)
+    return pinned(card, source)
 
 
 def describe_graph(
@@ -49,10 +57,12 @@ def describe_graph(
 ) -> ModelCard:
     """Completes a card that has only a graph's inputs and outputs, from `preprocess` or the files beside the graph."""
     beside = located.folder
-    card = _pinned(replace(card, task=source.task or task_of(beside), labels=_label_names(beside)), source)
+    task = source.task or task_of(beside)
+    task = None if task in GENERATING_TASKS else task  # one graph of such a model does not generate
+    card = pinned(replace(card, task=task, labels=_label_names(beside)), source)
     if CARD_FILE in located.files and _names((own := read_card(beside)).inputs) == _names(card.inputs):
         copy_companions(beside, folder)
-        card = replace(own, inputs=card.inputs, outputs=card.outputs, task=card.task)
+        card = replace(own, inputs=card.inputs, outputs=card.outputs, task=card.task, components=(), generation=None)
     elif card.labels:
         shutil.copyfile(beside / "config.json", folder / "config.json")
 
@@ -64,13 +74,16 @@ def describe_graph(
         problem = f"`preprocess` describes text, and the model takes {', '.join(map(describe, card.inputs))}."
         raise InputError(problem, "Remove it, and give the data as arrays.", source.path)
     if source.preprocess or (reads_text and has_tokenizer and not card.text):
-        text = _tokenizing(source, located, folder, trust_code)[0]
+        text = tokenizing(source, located, folder, trust_code)[0]
         by_token = (port.name for port in card.outputs if len(port.shape or ()) == 3)  # until it is measured
         return replace(card, text=replace(text, token_outputs=tuple(by_token)))
     takes_images = len(card.inputs) == 1 and len(card.inputs[0].shape or ()) == 4
     if takes_images and PROCESSOR_FILE in located.files and not (card.image or card.uses_processor):
         recipe, _ = _call(located, save_image_processor, beside, folder, trust_code)
         return replace(card, image=recipe, uses_processor=recipe is None)
+    if "sampling_rate" in read_settings(beside / PROCESSOR_FILE):
+        audio, features = _call(located, save_feature_extractor, beside, folder, trust_code)
+        return replace(card, audio=audio) if set(_names(card.inputs)) <= set(_names(features)) else card
     return card
 
 
@@ -94,6 +107,8 @@ def _pretrained_for_images(
         recipe, shape = save_image_processor(located.folder, folder, trust_code)
         uses_processor = recipe is None
         size = size if recipe and recipe.size is None else tuple(shape[1:])
+        if None in shape:  # it keeps each image's proportions
+            size = size if recipe else ("height", "width")
         if stated and not fits([each for each in stated if isinstance(each, int)], size):
             problem = f"`shapes` asks for images of {list(stated)}, and the model's processor makes {list(size)}."
             raise InputError(problem, "Use the processor's size, or give a `preprocess` block too.", source.path)
@@ -101,12 +116,12 @@ def _pretrained_for_images(
     return replace(card, inputs=inputs, image=recipe, uses_processor=uses_processor)
 
 
-def _tokenizing(source: ModelSource, located: LocatedModel, folder: Path, trust_code: bool) -> tuple[Tokenizing, bool]:
+def tokenizing(source: ModelSource, located: LocatedModel, folder: Path, trust_code: bool) -> tuple[Tokenizing, bool]:
     text, has_segments = _call(located, save_tokenizer, located.tokenizer or located.folder, folder, trust_code)
     limit = position_limit(read_settings(located.folder / "config.json"))
     wanted = source.preprocess.max_length if isinstance(source.preprocess, TextPreprocess) else None
-    pinned = [shape[1] for shape in source.shapes.values() if len(shape) == 2 and isinstance(shape[1], int)]
-    if limit and (longest := max([wanted or 0, *pinned])) > limit:
+    lengths = [shape[1] for shape in source.shapes.values() if len(shape) == 2 and isinstance(shape[1], int)]
+    if limit and (longest := max([wanted or 0, *lengths])) > limit:
         problem = f"The model has positions for {limit} tokens, not {longest}."
         raise InputError(problem, "Lower `max_length`, or the length under `shapes`.", source.path)
     own = min(filter(None, (text.max_length, limit)), default=None)
@@ -121,7 +136,7 @@ def _call(located: LocatedModel, save: Callable[[Path, Path, bool], Saved], *arg
         return worker.call(copy)
 
 
-def _pinned(card: ModelCard, source: ModelSource) -> ModelCard:
+def pinned(card: ModelCard, source: ModelSource) -> ModelCard:
     inputs, sizes = pin_ports(card.inputs, source.shapes)
     wanted = source.preprocess.max_length if isinstance(source.preprocess, TextPreprocess) else None
     for port in inputs:
@@ -129,6 +144,10 @@ def _pinned(card: ModelCard, source: ModelSource) -> ModelCard:
             problem = f"`max_length` is {wanted}, and the model takes {describe(port)}."
             raise InputError(problem, "Lower it, or leave it out.", source.path)
     return replace(card, inputs=inputs, outputs=tuple(with_sizes(port, sizes) for port in card.outputs))
+
+
+def ports_of(specs: Sequence[TensorSpec]) -> tuple[Port, ...]:
+    return tuple(Port(spec.name, spec.dtype.name, spec.shape) for spec in specs)
 
 
 def _names(ports: Sequence[Port]) -> list[str]:

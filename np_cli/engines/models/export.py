@@ -23,6 +23,7 @@ from np_cli.runtimes.placement import placement
 MIN_EXPORT_SNR = 50.0
 _TRACED_SIZES = (2, 9)  # batch and sequence; the tracer takes a size of 1 for a constant
 _CHECKED_SIZES = ((1, 5), (3, 17))
+_PIXELS_A_STEP, _FRAMES_A_STEP = 8, 8  # images and sounds grow with those lengths, from well above their strides
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,10 @@ def export_pretrained(
 ) -> ExportCheck:
     assert card.task
     progress("Loading the model", 0, 4)
-    module, output_name, accepted = load_module(source, card.task, trust_code=trust_code)
+    module, output_names, accepted = load_module(source, card.task, trust_code=trust_code)
     ports = [port for port in card.inputs if port.name in accepted]
     vocabulary = read_settings(source / "config.json").get("vocab_size", 100)
-    traced, *checked = _examples(ports, card, vocabulary)
+    traced, *checked = example_batches(ports, card, vocabulary)
     axes: DynamicAxes = {
         port.name: {index: axis for index, axis in enumerate(port.shape or ()) if isinstance(axis, str)}
         for port in ports
@@ -54,23 +55,23 @@ def export_pretrained(
     progress("Capturing the model", 1, 4)
     program = capture(module, _tensors(traced, CPU), axes)
     progress("Converting to ONNX", 2, 4)
-    save_as_onnx(program, handlers, [output_name], axes, path)
+    save_as_onnx(program, handlers, output_names, axes, path)
     del program
 
     progress("Checking the export", 3, 4)
     torch_device = device if torch.cuda.is_available() else CPU
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         module.to(torch_device)
-        expected = [module(**_tensors(batch, torch_device)).cpu().numpy() for batch in checked]
+        expected = [[each.cpu().numpy() for each in module(**_tensors(batch, torch_device))] for batch in checked]
     del module
     session, fidelity = OnnxSession(path, device), Fidelity()
-    for batch, output in zip(checked, expected, strict=True):
-        fidelity.update({output_name: output}, session.run(batch.inputs), batch)
-    result = fidelity.results()[output_name]
+    for batch, outputs in zip(checked, expected, strict=True):
+        fidelity.update(dict(zip(output_names, outputs, strict=True)), session.run(batch.inputs), batch)
+    name, result = min(fidelity.results().items(), key=lambda pair: pair[1].snr)
     if result.snr < MIN_EXPORT_SNR:
         finding = result.problem or f"its SNR is {result.snr:.1f} dB, under {MIN_EXPORT_SNR:g}"
         fix = "Pin the dynamic axes with the model's `shapes`, or export it yourself and give np the .onnx file."
-        raise StepError(f"The ONNX export does not match the PyTorch model: {finding}.", fix)
+        raise StepError(f"The ONNX export does not match the PyTorch model at '{name}': {finding}.", fix)
     return ExportCheck(result.snr, placement(path, checked[0].inputs, device).device, torch_device)
 
 
@@ -78,14 +79,20 @@ def _tensors(batch: Batch, device: str) -> dict[str, torch.Tensor]:
     return {name: torch.from_numpy(array).to(device) for name, array in batch.inputs.items()}
 
 
-def _examples(ports: Sequence[Port], card: ModelCard, vocabulary: int) -> Iterator[Batch]:
+def example_batches(ports: Sequence[Port], card: ModelCard, vocabulary: int) -> Iterator[Batch]:
     """Inputs to trace with, then inputs of other sizes to check with. In a batch of texts, the last is padded."""
     generator = np.random.default_rng(0)
     for rows, length in (_TRACED_SIZES, *_CHECKED_SIZES):
         sizes = {"batch": rows, "sequence": min(length, (card.text and card.text.max_length) or length)}
+        sizes |= {"height": _PIXELS_A_STEP * length + 160, "width": _PIXELS_A_STEP * length + 210}
+        if card.audio and len(ports[0].shape or ()) == 2:  # a waveform
+            sizes["sequence"] = card.audio.rate * length // 10
+        elif card.audio:
+            sizes["sequence"] = _FRAMES_A_STEP * length
         shape = [sizes[axis] if isinstance(axis, str) else axis or 1 for axis in ports[0].shape or ()]
         if card.text is None:
-            yield Batch({ports[0].name: generator.standard_normal(shape, np.float32)}, shape[0])
+            masks = {port.name: np.ones(shape[:2], port.dtype) for port in ports[1:]}
+            yield Batch({ports[0].name: generator.standard_normal(shape, np.float32), **masks}, shape[0])
             continue
         mask = np.ones(shape, np.int64)
         if length != _CHECKED_SIZES[0][1]:

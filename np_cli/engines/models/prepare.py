@@ -1,16 +1,15 @@
 """Any model as a model folder: model.onnx, its card, and its tokenizer or processor."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import onnx_ir as ir
 
-from np_cli.data.card import MODEL_FILE, ModelCard, Port, write_card
+from np_cli.data.card import MODEL_FILE, ModelCard, write_card
 from np_cli.data.descriptions import Task
-from np_cli.data.samples import TensorSpec
 from np_cli.engines.graph.files import input_specs, load_graph, output_specs, save_graph
-from np_cli.engines.models.describe import describe_graph, describe_pretrained
+from np_cli.engines.models.describe import describe_graph, describe_pretrained, ports_of
 from np_cli.engines.models.padding import measure_padding
 from np_cli.engines.models.shapes import pin_graph
 from np_cli.engines.models.source import LocatedModel, ModelKind, ModelSource, locate_model
@@ -84,7 +83,7 @@ def prepare_model(
     except InputError as error:
         raise InputError(error.problem, error.fix, source.path) from error
     if located.kind is ModelKind.HUGGING_FACE:
-        card = replace(card, inputs=_ports(session.inputs), outputs=_ports(session.outputs))
+        card = replace(card, inputs=ports_of(session.inputs), outputs=ports_of(session.outputs))
     write_card(measure_padding(card, folder, session), folder)
     return prepared
 
@@ -101,9 +100,5 @@ def _read_graph(
     path: Path, source: ModelSource, located: LocatedModel, folder: Path, trust_code: bool
 ) -> tuple[ir.Model, ModelCard]:
     model = load_graph(path)
-    bare = ModelCard(_ports(input_specs(model)), _ports(output_specs(model)))
+    bare = ModelCard(ports_of(input_specs(model)), ports_of(output_specs(model)))
     return model, describe_graph(bare, source, located, folder, trust_code)
-
-
-def _ports(specs: Sequence[TensorSpec]) -> tuple[Port, ...]:
-    return tuple(Port(spec.name, spec.dtype.name, spec.shape) for spec in specs)

@@ -1,4 +1,4 @@
-"""A Hugging Face folder as a PyTorch module with plain tensors in and one tensor out."""
+"""A Hugging Face folder as a PyTorch module with plain tensors in and out."""
 
 import inspect
 import json
@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from np_cli.data.descriptions import Task
+from np_cli.engines.models.backbones import without_timm
 from np_cli.engines.models.processors import loading
 from np_cli.errors import InputError
 
@@ -17,6 +18,9 @@ _AUTO_CLASSES = {
     Task.TEXT_CLASSIFICATION: "AutoModelForSequenceClassification",
     Task.TOKEN_CLASSIFICATION: "AutoModelForTokenClassification",
     Task.EMBEDDINGS: "AutoModel",
+    Task.OBJECT_DETECTION: "AutoModelForObjectDetection",
+    Task.TEXT_TO_TEXT: "AutoModelForSeq2SeqLM",
+    Task.SPEECH_TO_TEXT: "AutoModelForSpeechSeq2Seq",
 }
 # sentence-transformers' older flags, in the order in which it joins their results
 _POOLING_FLAGS = {
@@ -28,34 +32,35 @@ _POOLING_FLAGS = {
     "pooling_mode_lasttoken": "lasttoken",
 }
 
-Head = Callable[[transformers.utils.ModelOutput, torch.Tensor], torch.Tensor]
+Head = Callable[[transformers.utils.ModelOutput, torch.Tensor], tuple[torch.Tensor, ...]]
 
 
-def load_module(folder: Path, task: Task, *, trust_code: bool = False) -> tuple[torch.nn.Module, str, set[str]]:
-    """The module, its output's name, and the inputs that it reads.
+def load_module(folder: Path, task: Task, *, trust_code: bool = False) -> tuple[torch.nn.Module, list[str], set[str]]:
+    """The module, its outputs' names, and the inputs that it reads.
 
     It is not wrapped in another module, so its parts keep the names that users know.
     """
-    output_name, head = _head(folder, task)
-    model = _load_weights(folder, task, trust_code)
+    output_names, head = _head(folder, task)
+    model = load_weights(folder, task, trust_code)
+    model.config.use_cache = False
     original = model.forward
 
-    def on_images(pixel_values: torch.Tensor) -> torch.Tensor:
+    def on_images(pixel_values: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return head(original(pixel_values=pixel_values, return_dict=True), pixel_values)
 
     def on_text(
         input_ids: torch.Tensor, attention_mask: torch.Tensor, token_type_ids: torch.Tensor | None = None
-    ) -> torch.Tensor:
+    ) -> tuple[torch.Tensor, ...]:
         segments = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
         outputs = original(input_ids=input_ids, attention_mask=attention_mask, return_dict=True, **segments)
         return head(outputs, attention_mask)
 
     model.forward = on_images if model.main_input_name == "pixel_values" else on_text
     segments = {"token_type_ids"} & inspect.signature(original).parameters.keys()
-    return model, output_name, {"pixel_values", "input_ids", "attention_mask", *segments}
+    return model, output_names, {"pixel_values", "input_ids", "attention_mask", *segments}
 
 
-def _load_weights(folder: Path, task: Task, trust_code: bool) -> torch.nn.Module:
+def load_weights(folder: Path, task: Task, trust_code: bool) -> transformers.PreTrainedModel:
     with loading(f"the model for {task}", folder):
         model, report = getattr(transformers, _AUTO_CLASSES[task]).from_pretrained(
             folder,
@@ -64,6 +69,7 @@ def _load_weights(folder: Path, task: Task, trust_code: bool) -> torch.nn.Module
             trust_remote_code=trust_code,
             use_safetensors=None if trust_code else True,
             output_loading_info=True,
+            **(without_timm(folder) if task is Task.OBJECT_DETECTION else {}),
         )
     # transformers fills missing weights with random numbers. Embeddings never read the pooler.
     missing = sorted(key for key in report["missing_keys"] if task is not Task.EMBEDDINGS or "pooler." not in key)
@@ -73,24 +79,25 @@ def _load_weights(folder: Path, task: Task, trust_code: bool) -> torch.nn.Module
             "Use a model that was fine-tuned for this task, or set the `task` that it was trained for.",
             str(folder),
         )
-    model.config.use_cache = False
     return model.eval()
 
 
-def _head(folder: Path, task: Task) -> tuple[str, Head]:
+def _head(folder: Path, task: Task) -> tuple[list[str], Head]:
+    if task is Task.OBJECT_DETECTION:
+        return ["logits", "pred_boxes"], lambda outputs, mask: (outputs.logits, outputs.pred_boxes)
     if task is not Task.EMBEDDINGS:
-        return "logits", lambda outputs, mask: outputs.logits
+        return ["logits"], lambda outputs, mask: (outputs.logits,)
     stages = _sentence_stages(folder)
     if not stages:
-        return "last_hidden_state", lambda outputs, mask: outputs.last_hidden_state
+        return ["last_hidden_state"], lambda outputs, mask: (outputs.last_hidden_state,)
 
-    def embed(outputs: transformers.utils.ModelOutput, mask: torch.Tensor) -> torch.Tensor:
+    def embed(outputs: transformers.utils.ModelOutput, mask: torch.Tensor) -> tuple[torch.Tensor, ...]:
         features = outputs.last_hidden_state
         for stage in stages:
             features = stage(features, mask)
-        return features
+        return (features,)
 
-    return "sentence_embedding", embed
+    return ["sentence_embedding"], embed
 
 
 def _sentence_stages(folder: Path) -> list[Callable[[torch.Tensor, torch.Tensor], torch.Tensor]]:

@@ -10,14 +10,17 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from np_cli.data.card import PROCESSOR_FILE, TOKENIZER_FILE, Tokenizing
+from np_cli.data.card import PROCESSOR_FILE, TOKENIZER_FILE, Port, Tokenizing
 from np_cli.data.descriptions import Color, ImagePreprocess, Interpolation, Resize
+from np_cli.data.listening import Listening, LogMel
 from np_cli.data.pixels import preprocess_image
+from np_cli.data.sound import log_mel
 from np_cli.engines.models.source import TRUST_CODE, read_settings
 from np_cli.errors import InputError
 
 _NO_LIMIT = 10**6  # transformers writes 1e30 for a tokenizer with no limit
 _PROBE_SIZES = ((301, 457), (640, 479), (97, 97), (50, 333))
+_PROBE_SECONDS = (0.5, 0.8)
 # These number their positions from after the padding id.
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer", "data2vec-text")
 
@@ -67,6 +70,35 @@ def save_tokenizer(source: Path, folder: Path, trust_code: bool) -> tuple[Tokeni
     return settings, "token_type_ids" in tokenizer.model_input_names
 
 
+def save_feature_extractor(source: Path, folder: Path, trust_code: bool) -> tuple[Listening, tuple[Port, ...]]:
+    """np's own spectrogram, if it gives what the extractor gives on probe sounds; and the inputs that they become."""
+    with loading("the audio feature extractor", source):
+        from transformers import AutoFeatureExtractor
+
+        extractor = AutoFeatureExtractor.from_pretrained(source, trust_remote_code=trust_code)
+        rate, generator = extractor.sampling_rate, np.random.default_rng(0)
+        probes = [generator.uniform(-0.5, 0.5, int(rate * seconds)).astype(np.float32) for seconds in _PROBE_SECONDS]
+        short, long = (extractor(probe, sampling_rate=rate, return_tensors="np") for probe in probes)
+        extractor.save_pretrained(folder)
+
+    def port(name: str) -> Port:
+        pairs = zip(short[name].shape[1:], long[name].shape[1:], strict=True)
+        axes = (size if size == other else "sequence" for size, other in pairs)
+        return Port(name, "float32" if short[name].dtype.kind == "f" else "int64", ("batch", *axes))
+
+    ports = tuple(map(port, short))
+    sizes = [getattr(extractor, key, None) for key in ("feature_size", "n_fft", "hop_length", "n_samples")]
+    if len(ports) == 1 and all(isinstance(size, int) for size in sizes):
+        recipe, expected = LogMel(*sizes), long[ports[0].name][0]  # type: ignore[arg-type]
+        ours = log_mel(probes[-1], rate, recipe)
+        if ours.shape == expected.shape and np.allclose(ours, expected, 0, 1e-4):
+            return Listening(rate, recipe), ports
+    if "auto_map" in read_settings(folder / PROCESSOR_FILE):
+        fix = "Give the data as arrays, to ONNX files that you export yourself."
+        raise InputError("np cannot reproduce what the model's own feature extractor does.", fix, str(source))
+    return Listening(rate), ports
+
+
 def position_limit(config: dict[str, Any]) -> int | None:
     positions = config.get("max_position_embeddings") or config.get("n_positions")
     if not isinstance(positions, int) or positions < 1:
@@ -74,8 +106,11 @@ def position_limit(config: dict[str, Any]) -> int | None:
     return positions - (config.get("pad_token_id", 1) + 1 if config.get("model_type") in _OFFSET_POSITIONS else 0)
 
 
-def save_image_processor(source: Path, folder: Path, trust_code: bool) -> tuple[ImagePreprocess | None, list[int]]:
-    """The recipe that gives just what the processor gives on probe images, if one does; and the pixels' shape."""
+def save_image_processor(
+    source: Path, folder: Path, trust_code: bool
+) -> tuple[ImagePreprocess | None, list[int | None]]:
+    """The recipe that gives just what the processor gives on probe images, if one does; and the pixels' shape,
+    with None for an axis that follows the image."""
     generator = np.random.default_rng(0)
     probes = [Image.fromarray(generator.integers(0, 256, (*size, 3), np.uint8)) for size in _PROBE_SIZES]
     with loading("the image processor", source):
@@ -94,7 +129,9 @@ def save_image_processor(source: Path, folder: Path, trust_code: bool) -> tuple[
     if recipe is None and "auto_map" in settings:
         fix = "Describe it with a `preprocess` block, or give the data as arrays."
         raise InputError("np cannot reproduce what the model's own image processor does.", fix, str(source))
-    return recipe, shape
+    return recipe, [
+        size if all(each.shape[axis] == size for each in expected) else None for axis, size in enumerate(shape)
+    ]
 
 
 def _candidates(settings: dict[str, Any], size: tuple[int, int]) -> Iterator[ImagePreprocess]:

@@ -24,6 +24,11 @@ BETWEEN_CONVOLUTIONS = {
 
 ATTENTION = "MultiHeadAttention"
 OUTLIER_WEIGHT = "outlier_weight"  # in the name of what a layer keeps in float, so that a later step does too
+ALREADY_QUANTIZED = "its weight is already quantized"
+_INTEGER_LAYERS = {
+    **dict.fromkeys(("DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat", "MatMulNBits"), Operator.LINEAR),
+    "GatherBlockQuantized": Operator.EMBEDDING,
+}
 _UNSUPPORTED = ("LSTM", "GRU", "RNN", "Einsum", "DeformConv", "FusedConv", "FusedGemm", "FusedMatMul", "Attention")
 
 
@@ -154,6 +159,8 @@ def _layer_at(node: ir.Node) -> Layer | None:
         return Layer(Operator.MATMUL, (node,), obstacle=f"np has no integer form of {node.op_type}")
     if node.op_type == ATTENTION:
         return Layer(Operator.MATMUL, (node,), obstacle="both operands are activations")
+    if node.op_type in _INTEGER_LAYERS:
+        return Layer(_INTEGER_LAYERS[node.op_type], (node,), obstacle=ALREADY_QUANTIZED)
     if node.domain:
         return None
     if node.op_type in ("MatMul", "Gemm"):
@@ -215,7 +222,7 @@ def _weight_obstacle(value: ir.Value | None) -> str | None:
         return None
     if source.is_graph_input():
         return "its weight is also a graph input, which the caller may replace"
-    return "its weight is already quantized"
+    return ALREADY_QUANTIZED
 
 
 def _average_obstacle(pool: ir.Node) -> str | None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from np_cli.data.samples import Samples
+from np_cli.data.samples import Batch, Samples
 from np_cli.engines.graph.files import load_graph, save_graph
 from np_cli.engines.graph.quantize.decide import BY_SCHEME, match_rules
 from np_cli.engines.graph.quantize.kernels import ONE_INPUT_RANGE, Assignment, Assignments, Kernel
@@ -24,7 +24,7 @@ from np_cli.engines.graph.quantize.search.automatic import (
     search_mix,
 )
 from np_cli.engines.graph.quantize.search.sensitivity import Sensitivity, rank_modules
-from np_cli.engines.graph.quantize.settings import AutomaticSettings, DamageMetric, Operator, QuantizeSettings
+from np_cli.engines.graph.quantize.settings import AutomaticSettings, DamageMetric, Operator, QuantizeSettings, RuleKind
 from np_cli.errors import InputError
 from np_cli.numerics.schemes import ActivationMode
 from np_cli.progress import Progress, silent
@@ -66,13 +66,15 @@ def quantize_graph(
     device: str = "cpu",
     progress: Progress = silent,
     label_names: Sequence[str] = (),
+    timed_on: Batch | None = None,
 ) -> QuantizeResult:
-    _require_data(settings, samples)
+    """A budget's search times modules on `timed_on`, and by default on a sample."""
+    require_data(settings, samples)
     progress("Reading the model", 0, 0)
     quantizer, rules, source_opset = _open(source, settings)
     found, mix, fitted_on = None, {}, len(samples)
     if settings.automatic is not None:
-        found = search_mix(source, quantizer, settings, samples, label_names, device, progress)
+        found = search_mix(source, quantizer, settings, samples, label_names, device, progress, timed_on)
         quantizer, mix, fitted_on = found.quantizer, dict(found.mix), found.calibration_samples
     elif not samples.is_random:
         quantizer = quantizer.calibrated([mix], samples, device, progress)
@@ -81,7 +83,7 @@ def quantize_graph(
 
     proof, warnings = prove(source, destination, samples, device, progress)
     warnings += _speed_warnings(quantizer.layers, assignments, proof, quantizer.model.graph)
-    warnings += _idle_rules(quantizer, assignments)
+    warnings += idle_rules(quantizer, assignments)
     warnings += found.warnings if found else []
     if lowered.opset_imports.get("") != source_opset:
         warnings.append(f"The opset was raised from {source_opset} to {lowered.opset_imports['']}, for these weights.")
@@ -97,7 +99,7 @@ def quantize_graph(
         instruction_set,
         fitted_on if quantizer.calibration.statistics else 0,
         dict(Counter(assignment.kernel.value for assignment in assignments.values())),
-        _left_in_float(quantizer.layers, assignments),
+        left_in_float(quantizer.layers, assignments),
         rules,
         sum(balance.factors is not None for balance in balances),
         sum(balance.outliers.size for balance in balances),
@@ -119,6 +121,12 @@ def list_modules(
     return module_rows(quantizer, mix, search_pending=settings.automatic is not None and automatic is None)
 
 
+def check_names(source: Path, settings: QuantizeSettings) -> None:
+    """Finds the names and ids that no module has. What a module is, and so can be, may change in earlier steps."""
+    rules = [replace(rule, override=None) for rule in settings.rules if rule.kind is not RuleKind.BY_OPERATOR]
+    _open(source, replace(settings, rules=tuple(rules), automatic=None))
+
+
 def analyze_sensitivity(
     source: Path,
     settings: QuantizeSettings,
@@ -129,7 +137,7 @@ def analyze_sensitivity(
     progress: Progress = silent,
 ) -> Sensitivity:
     """At the precisions that the scheme and the manual rules give."""
-    _require_data(replace(settings, automatic=None), samples)
+    require_data(replace(settings, automatic=None), samples)
     progress("Reading the model", 0, 0)
     quantizer = _open(source, settings)[0]
     if not samples.is_random:
@@ -137,7 +145,7 @@ def analyze_sensitivity(
     return rank_modules(quantizer, samples.take(num_samples), metric, device, progress)
 
 
-def _require_data(settings: QuantizeSettings, samples: Samples) -> None:
+def require_data(settings: QuantizeSettings, samples: Samples) -> None:
     if samples.is_random and needs_calibration(settings):
         needy = "Automatic mixed precision" if settings.automatic else settings.scheme
         fix = "Give the project a `calibration` set, or use `scheme: W8-A8_dynamic` alone, which needs none."
@@ -153,7 +161,7 @@ def _open(source: Path, settings: QuantizeSettings) -> tuple[Quantizer, dict[str
     return quantizer, match_rules(quantizer.layers, others, settings), opset
 
 
-def _left_in_float(layers: Sequence[Layer], assignments: Assignments) -> list[LeftInFloat]:
+def left_in_float(layers: Sequence[Layer], assignments: Assignments) -> list[LeftInFloat]:
     groups: defaultdict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for layer in layers:
         assignment = assignments[layer.key]
@@ -164,7 +172,7 @@ def _left_in_float(layers: Sequence[Layer], assignments: Assignments) -> list[Le
     return [LeftInFloat(*key, list(names)) for key, names in groups.items()]
 
 
-def _idle_rules(quantizer: Quantizer, assignments: Assignments) -> list[str]:
+def idle_rules(quantizer: Quantizer, assignments: Assignments) -> list[str]:
     """For each override whose modules all stayed in float."""
     chosen: defaultdict[str, list[Assignment]] = defaultdict(list)
     for key, choice in quantizer.decisions.items():

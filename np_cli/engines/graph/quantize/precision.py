@@ -135,7 +135,7 @@ def candidate_precision(settings: QuantizeSettings, scheme: Scheme | None) -> Pr
     if scheme is settings.scheme:
         return resolve_precision(settings)
     other = replace(settings, scheme=scheme, activation=ActivationSettings())
-    fits = scheme.bits == settings.scheme.bits and not (scheme is Scheme.W8_A8 and _is_grouped(settings.weight))
+    fits = scheme.bits == settings.scheme.bits and not (scheme is Scheme.W8_A8 and is_grouped(settings.weight))
     return resolve_precision(other if fits else replace(other, weight=WeightSettings()))
 
 
@@ -283,11 +283,11 @@ def _merged(settings: QuantizeSettings, override: Override | None) -> tuple[Sche
     if override is None:
         return settings.scheme, settings.weight, settings.activation
     scheme = _scheme_with(settings.scheme, override.weight.dtype)
-    weight = _inherit_weight(override.weight, settings.weight)
+    weight = inherit_weight(override.weight, settings.weight)
     # The step's activation settings were chosen for its own kernel; another kernel starts from its defaults.
-    same_kernel = scheme is settings.scheme and _is_grouped(weight) == _is_grouped(settings.weight)
+    same_kernel = scheme is settings.scheme and is_grouped(weight) == is_grouped(settings.weight)
     inherited = settings.activation if same_kernel else ActivationSettings()
-    return scheme, weight, _inherit_activation(override.activation, inherited)
+    return scheme, weight, inherit_activation(override.activation, inherited)
 
 
 def _scheme_with(scheme: Scheme, dtype: WeightType | None) -> Scheme:
@@ -298,11 +298,11 @@ def _scheme_with(scheme: Scheme, dtype: WeightType | None) -> Scheme:
     return Scheme(f"W8-{scheme.activations}")
 
 
-def _is_grouped(weight: WeightSettings) -> bool:
+def is_grouped(weight: WeightSettings) -> bool:
     return weight.granularity is WeightGranularity.GROUP or weight.group_size is not None
 
 
-def _inherit_weight(own: WeightSettings, base: WeightSettings) -> WeightSettings:
+def inherit_weight(own: WeightSettings, base: WeightSettings) -> WeightSettings:
     if own.granularity in (None, base.granularity) and own.group_size is None:
         own = replace(own, granularity=base.granularity, group_size=base.group_size)
     if own.calibration_method in (None, base.calibration_method) and own.percentile is None:
@@ -310,7 +310,7 @@ def _inherit_weight(own: WeightSettings, base: WeightSettings) -> WeightSettings
     return own
 
 
-def _inherit_activation(own: ActivationSettings, base: ActivationSettings) -> ActivationSettings:
+def inherit_activation(own: ActivationSettings, base: ActivationSettings) -> ActivationSettings:
     if own.calibration_method in (None, base.calibration_method) and own.percentile is None:
         own = replace(own, calibration_method=base.calibration_method, percentile=base.percentile)
     return replace(own, granularity=own.granularity or base.granularity)

@@ -39,6 +39,7 @@ def fuse_attention(g: Editor, mixing: ir.Node) -> ir.Value:
 
     require(g.rank(queries) == g.rank(keys) == g.rank(values) == 4, "not [batch, heads, tokens, width]")
     require(g.dtype(queries) == ir.DataType.FLOAT and 0 < scale < math.inf, "not float32 with a plain scale")
+    require(not _is_cached(g, keys), "the operator would copy the whole cache twice in every step")
     (batch, heads, rows, width), columns = g.shape(queries), g.shape(keys)[3]
     require(g.shape(keys)[:3] == (batch, heads, width), "keys are shared between heads")
     require(g.shape(values) == (batch, heads, columns, width), "values differ from keys in shape")
@@ -119,6 +120,14 @@ def _softmax_behind(g: Editor, weights: ir.Value) -> tuple[ir.Node, bool]:
     softmax = g.producer(weights, "Softmax")
     require(g.axis(attribute(softmax, "axis", -1), weights) == 3, "the softmax is not over the keys")
     return softmax, guard is not None
+
+
+def _is_cached(g: Editor, keys: ir.Value) -> bool:
+    """Whether a caller hands in the keys already in heads, alone or to be joined with new ones."""
+    while move := g.made_by(keys, ["Transpose"]):
+        keys = operand(move)
+    join = g.made_by(keys, ["Concat"])
+    return keys.is_graph_output() or any(part.is_graph_input() for part in (operands(join) if join else [keys]))
 
 
 def _are_scores(g: Editor, value: ir.Value, steps: int = 3) -> bool:

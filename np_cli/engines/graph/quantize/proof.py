@@ -57,7 +57,7 @@ def prove(
         raise StepError(f"The quantized model was discarded. {error.problem}", "This is a fault in np.") from error
     before, after = OnnxSession(source, device), OnnxSession(result, device)
     for batch in checked.batches():
-        fidelity.update(before.run(batch.inputs), after.run(batch.inputs), batch)
+        fidelity.update(batch.judged(before.run(batch.inputs)), batch.judged(after.run(batch.inputs)), batch)
         progress("Checking the result", done := done + batch.size, len(checked))
 
     outputs = fidelity.results()

@@ -109,3 +109,12 @@ class QuantizeSettings:
     techniques: Techniques = field(default_factory=Techniques)
     portable: bool = False  # standard ONNX operators only
     automatic: AutomaticSettings | None = None
+    sequence_length: int | None = None  # of a language model's calibration windows
+    components: tuple["ComponentSettings", ...] = ()  # those of a model's graphs that depart from the above
+
+
+@dataclass(frozen=True)
+class ComponentSettings:
+    name: str
+    settings: QuantizeSettings | None  # None leaves it in float. Its rules are its own, which follow the step's.
+    num_samples: int

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from np_cli.data.samples import Samples
+from np_cli.data.samples import Batch, Samples
 from np_cli.engines.graph.quantize.precision import Precision, candidate_precision, candidates, is_blocked
 from np_cli.engines.graph.quantize.quantizer import Mix, Quantizer
 from np_cli.engines.graph.quantize.search.budget import BudgetReport, Examiner, fastest_within, promotions
@@ -57,6 +57,7 @@ def search_mix(
     label_names: Sequence[str],
     device: str,
     progress: Progress,
+    timed_on: Batch | None = None,
 ) -> Found:
     automatic, precisions = settings.automatic, precisions_to_try(settings)
     assert automatic is not None
@@ -76,7 +77,7 @@ def search_mix(
     damage = {trial: each.by(automatic.metric) for trial, each in measured.items()}
     budget = None
     if automatic.budget:
-        seconds = measure_time(quantizer, options, next(searching.batches()), device, progress)
+        seconds = measure_time(quantizer, options, timed_on or next(searching.batches()), device, progress)
         original = OnnxSession(source, device)
         search, confirmation = (
             Examiner(original, hand, automatic.budget, label_names) for hand in (searching, confirming)

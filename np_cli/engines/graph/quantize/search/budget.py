@@ -11,12 +11,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
-from np_cli.data.samples import Batch, Samples
+from np_cli.data.samples import Batch, Samples, Tensors
 from np_cli.engines.graph.quantize.layers import Layer
 from np_cli.engines.graph.quantize.observe import open_session
 from np_cli.engines.graph.quantize.precision import Precision
 from np_cli.engines.graph.quantize.quantizer import Mix, Quantizer
-from np_cli.engines.graph.quantize.search.segments import Tensors
 from np_cli.engines.graph.quantize.search.trials import Options, Trial
 from np_cli.engines.measure.evaluate import Meter
 from np_cli.engines.measure.metrics import MetricResult, Requirement, Verdict, judge
@@ -55,7 +54,7 @@ class Examiner:
         for number, fold in enumerate(self._folds):
             part = Meter(metrics, self._label_names)
             for index, batch in enumerate(fold.batches()):
-                expected, actual = self._expected((number, index), batch), model.run(batch.inputs)
+                expected, actual = self._expected((number, index), batch), batch.judged(model.run(batch.inputs))
                 whole.update(expected, actual, batch)
                 part.update(expected, actual, batch)
             by_fold.append(part.results(len(fold), seed=0))
@@ -72,7 +71,7 @@ class Examiner:
     def _expected(self, place: tuple[int, int], batch: Batch) -> Tensors:
         if place in self._kept:
             return self._kept[place]
-        outputs = self._source.run(batch.inputs)
+        outputs = batch.judged(self._source.run(batch.inputs))
         self._room -= sum(getattr(output, "nbytes", 0) for output in outputs.values())
         if self._room >= 0:
             self._kept[place] = outputs

@@ -1,18 +1,17 @@
 """A graph cut into consecutive stretches, so that a trial rebuilds one of them and reruns only what follows it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 import onnx_ir as ir
 
+from np_cli.data.samples import Tensors
 from np_cli.engines.graph.quantize.layers import Layer, attention_after
 from np_cli.runtimes.onnx_session import OnnxSession
 
 MOST_SEGMENTS = 16
 FEWEST_LAYERS = 3
-
-Tensors = Mapping[str, np.ndarray]
 
 
 class Segments:

@@ -68,7 +68,7 @@ def rank_modules(
         open_session(quantizer.build({}), device),
     )
     for batch in samples.batches():
-        fidelity.update(original.run(batch.inputs), whole.run(batch.inputs), batch)
+        fidelity.update(batch.judged(original.run(batch.inputs)), batch.judged(whole.run(batch.inputs)), batch)
     snr, worst = Damage.of(fidelity).snr, rows[0]
     state = f"The quantized model is {'badly damaged, ' * (snr < DAMAGED_BELOW_DB)}at {snr:.1f} dB."
     if worst.share > 0.5 and len(rows) > 1:

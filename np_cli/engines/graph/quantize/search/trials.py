@@ -5,14 +5,14 @@ import time
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
-from np_cli.data.samples import Batch, Samples
+from np_cli.data.samples import Batch, Samples, Tensors
 from np_cli.engines.graph.quantize.kernels import Kernel
 from np_cli.engines.graph.quantize.layers import Layer
 from np_cli.engines.graph.quantize.lower_weights import weight_format
 from np_cli.engines.graph.quantize.observe import open_session
 from np_cli.engines.graph.quantize.precision import Precision
 from np_cli.engines.graph.quantize.quantizer import Quantizer
-from np_cli.engines.graph.quantize.search.segments import Segments, Tensors
+from np_cli.engines.graph.quantize.search.segments import Segments
 from np_cli.engines.graph.quantize.settings import DamageMetric, Operator
 from np_cli.engines.measure.fidelity import Fidelity
 from np_cli.progress import Progress
@@ -67,7 +67,7 @@ def measure_damage(
 
     batches = list(samples.batches())
     cached: list[Tensors] = [batch.inputs for batch in batches]
-    expected = [outputs(tensors, 0) for tensors in cached]
+    expected = [batch.judged(outputs(batch.inputs, 0)) for batch in batches]
     all_float: dict[str, Precision | None] = dict.fromkeys(quantizer.decisions)
     damages: dict[Trial, Damage] = {}
     done = 0
@@ -79,7 +79,8 @@ def measure_damage(
                 if alike[0] is not None:
                     session = open_session(quantizer.build(all_float | {layer.key: alike[0]}, part), device)
                     for batch, tensors, reference in zip(batches, cached, expected, strict=True):
-                        fidelity.update(reference, outputs(segments.advance(tensors, session, index), index + 1), batch)
+                        found = outputs(segments.advance(tensors, session, index), index + 1)
+                        fidelity.update(reference, batch.judged(found), batch)
                 damages |= {(layer, precision): Damage.of(fidelity) for precision in alike}
             progress(activity, done := done + 1, len(options))
         cached = [segments.advance(tensors, floats[index], index) for tensors in cached]

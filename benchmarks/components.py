@@ -1,0 +1,105 @@
+"""T5-small and Whisper-tiny after `--steps go,gq` with no overrides, beside ONNX Runtime's dynamic quantizer.
+
+Each finished piece stays in the work folder, so a second run only repeats the timing.
+"""
+
+import json
+import subprocess
+from pathlib import Path
+
+from benchmarks import harness, peers, speech
+from np_cli.data.card import copy_companions, read_card
+from np_cli.data.dataset import open_samples
+from np_cli.data.descriptions import DataSource
+from np_cli.engines.components.evaluate import evaluate_pipelines
+from np_cli.engines.components.profile import profile_pipelines
+from np_cli.engines.measure.evaluate import Comparison
+from np_cli.engines.measure.metrics import Metric
+from np_cli.engines.measure.profile import ProfileRequest
+
+MODELS = {"t5": "google-t5/t5-small", "whisper": speech.MODEL}
+SAMPLES = {"t5": (64, 100), "whisper": (16, 40)}  # for calibration and for evaluation
+WORDS = range(8, 26)
+METRICS = (Metric.AGREEMENT, Metric.KLD, Metric.TEXT_AGREEMENT, Metric.WORD_AGREEMENT)
+PEER = "dynamic, tuned"
+
+
+def write_samples(name: str, data: Path, folder: Path) -> tuple[Path, Path]:
+    """ARC's questions, to be translated into German or spoken by espeak-ng."""
+    rows = (data / "arc_easy" / "test.jsonl").read_text().splitlines()
+    questions = (" ".join(json.loads(row)["query"].split()[1:]) for row in rows)
+    fitting = iter([question for question in questions if len(question.split()) in WORDS])
+    paths = [folder / (role + ".txt" * (name == "t5")) for role in ("calibration", "evaluation")]
+    for path, count in zip(paths, SAMPLES[name], strict=True):
+        texts = [next(fitting) for _ in range(count)]
+        if name == "t5":
+            path.write_text("".join(f"translate English to German: {text}\n" for text in texts))
+        elif not path.exists():
+            path.mkdir()
+            for index, text in enumerate(texts):
+                command = ["espeak-ng", "-v", speech.VOICES[index % len(speech.VOICES)], "--stdin"]
+                subprocess.run([*command, "-w", path / f"{index:02}.wav"], input=text, text=True, check=True)
+    return paths[0], paths[1]
+
+
+def build(name: str, calibration: Path, work: Path) -> dict[str, Path]:
+    folder = harness.create_experiment(work, name, MODELS[name], calibration, "steps: [graph_optimize, graph_quantize]")
+    exports = folder.parent / "exports"
+    if not (exports / "np").exists():
+        harness.run_experiment(folder)
+        for label, checkpoint in (("exported", "INPUT_MODEL"), ("float", "GRAPH_OPTIMIZE"), ("np", "OUTPUT_MODEL")):
+            harness.export(folder, label, checkpoint)
+    peer = exports / "peer"
+    peer.mkdir(exist_ok=True)
+    copy_companions(exports / "exported", peer)
+    for component in read_card(peer).components:
+        if not (peer / component.file).exists():
+            prepared = peers.as_users_have_it(exports / "exported" / component.file, exports / component.file)
+            peers.quantize(PEER, prepared, peer / component.file)
+            prepared.unlink()
+    return {"float": exports / "float", "np": exports / "np", f"ORT {PEER}": peer}
+
+
+def compare(name: str, data: Path, work: Path, executions: int) -> None:
+    folder = work.resolve() / name
+    folder.mkdir(parents=True, exist_ok=True)
+    calibration, evaluation = write_samples(name, data, folder)
+    models = build(name, calibration, work)
+    samples, kept = open_samples(DataSource(evaluation), models["float"]), folder / "scores.json"
+    if not kept.exists():
+        targets = list(models)[1:]
+        comparisons = [Comparison(models["float"], models[label], METRICS) for label in targets]
+        results = zip(targets, evaluate_pipelines(comparisons, samples, by_component=False), strict=True)
+        kept.write_text(json.dumps({label: [each.value for each in found.metrics] for label, found in results}))
+    scores = json.loads(kept.read_text())
+    timings = profile_pipelines([ProfileRequest(path, executions, warmup=1) for path in models.values()], samples)
+
+    print(f"{MODELS[name]}: {len(samples)} samples, timed on one of {timings[0].generated_tokens} tokens\n")
+    formats = ("{:.1%}", "{:.4f}", "{:.0%}", "{:.1%}")
+    harness.print_table(
+        ("Quantizer", "Tokens", "KLD", "Texts", "Words", "MB", "Encoder ms", "Decoder ms", "Whole ms", "Speed-up"),
+        (
+            (
+                label,
+                *(map(str.format, formats, scores[label]) if label in scores else [""] * len(formats)),
+                f"{timing.size_bytes / 1e6:.0f}",
+                *(f"{each.latency_ms.median:.1f}" for each in (*timing.components.values(), timing)),
+                f"{timings[0].latency_ms.median / timing.latency_ms.median:.2f}",
+            )
+            for label, timing in zip(models, timings, strict=True)
+        ),
+    )
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--executions", type=int, default=20, help="timed generations for each model")
+    arguments = parser.parse_args()
+    harness.print_machine()
+    for name in arguments.models:
+        compare(name, arguments.data, arguments.work, arguments.executions)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""From a sound file to a waveform at the model's rate, and from that to Whisper's spectrogram."""
+
+import math
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from np_cli.data.listening import LogMel
+from np_cli.errors import InputError
+
+LONGEST_SECONDS = 600  # for a model that reads all of a sound
+_HIGHEST_RATE = 768_000
+_PASSBAND = 0.92  # of the lower rate's Nyquist frequency; the rest fades out
+_GUARD_SECONDS = 0.05  # of silence, which keeps the sound's end from ringing into its start
+_TOP_HERTZ = 8000
+_DYNAMIC_RANGE = 8  # powers of ten
+
+
+def load_sound(path: Path, rate: int, most_samples: int | None = None) -> np.ndarray:
+    """Mono float32 at `rate`. Only the first `most_samples` are read."""
+    import soundfile
+
+    try:
+        with soundfile.SoundFile(path) as file:
+            own_rate, seconds = file.samplerate, file.frames / file.samplerate
+            if own_rate > _HIGHEST_RATE:
+                raise InputError(f"The sound claims a rate of {own_rate} Hz.", "Save it again.", str(path))
+            if most_samples is None and seconds > LONGEST_SECONDS:
+                problem = f"The sound lasts {seconds:.0f} s, and np reads up to {LONGEST_SECONDS}."
+                raise InputError(problem, "Cut it into shorter files.", str(path))
+            wanted = -1 if most_samples is None else math.ceil((most_samples / rate + _GUARD_SECONDS) * own_rate)
+            channels = file.read(wanted, dtype="float32", always_2d=True)
+    except (OSError, soundfile.SoundFileError) as error:
+        problem = f"Cannot read the sound: {getattr(error, 'error_string', error)}"
+        raise InputError(problem, "Remove the file, or save it as WAV or FLAC.", str(path)) from error
+    if not channels.size or not np.isfinite(channels).all():
+        problem = "The sound holds NaN or infinity." if channels.size else "The sound is empty."
+        raise InputError(problem, "Remove or replace the file.", str(path))
+    return resample(channels.mean(axis=1), own_rate, rate)[:most_samples]
+
+
+def resample(sound: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
+    """Band-limited: what the new rate cannot hold is removed, not folded down into the speech."""
+    if rate == new_rate:
+        return sound
+    step = rate // math.gcd(rate, new_rate)  # a multiple of it is a whole number of new samples
+    length = math.ceil((len(sound) + _GUARD_SECONDS * rate) / step) * step
+    new_length = length * new_rate // rate
+    spectrum = np.fft.rfft(sound, length)[: min(length, new_length) // 2 + 1]
+    fade = np.clip((1 - np.linspace(0, 1, len(spectrum))) / (1 - _PASSBAND), 0, 1)
+    resampled = np.fft.irfft(spectrum * np.sin(fade * np.pi / 2) ** 2, new_length) * (new_rate / rate)
+    return resampled[: math.ceil(len(sound) * new_rate / rate)].astype(np.float32)
+
+
+def log_mel(sound: np.ndarray, rate: int, recipe: LogMel) -> np.ndarray:
+    """[bins, frames] of a sound that is cut or padded with silence to the recipe's length."""
+    sound = np.pad(sound[: recipe.samples], (0, max(0, recipe.samples - len(sound))))
+    centred = np.pad(sound, recipe.window // 2, mode="reflect")
+    frames = np.lib.stride_tricks.sliding_window_view(centred, recipe.window)[:: recipe.hop][:-1]
+    power = np.abs(np.fft.rfft(frames * np.hanning(recipe.window + 1)[:-1])) ** 2
+    level = np.log10(np.maximum(_mel_filters(rate, recipe) @ power.T, 1e-10))
+    return ((np.maximum(level, level.max() - _DYNAMIC_RANGE) + 4) / 4).astype(np.float32)
+
+
+@cache
+def _mel_filters(rate: int, recipe: LogMel) -> np.ndarray:
+    """Triangles of equal area on Slaney's scale, which is linear up to 1 kHz, at 15 mels, and logarithmic above."""
+    growth = math.log(6.4) / 27
+    mels = np.linspace(0, 15 + math.log(_TOP_HERTZ / 1000) / growth, recipe.bins + 2)
+    corners = np.where(mels < 15, mels * 1000 / 15, 1000 * np.exp(growth * (mels - 15)))[:, None]
+    low, peak, high = corners[:-2], corners[1:-1], corners[2:]
+    hertz = np.fft.rfftfreq(recipe.window, 1 / rate)
+    return np.maximum(0, np.minimum((hertz - low) / (peak - low), (high - hertz) / (high - peak))) * 2 / (high - low)

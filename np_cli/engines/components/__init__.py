@@ -1,0 +1,1 @@
+"""Models of several graphs: encoder-decoder models, and ONNX files that feed one another."""

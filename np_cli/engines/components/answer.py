@@ -1,0 +1,40 @@
+"""What an encoder-decoder model makes of one text or sound."""
+
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from np_cli.data.dataset import open_samples
+from np_cli.data.descriptions import DataSource
+from np_cli.data.samples import Batch
+from np_cli.data.texts import Encoder
+from np_cli.engines.components.generator import Generator, limited_to
+from np_cli.engines.components.loading import open_pipeline
+from np_cli.engines.components.texts import text_decoder
+from np_cli.errors import InputError
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    tokens: int
+    seconds: float
+
+
+def answer(folder: Path, prompt: str, max_tokens: int, device: str) -> Answer:
+    pipeline = open_pipeline(folder, device)
+    card = pipeline.card
+    if card.generation is None:
+        raise InputError("These components do not generate text.", "Use `np evaluate` or `np profile`.")
+    if card.text:
+        encoder = Encoder(card.inputs, card.text, folder)
+        sample = encoder.sample(encoder.encode(prompt), "the prompt")
+        batch = Batch({name: array[None] for name, array in sample.inputs.items()}, 1)
+    elif Path(prompt).is_file():
+        batch = replace(next(open_samples(DataSource(Path(prompt)), folder).batches()), size=1)
+    else:
+        raise InputError("The model hears, and the prompt is no file.", "Give the path of a WAV or FLAC file.")
+    start = time.perf_counter()
+    (tokens,) = Generator(limited_to(card, max_tokens), pipeline.sessions).run(batch).tokens
+    seconds = time.perf_counter() - start
+    return Answer(text_decoder(folder)(tokens), len(tokens) - len(card.generation.prompt), seconds)

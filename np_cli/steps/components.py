@@ -1,0 +1,264 @@
+"""The adapters of a model of several graphs. Each component goes through the engines of a single graph."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from np_cli.config.steps.graph_optimize import OptimizeSettings
+from np_cli.data.card import copy_companions, read_card
+from np_cli.data.samples import Samples
+from np_cli.engines.components.answer import answer
+from np_cli.engines.components.describe import describe_components
+from np_cli.engines.components.evaluate import evaluate_pipelines
+from np_cli.engines.components.loading import ComponentSamples, open_pipeline
+from np_cli.engines.components.prepare import export_checkpoint, prepare_components
+from np_cli.engines.components.profile import profile_pipelines
+from np_cli.engines.components.proof import prove_pipeline
+from np_cli.engines.components.sensitivity import rank_together
+from np_cli.engines.components.settings import Share, divide_settings
+from np_cli.engines.graph.files import load_graph, save_graph
+from np_cli.engines.graph.handlers.program.report import read_program_report
+from np_cli.engines.graph.optimize import optimize_graph
+from np_cli.engines.graph.quantize.pipeline import analyze_sensitivity, check_names, list_modules, quantize_graph
+from np_cli.engines.graph.quantize.settings import QuantizeSettings
+from np_cli.engines.measure.evaluate import Comparison
+from np_cli.engines.measure.metrics import Requirement, default_metrics
+from np_cli.engines.measure.profile import ProfileRequest
+from np_cli.errors import InputError
+from np_cli.progress import Progress
+from np_cli.runtimes.instruction_set import this_instruction_set
+from np_cli.steps.check_inputs import check_sets
+from np_cli.steps.checkpoints import model_folder, stored_folder
+from np_cli.steps.graph_quantize import highlights, refuse_windows
+from np_cli.steps.jobs import (
+    SEED,
+    CheckJob,
+    Context,
+    EvaluateJob,
+    ExportJob,
+    GenerateJob,
+    Labels,
+    ModulesJob,
+    Outcome,
+    PrepareJob,
+    ProfileJob,
+    SensitivityJob,
+    StepJob,
+)
+from np_cli.steps.samples import open_data, open_with_labels, random_data, step_samples
+
+
+def check(job: CheckJob, context: Context) -> Outcome:
+    context.progress("Reading the model", 0, 0)
+    describe_components(job.model, context.output, trust_code=context.trust_code)
+    return check_sets(job, context)
+
+
+def prepare(job: PrepareJob, context: Context) -> Outcome:
+    prepared = prepare_components(
+        job.model,
+        context.output,
+        program_handlers=job.program_handlers,
+        device=job.device,
+        trust_code=context.trust_code,
+        progress=context.progress,
+    )
+    summary = asdict(prepared)
+    return Outcome(summary, summary.pop("warnings"))
+
+
+def export(job: ExportJob, context: Context) -> Outcome:
+    source = replace(job.source, path=str(model_folder(job.model, context)), revision=None)
+    prepared, kept = export_checkpoint(
+        source, context.output, job.program_handlers, job.device, context.trust_code, context.progress
+    )
+    summary = asdict(prepared) | {"integer_layers": kept}
+    return Outcome(summary, summary.pop("warnings"))
+
+
+def optimize(job: StepJob[OptimizeSettings], context: Context) -> Outcome:
+    pipeline, samples = open_pipeline(job.input_model, job.device), step_samples(job)
+    summaries, warnings, lines = {}, list[str](), []
+    for component in pipeline.card.components:
+        result = optimize_graph(
+            job.input_model / component.file,
+            context.output / component.file,
+            job.settings.pattern_handlers,
+            samples and ComponentSamples(pipeline, component.name, samples, with_usual_call=True),
+            job.device,
+            _named(context.progress, component.name),
+            read_program_report(job.input_model, component.name),
+        )
+        summary = result.summary
+        summaries[component.name] = asdict(summary)
+        warnings += _about(component.name, result.warnings)
+        lines.append(f"{component.name}: {summary.nodes_before} nodes became {summary.nodes_after}; {summary.proof}")
+    copy_companions(job.input_model, context.output)
+    return Outcome({"components": summaries}, warnings, lines)
+
+
+def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
+    """Each component is calibrated among the others in float, so its settings change no other's file."""
+    shares, pipeline = _shares(job.input_model, job.settings), open_pipeline(job.input_model, job.device)
+    summaries: dict[str, Any] = {}
+    warnings, lines, unmet, searched = list[str](), list[str](), list[str](), dict[str, str]()
+    for share in shares:
+        name, source, destination = share.component.name, *_files(share, job.input_model, context.output)
+        if share.settings is None:
+            save_graph(load_graph(source), destination)
+            lines.append(f"{name}: left in float")
+            continue
+        samples = _samples(job, share.settings, share.num_samples)
+        timed_on = pipeline.usual_call(name, next(samples.batches())) if _budget(share.settings) else None
+        with share.locating(job.settings):
+            result = quantize_graph(
+                source,
+                destination,
+                share.settings,
+                ComponentSamples(pipeline, name, samples),
+                job.device,
+                _named(context.progress, name),
+                pipeline.card.labels,
+                timed_on,
+            )
+        summaries[name] = asdict(result.summary)
+        warnings += _about(name, result.warnings)
+        lines += _about(name, highlights(result.summary))
+        if found := result.summary.automatic:
+            searched |= {f"{name}/{module}": precision for module, precision in found.modules.items()}
+            unmet += _about(name, found.budget.verdicts if found.budget and not found.budget.met else ())
+    del pipeline
+
+    copy_companions(job.input_model, context.output)
+    proof, notes = prove_pipeline(
+        job.input_model,
+        context.output,
+        _samples(job, job.settings),
+        _budget(job.settings),
+        job.device,
+        context.progress,
+    )
+    if proof.token_agreement is not None:
+        inputs = "random inputs" if proof.random_inputs else "calibration samples"
+        lines.append(f"The pipeline chooses {proof.token_agreement:.1%} of its source's tokens on {inputs}")
+    summary = {
+        "scheme": job.settings.scheme,
+        "instruction_set": job.settings.instruction_set or this_instruction_set(),
+        "components": summaries,
+        "check": asdict(proof),
+        "automatic": {"modules": searched} if searched else None,
+    }
+    return Outcome(summary, [*warnings, *notes], lines, [*unmet, *proof.unmet])
+
+
+def check_rules(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
+    """Finds the components, names and ids that the model does not have, before any step runs."""
+    for share in _shares(job.input_model, job.settings):
+        if share.settings and share.own_rules:
+            with share.locating(job.settings):
+                check_names(job.input_model / share.component.file, replace(share.settings, rules=share.own_rules))
+    return Outcome()
+
+
+def modules(job: ModulesJob, context: Context) -> Outcome:
+    rows = []
+    for share in _shares(job.input_model, job.settings):
+        name, source = share.component.name, job.input_model / share.component.file
+        searched = {
+            key.removeprefix(f"{name}/"): precision
+            for key, precision in (job.search_result or {}).items()
+            if key.startswith(f"{name}/")
+        }
+        with share.locating(job.settings):
+            listed = list_modules(source, share.settings or QuantizeSettings(), searched or None)
+        if share.settings is None:
+            listed = [replace(row, precision="float", chosen_by="the component's scheme") for row in listed]
+        rows += [{"component": name, **asdict(row)} for row in listed]
+    return Outcome({"modules": rows})
+
+
+def sensitivity(job: SensitivityJob, context: Context) -> Outcome:
+    """Every module's damage is read at the pipeline's end, so all are ranked together."""
+    step, found = job.step, {}
+    pipeline = open_pipeline(step.input_model, step.device)
+    for share in _shares(step.input_model, step.settings):
+        if share.settings is not None:
+            name, settings = share.component.name, replace(share.settings, automatic=None)
+            samples = ComponentSamples(pipeline, name, _samples(step, settings, share.num_samples))
+            source, progress = step.input_model / share.component.file, _named(context.progress, name)
+            with share.locating(step.settings):
+                found[name] = analyze_sensitivity(
+                    source, settings, samples, job.metric, job.samples, step.device, progress
+                )
+    if not found:
+        raise InputError("These settings leave every component in float.", "Give one of them a `scheme`.")
+    return Outcome({**asdict(rank_together(found, job.metric)), "random_inputs": step.data is None})
+
+
+def profile(job: ProfileJob, context: Context) -> Outcome:
+    requests = [
+        ProfileRequest(stored_folder(each.model), each.num_executions, each.timeout, device=job.device)
+        for each in job.entries
+    ]
+    samples = open_data(job.data, requests[0].model) if job.data else random_data(requests[0].model)
+    results = profile_pipelines(requests, samples, progress=context.progress)
+    return Outcome({"entries": [asdict(result) for result in results]})
+
+
+def evaluate(job: EvaluateJob, context: Context) -> Outcome:
+    model = stored_folder(job.entries[0].source)
+    card = read_card(model)
+    samples: Samples
+    labels = Labels.UNUSED if card.generation and job.labels is Labels.WELCOME else job.labels
+    samples, labelled, warnings = (
+        open_with_labels(job.data, model, labels) if job.data else (random_data(model), False, [])
+    )
+    defaults = default_metrics(card.task, labelled)
+    comparisons = [
+        Comparison(
+            stored_folder(each.source),
+            stored_folder(each.target),
+            tuple(dict.fromkeys((*defaults * each.with_defaults, *each.metrics))),
+        )
+        for each in job.entries
+    ]
+    results = evaluate_pipelines(comparisons, samples, device=job.device, seed=SEED, progress=context.progress)
+    return Outcome({"entries": [asdict(result) for result in results]}, warnings)
+
+
+def generate(job: GenerateJob, context: Context) -> Outcome:
+    """The prompt is a text, or the path of a sound."""
+    answers = (answer(stored_folder(model), job.prompt, job.max_tokens, job.device) for model in job.models)
+    return Outcome({"answers": [asdict(each) for each in answers]})
+
+
+def _shares(model: Path, settings: QuantizeSettings) -> list[Share]:
+    refuse_windows(settings)
+    shares = divide_settings(model, settings)
+    for share in shares:
+        with share.locating(settings):
+            refuse_windows(share.settings or settings)
+    return shares
+
+
+def _files(share: Share, *folders: Path) -> list[Path]:
+    return [folder / share.component.file for folder in folders]
+
+
+def _budget(settings: QuantizeSettings) -> Sequence[Requirement]:
+    return settings.automatic.budget if settings.automatic else ()
+
+
+def _samples(job: StepJob[QuantizeSettings], settings: QuantizeSettings, count: int | None = None) -> Samples:
+    labelled = any(limit.metric.needs_labels for limit in _budget(settings))
+    samples = step_samples(replace(job, num_samples=count or job.num_samples), labelled=labelled)
+    return samples or random_data(job.input_model)
+
+
+def _named(progress: Progress, component: str) -> Progress:
+    return lambda activity, done, total: progress(f"{component}: {activity}", done, total)
+
+
+def _about(component: str, lines: Iterable[str]) -> list[str]:
+    return [f"{component}: {line}" for line in lines]
