@@ -33,6 +33,7 @@ Shapes = Annotated[
 ]
 DeviceOption = Annotated[str | None, typer.Option("--gpu-device", help="Where models run: auto, cpu or cuda:N.")]
 StepOption = Annotated[str | None, typer.Option("--step", help="Such as 'graph_quantize[1]'. By default the first.")]
+TrialOption = Annotated[int | None, typer.Option("--trial", metavar="N", help="One trial of a sweep, counted from 0.")]
 
 
 def with_device(assignments: list[str] | None, gpu_device: str | None) -> list[str]:

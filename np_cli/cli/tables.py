@@ -11,7 +11,8 @@ from rich.text import Text
 from np_cli.cli.options import Format
 from np_cli.cli.output import printable, show, show_json
 from np_cli.report.model import Report
-from np_cli.report.tables import Table, headline, report_tables
+from np_cli.report.tables import Table
+from np_cli.report.trials import result_tables, verdict
 
 _UNLIMITED = 10_000  # in a pipe, a row stays on one line
 
@@ -50,13 +51,13 @@ def show_report(report: Report, format: Format) -> None:
     if format is Format.JSON:
         print(report.model_dump_json(indent=2))
         return
-    for table in report_tables(report):
+    for table in result_tables(report):
         show_table(table)
     show()
     for kind, texts in (("Note", report.notes), ("Warning", report.every_warning())):
         for text in texts:
             show(f"{kind}: {text}")
-    show(headline(report))
+    show(verdict(report))
 
 
 def as_text(value: object) -> str:

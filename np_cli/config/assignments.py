@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from np_cli.config.declaration import DEFAULT
-from np_cli.config.document import Document, Place, parse_document
+from np_cli.config.document import Document, Place, Value, parse_document
 from np_cli.config.measures import EvaluateDetail, EvaluateEntry
 from np_cli.config.problems import Problems
 from np_cli.config.project import ProjectFile
@@ -13,34 +14,55 @@ from np_cli.config.steps import STEP_KINDS
 from np_cli.errors import InputError
 
 _PART = r"""(?:"[^"]*"|'[^']*'|[^.="']+)"""
-_ASSIGNMENT = re.compile(rf"({_PART}(?:\.{_PART})*)=(.*)", re.DOTALL)
+_PATH = rf"{_PART}(?:\.{_PART})*"
+_ASSIGNMENT = re.compile(rf"({_PATH})=(.*)", re.DOTALL)
 
 
-def apply_assignments(
-    assignments: Sequence[str], project: Document, run: Document, detail: Document, problems: Problems
-) -> None:
+@dataclass(frozen=True)
+class Files:
+    project: Document
+    run: Document
+    detail: Document
+
+
+def apply_assignments(assignments: Sequence[str], files: Files, problems: Problems) -> list[Place]:
+    """Returns the places that were set."""
+    assigned = []
     for assignment in assignments:
         with problems.collecting():
             where = f"--set {assignment}"
             if not (match := _ASSIGNMENT.fullmatch(assignment)):
                 fix = "Write it like `--set 'graph_quantize[0].scheme=W8-A8'`."
                 raise InputError("This is not KEY=VALUE.", fix, where)
-            key = [part.strip().strip("\"'") for part in re.findall(_PART, match[1].removeprefix("detail."))]
             try:
                 value = parse_document(match[2], where, problems).root
             except InputError as error:
                 raise InputError(error.problem, error.fix, where) from error
-            place = _find(key, project, run, detail)
-            _mark(place, where)
-            place.replace(value)
+            assigned.append(find_place(split_path(match[1]), files))
+            assign(assigned[-1], value, where)
+    return assigned
 
 
-def _find(key: list[str], project: Document, run: Document, detail: Document) -> Place:
+def split_path(path: str) -> list[str]:
+    """The keys of a setting's path; none if it is not one."""
+    parts = re.findall(_PART, path.removeprefix("detail.")) if re.fullmatch(_PATH, path) else []
+    return [part.strip().strip("\"'") for part in parts]
+
+
+def assign(place: Place, value: Value, where: str) -> None:
+    _mark(place, where)
+    place.replace(value)
+
+
+def find_place(key: Sequence[str], files: Files) -> Place:
+    project, run, detail = files.project, files.run, files.detail
     head, *rest = key
     if head in ProjectFile.model_fields and head != "gpu_device":
         return _inside(project.at(head), rest, shorthand="path")
+    if head == "sweep" and rest:
+        return run.at(head, ".".join(rest))
     if not rest:
-        return run.at(head) if head in (*RunFile.model_fields, *RunFile.later) else detail.at("detail", head)
+        return run.at(head) if head in RunFile.model_fields else detail.at("detail", head)
     if not INDEXED.fullmatch(head) and head in (*STEP_KINDS, "profile", "evaluate"):
         head += "[0]"
     for step in outline_steps(run, Problems()):  # the outline's errors are reported when the file is resolved
@@ -62,7 +84,7 @@ def _inside(place: Place, key: list[str], shorthand: str) -> Place:
 
 
 def _mark(place: Place, where: str) -> None:
-    """Errors in the new value, and in keys made for it, point at the flag and not at the file."""
+    """Errors in the new value, and in keys made for it, point at where it came from and not at the file."""
     places = place.document.places
     for key in [key for key in places if key[: len(place.key)] == place.key]:
         del places[key]

@@ -9,8 +9,8 @@ from pydantic import Field, PositiveInt
 
 from np_cli.config.declaration import FORMAT_VERSION, Section, Settings, Version
 from np_cli.config.document import Document, Place
-from np_cli.config.problems import Problems, not_available, suggest
-from np_cli.config.steps import LATER_STEPS, STEP_KINDS
+from np_cli.config.problems import Problems, suggest
+from np_cli.config.steps import STEP_KINDS
 from np_cli.config.values import Device
 
 RUN_FILE = "run.yaml"
@@ -20,7 +20,6 @@ INDEXED = re.compile(r"(\w+)\[([0-9]{1,9})\]")
 
 
 class RunFile(Section):
-    later = ("sweep",)
     hints = dict.fromkeys(("model", "calibration", "evaluation", "target"), f"It belongs in {PROJECT_FILE}.") | {
         "detail": f"It belongs in {DETAIL_FILE}.",
         "batch_size": f"It belongs in {DETAIL_FILE}, under `detail`.",
@@ -32,6 +31,9 @@ class RunFile(Section):
     steps: list[Any] = Field(description="The steps, in order, such as `- graph_optimize:`; `[]` for none.")
     profile: list[Any] = Field(default=[], description="The checkpoints whose latency, size and memory are measured.")
     evaluate: list[Any] = Field(default=[], description="The comparisons between checkpoints.")
+    sweep: dict[str, list[Any]] = Field(
+        default={}, description="Settings, by their `--set` paths, with the values to try. Each combination is a trial."
+    )
 
 
 class DetailFile(Section):
@@ -59,15 +61,13 @@ class StepEntry:
 
 
 def outline_steps(run: Document, problems: Problems) -> list[StepEntry]:
-    """The steps that are known by name, later ones too. Each body is left in the document as one mapping."""
+    """The steps that are known by name. Each body is left in the document as one mapping."""
     entries, uses = [], Counter[str]()
     for item in run.at("steps").items():
         with problems.collecting():
             name = _step_name(item)
             entries.append(StepEntry(name, f"{name}[{uses[name]}]", item.at(name)))
             uses[name] += 1
-            if name in LATER_STEPS:
-                raise not_available(f"The step `{name}`", f"Available: {', '.join(STEP_KINDS)}.", item.where)
             _merge_body(item, name)
     return entries
 
@@ -78,7 +78,7 @@ def _step_name(item: Place) -> str:
         fix = "Start each step with its own `-`, and indent its settings further than its name."
         raise item.error("Each item of `steps` names one step.", fix)
     [(written, body)] = entry.items()
-    if (name := written.lower()) not in STEP_KINDS and name not in LATER_STEPS:
+    if (name := written.lower()) not in STEP_KINDS:
         long_names = {kind.short_name: kind.name for kind in STEP_KINDS.values()}
         raise item.error(f"There is no step `{written}`.", suggest(long_names.get(name, name), STEP_KINDS))
     item.replace({name: body})

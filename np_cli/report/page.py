@@ -4,7 +4,7 @@ import jinja2
 
 from np_cli.config.resources import TEMPLATES
 from np_cli.report.model import Report
-from np_cli.report.tables import headline, report_tables
+from np_cli.report.trials import result_tables, verdict
 
 PAGE_FILE = "report.html"
 
@@ -12,7 +12,7 @@ PAGE_FILE = "report.html"
 def render_page(report: Report) -> str:
     source = (TEMPLATES / f"{PAGE_FILE}.jinja").read_text(encoding="utf-8")
     template = jinja2.Template(source, autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    tables = sorted(report_tables(report), key=lambda table: table.title == "Steps")  # the verdict comes first
+    tables = sorted(result_tables(report), key=lambda table: table.title == "Steps")  # the verdict comes first
     return template.render(
-        report=report, headline=headline(report), tables=tables, environment=report.environment.model_dump()
+        report=report, headline=verdict(report), tables=tables, environment=report.environment.model_dump()
     )

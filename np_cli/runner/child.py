@@ -48,9 +48,8 @@ def run_in_child(order: Order, staged: Path, resume: Path, lock: int, progress: 
     """The child shares the key's lock, so that if this process is killed, the next run waits for the child's end."""
     started = time.monotonic()
     ours, theirs = Pipe()
-    # -P: a numpy.py in the user's folder is not imported. The child imports the very np that keyed the task.
-    search_path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    places = {"TMPDIR": str(staged / "scratch"), "PYTHONPATH": os.pathsep.join(search_path)}
+    # -P: a numpy.py in the user's folder is not imported.
+    places = {"TMPDIR": str(staged / "scratch"), "PYTHONPATH": python_path()}
     inherited = {name: value for name, value in os.environ.items() if name not in THREAD_VARIABLES}
     with ours, order.log.open("wb") as output:
         with theirs:
@@ -82,6 +81,11 @@ def run_in_child(order: Order, staged: Path, resume: Path, lock: int, progress: 
     cause = signal.strsignal(-process.returncode) if process.returncode < 0 else f"status {process.returncode}"
     killed = " It may have run out of memory." if process.returncode == -signal.SIGKILL else ""
     raise StepError(f"The process of {order.id} died ({cause}).{killed}")
+
+
+def python_path() -> str:
+    """With which another process imports this very np."""
+    return os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])])
 
 
 def _converse(connection: Connection, request: object, progress: Progress) -> Reply | None:

@@ -79,13 +79,7 @@ class Hasher:
             preprocess = value.preprocess
             if isinstance(preprocess, TextPreprocess):
                 preprocess = replace(preprocess, tokenizer=None)  # its files are among the model's
-            described = (
-                value.task,
-                value.shapes,
-                preprocess,
-                list(getattr(value, "components", ())),
-                getattr(value, "weights", True),
-            )
+            described = (value.task, value.shapes, preprocess, list(value.components), value.weights)
             return [self.contents(value), self._plain(described)]
         if isinstance(value, DataSource):
             return [self.contents(value), self._plain((value.columns, value.label_map))]

@@ -53,9 +53,7 @@ def main() -> None:
     reply: tuple[object, object]
     try:
         run = getattr(importlib.import_module(f"np_cli.steps.{module}"), function)
-        outcome = run(
-            job, Context(output, _Reporter(connection), trust_code, *[resume][: len(Context.__dataclass_fields__) - 3])
-        )
+        outcome = run(job, Context(output, _Reporter(connection), trust_code, resume))
         print(*outcome.highlights, *outcome.warnings, f"{time.strftime('%H:%M:%S')} Done", sep="\n")
         reply = (outcome, max(peak_memory(), peak_memory_of_children()))
     except Exception as error:

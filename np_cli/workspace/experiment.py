@@ -1,17 +1,20 @@
 """An experiment's three files, read and checked together. No model is opened."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from np_cli.config.assignments import apply_assignments
+from np_cli.config.assignments import Files, apply_assignments
 from np_cli.config.document import Document, load_document
 from np_cli.config.parsing import parse
 from np_cli.config.problems import Problems, shown
 from np_cli.config.project import ProjectFile, ProjectOptions
 from np_cli.config.recipe import Recipe, resolve_recipe
 from np_cli.config.run_files import DETAIL_FILE, PROJECT_FILE, RUN_FILE
+from np_cli.config.sweep import apply_point, blame, take_grid
 from np_cli.data.descriptions import DataSource
 from np_cli.engines.models.source import ModelSource
 from np_cli.errors import InputError
@@ -45,7 +48,9 @@ class Experiment:
     device: str  # as asked for; it may be `auto`
     device_where: str
     batch_size_where: str
-    assignments: tuple[str, ...]
+    assignments: tuple[str, ...] = ()
+    files: Mapping[str, str] = field(default_factory=dict)  # hashes of the YAML files, as they were read
+    settings: Mapping[str, object] = field(default_factory=dict)  # its point in the sweep, if it is a trial of one
 
     @property
     def name(self) -> str:
@@ -77,19 +82,49 @@ def load_project(folder: Path, workspace: Workspace) -> Project:
 
 
 def load_experiment(given: Path, assignments: Sequence[str] = ()) -> Experiment:
-    """Raises every error that the files hold, at once."""
+    """Of a sweep, the first trial."""
+    return load_trials(given, assignments)[0]
+
+
+def load_trials(given: Path, assignments: Sequence[str] = ()) -> list[Experiment]:
+    """One for each point of the sweep, or one alone. Raises every error that the files hold, at once."""
     workspace, folder = find_experiment(given)
-    problems = Problems()
+    problems, digests = Problems(), file_digests(folder)
     project_file, run, detail = (_read(path, problems) for path in _files(folder))
     detail = detail or Document(shown(folder / DETAIL_FILE))
-    if project_file and run:
-        apply_assignments(assignments, project_file, run, detail, problems)
+    if not (project_file and run):
+        _resolve(workspace, folder, project_file, run, detail, problems)  # for the other files' errors
+        problems.raise_any()
+    assert project_file and run
+    files = Files(project_file, run, detail)
+    assigned = apply_assignments(assignments, files, problems)
+    grid = take_grid(files, assigned, problems)
+    trials, errors = [], []
+    for point in grid.points():
+        own, own_problems = deepcopy(files), Problems()
+        apply_point(grid, point, own, assigned, folder, own_problems)
+        if trial := _resolve(workspace, folder, own.project, own.run, own.detail, own_problems):
+            trials.append(replace(trial, assignments=tuple(assignments), files=digests, settings=grid.settings(point)))
+        errors.append(own_problems)
+    blame(grid, errors, problems)
+    problems.raise_any()
+    return trials
+
+
+def _resolve(
+    workspace: Workspace,
+    folder: Path,
+    project_file: Document | None,
+    run: Document | None,
+    detail: Document,
+    problems: Problems,
+) -> Experiment | None:
     project = project_file and resolve_project(project_file, folder.parent, workspace, problems)
     recipe = run and resolve_recipe(run, detail, (project or ProjectOptions()).target, problems)
     if project_file and recipe and all(project_file.at(role).value is None for role in DATA_ROLES):
         _refuse_what_needs_data(recipe, project_file.name, problems)
-    problems.raise_any()
-    assert project_file and project and recipe
+    if not (project_file and project and recipe):
+        return None
     device_place = detail.at("detail", "gpu_device") if recipe.gpu_device else project_file.at("gpu_device")
     return Experiment(
         workspace,
@@ -99,12 +134,11 @@ def load_experiment(given: Path, assignments: Sequence[str] = ()) -> Experiment:
         recipe.gpu_device or project.gpu_device,
         device_place.where,
         detail.at("detail", "batch_size").where,
-        tuple(assignments),
     )
 
 
 def file_digests(folder: Path) -> dict[str, str]:
-    return {path.name: file_digest(path) for path in _files(folder) if path.exists()}
+    return {path.name: file_digest(path) for path in _files(folder) if os.access(path, os.R_OK) and path.is_file()}
 
 
 def _files(folder: Path) -> tuple[Path, Path, Path]:

@@ -25,6 +25,10 @@ class Workspace:
     def projects(self) -> dict[str, Path]:
         return _folders_with(self.root / "projects", PROJECT_FILE)
 
+    def name_of(self, folder: Path) -> str:
+        """A folder's path from the root, which stays true when the workspace is moved."""
+        return os.path.relpath(folder, self.root)
+
     def registrations(self, kind: str) -> dict[str, Path]:
         """The files of the registered things of a kind, `model` or `dataset`."""
         return {path.stem: path for path in sorted((self.root / f"{kind}s").glob("*.yaml"))}

@@ -106,7 +106,6 @@ BAD_FILES = [
     ("run", "", "run.yaml:1", "`steps` is missing"),
     ("run", RUN.replace("graph_optimize", "advanced_quantize"), "run.yaml:3", LATER),
     ("run", RUN.replace("TOP1_ACCURACY", "{LM_EVAL: {task: gsm8k}}"), "run.yaml:9", LATER),
-    ("run", RUN + "sweep: {a: [1]}\n", "run.yaml:10", LATER),
     ("detail", "detail:\n  graph_quantize[1]: {}\n", "run.detail.yaml:2", "Did you mean `graph_quantize[0]`"),
     ("detail", "detail:\n  graph_quantize: {}\n", "run.detail.yaml:2", "Did you mean `graph_quantize[0]`"),
     ("detail", "batch_size: 2\n", "run.detail.yaml:1", "under the key `detail:`"),

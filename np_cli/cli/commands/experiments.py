@@ -13,10 +13,10 @@ from np_cli.config.problems import shown, suggest
 from np_cli.config.run_files import DETAIL_FILE, RUN_FILE
 from np_cli.errors import InputError
 from np_cli.report.model import REPORT_FILE, read_report
-from np_cli.report.tables import headline
+from np_cli.report.trials import verdict
 from np_cli.runner.freshness import is_out_of_date
 from np_cli.workspace.create import create_experiment, write_detail
-from np_cli.workspace.experiment import load_experiment
+from np_cli.workspace.experiment import load_trials
 from np_cli.workspace.layout import current_workspace, experiments_of
 from np_cli.workspace.listing import step_names
 
@@ -70,7 +70,8 @@ def info(
     format: FormatOption = Format.TABLE,
 ) -> None:
     """Show what an experiment does, and how its last run ended."""
-    experiment = load_experiment(_folder_of(name, project))
+    trials = load_trials(_folder_of(name, project))
+    experiment = trials[0]
     recipe = experiment.recipe
     facts = {
         "project": experiment.folder.parent.name,
@@ -81,6 +82,7 @@ def info(
         "steps": [{"id": step.id, **dict(step.choices)} for step in recipe.steps],
         "profile": [entry.checkpoint.name for entry in recipe.profiles],
         "evaluate": [entry.target.name for entry in recipe.evaluations],
+        **({"sweep": list(experiment.settings), "trials": len(trials)} if experiment.settings else {}),
         "has_detail_file": (experiment.folder / DETAIL_FILE).exists(),
     }
     show_facts(facts | _last_run(experiment.folder), format)
@@ -105,4 +107,4 @@ def _last_run(folder: Path) -> dict[str, object]:
     except InputError as error:
         return {"status": "unknown", "result": error.problem}
     edited = " The files have changed since." if is_out_of_date(folder, report) else ""
-    return {"status": report.status, "result": headline(report) + edited}
+    return {"status": report.status, "result": verdict(report) + edited}

@@ -1,13 +1,15 @@
 """np export"""
 
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from np_cli.cli.options import HERE, Folder, Format, FormatOption
+from np_cli.cli.options import HERE, Folder, Format, FormatOption, TrialOption, TrustCode
 from np_cli.cli.output import say, show, show_json
+from np_cli.cli.progress import ProgressDisplay
 from np_cli.config.measures import OUTPUT_MODEL
 from np_cli.runner.export import export_checkpoint
 
@@ -16,10 +18,16 @@ def command(
     output: Annotated[Path, typer.Option(help="The folder to write.")],
     folder: Folder = HERE,
     checkpoint: Annotated[str, typer.Option(help="INPUT_MODEL, OUTPUT_MODEL or a step's name.")] = OUTPUT_MODEL,
+    trial: TrialOption = None,
     force: Annotated[bool, typer.Option("--force", help="Replace other files of the same names.")] = False,
+    trust_code: TrustCode = False,
     format: FormatOption = Format.TABLE,
 ) -> None:
-    exported = export_checkpoint(folder, output, checkpoint, force=force)
+    with ProgressDisplay() as display:
+        progress = partial(display.progressed, "export")
+        exported = export_checkpoint(
+            folder, output, checkpoint, trial=trial, force=force, trust_code=trust_code, progress=progress
+        )
     for warning in exported.warnings:
         say(f"Warning: {warning}")
     if format is Format.JSON:

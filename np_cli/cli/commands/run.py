@@ -1,30 +1,31 @@
 """np run"""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict
-from enum import StrEnum
+import shlex
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from np_cli.cli.job_facts import job_facts
 from np_cli.cli.options import HERE, Assignments, DeviceOption, Folder, Format, FormatOption, TrustCode, with_device
 from np_cli.cli.output import say, show, show_json
+from np_cli.cli.previews import show_preview, show_sweep_preview
 from np_cli.cli.progress import ProgressDisplay
-from np_cli.cli.tables import as_text, show_facts, show_report, show_table
-from np_cli.config.problems import not_available, shown
+from np_cli.cli.tables import show_report
+from np_cli.config.problems import shown
+from np_cli.errors import InputError
+from np_cli.report.model import Report, Status
 from np_cli.report.page import PAGE_FILE
-from np_cli.report.tables import Table
-from np_cli.runner.preview import Preview, preview_run
-from np_cli.runner.run import RunFailed, run_experiment
-from np_cli.workspace.experiment import load_experiment
-from np_cli.workspace.layout import find_experiment
+from np_cli.runner.executors import ExecutorChoice, ExecutorKind
+from np_cli.runner.jobs import as_job, start_detached
+from np_cli.runner.preview import preview_run
+from np_cli.runner.preview_sweep import preview_sweep
+from np_cli.runner.run import RunFailed, run_trials
+from np_cli.runner.tasks import Quiet
+from np_cli.workspace.experiment import Experiment, load_trials
+from np_cli.workspace.jobs import Job, Jobs
 
 _REQUIREMENT_NOT_MET = 3
-
-
-class Executor(StrEnum):
-    LOCAL = "local"
-    RAY = "ray"
 
 
 def command(
@@ -33,56 +34,68 @@ def command(
     force: Annotated[bool, typer.Option("--force", help="Run every task again, cached or not.")] = False,
     assignments: Assignments = None,
     gpu_device: DeviceOption = None,
-    wait: Annotated[bool, typer.Option("--wait", help="Run in the foreground, as np does anyway.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Run in the foreground, which is the default.")] = False,
+    detach: Annotated[bool, typer.Option("--detach", help="Run in the background; see `np status`.")] = False,
+    executor: Annotated[ExecutorKind, typer.Option(case_sensitive=False, help="Where tasks run.")] = ExecutorKind.LOCAL,
+    ray_address: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="A cluster to join. By default Ray starts on this machine.")
+    ] = None,
     trust_code: TrustCode = False,
-    detach: Annotated[bool, typer.Option("--detach", hidden=True)] = False,
-    executor: Annotated[Executor, typer.Option(case_sensitive=False, hidden=True)] = Executor.LOCAL,
     format: FormatOption = Format.TABLE,
+    detached_id: Annotated[int | None, typer.Option("--as-job", hidden=True)] = None,
 ) -> None:
-    if detach or executor is Executor.RAY:
-        raise not_available("`--detach`" if detach else "`--executor ray`", "Leave it out, to run here and now.")
-    overrides = with_device(assignments, gpu_device)
+    if detach and (wait or dry_run):
+        raise InputError(f"It cannot go with `--{'wait' if wait else 'dry-run'}`.", "Keep one of the two.", "--detach")
+    choice, overrides = ExecutorChoice(executor, ray_address), with_device(assignments, gpu_device)
+    trials = load_trials(folder, overrides)
+    experiment = trials[0]
     if dry_run:
-        experiment = load_experiment(folder, overrides)
-        _show_preview(preview_run(experiment, force=force, trust_code=trust_code), format)
+        if experiment.settings:
+            show_sweep_preview(preview_sweep(trials, force=force, trust_code=trust_code), format)
+        else:
+            show_preview(preview_run(experiment, force=force, trust_code=trust_code), format)
+        return
+    arguments = [
+        *(f"--set={override}" for override in overrides),
+        *["--force"] * force,
+        *["--trust-code"] * trust_code,
+        *[f"--executor={executor}"] * (executor is not ExecutorKind.LOCAL),
+        *[f"--ray-address={ray_address}"] * (ray_address is not None),
+    ]
+    if detach:
+        _show_start(experiment, start_detached(experiment, arguments), format)
         return
     try:
-        with ProgressDisplay() as display:
-            report = run_experiment(folder, overrides, force=force, trust_code=trust_code, observer=display)
+        with (
+            ProgressDisplay() as display,
+            as_job(experiment, arguments, Quiet() if detached_id else display, detached_id) as job,
+        ):
+            report = run_trials(trials, force=force, trust_code=trust_code, observer=job, executor=choice)
+            job.conclude(report)
     except RunFailed as failure:
         show_report(failure.report, format)
         raise
     except KeyboardInterrupt:
         say("Cancelled. What had finished is kept, and `np run` resumes from there.")
         raise
+    _show_end(experiment.folder, report, format)
+
+
+def _show_start(experiment: Experiment, job: Job, format: Format) -> None:
+    jobs = Jobs(experiment.workspace)
+    if format is Format.JSON:
+        show_json(job_facts(jobs, job, format))
+        return
+    folder = "" if shown(experiment.folder) == "." else f" {shlex.quote(shown(experiment.folder))}"
+    show(f"Started job {job.id}. Follow it with `np status{folder}`, or stop it with `np cancel{folder}`.")
+    show(f"Log: {shown(jobs.log(job.id))}")
+
+
+def _show_end(folder: Path, report: Report, format: Format) -> None:
     show_report(report, format)
     if format is Format.TABLE:
-        show(f"Details: {shown(find_experiment(folder)[1] / PAGE_FILE)}")
-    for text in report.unmet():
-        say(f"Error: {text}")
-    if report.unmet():
+        show(f"Details: {shown(folder / PAGE_FILE)}")
+    if report.status is Status.REQUIREMENT_NOT_MET:
+        for text in ["No trial meets every requirement and budget."] if report.trials else report.unmet():
+            say(f"Error: {text}")
         raise typer.Exit(_REQUIREMENT_NOT_MET)
-
-
-def _show_preview(preview: Preview, format: Format) -> None:
-    facts = asdict(preview)
-    if format is Format.JSON:
-        show_json(facts)
-        return
-    show_facts({key: value for key, value in facts.items() if key not in ("steps", "tasks", "notes")}, format)
-    rows = [(task.id, "run" if task.would_run else "skip", task.reason) for task in preview.tasks]
-    show_table(Table("Plan", ("Task", "Would", "Why"), rows))
-    settings = [(task.id, *row) for task in preview.tasks for row in _setting_rows(task.settings)]
-    show_table(Table("Settings", ("Task", "Key", "Value"), settings))
-    for note in preview.notes:
-        show(f"Note: {note}")
-
-
-def _setting_rows(settings: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in settings.items():
-        if isinstance(value, Mapping):
-            yield from _setting_rows(value, f"{prefix}{key}.")
-        elif isinstance(value, tuple) and len(value) > 8:
-            yield prefix + key, f"{len(value)} items; `--format json` lists them"
-        elif text := as_text(value):
-            yield prefix + key, text

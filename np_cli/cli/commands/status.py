@@ -1,0 +1,29 @@
+"""np status"""
+
+from np_cli.cli.job_facts import job_facts
+from np_cli.cli.options import HERE, Folder, Format, FormatOption
+from np_cli.cli.output import say
+from np_cli.cli.tables import show_facts
+from np_cli.report.model import REPORT_FILE, read_report
+from np_cli.report.trials import verdict
+from np_cli.runner.freshness import OUT_OF_DATE, is_out_of_date
+from np_cli.workspace.jobs import RUNNING, Jobs
+from np_cli.workspace.layout import find_experiment
+
+
+def command(folder: Folder = HERE, format: FormatOption = Format.TABLE) -> None:
+    workspace, folder = find_experiment(folder)
+    jobs = Jobs(workspace)
+    job, has_report = jobs.latest(folder), (folder / REPORT_FILE).exists()
+    if job:
+        show_facts(job_facts(jobs, job, format), format)
+    else:  # np's own folder was deleted, or the experiment ran from Python
+        report = read_report(folder) if has_report else None
+        ending = {"status": report.status, "result": verdict(report)} if report else {"status": "not run"}
+        show_facts({"id": None, "experiment": f"{folder.parent.name}/{folder.name}", **ending}, format)
+    if (
+        has_report
+        and not (job and (job.status == RUNNING or job.error))
+        and is_out_of_date(folder, read_report(folder))
+    ):
+        say(f"Warning: {OUT_OF_DATE}")

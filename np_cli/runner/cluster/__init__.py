@@ -1,0 +1,1 @@
+"""The Ray executor. Nothing here is imported unless it is asked for."""

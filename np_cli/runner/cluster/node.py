@@ -1,0 +1,81 @@
+"""What runs on a node of the cluster."""
+
+import os
+import platform
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from np_cli.errors import NpError, StepError
+from np_cli.progress import silent
+from np_cli.runner.child import Order
+from np_cli.runner.environment import library_versions, source_digest
+from np_cli.runner.keys import Hasher
+from np_cli.runner.tasks import Done, fulfil
+from np_cli.runtimes.devices import CPU, list_devices
+from np_cli.runtimes.instruction_set import this_instruction_set
+from np_cli.workspace.locks import is_held
+from np_cli.workspace.store import Store
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What a key takes from the machine that makes it. A node that differs would store another result under it."""
+
+    np: str
+    libraries: dict[str, str]
+    instruction_set: str
+    devices: dict[str, str]
+
+
+def this_machine() -> Machine:
+    devices = {device.name: device.description for device in list_devices()}
+    return Machine(source_digest(), library_versions(), this_instruction_set(), devices)
+
+
+def survey(state: Path, beacon: Path) -> Machine | str:
+    """This node, or why it cannot use the store. `beacon` is a lock that the driver holds in it."""
+    for variable in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
+        if os.environ.get(variable) == "":  # Ray hides the GPUs from a task that asks for none
+            del os.environ[variable]
+    return _store_trouble(state, beacon) or this_machine()
+
+
+def work(order: Order, state: Path, beacon: Path) -> Done | NpError:
+    if trouble := _store_trouble(state, beacon):
+        return StepError(f"The Ray node {platform.node()} {trouble}.", "Mount it there again.")
+    store = Store(state)
+    hasher = Hasher(store.digests, trust_code=order.trust_code)
+    fix = "Keep models and data in a folder that every node mounts at the same path, and unchanged during a run."
+    try:
+        is_same = all(hasher.contents(source) == contents for source, contents in order.inputs)
+    except NpError as error:
+        return StepError(f"The Ray node {platform.node()} cannot read an input: {error.problem}", fix, error.where)
+    if not is_same:
+        return StepError(f"The Ray node {platform.node()} sees another model or other data than np started with.", fix)
+    try:
+        return fulfil(replace(order, job=_on_granted_gpus(order.job)), store, silent)
+    except NpError as error:
+        return error
+
+
+def gpus_of(job: object) -> list[str]:
+    named = (*(getattr(job, "devices", None) or ()), getattr(job, "device", CPU))
+    return [name for name in dict.fromkeys(named) if name != CPU]
+
+
+def _on_granted_gpus(job: Any) -> object:
+    """Ray shows a task the GPUs that it was granted, counted from 0."""
+    if not (granted := {name: f"cuda:{index}" for index, name in enumerate(gpus_of(job))}):
+        return job
+    if getattr(job, "devices", None):
+        job = replace(job, devices=tuple(granted[name] for name in job.devices))
+    return replace(job, device=granted[job.device])
+
+
+def _store_trouble(state: Path, beacon: Path) -> str | None:
+    if not os.access(beacon, os.F_OK):
+        return f"cannot see the store at {state}"
+    if not os.access(state, os.W_OK):
+        return f"cannot write to the store at {state}"
+    return None if is_held(beacon) else f"does not share this machine's file locks in {state}"
