@@ -96,7 +96,7 @@ class Block:
         self._recall.forget([linear])
 
     def observe(self, linears: Collection[Linear], samples: Sequence[int] | None = None) -> Iterator[Seen]:
-        """What some layers are given in the working stream, a sample at a time. The block runs no further than it must."""
+        """What some layers are given in the working stream, by sample. The block runs no further than it must."""
         for sample in range(self.samples) if samples is None else samples:
             seen = Seen({}, {})
             with suppress(Finished):

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from os.path import commonprefix
 
 import torch
 from transformers import PreTrainedModel
@@ -66,8 +65,8 @@ def stacks_of(model: PreTrainedModel, where: str) -> list[Stack]:
         anchors = {ENCODER: model.get_encoder(), DECODER: model.get_decoder()}
     stacks = []
     for component, anchor in anchors.items():
-        path = names[anchor].split(".")
-        nearest = max(lists, key=lambda name: (len(commonprefix([name.split("."), path])), len(lists[name])))
+        around = set(_ancestors(names[anchor]))
+        nearest = max(lists, key=lambda name: (len(around.intersection(_ancestors(name))), len(lists[name])))
         stacks.append(Stack(component, tuple(f"{nearest}.{index}" for index in range(len(lists[nearest])))))
     return stacks
 

@@ -1,7 +1,7 @@
 """The quantized checkpoint's files, in the compressed-tensors format."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -17,30 +17,27 @@ from np_cli.engines.llm.block import Block
 from np_cli.engines.llm.journal import Entry
 from np_cli.engines.llm.layers import Layer
 from np_cli.engines.llm.linears import Linear
-from np_cli.engines.llm.settings import Precision
 from np_cli.engines.llm.source import Source
+from np_cli.engines.llm.storage import Storage
 from np_cli.errors import StepError
-from np_cli.numerics.schemes import WeightGranularity
 
 Named = Iterator[tuple[str, torch.Tensor]]
 
 
 class Output:
-    def __init__(self, source: Source, for_vllm: bool) -> None:
+    def __init__(self, source: Source, storage: Storage) -> None:
         self._source = source
-        quantized = source.survey.quantized.values()
-        self.formats = {layer.name: _format_of(layer, precision, for_vllm) for layer, precision in quantized}
-        self.as_opt = any(layer.is_conv1d for layer, _ in quantized)
+        self.storage = storage
 
     def stored_names(self, layer: Layer) -> list[str]:
-        return gpt2.opt_names(layer.stored.name) if self.as_opt else [layer.stored.name]
+        return gpt2.opt_names(layer.stored.name) if self.storage.as_opt else [layer.stored.name]
 
     def block_tensors(self, block: Block, layers: Sequence[Layer]) -> Named:
         source, replaced = self._source, set()
         for layer, linear, integers, scales in quantized_rows(block, layers):
             replaced.add(layer.parameter)
             input_scale = None if linear.input_scale is None else linear.input_scale.to(linear.dtype)
-            stored = IntegerLayer(integers, scales.to(linear.dtype), self.formats[layer.name], input_scale)
+            stored = IntegerLayer(integers, scales.to(linear.dtype), self.storage.formats[layer.name], input_scale)
             yield from stored.tensors(layer.stored.name).items()
         floats = {}
         for path, tensor in block.module.state_dict().items():
@@ -49,6 +46,8 @@ class Output:
                 if not torch.equal(floats[name].isfinite(), tensor.isfinite()):
                     problem = f"Scaling took {name} past the range of {floats[name].dtype}."
                     raise StepError(problem, "Save the model in bfloat16, or use `algorithm: RTN`.")
+        fused = {layer.parameter for layer in layers if layer.is_expert and self.storage.fused_float_experts}
+        yield from ((name, floats.pop(name)) for name in sorted(fused - replaced))
         yield from to_stored(source.model, floats).items()
 
     def write(self, folder: Path, entries: Sequence[Entry]) -> int:
@@ -57,7 +56,7 @@ class Output:
         with ShardWriter(folder) as writer:
             for part in (self._untouched([entry.folder.name for entry in entries]), walked):
                 for name, tensor in part:
-                    for named in gpt2.opt_tensors(name, tensor) if self.as_opt else [(name, tensor)]:
+                    for named in gpt2.opt_tensors(name, tensor) if self.storage.as_opt else [(name, tensor)]:
                         writer.add(*named)
         copy_companions(self._source.folder, folder)
         write_json(folder / "config.json", self._config())
@@ -75,13 +74,13 @@ class Output:
     def _config(self) -> dict[str, Any]:
         source = self._source
         config = read_config(source.folder)
-        if self.as_opt:
+        if self.storage.as_opt:
             config = gpt2.opt_config(source.model.config, source.dtype_of(source.survey.layers[0].parameter))
-        if not self.formats:
+        if not self.storage.formats:
             return config
         groups = [config_group(format, targets) for format, targets in self._targets()]
         kinds = {group["format"] for group in groups}
-        floats = [layer for layer in source.survey.layers if layer.name not in self.formats]
+        floats = [layer for layer in source.survey.layers if layer.name not in self.storage.formats]
         config["quantization_config"] = {
             "quant_method": "compressed-tensors",
             "version": version("compressed-tensors"),
@@ -90,30 +89,28 @@ class Output:
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
             "ignore": self._patterns(floats),
             "kv_cache_scheme": None,
-        }
+        } | ({"dequantize": True} if self.storage.dequantize_on_load else {})
         return config
 
     def _targets(self) -> list[tuple[LayerFormat, list[str]]]:
         """Routed experts come last, in a group of their own, which is how transformers tells them from the rest."""
-        layers = [layer for layer, _ in self._source.survey.quantized.values()]
-        dense = [layer for layer in layers if not layer.is_expert]
-        formats = [format for format, _ in Counter(self.formats[layer.name] for layer in dense).most_common()]
-        groups = [(each, self._patterns(one for one in dense if self.formats[one.name] == each)) for each in formats]
-        if len(groups) == 1 and all(layer.block for layer in dense):
-            groups = [(formats[0], ["Linear"])]
-        if experts := [layer for layer in layers if layer.is_expert]:
-            groups.append((self.formats[experts[0].name], self._patterns(experts)))
-        return groups
+        dense: dict[LayerFormat, list[Layer]] = defaultdict(list)
+        experts: dict[LayerFormat, list[Layer]] = defaultdict(list)
+        for layer, _ in self._source.survey.quantized.values():
+            (experts if layer.is_expert else dense)[self.storage.formats[layer.name]].append(layer)
+        is_uniform = len(dense) == 1 and all(layer.block for layers in dense.values() for layer in layers)
+        groups = [(format, ["Linear"] if is_uniform else self._patterns(layers)) for format, layers in dense.items()]
+        return groups + [(format, self._patterns(layers)) for format, layers in experts.items()]
 
     def _patterns(self, layers: Iterable[Layer]) -> list[str]:
-        """transformers goes by names in memory and vLLM by those in the files; it renames experts' projections."""
+        """transformers goes by names in memory and vLLM by those in the files, but it renames experts' projections."""
         names = []
         for layer in layers:
-            if layer.is_expert:
-                container = layer.parameter.split(".")[-2]
-                names.append(rf"re:.*\.{re.escape(container)}\.\d+\..*")
+            if layer.is_expert and layer.block:
+                block = re.escape(".".join(layer.block.split(".")[-2:]))
+                names.append(rf"re:(.*\.)?{block}\.(.*\.)?{layer.parameter.split('.')[-2]}\.\d+\..*")
             else:
-                names += self.stored_names(layer) + ([] if self.as_opt else [layer.name])
+                names += self.stored_names(layer) + ([] if self.storage.as_opt else [layer.name])
         return list(dict.fromkeys(names))
 
 
@@ -130,14 +127,3 @@ def checksum(weight: torch.Tensor) -> tuple[float, float]:
     """Sums of the weights and of their sizes, with a factor for each input. Those of a layer's parts add up."""
     factors = torch.arange(weight.shape[1], device=weight.device).sin() + 2
     return float((weight @ factors).double().sum()), float(weight.norm(p=1, dim=1).double().sum())
-
-
-def _format_of(layer: Layer, precision: Precision, for_vllm: bool) -> LayerFormat:
-    weight, activation = precision.weight, precision.activation
-    granularity = WeightGranularity.GROUP if weight.group_size else WeightGranularity.CHANNEL
-    # vLLM's W8A8 kernels take a byte a weight, and its others take words. transformers reads experts only as words.
-    in_bytes = weight.bits == 8 and activation and not weight.group_size and (for_vllm or not layer.is_expert)
-    mode = precision.scheme.activations
-    return LayerFormat(
-        weight.bits, granularity, weight.group_size, mode, activation and activation.granularity, not in_bytes
-    )

@@ -17,6 +17,7 @@ from np_cli.engines.llm.output import Output
 from np_cli.engines.llm.proof import can_load_whole, check_tensors, compare_whole
 from np_cli.engines.llm.settings import LlmSettings
 from np_cli.engines.llm.source import Source
+from np_cli.engines.llm.storage import storage_of
 from np_cli.engines.llm.streams import Sample
 from np_cli.engines.llm.summary import Result, summarize
 from np_cli.engines.llm.survey import Survey, survey
@@ -43,7 +44,7 @@ def quantize_checkpoint(
     if settings.needs_calibration and not samples:
         raise InputError(f"{settings.algorithm} needs calibration data here.", "Give the project a `calibration` set.")
     source = Source(folder, survey(folder, settings, tensor_parallel, trust_code), device)
-    output = Output(source, settings.for_vllm)
+    output = Output(source, storage_of(source.survey, settings.for_vllm))
     if not settings.needs_calibration:
         samples = samples[:1]  # for the proof
     if source.model.config.is_encoder_decoder and samples:

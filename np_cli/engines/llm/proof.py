@@ -47,15 +47,13 @@ def check_tensors(folder: Path, source: Source, output: Output, checksums: Mappi
 
 
 def can_load_whole(source: Source, output: Output) -> bool:
-    """transformers cannot read the experts that vLLM's W8A8 kernel needs."""
-    experts = [output.formats[layer.name] for layer, _ in source.survey.quantized.values() if layer.is_expert]
     size = 4 * sum(parameter.numel() for parameter in source.model.parameters())
-    return size <= WHOLE_MODEL_BYTES and all(format.is_packed for format in experts)
+    return size <= WHOLE_MODEL_BYTES and not output.storage.only_vllm_reads
 
 
 @torch.no_grad()
 def compare_whole(folder: Path, source: Source, sample: Sample) -> Comparison:
-    """transformers loads the folder, holds exactly the weights that np reads from it, and runs it."""
+    """transformers loads the folder, holds the weights that np reads from it, and runs it."""
     trust_code = source.model.is_custom_code()
     expected = _logits(dequantized_model(source.folder, trust_code=trust_code), sample, source.device)
     empty = empty_model(folder, trust_code=trust_code)
@@ -68,7 +66,8 @@ def compare_whole(folder: Path, source: Source, sample: Sample) -> Comparison:
     found = _logits(model, sample, source.device)  # which also decompresses it
     weights, held = dequantizing_weights(empty, folder), model.state_dict()
     for name in empty.state_dict():
-        if name in weights and not torch.equal(held[name].cpu().float(), weights.read(name).float()):
+        # It multiplies experts' integers and scales in the scales' type, which may be bfloat16.
+        if name in weights and not held[name].cpu().float().allclose(weights.read(name).float(), rtol=2**-7, atol=1e-7):
             raise StepError(f"transformers misreads {name} in the quantized model.", _REPORT)
     if not found.isfinite().all():
         raise StepError("The quantized model's output is not finite.", "Leave more layers in float.")

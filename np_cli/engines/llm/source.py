@@ -54,11 +54,12 @@ class Source:
             yield
 
     def needed_to_reach(self, stacks: list[Stack]) -> list[str]:
-        """What runs up to the last of these stacks, if all blocks but each one's first are passed over."""
+        """What runs up to the first block of the last of these stacks."""
         head = self.model.get_output_embeddings()
         skipped = [*block_lists(self.model), *(name for name, each in self.model.named_modules() if each is head)]
         outside = [name for name in self._empty if not name.startswith(tuple(f"{each}." for each in skipped))]
-        return outside + [name for stack in stacks for name in self.names_in(stack.blocks[0])]
+        blocks = [*(block for stack in stacks[:-1] for block in stack.blocks), stacks[-1].blocks[0]]
+        return outside + [name for block in blocks for name in self.names_in(block)]
 
     def linears(self, block: str, layers: Iterable[Layer]) -> list[Linear]:
         """Views of a loaded block's weights. An expert's fused gate and up are one, named after the first."""

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -53,7 +52,7 @@ def replacing_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> I
 
 
 class Catcher:
-    """Runs a model with its blocks passed over. Each stack's first block must be loaded.
+    """Runs a model up to the end of a stack, passing over the stack's blocks. The first of them must be loaded.
 
     A block may return more than hidden states, as T5's first does its position bias. Then the first one really runs,
     and the others repeat what it added.
@@ -61,36 +60,29 @@ class Catcher:
 
     def __init__(self, model: torch.nn.Module, blocks: Sequence[torch.nn.Module], where: str) -> None:
         self._model, self._blocks, self._where = model, blocks, where
-        self._returns_more: dict[torch.nn.Module, bool] = {}
+        self._returns_more = True
         self._previous: list[Any] = []
 
-    def catch(
-        self, sample: Sample, earlier: Sequence[tuple[Sequence[torch.nn.Module], torch.Tensor]]
-    ) -> tuple[torch.Tensor, list[Arguments]]:
-        """The stack's input and each block's arguments. `earlier` has the stacks that run before it, and their outputs."""
+    def catch(self, sample: Sample) -> tuple[torch.Tensor, list[Arguments]]:
+        """The stack's input, and each block's other arguments."""
         caught: list[tuple[torch.Tensor, Arguments]] = []
         extras: list[Any] = []
+        first = self._blocks[0].forward
 
-        def passed_over(
-            first: Callable[..., Any] | None, result: torch.Tensor | None, /, *args: Any, **kwargs: Any
-        ) -> Any:
+        def passed_over(*args: Any, **kwargs: Any) -> Any:
             hidden, args = (args[0], args[1:]) if args else (kwargs.pop("hidden_states"), args)
-            if result is None:
-                caught.append((hidden, (args, kwargs)))
-                if len(caught) == len(self._blocks):
-                    raise Finished
-            if first is not None:
-                output = first(hidden.clone(), *args, **kwargs) if self._returns_more.get(first, True) else hidden
-                self._returns_more[first] = not isinstance(output, torch.Tensor)
-                extras[:] = [output[1:]] if self._returns_more[first] else []
-            hidden = hidden if result is None else result
-            return (hidden, *extras[0]) if extras else hidden
+            caught.append((hidden, (args, kwargs)))
+            if len(caught) == len(self._blocks):
+                raise Finished
+            if len(caught) == 1 and self._returns_more:
+                output = first(hidden.clone(), *args, **kwargs)
+                self._returns_more = not isinstance(output, torch.Tensor)
+                extras.extend(output[1:] if self._returns_more else ())
+            return (hidden, *extras) if self._returns_more else hidden
 
         with ExitStack() as replaced, suppress(Finished):
-            for blocks, result in [*earlier, (self._blocks, None)]:
-                for block in blocks:
-                    first = block.forward if block is blocks[0] else None
-                    replaced.enter_context(replacing_forward(block, partial(passed_over, first, result)))
+            for block in self._blocks:
+                replaced.enter_context(replacing_forward(block, passed_over))
             self._model(**sample, use_cache=False)
         if len(caught) != len(self._blocks) or not all(torch.equal(hidden, caught[0][0]) for hidden, _ in caught):
             problem = "The model does not simply pass each block's output to the next, so np cannot calibrate it."

@@ -69,12 +69,10 @@ def summarize(
     counts = "; ".join(f"{count} {precision}" for precision, count in summary["precisions"].items())
     highlights = [f"Linear layers: {counts}.", f"Weights: {source_bytes / 1e6:,.1f} MB to {size_bytes / 1e6:,.1f} MB."]
     warnings = [f"{text}: {_some(names)}." for text, names in notes.items()]
-    if output.as_opt:
+    if output.storage.as_opt:
         warnings.append("compressed-tensors cannot hold Conv1D layers, so GPT-2 is saved as the equivalent OPT model.")
-    if any(layer.is_expert and not output.formats[layer.name].is_packed for layer, _ in survey.quantized.values()):
-        warnings.append(
-            "The routed experts are stored for vLLM's W8A8 kernel, in a form that transformers cannot read."
-        )
+    if unreadable := output.storage.only_vllm_reads:
+        warnings.append(f"The checkpoint is laid out for vLLM, and transformers cannot read {unreadable}.")
     if comparison is None:
         highlights.append("Checked tensor by tensor; the model was not loaded whole.")
     else:

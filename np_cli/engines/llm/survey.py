@@ -1,6 +1,7 @@
 """Every decision and refusal that needs no weights: which layer gets which precision, and whether that can load."""
 
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 from transformers import PreTrainedModel
@@ -47,8 +48,7 @@ def survey(folder: Path, settings: LlmSettings, tensor_parallel: int = 1, trust_
 
     for layer, precision in found.quantized.values():
         _check_layer(layer, precision)
-    experts = [layer for layer in layers if layer.is_expert]
-    require_alike(experts, found.assignment.precisions, "transformers reads all routed experts in one format")
+    _check_experts(layers, found.assignment.precisions, settings.for_vllm)
     if any(layer.is_conv1d for layer, _ in found.quantized.values()):
         check_convertible(model.config, str(folder))
     if settings.for_vllm:
@@ -75,6 +75,15 @@ def _refuse_hopeless_rules(asked: Assignment, obstacles: dict[str, str]) -> None
             key = (*(("components", match.component) if match.component else ()), "mixed_precision", "by_name")
             fix = "Remove the rule. `graph_quantize` can quantize a tied head, together with the embedding."
             raise SettingError(f"`{name}` stays in float: {obstacles[name]}.", fix, key=(*key, match.pattern))
+
+
+def _check_experts(layers: list[Layer], precisions: dict[str, Precision | None], for_vllm: bool) -> None:
+    experts = [layer for layer in layers if layer.is_expert]
+    for _, together in groupby(experts, key=lambda layer: layer.parameter.rpartition(".")[0]):
+        require_alike(list(together), precisions, "one block's routed experts run as one layer")
+    if not for_vllm:
+        reason = "transformers reads all integer experts in one format (`target: vllm` allows one for each block)"
+        require_alike([layer for layer in experts if precisions[layer.name]], precisions, reason)
 
 
 def _check_layer(layer: Layer, precision: Precision) -> None:

@@ -68,15 +68,7 @@ class Walk:
     def _catch(self, stacks: list[Stack]) -> _Caught:
         """A decoder is given the float encoder's output, so that one component's settings never change another."""
         model, device = self.source.model, self.source.device
-        *earlier, blocks = [[model.get_submodule(name) for name in stack.blocks] for stack in stacks]
-        results = [self.journal.entry(stack.blocks[-1]).streams() for stack in stacks[:-1]]
-        catcher = Catcher(model, blocks, str(self.source.folder))
-
-        def catch(number: int, sample: Sample) -> tuple[torch.Tensor, list[Arguments]]:
-            outputs = [_read(streams[f"float.{number}"], device) for streams in results]
-            on_device = {name: tensor.to(device) for name, tensor in sample.items()}
-            return catcher.catch(on_device, list(zip(earlier, outputs, strict=True)))
-
+        catcher = Catcher(model, [model.get_submodule(name) for name in stacks[-1].blocks], str(self.source.folder))
         arguments = []
         with (
             self.source.loaded(self.source.needed_to_reach(stacks)),
@@ -84,14 +76,13 @@ class Walk:
             entry.streams_writer() as streams,
         ):
             for number, sample in enumerate(self.samples):
-                hidden, each = catch(number, sample)
+                hidden, each = catcher.catch({name: tensor.to(device) for name, tensor in sample.items()})
                 streams.add(f"float.{number}", hidden)
                 arguments.append(each)
-            first = self.samples[0]
-            short = (
-                first if len(self.source.survey.stacks) > 1 else {key: first[key][:1, :_PROBE_TOKENS] for key in first}
+            length = None if model.config.is_encoder_decoder else _PROBE_TOKENS
+            hidden, probe = catcher.catch(
+                {name: each[:1, :length].to(device) for name, each in self.samples[0].items()}
             )
-            hidden, probe = catch(0, short)
         # Real tokens' few huge channels would hide a wrong fold's error.
         noise = torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0))
         return _Caught(arguments, probe, noise.to(device))
@@ -112,7 +103,7 @@ class Walk:
         source = self.source
         with source.loaded(source.names_in(name)), self.journal.writing(name) as entry:
             block = Block(name, source.model.get_submodule(name), source.linears(name, layers), inputs)
-            if not outside:
+            if not outside and (any(each.precision for each in block.linears) or not source.survey.quantized):
                 self.algorithm(block)
             if inputs:
                 staged = {linear for stage in block.stages for group in stage for linear in group}
@@ -130,7 +121,7 @@ def _read(tensor: StoredTensor, device: str) -> torch.Tensor:
 
 
 def _fix_ranges(block: Block) -> None:
-    """A stage's layers share one range, since vLLM joins them; that also serves an expert that no token reached."""
+    """A stage's layers share one range, since vLLM joins them. That also serves an expert that no token reached."""
     static = [linear for linear in block.linears if linear.precision and linear.precision.is_static]
     reach = dict.fromkeys(static, 0.0)
     for seen in block.observe(static) if static else ():
@@ -145,7 +136,7 @@ def _fix_ranges(block: Block) -> None:
 
 
 def _pass_samples(block: Block, entry: Entry) -> float:
-    """Writes both streams for the next block. Each token counts alike in the SNR, or attention sinks would decide it."""
+    """Writes both streams for the next block. Tokens count alike in the SNR, or attention sinks would decide it."""
     tokens, noise = 0, 0.0
     with entry.streams_writer() as streams:
         for number in range(block.samples):
