@@ -121,7 +121,7 @@ def metric_table(metrics: Sequence[MetricReport]) -> Table:
     return Table("Evaluation", ("Source", "Target", "Metric", "Source's", "Target's", "Change"), rows)
 
 
-def show_samples(metrics: Sequence[MetricReport]) -> str:
+def show_samples(metrics: Sequence[MetricReport], separator: str = ", ") -> str:
     """What the metrics were measured on, each kind once."""
 
     def show(metric: MetricReport) -> str:
@@ -129,7 +129,7 @@ def show_samples(metrics: Sequence[MetricReport]) -> str:
             return f"{metric.samples} questions of {metric.task}"
         return f"{metric.samples} windows of {metric.sequence_length} tokens" if metric.sequence_length else ""
 
-    return ", ".join(dict.fromkeys(show(metric) or f"{metric.samples} samples" for metric in metrics))
+    return separator.join(dict.fromkeys(show(metric) or f"{metric.samples} samples" for metric in metrics))
 
 
 def show_metric(metric: MetricReport, value: float | None) -> str:
@@ -164,7 +164,7 @@ def _result_rows(report: Report, metrics: Sequence[MetricReport]) -> Iterator[Se
     for rows in dict.fromkeys(map(_metric_rows, metrics)):
         yield from rows
     if any(metric.task or metric.sequence_length for metric in metrics):
-        yield "Samples", "", "", show_samples(metrics)
+        yield "Samples", "", "", show_samples(metrics, "\n")
     elif metrics:
         yield "Samples", *[str(metrics[0].samples)] * 2, ""
 
@@ -203,13 +203,17 @@ def _runs(entry: ProfileReport) -> str:
     return f"{entry.executions} on {entry.device}{', timed out' * entry.timed_out}"
 
 
+def _signed(difference: float, decimals: int) -> str:
+    return f"{difference:+.{decimals}f}" if abs(difference) < 1000 else f"{difference:+.3g}"
+
+
 def _metric_rows(metric: MetricReport) -> tuple[tuple[str, str, str, str], ...]:
     """Its own row, then one for each component, or for each output if there are several."""
     source, change = "", _RANDOM * metric.random_inputs
     if metric.source_value is not None and metric.value is not None:
-        source, change = show_metric(metric, metric.source_value), f"{metric.value - metric.source_value:+.4f}"
+        source, change = show_metric(metric, metric.source_value), _signed(metric.value - metric.source_value, 4)
         if interval := metric.difference_interval:
-            change += f" (95%: {interval[0]:+.3f} to {interval[1]:+.3f})"
+            change += f" (95%: {_signed(interval[0], 3)} to {_signed(interval[1], 3)})"
     elif metric.value_interval:
         change = f"(95%: {' to '.join(show_metric(metric, end) for end in metric.value_interval)}) {change}".rstrip()
     parts = metric.components or (

@@ -28,7 +28,7 @@ def command(
     chat: Annotated[bool, typer.Option(help="Use the model's chat template, if it has one.")] = True,
     checkpoint: Annotated[
         list[str] | None,
-        typer.Option(help="Whose answer to show; by default the input's and the output's. Repeatable."),
+        typer.Option(help="Whose answer to show; by default input's and output's. Repeatable."),
     ] = None,
     assignments: Assignments = None,
     gpu_device: DeviceOption = None,

@@ -53,6 +53,8 @@ def paired(source: Scores, target: Scores, seed: int = 0) -> PairedScore:
     mean = differences.sum() / weights.sum()
     error = np.std(differences - mean * weights, ddof=1) * math.sqrt(len(source)) / weights.sum()
     reach, start = _student(len(source) - 1) * error, math.fsum(source.values) / weights.sum()
+    if not source.exponential and all(float(each).is_integer() for each in (*source.values, *target.values)):
+        reach = max(reach, 3 / weights.sum())  # counts that never differ could still do so this rarely
     low, high = (source._shown(float(start + mean + side * reach)) - source.value for side in (-1, 1))
     return PairedScore(source.value, target.value, (low, high))
 
