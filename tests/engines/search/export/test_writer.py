@@ -99,9 +99,9 @@ def test_the_exported_numbers_are_the_evaluated_ones(tmp_path, family, format, m
 
 def test_transformers_reads_a_compressed_tensors_export(llama, tmp_path):
     export_mix(llama, mix_for(llama, self_attn="ptpc_fp8", mlp="mxfp4"), tmp_path, COMPRESSED)
-    unpacking = transformers.CompressedTensorsConfig(run_compressed=False)
-    with torch.compiler.set_stance("force_eager"):
-        theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=unpacking)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    with torch.compiler.set_stance("force_eager"), torch.no_grad():
+        assert theirs(torch.tensor([[5, 6, 7]])).logits.isfinite().all()  # which unpacks the weights
     for name, ours in dequantized_model(tmp_path).named_parameters():
         torch.testing.assert_close(theirs.get_parameter(name).float(), ours, rtol=2**-7, atol=0)
 
