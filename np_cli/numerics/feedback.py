@@ -7,10 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from np_cli.numerics.integers import IntegerWeight
+from np_cli.numerics.integers import IntegerWeight, WeightFormat, level_range
 
 DAMPING = 0.01  # of the inputs' mean power; it stops the rounding from fitting the calibration samples' accidents
 _BLOCK = 32
+_ROWS = 4096  # at a time, so that a vocabulary's worth stays in the processor's cache
 
 
 class Correlations:
@@ -32,20 +33,37 @@ class Correlations:
 
 
 def round_with_feedback(rows: np.ndarray, nearest: IntegerWeight, products: np.ndarray) -> IntegerWeight:
-    """Rounds INT8 `rows` again, on the scales of `nearest`, one input at a time."""
-    damped = products + DAMPING * products.diagonal().mean() * np.eye(len(products))
+    """Rounds `rows` again, on the scales of `nearest`, one input at a time."""
+    format = nearest.format
+    # The strongest inputs go first, while the most others are left to make up for them.
+    order = np.argsort(-products.diagonal()) if format.bits == 4 else np.arange(len(products))
+    damped = products[np.ix_(order, order)] + DAMPING * products.diagonal().mean() * np.eye(len(products))
     # Row i says how an error in input i is best spread over the later inputs.
     spread = np.linalg.cholesky(np.linalg.inv(damped)).T
     spread = (spread / spread.diagonal()[:, None]).astype(np.float32)
-    levels = np.ascontiguousarray((rows / nearest.scales).T, np.float32)
-    for start in range(0, len(levels), _BLOCK):
-        end = min(start + _BLOCK, len(levels))
-        errors = np.empty_like(levels[start:end])
+    groups = order // (format.group_size or len(order))
+    scales = np.broadcast_to(nearest.scales, (len(rows), nearest.scales.shape[1]))
+    values = np.empty(rows.shape, np.int8)
+    for first in range(0, len(rows), _ROWS):
+        some = slice(first, first + _ROWS)
+        weights, steps = rows[some].T[order].astype(np.float32), np.ascontiguousarray(scales[some].T)
+        values[some, order] = _levels_in_turn(weights, steps, groups, spread, format).T
+    return replace(nearest, values=values)
+
+
+def _levels_in_turn(
+    weights: np.ndarray, steps: np.ndarray, groups: np.ndarray, spread: np.ndarray, format: WeightFormat
+) -> np.ndarray:
+    """Of [inputs, outputs], in place: each input's weights become its levels."""
+    for start in range(0, len(weights), _BLOCK):
+        end = min(start + _BLOCK, len(weights))
+        errors = np.empty_like(weights[start:end])
         for index in range(start, end):
-            rounded = np.rint(levels[index]).clip(-127, 127)
-            if nearest.format.bounded_pairs and index % 2:
-                rounded = rounded.clip(-128 - levels[index - 1], 128 - levels[index - 1])
-            errors[index - start], levels[index] = levels[index] - rounded, rounded
-            levels[index + 1 : end] -= spread[index, index + 1 : end, None] * errors[index - start]
-        levels[end:] -= spread[start:end, end:].T @ errors
-    return replace(nearest, values=levels.T.astype(np.int8))
+            step = steps[groups[index]]
+            rounded = np.rint(weights[index] / step).clip(*level_range(format.bits))
+            if format.bounded_pairs and index % 2:
+                rounded = rounded.clip(-128 - weights[index - 1], 128 - weights[index - 1])
+            errors[index - start], weights[index] = weights[index] - rounded * step, rounded
+            weights[index + 1 : end] -= spread[index, index + 1 : end, None] * errors[index - start]
+        weights[end:] -= spread[start:end, end:].T @ errors
+    return weights

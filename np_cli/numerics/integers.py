@@ -64,7 +64,7 @@ def quantize_weight(rows: np.ndarray, format: WeightFormat, smallest_scales: np.
     axes = (0, 2) if format.granularity is WeightGranularity.TENSOR else (2,)
     scales = _scales(blocks, axes, format)
     if format.range.method in (CalibrationMethod.PERCENTILE, CalibrationMethod.HISTOGRAM):
-        lowest, highest = _levels(format.bits)
+        lowest, highest = level_range(format.bits)
         blocks = (blocks / scales).clip(lowest, highest) * scales
     if format.bounded_pairs:
         paired = blocks.shape[2] // 2 * 2
@@ -88,13 +88,13 @@ def pack_unsigned(values: np.ndarray, bits: int) -> np.ndarray:
     return unsigned if bits == 8 else unsigned[..., 0::2] | unsigned[..., 1::2] << 4
 
 
-def _levels(bits: int) -> tuple[int, int]:
+def level_range(bits: int) -> tuple[int, int]:
     return (-8, 7) if bits == 4 else (-127, 127)
 
 
 def _rounded(blocks: np.ndarray, scales: np.ndarray, bits: int) -> np.ndarray:
     levels = blocks / scales
-    return np.clip(np.rint(levels, out=levels), *_levels(bits), out=levels)
+    return np.clip(np.rint(levels, out=levels), *level_range(bits), out=levels)
 
 
 def _scales(blocks: np.ndarray, axes: tuple[int, ...], format: WeightFormat) -> np.ndarray:
@@ -104,7 +104,7 @@ def _scales(blocks: np.ndarray, axes: tuple[int, ...], format: WeightFormat) -> 
         reach = np.where(reach > 0, reach, np.maximum(high, -low))  # a pruned block would lose all that it has left
     else:  # a weight is seen once, so the moving average of its extremes is its extremes
         reach = np.maximum(high, -low)
-    scales = np.maximum(reach / np.float32(-_levels(format.bits)[0]), SMALLEST_SCALE)
+    scales = np.maximum(reach / np.float32(-level_range(format.bits)[0]), SMALLEST_SCALE)
     if format.bits == 4:  # the sign that puts the largest weight at -8, so that all 16 levels are used
         scales = np.where(high > -low, -scales, scales)
     if format.range.method is CalibrationMethod.HISTOGRAM:

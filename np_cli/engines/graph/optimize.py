@@ -16,7 +16,7 @@ from np_cli.engines.graph.handlers.registry import graph_rules
 from np_cli.engines.graph.modules import label_modules
 from np_cli.engines.graph.opset import raise_opset
 from np_cli.engines.graph.rewrite.driver import Driver, RuleError
-from np_cli.engines.graph.rewrite.self_check import SelfCheck, Verdict
+from np_cli.engines.graph.rewrite.self_check import Check, SelfCheck, Verdict
 from np_cli.errors import InputError, SettingError, StepError, nearest
 from np_cli.progress import Progress, silent
 
@@ -58,10 +58,12 @@ def optimize_graph(
     device: str = "cpu",
     progress: Progress = silent,
     program: ProgramReport | None = None,
+    check: Check | None = None,
 ) -> OptimizeResult:
     """Writes the rewritten model. A handler that changes the outputs is left out, and named in the result.
 
     `program` says what the PyTorch handlers did when `source` was exported; without it, they do not apply.
+    `check` is for a model that random inputs and an SNR cannot judge.
     """
     for name in sorted(set(handlers) - set(HANDLER_NAMES)):
         fix = f"Did you mean {' or '.join(nearest(name, HANDLER_NAMES))}?" if nearest(name, HANDLER_NAMES) else None
@@ -69,7 +71,7 @@ def optimize_graph(
     if destination.resolve() == source.resolve():
         raise InputError("The optimized model would replace its source.", "Choose another path.", str(destination))
     progress("Running the source model", 0, 0)
-    nodes_before, check, warnings = _survey(source, samples, device)
+    nodes_before, check, warnings = _survey(source, samples, device, check)
 
     rejected = list(program.rejected_handlers) if program else []
     warnings += program.warnings if program else []
@@ -91,7 +93,7 @@ def optimize_graph(
         rejected_handlers=rejected,
         not_applicable=[name for name in PROGRAM_HANDLERS if name in handlers and not program],
         program_nodes=[program.nodes_before, program.nodes_after] if program else None,
-        proof=check.proof.value,
+        proof=str(check.proof),
         proof_snr_db=verdict.snr,
         proof_input_shapes=check.input_shapes,
     )
@@ -145,23 +147,25 @@ def count_nodes(model: ir.Model) -> int:
     return sum(len(list(graph.all_nodes())) for graph in graphs)
 
 
-def _survey(source: Path, samples: Samples | None, device: str) -> tuple[int, SelfCheck, list[str]]:
+def _survey(source: Path, samples: Samples | None, device: str, check: Check | None) -> tuple[int, Check, list[str]]:
     model = load_graph(source)
-    check = SelfCheck(source, model, samples, device)
-    warnings = list(check.warnings)
+    if check is not None:
+        return count_nodes(model), check, []
+    own = SelfCheck(source, model, samples, device)
+    warnings = list(own.warnings)
     defaults = sum(value.is_initializer() for value in model.graph.inputs)
     if defaults and model.ir_version >= _FIRST_IR_WITH_CONSTANTS:
         warnings.append(
             f"{defaults} initializers are also inputs, which a caller may replace, so nothing was folded into them."
         )
-    return count_nodes(model), check, warnings
+    return count_nodes(model), own, warnings
 
 
 def _attempt(
     source: Path,
     destination: Path,
     handlers: Collection[str],
-    check: SelfCheck,
+    check: Check,
     progress: Progress,
     limit: int | None = None,
 ) -> tuple[tuple[str, ...], int, tuple[str, ...], Verdict]:
@@ -178,7 +182,7 @@ def _blame(
     source: Path,
     destination: Path,
     handlers: Collection[str],
-    check: SelfCheck,
+    check: Check,
     history: tuple[str, ...],
     progress: Progress,
 ) -> str:

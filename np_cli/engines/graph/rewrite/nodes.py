@@ -9,6 +9,7 @@ T = TypeVar("T")
 
 FLOATS = frozenset({ir.DataType.FLOAT16, ir.DataType.FLOAT, ir.DataType.DOUBLE})
 QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
+KEPT_KEY = "np.kept"  # on a node that expands a compact constant, which must stay compact in the file
 RANDOM = frozenset({
     "Bernoulli", "Dropout", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike",
 })  # fmt: skip
@@ -72,8 +73,8 @@ def _comparable(found: ir.Attr) -> object:
 
 
 def is_quantized(node: ir.Node) -> bool:
-    """Whether a node belongs to a Q/DQ unit, which runtimes recognise by its exact form."""
-    if node.op_type in QUANTIZERS:
+    """Whether a node belongs to a Q/DQ unit, which runtimes recognise by its exact form, or unpacks a stored weight."""
+    if node.op_type in QUANTIZERS or KEPT_KEY in node.metadata_props:
         return True
     for value in node.inputs:
         if value is not None and (source := value.producer()) is not None and source.op_type == "DequantizeLinear":

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import onnx
@@ -43,6 +44,16 @@ class Proof(StrEnum):
 class Verdict:
     problem: str | None
     snr: float | None = None  # of the worst float output
+
+
+class Check(Protocol):
+    input_shapes: list[dict[str, list[int]]]
+
+    @property
+    def proof(self) -> str:
+        """What the verdicts rest on."""
+
+    def judge(self, path: Path) -> Verdict: ...
 
 
 class SelfCheck:

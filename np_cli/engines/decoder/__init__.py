@@ -1,0 +1,1 @@
+"""Language models as ONNX graphs with a KV cache: exporting, optimizing and quantizing them."""

@@ -1,0 +1,156 @@
+"""From a checkpoint, float or quantized, to a proven decoder graph."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from transformers import AutoTokenizer, GenerationConfig
+
+from np_cli.data.card import MODEL_FILE, TOKENIZER_FILE
+from np_cli.engines.checkpoint.integers import read_config
+from np_cli.engines.checkpoint.writing import copy_companions, write_json
+from np_cli.engines.decoder.cache import attach_cache, attention_nodes
+from np_cli.engines.decoder.folder import Generation, describe_graph
+from np_cli.engines.decoder.integers import CheckpointLayer, Quantized, quantized_modules, store_integers
+from np_cli.engines.decoder.join import join_linears
+from np_cli.engines.decoder.proof import ROUNDING_ERROR, Expected, Origin, Proof, fits_in_memory, prove, random_text
+from np_cli.engines.decoder.tracing.graph import implementation, trace_graph
+from np_cli.engines.decoder.tracing.traced import unexportable
+from np_cli.engines.decoder.weights import LazyModel, Reading
+from np_cli.engines.graph.files import save_graph
+from np_cli.engines.models.processors import loading
+from np_cli.errors import StepError
+from np_cli.numerics.schemes import ActivationMode
+from np_cli.progress import Progress, silent
+from np_cli.runtimes.language import DEFAULT_MAX_LENGTH
+from np_cli.runtimes.onnx_decoder import DecoderSession
+
+LONGEST_CONTEXT = 2**18  # the graph holds the rotary angles of every position
+_SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class ExportSummary:
+    nodes: int
+    attention_layers: int
+    fused_rotary_layers: int
+    context: int
+    quantized_modules: dict[str, int]  # by scheme
+    check: Proof | None  # against transformers, with the checkpoint's weights and float activations
+    check_with_integer_activations: Proof | None
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    summary: ExportSummary
+    warnings: list[str]
+
+
+def export_decoder(
+    checkpoint: Path, destination: Path, *, trust_code: bool = False, progress: Progress = silent
+) -> ExportResult:
+    """Writes the graph, and all that np and onnxruntime-genai need beside it, into an existing folder."""
+    progress("Tracing the model", 0, 0)
+    source = LazyModel(checkpoint, trust_code=trust_code)
+    layers, (generation, warnings) = source.integer_modules(), _generation(source)
+    plain = trace_graph(source, generation.context)
+    join_linears(plain, lambda name: layers[name].kind if name in layers else None)
+    attach_cache(plain)
+
+    progress("Writing the graph", 0, 0)
+    model = _write(plain, layers, generation, destination)
+    warnings += _copy_tokenizer(checkpoint, destination, trust_code)
+    schemes = Counter(module.scheme for module in quantized_modules(model).values())
+    exact = rounded = None
+    if not fits_in_memory(destination):
+        warnings.append("The graph does not fit in memory, so it was not compared with the checkpoint.")
+    else:
+        progress("Comparing the graph with the checkpoint", 0, 0)
+        tokens = random_text(generation.vocabulary, generation.context)
+        expected = Expected.of(partial(_reference, source), Origin.RANDOM, tokens)
+        exact = prove(expected, DecoderSession(destination))
+        if any(not scheme.endswith(ActivationMode.FLOAT) for scheme in schemes):
+            # Rounded activations would hide a small fault, so the same graph is also run without that rounding.
+            with tempfile.TemporaryDirectory(prefix="np-") as scratch:
+                _write(plain, {name: _unrounded(layer) for name, layer in layers.items()}, generation, Path(scratch))
+                exact, rounded = prove(expected, DecoderSession(Path(scratch))), exact
+        _require_equal(exact, rounded, expected)
+
+    attention = attention_nodes(model)
+    rotary = sum("do_rotary" in node.attributes for node in attention)
+    summary = ExportSummary(len(model.graph), len(attention), rotary, generation.context, dict(schemes), exact, rounded)
+    return ExportResult(summary, warnings)
+
+
+def _write(plain: ir.Model, layers: Mapping[str, CheckpointLayer], generation: Generation, folder: Path) -> ir.Model:
+    model = plain.clone()
+    store_integers(model, layers)
+    save_graph(model, folder / MODEL_FILE)
+    describe_graph(model, generation, folder)
+    return model
+
+
+def _unrounded(layer: CheckpointLayer) -> CheckpointLayer:
+    return replace(layer, read=lambda: Quantized(layer.read().weight, ActivationMode.FLOAT))
+
+
+def _reference(source: LazyModel, tokens: np.ndarray) -> np.ndarray:
+    """By the model's own attention, masks and experts."""
+    with torch.inference_mode(), implementation(source.model, "eager"), Reading(source):
+        ids = torch.from_numpy(tokens)
+        logits = source.model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+    source.read.cache_clear()
+    return logits.numpy()
+
+
+def _require_equal(exact: Proof, rounded: Proof | None, expected: Expected) -> None:
+    if not np.isfinite(expected.logits).all():
+        raise StepError("The checkpoint's own logits are not finite.", "Check that its weights are whole.")
+    if not exact.error <= ROUNDING_ERROR:
+        raise unexportable("", f"computes something that the graph misses: their logits differ by {exact.error:.1%}")
+    if rounded and not rounded.is_finite:
+        raise StepError("With integer activations, the graph's logits are not finite.", "Use an A16 scheme.")
+
+
+def _generation(source: LazyModel) -> tuple[Generation, list[str]]:
+    config, folder = source.model.config.get_text_config(), source.folder
+    own = GenerationConfig.from_pretrained(folder) if (folder / "generation_config.json").is_file() else None
+
+    def ids(name: str) -> list[int]:
+        found = (getattr(holder, name, None) for holder in (own, config, source.model.config))
+        listed = next((each for each in found if each is not None), [])
+        return [each for each in (listed if isinstance(listed, list) else [listed]) if 0 <= each < config.vocab_size]
+
+    ends = ids("eos_token_id") or [0]
+    positions = getattr(config, "max_position_embeddings", None) or DEFAULT_MAX_LENGTH
+    generation = Generation(
+        min(positions, LONGEST_CONTEXT),
+        config.vocab_size,
+        config.hidden_size,
+        (ids("bos_token_id") or ends)[0],
+        tuple(ends),
+        (ids("pad_token_id") or ends)[0],
+        {name: value for name in _SAMPLING if (value := getattr(own, name, None)) is not None},
+    )
+    shortened = f"The graph reads {LONGEST_CONTEXT} tokens at most, where the checkpoint reads {positions}."
+    return generation, [shortened] * (positions > LONGEST_CONTEXT)
+
+
+def _copy_tokenizer(checkpoint: Path, destination: Path, trust_code: bool) -> list[str]:
+    copy_companions(checkpoint, destination)
+    config = read_config(checkpoint)
+    config.pop("quantization_config", None)  # it describes files that are not here
+    write_json(destination / "config.json", config)
+    if all((destination / name).is_file() for name in (TOKENIZER_FILE, "tokenizer_config.json")):
+        return []
+    if not any(destination.glob("tokenizer*")) and not any(destination.glob("vocab.*")):
+        return ["The checkpoint has no tokenizer, so the graph cannot be given text."]
+    with loading("the tokenizer", checkpoint):  # onnxruntime-genai reads only the newer format
+        AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=trust_code).save_pretrained(destination)
+    return []

@@ -1,0 +1,119 @@
+"""Comparing a decoder graph with the model that it was made from, in prefill and in cached decoding."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from np_cli.data.card import MODEL_FILE
+from np_cli.numerics.error_measures import SNR_CAP
+from np_cli.runtimes.language import log_softmax
+from np_cli.runtimes.onnx_decoder import DecoderSession
+
+WINDOWS, LENGTH = 2, 128
+DECODED = 8  # the last tokens of each window are also fed one at a time
+ROUNDING_ERROR = 2e-3  # of the logits' spread; another order of float32 sums stays far under it
+_MEMORY_PER_BYTE = 2
+
+
+class Origin(StrEnum):
+    CALIBRATION = "calibration text"
+    WRITTEN = "text that the input model wrote"
+    RANDOM = "random tokens"
+
+
+@dataclass(frozen=True)
+class Expected:
+    """Kept, so that only one model is in memory at a time."""
+
+    origin: Origin
+    tokens: np.ndarray  # [windows, length]
+    logits: np.ndarray
+
+    @classmethod
+    def of(cls, logits: Callable[[np.ndarray], np.ndarray], origin: Origin, tokens: np.ndarray) -> "Expected":
+        tokens = tokens[:WINDOWS, :LENGTH]
+        return cls(origin, tokens, logits(tokens))
+
+
+@dataclass(frozen=True)
+class Proof:
+    text: Origin
+    tokens: int
+    kld: float  # nats a token
+    decode_kld: float  # over the tokens that were fed one at a time
+    source_perplexity: float
+    perplexity: float
+    agreement: float
+    error: float  # of the logits, as a share of their spread; the worse of prefill and decoding
+
+    @property
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.error))
+
+    @property
+    def snr(self) -> float:
+        return min(-20 * math.log10(self.error or 1e-30), SNR_CAP)
+
+    def __str__(self) -> str:
+        return f"KLD {self.kld:.2g} ({self.decode_kld:.2g} in cached decoding) on {self.tokens} tokens of {self.text}"
+
+
+def prove(expected: Expected, session: DecoderSession) -> Proof:
+    tokens, wanted = expected.tokens, expected.logits
+    prefill, first = session.logits(tokens), max(tokens.shape[1] - DECODED, 1)
+    cache = session.start(tokens.shape[1], len(tokens))
+    steps = [cache.feed(piece) for piece in np.split(tokens, range(first, tokens.shape[1]), axis=1)]
+    decoded = np.concatenate(steps, axis=1)
+    return Proof(
+        expected.origin,
+        tokens.size,
+        _divergence(wanted, prefill),
+        _divergence(wanted[:, first - 1 :], decoded),
+        _perplexity(wanted, tokens),
+        _perplexity(prefill, tokens),
+        float((wanted.argmax(axis=-1) == prefill.argmax(axis=-1)).mean()),
+        float(np.max([_error(wanted, prefill), _error(wanted[:, first - 1 :], decoded)])),
+    )
+
+
+def fits_in_memory(folder: Path) -> bool:
+    """Whether the runtime can load a graph: it holds a weight as stored, and again as its kernel wants it."""
+    size = sum(path.stat().st_size for path in folder.glob(f"{MODEL_FILE}*"))
+    return size * _MEMORY_PER_BYTE < psutil.virtual_memory().available
+
+
+def random_text(vocabulary: int, context: int) -> np.ndarray:
+    """Enough to show that two graphs are one function, though not what rounding costs."""
+    return np.random.default_rng(0).integers(vocabulary, size=(WINDOWS, min(LENGTH, context)))
+
+
+def written_text(session: DecoderSession, start: int, windows: int = WINDOWS) -> np.ndarray:
+    """Sampled from the model, where there is no data: rounding costs random tokens much more than it costs text."""
+    generator, length = np.random.default_rng(0), min(LENGTH, session.context)
+    tokens, cache = np.full((windows, length), start), session.start(length, windows)
+    for at in range(1, length):
+        logits = cache.feed(tokens[:, at - 1 : at])[:, 0]
+        tokens[:, at] = (logits + generator.gumbel(size=logits.shape)).argmax(axis=-1)
+    return tokens
+
+
+def _divergence(wanted: np.ndarray, found: np.ndarray) -> float:
+    rows = ((log_softmax(a), log_softmax(b)) for a, b in zip(wanted, found, strict=True))
+    return max(float(np.mean([(np.exp(a) * (a - b)).sum(axis=-1).mean() for a, b in rows])), 0.0)
+
+
+def _perplexity(logits: np.ndarray, tokens: np.ndarray) -> float:
+    rows = zip(logits[:, :-1], tokens[:, 1:, None], strict=True)
+    surprise = -np.mean([np.take_along_axis(log_softmax(row), following, axis=-1) for row, following in rows])
+    return float(np.exp(np.minimum(surprise, 700.0, dtype=np.float64)))
+
+
+def _error(wanted: np.ndarray, found: np.ndarray) -> float:
+    """A KLD is near zero for any two models that are unsure of every token, so it cannot show that a graph is right."""
+    with np.errstate(invalid="ignore"):
+        return float((wanted - found).std(axis=-1).mean() / max(wanted.std(axis=-1).mean(), 1e-30))

@@ -1,0 +1,211 @@
+"""Quantizing a decoder graph, from folder to proven folder."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from np_cli.data.card import MODEL_FILE
+from np_cli.engines.decoder.folder import copy_all_but_graph, start_token
+from np_cli.engines.decoder.integers import quantized_modules
+from np_cli.engines.decoder.proof import Expected, Origin, Proof, fits_in_memory, prove, written_text
+from np_cli.engines.decoder.quantize.quantizer import UNSMOOTHED, DecoderQuantizer
+from np_cli.engines.decoder.quantize.samples import TokenSamples
+from np_cli.engines.graph.files import load_graph, save_graph
+from np_cli.engines.graph.quantize.decide import match_rules
+from np_cli.engines.graph.quantize.kernels import Assignments, Kernel
+from np_cli.engines.graph.quantize.layers import ALREADY_QUANTIZED
+from np_cli.engines.graph.quantize.listing import ModuleRow, float_modules, module_rows
+from np_cli.engines.graph.quantize.pipeline import LeftInFloat, idle_rules, left_in_float, require_data
+from np_cli.engines.graph.quantize.prepare import prepare
+from np_cli.engines.graph.quantize.search.automatic import (
+    AutomaticReport,
+    precision_name,
+    precisions_to_try,
+    search_mix,
+)
+from np_cli.engines.graph.quantize.search.sensitivity import Sensitivity, rank_modules
+from np_cli.engines.graph.quantize.settings import ActivationSettings, DamageMetric, QuantizeSettings
+from np_cli.errors import InputError, SettingError, StepError
+from np_cli.progress import Progress, silent
+from np_cli.runtimes.instruction_set import InstructionSet, this_instruction_set
+from np_cli.runtimes.onnx_decoder import DecoderSession
+
+DAMAGED_ABOVE_KLD = 0.5  # nats a token; perplexity is then up by about two thirds
+_BUDGET_METRICS = ("AGREEMENT", "COSINE", "KLD", "KURTOSIS", "MAE", "MSE", "PCTL_MAX", "SNR", "WORST_CHANNEL_SNR")
+_EXACT = {Kernel.BLOCK_PRODUCT, Kernel.LOOKUP, Kernel.STORED}  # on any processor
+_CURE = "Quantize the blocks with `advanced_quantize` first, or use W8-A8_dynamic."
+
+
+@dataclass(frozen=True)
+class DecoderSummary:
+    scheme: str
+    instruction_set: InstructionSet
+    calibration_samples: int
+    modules: dict[str, int]  # how many layers this step put on each kind of kernel
+    kept: dict[str, int]  # the modules that were quantized already, by scheme
+    tied_weights: str | None  # how a tied head and embedding are stored
+    left_in_float: list[LeftInFloat]
+    rules: dict[str, list[str]]
+    check: Proof | None
+    automatic: AutomaticReport | None
+
+
+@dataclass(frozen=True)
+class DecoderResult:
+    summary: DecoderSummary
+    warnings: list[str]
+
+
+def quantize_decoder(
+    source: Path,
+    destination: Path,
+    settings: QuantizeSettings,
+    windows: np.ndarray | None = None,
+    device: str = "cpu",
+    progress: Progress = silent,
+) -> DecoderResult:
+    """`windows` is the calibration text, as [windows, tokens]."""
+    progress("Reading the model", 0, 0)
+    quantizer, rules = _open(source, settings)
+    samples = _samples(quantizer, windows)
+    require_data(settings, samples)
+    found, mix = None, {}
+    if settings.automatic is not None:
+        found = search_mix(source / MODEL_FILE, quantizer, settings, samples, (), device, progress, samples.one_token())
+        assert isinstance(found.quantizer, DecoderQuantizer)
+        quantizer, mix = found.quantizer, dict(found.mix)
+    elif windows is not None:
+        quantizer = quantizer.calibrated([mix], samples, device, progress)
+    copy_all_but_graph(source, destination)
+    save_graph(quantizer.build(mix, progress=progress), destination / MODEL_FILE)
+
+    progress("Checking the result", 0, 0)
+    proof, warnings = _prove(source, destination, windows, device)
+    assigned = quantizer.assign(mix)
+    fresh = {key: each for key, each in assigned.items() if each.kernel is not Kernel.FLOAT}
+    used = quantizer.calibration.statistics or quantizer.head_inputs.statistics.count
+    summary = DecoderSummary(
+        settings.scheme,
+        settings.instruction_set or this_instruction_set(),
+        (found.calibration_samples if found else len(samples)) if used else 0,
+        dict(Counter(each.kernel.value for each in fresh.values())),
+        dict(Counter(module.scheme for module in quantized_modules(quantizer.model).values())),
+        quantizer.table and ("once" if quantizer.is_stored_once(assigned) else "twice"),
+        [group for group in left_in_float(quantizer.layers, assigned) if _is_news(group)],
+        rules,
+        proof,
+        found.report if found else None,
+    )
+    warnings += idle_rules(quantizer, assigned) + _warnings(quantizer, assigned, settings, summary)
+    return DecoderResult(summary, warnings + (found.warnings if found else []))
+
+
+def list_modules(source: Path, settings: QuantizeSettings, automatic: Mapping[str, str] | None) -> list[ModuleRow]:
+    """`automatic` is what a finished search reported."""
+    quantizer, mix = _open(source, settings)[0], {}
+    if automatic is not None:
+        precisions = {precision_name(precision): precision for precision in precisions_to_try(settings)}
+        mix = {layer.key: precisions[automatic[layer.module_names[0]]] for layer in quantizer.free_layers}
+    kept = {member.id: module for member, module in quantized_modules(quantizer.model).items()}
+    rows = module_rows(quantizer, mix, search_pending=settings.automatic is not None and automatic is None)
+    for at, row in enumerate(rows):
+        if module := kept.get(row.id):
+            rows[at] = ModuleRow(row.id, row.name, module.operator, module.shape, module.scheme, ALREADY_QUANTIZED)
+    return rows
+
+
+def analyze_sensitivity(
+    source: Path,
+    settings: QuantizeSettings,
+    windows: np.ndarray | None,
+    metric: DamageMetric,
+    num_samples: int,
+    device: str = "cpu",
+    progress: Progress = silent,
+) -> Sensitivity:
+    """At the precisions that the scheme and the manual rules give. Without data, on text that the model writes."""
+    progress("Reading the model", 0, 0)
+    quantizer = _open(source, settings)[0]
+    samples = _samples(quantizer, windows)
+    require_data(replace(settings, automatic=None), samples)
+    if windows is None:
+        samples = replace(
+            samples, windows=written_text(DecoderSession(source, device), start_token(source), num_samples)
+        )
+    else:
+        quantizer = quantizer.calibrated([{}], samples, device, progress)
+    return rank_modules(quantizer, samples.take(num_samples), metric, device, progress)
+
+
+def refuse_unhonoured(settings: QuantizeSettings) -> None:
+    if settings.portable:
+        problem = "A language model's graph keeps its KV cache in GroupQueryAttention, which only ONNX Runtime has."
+        raise SettingError(problem, "Set `portable: false`.", key=("portable",))
+    if not settings.techniques.fused_attention:
+        problem = "A language model's attention is fused when it is exported, since that kernel keeps the KV cache."
+        raise SettingError(problem, "Set `fused_attention: true`.", key=("techniques", "fused_attention"))
+    for limit in settings.automatic.budget if settings.automatic else ():
+        if limit.metric not in _BUDGET_METRICS:
+            key = ("automatic_mixed_precision", "budget", str(limit.metric))
+            problem = f"The search compares a language model's logits, and cannot measure {limit.metric}."
+            raise SettingError(problem, "Write a budget such as {KLD: 0.05} or {AGREEMENT: 0.9}.", key=key)
+
+
+def _open(source: Path, settings: QuantizeSettings) -> tuple[DecoderQuantizer, dict[str, list[str]]]:
+    refuse_unhonoured(settings)
+    quantizer = DecoderQuantizer.of(prepare(load_graph(source / MODEL_FILE), settings), settings)
+    return quantizer, match_rules(quantizer.layers, list(float_modules(quantizer.model, quantizer.layers)), settings)
+
+
+def _samples(quantizer: DecoderQuantizer, windows: np.ndarray | None) -> TokenSamples:
+    tokens = np.zeros((0, 0), np.int64) if windows is None else windows
+    return TokenSamples.of(quantizer.model, tokens, is_random=windows is None)
+
+
+def _prove(source: Path, result: Path, windows: np.ndarray | None, device: str) -> tuple[Proof | None, list[str]]:
+    if not fits_in_memory(source):
+        return None, ["The input model does not fit in memory, so the result was not compared with it."]
+    session = DecoderSession(source, device)
+    if windows is None:
+        expected = Expected.of(session.logits, Origin.WRITTEN, written_text(session, start_token(source)))
+    else:
+        expected = Expected.of(session.logits, Origin.CALIBRATION, windows)
+    del session
+    try:
+        proof = prove(expected, DecoderSession(result, device))
+    except InputError as error:
+        raise StepError(f"The quantized model was discarded. {error.problem}", "This is a fault in np.") from error
+    if not proof.is_finite:
+        raise StepError("The quantized model was discarded: its logits are not finite.", _CURE)
+    is_damaged = max(proof.kld, proof.decode_kld / 2) > DAMAGED_ABOVE_KLD  # few tokens are decoded, so they vary more
+    return proof, [f"Quantizing has badly damaged the model: {proof}. {_CURE}"] * is_damaged
+
+
+def _is_news(group: LeftInFloat) -> bool:
+    return group.weights != "none" and group.reason != ALREADY_QUANTIZED
+
+
+def _warnings(
+    quantizer: DecoderQuantizer, assigned: Assignments, settings: QuantizeSettings, summary: DecoderSummary
+) -> list[str]:
+    warnings = []
+    if not summary.modules:
+        warnings.append("Nothing was quantized, so the model is no smaller or faster. The summary gives the reasons.")
+    if summary.tied_weights == "twice":
+        warnings.append("The tied head and embedding have different precisions, so their weight is stored twice.")
+    wishes = (settings.activation, *(rule.override.activation for rule in settings.rules if rule.override))
+    asked = any(each != ActivationSettings() for each in wishes)
+    if asked and quantizer.head and assigned[quantizer.head].reason == UNSMOOTHED:
+        warnings.append(f"The `activation` settings do not reach the head: {UNSMOOTHED}.")
+    kept = {member.name for member in quantized_modules(quantizer.model)}
+    for rule, names in summary.rules.items():
+        if count := len(kept.intersection(names)):
+            warnings.append(f"`{rule}` cannot change {count} of its modules, which were quantized already.")
+    if this_instruction_set().saturates and not summary.instruction_set.saturates and set(summary.modules) - _EXACT:
+        warnings.append(
+            f"These weights are for {summary.instruction_set}, and this machine's kernels overflow on them."
+        )
+    return warnings

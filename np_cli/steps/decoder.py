@@ -1,0 +1,95 @@
+"""The adapters of a language model's graph: its export, graph_optimize, graph_quantize, and what looks into them."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from np_cli.config.steps.graph_optimize import OptimizeSettings
+from np_cli.config.values import ALL_SAMPLES
+from np_cli.data.tokens import TextTokenizer
+from np_cli.data.windows import token_windows
+from np_cli.engines.decoder.folder import adopt
+from np_cli.engines.decoder.optimize import optimize_decoder
+from np_cli.engines.decoder.proof import LENGTH, WINDOWS
+from np_cli.engines.decoder.quantize.pipeline import (
+    analyze_sensitivity,
+    list_modules,
+    quantize_decoder,
+    refuse_unhonoured,
+)
+from np_cli.engines.graph.quantize.settings import QuantizeSettings, RuleKind
+from np_cli.engines.models.source import ModelKind, ModelSource, model_kind
+from np_cli.steps.checkpoints import model_folder
+from np_cli.steps.graph_quantize import highlights, refuse_components
+from np_cli.steps.jobs import Context, ExportJob, ModulesJob, Outcome, SensitivityJob, StepJob
+
+MOST_WINDOWS = 64  # when `num_samples` is -1: a text has no natural number of samples
+
+
+def export(job: ExportJob, context: Context) -> Outcome:
+    if isinstance(job.model, ModelSource) and model_kind(job.model.path) is ModelKind.ONNX:
+        adopt(Path(job.model.path), context.output)
+        return Outcome()
+    from np_cli.engines.decoder.export import export_decoder  # only this needs torch
+
+    folder = model_folder(job.model, context)
+    result = export_decoder(folder, context.output, trust_code=context.trust_code, progress=context.progress)
+    proof = result.summary.check_with_integer_activations or result.summary.check
+    return Outcome(asdict(result.summary), result.warnings, [f"Against the checkpoint: {proof}"] if proof else [])
+
+
+def optimize(job: StepJob[OptimizeSettings], context: Context) -> Outcome:
+    windows, handlers = _windows(job, LENGTH, WINDOWS), job.settings.pattern_handlers
+    result = optimize_decoder(job.input_model, context.output, handlers, windows, job.device, context.progress)
+    summary = result.summary
+    highlight = f"{summary.nodes_before} nodes became {summary.nodes_after}; {summary.proof}"
+    return Outcome(asdict(summary), result.warnings, [highlight])
+
+
+def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
+    refuse_components(job.settings)
+    windows = _calibration(job)
+    result = quantize_decoder(job.input_model, context.output, job.settings, windows, job.device, context.progress)
+    summary = result.summary
+    lines = highlights(summary)
+    lines += (f"Kept {count} modules as they were, in {scheme}" for scheme, count in summary.kept.items())
+    lines += [f"Against its input: {summary.check}"] if summary.check else []
+    budget = summary.automatic.budget if summary.automatic else None
+    unmet = ["; ".join(budget.verdicts)] if budget and not budget.met else []
+    return Outcome(asdict(summary), result.warnings, lines, unmet)
+
+
+def check_rules(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
+    """Refuses what no decoder honours, and names and ids that no module has, before any heavy work."""
+    refuse_components(job.settings)
+    refuse_unhonoured(job.settings)
+    rules = [replace(rule, override=None) for rule in job.settings.rules if rule.kind is not RuleKind.BY_OPERATOR]
+    list_modules(job.input_model, replace(job.settings, rules=tuple(rules), automatic=None), None)
+    return Outcome()
+
+
+def modules(job: ModulesJob, context: Context) -> Outcome:
+    refuse_components(job.settings)
+    return Outcome({"modules": [asdict(row) for row in list_modules(job.input_model, job.settings, job.search_result)]})
+
+
+def sensitivity(job: SensitivityJob, context: Context) -> Outcome:
+    step = job.step
+    refuse_components(step.settings)
+    found = analyze_sensitivity(
+        step.input_model, step.settings, _calibration(step), job.metric, job.samples, step.device, context.progress
+    )
+    return Outcome({**asdict(found), "random_inputs": step.data is None})
+
+
+def _calibration(job: StepJob[QuantizeSettings]) -> np.ndarray | None:
+    count = MOST_WINDOWS if job.num_samples == ALL_SAMPLES else job.num_samples
+    return _windows(job, job.settings.sequence_length or LENGTH, count)
+
+
+def _windows(job: StepJob[Any], length: int, count: int) -> np.ndarray | None:
+    if job.data is None:
+        return None
+    return token_windows(job.data.source, TextTokenizer(job.input_model), length, count, job.data.part.value)
