@@ -3,6 +3,7 @@
 import atexit
 import gc
 import importlib
+import logging
 import os
 import signal
 import sys
@@ -51,6 +52,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # looking for them reads every installed package
     gc.set_threshold(100_000)  # importing makes many objects, and next to no garbage
     atexit.register(gc.freeze)  # a last collection frees nothing that exiting does not, and delays it
+    for library in ("torchao", "torch.utils._pytree"):  # wherever torchao is installed, they complain on import
+        logging.getLogger(library).addFilter(lambda record: record.levelno >= logging.ERROR)
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         _application(words)(words or ["--help"], prog_name="np")

@@ -12,6 +12,9 @@ def misplaced(
 ) -> InputError | None:
     if last := next((each for each in before if each.is_last), None):
         return InputError(f"No step can follow `{last.name}`.", f"Move `{kind.name}` before it, or remove it.")
+    if (kind.is_last or kind.passes_on) and any(each.name == "advanced_quantize" for each in before):
+        problem = f"`{kind.name}` chooses among floating-point formats, and `advanced_quantize` has made integers."
+        return InputError(problem, "Give each its own experiment.")
     graph = next((each for each in before if each.takes is Form.GRAPH), None)
     if kind.takes is Form.CHECKPOINT and graph:
         problem = f"`{kind.name}` takes a checkpoint, and `{graph.name}` has made a graph of it."

@@ -1,0 +1,55 @@
+"""Quantized checkpoints in real vLLM, with transformers as the other reader."""
+
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import torch
+
+from np_cli.engines.llm.pipeline import quantize_checkpoint
+from np_cli.engines.llm.precision import Choices, precision_of
+from np_cli.engines.llm.settings import LlmSettings, RtnParameters
+from np_cli.engines.measure.loading import load_checkpoint
+from np_cli.numerics.schemes import Scheme
+from tests.tiny_language_models import random_tokens, save_tiny_model
+
+pytestmark = [pytest.mark.vllm, pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")]
+
+SERVE = """
+import sys, numpy as np, torch
+from pathlib import Path
+from np_cli.runtimes.vllm_model import VllmOptions, start_vllm
+
+folder, device = Path(sys.argv[1]), "cuda:0" if torch.cuda.is_available() else "cpu"
+with start_vllm(folder, VllmOptions((device,), 64), arguments={"dtype": "bfloat16"}) as model:
+    np.save(folder / "logits.npy", model.logits(np.load(folder / "tokens.npy")))
+"""
+WIDE = {"hidden_size": 256, "intermediate_size": 256}  # vLLM's attention has no kernel for smaller heads
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "scheme"),
+    [
+        ("llama", WIDE, "W4-A16"),
+        ("qwen2", WIDE, "W8-A8_dynamic"),
+        ("phi3", WIDE, "W8-A8"),
+        ("gpt2", {"n_embd": 256}, "W4-A16"),
+    ],
+)
+def test_vllm_computes_what_np_measured(tmp_path, family, config, scheme):
+    source = save_tiny_model(tmp_path / "float", family, dtype=torch.bfloat16, **config)
+    settings = LlmSettings(RtnParameters(), precision_of(Choices(Scheme(scheme)), for_vllm=True), for_vllm=True)
+    folder, tokens = tmp_path / "quantized", random_tokens(2, 48, seed=1)
+    quantize_checkpoint(source, folder, settings, [{"input_ids": random_tokens(4, 64)}])
+    with torch.no_grad():
+        original, measured = (
+            load_checkpoint(each, "cpu")(input_ids=tokens).logits.numpy() for each in (source, folder)
+        )
+    np.save(folder / "tokens.npy", tokens.numpy())
+    subprocess.run([sys.executable, "-c", SERVE, folder], check=True)
+
+    distance, damage = (np.linalg.norm(each - measured) for each in (np.load(folder / "logits.npy"), original))
+    # Activations that bfloat16 moves across a rounding boundary make noise as large as the scheme's own.
+    assert distance < damage * (0.5 if scheme.endswith("A16") else 1.5)
