@@ -37,6 +37,7 @@ _CONFIGS = {
     "phi3": _LLAMA | {"original_max_position_embeddings": 512},  # fused QKV and gate_up
     "mixtral": _LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2},  # other names in the files
     "qwen2_moe": _LLAMA | _EXPERTS | {"shared_expert_intermediate_size": 128},
+    "opt": {"hidden_size": 64, "ffn_dim": 128, "num_hidden_layers": 2, "num_attention_heads": 4},
     "t5": {"d_model": 64, "d_ff": 128, "d_kv": 16, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0},
     "whisper": {
         "d_model": 64,
@@ -51,8 +52,8 @@ _CONFIGS = {
     },
 }
 _AUTO_CLASSES = {"t5": "AutoModelForSeq2SeqLM", "whisper": "AutoModelForSpeechSeq2Seq"}
-FAMILIES = tuple(family for family in _CONFIGS if family not in _AUTO_CLASSES)
-"""The decoder-only ones. `t5` and `whisper` can be saved too."""
+FAMILIES = tuple(family for family in _CONFIGS if family not in (*_AUTO_CLASSES, "opt"))
+"""The decoder-only ones. `opt`, `t5` and `whisper` can be saved too."""
 
 
 def auto_class(family):

@@ -69,7 +69,9 @@ class Block:
     def folds(self) -> list[Fold]:
         """Each has been checked to keep the block's outputs. Layers that none reaches are noted."""
         folds, unreached = find_folds(self.name, self.module, self.stages, self._retrace)
-        self.note("No channel scale can be folded into what feeds them", [each for each in unreached if each.precision])
+        in_float = not any(linear.precision for linear in self.linears)
+        missed = [linear for linear in unreached if linear.precision or in_float]
+        self.note("No channel scale can be folded into what feeds them", missed)
         return folds
 
     def note(self, text: str, linears: Collection[Linear]) -> None:

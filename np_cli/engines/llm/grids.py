@@ -71,7 +71,7 @@ class Grid:
         # A small group has no long tail to clip, and may do better with a step a little wider than its largest needs.
         widest_factor, narrowest_factor = (1.12, 0.82) if self.spec.group_size else (1.0, 0.4)
         if self.spec.bits == 8:
-            widest_factor, narrowest_factor = 1.0, 0.85
+            widest_factor, narrowest_factor = 1.02, 0.96
         groups, widest = self.grouped(weight), self.widest(weight)
         best, least = self.storable(widest), torch.full_like(widest, torch.inf)
         for factor in torch.linspace(widest_factor, narrowest_factor, 16).tolist():

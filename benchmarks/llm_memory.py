@@ -1,0 +1,108 @@
+"""Quantizing a generated 6.4 GB checkpoint, shaped like Llama 3.2 3B: the private memory that it takes. Linux only."""
+
+import argparse
+import multiprocessing
+import shutil
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from benchmarks import harness
+
+MEMORY_LIMIT = 3e9
+CONFIG = {
+    "vocab_size": 128256,
+    "hidden_size": 3072,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+    "dtype": "bfloat16",
+}
+WINDOWS, WINDOW_TOKENS = 4, 256
+
+
+class EnoughBlocks(Exception):
+    pass
+
+
+def generate(folder: Path) -> None:
+    import torch
+    import transformers
+
+    from np_cli.engines.checkpoint.skeleton import empty_model
+    from np_cli.engines.checkpoint.writing import ShardWriter
+
+    transformers.LlamaConfig(**CONFIG).save_pretrained(folder)
+    shapes = {name: parameter.shape for name, parameter in empty_model(folder).named_parameters()}
+    # Drawing billions of numbers is slow, so each tensor is another stretch of one pool.
+    pool = torch.empty(max(shape.numel() for shape in shapes.values()), dtype=torch.bfloat16).normal_(std=0.02)
+    with ShardWriter(folder) as writer:
+        for name, shape in shapes.items():
+            start = int(torch.randint(len(pool) - shape.numel() + 1, ()))
+            writer.add(name, pool[start : start + shape.numel()].view(shape) + (len(shape) == 1))
+
+
+def quantize(source: Path, destination: Path, algorithm: str, blocks: int) -> None:
+    import torch
+
+    from np_cli.engines.llm.pipeline import quantize_checkpoint
+    from np_cli.engines.llm.precision import Choices, precision_of
+    from np_cli.engines.llm.settings import PARAMETERS, Algorithm, LlmSettings
+    from np_cli.numerics.schemes import Scheme
+
+    def stop_early(activity: str, done: int, total: int) -> None:
+        if blocks <= done < total:
+            raise EnoughBlocks
+
+    precision = precision_of(Choices(Scheme.W4_A16), for_vllm=False)
+    samples = [{"input_ids": torch.randint(CONFIG["vocab_size"], (1, WINDOW_TOKENS))} for _ in range(WINDOWS)]
+    settings = LlmSettings(PARAMETERS[Algorithm(algorithm)](), precision)
+    with suppress(EnoughBlocks):
+        quantize_checkpoint(source, destination, settings, samples, progress=stop_early)
+
+
+def measured(work: object, *arguments: object) -> tuple[int, float]:
+    """A fresh process's peak private memory, sampled every two milliseconds, and its seconds."""
+    child = multiprocessing.get_context("spawn").Process(target=work, args=arguments)
+    peak, start = 0, time.perf_counter()
+    child.start()
+    watched = psutil.Process(child.pid)
+    while child.is_alive():
+        memory = watched.memory_info()
+        peak = max(peak, memory.rss - memory.shared)
+        time.sleep(0.002)
+    if child.exitcode:
+        sys.exit("The child process failed.")
+    return peak, time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--work", type=Path, default=Path("build/benchmarks"), help="a folder with 15 GB free")
+    parser.add_argument("--algorithms", nargs="+", default=["RTN", "GPTQ"])
+    parser.add_argument("--blocks", type=int, default=2, help="how many a calibrated algorithm does; RTN does all")
+    options = parser.parse_args()
+    folder = options.work.resolve() / "llm-large"
+    rows, peaks = [], []
+    try:
+        measured(generate, folder / "float")
+        size = sum(path.stat().st_size for path in (folder / "float").iterdir())
+        for algorithm in options.algorithms:
+            blocks = CONFIG["num_hidden_layers"] if algorithm == "RTN" else options.blocks
+            peak, seconds = measured(quantize, folder / "float", folder / algorithm, algorithm, blocks)
+            rows.append((algorithm, f"{size / 1e9:.2f}", str(blocks), f"{peak / 1e9:.2f}", f"{seconds:.0f}"))
+            peaks.append(peak)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+    harness.print_machine()
+    harness.print_table(("Algorithm", "Input GB", "Blocks", "Private memory GB", "Seconds"), rows)
+    sys.exit("That is over 3 GB of private memory." if max(peaks) >= MEMORY_LIMIT else None)
+
+
+if __name__ == "__main__":
+    main()
