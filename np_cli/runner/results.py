@@ -39,7 +39,7 @@ def make_report(
     """`stop` is what ended the run early, in the first task that is not done."""
     recipe = plan.experiment.recipe
     ending = Status.CANCELLED if isinstance(stop, KeyboardInterrupt) else Status.FAILED
-    stopped = next((task for task in plan.tasks if task.id not in done), None)
+    stopped = stop and next((task for task in plan.tasks if task.id not in done), None)
 
     def task_report(task: Task, step: Step | None = None) -> TaskReport:
         if task.id not in done:

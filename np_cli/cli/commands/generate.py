@@ -6,7 +6,17 @@ from typing import Annotated, Any
 
 import typer
 
-from np_cli.cli.options import HERE, Assignments, DeviceOption, Folder, Format, FormatOption, TrustCode, with_device
+from np_cli.cli.options import (
+    HERE,
+    Assignments,
+    DeviceOption,
+    Folder,
+    Format,
+    FormatOption,
+    TrialOption,
+    TrustCode,
+    with_device,
+)
 from np_cli.cli.output import show_json
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import show_table
@@ -15,7 +25,7 @@ from np_cli.errors import InputError
 from np_cli.report.tables import Table, show_seconds
 from np_cli.runner.generate import generate_answers
 from np_cli.runner.one_off import one_off_builder
-from np_cli.workspace.experiment import load_experiment
+from np_cli.workspace.experiment import load_trials
 
 _GAP = 3  # between the table's columns
 _NARROWEST = 20
@@ -30,6 +40,7 @@ def command(
         list[str] | None,
         typer.Option(help="Whose answer to show; by default input's and output's. Repeatable."),
     ] = None,
+    trial: TrialOption = None,
     assignments: Assignments = None,
     gpu_device: DeviceOption = None,
     trust_code: TrustCode = False,
@@ -37,7 +48,10 @@ def command(
 ) -> None:
     if not prompt.strip() or any("\ud800" <= character <= "\udfff" for character in prompt):
         raise InputError("The prompt is empty, or is not UTF-8 text.", "Write some text.", "--prompt")
-    experiment = load_experiment(folder, with_device(assignments, gpu_device))
+    trials = load_trials(folder, with_device(assignments, gpu_device))
+    if trial not in range(len(trials)) and (trial is not None or len(trials) > 1):
+        raise InputError(f"The experiment has trials 0 to {len(trials) - 1}.", "Name one of them.", "--trial")
+    experiment = trials[trial or 0]
     names = checkpoint or [INPUT_MODEL, OUTPUT_MODEL]
     with ProgressDisplay() as display, one_off_builder(experiment.workspace, display, trust_code=trust_code) as builder:
         answers = generate_answers(builder, experiment, names, prompt, max_tokens, chat=chat)

@@ -1,6 +1,5 @@
 """Quantized mixtures of experts, whose activations transformers leaves in float."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -19,10 +18,11 @@ from np_cli.errors import InputError
 Rounding = Callable[[torch.Tensor], torch.Tensor]
 
 
-def has_integer_experts(folder: Path, config: QuantizationConfig) -> bool:
-    """transformers reads those only if they are packed, and takes them all to have one scheme."""
-    is_integer = all(group.weights and group.weights.type == "int" for group in config.config_groups.values())
-    return is_integer and any(re.search(r"\.experts\..*weight_scale$", name) for name in stored_tensors(folder))
+def is_integer_mixture(folder: Path, config: QuantizationConfig) -> bool:
+    """transformers reads such a checkpoint only if all its experts are packed, and in one scheme."""
+    weights = [group.weights for group in config.config_groups.values()]
+    is_integer = all(each and each.type == "int" and each.symmetric and not each.actorder for each in weights)
+    return is_integer and any(".experts." in name for name in stored_tensors(folder))
 
 
 def round_inputs(model: torch.nn.Module, config: QuantizationConfig, folder: Path) -> None:

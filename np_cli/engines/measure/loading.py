@@ -74,10 +74,10 @@ def load_checkpoint(folder: Path, device: str = CPU, *, trust_code: bool = False
     from compressed_tensors.quantization import QuantizationConfig
 
     from np_cli.engines.checkpoint.integers import dequantized_model
-    from np_cli.engines.measure.experts import has_integer_experts, round_inputs
+    from np_cli.engines.measure.experts import is_integer_mixture, round_inputs
 
     config = QuantizationConfig.model_validate({"config_groups": settings["config_groups"]})
-    if has_integer_experts(folder, config):
+    if is_integer_mixture(folder, config):
         module = dequantized_model(folder, trust_code=trust_code).to(device).eval()
     else:
         # `dequantize=True` would drop the activations' quantization, so a first run unpacks the weights instead.

@@ -17,6 +17,7 @@ from np_cli.errors import InputError
 from tests.tiny_language_models import save_tiny_model, tiny_text, tiny_tokenizer
 
 SHARED = Path(__file__).parents[4] / "shared" / "data"
+SPLITS = ("train", "validation", "test")
 LINES = tiny_text(200).splitlines()
 
 
@@ -108,6 +109,40 @@ def test_a_question_scores_the_same_in_any_subset(tmp_path, model):
     assert not questions.higher_is_better
 
 
+def test_a_spreadsheet_of_choices_scores_as_its_json_does(tmp_path, model):
+    rows = [{"query": line, "choices": ["a", "the model", "7"], "gold": at % 3} for at, line in enumerate(LINES[:6])]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    cells = (f"{row['query']};{row['choices']};{row['gold']}" for row in rows)
+    (tmp_path / "b.csv").write_text("\r\n".join(["My questions", "Query;Choices;Gold", *cells]))
+    tasks = (LmTask("arc_easy", str(tmp_path / name)) for name in ("a.jsonl", "b.csv"))
+    first, second = (Questions(task, model.tokenizer).scores(model) for task in tasks)
+    assert first == second
+    assert 0 < first.value < 1
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("gsm8k", '{"question": "a", "answer": "b"}\n{"question": "c"}', "test.jsonl:2: The question has no 'answer'"),
+        ("gsm8k", '{"prompt": "a", "answer": "b"}', "'question' is undefined"),
+        ("boolq", '{"passage": "a", "question": "b"}', "no column 'label'"),
+        ("mmlu", '{"question": "a"}', "is a group"),
+    ],
+)
+def test_questions_that_do_not_suit_the_task_are_refused(tmp_path, model, name, content, words):
+    (tmp_path / "test.jsonl").write_text(content)
+    with pytest.raises(InputError) as refusal:
+        Questions(LmTask(name, str(tmp_path)), model.tokenizer)
+    assert words in str(refusal.value)
+
+
+def test_a_tags_tasks_are_pooled(monkeypatch, model):
+    splits = {name: datasets.Dataset.from_list([arc_row(index) for index in range(4)]) for name in SPLITS}
+    monkeypatch.setattr(datasets, "load_dataset", lambda **unused: splits)
+    pooled = Questions(LmTask("ai2_arc", limit=3), model.tokenizer).scores(model)
+    assert pooled.values == 2 * Questions(LmTask("arc_easy", limit=3), model.tokenizer).scores(model).values
+
+
 def test_a_task_files_data_is_found_beside_it_and_keyed(tmp_path, model):
     task = task_file(tmp_path, "")
     assert [file.name for file in task_files(task).values()] == ["mine.yaml", "test.jsonl"]
@@ -140,6 +175,7 @@ def test_a_task_file_runs_code_only_when_trusted(tmp_path, model, text):
         ("doc_to_text: '{{sentence}}'", "lack a field that mine reads"),
         ("include: mine.yaml", "includes itself"),
         ("dataset_kwargs: {data_files: absent.jsonl}", "absent.jsonl does not exist"),
+        ("task: [gsm8k, arc_easy]", "is a group"),
         ("a: b: c", "mine.yaml:6"),
         ("output_type: generate_until\ngeneration_kwargs: {do_sample: true, temperature: 1}", "decodes greedily"),
     ],

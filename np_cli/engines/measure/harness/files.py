@@ -18,7 +18,7 @@ from np_cli.errors import InputError, nearest
 TASK_SUFFIXES = (".yaml", ".yml")
 MAX_TASK_FILE_BYTES = 2**20
 MAX_INCLUDES = 32
-_SPLITS = {"test": ("test", "validation", "valid", "dev"), "train": ("train",)}
+_TEST_NAMES = ("test", "validation", "valid", "dev")
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,8 @@ def task_files(task: LmTask) -> dict[str, Path]:
     files = list(split_files(Path(task.data)).values()) if task.data else []
     for file in file_chain(Path(task.task)) if task.is_file else ():
         if not file.is_stock:
+            if isinstance(file.settings.get("task"), list):  # its members would be neither checked nor keyed
+                raise InputError("This file is a group.", "Give each task an LM_EVAL entry of its own.", str(file.path))
             code = sorted(file.path.parent.glob("*.py")) if file.functions else []  # they may import each other
             code += [file.path.parent / f"{name.rpartition('.')[0].replace('.', '/')}.py" for name in file.functions]
             files += [file.path, *filter(Path.is_file, code), *([] if task.data else _data_of(file))]
@@ -69,16 +71,16 @@ def split_files(path: Path) -> dict[str, Path]:
         raise InputError("There is no such file or folder of questions.", "Check the path.", str(path))
     beside = sorted((path if path.is_dir() else path.parent).iterdir())
     tables = [file for file in beside if file.suffix.lower() in TABLE_SUFFIXES]
-    named = {re.split(r"[-.]", file.name.lower())[0]: file for file in reversed(tables)}
-    found = {split: named[name] for split, names in _SPLITS.items() for name in reversed(names) if name in named}
-    if not path.is_dir():
-        found["test"] = path
-    elif "test" not in found and len(tables) == 1:
-        found["test"] = tables[0]
-    if "test" not in found or found["test"] not in tables:
+
+    def named(name: str) -> list[Path]:
+        return [file for file in tables if re.split(r"[-.]", file.name.lower())[0] == name]
+
+    questions = next(filter(None, map(named, _TEST_NAMES)), tables) if path.is_dir() else [path]
+    if len(questions) != 1 or questions[0] not in tables:
         fix = "Give a .jsonl, .parquet, .csv or .tsv file, or a folder with `test.jsonl` and perhaps `train.jsonl`."
-        raise InputError("np finds no table of questions here.", fix, str(path))
-    return {split: file for split, file in found.items() if split == "test" or file != found["test"]}
+        raise InputError("This is not one table of questions.", fix, str(path))
+    examples = [file for file in named("train") if file != questions[0]]
+    return {"test": questions[0]} | ({"train": examples[0]} if examples else {})
 
 
 def file_chain(path: Path) -> list[TaskFile]:
@@ -132,15 +134,16 @@ def stock_file(name: str) -> Path | None:
     return next((file for file, text in _mentioning(name) if file.suffix and re.search(defining, text)), None)
 
 
-def is_stock_tag(name: str) -> bool:
+def tagged_files(name: str) -> list[Path]:
+    """The stock files that carry a tag, which stands for all their tasks."""
     tagging = rb"(?m)^\"?tag\"?:(?:\s*-\s*\S+)*?[\s\-\[\"']+%b(?![\w.+-])" % re.escape(name.encode())
-    return any(re.search(tagging, text) for _, text in _mentioning(name))
+    return [file for file, text in _mentioning(name) if re.search(tagging, text)]
 
 
 def check_task(task: LmTask) -> None:
     """Whatever can be checked without lm-eval."""
     task_files(task)
-    if not task.is_file and not stock_file(task.task) and not is_stock_tag(task.task):
+    if not task.is_file and not stock_file(task.task) and not tagged_files(task.task):
         close = nearest(
             task.task, [file.rpartition(os.sep)[2].removesuffix(".yaml").strip("_") for file in _stock_files()], 1
         )

@@ -1,10 +1,8 @@
 """Building lm-eval's task objects, from its own files or the user's. The user's run no code unless trusted."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -20,23 +18,21 @@ from lm_eval.api.task import Task
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 
-from np_cli.data.delimited import fold
-from np_cli.data.tables import open_rows
 from np_cli.engines.measure.harness.files import (
     LmTask,
     TaskFile,
     check_task,
     file_chain,
     local_data,
-    split_files,
     stock_file,
     stock_folder,
+    tagged_files,
 )
+from np_cli.engines.measure.harness.own_data import RENAME_COLUMNS, with_own_data
 from np_cli.engines.models.source import TRUST_CODE
 from np_cli.errors import InputError, NpError
 
 _OWN_DATA = "Save its questions in a file, and name that with LM_EVAL's `data`."
-_PLAIN_CHOICES = {"query", "choices", "gold"}  # how MosaicML's copies lay out every multiple-choice task
 
 
 def load_tasks(task: LmTask, *, trust_code: bool) -> list[Task]:
@@ -51,7 +47,7 @@ def load_tasks(task: LmTask, *, trust_code: bool) -> list[Task]:
         if not chain or isinstance(settings.get("task"), list):
             tasks = _group(task, path)
         else:
-            settings = {"task": task.name} | settings | (_with_own_data(task, settings) if task.data else {})
+            settings = {"task": task.name} | settings | (with_own_data(Path(task.data), settings) if task.data else {})
             tasks = list(TaskManager(include_defaults=False).load(settings)["tasks"].values())
     if not trust_code and any(getattr(each, "UNSAFE_CODE", False) for each in tasks):
         raise InputError(
@@ -75,9 +71,10 @@ def explaining(task: LmTask, *, trust_code: bool) -> Iterator[None]:
         raise
     except jinja2.exceptions.SecurityError as error:
         raise InputError(f"A template of the task would run code: {error}", TRUST_CODE, where) from error
-    except jinja2.UndefinedError as error:
-        fix = "Rename the columns, or write a task file with its own `doc_to_text` and `doc_to_target`."
-        raise InputError(f"The questions lack a field that {task.name} reads: {error}.", fix, where) from error
+    except (jinja2.UndefinedError, KeyError) as error:
+        raise InputError(
+            f"The questions lack a field that {task.name} reads: {error}.", RENAME_COLUMNS, where
+        ) from error
     except Exception as error:
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         if not task.data and _is_about_the_hub(error):
@@ -103,9 +100,6 @@ def _refuse_code(chain: list[TaskFile]) -> None:
         if file.functions:
             problem = f"The task file would run `!function {file.functions[0]}`."
             raise InputError(problem, TRUST_CODE, str(file.path))
-        if isinstance(file.settings.get("task"), list):  # lm-eval would read its members unchecked
-            fix = f"Give each task an LM_EVAL entry of its own. Or: {TRUST_CODE}"
-            raise InputError("A group's file can name task files that run code.", fix, str(file.path))
         for entry in [] if own_results else file.settings.get("metric_list") or []:
             name = entry.get("metric") if isinstance(entry, dict) else None
             if name and (entry.get("hf_evaluate") or str(name) not in metric_registry):
@@ -127,45 +121,16 @@ def _merged(chain: list[TaskFile], scratch: str) -> dict[str, Any]:
 def _group(task: LmTask, path: Path | None) -> list[Task]:
     if task.data:
         raise InputError(f"{task.name} is a group of tasks, so one `data` cannot serve it.", "Name one of its tasks.")
-    if path and not task.is_file:
-        family = stock_folder() / path.relative_to(stock_folder()).parts[0]
-        near = TaskManager(include_path=family, include_defaults=False)
+    if path:  # most groups' members lie beside them, which spares the whole index
+        near = TaskManager(include_path=[_family(path)], include_defaults=False)
         members = load_yaml(path, resolve_func=False)["task"]
-        if all(isinstance(name, str) and name in near.task_index for name in members):
-            return list(near.load(task.task)["tasks"].values())
-    manager = TaskManager(include_path=path.parent if path and task.is_file else None)
+        is_whole = all(isinstance(name, str) and name in near.task_index for name in members)
+        manager = near if is_whole else TaskManager()
+    else:
+        families = sorted(set(map(_family, tagged_files(task.task))))
+        manager = TaskManager(include_path=families, include_defaults=False)
     return list(manager.load(task.task)["tasks"].values())
 
 
-def _with_own_data(task: LmTask, settings: dict[str, Any]) -> dict[str, Any]:
-    assert task.data
-    templates = " ".join(str(value) for key, value in settings.items() if key.startswith("doc_to_"))
-    fields = [*re.findall(r"\w+", " ".join(re.findall(r"\{\{(.*?)\}\}", templates)) or templates), *_PLAIN_CHOICES]
-    splits = {split: _questions(file, fields) for split, file in split_files(Path(task.data)).items()}
-    examples = "train" if "train" in splits else "test"  # lm-eval then keeps a question out of its own examples
-    fewshot = settings.get("fewshot_config") or {}
-    changed = {
-        "dataset_kwargs": None,
-        "custom_dataset": partial(lambda loaded, **metadata: loaded, datasets.DatasetDict(splits)),
-        "test_split": "test",
-        "validation_split": None,
-        "training_split": "train" if "train" in splits else None,
-        "fewshot_split": None if fewshot.get("samples") else examples,
-        "fewshot_config": {key: value for key, value in fewshot.items() if key != "split"},
-    }
-    if settings.get("output_type") == "multiple_choice" and set(splits["test"].features) >= _PLAIN_CHOICES:
-        cue = "\nAnswer:" if str(settings.get("doc_to_text")).endswith("Answer:") else ""
-        plain = {"doc_to_text": "{{query}}" + cue, "doc_to_choice": "choices", "doc_to_target": "gold"}
-        changed |= plain | {"process_docs": None}
-    return changed
-
-
-def _questions(path: Path, fields: list[str]) -> datasets.Dataset:
-    """A column that differs from a field of the task only in its letter case or spaces gets the field's name."""
-    names, rows = open_rows(path, fields)
-    by_folded = {fold(field): field for field in fields if field not in names}
-    renamed = {name: by_folded.get(fold(name), name) for name in names}
-    read = [values for _, values in rows()]
-    if not read:
-        raise InputError("The file holds no questions.", "Write one a row.", str(path))
-    return datasets.Dataset.from_dict({renamed[name]: [values.get(name) for values in read] for name in names})
+def _family(file: Path) -> Path:
+    return stock_folder() / file.relative_to(stock_folder()).parts[0]
