@@ -73,8 +73,9 @@ def export(job: ExportJob, context: Context) -> Outcome:
     prepared, kept = export_checkpoint(
         source, context.output, job.program_handlers, job.device, context.trust_code, context.progress
     )
-    summary = asdict(prepared) | {"integer_layers": kept}
-    return Outcome(summary, summary.pop("warnings"))
+    summary = asdict(prepared)
+    warnings = summary.pop("warnings")
+    return Outcome({**summary, "integer_layers": kept}, warnings)
 
 
 def optimize(job: StepJob[OptimizeSettings], context: Context) -> Outcome:

@@ -1,19 +1,32 @@
 """The adapter of graph_quantize, and of the commands that look into it."""
 
 from dataclasses import asdict
+from typing import Protocol
 
 from np_cli.data.card import MODEL_FILE, copy_companions, read_card
 from np_cli.engines.graph.quantize.pipeline import (
-    QuantizeSummary,
+    LeftInFloat,
     analyze_sensitivity,
     check_names,
     list_modules,
     quantize_graph,
 )
+from np_cli.engines.graph.quantize.search.automatic import AutomaticReport
 from np_cli.engines.graph.quantize.settings import QuantizeSettings
 from np_cli.errors import SettingError
 from np_cli.steps.jobs import Context, ModulesJob, Outcome, SensitivityJob, StepJob
 from np_cli.steps.samples import random_data, step_samples
+
+
+class Summarized(Protocol):
+    @property
+    def modules(self) -> dict[str, int]: ...
+    @property
+    def automatic(self) -> AutomaticReport | None: ...
+    @property
+    def left_in_float(self) -> list[LeftInFloat]: ...
+    @property
+    def rules(self) -> dict[str, list[str]]: ...
 
 
 def run(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
@@ -69,7 +82,7 @@ def refuse_components(settings: QuantizeSettings) -> None:
         raise SettingError(problem, "Move these settings up to the step.", key=("components", component.name))
 
 
-def highlights(summary: QuantizeSummary) -> list[str]:
+def highlights(summary: Summarized) -> list[str]:
     def counted(counts: dict[str, int]) -> str:
         return ", ".join(f"{count} {name}" for name, count in counts.items())
 

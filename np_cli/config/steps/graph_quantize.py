@@ -306,6 +306,7 @@ GRAPH_QUANTIZE = StepKind(
     resolve=_resolve,
     defaults=_defaults,
     first_choices=lambda has_data: {"scheme": Scheme.W8_A8 if has_data else Scheme.W8_A8_DYNAMIC, _AUTOMATIC: "null"},
+    decoder_choices={"scheme": Scheme.W8_A8_DYNAMIC},
     switched=(_AUTOMATIC,),
     detail_example="""\
 mixed_precision:  # `np modules ls` shows ids, names and operators; null leaves a module in float
