@@ -76,6 +76,24 @@ def test_bad_input(folder, flags, file, message):
     assert result.status == 2 and message in result.err and not result.out
 
 
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ('{"model_type": "bert", "architectures": ["BertForSequenceClassification"]}', "generates text"),
+        ('{"model_type": "llama", "num_hidden_layers": 10000000}', "over the limit"),
+        ('{"model_type": "llama", "num_hidden_layers": 0}', "no attention or MLP layers"),
+        ('{"model_type": "llama", "hidden_size": "wide"}', "hidden_size"),
+        ('{"model_type": "llama", "quantization_config": {"bits": 4}}', "quantization_config"),
+        ('{"model_type": "llama",', "not valid JSON"),
+        ("[]", "is unknown"),
+    ],
+)
+def test_a_bad_config(folder, config, message):
+    (folder / "model" / "config.json").write_text(config)
+    result = np(folder, "roofline", "--model_dir", "model", "--hardware", "h100")
+    assert result.status == 2 and message in result.err
+
+
 def test_the_step_needs_only_config_json_and_takes_keys_from_either_file(folder):
     (experiment := folder / "projects" / "big" / "plan").mkdir(parents=True)
     (experiment.parent / "project.yaml").write_text('version: "1.0"\nmodel: ../../model\ntarget: vllm\n')

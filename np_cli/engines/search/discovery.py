@@ -19,9 +19,9 @@ from np_cli.errors import InputError
 # By the classes and names of the modules around a matrix; the first match wins.
 _PARTITIONS = {
     Partition.SHARED_EXPERT: re.compile(r"shared_(expert|mlp)"),
-    Partition.LINEAR_ATTN: re.compile(r"linear_attn|DeltaNet|LinearAttention|Lightning|Mamba\w*Mixer|ShortConv"),
+    Partition.LINEAR_ATTN: re.compile(r"linear_attn|DeltaNet|LinearAttention|Lightning|Mamba|ShortConv"),
     Partition.SELF_ATTN: re.compile(r"Attention|Attn"),
-    Partition.MLP: re.compile(r"MLP|Mo[eE]|FeedForward|FFN|Experts|\bfc[12]$"),
+    Partition.MLP: re.compile(r"(MLP|Mlp|Mo[eE](Block)?|FeedForward|FFN|Experts)\b|\b(mlp|feed_forward)\.|\bfc[12]$"),
 }
 # Small matrices that steer: routers, the shared expert's gate, linear attention's gates, sparse attention's indexer.
 _STEERING = re.compile(r"(^|\.)(gate|router|shared_expert_gate|indexer|in_proj_(a|b|ba)|dt_proj|x_proj)(\.|$)")

@@ -97,6 +97,11 @@ def test_other_families(tmp_path, family, config, kv_heads, windows):
         )
 
 
+def test_a_state_space_layer_is_not_taken_for_an_mlp_because_the_models_name_says_moe(tmp_path):
+    found = layout(tmp_path, "granitemoehybrid")
+    assert groups(found, 0)["mamba.in_proj"] == ("linear_attn", 1) and "Mamba" in found.unknown
+
+
 def test_a_model_quantized_to_integers_is_refused(tmp_path):
     with pytest.raises(InputError, match="quantized already"):
         layout(tmp_path, "llama", quantization_config={"quant_method": "gptq", "bits": 4})

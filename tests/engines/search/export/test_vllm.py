@@ -1,7 +1,7 @@
 """vLLM's own config parsing, model classes and weight loaders read the exports. Only the kernels are replaced."""
 
 import importlib
-import pkgutil
+import json
 import re
 from unittest.mock import MagicMock
 
@@ -25,6 +25,14 @@ SHARDS = {
     "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
     "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
 }
+CHOOSE_KERNELS = (
+    "quark.quark_moe",
+    "quark.schemes.quark_w8a8_fp8",
+    "quark.schemes.quark_ocp_mx",
+    "compressed_tensors.schemes.compressed_tensors_w8a8_fp8",
+    "compressed_tensors.schemes.compressed_tensors_w4a4_mxfp4",
+    "compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w8a8_fp8",
+)
 ACTIVATIONS = {  # as vLLM's quark reader names them
     Mode.FP8: "kFp8StaticTensorSym",
     Mode.PTPC_FP8: "kFp8DynamicTokenSym",
@@ -47,6 +55,9 @@ def load(tmp_path_factory):
     rendezvous = tmp_path_factory.mktemp("vllm") / "rendezvous"
 
     def loaded(folder):
+        # Importing the class here spares vLLM inspecting it in a process of its own.
+        (name,) = json.loads((folder / "config.json").read_text())["architectures"]
+        vllm.ModelRegistry.register_model(name, vllm.ModelRegistry.models[name].load_model_cls())
         arguments = {"dtype": "bfloat16", "enforce_eager": True, "max_model_len": 64, "skip_tokenizer_init": True}
         config = vllm.EngineArgs(model=str(folder), **arguments).create_engine_config()
         with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
@@ -58,9 +69,8 @@ def load(tmp_path_factory):
         return model
 
     with pytest.MonkeyPatch.context() as patch:
-        for found in pkgutil.walk_packages(quantization.__path__, f"{quantization.__name__}."):
-            if re.search(r"quantization\.(quark|compressed_tensors)\..*(moe|fp8|mx)", found.name):
-                replace_kernels(importlib.import_module(found.name), patch)
+        for name in CHOOSE_KERNELS:
+            replace_kernels(importlib.import_module(f"{quantization.__name__}.{name}"), patch)
         for method in ExportFormat:
             reader = quantization.get_quantization_config(method)
             patch.setattr(reader, "_check_scheme_supported", staticmethod(lambda *_, **__: True))
