@@ -1,13 +1,15 @@
 """The text of a new run.detail.yaml."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import groupby
 
 from np_cli.config.declaration import DEFAULT, Section, choices_of, section_type, spell
-from np_cli.config.measures import ProfileDetail
-from np_cli.config.recipe import Evaluation, Recipe
+from np_cli.config.measures import LANGUAGE_KEYS, ProfileDetail, Windowing
+from np_cli.config.recipe import Evaluation, Recipe, Step
 from np_cli.config.run_files import GlobalDetail
-from np_cli.config.steps.kind import Defaults
+from np_cli.config.steps.kind import Defaults, Form
+from np_cli.data.descriptions import Task
 
 _HEADER = """\
 # yaml-language-server: $schema=../../../.np/schemas/run.detail.schema.json
@@ -15,23 +17,30 @@ _HEADER = """\
 # `default` follows the project and run.yaml, and its comment says what it was when this file was last generated.
 detail:
 """
+_COMPONENTS = "components"
+_TEXT_WINDOWS = ("parameters", "calibration", "sequence_length")
+
+Hidden = Collection[tuple[str, ...]]
+"""The keys that do not apply to this model, or under run.yaml's choices."""
 
 
-def detail_blocks(recipe: Recipe, target: str, project_device: str) -> dict[str, list[str]]:
+def detail_blocks(
+    recipe: Recipe, target: str, project_device: str, task: Task | None = None, components: Sequence[str] = ()
+) -> dict[str, list[str]]:
     """The lines of each key under `detail`, for a recipe that was resolved without a detail file."""
     defaults: Defaults = {("gpu_device",): f"{project_device}, the project's"}
-    blocks = {name: list(_field_lines(GlobalDetail, name, defaults, ())) for name in GlobalDetail.model_fields}
+    blocks = {name: list(_field_lines(GlobalDetail, name, defaults, (), ())) for name in GlobalDetail.model_fields}
+    takes_checkpoints = any(step.kind.takes is Form.CHECKPOINT for step in recipe.steps)
+    is_language_model = task is Task.TEXT_GENERATION or (task is None and takes_checkpoints)
     for step in recipe.steps:
-        defaults = step.kind.defaults(step.choices, target)
-        off = [name for name in step.kind.switched if not getattr(step.choices, name)]
-        names = [name for name in step.kind.detail.model_fields if name not in off]
-        lines = [line for name in names for line in _field_lines(step.kind.detail, name, defaults, ())]
-        example = [f"# {line}" for line in step.kind.detail_example.splitlines()]
-        blocks[step.id] = ["", f"{step.id}:", *_indented([*lines, *example])]
+        lines = _step_lines(step, target, components, () if is_language_model else [_TEXT_WINDOWS])
+        blocks[step.id] = ["", f"{step.id}:", *_indented(lines)]
+    hidden = [] if is_language_model else [(name,) for name in LANGUAGE_KEYS]
     for profile in recipe.profiles:
-        blocks[profile.id] = ["", f"{profile.id}:", *_indented(_section_lines(ProfileDetail, {}, ()))]
+        blocks[profile.id] = ["", f"{profile.id}:", *_indented(_section_lines(ProfileDetail, {}, hidden, ()))]
     for evaluation in recipe.evaluations:
-        blocks[evaluation.id] = ["", f"{evaluation.id}:", *_indented(_evaluation_lines(evaluation))]
+        lines = _section_lines(Windowing, {}, hidden, ()) + _evaluation_lines(evaluation)
+        blocks[evaluation.id] = ["", f"{evaluation.id}:", *_indented(lines)]
     return blocks
 
 
@@ -39,16 +48,30 @@ def fresh_detail(blocks: Mapping[str, Sequence[str]]) -> str:
     return _HEADER + "".join(f"{line}\n" for block in blocks.values() for line in _indented(block))
 
 
-def _section_lines(section: type[Section], defaults: Defaults, key: tuple[str, ...]) -> list[str]:
-    return [line for name in section.model_fields for line in _field_lines(section, name, defaults, key)]
+def _step_lines(step: Step, target: str, components: Sequence[str], hidden: Hidden) -> list[str]:
+    kind = step.kind
+    off = [(name,) for name in kind.switched if not getattr(step.choices, name)]
+    off += [key for key, exists in kind.conditional.items() if not exists(step.choices)]
+    lines = _section_lines(kind.detail, kind.defaults(step.choices, target), [*hidden, *off], ())
+    if components and _COMPONENTS in kind.detail.model_fields:
+        lines.append(f"{_COMPONENTS}:  # What is written under one beats the above, as in `scheme: FLOAT`")
+        lines += (f"  {name if name.isidentifier() else json.dumps(name)}:" for name in components)
+    return lines + [f"# {line}" for line in kind.detail_example.splitlines()]
 
 
-def _field_lines(section: type[Section], name: str, defaults: Defaults, parent: tuple[str, ...]) -> Iterator[str]:
+def _section_lines(section: type[Section], defaults: Defaults, hidden: Hidden, key: tuple[str, ...]) -> list[str]:
+    names = (name for name in section.model_fields if (*key, name) not in hidden)
+    return [line for name in names for line in _field_lines(section, name, defaults, hidden, key)]
+
+
+def _field_lines(
+    section: type[Section], name: str, defaults: Defaults, hidden: Hidden, parent: tuple[str, ...]
+) -> Iterator[str]:
     field, key = section.model_fields[name], (*parent, name)
     choices, present = choices_of(section, name), defaults.get(key)
     comment = f"Available: {', '.join(choices)}" if choices else (field.description or "").partition(". ")[0]
     if inner := section_type(field.annotation):
-        if lines := _section_lines(inner, defaults, key):
+        if lines := _section_lines(inner, defaults, hidden, key):
             yield from (f"{name}:", *_indented(lines))
     elif present is not None and not isinstance(present, str):
         yield f"{name}:  # {field.description}"

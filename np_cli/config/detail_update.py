@@ -4,6 +4,8 @@ import io
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import getitem
 from textwrap import dedent
 
 from ruamel.yaml import YAML
@@ -17,6 +19,8 @@ from np_cli.config.steps import STEP_KINDS
 from np_cli.errors import InputError
 
 _PRESENT_VALUE = re.compile(rf"(:\s+{DEFAULT}\s+#.*?\(now )[^)]*(\))")
+
+Keys = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -34,25 +38,33 @@ def update_detail(text: str, name: str, blocks: Mapping[str, Sequence[str]]) -> 
         fix = "Put every setting under the key `detail:`, or start afresh with `--force`."
         raise original.at().error("The file has no `detail` mapping.", fix)
     if not _opens_a_block(text.split("\n")[_line(original, "detail")]):
-        text = _in_block_style(text)
+        text = _in_block_style(text, ("detail",))
+    stale, missing = _changed_keys(original, blocks)
+    for path in [*stale, *missing]:
+        text = _opened(text, ("detail", *path[:-1]))
     lines, present = text.rstrip("\n").split("\n"), original.at("detail").names()
     _refresh_present_values(lines, _read(text, name), blocks)
-    retired: list[tuple[str, ...]] = [(key,) for key in present if key not in blocks and INDEXED.fullmatch(key)]
-    added: dict[tuple[str, ...], Sequence[str]] = {(key,): block for key, block in blocks.items() if key not in present}
+    retired: list[Keys] = [(key,) for key in present if key not in blocks and INDEXED.fullmatch(key)]
+    added: dict[Keys, Sequence[str]] = {(key,): block for key, block in blocks.items() if key not in present}
     for id in (key for key in present if key in blocks):
         kind = STEP_KINDS.get(id.partition("[")[0])
         for key in kind.switched if kind and _opens_a_block(lines[_line(_reread(lines), "detail", id)]) else ():
-            wanted, is_written = _inner_block(blocks[id], key), key in original.at("detail", id).names()
+            wanted, is_written = _inner_block(blocks[id], (key,)), key in original.at("detail", id).names()
             if wanted and not is_written:
                 added[id, key] = wanted
             elif is_written and not wanted:
                 retired.append((id, key))
+    added |= missing
+    untouched = [path for path in stale if original.at("detail", *path).value == DEFAULT]
+    retired += [path for path in stale if path not in untouched]
     try:
+        for path in untouched:
+            del lines[_line(_reread(lines), "detail", *path)]
         for path in retired:
             _comment_out(lines, ("detail", *path))
         for path, block in added.items():
             _append(lines, ("detail", *path[:-1]), block)
-        gone = [("detail", *path) for path in retired]
+        gone = [("detail", *path) for path in (*untouched, *retired)]
         is_whole = _holds(_reread(lines).root, original.root, (), gone)
     except InputError:
         is_whole = False
@@ -62,13 +74,35 @@ def update_detail(text: str, name: str, blocks: Mapping[str, Sequence[str]]) -> 
     return Update("\n".join(lines) + "\n", [".".join(path) for path in added], [".".join(path) for path in retired])
 
 
+def _changed_keys(original: Document, blocks: Mapping[str, Sequence[str]]) -> tuple[list[Keys], dict[Keys, list[str]]]:
+    """Of the keys that depend on run.yaml, such as an algorithm's parameters: those that must go, and those to add."""
+    stale, missing = [], {}
+    for id in (key for key in original.at("detail").names() if key in blocks):
+        kind = STEP_KINDS.get(id.partition("[")[0])
+        written = {key for key in (kind.conditional if kind else ()) if ("detail", id, *key) in original.places}
+        wanted = [key for key in (kind.conditional if kind else ()) if _inner_block(blocks[id], key)]
+        stale += [(id, *key) for key in written.difference(wanted)]
+        for key in () if written.intersection(wanted) else wanted:  # if one is there, the user deleted the others
+            starts = (key[:length] for length in range(1, len(key) + 1))
+            absent = next(start for start in starts if ("detail", id, *start) not in original.places)
+            missing[id, *absent] = _inner_block(blocks[id], absent)
+    return sorted(stale), missing
+
+
+def _opened(text: str, key: Keys) -> str:
+    for length in range(2, len(key) + 1):
+        if not _opens_a_block(text.split("\n")[_line(_read(text, ""), *key[:length])]):
+            text = _in_block_style(text, key[:length])
+    return text
+
+
 def _opens_a_block(line: str) -> bool:
     return re.match(r"[^{:#]+:\s*(&\w+\s*)?(#|$)", line) is not None
 
 
-def _inner_block(block: Sequence[str], key: str) -> list[str]:
+def _inner_block(block: Sequence[str], key: Keys) -> list[str]:
     lines = "\n".join(block).strip("\n").split("\n")
-    document, path = _reread(lines), (lines[0].removesuffix(":"), key)
+    document, path = _reread(lines), (lines[0].removesuffix(":"), *key)
     if path not in document.places:
         return []
     return dedent("\n".join(lines[_line(document, *path) : _end(document, path, lines)])).split("\n")
@@ -140,15 +174,16 @@ def _refresh_present_values(lines: list[str], document: Document, blocks: Mappin
             lines[at] = old.string[: old.end(1)] + new.string[new.end(1) : new.start(2)] + old.string[old.start(2) :]
 
 
-def _in_block_style(text: str) -> str:
-    """`detail: {...}` written as a block, to which lines can be added."""
+def _in_block_style(text: str, key: Keys) -> str:
+    """A mapping such as `detail: {...}` written as a block, to which lines can be added."""
     round_trip, output = YAML(), io.StringIO()
     round_trip.preserve_quotes = True
     root = round_trip.load(text)
     root.fa.set_block_style()
-    if root["detail"]:
-        root["detail"].fa.set_block_style()
+    parent = reduce(getitem, key[:-1], root)
+    if isinstance(parent[key[-1]], dict) and parent[key[-1]]:
+        parent[key[-1]].fa.set_block_style()
     else:
-        root["detail"] = None
+        parent[key[-1]] = None
     round_trip.dump(root, output)
     return output.getvalue()

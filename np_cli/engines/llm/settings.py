@@ -1,6 +1,7 @@
 """What the quantization of a checkpoint is asked to do. Nothing heavy is imported.
 
 A field with `about` in its metadata is a key of the algorithm's `parameters` block; the rest of the metadata bounds it.
+No two algorithms share a key, so a block that was written for one cannot pass for another's.
 """
 
 from dataclasses import dataclass, field
@@ -110,7 +111,7 @@ class AutoRoundParameters:
     iterations: int = _parameter(200, "Steps of signed gradient descent for each block.", ge=1)
     batch_size: int = _parameter(8, "Calibration samples in each step.", ge=1)
     learning_rate: float | None = _parameter(None, "The first step's size, which falls to 0.", gt=0, le=1)
-    clip: bool = _parameter(True, "Learns each group's range as well as the rounding.")
+    learn_ranges: bool = _parameter(True, "Learns how far each scale shrinks, as well as the rounding.")
 
 
 Parameters = RtnParameters | AwqParameters | GptqParameters | SmoothQuantParameters | AutoRoundParameters

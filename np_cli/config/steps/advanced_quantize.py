@@ -1,0 +1,293 @@
+"""The settings of advanced_quantize."""
+
+import re
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Annotated, Any
+
+from pydantic import Field, create_model
+
+from np_cli.config.declaration import KeepEmpty, OneOf, Settings, spell
+from np_cli.config.steps.kind import CalibrationNeed, Defaults, Form, Resolved, StepKind
+from np_cli.config.values import SampleCount
+from np_cli.engines.graph.quantize.settings import ActivationSettings, WeightSettings
+from np_cli.engines.llm.precision import Choices, precision_of, scheme_for
+from np_cli.engines.llm.settings import (
+    DEFAULT_SAMPLES,
+    DEFAULT_SEQUENCE_LENGTH,
+    PARAMETERS,
+    Algorithm,
+    Component,
+    LlmSettings,
+    Precision,
+    Rule,
+)
+from np_cli.errors import SettingError
+from np_cli.numerics.schemes import (
+    GROUP_SIZES,
+    ActivationGranularity,
+    CalibrationMethod,
+    RangeMethod,
+    Scheme,
+    WeightGranularity,
+    WeightType,
+)
+
+_FLOAT = "FLOAT"
+_GRANULARITIES = OneOf([WeightGranularity.CHANNEL, WeightGranularity.GROUP], "weight granularity")
+_OWNERS = {each.name: algorithm for algorithm, kind in PARAMETERS.items() for each in fields(kind)}
+_DEPENDENT_DEFAULTS = {"alpha": "searched for each input", "learning_rate": "1 / iterations"}
+
+
+class AdvancedChoices(Settings):
+    algorithm: Annotated[Algorithm, OneOf(Algorithm, "algorithm")] = Field(
+        default=Algorithm.GPTQ, description="How the integers are chosen. All but RTN need calibration text."
+    )
+    scheme: Annotated[Annotated[Scheme, OneOf(Scheme, "scheme")] | None, KeepEmpty()] = Field(
+        default=None,
+        description="The bits of weights and activations: W4-A16 unless given, and W8-A8_dynamic under SMOOTHQUANT, "
+        "where `null` leaves the smoothed weights in float.",
+    )
+
+    @property
+    def chosen_scheme(self) -> Scheme | None:
+        if "scheme" in self.model_fields_set:
+            return self.scheme
+        return Scheme.W8_A8_DYNAMIC if self.algorithm is Algorithm.SMOOTHQUANT else Scheme.W4_A16
+
+
+class AdvancedWeight(Settings):
+    hints = {"dtype": "The scheme in run.yaml sets it. For some layers only, use `mixed_precision`."}  # noqa: RUF012
+
+    granularity: Annotated[WeightGranularity, _GRANULARITIES] | None = Field(
+        default=None, description="How many weights share a scale."
+    )
+    group_size: int | None = Field(default=None, description="Weights in a GROUP.", examples=list(GROUP_SIZES))
+    calibration_method: Annotated[CalibrationMethod, OneOf(CalibrationMethod, "calibration method")] | None = Field(
+        default=None, description="How a scale is chosen. HISTOGRAM searches for the one with the least error."
+    )
+    percentile: float | None = Field(default=None, description="The share of weights that PERCENTILE keeps unclipped.")
+    signed_scales: bool | None = Field(
+        default=None, description="Lets a scale be negative, so that a group's largest weight gets the level -8."
+    )
+
+
+class LayerWeight(AdvancedWeight):
+    dtype: Annotated[WeightType, OneOf(WeightType, "weight type")] | None = Field(
+        default=None, description="The type of these layers' weights."
+    )
+
+
+class AdvancedActivation(Settings):
+    granularity: Annotated[ActivationGranularity, OneOf(ActivationGranularity, "activation granularity")] | None = (
+        Field(default=None, description="How many activations share a scale.")
+    )
+    calibration_method: Annotated[str, OneOf([CalibrationMethod.MINMAX], "method for activations")] | None = Field(
+        default=None, description="How the range of activations is chosen."
+    )
+
+
+class LayerOverride(Settings):
+    weight: LayerWeight = Field(default_factory=LayerWeight)
+    activation: AdvancedActivation = Field(default_factory=AdvancedActivation)
+
+
+class LayerRules(Settings):
+    hints = dict.fromkeys(("by_operator", "by_module"), "This step takes `by_name`; graph_quantize takes all three.")
+
+    by_name: dict[str, LayerOverride | None] = Field(
+        default={}, description="Overrides by regular expression, from the name's start. `null` leaves layers in float."
+    )
+
+
+class TextCalibration(Settings):
+    num_samples: SampleCount = Field(default=DEFAULT_SAMPLES, description="Windows of text to use; -1 is all.")
+    sequence_length: int | None = Field(default=None, ge=2, description="Tokens in a window.")
+
+
+def _parameter_fields() -> dict[str, Any]:
+    declared: dict[str, Any] = {"calibration": (TextCalibration, Field(default_factory=TextCalibration))}
+    for algorithm, kind in PARAMETERS.items():
+        for each in fields(kind):
+            bounds = dict(each.metadata)
+            about = f"{bounds.pop('about')} For {algorithm}."
+            declared[each.name] = (each.type, Field(default=each.default, description=about, **bounds))
+    return declared
+
+
+AlgorithmParameters = create_model("AlgorithmParameters", __base__=Settings, **_parameter_fields())
+
+
+class AdvancedComponent(Settings):
+    hints = {"parameters": "The algorithm's parameters hold for the whole model. Move them to the step."}  # noqa: RUF012
+
+    scheme: Annotated[Annotated[str, OneOf([*Scheme, _FLOAT], "scheme")] | None, KeepEmpty()] = Field(
+        default=None, description="This component's scheme, in place of the step's. FLOAT leaves it as it is."
+    )
+    weight: AdvancedWeight = Field(default_factory=AdvancedWeight)
+    activation: AdvancedActivation = Field(default_factory=AdvancedActivation)
+    mixed_precision: LayerRules = Field(default_factory=LayerRules)
+
+    @property
+    def says_anything(self) -> bool:
+        values = (value for section in (self.weight, self.activation) for _, value in section if value is not None)
+        return "scheme" in self.model_fields_set or bool(self.mixed_precision.by_name) or bool(list(values))
+
+
+class AdvancedDetail(Settings):
+    weight: AdvancedWeight = Field(default_factory=AdvancedWeight)
+    activation: AdvancedActivation = Field(default_factory=AdvancedActivation)
+    parameters: AlgorithmParameters = Field(default_factory=AlgorithmParameters)  # type: ignore[valid-type]
+    mixed_precision: LayerRules = Field(default_factory=LayerRules)
+    components: dict[str, AdvancedComponent] = Field(
+        default={}, description="Settings for one part of an encoder-decoder model, over the step's."
+    )
+
+
+def _choices(scheme: Scheme | None, section: AdvancedDetail | AdvancedComponent | LayerOverride) -> Choices:
+    weight = WeightSettings(**{key: value for key, value in section.weight if key not in ("dtype", "signed_scales")})
+    return Choices(scheme, weight, ActivationSettings(**dict(section.activation)), section.weight.signed_scales)
+
+
+def _usual(choices: AdvancedChoices) -> Choices:
+    """AWQ starts from the extremes, since its own `clip` is what narrows them."""
+    method = CalibrationMethod.MINMAX if choices.algorithm is Algorithm.AWQ and choices.chosen_scheme else None
+    return Choices(choices.chosen_scheme, WeightSettings(calibration_method=method))
+
+
+@dataclass(frozen=True)
+class _Resolver:
+    """Turns sections into precisions, and keeps every error with its key."""
+
+    for_vllm: bool
+    errors: list[SettingError] = field(default_factory=list)
+
+    def precision(self, key: tuple[str, ...], choices: Choices) -> Precision | None:
+        try:
+            return precision_of(choices, for_vllm=self.for_vllm)
+        except SettingError as error:
+            self.errors.append(SettingError(error.problem, error.fix, key=key + error.key))
+            return None
+
+    def rules(self, parent: tuple[str, ...], base: Choices, section: LayerRules) -> tuple[Rule, ...]:
+        rules = []
+        for pattern, entry in section.by_name.items():
+            key = (*parent, "mixed_precision", "by_name", pattern)
+            try:
+                re.compile(pattern)
+            except re.error as error:
+                fix = "Write `.*` for any text, and `\\[` for a bracket."
+                self.errors.append(SettingError(f"`{pattern}` is not a regular expression: {error}.", fix, key=key))
+            own = _choices(scheme_for(entry.weight.dtype, base.scheme), entry) if entry else Choices(None)
+            rules.append(Rule(pattern, self.precision(key, own.over(base))))
+        return tuple(rules)
+
+    def component(self, name: str, entry: AdvancedComponent, step: Choices, shared: LayerRules) -> Component:
+        key, scheme = ("components", name), step.scheme
+        if "scheme" in entry.model_fields_set:
+            scheme = None if entry.scheme in (None, _FLOAT) else Scheme(entry.scheme)
+        choices = _choices(scheme, entry).over(step)
+        inherited = self.rules((), choices, shared) if scheme else tuple(Rule(each, None) for each in shared.by_name)
+        return Component(
+            name, self.precision(key, choices), inherited + self.rules(key, choices, entry.mixed_precision)
+        )
+
+
+def _resolve(choices: AdvancedChoices, detail: AdvancedDetail, target: str) -> Resolved[LlmSettings]:
+    resolver, step = _Resolver(target == "vllm"), _choices(choices.chosen_scheme, detail).over(_usual(choices))
+    precision = resolver.precision((), step)
+    rules: tuple[Rule, ...] = ()
+    components: tuple[Component, ...] = ()
+    if not resolver.errors:  # the rest inherits from the step, and would repeat its error
+        rules = resolver.rules((), step, detail.mixed_precision)
+        components = tuple(
+            resolver.component(name, entry, step, detail.mixed_precision)
+            for name, entry in detail.components.items()
+            if entry.says_anything
+        )
+    given: Any = detail.parameters
+    kind = PARAMETERS[choices.algorithm]
+    parameters = kind(**{each.name: getattr(given, each.name) for each in fields(kind)})
+    settings = LlmSettings(
+        parameters, precision, rules, components, given.calibration.sequence_length, resolver.for_vllm
+    )
+    errors = resolver.errors + _foreign_parameters(choices.algorithm, given) + _float_errors(choices, settings)
+    return Resolved(
+        settings,
+        _calibration_need(settings),
+        given.calibration.num_samples,
+        names_modules=bool(rules or components),
+        errors=errors,
+        welcomes_calibration=True,  # for the step's check of its result
+    )
+
+
+def _foreign_parameters(algorithm: Algorithm, given: Settings) -> list[SettingError]:
+    fix = f"Remove it, or run `np experiments detail`, which writes the parameters of {algorithm}."
+    return [
+        SettingError(f"`{name}` is a parameter of {owner}, not of {algorithm}.", fix, key=("parameters", name))
+        for name, owner in _OWNERS.items()
+        if name in given.model_fields_set and owner is not algorithm
+    ]
+
+
+def _float_errors(choices: AdvancedChoices, settings: LlmSettings) -> list[SettingError]:
+    if choices.chosen_scheme is not None:
+        return []
+    if choices.algorithm is not Algorithm.SMOOTHQUANT:
+        fix = f"Choose one of {', '.join(Scheme)}. Only SMOOTHQUANT takes `null`."
+        return [SettingError(f"{choices.algorithm} needs a scheme.", fix, key=("scheme",))]
+    problem, fix = "With `scheme: null`, the step quantizes nothing.", "Move this block to the step that quantizes."
+    blocks = {"mixed_precision": settings.rules, "components": settings.components}
+    return [SettingError(problem, fix, key=(name,)) for name, block in blocks.items() if block]
+
+
+def _calibration_need(settings: LlmSettings) -> CalibrationNeed | None:
+    if not settings.needs_calibration:
+        return None
+    if settings.algorithm is Algorithm.RTN:
+        return CalibrationNeed("scheme", "choose a dynamic or A16 scheme")
+    return CalibrationNeed("algorithm", "choose RTN, with a dynamic or A16 scheme")
+
+
+def _defaults(choices: AdvancedChoices, target: str) -> Defaults:
+    """An algorithm's parameters are written as `default`, so that an untouched file suits every algorithm."""
+    precision = precision_of(_usual(choices), for_vllm=target == "vllm")
+    weight, activation = (precision.weight, precision.activation) if precision else (None, None)
+    present = {
+        ("weight", "granularity"): weight and ("GROUP" if weight.group_size else "CHANNEL"),
+        ("weight", "group_size"): weight and f"{GROUP_SIZES[0]}, with GROUP",
+        ("weight", "calibration_method"): weight and weight.range,
+        ("weight", "percentile"): weight and f"{RangeMethod.percentile:g}, with PERCENTILE",
+        ("weight", "signed_scales"): weight and weight.signed_scales,
+        ("activation", "granularity"): activation and activation.granularity,
+        ("activation", "calibration_method"): activation and CalibrationMethod.MINMAX,
+        ("parameters", "calibration", "sequence_length"): f"{DEFAULT_SEQUENCE_LENGTH}, or the model's most",
+    }
+    for each in fields(PARAMETERS[choices.algorithm]):
+        present["parameters", each.name] = _DEPENDENT_DEFAULTS.get(each.name, each.default)
+    return {key: "unused" if value is None else spell(value) for key, value in present.items()}
+
+
+def _is_chosen(algorithm: Algorithm, choices: AdvancedChoices) -> bool:
+    return choices.algorithm is algorithm
+
+
+ADVANCED_QUANTIZE = StepKind(
+    name="advanced_quantize",
+    short_name="aq",
+    about="Quantizes a language model's linear layers, into a checkpoint that transformers and vLLM load.",
+    choices=AdvancedChoices,
+    detail=AdvancedDetail,
+    resolve=_resolve,
+    defaults=_defaults,
+    takes=Form.CHECKPOINT,
+    first_choices=lambda has_data: {"algorithm": Algorithm.GPTQ if has_data else Algorithm.RTN, "scheme": "W4-A16"},
+    decoder_choices={"scheme": Scheme.W4_A8_DYNAMIC},
+    conditional={("parameters", name): partial(_is_chosen, owner) for name, owner in _OWNERS.items()},
+    detail_example="""\
+mixed_precision:  # `np modules ls` shows the names; the last match wins, and null leaves a layer in float
+  by_name:
+    'model\\.layers\\.0\\.': {weight: {dtype: INT8}}
+    '.*down_proj': null""",
+)

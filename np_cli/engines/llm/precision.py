@@ -1,0 +1,67 @@
+"""From what a user chose to a layer's full precision. Nothing heavy is imported."""
+
+from dataclasses import dataclass, field
+
+from np_cli.engines.graph.quantize.precision import inherit_activation, inherit_weight, resolve_precision
+from np_cli.engines.graph.quantize.settings import ActivationSettings, QuantizeSettings, WeightSettings
+from np_cli.engines.llm.settings import ActivationSpec, Precision, WeightSpec
+from np_cli.errors import SettingError
+from np_cli.numerics.schemes import ActivationGranularity, ActivationMode, Scheme, WeightType
+
+
+@dataclass(frozen=True)
+class Choices:
+    """None is the default, except that a scheme of None is float."""
+
+    scheme: Scheme | None
+    weight: WeightSettings = field(default_factory=WeightSettings)
+    activation: ActivationSettings = field(default_factory=ActivationSettings)
+    signed_scales: bool | None = None
+
+    def over(self, base: "Choices") -> "Choices":
+        """These choices, with what they leave open taken from `base`."""
+        if self.scheme is None or base.scheme is None:
+            return self
+        activation = self.activation
+        if self.scheme.activations is base.scheme.activations:
+            activation = inherit_activation(activation, base.activation)
+        signed = base.signed_scales if self.signed_scales is None else self.signed_scales
+        return Choices(self.scheme, inherit_weight(self.weight, base.weight), activation, signed)
+
+
+def scheme_for(dtype: WeightType | None, base: Scheme | None) -> Scheme | None:
+    """The scheme of the layers that a rule gives another type of weights."""
+    if dtype in (None, WeightType.FLOAT):
+        return None if dtype else base
+    activations = base.activations if base else ActivationMode.FLOAT
+    if dtype is WeightType.INT4 and activations is ActivationMode.STATIC:
+        return Scheme.W4_A8_DYNAMIC
+    return Scheme(f"W{dtype.removeprefix('INT')}-{activations}")
+
+
+def precision_of(choices: Choices, *, for_vllm: bool) -> Precision | None:
+    if choices.scheme is None:
+        if choices != Choices(None):
+            key = "activation" if choices.activation != ActivationSettings() else "weight"
+            raise SettingError(f"Layers that stay in float have no `{key}` settings.", "Remove them.", key=(key,))
+        return None
+    bits = choices.scheme.bits
+    weights = resolve_precision(QuantizeSettings(Scheme(f"W{bits}-A16"), choices.weight))  # as in a graph
+    signed = bits == 4 and not for_vllm if choices.signed_scales is None else choices.signed_scales
+    spec = WeightSpec(bits, weights.group_size, weights.weight_range, signed)
+    return Precision(spec, _activation(choices.scheme, choices.activation))
+
+
+def _activation(scheme: Scheme, asked: ActivationSettings) -> ActivationSpec | None:
+    if scheme.activations is ActivationMode.DYNAMIC:
+        return ActivationSpec(asked.granularity or ActivationGranularity.TOKEN, dynamic=True)
+    dynamic = f"`scheme: W{scheme.bits}-A8_dynamic`"
+    if scheme.activations is ActivationMode.FLOAT:
+        if asked != ActivationSettings():
+            fix = f"Use {dynamic}, or remove the `activation` settings."
+            raise SettingError(f"{scheme} does not quantize activations.", fix, key=("activation",))
+        return None
+    if asked.granularity is ActivationGranularity.TOKEN:
+        problem = f"{scheme} fixes ranges at calibration, and a TOKEN's range is known only at run time."
+        raise SettingError(problem, f"Use {dynamic}, or `granularity: TENSOR`.", key=("activation", "granularity"))
+    return ActivationSpec(ActivationGranularity.TENSOR, dynamic=False)

@@ -1,0 +1,99 @@
+"""The adapter of advanced_quantize, and of the commands that look into it."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+
+from np_cli.config.values import ALL_SAMPLES
+from np_cli.data.tokens import TextTokenizer
+from np_cli.data.windows import token_windows
+from np_cli.engines.checkpoint.integers import read_config
+from np_cli.engines.components.describe import encoder_samples
+from np_cli.engines.llm.pipeline import quantize_checkpoint
+from np_cli.engines.llm.settings import DEFAULT_SEQUENCE_LENGTH, LlmSettings
+from np_cli.engines.llm.streams import Sample
+from np_cli.engines.llm.survey import Survey, survey
+from np_cli.errors import SettingError
+from np_cli.steps.checkpoints import model_folder
+from np_cli.steps.jobs import CheckpointJob, Context, Data, Outcome, Part
+
+Job = CheckpointJob[LlmSettings]
+
+_LENGTH = ("parameters", "calibration", "sequence_length")
+_FEW_TOKENS = 2048
+
+
+def run(job: Job, context: Context) -> Outcome:
+    folder = model_folder(job.model, context)
+    samples, warnings = [], []
+    if job.data and read_config(folder).get("is_encoder_decoder"):
+        samples = _encoder_inputs(job, job.data, folder, context)
+    elif job.data:
+        samples, warnings = _windows(job, job.data, folder, context)
+    result = quantize_checkpoint(
+        folder,
+        context.output,
+        job.settings,
+        samples,
+        device=job.device,
+        tensor_parallel=len(job.devices) or 1,
+        resume=context.resume,
+        trust_code=context.trust_code,
+        progress=context.progress,
+    )
+    matched = [f"by_name {rule['pattern']} matched {len(rule['matched'])}" for rule in result.summary["rules"]]
+    return Outcome(result.summary, warnings + result.warnings, result.highlights + matched)
+
+
+def check(job: Job, context: Context) -> Outcome:
+    """Finds the rules that match nothing, and the mixes that could not be loaded. No weight is read."""
+    _survey(job, context)
+    return Outcome()
+
+
+def modules(job: Job, context: Context) -> Outcome:
+    found = _survey(job, context)
+    rules = {name: f"by_name {match.pattern}" for match in found.assignment.matches for name in match.matched}
+    rows = []
+    for number, layer in enumerate(found.layers):
+        otherwise = "scheme" if layer.block else "it is outside the blocks"
+        row = {
+            "id": number,
+            "name": layer.name,
+            "operator": "LINEAR",
+            "shape": layer.shape,
+            "precision": str(found.assignment.precisions[layer.name] or "float"),
+            "chosen_by": layer.obstacle or rules.get(layer.name, otherwise),
+        }
+        rows.append({"component": layer.component} | row if layer.component else row)
+    return Outcome({"modules": rows})
+
+
+def _survey(job: Job, context: Context) -> Survey:
+    return survey(model_folder(job.model, context), job.settings, len(job.devices) or 1, context.trust_code)
+
+
+def _windows(job: Job, data: Data, folder: Path, context: Context) -> tuple[list[Sample], list[str]]:
+    tokenizer, asked = TextTokenizer(folder, trust_code=context.trust_code), job.settings.sequence_length
+    if asked and tokenizer.max_length and asked > tokenizer.max_length:
+        problem = f"The model reads at most {tokenizer.max_length} tokens."
+        raise SettingError(problem, "Use shorter windows, and more of them.", key=_LENGTH)
+    windows = token_windows(data.source, tokenizer, asked or DEFAULT_SEQUENCE_LENGTH, job.num_samples, data.part.value)
+    warnings = []
+    if job.settings.needs_calibration and windows.size < _FEW_TOKENS:
+        warnings.append(f"Calibration saw only {windows.size} tokens, and may have been fitted to their accidents.")
+    return [{"input_ids": batch} for batch in torch.from_numpy(windows).split(data.batch_size)], warnings
+
+
+def _encoder_inputs(job: Job, data: Data, folder: Path, context: Context) -> list[Sample]:
+    """One at a time, since padding would count as data."""
+    if job.settings.sequence_length:
+        raise SettingError("An encoder reads whole samples, not windows of a text.", "Remove it.", key=_LENGTH)
+    with tempfile.TemporaryDirectory() as scratch:
+        samples = encoder_samples(folder, data.source, Path(scratch), trust_code=context.trust_code)
+        if data.part is Part.CALIBRATION:
+            samples = samples.split()[0]
+        if job.num_samples != ALL_SAMPLES:
+            samples = samples.take(job.num_samples)
+        return [{name: torch.tensor(each) for name, each in batch.inputs.items()} for batch in samples.batches()]
