@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from np_cli.config.assignments import Files, assign, find_place, split_path
-from np_cli.config.document import Place, Value
+from np_cli.config.document import MAX_DEPTH, Place, Value
 from np_cli.config.problems import InvalidFiles, Problems
 from np_cli.errors import InputError
 
 MAX_TRIALS = 256
+MAX_AXES = 32
 
 _EXAMPLE = "graph_quantize[0].scheme: [W8-A8, W8-A8_dynamic]"
 _INPUTS = ("model", "calibration", "evaluation")
@@ -47,10 +48,16 @@ def take_grid(files: Files, assigned: Sequence[Place], problems: Problems) -> Gr
     sweep, axes = files.run.at("sweep"), []
     if not isinstance(sweep.value, dict):
         return Grid((), sweep.where)
-    for path in sweep.names():
+    paths = sweep.names()
+    if len(paths) > MAX_AXES:
+        problem = f"The sweep has {len(paths):,} keys, which is more than the limit of {MAX_AXES}."
+        problems.add(sweep.error(problem, "Write the settings that do not vary in their own places."))
+        paths = []
+    scratch = deepcopy(files)  # finding a place may rewrite a shorthand
+    for path in paths:
         with problems.collecting():
             axis = _axis(path, sweep.at(path))
-            place = find_place(axis.key, deepcopy(files))
+            place = find_place(axis.key, scratch)
             pins = [pin for pin in assigned if _is_inside(pin, place) and _is_inside(place, pin)]
             axes.append(replace(axis, values=[pins[-1].value]) if pins else axis)
     if (count := math.prod(len(axis.values) for axis in axes)) > MAX_TRIALS:
@@ -112,7 +119,7 @@ def spell_setting(value: object) -> str:
 
 def _axis(path: str, place: Place) -> Axis:
     key, values = split_path(path), place.value
-    if not key or key[0] in ("sweep", "version"):
+    if not 0 < len(key) <= MAX_DEPTH or key[0] in ("sweep", "version"):
         raise place.error(f"`{path}` is not the path of a setting that can be swept.", f"Write it like `{_EXAMPLE}`.")
     if isinstance(values, dict):
         fix = f"Join the keys with dots, like `{_EXAMPLE}`."

@@ -57,7 +57,7 @@ def device_descriptions() -> dict[str, str]:
 def thread_settings() -> dict[str, str]:
     """Spelt out, so that a task computes alike on a machine with more cores, and under a scheduler's own defaults."""
     own = {name: os.environ[name] for name in THREAD_VARIABLES if name in os.environ}
-    return dict.fromkeys(THREAD_VARIABLES[:2], str(cpu_threads())) | own
+    return {"OMP_NUM_THREADS": str(cpu_threads())} | own | {"NP_THREADS": str(cpu_threads())}
 
 
 def machine_identity() -> str:

@@ -78,12 +78,14 @@ class Schedule:
     def _look_up(self, attempt: Attempt, task: Task) -> bool:
         """Whether the store has the task's result. If not, it is started as soon as there is room."""
         builder, name = self._builder, attempt.name_of(task)
-        if task.key in self._started or not self._executor.has_room():
+        if task.key in self._started:
             return False
         if not self._force and (record := builder.store.find(task.key)):
             self._results[task.key] = done = Done(record, is_cached=True)
             builder.observer.finished(name, done)
             return True
+        if not self._executor.has_room():
+            return False
         order = builder.order(task, attempt.logs, force=self._force)
         self._started[task.key] = attempt, task, order.log
         self._executor.start(order, partial(builder.observer.progressed, name))

@@ -6,7 +6,8 @@ import pytest
 
 import np_cli
 from np_cli.runtimes.instruction_set import this_instruction_set
-from tests.experiments import edit, np
+from tests.experiments import edit, make_experiment, np
+from tests.processes import contents
 
 
 def test_an_export_is_a_copy_that_its_manifest_describes(finished, tmp_path):
@@ -69,3 +70,20 @@ def test_nothing_to_export(finished, tmp_path, spoil, words):
     result = np(finished, "export", "--output", tmp_path / "out")
     assert (result.status, words in result.err) == (2, True)
     assert not (tmp_path / "out").exists()
+
+
+def test_the_users_own_checkpoint_is_exported_as_the_run_read_it(tmp_path):
+    folder, own = make_experiment(tmp_path, "steps: []\n", project="model: ../../llama\n"), tmp_path / "llama"
+    own.mkdir()
+    (own / "config.json").write_text('{"architectures": ["LlamaForCausalLM"]}')
+    (own / "tokenizer.json").write_text("{}")
+    (own / "model-1-of-1.safetensors").write_text("weights")
+    export = ["export", "--output", tmp_path / "out"]
+    assert [np(folder, "run").status, np(folder, *export).status] == [0, 0]
+    assert contents(tmp_path / "out", "[!m]*") | contents(tmp_path / "out", "model*") == contents(own)
+    assert "own folder" in np(folder, "export", "--force", "--output", own).err
+
+    (own / "model-1-of-1.safetensors").rename(own / "model.safetensors")
+    assert "not those that the last run read" in np(folder, *export, "--force").err
+    assert [np(folder, "run").status, np(folder, *export, "--force").status] == [0, 0]
+    assert contents(tmp_path / "out").keys() == {*contents(own), "manifest.json"}  # the old shard has gone

@@ -1,5 +1,7 @@
+import json
 import os
 import time
+from dataclasses import asdict
 
 import pytest
 
@@ -65,3 +67,39 @@ def test_a_file_is_hashed_once_until_it_is_edited_even_if_its_size_and_date_stay
     file.write_text("two")
     os.utime(file, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert digest() != first
+
+
+def test_any_flipped_bit_of_a_record_is_noticed_or_harmless(store):
+    path = store.entry("key") / "record.json"
+    whole = path.read_bytes()
+    path.chmod(0o644)
+    for at in range(whole.index(b'"task"'), len(whole)):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        assert store.find("key") in (None, RECORD)
+
+
+def test_an_entry_with_sizes_alone_is_still_read(store):
+    path = store.entry("key") / "record.json"
+    path.chmod(0o644)
+    path.write_text(json.dumps({"version": 1, "record": asdict(RECORD), "sizes": {"model.onnx": 7}}))
+    assert store.find("key") == RECORD
+
+
+def test_a_large_entry_is_not_read_again(tmp_path, monkeypatch):
+    store = Store(tmp_path)
+    with store.staging("key") as staged:
+        (staged / "artifacts/model.onnx").write_bytes(bytes(21_000_000))
+        store.commit("key", staged, RECORD)
+    monkeypatch.delattr(digests, "file_digest")
+    assert Store(tmp_path).find("key") == RECORD
+
+
+def test_what_a_task_saves_outlives_its_failure_and_not_its_success(tmp_path):
+    store = Store(tmp_path)
+    with pytest.raises(RuntimeError), store.staging("key"):
+        (store.resume("key") / "block").write_text("70")
+        raise RuntimeError
+    with store.staging("key") as staged:
+        assert (store.resume("key") / "block").read_text() == "70"
+        store.commit("key", staged, RECORD)
+    assert not store.resume("key").exists()

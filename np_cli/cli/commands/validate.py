@@ -11,7 +11,7 @@ _LEFT_TO_RUN = (
     "that ONNX Runtime can use the device",
     "that the model loads, and has the inputs that `shapes` names",
     "that every sample can be read, suits the model and is finite",
-    "that there are labels for the metrics that need them",
+    "that each metric suits the model, and has labels if it needs them",
     "that each mixed_precision rule matches a module",
 )
 
