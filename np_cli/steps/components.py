@@ -28,6 +28,7 @@ from np_cli.engines.measure.profile import ProfileRequest
 from np_cli.errors import InputError
 from np_cli.progress import Progress
 from np_cli.runtimes.instruction_set import this_instruction_set
+from np_cli.steps import prepare_model
 from np_cli.steps.check_inputs import check_sets
 from np_cli.steps.checkpoints import model_folder, stored_folder
 from np_cli.steps.graph_quantize import highlights, refuse_windows
@@ -56,16 +57,7 @@ def check(job: CheckJob, context: Context) -> Outcome:
 
 
 def prepare(job: PrepareJob, context: Context) -> Outcome:
-    prepared = prepare_components(
-        job.model,
-        context.output,
-        program_handlers=job.program_handlers,
-        device=job.device,
-        trust_code=context.trust_code,
-        progress=context.progress,
-    )
-    summary = asdict(prepared)
-    return Outcome(summary, summary.pop("warnings"))
+    return prepare_model.run(job, context, prepare_components)
 
 
 def export(job: ExportJob, context: Context) -> Outcome:

@@ -1,13 +1,14 @@
 """Making INPUT_MODEL: the user's model as a folder with model.onnx, exported if it is a PyTorch model."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 
-from np_cli.engines.models.prepare import prepare_model
+from np_cli.engines.models.prepare import Prepared, prepare_model
 from np_cli.steps.jobs import Context, Outcome, PrepareJob
 
 
-def run(job: PrepareJob, context: Context) -> Outcome:
-    prepared = prepare_model(
+def run(job: PrepareJob, context: Context, prepare: Callable[..., Prepared] = prepare_model) -> Outcome:
+    prepared = prepare(
         job.model,
         context.output,
         program_handlers=job.program_handlers,

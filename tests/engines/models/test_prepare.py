@@ -124,7 +124,7 @@ def test_sentence_embeddings_are_pooled_and_normalized(tmp_path, texts):
 def test_each_pooling_ignores_padding(tmp_path, pooling, by_hand):
     model = write_sentence_model(tmp_path, pooling)
     expected = by_hand(model(torch.tensor([[2, 9, 3]]))[0][0].detach().numpy())
-    found = load_module(tmp_path, Task.EMBEDDINGS)[0](torch.tensor([[2, 9, 3, 0]]), torch.tensor([[1, 1, 1, 0]]))
+    (found,) = load_module(tmp_path, Task.EMBEDDINGS)[0](torch.tensor([[2, 9, 3, 0]]), torch.tensor([[1, 1, 1, 0]]))
     np.testing.assert_allclose(found[0].detach(), expected / np.linalg.norm(expected), atol=1e-5)
 
 
