@@ -12,6 +12,7 @@ import torch
 
 from np_cli.engines.llm.block import Block
 from np_cli.engines.llm.linears import Linear
+from np_cli.engines.llm.moments import input_powers
 from np_cli.engines.llm.settings import AutoRoundParameters
 
 _FACTORS = (0.5, 1.25)
@@ -59,10 +60,15 @@ class Rounding:
 
 
 def quantize(block: Block, parameters: AutoRoundParameters) -> None:
-    importance = _input_powers(block)
-    roundings = [Rounding.nearest(linear, importance.get(linear)) for linear in block.linears if linear.precision]
+    foreign = [linear for linear in block.linears if linear.precision and linear.is_foreign]
+    block.note("Rounded to nearest, as they run with the encoder and their error shows in the decoder", foreign)
+    tuned = [linear for linear in block.linears if linear.precision and not linear.is_foreign]
+    if not tuned:
+        return
+    importance = input_powers(block, tuned)
+    roundings = [Rounding.nearest(linear, importance.get(linear)) for linear in tuned]
     first_step = parameters.learning_rate or 1 / parameters.iterations
-    checked, loss_at_first = [], 0.0
+    checked, loss_at_first = list[int](), 0.0
     for iteration, batch in zip(range(parameters.iterations), _batches(block, parameters.batch_size), strict=False):
         weights = {each.linear: each.weight().requires_grad_() for each in roundings}
         with torch.enable_grad():
@@ -75,18 +81,10 @@ def quantize(block: Block, parameters: AutoRoundParameters) -> None:
                 each.descend(gradient, step, learn_ranges=parameters.learn_ranges)
 
     if not _loss(block, checked, {each.linear: each.weight() for each in roundings}) <= loss_at_first:
-        block.note("Tuning raised the error, so they are rounded to nearest", [each.linear for each in roundings])
-        roundings = [Rounding.nearest(each.linear, importance.get(each.linear)) for each in roundings]
+        block.note("Tuning raised the error, so they are rounded to nearest", tuned)
+        roundings = [Rounding.nearest(linear, importance.get(linear)) for linear in tuned]
     for each in roundings:
         block.set(each.linear, *each.integers_and_scales())
-
-
-def _input_powers(block: Block) -> dict[Linear, torch.Tensor]:
-    powers: dict[Linear, torch.Tensor] = {}
-    for sample in range(block.samples):
-        for linear, tokens in block.observe_float(sample).inputs.items():
-            powers[linear] = powers.get(linear, 0) + tokens.square().sum(dim=0)
-    return powers
 
 
 def _batches(block: Block, windows: int) -> Iterator[list[int]]:
