@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any
 
 from np_cli.config.problems import Problems, shown
 from np_cli.errors import InputError, NpError, StepError
@@ -116,7 +117,7 @@ def _sweep_report(trials: Sequence[Experiment], reports: Sequence[Report]) -> Re
             step.model_copy(update={"artifacts": step.artifacts and f"{TRIALS_FOLDER}/{number}/{step.artifacts}"})
             for step in report.steps
         ]
-        fields = dict(report) | {"steps": steps}
+        fields: dict[str, Any] = dict(report) | {"steps": steps}
         entries.append(TrialReport(**fields, trial=number, settings=dict(trial.settings), pareto=pareto))
     status, failed = sweep_status(reports), [entry for entry in entries if entry.status is Status.FAILED]
     first_failure = (

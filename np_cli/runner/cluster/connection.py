@@ -6,7 +6,7 @@ import secrets
 import signal
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
@@ -64,7 +64,7 @@ def private_instance() -> Iterator[None]:
         yield
 
 
-def _join(address: str, options: dict[str, object]) -> None:
+def _join(address: str, options: Mapping[str, object]) -> None:
     fix = "Give the HOST:PORT that `ray start --head` printed, or leave the flag out to start Ray on this machine."
     try:
         if address != "auto":
