@@ -4,7 +4,7 @@ import io
 import re
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Literal
+from typing import Literal, cast
 
 import numpy as np
 
@@ -77,18 +77,20 @@ def _pieces(source: DataSource, tokenizer: TextTokenizer) -> Iterator[str]:
     if (kind := data_format(path)) is not DataFormat.TABLE:
         fix = "Give a .txt file, or a .csv, .tsv, .jsonl or .parquet table of texts."
         raise InputError(f"A language model reads text, and this holds {kind}.", fix, str(path))
-    newlines = io.IncrementalNewlineDecoder(None, translate=True)
     if path.suffix.lower() == ".txt":
         if source.columns != Columns():
             raise InputError("`columns` applies to tables, and this is plain text.", "Remove it.", str(path))
         with open_text(path) as file:
-            yield from map(newlines.decode, iter(partial(file.read, _READ_CHARACTERS), ""))
+            cast(io.TextIOWrapper, file).reconfigure(newline=None)
+            yield from iter(partial(file.read, _READ_CHARACTERS), "")
         return
     table, gap = open_table(path, source.columns, _TEXT_NAMES), ""
     for where, values in table.rows():
+        if table.text not in values:
+            raise InputError(f"The row has no '{table.text}'.", "Fill it in, or remove the row.", where)
         cells = (_text(values.get(column), tokenizer, where) for column in (table.text, table.text_pair) if column)
         if (text := "\n".join(filter(None, cells))).strip():
-            yield gap + newlines.decode(text, final=True)
+            yield gap + re.sub("\r\n?", "\n", text)
             gap = "\n\n"
 
 

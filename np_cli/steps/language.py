@@ -12,7 +12,7 @@ from np_cli.data.card import CARD_FILE, MODEL_FILE
 from np_cli.data.descriptions import Task
 from np_cli.data.tokens import TextTokenizer
 from np_cli.data.windows import token_windows
-from np_cli.engines.measure.generate import answer
+from np_cli.engines.measure.generate import Answer, answer
 from np_cli.engines.measure.harness.files import LmTask
 from np_cli.engines.measure.language_evaluate import LanguageComparison, evaluate_language
 from np_cli.engines.measure.language_profile import Workload, profile_language
@@ -44,6 +44,7 @@ if TYPE_CHECKING:
 
 def check(job: CheckJob, context: Context) -> Outcome:
     """Reads the start of each text, and builds each task's prompts. No weight is read."""
+    _refuse_preprocessing(job.model)
     sets = [data for data in (job.calibration, job.evaluation) if data]
     if not (sets or job.tasks or job.tokens_needed):
         return Outcome()
@@ -73,7 +74,7 @@ def evaluate(job: EvaluateJob, context: Context) -> Outcome:
 
 
 def generate(job: GenerateJob, context: Context) -> Outcome:
-    answers = []
+    answers: list[Answer] = []
     for model in job.models:
         context.progress("Generating", len(answers), len(job.models))
         answers.append(answer(_stored(model, context, job.device).open(), job.prompt, job.max_tokens, chat=job.chat))
@@ -85,6 +86,7 @@ def _stored(model: ModelInput, context: Context, device: str = CPU, batch_size: 
         return replace(_stored(model.model, context, device, batch_size), mix=model.folder)
     folder = model_folder(model, context)
     if isinstance(model, ModelSource):
+        _refuse_preprocessing(model)
         is_graph = model_kind(model.path) is ModelKind.ONNX
         if is_graph and (Path(model.path).name != MODEL_FILE or not (folder / CARD_FILE).is_file()):
             fix = f"Give the checkpoint, or the {MODEL_FILE} in a folder that `np export` wrote."
@@ -92,6 +94,12 @@ def _stored(model: ModelInput, context: Context, device: str = CPU, batch_size: 
     else:
         is_graph = (folder / MODEL_FILE).is_file()
     return StoredModel(folder, is_graph, None, device, batch_size, context.trust_code)
+
+
+def _refuse_preprocessing(model: ModelSource) -> None:
+    if model.shapes or model.preprocess:
+        problem = f"A language model takes no `{'shapes' if model.shapes else 'preprocess'}`."
+        raise InputError(problem, "Remove it: the model uses its own tokenizer, and `sequence_length` cuts the text.")
 
 
 def _windows(data: Data | None, tokenizer: TextTokenizer, length: int, count: int) -> np.ndarray:

@@ -98,6 +98,7 @@ def test_a_split_text_shares_nothing(tmp_path, tokenizer):
         ("latin.txt", "naïve".encode("latin-1"), "not UTF-8"),
         ("rows.jsonl", b'{"q": "a", "a": "b"}', "which column holds the text"),
         ("rows.jsonl", b'{"text": {"a": 1}}', "rows.jsonl:1: The row holds neither"),
+        ("rows.jsonl", b'{"text": "a"}\n{"txt": "b"}', "rows.jsonl:2: The row has no 'text'"),
         ("image.png", b"", "reads text, and this holds images"),
     ],
 )

@@ -10,13 +10,15 @@ from np_cli.engines.decoder.export import export_decoder
 from np_cli.engines.measure.harness.files import LmTask
 from np_cli.engines.measure.metrics import Metric
 from np_cli.engines.models.source import ModelSource
+from np_cli.engines.search.mix import Mix, write_mix
+from np_cli.engines.search.modes import Mode, Partition
 from np_cli.errors import InputError
 from np_cli.progress import silent
 from np_cli.report.model import ProfileReport, read_report
 from np_cli.report.tables import EMULATED, metric_table, slowdown
 from np_cli.runner.results import metric_reports
 from np_cli.steps import language
-from np_cli.steps.jobs import Context, Data, EvaluateJob, GenerateJob, Labels, Pair
+from np_cli.steps.jobs import Context, Data, EvaluateJob, GenerateJob, Labels, Mixed, Pair
 from tests.experiments import keys, make_experiment, np
 from tests.tiny_language_models import save_tiny_model, tiny_model, tiny_text, tiny_tokenizer
 
@@ -68,6 +70,14 @@ def test_a_graph_measures_as_its_checkpoint_does(root, context):
     assert (first.samples, first.higher_is_better, second.samples, second.higher_is_better) == (5, False, 2, True)
     labels = ["PERPLEXITY", "KLD", "LM_EVAL lambada_openai (perplexity)", "LM_EVAL lambada_openai (acc)"]
     assert [row[2] for row in metric_table(found).rows] == labels
+
+
+def test_a_mix_is_measured_with_its_rounding(root, context, tmp_path):
+    write_mix(Mix({Partition.MLP: Mode.MXFP4}), tmp_path)
+    source = ModelSource(str(root / "checkpoint"))
+    pair = Pair(source, Mixed(source, tmp_path), (Metric.KLD,), False, (), 16, 2)
+    [entry] = language.evaluate(EvaluateJob((pair,), None, Labels.UNUSED, "cpu"), context).summary["entries"]
+    assert 1e-4 < entry["metrics"][0]["value"] < 1
 
 
 def test_without_text_the_default_is_kld_on_random_tokens(root, context):

@@ -9,7 +9,7 @@ from np_cli.data.dataset import open_samples
 from np_cli.data.descriptions import DataSource
 from np_cli.data.random_inputs import random_samples
 from np_cli.engines.measure.evaluate import Comparison, evaluate
-from np_cli.engines.measure.metrics import Metric
+from np_cli.engines.measure.metrics import Metric, metrics_for
 from np_cli.errors import InputError
 from np_cli.runtimes.onnx_session import OnnxSession
 from tests.tiny_models import prepared, write_graph, write_linear
@@ -40,7 +40,7 @@ def test_several_pairs_run_each_model_once(tmp_path, source, samples, monkeypatc
 
 def test_a_model_that_gives_nan_still_gives_strict_json(tmp_path, source, samples):
     broken = write_linear(tmp_path / "nan.onnx", np.full((6, 6), np.nan), batch=4)
-    [evaluation] = evaluate([Comparison(source, broken, tuple(Metric))], samples)
+    [evaluation] = evaluate([Comparison(source, broken, metrics_for(None))], samples)
     json.dumps(asdict(evaluation), allow_nan=False)
     for result in evaluation.metrics:
         assert result.value == (0 if result.name.needs_labels else None)

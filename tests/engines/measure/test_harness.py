@@ -144,7 +144,7 @@ def test_a_tags_tasks_are_pooled(monkeypatch, model):
 
 
 def test_a_task_files_data_is_found_beside_it_and_keyed(tmp_path, model):
-    task = task_file(tmp_path, "")
+    task = task_file(tmp_path, 'num_fewshot: "1"')
     assert [file.name for file in task_files(task).values()] == ["mine.yaml", "test.jsonl"]
     questions = Questions(task, model.tokenizer)
     assert (len(questions), questions.main) == (6, "acc")

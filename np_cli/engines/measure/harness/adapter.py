@@ -51,7 +51,7 @@ class Adapter(TemplateLM):
         return [(each.log_probability, each.is_greedy) if each else (0.0, True) for each in results]
 
     def loglikelihood_rolling(self, requests: Sequence[Instance], disable_tqdm: bool = True) -> list[float]:
-        texts = [
+        texts: list[list[Any]] = [
             [
                 (None, *make_disjoint_window(window))
                 for window in get_rolling_token_windows(

@@ -47,7 +47,8 @@ def load_tasks(task: LmTask, *, trust_code: bool) -> list[Task]:
         if not chain or isinstance(settings.get("task"), list):
             tasks = _group(task, path)
         else:
-            settings = {"task": task.name} | settings | (with_own_data(Path(task.data), settings) if task.data else {})
+            settings |= with_own_data(Path(task.data), settings) if task.data else {}
+            settings["task"] = settings.get("task") or task.name
             tasks = list(TaskManager(include_defaults=False).load(settings)["tasks"].values())
     if not trust_code and any(getattr(each, "UNSAFE_CODE", False) for each in tasks):
         raise InputError(
@@ -115,6 +116,7 @@ def _merged(chain: list[TaskFile], scratch: str) -> dict[str, Any]:
         if local:  # the library's cache knows a file by its date, and would keep a copy
             options = {"cache_dir": scratch, "keep_in_memory": True}
             settings["dataset_kwargs"] = (settings.get("dataset_kwargs") or {}) | options
+    settings |= {key: int(settings[key]) for key in ("num_fewshot", "repeats") if settings.get(key)}  # if quoted
     return {key: value for key, value in settings.items() if key not in ("include", "tag")}
 
 

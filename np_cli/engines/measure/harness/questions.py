@@ -63,7 +63,8 @@ class Questions:
 
         chosen = self._questions if indices is None else [self._questions[index] for index in indices]
         asked = [(task, [replace(each, resps=[], filtered_resps={}) for each in requests]) for task, requests in chosen]
-        adapter, by_kind, by_task = Adapter(model, progress), defaultdict(list), defaultdict(list)
+        adapter, by_kind = Adapter(model, progress), defaultdict(list)
+        by_task: dict[Any, list[Any]] = defaultdict(list)
         for task, requests in asked:
             by_task[task] += requests
             for request in requests:
