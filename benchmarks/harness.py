@@ -7,11 +7,13 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from benchmarks import headlines
+from benchmarks.headlines import Comparison
 from np_cli.data.dataset import DataSet, open_samples
 from np_cli.data.descriptions import DataSource
 from np_cli.runtimes.devices import cpu_threads, list_devices
@@ -131,6 +133,16 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     print(flush=True)
 
 
-def print_machine() -> None:
+def machine() -> str:
     cpu = list_devices()[0].description
-    print(f"{cpu} ({this_instruction_set()}), {cpu_threads()} threads, ONNX Runtime {ort.__version__}\n", flush=True)
+    return f"{cpu} ({this_instruction_set()}), {cpu_threads()} threads, ONNX Runtime {ort.__version__}"
+
+
+def print_machine() -> None:
+    print(f"{machine()}\n", flush=True)
+
+
+def record(benchmark: str, rows: Iterable[Comparison]) -> None:
+    """Saves headline figures under the script's name, for the table that `python -m benchmarks` writes."""
+    measured = [replace(row, np=float(row.np), peer=float(row.peer), machine=row.machine or machine()) for row in rows]
+    headlines.save(headlines.results_folder() / f"{benchmark}.json", measured)

@@ -1,0 +1,90 @@
+"""Each benchmark's headline figures: saved in benchmarks/results/, and shown as one table in docs/benchmarks.md."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+VERSION = 1
+FOLDER_VARIABLE = "NP_BENCHMARK_RESULTS"
+_START, _END = "<!-- python -m benchmarks writes from here -->", "<!-- to here -->"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One figure of np's and the same figure of a peer's, from one run."""
+
+    subject: str  # the model and the recipe, such as "ViT-base, W8-A8"
+    measure: str  # with its unit, such as "Latency, ms"
+    np: float
+    peer: float
+    peer_name: str
+    better: Literal["lower", "higher"]
+    ratio: bool = True  # False for decibels and accuracies, which are compared by their difference
+    machine: str = ""
+
+    def advantage(self) -> str:
+        """Above 1, or above 0 for a difference, np is ahead."""
+        ahead, behind = (self.np, self.peer) if self.better == "higher" else (self.peer, self.np)
+        return f"{ahead / behind:.2f}x" if self.ratio and behind else f"{round(ahead - behind, 6):+.3g}"
+
+
+def results_folder() -> Path:
+    return Path(os.environ.get(FOLDER_VARIABLE) or Path(__file__).parent / "results")
+
+
+def read(file: Path) -> list[Comparison]:
+    stored = json.loads(file.read_text())
+    if stored["version"] != VERSION:
+        raise ValueError(f"{file} has version {stored['version']}, not {VERSION}. Delete it, and measure again.")
+    return [Comparison(**row) for row in stored["rows"]]
+
+
+def save(file: Path, rows: Iterable[Comparison]) -> None:
+    """A row replaces the saved one of the same subject, measure and peer, so a benchmark can be run in parts."""
+    merged = {(row.subject, row.measure, row.peer_name): row for row in (*(read(file) if file.exists() else ()), *rows)}
+    lines = ",\n".join(f"  {json.dumps(asdict(row), allow_nan=False)}" for row in merged.values())
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(f'{{"version": {VERSION}, "rows": [\n{lines}\n]}}\n')
+
+
+def with_table(page: str, files: Sequence[Path]) -> str:
+    """The page, with what lies between its two marks rewritten from the results."""
+    marked = re.search(f"{_START}\n(.*){_END}", page, re.DOTALL)
+    if not marked:
+        raise ValueError(f"The page needs a line `{_START}`, and after it a line `{_END}`.")
+    table = "".join(f"{line}\n" for line in _table({file.stem: read(file) for file in files}))
+    return page[: marked.start(1)] + table + page[marked.end(1) :]
+
+
+def _table(results: dict[str, list[Comparison]]) -> Iterator[str]:
+    machines = list(dict.fromkeys(row.machine for rows in results.values() for row in rows))
+    yield ""
+    yield "| Benchmark | Subject | Measure | np | Peer | Which peer | np's advantage | Machine |"
+    yield "|---|---|---|--:|--:|---|--:|--:|"
+    for benchmark, rows in results.items():
+        for index, row in enumerate(rows):
+            figures = _figure(row.np), _figure(row.peer)
+            cells = (
+                row.subject,
+                row.measure,
+                *figures,
+                row.peer_name,
+                row.advantage(),
+                machines.index(row.machine) + 1,
+            )
+            yield f"| {'' if index else f'`{benchmark}`'} | {' | '.join(map(str, cells))} |"
+    yield ""
+    yield from (f"{number}. {machine}" for number, machine in enumerate(machines, 1))
+    yield ""
+
+
+def _figure(value: float) -> str:
+    """Four significant digits, with no exponent."""
+    if value == int(value):
+        return str(int(value))
+    return f"{value:.{max(0, 3 - math.floor(math.log10(abs(value))))}f}"
