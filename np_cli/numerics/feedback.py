@@ -32,12 +32,14 @@ class Correlations:
         return seen_enough and bool(np.isfinite(self.products).all() and self.products.any())
 
 
-def round_with_feedback(rows: np.ndarray, nearest: IntegerWeight, products: np.ndarray) -> IntegerWeight:
+def round_with_feedback(
+    rows: np.ndarray, nearest: IntegerWeight, products: np.ndarray, damping: float = DAMPING
+) -> IntegerWeight:
     """Rounds `rows` again, on the scales of `nearest`, one input at a time."""
     format = nearest.format
     # The strongest inputs go first, while the most others are left to make up for them.
     order = np.argsort(-products.diagonal()) if format.bits == 4 else np.arange(len(products))
-    damped = products[np.ix_(order, order)] + DAMPING * products.diagonal().mean() * np.eye(len(products))
+    damped = products[np.ix_(order, order)] + damping * products.diagonal().mean() * np.eye(len(products))
     # Row i says how an error in input i is best spread over the later inputs.
     spread = np.linalg.cholesky(np.linalg.inv(damped)).T
     spread = (spread / spread.diagonal()[:, None]).astype(np.float32)

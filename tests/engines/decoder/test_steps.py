@@ -5,10 +5,13 @@ import pytest
 
 from np_cli.engines.checkpoint.integers import LayerFormat
 from np_cli.engines.decoder.optimize import optimize_decoder
+from np_cli.engines.decoder.quantize.head import HeadInputs, round_head
 from np_cli.engines.decoder.quantize.pipeline import analyze_sensitivity, list_modules, quantize_decoder
 from np_cli.engines.graph import optimize
 from np_cli.engines.graph.files import load_graph
 from np_cli.engines.graph.handlers.catalog import HANDLER_NAMES
+from np_cli.engines.graph.quantize.lower_weights import weight_format
+from np_cli.engines.graph.quantize.precision import resolve_precision
 from np_cli.engines.graph.quantize.settings import (
     AutomaticSettings,
     Candidate,
@@ -115,13 +118,17 @@ def test_what_is_quantized_already_is_kept_and_the_rest_is_taken(graphs, tmp_pat
     assert (found["model.layers.1.self_attn.k_proj"], found["lm_head"]) == ("W4-A8_dynamic", "W8-A8_dynamic")
 
 
-def test_calibration_makes_a_four_bit_head_more_faithful(graphs, tmp_path):
-    plain = Techniques(error_feedback=False, bias_correction=False)
-    for name, techniques in (("plain", plain), ("helped", Techniques())):
-        quantize_decoder(
-            graphs["int8"], tmp_path / name, QuantizeSettings(Scheme.W4_A16, techniques=techniques), WINDOWS
-        )
-    assert error(tmp_path / "helped", graphs["int8"]) < error(tmp_path / "plain", graphs["int8"])
+def test_calibration_makes_a_four_bit_head_more_faithful():
+    generator, seen = np.random.default_rng(0), HeadInputs()
+    rows, mixing = generator.normal(size=(5000, 64)).astype(np.float32), generator.normal(size=(8, 64))
+    inputs = (generator.normal(size=(600, 8)) @ mixing + 3 + 0.3 * generator.normal(size=(600, 64))).astype(np.float32)
+    seen.update(inputs[:300])
+    format, errors = weight_format(resolve_precision(QuantizeSettings(Scheme.W4_A16))), []
+    for feedback, correction in ((False, False), (False, True), (True, True)):
+        weight, bias = round_head(rows, format, seen, Techniques(error_feedback=feedback, bias_correction=correction))
+        found = inputs[300:] @ weight.dequantized().T + (bias if correction else 0)
+        errors.append(relative_error(found, inputs[300:] @ rows.T))
+    assert errors[2] < 0.8 * errors[1] < 0.64 * errors[0]
 
 
 @pytest.mark.parametrize(

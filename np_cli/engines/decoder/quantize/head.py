@@ -10,6 +10,8 @@ from np_cli.numerics.feedback import Correlations, round_with_feedback
 from np_cli.numerics.integers import IntegerWeight, WeightFormat, level_range, quantize_weight
 from np_cli.numerics.ranges import ChannelStatistics
 
+_DAMPING = 0.2  # strong, because feedback moves each weight further, and a tied embedding reads them one by one
+
 
 @dataclass(frozen=True)
 class HeadInputs:
@@ -39,5 +41,5 @@ def round_head(
     mean = seen.statistics.mean
     if techniques.error_feedback and seen.correlations.is_usable:
         constant = seen.statistics.count * np.outer(mean, mean) if techniques.bias_correction else 0
-        weight = round_with_feedback(rows, weight, seen.correlations.products - constant)
+        weight = round_with_feedback(rows, weight, seen.correlations.products - constant, _DAMPING)
     return weight, weight.shortfall(rows, mean.astype(np.float32)) if techniques.bias_correction else None
