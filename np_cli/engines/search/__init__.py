@@ -1,0 +1,1 @@
+"""The Roofline, and the search for the fastest precision mix that vLLM can serve."""
