@@ -1,11 +1,19 @@
-"""Raising a model's ONNX opset."""
+"""Raising a model's versions of ONNX."""
 
 import onnx
 import onnx_ir as ir
 
 from np_cli.errors import InputError
 
+FIRST_IR_WITH_CONSTANTS = 4  # before it, every initializer had to be listed as an input
 _LARGEST_SHAPE_CONSTANT = 1024  # bytes; the converter reads constants such as axes, never weights
+
+
+def allow_constants(model: ir.Model) -> None:
+    """Makes the initializers of a very old model the constants that they were meant as."""
+    if model.ir_version < FIRST_IR_WITH_CONSTANTS:
+        model.graph.inputs[:] = [value for value in model.graph.inputs if not value.is_initializer()]
+        model.ir_version = FIRST_IR_WITH_CONSTANTS
 
 
 def raise_opset(model: ir.Model, version: int) -> ir.Model:

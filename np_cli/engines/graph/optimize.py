@@ -14,14 +14,13 @@ from np_cli.engines.graph.handlers.catalog import HANDLER_NAMES, PROGRAM_HANDLER
 from np_cli.engines.graph.handlers.program.report import ProgramReport
 from np_cli.engines.graph.handlers.registry import graph_rules
 from np_cli.engines.graph.modules import label_modules
-from np_cli.engines.graph.opset import raise_opset
+from np_cli.engines.graph.opset import FIRST_IR_WITH_CONSTANTS, allow_constants, raise_opset
 from np_cli.engines.graph.rewrite.driver import Driver, RuleError
 from np_cli.engines.graph.rewrite.self_check import Check, SelfCheck, Verdict
 from np_cli.errors import InputError, SettingError, StepError, nearest
 from np_cli.progress import Progress, silent
 
 OLDEST_OPSET = 11
-_FIRST_IR_WITH_CONSTANTS = 4  # before it, every initializer had to be listed as an input, but none could be fed
 
 
 @dataclass(frozen=True)
@@ -104,9 +103,7 @@ def rewrite_graph(model: ir.Model, handlers: Collection[str], limit: int | None 
     """The rewriting alone, with no self-check, stopping after `limit` rewrites. Use the result's model afterwards."""
     rules, warnings = graph_rules(handlers), []
     label_modules(model)
-    if model.ir_version < _FIRST_IR_WITH_CONSTANTS:
-        model.graph.inputs[:] = [value for value in model.graph.inputs if not value.is_initializer()]
-        model.ir_version = _FIRST_IR_WITH_CONSTANTS
+    allow_constants(model)
     if (opset := model.opset_imports.get("", OLDEST_OPSET)) < OLDEST_OPSET:
         if (raised := _try_raising(model, OLDEST_OPSET)) is None:
             problem = f"Nothing was rewritten: opset {opset} is older than {OLDEST_OPSET}, and ONNX cannot convert it."
@@ -154,7 +151,7 @@ def _survey(source: Path, samples: Samples | None, device: str, check: Check | N
     own = SelfCheck(source, model, samples, device)
     warnings = list(own.warnings)
     defaults = sum(value.is_initializer() for value in model.graph.inputs)
-    if defaults and model.ir_version >= _FIRST_IR_WITH_CONSTANTS:
+    if defaults and model.ir_version >= FIRST_IR_WITH_CONSTANTS:
         warnings.append(
             f"{defaults} initializers are also inputs, which a caller may replace, so nothing was folded into them."
         )

@@ -2,12 +2,12 @@
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import RemoveInitializersFromInputsPass, RemoveUnusedNodesPass
+from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from np_cli.engines.graph.handlers.catalog import PREFIX
 from np_cli.engines.graph.handlers.registry import graph_rules
 from np_cli.engines.graph.modules import label_modules, members, parts, set_members
-from np_cli.engines.graph.opset import raise_opset
+from np_cli.engines.graph.opset import allow_constants, raise_opset
 from np_cli.engines.graph.quantize.decide import choose
 from np_cli.engines.graph.quantize.layers import Layer, find_layers, is_dilated, is_row, only_reader
 from np_cli.engines.graph.quantize.prepare_attention import add_mask, fuse_attention, split_before_heads
@@ -32,9 +32,7 @@ _RESHAPING = ("Reshape", "Flatten", "Transpose", "Shape")
 def modernize(model: ir.Model) -> ir.Model:
     """Labelled, and in a version of ONNX that has the quantizing operators. Do not use the argument afterwards."""
     label_modules(model)
-    if model.ir_version < 4:  # then every initializer had to be listed as an input, and none could be replaced
-        RemoveInitializersFromInputsPass()(model)
-        model.ir_version = 4
+    allow_constants(model)
     return raise_opset(model, PER_CHANNEL_OPSET)
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from np_cli.engines.graph.rewrite import tensors
+
 FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.DOUBLE)
 
 
@@ -23,12 +25,7 @@ class Stored:
         return tuple(sizes[axis] for axis in self.axes)
 
     def read(self) -> np.ndarray:
-        """As float32. A tensor on disk is unmapped again, so that a large model is never all in memory."""
-        if not isinstance(self.tensor, ir.ExternalTensor):
-            return self.tensor.numpy().astype(np.float32, copy=False).transpose(self.axes)
-        values = self.tensor.numpy().astype(np.float32)
-        self.tensor.release()
-        return values.transpose(self.axes)
+        return tensors.read(self.tensor).astype(np.float32, copy=False).transpose(self.axes)
 
 
 def stored(value: ir.Value | None) -> Stored | None:

@@ -17,6 +17,7 @@ class _Derived(ir.LazyTensor):
 
 
 def read(tensor: ir.TensorProtocol) -> np.ndarray:
+    """A tensor on disk is unmapped again, so that a large model is never all in memory."""
     if not isinstance(tensor, ir.ExternalTensor):
         return tensor.numpy()
     array = tensor.numpy().copy()
