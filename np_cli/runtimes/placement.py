@@ -1,10 +1,14 @@
 """Which kernels ONNX Runtime really runs, and where, once it has optimized a graph in its own way."""
 
 import json
+import statistics
 import tempfile
+import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +17,9 @@ from np_cli.runtimes.onnx_session import CPU_PROVIDER, OnnxSession
 
 _SUFFIX = "_kernel_time"
 _SHAPE_TYPES = {"int64", "int32", "bool"}
+_CONTROL_FLOW = ("If", "Loop", "Scan")  # whose times hold those of the kernels inside them
+_MOST_TRACED_RUNS = 6
+_TRACING_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -31,27 +38,69 @@ class Placement:
     cpu_operators: tuple[str, ...] = ()  # those that fell back
 
 
+@dataclass(frozen=True)
+class OperatorTime:
+    operator: str
+    milliseconds: float  # of all its calls in one run
+    calls: int
+    part: str = ""  # what ran, if not the whole model
+
+
 def trace_kernels(path: Path, inputs: Mapping[str, np.ndarray], device: str = CPU) -> list[Kernel]:
     """The kernels of one run, in order. One inside a loop appears once for each turn."""
+    return _trace(path, inputs, device, 1)[0]
+
+
+def time_operators(
+    path: Path, inputs: Mapping[str, np.ndarray], device: str = CPU, part: str = ""
+) -> tuple[OperatorTime, ...]:
+    """Medians over a few warm runs, the slowest first. On a GPU there are none: the trace would time only launches."""
+    if device != CPU:
+        return ()
+    cold, *warm = _trace(path, inputs, device, _MOST_TRACED_RUNS)
+    runs = warm or [cold]
+    totals = [Counter[str]() for _ in runs]
+    for total, kernels in zip(totals, runs, strict=True):
+        for kernel in kernels:
+            total[kernel.operator] += kernel.microseconds
+    times = (
+        OperatorTime(operator, statistics.median(total[operator] for total in totals) / 1000, calls, part)
+        for operator, calls in Counter(kernel.operator for kernel in runs[0]).items()
+        if operator not in _CONTROL_FLOW
+    )
+    return tuple(sorted(times, key=lambda each: -each.milliseconds))
+
+
+def _trace(path: Path, inputs: Mapping[str, np.ndarray], device: str, most_runs: int) -> list[list[Kernel]]:
+    """Each run's kernels. A slow model runs only twice."""
     with tempfile.TemporaryDirectory() as folder:
         session = OnnxSession(path, device, trace_in=Path(folder))
+        deadline = time.perf_counter() + _TRACING_SECONDS
         try:
-            session.run(inputs)
+            for done in range(most_runs):
+                if done < 2 or time.perf_counter() < deadline:
+                    session.run(inputs)
         finally:
             trace = session.end_trace()
         events = json.loads(trace.read_bytes())
-    return [
-        Kernel(
-            name=event["name"].removesuffix(_SUFFIX),
-            operator=event["args"]["op_name"],
-            provider=event["args"]["provider"],
-            input_types=tuple(dtype for tensor in event["args"]["input_type_shape"] for dtype in tensor),
-            output_types=tuple(dtype for tensor in event["args"]["output_type_shape"] for dtype in tensor),
-            microseconds=event["dur"],
-        )
-        for event in events
-        if event["cat"] == "Node" and event["name"].endswith(_SUFFIX)
-    ]
+    runs: list[list[Kernel]] = [[]]
+    for event in events:  # each is written as it ends
+        if event["cat"] == "Node" and event["name"].endswith(_SUFFIX):
+            runs[-1].append(_kernel(event))
+        elif event["name"] == "model_run":
+            runs.append([])
+    return runs[:-1] or runs  # the runtime stops recording at a million events
+
+
+def _kernel(event: Mapping[str, Any]) -> Kernel:
+    return Kernel(
+        name=event["name"].removesuffix(_SUFFIX),
+        operator=event["args"]["op_name"],
+        provider=event["args"]["provider"],
+        input_types=tuple(dtype for tensor in event["args"]["input_type_shape"] for dtype in tensor),
+        output_types=tuple(dtype for tensor in event["args"]["output_type_shape"] for dtype in tensor),
+        microseconds=event["dur"],
+    )
 
 
 def placement(path: Path, inputs: Mapping[str, np.ndarray], device: str) -> Placement:

@@ -35,7 +35,9 @@ def run(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
     limits = job.settings.automatic.budget if job.settings.automatic else ()
     samples = step_samples(job, labelled=any(limit.metric.needs_labels for limit in limits))
     samples, labels = samples or random_data(job.input_model), read_card(job.input_model).labels
-    result = quantize_graph(source, destination, job.settings, samples, job.device, context.progress, labels)
+    result = quantize_graph(
+        source, destination, job.settings, samples, job.device, context.progress, labels, trace_errors=True
+    )
     copy_companions(job.input_model, context.output)
     budget = result.summary.automatic.budget if result.summary.automatic else None
     unmet = ["; ".join(budget.verdicts)] if budget and not budget.met else []

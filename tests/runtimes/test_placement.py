@@ -1,6 +1,6 @@
 import numpy as np
 
-from np_cli.runtimes.placement import Kernel, Placement, summarize_placement, trace_kernels
+from np_cli.runtimes.placement import Kernel, Placement, summarize_placement, time_operators, trace_kernels
 from tests.tiny_models import write_graph
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -24,3 +24,14 @@ def test_work_on_the_cpu_is_never_called_gpu():
     assert summarize_placement([shapes, copy, on_gpu], "cuda:1") == Placement("cuda:1")
     assert summarize_placement([copy, on_gpu, fell_back], "cuda:1") == Placement("cuda:1+cpu", ("QLinearConv",))
     assert summarize_placement([copy, fell_back], "cuda:1") == Placement("cpu", ("QLinearConv",))
+
+
+def test_operators_are_counted_for_one_run_and_a_branch_is_not_counted_twice(tmp_path):
+    text = """g (float[256,256] x, bool c) => (float[256,256] y) {
+        a = MatMul(x, x)  b = Neg(a)
+        y = If(c) <then_branch = t () => (float[256,256] p) { p = MatMul(b, x) },
+                   else_branch = e () => (float[256,256] q) { q = Abs(b) }> }"""
+    inputs = {"x": np.ones((256, 256), np.float32), "c": np.array(True)}
+    times = time_operators(write_graph(tmp_path / "m.onnx", text), inputs)
+    assert {each.operator: each.calls for each in times} == {"MatMul": 2, "Neg": 1}
+    assert times[0].milliseconds >= times[1].milliseconds > 0

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from np_cli.progress import Progress, silent
 from np_cli.runtimes.devices import CPU
 from np_cli.runtimes.memory import peak_memory
 from np_cli.runtimes.onnx_session import OnnxSession
-from np_cli.runtimes.placement import placement
+from np_cli.runtimes.placement import OperatorTime, placement, time_operators
 from np_cli.runtimes.worker import Worker
 
 _TURNS = 10
@@ -55,6 +55,7 @@ class Profile:
     threads: int
     input_shapes: dict[str, tuple[int, ...]]
     random_inputs: bool
+    operators: tuple[OperatorTime, ...] = field(default=(), kw_only=True)  # traced apart from the timed runs
 
 
 class Timer:
@@ -163,4 +164,5 @@ class _GraphTimer(Timer):
             threads=threads,
             input_shapes={name: array.shape for name, array in self._inputs.items()},
             random_inputs=False,
+            operators=() if self.timed_out else time_operators(self.request.model, self._inputs, self.request.device),
         )

@@ -11,6 +11,7 @@ from np_cli.data.samples import Batch, Samples
 from np_cli.engines.graph.files import load_graph, save_graph
 from np_cli.engines.graph.quantize.decide import BY_SCHEME, match_rules
 from np_cli.engines.graph.quantize.kernels import ONE_INPUT_RANGE, Assignment, Assignments, Kernel
+from np_cli.engines.graph.quantize.layer_errors import with_errors
 from np_cli.engines.graph.quantize.layers import Layer
 from np_cli.engines.graph.quantize.listing import ModuleRow, float_modules, module_rows
 from np_cli.engines.graph.quantize.precision import needs_calibration
@@ -50,6 +51,7 @@ class QuantizeSummary:
     outlier_channels: int
     check: Proof
     automatic: AutomaticReport | None
+    layers: Sequence[ModuleRow] = ()
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,10 @@ def quantize_graph(
     progress: Progress = silent,
     label_names: Sequence[str] = (),
     timed_on: Batch | None = None,
+    trace_errors: bool = False,
 ) -> QuantizeResult:
-    """A budget's search times modules on `timed_on`, and by default on a sample."""
+    """A budget's search times modules on `timed_on`, and by default on a sample.
+    `trace_errors` gives each of the summary's layers its error, which takes loading both models once more."""
     require_data(settings, samples)
     progress("Reading the model", 0, 0)
     quantizer, rules, source_opset = _open(source, settings)
@@ -93,6 +97,9 @@ def quantize_graph(
             f"These weights are for {instruction_set}. This machine's kernels overflow on them, "
             "so the model measures as less accurate here than it is there."
         )
+    rows: Sequence[ModuleRow] = module_rows(quantizer, mix, search_pending=False)
+    if trace_errors:
+        rows = with_errors(rows, quantizer, lowered, samples, device, progress)
     balances = quantizer.calibration.balances.values()
     summary = QuantizeSummary(
         settings.scheme,
@@ -105,6 +112,7 @@ def quantize_graph(
         sum(balance.outliers.size for balance in balances),
         proof,
         found.report if found else None,
+        rows,
     )
     return QuantizeResult(summary, warnings)
 

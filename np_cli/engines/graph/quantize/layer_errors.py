@@ -1,0 +1,80 @@
+"""How far each layer's output is from the float model's, with the error of every layer before it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from np_cli.data.samples import Samples
+from np_cli.engines.graph.quantize.layers import Layer
+from np_cli.engines.graph.quantize.listing import ModuleRow
+from np_cli.engines.graph.quantize.observe import Tap, observing
+from np_cli.engines.graph.quantize.quantizer import Quantizer
+from np_cli.engines.graph.quantize.settings import Operator
+from np_cli.numerics.error_measures import snr_db
+from np_cli.progress import Progress
+
+TRACED_SAMPLES = 2
+_MOST_POSITIONS = 256  # of a sample, evenly spaced, since every layer's are held at once
+_CONVOLUTIONS = (Operator.CONV, Operator.CONV_TRANSPOSE)
+
+
+@dataclass(frozen=True)
+class LayerRow(ModuleRow):
+    output_snr_db: float | None  # None where there is no weight, or a fused kernel keeps the output to itself
+
+
+@dataclass
+class _Recording:
+    samples: list[np.ndarray] = field(default_factory=list)
+
+    def update(self, rows: np.ndarray) -> None:
+        self.samples.append(rows[:: -(-len(rows) // _MOST_POSITIONS)].copy())
+
+
+def with_errors(
+    rows: Sequence[ModuleRow],
+    quantizer: Quantizer,
+    lowered: ir.Model,
+    samples: Samples,
+    device: str,
+    progress: Progress,
+) -> list[LayerRow]:
+    """`lowered` is what the quantizer built. The two models are loaded one after the other."""
+    surviving = {value.name for node in lowered.graph for value in node.outputs}
+    taps = {
+        layer: Tap(str(layer.output.name), 1 if layer.operator in _CONVOLUTIONS else -1)
+        for layer in quantizer.layers
+        if layer.output.name in surviving and layer.head.graph is quantizer.model.graph and _is_float32(layer)
+    }
+    expected, actual = (
+        _record(model, list(taps.values()), samples.take(TRACED_SAMPLES), device, progress)
+        for model in (quantizer.model, lowered)
+    )
+    snrs = {member.id: _snr(expected[tap], actual[tap]) for layer, tap in taps.items() for member in layer.members}
+    return [LayerRow(**vars(row), output_snr_db=snrs.get(row.id) if row.shape else None) for row in rows]
+
+
+def _is_float32(layer: Layer) -> bool:
+    return layer.weight is not None and (layer.output.dtype or layer.weight.source.dtype) is ir.DataType.FLOAT
+
+
+def _record(
+    model: ir.Model, taps: Sequence[Tap], samples: Samples, device: str, progress: Progress
+) -> dict[Tap, _Recording]:
+    recordings = {tap: _Recording() for tap in taps}
+    if taps:
+        with observing(model, taps, samples, device, progress) as observer:
+            observer.run({tap: [each] for tap, each in recordings.items()}, "Measuring each layer's error")
+    return recordings
+
+
+def _snr(expected: _Recording, actual: _Recording) -> float | None:
+    """None where shapes follow values, as after a detector's threshold, or where a value is not finite."""
+    if not expected.samples or [each.shape for each in expected.samples] != [each.shape for each in actual.samples]:
+        return None
+    wanted, found = (np.concatenate(each.samples, axis=None, dtype=np.float64) for each in (expected, actual))
+    if not (np.isfinite(wanted).all() and np.isfinite(found).all()):
+        return None
+    return round(snr_db(np.square(wanted).sum(), np.square(found - wanted).sum()), 2)
