@@ -41,7 +41,6 @@ COMMANDS = {
     "datasets": "Name a data set once, with its columns and labels.",
     "devices": "List this machine's processors and targets.",
 }
-LATER_COMMANDS = ("experiments compare",)
 _INTERRUPTED = 130
 
 
@@ -56,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         logging.getLogger(library).addFilter(lambda record: record.levelno >= logging.ERROR)
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        _application(words)(words or ["--help"], prog_name="np")
+        _application(_typed_command(words))(words or ["--help"], prog_name="np")
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
     except Exception as error:
@@ -79,19 +78,22 @@ def _explain(error: Exception) -> int:
     return error.exit_status
 
 
-def _application(words: Sequence[str]) -> typer.Typer:
-    for later in LATER_COMMANDS:
-        if list(words[: len(later.split())]) == later.split():
-            raise InputError(f"`np {later}` is not available in this version.", "`np --help` lists the commands.")
+def _typed_command(words: Sequence[str]) -> str | None:
+    """A shell that asks for completions passes the line in a variable, and no arguments."""
+    if os.environ.get("_NP_COMPLETE"):
+        words = (os.environ.get("_TYPER_COMPLETE_ARGS") or os.environ.get("COMP_WORDS", "")).split()[1:]
+    return next((word for word in words if not word.startswith("-")), None)
+
+
+def _application(typed: str | None) -> typer.Typer:
     app = typer.Typer(
-        add_completion=False,
         rich_markup_mode=None,  # rich's help alone takes a quarter of a second to import
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
     app.callback()(_options)
     for name, about in COMMANDS.items():
-        module = importlib.import_module(f"np_cli.cli.commands.{name}") if [name] == words[:1] else None
+        module = importlib.import_module(f"np_cli.cli.commands.{name}") if name == typed else None
         if group := getattr(module, "app", None):
             app.add_typer(group, name=name, help=about, no_args_is_help=True)
         else:

@@ -34,7 +34,6 @@ class Section(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False)
 
-    later: ClassVar[tuple[str, ...]] = ()  # keys that are known, and not available in this version
     hints: ClassVar[Mapping[str, str]] = {}  # fixes for keys that belong somewhere else
     shorthand: ClassVar[str | None] = None  # the key that plain text in place of the mapping stands for
     takes_default: ClassVar[bool] = False  # whether the word `default` may stand for any value
@@ -53,7 +52,7 @@ class Section(BaseModel):
     @classmethod
     def _is_unset(cls, key: str, item: object) -> bool:
         if key not in cls.model_fields:
-            return item is None and key in cls.later
+            return False
         if item is None:
             return not any(isinstance(mark, KeepEmpty) for mark in cls.model_fields[key].metadata)
         return cls.takes_default and isinstance(item, str) and item.casefold() == DEFAULT
@@ -68,7 +67,6 @@ class Section(BaseModel):
             if not cls.model_fields[name].is_required() and unset not in entry.get("anyOf", ()):
                 about = {key: entry.pop(key) for key in ("title", "description", "default") if key in entry}
                 schema["properties"][name] = {"anyOf": [*entry.get("anyOf", [entry]), unset], **about}
-        schema["properties"] |= {name: {"type": "null", "description": "Not available yet."} for name in cls.later}
         return reference
 
 

@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 
 from np_cli.config.declaration import Refusal, Section, bare_type, section_type
 from np_cli.config.document import Place, Value
-from np_cli.config.problems import Problems, not_available, suggest
+from np_cli.config.problems import Problems, suggest
 from np_cli.errors import InputError
 
 S = TypeVar("S", bound=Section)
@@ -81,8 +81,6 @@ def _explain(root: type[Section], place: Place, detail: ErrorDetails, also: Iter
 
 def _unknown_key(section: type[Section], at: Place, also: Iterable[str] = ()) -> InputError:
     key = str(at.key[-1])
-    if key in section.later:
-        return not_available(f"`{key}`", where=at.where)
     fix = section.hints.get(key) or suggest(key, dict.fromkeys([*section.model_fields, *also]))
     return at.error(f"The key `{key}` is unknown.", fix)
 

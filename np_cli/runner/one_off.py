@@ -6,6 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from np_cli.config.measures import ProfileDetail, Windowing
+from np_cli.config.suitability import check_metric, only_for_language_models
 from np_cli.data.descriptions import DataSource
 from np_cli.engines.measure.harness.files import LmTask
 from np_cli.engines.measure.metrics import Metric
@@ -13,7 +14,6 @@ from np_cli.engines.models.source import ModelKind, ModelSource, guess_task, mod
 from np_cli.errors import InputError, StepError
 from np_cli.report.model import MetricReport, ProfileReport
 from np_cli.runner.environment import machine_identity
-from np_cli.runner.plan_measures import check_metric, only_for_language_models
 from np_cli.runner.results import metric_reports
 from np_cli.runner.routes import Route, choose_route
 from np_cli.runner.tasks import Builder, Observer

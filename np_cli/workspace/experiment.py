@@ -14,9 +14,10 @@ from np_cli.config.problems import Problems, shown
 from np_cli.config.project import ProjectFile, ProjectOptions
 from np_cli.config.recipe import Recipe, resolve_recipe
 from np_cli.config.run_files import DETAIL_FILE, PROJECT_FILE, RUN_FILE
+from np_cli.config.suitability import check_measures
 from np_cli.config.sweep import apply_point, blame, take_grid
 from np_cli.data.descriptions import DataSource
-from np_cli.engines.models.source import ModelSource
+from np_cli.engines.models.source import ModelSource, guess_task, is_hub_id
 from np_cli.errors import InputError
 from np_cli.workspace.digests import file_digest
 from np_cli.workspace.layout import Workspace, find_experiment
@@ -125,6 +126,10 @@ def _resolve(
         _refuse_what_needs_data(recipe, project_file.name, problems)
     if not (project_file and project and recipe):
         return None
+    if project.model.source.task or not is_hub_id(project.model.source.path):  # else it may take a download to tell
+        with problems.collecting():
+            has_data = bool(project.evaluation or project.calibration)
+            check_measures(recipe, guess_task(project.model.source), has_data=has_data)
     device_place = detail.at("detail", "gpu_device") if recipe.gpu_device else project_file.at("gpu_device")
     return Experiment(
         workspace,

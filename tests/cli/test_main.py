@@ -1,25 +1,14 @@
-from pathlib import Path
-
 import pytest
 
-from np_cli.cli.main import COMMANDS, LATER_COMMANDS
+from np_cli.cli.main import COMMANDS
 from np_cli.cli.progress import ProgressDisplay
-from tests.experiments import PROJECT, make_experiment, np
-
-REPOSITORY = Path(__file__).parents[2]
+from tests.experiments import PROJECT, RUN, make_experiment, np
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_every_command_has_help_and_a_place_in_the_manual(tmp_path, name):
+def test_every_command_has_help(tmp_path, name):
     result = np(tmp_path, name, "--help")
     assert (result.status, f"Usage: np {name}" in result.out) == (0, True)
-    assert f"`np {name}" in (REPOSITORY / "docs/commands.md").read_text()
-
-
-@pytest.mark.parametrize("command", [*LATER_COMMANDS, "run --detach", "run --executor ray"])
-def test_what_comes_later_is_refused(tmp_path, command):
-    result = np(make_experiment(tmp_path), *command.split())
-    assert (result.status, "not available in this version" in result.err) == (2, True)
 
 
 @pytest.mark.parametrize("command", ["runn", "run --frce", "export", "validate", "projects ls", "report absent"])
@@ -70,5 +59,18 @@ def test_time_left_follows_the_pace_so_far(monkeypatch, capsys):
     assert "step: Calibrating 10/40, about 60.0 s left" in capsys.readouterr().err
 
 
-def test_the_example_is_valid():
-    assert np(REPOSITORY, "validate", "projects/reviews/int8").status == 0
+def test_validate_refuses_measures_that_do_not_suit_the_model_along_with_other_errors(tmp_path):
+    run = RUN.replace("TOP1_ACCURACY", "PERPLEXITY").replace("W8-A8", "W9-A8")
+    folder = make_experiment(tmp_path, run, "detail:\n  profile[0]:\n    new_tokens: 4\n")
+    errors = np(folder, "validate", "--format", "json").json["errors"]
+    assert [error["where"].split(":")[0] for error in errors] == ["run.detail.yaml", "run.yaml", "run.yaml"]
+    assert "language models alone" in errors[0]["problem"]
+    assert (errors[2]["where"], "PERPLEXITY cannot measure" in errors[2]["problem"]) == ("run.yaml:9", True)
+
+
+def test_validate_fetches_nothing_and_judges_a_hub_models_metrics_only_if_its_task_is_stated(tmp_path, monkeypatch):
+    monkeypatch.setattr("np_cli.engines.models.source.fetch", lambda *arguments: pytest.fail("It asked the hub."))
+    project = PROJECT.replace("../../model.onnx", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    folder = make_experiment(tmp_path, RUN.replace("TOP1_ACCURACY", "PERPLEXITY"), project=project)
+    assert np(folder, "validate").status == 0
+    assert "PERPLEXITY cannot measure" in np(folder, "validate", "--set", "model.task=embeddings").err

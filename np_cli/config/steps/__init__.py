@@ -14,6 +14,3 @@ STEP_KINDS: dict[str, StepKind[Any, Any, Any]] = {
     kind.name: kind
     for kind in (ADVANCED_QUANTIZE, GRAPH_OPTIMIZE, GRAPH_QUANTIZE, FFN_QUANTIZE, ROOFLINE, MIXED_PRECISION_SEARCH)
 }
-
-# Names and short names that are refused as not available in this version.
-LATER_STEPS: dict[str, str] = {}

@@ -1,0 +1,32 @@
+"""Whether the profile and evaluate entries suit what the model does."""
+
+from np_cli.config.problems import Problems
+from np_cli.config.recipe import Recipe
+from np_cli.data.descriptions import Task
+from np_cli.engines.measure.metrics import Metric, metrics_for
+from np_cli.errors import InputError
+
+
+def check_measures(recipe: Recipe, task: Task | None, *, has_data: bool) -> None:
+    """Refuses every metric and key that a model of this task cannot take."""
+    problems = Problems()
+    for use in recipe.metric_uses():
+        with problems.collecting():
+            check_metric(use.metric, task, use.where, has_data=has_data)
+    if task is not Task.TEXT_GENERATION:
+        places = [each.where for each in recipe.profiles if each.prompt_tokens or each.new_tokens]
+        for where in places + [each.where for each in recipe.evaluations if each.sequence_length or each.num_samples]:
+            problems.add(only_for_language_models(where))
+    problems.raise_any()
+
+
+def check_metric(metric: Metric, task: Task | None, where: str, *, has_data: bool) -> None:
+    if metric not in metrics_for(task):
+        problem = f"{metric} cannot measure {f'a model for {task}' if task else 'this model'}."
+        raise InputError(problem, f"Use one of {', '.join(metrics_for(task))}.", where)
+    if task is Task.TEXT_GENERATION and not (has_data or metric.compares_models or metric is Metric.LM_EVAL):
+        raise InputError(f"{metric} needs a text.", "Name an evaluation set, such as a .txt file.", where)
+
+
+def only_for_language_models(where: str) -> InputError:
+    return InputError("This setting is for language models alone.", "Remove it.", where)
