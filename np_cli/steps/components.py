@@ -11,6 +11,7 @@ from np_cli.data.samples import Samples
 from np_cli.engines.components.answer import answer
 from np_cli.engines.components.describe import describe_components
 from np_cli.engines.components.evaluate import evaluate_pipelines
+from np_cli.engines.components.kept import kept_modules, result_with, rows_with
 from np_cli.engines.components.loading import ComponentSamples, open_pipeline
 from np_cli.engines.components.prepare import export_checkpoint, prepare_components
 from np_cli.engines.components.profile import profile_pipelines
@@ -100,7 +101,7 @@ def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
         name, source, destination = share.component.name, *_files(share, job.input_model, context.output)
         if share.settings is None:
             save_graph(load_graph(source), destination)
-            lines.append(f"{name}: left in float")
+            lines.append(f"{name}: left as it was")
             continue
         samples = _samples(job, share.settings, share.num_samples)
         timed_on = pipeline.usual_call(name, next(samples.batches())) if _budget(share.settings) else None
@@ -115,6 +116,7 @@ def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
                 pipeline.card.labels,
                 timed_on,
             )
+        result = result_with(kept_modules(source), result)
         summaries[name] = asdict(result.summary)
         warnings += _about(name, result.warnings)
         lines += _about(name, highlights(result.summary))
@@ -167,7 +169,7 @@ def modules(job: ModulesJob, context: Context) -> Outcome:
             listed = list_modules(source, share.settings or QuantizeSettings(), searched or None)
         if share.settings is None:
             listed = [replace(row, precision="float", chosen_by="the component's scheme") for row in listed]
-        rows += [{"component": name, **asdict(row)} for row in listed]
+        rows += [{"component": name, **asdict(row)} for row in rows_with(kept_modules(source), listed)]
     return Outcome({"modules": rows})
 
 

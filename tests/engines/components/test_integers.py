@@ -14,8 +14,8 @@ from np_cli.engines.llm.settings import LlmSettings, RtnParameters
 from np_cli.engines.models.source import ModelSource
 from np_cli.numerics.schemes import Scheme
 from np_cli.steps import components
-from np_cli.steps.jobs import ExportJob, StepJob
-from tests.engines.components.harness import context, quantized, save_checkpoint
+from np_cli.steps.jobs import ExportJob, ModulesJob, StepJob
+from tests.engines.components.harness import context, quantized, resolved, save_checkpoint
 
 
 def four_bit_layers(folder):
@@ -43,8 +43,16 @@ def test_the_graphs_hold_the_checkpoints_very_integers(tmp_path, family, scheme)
     handlers = OptimizeSettings(tuple(default_handlers("onnxruntime")))
     optimized = components.optimize(StepJob(tmp_path / "graphs", handlers, None, -1, "cpu"), context(tmp_path / "go"))
     assert not optimized.warnings
-    quantized(tmp_path / "go", None, tmp_path / "gq", scheme="W8-A8_dynamic")
+    step = {"scheme": "W8-A8_dynamic", "mixed_precision": {"by_name": {".*(fc2|wo)": None}}}
+    result = quantized(tmp_path / "go", None, tmp_path / "gq", **step)
     stored, found = integer_layers(tmp_path / "integer"), four_bit_layers(tmp_path / "gq")
     assert found.keys() == stored.keys() and len(stored) == outcome.summary["integer_layers"] >= 16
     for name, layer in stored.items():
         np.testing.assert_array_equal(found[name], layer.integers().values.numpy())
+
+    parts = result.summary["components"].values()
+    assert sum(part["modules"][f"kept as {scheme}"] for part in parts) == len(stored)
+    assert not stored.keys() & {name for part in parts for each in part["left_in_float"] for name in each["modules"]}
+    assert "which were quantized already" in " ".join(result.warnings)
+    rows = components.modules(ModulesJob(tmp_path / "go", resolved(**step).settings, None), None).summary["modules"]
+    assert {row["name"] for row in rows if row["precision"] == scheme} == stored.keys()
