@@ -11,10 +11,11 @@ from np_cli.errors import InputError, NpError
 
 LABEL_ARRAY = "label"
 CLASSES_FILE = "classes.txt"
-# The last row are images that Pillow may lack a decoder for: better an error than a sample silently left out.
+# Each last row are formats that may lack a decoder: better an error than a sample silently left out.
 _IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
 _IMAGE_SUFFIXES |= {".avif", ".heic", ".heif"}
-_AUDIO_SUFFIXES = {".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a"}
+_AUDIO_SUFFIXES = {".wav", ".wave", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".sph"}
+_AUDIO_SUFFIXES |= {".m4a", ".aac", ".wma", ".amr"}
 _ARRAY_SUFFIXES = {".npy", ".npz"}
 _FORMATS = "Give a folder of images or audio, a .csv, .tsv, .jsonl, .parquet or .txt file, or .npy or .npz arrays."
 
@@ -35,11 +36,12 @@ def list_files(path: Path) -> tuple[DataFormat, list[Path]]:
     if not path.exists():
         raise InputError("There is no such data set.", "Check the path.", str(path))
     files = _visible_files(path) if path.is_dir() else [path]
-    if audio := [file for file in files if file.suffix.lower() in _AUDIO_SUFFIXES]:
-        return DataFormat.AUDIO, audio  # whatever lies beside it: transcripts, cover pictures
+    audio = [file for file in files if file.suffix.lower() in _AUDIO_SUFFIXES]
     images = [file for file in files if file.suffix.lower() in _IMAGE_SUFFIXES]
     arrays = [file for file in files if file.suffix.lower() in _ARRAY_SUFFIXES]
     tables = [file for file in files if file.suffix.lower() in TABLE_SUFFIXES and file.name != CLASSES_FILE]
+    if audio and len(audio) >= max(len(images), len(arrays)):
+        return DataFormat.AUDIO, audio  # whatever lies beside it: transcripts, cover pictures
     if images and arrays:
         problem = f"The folder holds both images ({images[0].name}) and arrays ({arrays[0].name})."
         raise InputError(problem, "Keep each kind in a folder of its own.", str(path))
@@ -50,7 +52,7 @@ def list_files(path: Path) -> tuple[DataFormat, list[Path]]:
             return DataFormat.TABLE, tables
         raise InputError("np does not know this kind of data file.", _FORMATS, str(path))
     fix = f"Name one file, such as {tables[0]}" if tables else _FORMATS
-    raise InputError("The folder holds no images or arrays.", fix, str(path))
+    raise InputError("The folder holds no images, sounds or arrays.", fix, str(path))
 
 
 def data_files(source: DataSource) -> dict[str, Path]:

@@ -1,16 +1,23 @@
 """From a sound file to a waveform at the model's rate, and from that to Whisper's spectrogram."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from np_cli.data.listening import LogMel
 from np_cli.errors import InputError
 
+if TYPE_CHECKING:
+    from soundfile import SoundFile
+
 LONGEST_SECONDS = 600  # for a model that reads all of a sound
 _HIGHEST_RATE = 768_000
+_UNKNOWN_LENGTH = 2**63 - 1
 _PASSBAND = 0.92  # of the lower rate's Nyquist frequency; the rest fades out
 _GUARD_SECONDS = 0.05  # of silence, which keeps the sound's end from ringing into its start
 _TOP_HERTZ = 8000
@@ -19,25 +26,23 @@ _DYNAMIC_RANGE = 8  # powers of ten
 
 def load_sound(path: Path, rate: int, most_samples: int | None = None) -> np.ndarray:
     """Mono float32 at `rate`. Only the first `most_samples` are read."""
-    import soundfile
-
-    try:
-        with soundfile.SoundFile(path) as file:
-            own_rate, seconds = file.samplerate, file.frames / file.samplerate
-            if own_rate > _HIGHEST_RATE:
-                raise InputError(f"The sound claims a rate of {own_rate} Hz.", "Save it again.", str(path))
-            if most_samples is None and seconds > LONGEST_SECONDS:
-                problem = f"The sound lasts {seconds:.0f} s, and np reads up to {LONGEST_SECONDS}."
-                raise InputError(problem, "Cut it into shorter files.", str(path))
-            wanted = -1 if most_samples is None else math.ceil((most_samples / rate + _GUARD_SECONDS) * own_rate)
-            channels = file.read(wanted, dtype="float32", always_2d=True)
-    except (OSError, soundfile.SoundFileError) as error:
-        problem = f"Cannot read the sound: {getattr(error, 'error_string', error)}"
-        raise InputError(problem, "Remove the file, or save it as WAV or FLAC.", str(path)) from error
+    with _opened(path) as file:
+        own_rate, seconds = file.samplerate, file.frames / file.samplerate
+        if most_samples is None and seconds > LONGEST_SECONDS:
+            problem = f"The sound lasts {seconds:.0f} s, and np reads up to {LONGEST_SECONDS}."
+            raise InputError(problem, "Cut it into shorter files.", str(path))
+        wanted = seconds if most_samples is None else most_samples / rate
+        channels = file.read(math.ceil((wanted + _GUARD_SECONDS) * own_rate), dtype="float32", always_2d=True)
     if not channels.size or not np.isfinite(channels).all():
         problem = "The sound holds NaN or infinity." if channels.size else "The sound is empty."
         raise InputError(problem, "Remove or replace the file.", str(path))
     return resample(channels.mean(axis=1), own_rate, rate)[:most_samples]
+
+
+def duration(path: Path) -> float:
+    """In seconds."""
+    with _opened(path) as file:
+        return file.frames / file.samplerate
 
 
 def resample(sound: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
@@ -61,6 +66,25 @@ def log_mel(sound: np.ndarray, rate: int, recipe: LogMel) -> np.ndarray:
     power = np.abs(np.fft.rfft(frames * np.hanning(recipe.window + 1)[:-1])) ** 2
     level = np.log10(np.maximum(_mel_filters(rate, recipe) @ power.T, 1e-10))
     return ((np.maximum(level, level.max() - _DYNAMIC_RANGE) + 4) / 4).astype(np.float32)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator["SoundFile"]:
+    import soundfile
+
+    try:
+        # Python opens it, since libsndfile takes only UTF-8 names and calls every failure a system error.
+        with path.open("rb") as stream, soundfile.SoundFile(stream) as file:
+            if file.samplerate > _HIGHEST_RATE:
+                raise InputError(f"The sound claims a rate of {file.samplerate} Hz.", "Save it again.", str(path))
+            if file.frames == _UNKNOWN_LENGTH:
+                problem = "The sound does not say how long it is, as when an encoder wrote it to a pipe."
+                raise InputError(problem, "Encode it again, straight to a file.", str(path))
+            yield file
+    except (OSError, soundfile.LibsndfileError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error.error_string.removeprefix("Error : ")
+        problem = f"Cannot read the sound: {str(cause).rstrip('.')}."
+        raise InputError(problem, "Remove the file, or save it as WAV or FLAC.", str(path)) from error
 
 
 @cache

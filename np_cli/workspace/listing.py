@@ -11,7 +11,9 @@ from np_cli.errors import InputError
 def written_path(file: Path, *key: str) -> str | None:
     entry = _read(file).at(*key)
     value = entry.at("path").value or entry.value
-    return value if isinstance(value, str) else None
+    components = (entry.at("components", name).value for name in entry.at("components").names())
+    files = ", ".join(each for each in components if isinstance(each, str))
+    return value if isinstance(value, str) else files or None
 
 
 def step_names(experiment: Path) -> list[str]:

@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 import soundfile
@@ -6,6 +8,7 @@ from scipy.signal import resample_poly
 from np_cli.data.card import ModelCard, Port, write_card
 from np_cli.data.dataset import open_samples
 from np_cli.data.descriptions import DataSource
+from np_cli.data.formats import list_files
 from np_cli.data.listening import Listening, LogMel
 from np_cli.data.sound import load_sound, log_mel, resample
 from np_cli.errors import InputError
@@ -76,6 +79,31 @@ def test_a_bad_sound_is_named(model, tmp_path, sound, message):
     with pytest.raises(InputError, match=message) as refusal:
         open_samples(DataSource(path), model).check()
     assert refusal.value.where == str(path)
+
+
+def test_a_telephone_recording_with_a_name_that_is_not_utf8_is_read(tmp_path):
+    soundfile.write(tmp_path / "a.wav", chord(8_000, [440]), 8_000, "GSM610")  # a codec that cannot seek
+    path, expected = (tmp_path / "a.wav").rename(tmp_path / os.fsdecode(b"caf\xe9.wav")), chord(16_000, [440])
+    assert np.corrcoef(load_sound(path, 16_000)[: len(expected)], expected)[0, 1] > 0.95
+
+
+def test_a_damaged_flac_is_refused_with_the_cause(tmp_path):
+    soundfile.write(path := tmp_path / "a.flac", chord(16_000), 16_000)
+    whole = path.read_bytes()
+    without_length = whole[:22] + bytes(4) + whole[26:]
+    for content, cause in ((whole[:-900], "Cannot read"), (b"", "Cannot read"), (without_length, "how long it is")):
+        path.write_bytes(content)
+        with pytest.raises(InputError, match=cause):
+            load_sound(path, 16_000)
+    with pytest.raises(InputError, match="No such file"):
+        load_sound(tmp_path / "gone.flac", 16_000)
+
+
+@pytest.mark.parametrize(("names", "kind"), [("a.AIFF b.wav cover.jpg", "audio"), ("a.jpg b.jpg memo.mp3", "images")])
+def test_a_stray_file_does_not_decide_a_folders_format(tmp_path, names, kind):
+    for name in names.split():
+        (tmp_path / name).touch()
+    assert list_files(tmp_path) == (kind, [tmp_path / name for name in names.split()[:2]])
 
 
 def test_a_model_that_does_not_hear_is_not_given_sounds(tmp_path):

@@ -1,12 +1,15 @@
 """What an encoder-decoder model makes of one text or sound."""
 
+import os
 import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from np_cli.data.dataset import open_samples
 from np_cli.data.descriptions import DataSource
+from np_cli.data.listening import Listening
 from np_cli.data.samples import Batch
+from np_cli.data.sound import duration
 from np_cli.data.texts import Encoder
 from np_cli.engines.components.generator import Generator, limited_to
 from np_cli.engines.components.loading import open_pipeline
@@ -30,7 +33,8 @@ def answer(folder: Path, prompt: str, max_tokens: int, device: str) -> Answer:
         encoder = Encoder(card.inputs, card.text, folder)
         sample = encoder.sample(encoder.encode(prompt), "the prompt")
         batch = Batch({name: array[None] for name, array in sample.inputs.items()}, 1)
-    elif Path(prompt).is_file():
+    elif os.path.isfile(prompt):  # noqa: PTH113 (a text too long for a name is no error)
+        _require_heard_whole(Path(prompt), card.audio)
         batch = replace(next(open_samples(DataSource(Path(prompt)), folder).batches()), size=1)
     else:
         raise InputError("The model hears, and the prompt is no file.", "Give the path of a WAV or FLAC file.")
@@ -38,3 +42,10 @@ def answer(folder: Path, prompt: str, max_tokens: int, device: str) -> Answer:
     (tokens,) = Generator(limited_to(card, max_tokens), pipeline.sessions).run(batch).tokens
     seconds = time.perf_counter() - start
     return Answer(text_decoder(folder)(tokens), len(tokens) - len(card.generation.prompt), seconds)
+
+
+def _require_heard_whole(sound: Path, audio: Listening | None) -> None:
+    """The transcript of a sound's start would pass for that of all of it."""
+    if audio and audio.log_mel and (seconds := duration(sound)) > (heard := audio.log_mel.samples / audio.rate):
+        problem = f"The sound lasts {seconds:.1f} s, and the model hears {heard:g} at a time."
+        raise InputError(problem, "Cut it into shorter files.", str(sound))
