@@ -38,7 +38,7 @@ _SCORED_AT_ONCE = 64
 class VllmOptions:
     devices: tuple[str, ...]  # one for each tensor-parallel rank
     max_length: int
-    memory_utilization: float | None = None
+    memory_utilization: float | None = None  # of a GPU: it says nothing of the host's memory
     trust_code: bool = False
 
 
@@ -145,10 +145,10 @@ def start_vllm(
     tokenizer = TextTokenizer(folder, trust_code=options.trust_code)
     length = min(options.max_length + SPARE_POSITIONS, tokenizer.max_length or sys.maxsize)
     chosen: dict[str, object] = {}
-    if options.memory_utilization is not None:
-        chosen["gpu_memory_utilization"] = options.memory_utilization
-    elif current_platform.is_cpu():
+    if current_platform.is_cpu():
         chosen |= {"kv_cache_memory_bytes": _CPU_CACHE_BYTES, "gpu_memory_utilization": 0.05}
+    elif options.memory_utilization is not None:
+        chosen["gpu_memory_utilization"] = options.memory_utilization
     if current_platform.is_cpu() and not torch.cpu._is_avx512_bf16_supported():
         chosen["dtype"] = "float32"
     engine = LLM(

@@ -40,7 +40,8 @@ class Mix:
     @property
     def label(self) -> str:
         """Such as `self_attn=native mlp=mxfp4`."""
-        overrides = f" and {len(self.overrides)} overrides" if self.overrides else ""
+        count = len(self.overrides)
+        overrides = f" and {count} override{'s' * (count > 1)}" if count else ""
         return " ".join(f"{partition}={mode}" for partition, mode in self.modes.items()) + overrides
 
     def check(self, layout: Layout) -> None:

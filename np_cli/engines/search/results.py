@@ -40,6 +40,7 @@ class SearchResult:
         return {
             "engine": self.settings.engine,
             "hardware": self.settings.roofline.hardware.name,
+            "roofline": asdict(self.settings.roofline),
             "metric": self.baseline.name,
             "max_drop": self.budget.max_drop,
             "drop_is_relative": self.budget.is_relative,
@@ -72,5 +73,12 @@ class SearchResult:
 
 
 def _costs(estimate: Estimate) -> dict[str, object]:
-    keys = ("decode_tokens_per_second", "predicted_ms_per_token", "weight_bytes", "fits")
+    keys = (
+        "decode_tokens_per_second",
+        "predicted_ms_per_token",
+        "decode_flops",
+        "decode_bytes",
+        "weight_bytes",
+        "fits",
+    )
     return {key: getattr(estimate, key) for key in keys}

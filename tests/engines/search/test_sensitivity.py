@@ -33,7 +33,7 @@ def test_one_pass_predicts_the_divergence_of_trying_each_group_alone(tmp_path, f
             emulator.apply(with_scales(Mix({}, {group: Mode(mode)}), source.layout, largest))
             ratios.append(damage / divergence(native, emulator.model.logits(WINDOWS)).value)
     assert 0.7 < np.median(ratios) < 1.4
-    assert 0.4 < min(ratios) and max(ratios) < 2.5, ratios
+    assert min(ratios) > 0.4 and max(ratios) < 2.5, ratios
 
 
 def test_it_holds_one_block_at_a_time(tmp_path):

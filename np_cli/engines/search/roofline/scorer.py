@@ -36,6 +36,8 @@ class Estimate:
     predicted_ms_per_token: float  # as one request sees it: a decode step, and its share of the others' prompts
     decode_ms_per_step: float
     ceiling_ms_per_step: float  # at the data sheet's rates, with no launches and no all-reduce
+    decode_flops: int  # of one GPU in one decode step
+    decode_bytes: int  # that it moves to and from memory meanwhile
     weight_bytes: int  # of the whole model, with scales
     weight_bytes_per_gpu: int
     cache_bytes_per_gpu: int  # for the whole batch at its full length
@@ -49,6 +51,8 @@ class _Cost(NamedTuple):
     decode_seconds: float
     prefill_seconds: float
     ceiling_seconds: float
+    decode_flops: float
+    decode_bytes: float
     weight_bytes: float = 0
     weight_bytes_per_gpu: float = 0
     cache_bytes_per_sequence: float = 0
@@ -90,6 +94,8 @@ class Roofline:
             predicted_ms_per_token=1000 * (cost.decode_seconds + waiting_seconds),
             decode_ms_per_step=1000 * cost.decode_seconds,
             ceiling_ms_per_step=1000 * cost.ceiling_seconds,
+            decode_flops=round(cost.decode_flops),
+            decode_bytes=round(cost.decode_bytes),
             weight_bytes=round(cost.weight_bytes),
             weight_bytes_per_gpu=round(cost.weight_bytes_per_gpu),
             cache_bytes_per_gpu=round(settings.batch * cost.cache_bytes_per_sequence),
@@ -166,7 +172,8 @@ class Roofline:
         decode = list(decode)
         ceiling = sum(self._busy_seconds(operator, 1, 1, self._layout.unknown is None) for operator in decode)
         decoding = sum(self._seconds(operator, self._layout.unknown is None) for operator in decode)
-        return _Cost(decoding, sum(self._seconds(operator, True) for operator in prefill), ceiling)
+        work = sum(operator.flops for operator in decode), sum(operator.bytes for operator in decode)
+        return _Cost(decoding, sum(self._seconds(operator, True) for operator in prefill), ceiling, *work)
 
     def _seconds(self, operator: Operator, counts_arithmetic: bool) -> float:
         constants = self._settings.hardware.constants

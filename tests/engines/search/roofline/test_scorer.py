@@ -49,6 +49,11 @@ def test_the_ceiling_is_bandwidth_at_batch_1_and_arithmetic_at_a_huge_batch():
     )
 
 
+def test_a_step_does_two_flops_and_reads_two_bytes_for_each_weight():
+    found, read = estimate(layout(LAYERS), batch=1, isl=1, osl=1), 70.55e9 - 128256 * 8192
+    assert (found.decode_flops, found.decode_bytes) == pytest.approx((2 * read, 2 * read), 0.005)
+
+
 @pytest.mark.parametrize(("mode", "bits"), [("native", 16), ("fp8", 8), ("mxfp4", 4.25), ("mxfp6_e2m3", 6.25)])
 def test_scales_count_in_the_size(mode, bits):
     mlp = 80 * 3 * 8192 * 28672

@@ -1,0 +1,164 @@
+"""`np search` and the step, with the torch engine. Only the killed search has processes of its own."""
+
+import json
+import signal
+from importlib import import_module
+
+import pytest
+
+from np_cli.config.steps import mixed_precision_search as search_settings
+from np_cli.engines.search.emulation.torch_engine import TorchEmulator
+from np_cli.engines.search.settings import Engine
+from np_cli.progress import silent
+from np_cli.runner import tasks
+from np_cli.runtimes.language_torch import TransformersModel
+from np_cli.steps.jobs import Context
+from np_cli.workspace.store import Record
+from tests.experiments import np
+from tests.processes import contents, is_gone, start, task_processes, wait_for
+from tests.tiny_language_models import save_tiny_model, tiny_text
+
+SOURCES_OWN = "--hardware mi300 -tp 8 --gpu-memory-utilization 0.8 --export_best_model --file2file_quantization"
+TEXT = "--eval_metric kld --eval_data text.txt --sequence_length 32 --limit 16 --gpu-device cpu"
+SAVED = "cache/np/resume/*/*-from-*.json"
+RUN = """\
+version: "1.0"
+steps:
+  - mixed_precision_search: {hardware: mi300, eval_metric: kld, sequence_length: 32, limit: 4, max_drop: 1}
+"""
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("search") / "tiny")
+
+
+@pytest.fixture
+def folder(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(search_settings, "_default_engine", lambda: Engine.TORCH)
+    monkeypatch.setattr(tasks, "run_in_child", run_here)
+    (tmp_path / "tiny").symlink_to(model)
+    (tmp_path / "text.txt").write_text(tiny_text(600))
+    return tmp_path
+
+
+def run_here(order, staged, resume, lock, progress):
+    """A child would spend longer importing torch than searching."""
+    module, _, function = order.adapter.partition(".")
+    run = getattr(import_module(f"np_cli.steps.{module}"), function)
+    found = run(order.job, Context(staged / "artifacts", silent, False, resume))
+    return Record(found.summary, [*found.highlights], [*found.warnings], 0, 0, [*found.unmet])
+
+
+def search(folder, flags, status=0):
+    result = np(folder, "search", "--model_dir", "tiny", *flags.split())
+    assert result.status == status, result.err
+    return result
+
+
+def test_the_mix_can_be_exported_later_with_no_further_evaluation(folder, monkeypatch):
+    flags = f"--hardware mi300 {TEXT} --max_drop 1 --kv-cache-quant"
+    table = search(folder, flags).out
+    assert "Best of" in table and sorted(contents(folder / "tiny-mixed")) == ["mix.json", "search.json"]
+    monkeypatch.delattr(TorchEmulator, "__init__")
+    assert "vllm serve tiny-mixed --kv-cache-dtype fp8" in search(folder, f"{flags} --export_best_model").out
+    search(folder, "--from-mix tiny-mixed/mix.json --output-dir again")
+    exported = contents(folder / "tiny-mixed")
+    assert exported == contents(folder / "again") and "tokenizer.json" in exported
+    assert json.loads(exported["config.json"])["quantization_config"]["quant_method"] == "quark"
+
+
+def test_file_to_file_warns_of_what_it_removes_and_writes_the_same_bytes(folder):
+    flags = f"--hardware mi355 {TEXT} --max_drop 9 --export_best_model --export-format compressed-tensors"
+    result = search(folder, f"{flags} --file2file_quantization --format json")
+    assert "Warning: Candidates with fp8 are removed: they need calibration" in result.err
+    tried = {mode for each in result.json["candidates"] for mode in each["modes"].values()}
+    assert tried == {"native", "ptpc_fp8", "mxfp4"}
+    search(folder, f"{flags} --modes ptpc_fp8 mxfp4 --output_dir whole")
+    assert contents(folder / "whole", "*.safetensors") == contents(folder / "tiny-mixed", "*.safetensors") != {}
+
+
+def test_if_nothing_passes_each_is_stopped_early_and_nothing_is_written(folder):
+    for _ in ("searched", "cached"):
+        result = search(folder, f"--hardware h100 {TEXT} --max_drop 0 --export_best_model --format json", status=3)
+        assert "No candidate passes" in result.err and not (folder / "tiny-mixed").exists()
+    assert (result.json["best"], result.json["exported"]) == (None, False)
+    assert all(each["stopped_early"] and each["samples"] < 16 for each in result.json["evaluations"])
+
+
+def test_a_baseline_of_zero_is_named_and_no_candidate_is_tried(folder):
+    rows = (json.dumps({"question": f"What is {n} + 1?", "answer": f"#### {n + 1}"}) for n in range(4))
+    (folder / "sums.jsonl").write_text("\n".join(rows))
+    result = search(folder, "--hardware mi300 --eval_data sums.jsonl --num_fewshot 0 --max_tokens 2 --format json", 3)
+    assert "too near zero to judge a drop" in result.err and result.json["evaluations"] == []
+
+
+def test_a_killed_search_goes_on_where_it_was(folder, monkeypatch):
+    flags = f"--hardware mi355 {TEXT} --engine torch --max_drop 9 --exhaustive --modes fp8,ptpc_fp8,mxfp4 --format json"
+    with start(folder, "search", "--model_dir", "tiny", *flags.split()) as process:
+        [child] = wait_for(lambda: task_processes(process.pid))
+        wait_for(lambda: len([*folder.glob(SAVED)]) >= 3)
+        child.send_signal(signal.SIGKILL)
+    assert process.returncode == 1 and is_gone(child)
+    saved = sum(len(json.loads(file.read_text())["values"]) for file in folder.glob(SAVED))
+    read, logits = [], TransformersModel.logits
+    monkeypatch.setattr(TransformersModel, "logits", lambda *given: read.append(given[1].shape[1]) or logits(*given))
+    evaluations = search(folder, flags).json["evaluations"]
+    assert [each["samples"] for each in evaluations] == [16] * 15
+    assert saved > 16 and read.count(31) == 16 * 16 - saved  # calibration reads windows of 32
+
+
+def test_the_sources_own_command_line(folder, monkeypatch):
+    assert "Tensor parallelism needs vLLM, which is absent" in search(folder, SOURCES_OWN, status=2).err
+    orders = []
+
+    def stop(order, *rest):
+        orders.append(order)
+        return Record({"evaluations": []}, [], [], 0, 0, ["It was stopped."])
+
+    monkeypatch.setattr(search_settings, "_default_engine", lambda: Engine.VLLM)
+    monkeypatch.setattr(tasks, "run_in_child", stop)
+    assert "Candidates with fp8 are removed" in search(folder, SOURCES_OWN, status=3).err
+    asked = orders[0].job.settings
+    assert (asked.engine, asked.metric.task, asked.max_drop) == ("vllm", "gsm8k", 0.02)
+    assert (asked.roofline.tensor_parallel_size, asked.gpu_memory_utilization) == (8, 0.8)
+
+
+def test_np_export_applies_a_steps_mix_as_the_step_would_have(folder):
+    (experiment := folder / "projects" / "tiny" / "mixed").mkdir(parents=True)
+    project = 'version: "1.0"\nmodel: ../../tiny\ncalibration: ../../text.txt\ngpu_device: cpu\ntarget: vllm\n'
+    (experiment.parent / "project.yaml").write_text(project)
+    (experiment / "run.yaml").write_text(RUN)
+    for name, flags in (("later", ()), ("at-once", ("--set", "mixed_precision_search[0].export_best_model=true"))):
+        result = np(experiment, "run", *flags)
+        assert result.status == 0, result.err
+        assert ("config.json" in contents(experiment / "01_mixed_precision_search" / "artifacts")) == bool(flags)
+        result = np(experiment, "export", "--output", folder / name)
+        assert result.status == 0, result.err
+        (folder / name / "manifest.json").unlink()
+    assert contents(folder / "later") == contents(folder / "at-once")
+    assert np(experiment, "run", "--set", "mixed_precision_search[0].max_drop=0").status == 3
+    assert "found nothing within its budget" in np(experiment, "export", "--output", folder / "none").err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (TEXT, "--hardware: No GPU is named"),
+        ("--hardware mi300 --eval_metric ppl", "--eval-data: ppl needs a text"),
+        ("--hardware mi300 --max_drop 2", "For 2%, write 0.02"),
+        ("--hardware mi300 --engine vllm", "vLLM is not installed"),
+        ("--hardware mi300 --eval_data absent.jsonl", "There is no such file"),
+        ("--hardware mi300 --modes fp8 --file2file_quantization", "No candidate is left"),
+        ("--hardware mi355 --modes mxfp6_e2m3 --export_format compressed-tensors", "cannot hold mxfp6_e2m3"),
+        (f"--hardware mi300 {TEXT} --num_fewshot 2", "is for lm-eval's tasks"),
+        (f"--hardware mi300 {TEXT} --output_dir tiny", "the model's own folder"),
+        (f"--hardware mi300 {TEXT} --output_dir text.txt", "cannot write a folder here"),
+        ("--from_mix text.txt", "The mix cannot be read"),
+        ("--from_mix tiny-mixed --refine", "nothing is searched"),
+    ],
+)
+def test_bad_input(folder, flags, message):
+    assert message in search(folder, flags, status=2).err
+    assert not (folder / "tiny-mixed").exists()
