@@ -115,6 +115,7 @@ def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
                 _named(context.progress, name),
                 pipeline.card.labels,
                 timed_on,
+                trace_errors=True,
             )
         result = result_with(kept_modules(source), result)
         summaries[name] = asdict(result.summary)

@@ -11,6 +11,7 @@ from np_cli.data.listening import Listening
 from np_cli.data.samples import Batch
 from np_cli.data.sound import duration
 from np_cli.data.texts import Encoder
+from np_cli.engines.components.decoding import fixed_token
 from np_cli.engines.components.generator import Generator, limited_to
 from np_cli.engines.components.loading import open_pipeline
 from np_cli.engines.components.texts import text_decoder
@@ -22,12 +23,13 @@ class Answer:
     text: str
     tokens: int
     seconds: float
+    is_cut_off: bool  # by the limit on tokens, before the model ended it
 
 
 def answer(folder: Path, prompt: str, max_tokens: int, device: str) -> Answer:
     pipeline = open_pipeline(folder, device)
-    card = pipeline.card
-    if card.generation is None:
+    card = limited_to(pipeline.card, max_tokens) if pipeline.card.generation else pipeline.card
+    if (rules := card.generation) is None:
         raise InputError("These components do not generate text.", "Use `np evaluate` or `np profile`.")
     if card.text:
         encoder = Encoder(card.inputs, card.text, folder)
@@ -39,9 +41,10 @@ def answer(folder: Path, prompt: str, max_tokens: int, device: str) -> Answer:
     else:
         raise InputError("The model hears, and the prompt is no file.", "Give the path of a WAV or FLAC file.")
     start = time.perf_counter()
-    (tokens,) = Generator(limited_to(card, max_tokens), pipeline.sessions).run(batch).tokens
+    (tokens,) = Generator(card, pipeline.sessions).run(batch).tokens
     seconds = time.perf_counter() - start
-    return Answer(text_decoder(folder)(tokens), len(tokens) - len(card.generation.prompt), seconds)
+    is_ended = tokens[-1] in rules.end_tokens and fixed_token(tokens[:-1], rules) is None
+    return Answer(text_decoder(folder)(tokens), len(tokens) - len(rules.prompt), seconds, not is_ended)
 
 
 def _require_heard_whole(sound: Path, audio: Listening | None) -> None:

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from np_cli.data.card import read_card
 from np_cli.data.samples import Batch, Samples, Tensors
-from np_cli.engines.components.generator import LOGITS
+from np_cli.engines.components.generator import DECODER, LOGITS
 from np_cli.engines.components.loading import open_pipeline, pipeline_of, pipeline_placement
 from np_cli.engines.components.pipeline import Run
 from np_cli.engines.measure.profile import (
@@ -26,6 +26,7 @@ from np_cli.engines.measure.profile import (
 from np_cli.progress import Progress, silent
 from np_cli.runtimes.memory import peak_memory
 from np_cli.runtimes.onnx_session import OnnxSession
+from np_cli.runtimes.placement import OperatorTime, time_operators
 from np_cli.runtimes.worker import Worker
 
 
@@ -104,9 +105,16 @@ class _PipelineTimer(Timer):
             threads=next(iter(self._watches.values())).session.threads,
             input_shapes={name: array.shape for name, array in self._batch.inputs.items()},
             random_inputs=False,
+            operators=() if self.timed_out else tuple(self._operators()),
             components=components,
             generated_tokens=self._tokens,
         )
+
+    def _operators(self) -> Iterator[OperatorTime]:
+        for each in self._pipeline.card.components:
+            inputs = self._pipeline.usual_call(each.name, self._batch).inputs
+            part = f"{each.name}, one token" if self._tokens and each.name == DECODER else each.name
+            yield from time_operators(self.request.model / each.file, inputs, self.request.device, part)
 
     def _execute(self) -> None:
         for watch in self._watches.values():

@@ -1,11 +1,13 @@
 import numpy as np
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from np_cli.config.steps.graph_optimize import OptimizeSettings
 from np_cli.data.card import read_card
 from np_cli.data.dataset import open_samples
 from np_cli.data.descriptions import DataSource
+from np_cli.engines.components.answer import answer
 from np_cli.engines.components.loading import ComponentSamples, open_pipeline
 from np_cli.engines.graph.files import load_graph
 from np_cli.engines.graph.handlers.catalog import default_handlers
@@ -154,6 +156,16 @@ def test_profile_times_each_component_within_the_whole(t5, tmp_path):
     assert (encoder["runs"], decoder["runs"]) == (1, entry["generated_tokens"])
     assert encoder["latency_ms"]["median"] + decoder["latency_ms"]["median"] < entry["latency_ms"]["median"]
     assert entry["size_bytes"] == sum((folder / "quantized" / file).stat().st_size for file in FILES)
+    assert {each["part"] for each in entry["operators"]} == {"encoder", "decoder, one token"}
+
+
+def test_an_answer_says_when_the_limit_cut_it_off(t5):
+    folder, model, _, _ = t5
+    tokenizer = AutoTokenizer.from_pretrained(folder / "checkpoint")
+    expected = model.generate(**tokenizer(TEXTS[0], return_tensors="pt"), max_length=4, use_cache=False)[0]
+    found = answer(folder / "float", TEXTS[0], 3, "cpu")
+    assert (found.text, found.tokens) == (tokenizer.decode(expected, skip_special_tokens=True).strip(), 3)
+    assert found.is_cut_off
 
 
 def test_sensitivity_ranks_both_components_together(t5, tmp_path):

@@ -1,5 +1,7 @@
 """ONNX files that a registration names as components."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -14,6 +16,8 @@ from np_cli.steps import components, graph_quantize
 from np_cli.steps.jobs import CheckJob, Data, EvaluateJob, Labels, ModulesJob, Pair, PrepareJob
 from np_cli.steps.samples import open_data
 from tests.engines.components.harness import context, quantize_job, quantized, resolved
+from tests.experiments import edit
+from tests.experiments import np as command
 from tests.tiny_models import write_graph
 
 GENERATOR = np.random.default_rng(0)
@@ -69,6 +73,23 @@ def test_each_component_is_quantized_and_measured_alone_and_against_labels(chain
     assert snr["components"]["trunk"] > 35 > 28 > snr["components"]["head"] > 15
     assert snr["value"] == pytest.approx(snr["components"]["head"], abs=1)
     assert accuracy["source_value"] == 1 and accuracy["components"]["trunk"] > 0.9
+
+
+def test_a_registration_goes_through_the_command_line_and_an_override_changes_one_file(chain, tmp_path):
+    _, data, source = chain
+    (tmp_path / "two.yaml").write_text(json.dumps({"components": dict(source.components)}))
+    folder, detail = tmp_path / "projects" / "p" / "e", tmp_path / "projects" / "p" / "e" / "run.detail.yaml"
+    command(tmp_path, "models", "register", "two.yaml")
+    command(tmp_path, "projects", "create", "p", "--model", "two", "--calibration", data, "--gpu-device", "cpu")
+    folder.mkdir()
+    (folder / "run.yaml").write_text('version: "1.0"\nsteps: [graph_quantize]')
+    command(folder, "experiments", "detail")
+    files = []
+    for block in ("", " {weight: {granularity: TENSOR}}"):
+        edit(detail, "      head:", f"      head:{block}")
+        assert command(folder, "run").status == command(folder, "export", "--output", "out", "--force").status == 0
+        files.append({file.name: file.read_bytes() for file in (folder / "out").glob("*.onnx")})
+    assert {name: files[0][name] == files[1][name] for name in files[0]} == {"trunk.onnx": True, "head.onnx": False}
 
 
 def test_a_budget_holds_for_the_whole_pipeline(chain, tmp_path):
