@@ -97,6 +97,12 @@ def search_job(
     )
 
 
+def check_export(model: ModelSource, settings: SearchSettings, trust_code: bool) -> None:
+    from np_cli.engines.search.pipeline import check_exportable
+
+    check_exportable(locate_model(model, trust_code=trust_code).folder, settings, trust_code)
+
+
 def run_search(
     job: CheckpointJob[SearchSettings], workspace: Workspace | None, observer: Observer, trust_code: bool
 ) -> tuple[Record, Path]:

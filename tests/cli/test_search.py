@@ -94,6 +94,18 @@ def test_a_baseline_of_zero_is_named_and_no_candidate_is_tried(folder):
     assert "too near zero to judge a drop" in result.err and result.json["evaluations"] == []
 
 
+@pytest.mark.parametrize(("family", "message"), [("gpt2", "is a Conv1D"), ("t5", "a language model that generates")])
+def test_a_model_that_cannot_be_served_is_refused_before_any_evaluation(folder, monkeypatch, family, message):
+    monkeypatch.delattr(TorchEmulator, "__init__")
+    flags = f"--model_dir {save_tiny_model(folder / family, family)} --hardware mi300 {TEXT} --export_best_model"
+    assert message in search(folder, flags, status=2).err
+
+
+def test_less_text_than_was_asked_for_is_named(folder):
+    result = search(folder, f"--hardware mi300 {TEXT} --sequence_length 4096 --max_drop 9 --max_configs 1")
+    assert "allow 6 windows of 512 tokens, not 16 of 4096" in result.err
+
+
 def test_a_killed_search_goes_on_where_it_was(folder, monkeypatch):
     flags = f"--hardware mi355 {TEXT} --engine torch --max_drop 9 --exhaustive --modes fp8,ptpc_fp8,mxfp4 --format json"
     with start(folder, "search", "--model_dir", "tiny", *flags.split()) as process:

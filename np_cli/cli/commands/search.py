@@ -19,7 +19,15 @@ from np_cli.engines.search.hardware import HARDWARE
 from np_cli.engines.search.settings import DEFAULT_WINDOWS, SearchSettings
 from np_cli.errors import InputError
 from np_cli.report.tables import Table, show_bytes
-from np_cli.runner.search import Delivery, Destination, deliver_export, deliver_mix, run_search, search_job
+from np_cli.runner.search import (
+    Delivery,
+    Destination,
+    check_export,
+    deliver_export,
+    deliver_mix,
+    run_search,
+    search_job,
+)
 from np_cli.runtimes.devices import passed_over_gpu, resolve_devices
 from np_cli.workspace.arguments import dataset_argument, flag_values
 from np_cli.workspace.layout import find_workspace
@@ -95,6 +103,8 @@ def command(
         for warning in (early := settings.narrowed()[1]):
             say(f"Warning: {warning}")
         destination.check(model, trust_code)
+        if export_best_model:
+            check_export(model, settings, trust_code)
         record, folder = run_search(job, workspace, display, trust_code)
     for warning in record.warnings:
         if warning not in early:
@@ -164,6 +174,7 @@ def _show(summary: Any) -> None:
             f"{each['decode_tokens_per_second'] / summary['baseline']['decode_tokens_per_second']:.3f}x",
             show_bytes(each["weight_bytes"]),
             f"{each['value']:.5g}",
+            f"{each['baseline_value']:.5g}",
             f"{drop(each['drop'])} ({' to '.join(map(drop, each['drop_interval']))})",
             str(each["samples"]),
             ("pass" if each["passed"] else "fail") + ("" if each["is_certain"] else ", uncertain"),
@@ -171,6 +182,6 @@ def _show(summary: Any) -> None:
         for each in summary["evaluations"]
     ]
     if rows:
-        columns = ("Stage", "Mix", "Est. decode", "Weights", summary["metric"], "Drop (95%)", "Samples", "Verdict")
-        show_table(Table("", columns, rows))
+        measured = (summary["metric"], "Baseline", "Drop (95%)", "Samples", "Verdict")
+        show_table(Table("", ("Stage", "Mix", "Est. decode", "Weights", *measured), rows))
         show()

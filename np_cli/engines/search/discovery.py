@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from np_cli.data.descriptions import Task
 from np_cli.engines.checkpoint.skeleton import empty_model
-from np_cli.engines.models.source import read_settings
+from np_cli.engines.models.source import read_settings, task_of
 from np_cli.engines.search.layout import Attention, AttentionKind, Group, Layout, Matrix, Split
 from np_cli.engines.search.modes import Partition
 from np_cli.engines.search.storage import Storage, read_storage
 from np_cli.errors import InputError
 
+_MOST_LAYERS = 1000
 # By the classes and names of the modules around a matrix; the first match wins.
 _PARTITIONS = {
     Partition.SHARED_EXPERT: re.compile(r"shared_(expert|mlp)"),
@@ -43,6 +45,19 @@ def read_layout(folder: Path, trust_code: bool = False) -> Layout:
     """From config.json alone."""
     storage = storage_of(folder)
     return layout_of(empty_model(folder, trust_code=trust_code), storage)
+
+
+def check_model(folder: Path) -> None:
+    path = folder / "config.json"
+    if (task := task_of(folder)) not in (None, Task.TEXT_GENERATION):
+        raise InputError(f"This model is for {task}.", "Give a language model that generates text.", str(path))
+    layers = text_settings(read_settings(path)).get("num_hidden_layers")
+    if isinstance(layers, int) and layers > _MOST_LAYERS:
+        raise InputError(f"{layers:,} layers are over the limit of {_MOST_LAYERS:,}.", "Check the file.", str(path))
+
+
+def text_settings(config: dict[str, Any]) -> dict[str, Any]:
+    return config["text_config"] if isinstance(config.get("text_config"), dict) else config
 
 
 def storage_of(folder: Path) -> Storage:

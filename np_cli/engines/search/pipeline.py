@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from np_cli.engines.search.candidates import list_candidates
+from np_cli.engines.search.discovery import check_model
 from np_cli.engines.search.emulation.torch_engine import TorchEmulator
 from np_cli.engines.search.emulation.torch_weights import TorchWeights
 from np_cli.engines.search.emulation.vllm_engine import start_vllm_emulator
@@ -40,7 +41,7 @@ class Surroundings:
 
 def search(checkpoint: Path, settings: SearchSettings, texts: Texts, around: Surroundings) -> SearchResult:
     around.progress("Reading the model's layout and the data", 0, 0)
-    source = SourceCheckpoint(checkpoint, around.trust_code)
+    source = _source(checkpoint, settings, around.trust_code)
     samples = load_samples(settings, checkpoint, texts, around.saved, trust_code=around.trust_code)
     usable, warnings = settings.narrowed(has_calibration=samples.calibration is not None)
     layout, roofline = source.layout, Roofline(source.layout, usable)
@@ -54,7 +55,8 @@ def search(checkpoint: Path, settings: SearchSettings, texts: Texts, around: Sur
         def try_mix(stage: Stage, mix: Mix) -> Trial:
             indices = samples.held_back if stage is Stage.CONFIRM else samples.chosen_on
             title = f"Evaluation {len(trials) + 1} ({stage}), {mix.label}"
-            trials.append(Trial(stage, roofline.estimate(mix), evaluator.verdict(mix, indices, budget, title)))
+            verdict = evaluator.verdict(mix, indices, budget, title)
+            trials.append(Trial(stage, roofline.estimate(mix), verdict, stopped_early=verdict.samples < len(indices)))
             return trials[-1]
 
         baseline, best = evaluator.baseline(samples.chosen_on), None
@@ -66,11 +68,26 @@ def search(checkpoint: Path, settings: SearchSettings, texts: Texts, around: Sur
             frontier = frontier_of(layout, roofline, damages, settings.export_format)
             best = refine(layout, roofline, frontier, best, budget, try_mix)
         mix = best and evaluator.calibrated(best.estimate.mix)
-    warnings += filter(None, [not unusable and why_coarse(baseline, budget)])
+    warnings += filter(None, [samples.shortfall, not unusable and why_coarse(baseline, budget)])
     warnings += _doubts(best, budget, samples, usable) if best else ()
     unmet = unusable or (None if best else _why_none(trials, len(candidates), budget))
     found = (roofline.estimate(NATIVE), tuple(candidates), tuple(trials), best, mix, tuple(warnings), unmet)
     return SearchResult(settings, budget, baseline, *found)
+
+
+def check_exportable(checkpoint: Path, settings: SearchSettings, trust_code: bool) -> None:
+    """For a caller who will export what a search finds, and should not learn only then that it cannot be done."""
+    settings = replace(settings, export_best_model=True)
+    _candidates(_source(checkpoint, settings, trust_code).layout, settings, *settings.narrowed())
+
+
+def _source(checkpoint: Path, settings: SearchSettings, trust_code: bool) -> SourceCheckpoint:
+    check_model(checkpoint)
+    source = SourceCheckpoint(checkpoint, trust_code)
+    if settings.export_best_model or settings.engine is Engine.VLLM:
+        for group in source.layout.groups:
+            source.products(group)  # refuses tensors that np cannot quantize as they are stored
+    return source
 
 
 def _damages(
@@ -99,6 +116,8 @@ def _candidates(layout: Layout, settings: SearchSettings, usable: RooflineSettin
         warnings.append(f"{len(reasons) - len(mixes)} candidates are removed: {reason}.")
     if not mixes:
         problem = " ".join(("No candidate is left to evaluate.", *warnings))
+        if reason:
+            raise SettingError(problem, "Leave it out, to search without an export.", key=("export_best_model",))
         raise SettingError(problem, "Allow another mode, such as ptpc_fp8.", key=("modes",))
     return mixes
 
@@ -151,7 +170,9 @@ def _evaluating(
 
 def _doubts(best: Trial, budget: Budget, samples: Samples, usable: RooflineSettings) -> Iterator[str]:
     mix, verdict = best.estimate.mix, best.verdict
-    if not verdict.is_certain:
+    if verdict.samples == 1:
+        yield "The best mix passes on a single sample, which gives no interval. More samples would tell."
+    elif not verdict.is_certain:
         yield (
             f"The best mix passes, but its drop may be as large as {budget.show(verdict.drop_interval[1])}. "
             "More samples would tell."

@@ -21,6 +21,7 @@ class Trial:
     stage: Stage
     estimate: Estimate
     verdict: Verdict
+    stopped_early: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class SearchResult:
             unseen = " that the choice never saw" if self.best.stage is Stage.CONFIRM else ""
             speed = estimate.decode_tokens_per_second / self.native.decode_tokens_per_second
             lines += [
-                f"Best of {len(self.trials)} evaluations: {estimate.mix.label}",
+                f"Best of {len(self.trials)} evaluated: {estimate.mix.label}",
                 f"It drops {show(verdict.drop)} (95%: {' to '.join(map(show, verdict.drop_interval))}) "
                 f"on {verdict.samples} samples{unseen}, within {show(self.budget.max_drop)}",
                 f"Its weights are {1 - estimate.weight_bytes / self.native.weight_bytes:.1%} smaller, and it decodes "
@@ -67,9 +68,8 @@ class SearchResult:
 
     def _row(self, trial: Trial) -> dict[str, object]:
         mix, verdict = trial.estimate.mix, trial.verdict
-        stopped_early = trial.stage is not Stage.CONFIRM and verdict.samples < len(self.baseline)
         named = {"stage": trial.stage, "label": mix.label, "modes": dict(mix.modes)}
-        return named | _costs(trial.estimate) | asdict(verdict) | {"stopped_early": stopped_early}
+        return named | _costs(trial.estimate) | asdict(verdict) | {"stopped_early": trial.stopped_early}
 
 
 def _costs(estimate: Estimate) -> dict[str, object]:

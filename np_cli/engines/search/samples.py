@@ -38,6 +38,7 @@ class Samples:
     max_length: int
     calibration: np.ndarray | None  # windows of tokens
     calibrates_on_judged: bool = False
+    shortfall: str | None = None  # a warning, if there is less to judge on than was asked for
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ def load_samples(
     def read(text: Text, count: int) -> np.ndarray:
         return token_windows(text.source, tokenizer, length, count, text.share)
 
+    score: Score
     judged, given, parts = texts.judged, texts.calibration, 2 if settings.refine else 1
     calibration = read(given, count) if given and given != judged else None
     if isinstance(settings.metric, LmTask):
@@ -75,7 +77,9 @@ def load_samples(
         if calibration is None:
             calibration = cut_windows(questions.training_text(), tokenizer, length, count)
         order, longest = _divide(len(questions), parts), max(length, _TASK_LENGTH)
-        return Samples(questions.scores, questions.scores, *order, _FEWEST_QUESTIONS, longest, calibration)
+        shortfall = f"The task has only {len(questions)} questions." if len(questions) < (task.limit or 0) else None
+        score = questions.scores
+        return Samples(score, score, *order, _FEWEST_QUESTIONS, longest, calibration, shortfall=shortfall)
 
     if judged is None:
         raise SettingError(f"`{settings.metric}` needs a text.", "Name one, such as a .txt file.", key=("eval_data",))
@@ -88,7 +92,11 @@ def load_samples(
         score, baseline = partial(_divergence, windows, saved), partial(_keep_reference, windows, saved)
     else:
         score = baseline = partial(_perplexity, windows)
-    return Samples(score, baseline, *_divide(len(windows), parts), _FEWEST_WINDOWS, length, calibration, overlaps)
+    order, shortfall = _divide(len(windows), parts), None
+    if windows.size < wanted * settings.sequence_length:
+        found = " windows of ".join(map(str, windows.shape))
+        shortfall = f"The text and the model allow {found} tokens, not {wanted} of {settings.sequence_length}."
+    return Samples(score, baseline, *order, _FEWEST_WINDOWS, length, calibration, overlaps, shortfall)
 
 
 def _divide(count: int, parts: int) -> tuple[tuple[int, ...], tuple[int, ...]]:

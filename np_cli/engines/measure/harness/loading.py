@@ -32,7 +32,7 @@ from np_cli.engines.measure.harness.own_data import RENAME_COLUMNS, with_own_dat
 from np_cli.engines.models.source import TRUST_CODE
 from np_cli.errors import InputError, NpError
 
-_OWN_DATA = "Save its questions in a file, and name that with LM_EVAL's `data`."
+_OWN_DATA = "Save its questions in a file, and name that with LM_EVAL's `data`, or a search's `eval_data`."
 
 
 def load_tasks(task: LmTask, *, trust_code: bool) -> list[Task]:

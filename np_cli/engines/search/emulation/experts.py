@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import torch
 
+_ALIGNMENT = 16  # the grouped kernel takes only rows of a multiple of these bytes
+
 Stage = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 """Takes rows that are sorted by expert, each row's expert, and where each expert's rows end."""
 
@@ -12,6 +14,9 @@ def multiply(rows: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor | None
     """By a weight of [outputs, inputs]; or with `ends`, each expert's rows by its own of [experts, outputs, inputs]."""
     if ends is None:
         return torch.nn.functional.linear(rows, weight)
+    if any(size * weight.itemsize % _ALIGNMENT for size in weight.shape[1:]):
+        parts = rows.tensor_split(ends[:-1].tolist())
+        return torch.cat([part @ own.mT for part, own in zip(parts, weight, strict=True)])
     return torch._grouped_mm(rows, weight.mT, offs=ends)
 
 

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 import transformers
 
-from np_cli.data.descriptions import Task
-from np_cli.engines.models.source import read_settings, task_of
+from np_cli.engines.models.source import read_settings
 from np_cli.engines.search.candidates import list_candidates
-from np_cli.engines.search.discovery import layout_of, read_layout, storage_of
+from np_cli.engines.search.discovery import check_model, layout_of, read_layout, storage_of, text_settings
 from np_cli.engines.search.layout import Layout
 from np_cli.engines.search.modes import EMULATED_BY_VLLM, Mode
 from np_cli.engines.search.roofline.scorer import Estimate, Roofline
@@ -18,7 +17,6 @@ from np_cli.engines.search.roofline.settings import RooflineSettings
 from np_cli.errors import InputError
 
 _GPUS_IN_A_NODE = 8
-_MOST_LAYERS = 1000
 _USUAL_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 _OPTIONAL_SIZES = ("num_key_value_heads", "head_dim", "moe_intermediate_size", "num_experts_per_tok")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
@@ -76,7 +74,7 @@ class Analysis:
 
 
 def analyze(folder: Path, settings: RooflineSettings, trust_code: bool = False) -> Analysis:
-    _check_model(folder)
+    check_model(folder)
     layout = _assumed_layout(folder, trust_code) or read_layout(folder, trust_code)
     candidates = list_candidates(layout, settings.modes, settings.tensor_parallel_size, settings.kv_cache_quant)
     estimates, warnings = Roofline(layout, settings).rank(candidates.mixes), list(candidates.warnings)
@@ -94,19 +92,6 @@ def analyze(folder: Path, settings: RooflineSettings, trust_code: bool = False) 
     return Analysis(layout, settings, estimates, warnings)
 
 
-def _check_model(folder: Path) -> None:
-    path = folder / "config.json"
-    if (task := task_of(folder)) not in (None, Task.TEXT_GENERATION):
-        raise InputError(f"This model is for {task}.", "Give a language model that generates text.", str(path))
-    layers = _text_settings(read_settings(path)).get("num_hidden_layers")
-    if isinstance(layers, int) and layers > _MOST_LAYERS:
-        raise InputError(f"{layers:,} layers are over the limit of {_MOST_LAYERS:,}.", "Check the file.", str(path))
-
-
-def _text_settings(config: dict[str, Any]) -> dict[str, Any]:
-    return config["text_config"] if isinstance(config.get("text_config"), dict) else config
-
-
 def _assumed_layout(folder: Path, trust_code: bool) -> Layout | None:
     """For an architecture that transformers cannot build: a plain decoder of the sizes in config.json."""
     storage, path = storage_of(folder), folder / "config.json"
@@ -114,7 +99,7 @@ def _assumed_layout(folder: Path, trust_code: bool) -> Layout | None:
     model_type = str(config.get("model_type"))
     if model_type in transformers.CONFIG_MAPPING or (trust_code and "auto_map" in config):
         return None
-    config = _text_settings(config)
+    config = text_settings(config)
     counts = {key: value for key, value in config.items() if type(value) is int and value > 0}
     if missing := [key for key in _USUAL_SIZES if key not in counts]:
         fix = "Upgrade transformers, or pass --trust-code if the model brings its own code."

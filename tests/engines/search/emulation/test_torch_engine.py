@@ -83,6 +83,13 @@ def test_experts_are_rounded_before_and_between_their_products(saved, monkeypatc
     assert distance(found, run(plain)) < distance(found, native) / 10
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_experts_of_a_width_that_the_grouped_kernel_refuses(tmp_path, device):
+    emulator, _ = start(save_tiny_model(tmp_path, "mixtral", intermediate_size=50), device)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="eager")
+    assert distance(emulator.model.logits(TOKENS), run(plain)) < 1e-4
+
+
 def test_the_cache_is_rounded_as_it_is_stored(saved):
     emulator, layout = start(saved("llama"))
     mix = with_scales(Mix({Partition.KV_CACHE: Mode.FP8}), layout, observe(emulator))
