@@ -1,19 +1,21 @@
 """Plain output. Data goes to stdout, and everything else to stderr."""
 
+import io
 import json
-import re
 import sys
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """Names come from users' files, and must not steer the terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+from np_cli.report.text import printable
 
 
 def show(text: str = "") -> None:
     print(printable(text))
+
+
+def show_document(text: str) -> None:
+    """In UTF-8 whatever the locale, since it is meant for a file."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    print(text, end="")
 
 
 def say(text: str) -> None:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
 from np_cli.config.problems import shown
+from np_cli.engines.measure.metrics import Metric
 from np_cli.errors import InputError
 
 REPORT_FILE = "report.json"
@@ -59,6 +60,13 @@ class ComponentProfile(Entry):
     runs: int
 
 
+class OperatorTime(Entry):
+    operator: str
+    milliseconds: float  # of all its calls in one run
+    calls: int
+    part: str = ""  # what was traced, if not the whole model
+
+
 class ProfileReport(Entry):
     id: str
     model: str
@@ -76,6 +84,7 @@ class ProfileReport(Entry):
     decode_tokens_per_second: float | None = None  # the median of the executions
     runtime: str = "onnxruntime"
     emulated: bool = False  # a quantized checkpoint that ran on float kernels, so its timings are not a server's
+    operators: list[OperatorTime] = []
 
 
 class MetricReport(Entry):
@@ -99,6 +108,11 @@ class MetricReport(Entry):
     @property
     def label(self) -> str:
         return f"{self.name} {self.task} ({self.task_metric})" if self.task else self.name
+
+    @property
+    def is_score(self) -> bool:
+        """Whether higher is better."""
+        return Metric(self.name).higher_is_better if self.higher_is_better is None else self.higher_is_better
 
 
 class RequirementReport(Entry):
@@ -146,11 +160,35 @@ class Report(Entry):
     tasks: list[TaskReport]  # the work around the steps
     checkpoints: dict[str, CheckpointReport]  # those that were made
     environment: Environment
+    configuration: dict[str, Any] = {}  # every setting as it was resolved, by its dotted path
     trials: list["TrialReport"] = []  # of a sweep, which has no steps or measurements of its own
+
+    @property
+    def title(self) -> str:
+        return self.experiment
 
     def is_same(self, checkpoint: str, other: str) -> bool:
         found = self.checkpoints.get(checkpoint), self.checkpoints.get(other)
         return found[0] is not None and found[0] == found[1]
+
+    def changes_model(self) -> bool:
+        return OUTPUT_MODEL in self.checkpoints and not self.is_same(INPUT_MODEL, OUTPUT_MODEL)
+
+    def sizes(self) -> tuple[int, int] | None:
+        """Before and after."""
+        if not self.changes_model() or INPUT_MODEL not in self.checkpoints:
+            return None
+        before, after = (self.checkpoints[name].size_bytes for name in (INPUT_MODEL, OUTPUT_MODEL))
+        return (before, after) if before and after else None
+
+    def overall_metrics(self) -> list[MetricReport]:
+        """Those of the result against the input."""
+        return [
+            metric
+            for entry in self.evaluate
+            for metric in entry.metrics
+            if self.is_same(metric.source_model, INPUT_MODEL) and self.is_same(metric.target_model, OUTPUT_MODEL)
+        ]
 
     def before_and_after(self) -> tuple[ProfileReport, ProfileReport] | None:
         def timing(name: str) -> ProfileReport | None:
@@ -182,6 +220,10 @@ class TrialReport(Report):
     trial: int  # from 0
     settings: dict[str, Any]
     pareto: bool
+
+    @property
+    def title(self) -> str:
+        return f"{self.experiment}, trial {self.trial}"
 
 
 def read_report(experiment: Path) -> Report:

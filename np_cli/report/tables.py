@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
 from np_cli.report.model import ComponentProfile, MetricReport, ProfileReport, Report, Status, TaskReport
+from np_cli.report.summaries import Delegation, Search, estimates_of, view
 
 EMULATED = (
     "transformers runs a quantized checkpoint on float kernels, so its timings and memory are not a server's. "
     "Serve it in vLLM, or add graph steps to time it in ONNX Runtime."
 )
 _RANDOM = "on random inputs"
+_MOST_NAMES = 3
 _MOST_OUTPUTS = 8  # more are left to report.json
 
 
@@ -19,6 +21,10 @@ class Table:
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
+
+    def without_empty_columns(self) -> "Table":
+        used = [index for index in range(len(self.columns)) if any(row[index] for row in self.rows)]
+        return Table(self.title, [self.columns[i] for i in used], [[row[i] for i in used] for row in self.rows])
 
 
 def show_bytes(count: float) -> str:
@@ -53,9 +59,10 @@ def slowdown(before: ProfileReport, after: ProfileReport) -> str | None:
 def headline(report: Report) -> str:
     if report.status in (Status.FAILED, Status.CANCELLED):
         return f"The run {'failed' if report.status is Status.FAILED else 'was cancelled'}; `np run` resumes it."
-    parts = [f"Size: {show_ratio(*sizes, 'smaller', 'larger')}."] if (sizes := _sizes(report)) else []
+    parts = [f"Size: {show_ratio(*sizes, 'smaller', 'larger')}."] if (sizes := report.sizes()) else []
     if (pair := report.before_and_after()) and not pair[1].emulated:
         parts.append(f"Speed: {show_ratio(pair[0].latency_ms.median, pair[1].latency_ms.median, 'faster', 'slower')}.")
+    parts += _estimates(report, has_sizes=bool(sizes))
     if report.unmet():
         parts.append(f"A {'budget' if any(step.unmet for step in report.steps) else 'requirement'} is not met.")
     elif any(entry.requirements for entry in report.evaluate):
@@ -63,24 +70,32 @@ def headline(report: Report) -> str:
     return " ".join(parts) or "Done."
 
 
-def _sizes(report: Report) -> tuple[int, int] | None:
-    before, after = (report.checkpoints.get(name) for name in (INPUT_MODEL, OUTPUT_MODEL))
-    return (
-        (before.size_bytes, after.size_bytes) if before and after and before.size_bytes and after.size_bytes else None
-    )
+def _estimates(report: Report, *, has_sizes: bool) -> Iterator[str]:
+    """Of a search, or of a run that only asks the Roofline."""
+    found = estimates_of(report)
+    if not found or not found.best:
+        return
+    native, best = found.baseline, found.best
+    if not has_sizes:
+        yield f"Weights: {show_ratio(native.weight_bytes, best.weight_bytes, 'smaller', 'larger')}."
+    speed = show_ratio(1 / native.decode_tokens_per_second, 1 / best.decode_tokens_per_second, "faster", "slower")
+    yield f"Estimated decoding: {speed}{'' if best.fits else ', if it fitted'}."
+    if isinstance(found, Search) and found.best:
+        yield f"Drop in {found.metric}: {found.show_drop(found.best.drop)}."
 
 
 def report_tables(report: Report) -> list[Table]:
+    """Those that have rows."""
+    walks = (walk_table(search) for step in report.steps if (search := view(Search, step.summary)))
+    return [table for table in (_task_table(report.steps), *walks, *measurement_tables(report)) if table.rows]
+
+
+def measurement_tables(report: Report) -> list[Table]:
     """Those that have rows. What the closing table shows is not repeated in the others."""
-    metrics = [metric for entry in report.evaluate for metric in entry.metrics]
-    overall = [
-        metric
-        for metric in metrics
-        if report.is_same(metric.source_model, INPUT_MODEL) and report.is_same(metric.target_model, OUTPUT_MODEL)
-    ]
+    metrics, overall = [metric for entry in report.evaluate for metric in entry.metrics], report.overall_metrics()
     only_the_pair = report.before_and_after() and len(report.profile) == 2
     tables = [
-        _task_table(report.steps),
+        _undelegated_table(report),
         profile_table([] if only_the_pair else report.profile),
         metric_table([metric for metric in metrics if metric not in overall]),
         Table("Result", ("", INPUT_MODEL, OUTPUT_MODEL, "Change"), list(_result_rows(report, overall))),
@@ -121,6 +136,40 @@ def metric_table(metrics: Sequence[MetricReport]) -> Table:
     return Table("Evaluation", ("Source", "Target", "Metric", "Source's", "Target's", "Change"), rows)
 
 
+def walk_table(search: Search) -> Table:
+    rows = [
+        (
+            str(number),
+            each.stage,
+            each.label,
+            f"{each.decode_tokens_per_second / search.baseline.decode_tokens_per_second:.2f}x",
+            search.show_drop(each.drop),
+            " to ".join(map(search.show_drop, each.drop_interval)) if each.drop is not None else "",
+            str(each.samples),
+            ("pass" if each.passed else "fail") + ("" if each.is_certain else ", uncertain"),
+        )
+        for number, each in enumerate(search.evaluations, 1)
+    ]
+    return Table("Search", ("", "Stage", "Mix", "Est. decode", "Drop", "95% interval", "Samples", "Verdict"), rows)
+
+
+def _undelegated_table(report: Report) -> Table:
+    """Of the last model that was lowered for a delegate."""
+    found = next(
+        filter(None, (view(Delegation, task.summary) for task in reversed((*report.tasks, *report.steps)))), None
+    )
+    rows = [
+        (
+            each.operator,
+            str(each.count),
+            ", ".join(each.modules[:_MOST_NAMES])
+            + f" and {len(each.modules) - _MOST_NAMES} more" * (len(each.modules) > _MOST_NAMES),
+        )
+        for each in (found.not_delegated if found else ())
+    ]
+    return Table("Not delegated to XNNPACK", ("Operator", "Count", "Modules"), rows).without_empty_columns()
+
+
 def show_samples(metrics: Sequence[MetricReport], separator: str = ", ") -> str:
     """What the metrics were measured on, each kind once."""
 
@@ -157,7 +206,7 @@ def _task_table(tasks: Sequence[TaskReport]) -> Table:
 
 
 def _result_rows(report: Report, metrics: Sequence[MetricReport]) -> Iterator[Sequence[str]]:
-    if sizes := _sizes(report):
+    if sizes := report.sizes():
         yield "Size", *map(show_bytes, sizes), show_ratio(*sizes, "smaller", "larger")
     if pair := report.before_and_after():
         yield from _timing_rows(*pair)

@@ -4,41 +4,78 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from np_cli.config.measures import OUTPUT_MODEL
+from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
 from np_cli.config.sweep import spell_setting
-from np_cli.engines.measure.metrics import Metric
 from np_cli.errors import InputError
-from np_cli.report.model import Report, Status, TrialReport
+from np_cli.report.model import MetricReport, Report, Status, TrialReport
+from np_cli.report.summaries import Search, estimates_of
 from np_cli.report.tables import Table, headline, report_tables, show_bytes, show_metric, show_milliseconds
 
 _ENDED_EARLY = (Status.FAILED, Status.CANCELLED)
+SIZE, LATENCY = "Size", "Latency"
 
 
 @dataclass(frozen=True)
 class Objective:
     """One measure of a trial's OUTPUT_MODEL."""
 
-    cost: float | None  # less is better, so a score is negated. None if it says nothing of a deployed model
+    value: float | None
     text: str
+    source: float | None = None  # INPUT_MODEL's own value
+    span: tuple[float, float] | None = None  # the 95% interval; that of a difference is put around the source's value
+    higher_is_better: bool = False
+    is_emulated: bool = False
+
+    @property
+    def cost(self) -> float | None:
+        """Less is better, so a score is negated. None if it says nothing of a deployed model."""
+        if self.is_emulated:
+            return None
+        if self.value is None or not math.isfinite(self.value):
+            return math.inf
+        return -self.value if self.higher_is_better else self.value
 
 
 def objectives(trial: Report) -> dict[str, Objective]:
     """Size, median latency and every metric, by the heading of its column."""
     if trial.status in _ENDED_EARLY or OUTPUT_MODEL not in trial.checkpoints:
         return {}
-    size = trial.checkpoints[OUTPUT_MODEL].size_bytes
-    found = {"Size": Objective(size, show_bytes(size))} if size else {}  # a mix has none until it is exported
-    if timing := next((entry for entry in trial.profile if trial.is_same(entry.model, OUTPUT_MODEL)), None):
-        median = timing.latency_ms.median
+    size, sizes, pair = trial.checkpoints[OUTPUT_MODEL].size_bytes, trial.sizes(), trial.before_and_after()
+    found = {SIZE: Objective(size, show_bytes(size), sizes[0] if sizes else None)} if size else {}  # a mix has none
+    timings = (entry for entry in trial.profile if trial.is_same(entry.model, OUTPUT_MODEL))
+    if timing := pair[1] if pair else next(timings, None):
+        median, before = timing.latency_ms.median, pair[0].latency_ms.median if pair else None
         text = show_milliseconds(median) + ", emulated" * timing.emulated
-        found["Latency"] = Objective(None if timing.emulated else median, text)
+        found[LATENCY] = Objective(median, text, before, is_emulated=timing.emulated)
     for metric in (metric for entry in trial.evaluate for metric in entry.metrics):
         if trial.is_same(metric.target_model, OUTPUT_MODEL):
-            is_score = metric.higher_is_better
-            sign = -1 if (Metric(metric.name).higher_is_better if is_score is None else is_score) else 1
-            cost = sign * metric.value if metric.value is not None and math.isfinite(metric.value) else math.inf
-            found.setdefault(metric.label, Objective(cost, show_metric(metric, metric.value)))
-    return found
+            found.setdefault(metric.label, _score(metric, trial.is_same(metric.source_model, INPUT_MODEL)))
+    return found | _searched(trial)
+
+
+def _score(metric: MetricReport, is_against_input: bool) -> Objective:
+    source, span = metric.source_value, metric.value_interval
+    if source is not None and metric.difference_interval:
+        span = source + metric.difference_interval[0], source + metric.difference_interval[1]
+    return Objective(
+        metric.value, show_metric(metric, metric.value), source if is_against_input else None, span, metric.is_score
+    )
+
+
+def _searched(trial: Report) -> dict[str, Objective]:
+    """What a search or a Roofline alone says of its best mix."""
+    found = estimates_of(trial)
+    if not found or not found.best or not found.best.fits:
+        return {}
+    speed, native = found.best.decode_tokens_per_second, found.baseline.decode_tokens_per_second
+    measures = {
+        "Est. tokens/s": Objective(
+            speed, f"{speed:,.0f}", native if trial.changes_model() else None, higher_is_better=True
+        )
+    }
+    if isinstance(found, Search) and found.best:
+        measures[f"Drop in {found.metric}"] = Objective(found.best.drop, found.show_drop(found.best.drop))
+    return measures
 
 
 def pareto_flags(trials: Sequence[Report]) -> list[bool]:

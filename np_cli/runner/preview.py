@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
-from np_cli.config.steps.kind import Defaults
+from np_cli.runner.configuration import task_settings
 from np_cli.runner.keys import Ingredients, digest
-from np_cli.runner.plan import Plan, make_plan
+from np_cli.runner.plan import make_plan
 from np_cli.runner.tasks import Builder, Quiet, Task
 from np_cli.workspace.experiment import Experiment
 from np_cli.workspace.layout import write_whole
@@ -50,7 +50,7 @@ class Preview:
 def preview_run(experiment: Experiment, *, force: bool = False, trust_code: bool = False) -> Preview:
     builder = Builder(experiment.workspace.state, Quiet(), trust_code=trust_code)
     plan, history = make_plan(experiment, builder), _history(experiment)
-    settings = _settings(plan)
+    settings = task_settings(experiment)
 
     def planned(task: Task) -> PlannedTask:
         is_cached = not force and builder.store.find(task.key) is not None
@@ -86,38 +86,3 @@ def _why(now: Ingredients, before: Ingredients | None) -> str:
         return "it has not run here yet"
     changed = [_IN_WORDS.get(name, f"the {name}") for name in now if now[name] != before.get(name)]
     return f"changed: {', '.join(changed)}" if changed else "its result is missing from the store"
-
-
-def _settings(plan: Plan) -> dict[str, Mapping[str, object]]:
-    recipe = plan.experiment.recipe
-    settings: dict[str, Mapping[str, object]] = {}
-    for step in recipe.steps:
-        defaults = step.kind.defaults(step.choices, plan.experiment.project.target)
-        own = _with_defaults(asdict(step.resolved.settings), defaults, ())
-        settings[step.id] = own | {"num_samples": step.resolved.num_samples}
-    settings["profile"] = {
-        entry.id: {"model": entry.checkpoint.name, "num_executions": entry.num_executions, "timeout": entry.timeout}
-        for entry in recipe.profiles
-    }
-    settings["evaluate"] = {
-        entry.id: {
-            "metrics": [
-                f"{request.metric} ({request.source.name} to {request.target.name})" for request in entry.metrics or ()
-            ]
-            or f"the defaults ({entry.source.name} to {entry.target.name})",
-            "require": {each.metric: each.limit.model_dump(exclude_none=True) for each in entry.requirements},
-        }
-        for entry in recipe.evaluations
-    }
-    return settings
-
-
-def _with_defaults(settings: Mapping[str, object], defaults: Defaults, parent: tuple[str, ...]) -> dict[str, object]:
-    """Says in words what each setting that was left to its default now is."""
-    filled = dict(settings)
-    for name, value in settings.items():
-        if isinstance(value, Mapping):
-            filled[name] = _with_defaults(value, defaults, (*parent, name))
-        elif value is None and (*parent, name) in defaults:
-            filled[name] = f"default ({defaults[*parent, name]})"
-    return filled

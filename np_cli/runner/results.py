@@ -22,6 +22,7 @@ from np_cli.report.model import (
     TaskReport,
 )
 from np_cli.report.tables import slowdown
+from np_cli.runner.configuration import configuration
 from np_cli.runner.environment import device_descriptions, library_versions, source_digest
 from np_cli.runner.freshness import settings_digest
 from np_cli.runner.keys import Hasher, digest
@@ -76,6 +77,7 @@ def make_report(
             if (model := plan.models[position]).task is None or model.task.id in done
         },
         environment=_environment(plan, hasher, files),
+        configuration=configuration(plan.experiment),
     )
     if (pair := report.before_and_after()) and (warning := slowdown(*pair)):
         report.warnings.append(warning)

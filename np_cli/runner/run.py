@@ -24,6 +24,8 @@ from np_cli.workspace.experiment import Experiment, load_trials
 from np_cli.workspace.layout import write_whole
 from np_cli.workspace.store import TRIALS_FOLDER, link_artifacts
 
+_PICTURES = "pictures-1"
+
 
 class RunFailed(StepError):
     """A task failed. The report says how far the run came."""
@@ -148,7 +150,10 @@ def _publish(folder: Path, report: Report, builder: Builder) -> None:
     builder.claim.drop_keys()
     for moved in link_artifacts(folder, _links(report, builder)):
         builder.observer.noted(f"A folder stood where np links a step's result. It is now {shown(moved)}.")
-    write_whole(folder / PAGE_FILE, render_page(report))
+    write_whole(
+        folder / PAGE_FILE,
+        render_page(report, builder.store.root / _PICTURES / f"{digest(report.experiment)}.json"),
+    )
     outcomes = [f"trial {trial.trial} {trial.status}" for trial in report.trials]
     outcomes += [f"{task.id} {task.status}" for task in (*report.steps, *report.tasks)]
     with suppress(OSError):

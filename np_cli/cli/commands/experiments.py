@@ -1,5 +1,6 @@
 """np experiments"""
 
+import re
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -7,13 +8,14 @@ from typing import Annotated
 import typer
 
 from np_cli.cli.options import HERE, Folder, Format, FormatOption, ProjectOption
-from np_cli.cli.output import show
-from np_cli.cli.tables import show_facts, show_rows
+from np_cli.cli.output import say, show, show_json
+from np_cli.cli.tables import show_facts, show_rows, show_table
 from np_cli.config.problems import shown, suggest
 from np_cli.config.run_files import DETAIL_FILE, RUN_FILE
 from np_cli.errors import InputError
 from np_cli.report.model import REPORT_FILE, read_report
 from np_cli.report.trials import verdict
+from np_cli.runner.compare import compare_experiments
 from np_cli.runner.freshness import is_out_of_date
 from np_cli.workspace.create import create_experiment, write_detail
 from np_cli.workspace.experiment import load_trials
@@ -88,11 +90,39 @@ def info(
     show_facts(facts | _last_run(experiment.folder), format)
 
 
+@app.command()
+def compare(
+    names: Annotated[
+        list[str], typer.Argument(metavar="A B ...", help="Names, PROJECT/NAME or folders. NAME:N is a sweep's trial.")
+    ],
+    project: ProjectOption = None,
+    format: FormatOption = Format.TABLE,
+) -> None:
+    """Show experiments' results side by side, with the settings that differ."""
+    chosen = []
+    for name in names:
+        trial = re.fullmatch(r"(.+):([0-9]{1,9})", name)
+        chosen.append((_folder_of(trial[1], project), int(trial[2])) if trial else (_folder_of(name, project), None))
+    comparison = compare_experiments(chosen)
+    if format is Format.JSON:
+        show_json(comparison.as_json())
+        return
+    for table in comparison.tables():
+        show_table(table)
+    if not comparison.differences():
+        show("\nTheir settings are the same.")
+    for warning in comparison.warnings:
+        say(f"Warning: {warning}")
+
+
 def _folder_of(name: str, project: str | None) -> Path:
+    owner, _, own_name = name.partition("/")
+    if re.fullmatch(r"[^/.][^/]*/[^/]+", name) and not Path(owner).exists():
+        name, project = own_name, owner
     if name == "." or "/" in name or (project is None and (Path(name) / RUN_FILE).exists()):
         return Path(name)
     workspace = current_workspace()
-    owners = [owner for owner in workspace.projects.values() if name in experiments_of(owner)]
+    owners = [each for each in workspace.projects.values() if name in experiments_of(each)]
     known = experiments_of(owners[0] if len(owners) == 1 and not project else workspace.project(project))
     if name not in known:
         raise InputError(f"There is no experiment `{name}`.", suggest(name, known) if known else "Create it first.")

@@ -1,19 +1,46 @@
 """np report"""
 
-from np_cli.cli.options import HERE, Folder, Format, FormatOption, TrialOption
-from np_cli.cli.output import say
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from np_cli.cli.options import HERE, Folder, Format, TrialOption
+from np_cli.cli.output import say, show_document
 from np_cli.cli.tables import show_report
+from np_cli.report.documents import render_csv, render_markdown
 from np_cli.report.model import read_report
+from np_cli.report.page import render_page
 from np_cli.report.trials import find_trial
 from np_cli.runner.freshness import OUT_OF_DATE, is_out_of_date
 from np_cli.workspace.layout import find_experiment
 
 
-def command(folder: Folder = HERE, trial: TrialOption = None, format: FormatOption = Format.TABLE) -> None:
+class ReportFormat(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+    MARKDOWN = "markdown"
+    CSV = "csv"
+    HTML = "html"
+
+
+def command(
+    folder: Folder = HERE,
+    trial: TrialOption = None,
+    format: Annotated[ReportFormat, typer.Option(case_sensitive=False, help="How to show it.")] = ReportFormat.TABLE,
+) -> None:
     _, folder = find_experiment(folder)
     report = read_report(folder)
     chosen = report if trial is None else find_trial(report, trial)
-    show_report(chosen, format)
+    match format:
+        case ReportFormat.MARKDOWN:
+            show_document(render_markdown(chosen))
+        case ReportFormat.CSV:
+            show_document(render_csv(chosen))
+        case ReportFormat.HTML:
+            show_document(render_page(chosen))
+        case _:
+            show_report(chosen, Format(format))
     if chosen.error:
         say(f"The run ended with: {chosen.error}")
     if is_out_of_date(folder, report):

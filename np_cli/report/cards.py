@@ -1,0 +1,161 @@
+"""The verdict as a few figures: speed, size, and accuracy with its interval."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from np_cli.report.model import MetricReport, Report, Status
+from np_cli.report.summaries import Estimate, Roofline, Search, Serving, last_view
+from np_cli.report.tables import show_bytes, show_metric, show_milliseconds, show_ratio, show_samples
+
+_SHARES = ("ACCURACY", "AGREEMENT", "F1", "LM_EVAL")
+_WITHOUT_LABELS = ("KLD", "TEXT_AGREEMENT", "AGREEMENT", "SNR")  # the most telling first
+
+
+class Tone(StrEnum):
+    PLAIN = "plain"
+    GOOD = "good"
+    BAD = "bad"
+    ABSENT = "absent"
+
+
+@dataclass(frozen=True)
+class Interval:
+    """A change, on a scale that also holds zero and any limit."""
+
+    value: float
+    low: float
+    high: float
+    limit: float | None = None
+
+    def place(self, value: float) -> float:
+        """In percent."""
+        held = (0, self.value, self.low, self.high, self.limit or 0)
+        return round(8 + 84 * (value - min(held)) / (max(held) - min(held)), 1) if any(held) else 50
+
+
+@dataclass(frozen=True)
+class Card:
+    title: str
+    figure: str
+    change: str = ""
+    note: str = ""
+    tone: Tone = Tone.PLAIN
+    interval: Interval | None = None
+
+
+def verdict_cards(report: Report) -> list[Card]:
+    if report.trials or report.status in (Status.FAILED, Status.CANCELLED):
+        return []
+    measured = [*_accuracy(report)]
+    if search := last_view(Search, report):
+        best = search.best
+        return [*_estimated(search.baseline, best, search.roofline), _drop(search), *measured] if best else measured
+    if not report.changes_model():
+        roofline = last_view(Roofline, report)
+        return [*(_estimated(roofline.baseline, roofline.best, roofline) if roofline else ()), *measured]
+    unmeasured = Card("Accuracy", "Not measured", note="Add OUTPUT_MODEL under evaluate.", tone=Tone.ABSENT)
+    return [*_speed(report), *_size(report), *(measured or [unmeasured])]
+
+
+def leading_metric(metrics: list[MetricReport]) -> MetricReport | None:
+    """The first that is measured against labels or a text, or else the most telling."""
+    by_name = {metric.name: metric for metric in reversed(metrics)}
+    labelled = (metric for metric in metrics if metric.source_value is not None)
+    return next(iter((*labelled, *(by_name[name] for name in _WITHOUT_LABELS if name in by_name), *metrics)), None)
+
+
+def _ratio(title: str, before: float, after: float, words: tuple[str, str], change: str, note: str) -> Card:
+    figure = show_ratio(before, after, *words)
+    tone = Tone.PLAIN if figure == "the same" else Tone.GOOD if after < before else Tone.BAD
+    return Card(title, figure.replace("x ", "\N{MULTIPLICATION SIGN} ").capitalize(), change, note, tone)
+
+
+def _speed(report: Report) -> Iterator[Card]:
+    pair = report.before_and_after()
+    if not pair or pair[1].emulated:
+        why = "It ran on float kernels, not a server's." if pair else "Add INPUT_MODEL and OUTPUT_MODEL under profile."
+        yield Card("Speed", "Not measured", note=why, tone=Tone.ABSENT)
+        return
+    before, after = pair
+    old, new = before.latency_ms, after.latency_ms
+    note = f"Median of {after.executions} runs on {after.device}{', on random inputs' * after.random_inputs}."
+    change = f"{show_milliseconds(old.median)} → {show_milliseconds(new.median)}"
+    card = _ratio("Speed", old.median, new.median, ("faster", "slower"), change, note)
+    if max(old.median, new.median) <= min(old.p90, new.p90):
+        card = replace(card, tone=Tone.PLAIN, note=f"{note} The difference is within the timings' spread.")
+    yield card
+    if (slow := before.decode_tokens_per_second) and (fast := after.decode_tokens_per_second):
+        change = f"{slow:,.1f} → {fast:,.1f} tokens/s"
+        yield _ratio("Decoding", 1 / slow, 1 / fast, ("faster", "slower"), change, "After the first token.")
+
+
+def _size(report: Report) -> Iterator[Card]:
+    if sizes := report.sizes():
+        pair, note = report.before_and_after(), ""
+        if pair and not pair[1].emulated:
+            note = f"Peak memory: {' → '.join(show_bytes(each.peak_memory_bytes) for each in pair)}."
+        yield _ratio("Size", *sizes, ("smaller", "larger"), " → ".join(map(show_bytes, sizes)), note)
+
+
+def _accuracy(report: Report) -> Iterator[Card]:
+    if not (metric := leading_metric(report.overall_metrics())):
+        return
+    verdicts = [
+        verdict
+        for entry in report.evaluate
+        for verdict in entry.requirements
+        if metric in entry.metrics and verdict.name == metric.name
+    ]
+    tone = Tone.BAD if metric.value is None or not all(verdict.met for verdict in verdicts) else Tone.PLAIN
+    samples = show_samples([metric]) + " of random inputs" * metric.random_inputs
+    source, value = metric.source_value, metric.value
+    is_share = metric.name.endswith(_SHARES) and all(0 <= (each or 0) <= 1 for each in (source, value))
+
+    def level(value: float | None) -> str:
+        return f"{value:.2%}" if is_share and value is not None else show_metric(metric, value)
+
+    def difference(value: float) -> str:
+        return (f"{100 * value:+.2f}" if is_share else f"{value:+.3g}").replace("-", "\N{MINUS SIGN}")
+
+    if source is None or value is None:
+        span = f"95% interval: {' to '.join(map(level, metric.value_interval))}. " if metric.value_interval else ""
+        note = f"{span}On {samples}. {metric.note or ''}"
+        yield Card(metric.label, level(value), "against the input model", note.strip(), tone)
+        return
+    interval, note = None, f"On {samples}. {metric.note or ''}"
+    if ends := metric.difference_interval:
+        limit = next((each.threshold - source for each in verdicts if each.threshold is not None), None)
+        interval = Interval(value - source, *ends, limit)
+        is_better = (value > source) == metric.is_score
+        reading = "No clear change." if ends[0] <= 0 <= ends[1] else f"Measurably {'better' if is_better else 'worse'}."
+        note = f"95% interval: {' to '.join(map(difference, ends))}, on {samples}. {reading}"
+    figure = difference(value - source) + " points" * is_share
+    yield Card(metric.label, figure, f"{level(source)} → {level(value)}", note.strip(), tone, interval)
+
+
+def _estimated(native: Estimate, best: Estimate, serving: Serving | None) -> Iterator[Card]:
+    slow, fast = native.decode_tokens_per_second, best.decode_tokens_per_second
+    where = (
+        f" on {serving.tensor_parallel_size} \N{MULTIPLICATION SIGN} {serving.hardware.description}" if serving else ""
+    )
+    note = f"The Roofline's estimate{where}, not a measurement."
+    note += " This mix does not fit there." if not best.fits else " Native does not fit there." * (not native.fits)
+    change = f"{slow:,.0f} → {fast:,.0f} tokens/s"
+    yield _ratio("Decoding, estimated", 1 / slow, 1 / fast, ("faster", "slower"), change, note)
+    sizes = native.weight_bytes, best.weight_bytes
+    mix = getattr(best, "label", best.mix)
+    yield _ratio("Weights", *sizes, ("smaller", "larger"), " → ".join(map(show_bytes, sizes)), mix)
+
+
+def _drop(search: Search) -> Card:
+    best, show = search.best, search.show_drop
+    assert best is not None
+    low, high = best.drop_interval
+    interval = None if low is None or high is None else Interval(best.drop or 0, low, high, search.max_drop)
+    note = (
+        f"95% interval: {show(low)} to {show(high)}, on {best.samples} samples. The budget is {show(search.max_drop)}"
+    )
+    note += "." if best.is_certain else ", and the interval reaches past it."
+    change = " → ".join(f"{each:.5g}" for each in (best.baseline_value, best.value) if each is not None)
+    return Card(f"Drop in {search.metric}", show(best.drop), change, note, Tone.PLAIN, interval)

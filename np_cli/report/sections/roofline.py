@@ -1,0 +1,155 @@
+"""The Roofline, and the search's walk on it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from np_cli.report.charts import Axis, Colour, Mark, Plot, Point, Series
+from np_cli.report.model import Report
+from np_cli.report.sections.blocks import Beside, Block, Figure, Heading, Text, long_table
+from np_cli.report.summaries import Estimate, Evaluated, Roofline, Search, Serving, view
+from np_cli.report.tables import Table, show_bytes, show_milliseconds, walk_table
+from np_cli.report.text import counted
+
+_INTENSITY, _SPEED = "Arithmetic intensity, FLOPs a byte", "Estimated decoding, tokens/s"
+_SHOWN_CANDIDATES = 8
+_MOST_BUDGETS = 8  # a ruined mix would flatten the plot of drops, so it ends at so many times the budget
+
+
+def roofline_blocks(report: Report) -> Iterator[Block]:
+    for step in report.steps:
+        if roofline := view(Roofline, step.summary):
+            yield Heading(step.id)
+            yield Text(f"{_workload(roofline)} {roofline.basis}")
+            fastest = Series("Fastest", Mark.RING, Colour.BLUE, _points([roofline.best]))
+            yield from _figures(roofline, roofline.baseline, roofline.candidates, [fastest])
+            yield from _candidate_tables(roofline.baseline, roofline.candidates, _SHOWN_CANDIDATES)
+        elif search := view(Search, step.summary):
+            yield Heading(step.id)
+            yield from _search_blocks(search)
+
+
+def _search_blocks(search: Search) -> Iterator[Block]:
+    if search.roofline:
+        yield Text(f"{_workload(search.roofline)} Speeds are estimates; drops are measured.")
+        yield from _figures(search.roofline, search.baseline, search.candidates, _walk(search))
+    if search.evaluations:
+        yield Figure(_drops(search), "What each evaluation lost against the unquantized model, with its 95% interval.")
+        yield from long_table(counted(len(search.evaluations), "evaluation"), walk_table(search), shown_open=30)
+    yield from _candidate_tables(search.baseline, search.candidates, 0)
+
+
+def _workload(serving: Serving) -> str:
+    gpus = f"{serving.tensor_parallel_size} \N{MULTIPLICATION SIGN} {serving.hardware.description}"
+    return f"{gpus}, serving {serving.batch} requests at once, each of {serving.isl} tokens in and {serving.osl} out."
+
+
+def _points(estimates: Sequence[Estimate]) -> list[Point]:
+    return [
+        Point(each.decode_flops / each.decode_bytes, each.decode_tokens_per_second)
+        for each in estimates
+        if each.decode_flops and each.decode_bytes
+    ]
+
+
+def _figures(
+    serving: Serving, native: Estimate, candidates: Sequence[Estimate], marked: Sequence[Series]
+) -> Iterator[Block]:
+    if not (start := _points([native])):
+        return
+    series = [
+        Series("Candidate", Mark.SPECK, Colour.GREY, _points([each for each in candidates if each.fits])),
+        Series("Does not fit", Mark.SPECK, Colour.ORANGE, _points([each for each in candidates if not each.fits])),
+        Series("Native", Mark.SQUARE, Colour.INK, start),
+        *marked,
+    ]
+    bare = [
+        replace(each, label="", points=[replace(point, note="") for point in each.points])
+        for each in series
+        if each.mark not in (Mark.ARROWS, Mark.RING)
+    ]
+    roofs = _roofs(serving, native, [point.x for each in series for point in each.points])
+    whole = Plot(Axis(_INTENSITY, is_log=True), Axis(_SPEED, is_log=True), [*roofs, *bare])
+    about = (
+        "A decode step under the data sheet's limits. Fewer bytes move a mix right, and up. "
+        "The gap to the roof is lost bandwidth, kernel launches and all-reduce."
+    )
+    closer = "The same points, closer." + " Numbers give the order of the walk." * (len(marked) > 1)
+    yield Beside([Figure(whole, about), Figure(Plot(Axis(_INTENSITY), Axis(_SPEED), series), closer)])
+
+
+def _roofs(serving: Serving, native: Estimate, intensities: Sequence[float]) -> list[Series]:
+    gpu, tokens_a_teraflop = serving.hardware, serving.batch * 1e12 / native.decode_flops
+    bandwidth = gpu.memory_tb_per_second
+    rates = {"BF16": gpu.bf16_tflops, "FP8": gpu.fp8_tflops, "FP4": gpu.fp4_tflops}
+    peaks = {name: rate for name, rate in rates.items() if rate}
+    ridge = max(peaks.values()) / bandwidth
+    left, right = min(*intensities, gpu.bf16_tflops / bandwidth) / 2, max(*intensities, ridge) * 3
+    slope = [Point(x, x * bandwidth * tokens_a_teraflop) for x in (left, ridge)]
+    roofs = [Series(f"Memory, {bandwidth:g} TB/s", Mark.LINE, Colour.BLUE, slope)]
+    for number, (name, rate) in enumerate(peaks.items()):
+        flat = [Point(rate / bandwidth, rate * tokens_a_teraflop), Point(right, rate * tokens_a_teraflop, name)]
+        roofs.append(Series("" if number else "Peak arithmetic", Mark.DASHES, Colour.PURPLE, flat))
+    return roofs
+
+
+def _walk(search: Search) -> list[Series]:
+    places = [(number, each, *_points([each])) for number, each in enumerate(search.evaluations, 1) if _points([each])]
+    visits: defaultdict[Point, list[str]] = defaultdict(list)
+    for number, _, point in places:
+        visits[point].append(str(number))
+    noted = {point: replace(point, note=", ".join(numbers)) for point, numbers in visits.items()}
+    return [
+        Series("", Mark.ARROWS, Colour.MUTED, [noted.pop(point, point) for _, _, point in places]),
+        Series("Passed", Mark.DOT, Colour.GREEN, [point for _, each, point in places if each.passed]),
+        Series("Failed", Mark.CROSS, Colour.RED, [point for _, each, point in places if not each.passed]),
+        Series("Chosen", Mark.RING, Colour.BLUE, _points([search.best] if search.best else [])),
+    ]
+
+
+def _drops(search: Search) -> Plot:
+    scale = 100 if search.drop_is_relative else 1
+    budget = search.max_drop * scale
+    finite = [each.drop * scale for each in search.evaluations if each.drop is not None]
+    top = max(_MOST_BUDGETS * budget, 2 * min(finite, default=0)) if budget else max(finite, default=1)
+
+    def point(number: int, each: Evaluated) -> Point:
+        if each.drop is None or each.drop * scale > top:
+            return Point(number, top, f"↑ {search.show_drop(each.drop)}")
+        low, high = each.drop_interval
+        span = None if low is None or high is None else (max(low * scale, -top), min(high * scale, top))
+        return Point(number, each.drop * scale, span=span)
+
+    points = [(each.passed, point(number, each)) for number, each in enumerate(search.evaluations, 1)]
+    ends = (0.6, len(points) + 0.4)
+    series = [
+        Series("", Mark.LINE, Colour.GREY, [Point(x, 0) for x in ends]),
+        Series(
+            f"Budget, {search.show_drop(search.max_drop)}", Mark.DASHES, Colour.ORANGE, [Point(x, budget) for x in ends]
+        ),
+        Series("Passed", Mark.DOT, Colour.GREEN, [each for passed, each in points if passed]),
+        Series("Failed", Mark.CROSS, Colour.RED, [each for passed, each in points if not passed]),
+    ]
+    y = Axis(f"Drop in {search.metric}, {'%' if search.drop_is_relative else 'nats'}")
+    return Plot(Axis("Evaluation", is_count=True, limits=ends), y, series, is_wide=True)
+
+
+def _candidate_tables(native: Estimate, candidates: Sequence[Estimate], shown: int) -> Iterator[Block]:
+    partitions = list(dict.fromkeys(name for each in candidates for name in each.modes))
+    rows = [
+        (
+            str(rank),
+            *(each.modes.get(name, "") for name in partitions),
+            f"{each.decode_tokens_per_second:,.0f}",
+            f"{each.decode_tokens_per_second / native.decode_tokens_per_second:.2f}x",
+            show_milliseconds(each.predicted_ms_per_token),
+            show_bytes(each.weight_bytes),
+            "yes" if each.fits else "no",
+        )
+        for rank, each in enumerate(candidates, 1)
+    ]
+    columns = ("Rank", *partitions, "Tokens/s", "Gain", "Per token", "Weights", "Fits")
+    if shown:
+        yield Table("", columns, rows[:shown])
+    if len(rows) > shown:
+        yield from long_table(f"All {counted(len(rows), 'candidate')}", Table("", columns, rows), shown_open=0)

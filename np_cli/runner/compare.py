@@ -1,0 +1,55 @@
+"""Gathering experiments for a comparison, each with the settings of the run that made its result."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from np_cli.errors import InputError
+from np_cli.report.comparison import Comparison, Contender, unlike_conditions
+from np_cli.report.model import REPORT_FILE, Report, TrialReport, read_report
+from np_cli.runner.configuration import configuration
+from np_cli.runner.freshness import is_out_of_date
+from np_cli.workspace.experiment import load_trials
+from np_cli.workspace.layout import find_experiment
+
+
+def compare_experiments(chosen: Sequence[tuple[Path, int | None]]) -> Comparison:
+    """Each is a folder, with the number of a trial or None. A sweep without one gives its Pareto front."""
+    contenders, warnings = list[Contender](), list[str]()
+    for given, number in chosen:
+        folder = find_experiment(given)[1]
+        name = f"{folder.parent.name}/{folder.name}"
+        if not (folder / REPORT_FILE).exists():
+            trials = load_trials(folder)
+            _check_trial(name, number, len(trials) if trials[0].settings else 0)
+            label = f"{name}:{number or 0}" if trials[0].settings else name
+            contenders.append(Contender(label, configuration(trials[number or 0]), None))
+            continue
+        report = read_report(folder)
+        _check_trial(name, number, len(report.trials))
+        front = [trial for trial in report.trials if trial.pareto] or report.trials or [report]
+        runs: Sequence[Report] = front if number is None else [report.trials[number]]
+        if is_out_of_date(folder, report):
+            whose = "the run's" if runs[0].configuration else "the files', as the report is too old to hold its own"
+            warnings.append(f"The files of {name} have changed since its run. The settings shown are {whose}.")
+        contenders += (_contender(name, folder, run) for run in runs)
+    if len(contenders) < 2:
+        raise InputError("A comparison needs two results or more.", "Name another experiment, or a trial as NAME:N.")
+    if len({each.name.partition("/")[0] for each in contenders}) == 1:
+        contenders = [replace(each, name=each.name.partition("/")[2]) for each in contenders]
+    return Comparison(contenders, [*dict.fromkeys(warnings), *unlike_conditions(contenders)])
+
+
+def _check_trial(name: str, number: int | None, count: int) -> None:
+    if number is not None and number >= count:
+        fix = f"Choose one from 0 to {count - 1}." if count else f"It is not a sweep, so leave out `:{number}`."
+        raise InputError(f"{name} has no trial {number}.", fix)
+
+
+def _contender(name: str, folder: Path, run: Report) -> Contender:
+    number = run.trial if isinstance(run, TrialReport) else None
+    settings = run.configuration
+    if not settings:
+        trials = load_trials(folder, run.environment.assignments)
+        settings = configuration(trials[min(number or 0, len(trials) - 1)])
+    return Contender(name if number is None else f"{name}:{number}", settings, run)

@@ -1,0 +1,76 @@
+"""An experiment's settings with every default filled in, as a dry run shows them and a report records them."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from np_cli.config.steps.kind import Defaults
+from np_cli.workspace.experiment import Experiment
+
+
+def configuration(experiment: Experiment) -> dict[str, Any]:
+    """As JSON values, by dotted path. A setting that is not in use is left out."""
+    project, recipe, tasks = experiment.project, experiment.recipe, task_settings(experiment)
+    measures = {**tasks.pop("profile"), **tasks.pop("evaluate")}
+    settings: dict[str, Any] = {
+        **{role: project.inputs()[role].name for role in reversed(project.inputs())},
+        "target": project.target,
+        "gpu_device": experiment.device,
+        "batch_size": recipe.batch_size,
+        "steps": [step.kind.name for step in recipe.steps],
+        **tasks,
+        **measures,
+    }
+    for entry in recipe.profiles:
+        settings[entry.id] |= {"prompt_tokens": entry.prompt_tokens, "new_tokens": entry.new_tokens}
+    for each in recipe.evaluations:
+        settings[each.id] |= {"sequence_length": each.sequence_length, "num_samples": each.num_samples}
+    plain = json.loads(
+        json.dumps(settings, default=lambda value: value.name if isinstance(value, Path) else str(value))
+    )
+    return dict(_flattened(plain))
+
+
+def _flattened(settings: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        elif value not in (None, []):
+            yield prefix + key, value
+
+
+def task_settings(experiment: Experiment) -> dict[str, Mapping[str, object]]:
+    recipe = experiment.recipe
+    settings: dict[str, Mapping[str, object]] = {}
+    for step in recipe.steps:
+        defaults = step.kind.defaults(step.choices, experiment.project.target)
+        own = _with_defaults(asdict(step.resolved.settings), defaults, ())
+        settings[step.id] = own | {"num_samples": step.resolved.num_samples}
+    settings["profile"] = {
+        entry.id: {"model": entry.checkpoint.name, "num_executions": entry.num_executions, "timeout": entry.timeout}
+        for entry in recipe.profiles
+    }
+    settings["evaluate"] = {
+        entry.id: {
+            "metrics": [
+                f"{request.metric} ({request.source.name} to {request.target.name})" for request in entry.metrics or ()
+            ]
+            or f"the defaults ({entry.source.name} to {entry.target.name})",
+            "require": {each.metric: each.limit.model_dump(exclude_none=True) for each in entry.requirements},
+        }
+        for entry in recipe.evaluations
+    }
+    return settings
+
+
+def _with_defaults(settings: Mapping[str, object], defaults: Defaults, parent: tuple[str, ...]) -> dict[str, object]:
+    """Says in words what each setting that was left to its default now is."""
+    filled = dict(settings)
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            filled[name] = _with_defaults(value, defaults, (*parent, name))
+        elif value is None and (*parent, name) in defaults:
+            filled[name] = f"default ({defaults[*parent, name]})"
+    return filled
