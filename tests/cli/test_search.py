@@ -14,6 +14,7 @@ from np_cli.runner import tasks
 from np_cli.runtimes.language_torch import TransformersModel
 from np_cli.steps.jobs import Context
 from np_cli.workspace.store import Record
+from tests.engines.search.emulation.models import DEVICES
 from tests.experiments import np
 from tests.processes import contents, is_gone, start, task_processes, wait_for
 from tests.tiny_language_models import save_tiny_model, tiny_text
@@ -57,8 +58,9 @@ def search(folder, flags, status=0):
     return result
 
 
-def test_the_mix_can_be_exported_later_with_no_further_evaluation(folder, monkeypatch):
-    flags = f"--hardware mi300 {TEXT} --max_drop 1 --kv-cache-quant"
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_mix_can_be_exported_later_with_no_further_evaluation(folder, monkeypatch, device):
+    flags = f"--hardware mi300 {TEXT} --max_drop 1 --kv-cache-quant --gpu-device {device}"
     table = search(folder, flags).out
     assert "Best of" in table and sorted(contents(folder / "tiny-mixed")) == ["mix.json", "search.json"]
     monkeypatch.delattr(TorchEmulator, "__init__")
