@@ -7,6 +7,7 @@ from enum import StrEnum
 from importlib.util import find_spec
 from typing import Protocol
 
+from np_cli.config.problems import suggest
 from np_cli.errors import InputError, NpError
 from np_cli.progress import Progress
 from np_cli.runner.child import Order
@@ -30,6 +31,12 @@ class ExecutorChoice:
         if self.kind is ExecutorKind.RAY and find_spec("ray") is None:
             fix = "Install the extra with `pip install 'np-cli[ray]'`, or leave the flag out to run on this machine."
             raise InputError("Ray is not installed.", fix, "--executor ray")
+
+
+def choose_executor(name: str, ray_address: str | None) -> ExecutorChoice:
+    if name.lower() not in tuple(ExecutorKind):
+        raise InputError(f"There is no executor `{name}`.", suggest(name, ExecutorKind), "--executor")
+    return ExecutorChoice(ExecutorKind(name.lower()), ray_address)
 
 
 class Executor(Protocol):

@@ -23,7 +23,11 @@ def cancel_job(jobs: Jobs, id: int) -> Job:
         return not is_held(jobs.lock_file(id))
 
     _wait(lambda: has_ended() or jobs.get(id).pid is not None)
-    if process := _process_of(jobs, jobs.get(id)):
+    job = jobs.get(id)
+    if not (job.is_cancellable or has_ended()):
+        problem = f"Job {id} runs on a thread of the Python program {job.pid}, which a signal would end altogether."
+        raise InputError(problem, "Stop that program. `Experiment.start` makes a job that can be cancelled.")
+    if process := _process_of(jobs, job):
         with suppress(psutil.NoSuchProcess):
             process.terminate()
             process.resume()  # if Ctrl-Z has stopped it
@@ -31,7 +35,6 @@ def cancel_job(jobs: Jobs, id: int) -> Job:
                 process.kill()
                 _wait(has_ended)
     elif not has_ended():
-        job = jobs.get(id)
         problem = f"Job {id} is the process {job.pid} on {job.host}, which np cannot signal from here."
         raise InputError(problem, "Cancel it there, as the user who started it.")
     if (job := jobs.get(id)).error == DIED:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from np_cli.config.detail_file import detail_blocks, fresh_detail
 from np_cli.config.detail_update import Update, update_detail
-from np_cli.config.document import Document, load_document, read_text
+from np_cli.config.document import Document, Value, load_document, read_text
 from np_cli.config.parsing import parse
 from np_cli.config.problems import Problems, shown, suggest
 from np_cli.config.project import ProjectFile, ProjectOptions
@@ -34,14 +34,17 @@ _RESULTS = "report.json\nreport.html\nlogs/\n[0-9][0-9]_*/\n"
 def create_project(
     workspace: Workspace,
     name: str,
-    flags: Mapping[str, str | None],
+    flags: Mapping[str, Value],
     shapes: Sequence[str] = (),
     copy_config: str | None = None,
+    *,
+    force: bool = False,
 ) -> Path:
     """`flags` holds project.yaml's keys and `task`, as typed: their paths start from the current folder."""
     check_name(name, "a project")
     folder = workspace.root / "projects" / name
-    refuse_existing(folder / PROJECT_FILE, f"The project `{name}`")
+    if not force:
+        refuse_existing(folder / PROJECT_FILE, f"The project `{name}`")
     problems = Problems()
     original = workspace.project(copy_config) / PROJECT_FILE if copy_config else None
     document = load_document(original, problems) if original else Document("np projects create", {})
@@ -66,11 +69,18 @@ def create_project(
 
 
 def create_experiment(
-    workspace: Workspace, project_folder: Path, name: str, steps: str | None, copy_config: str | None = None
+    workspace: Workspace,
+    project_folder: Path,
+    name: str,
+    steps: str | None,
+    copy_config: str | None = None,
+    *,
+    force: bool = False,
 ) -> Path:
     check_name(name, "an experiment")
     folder = project_folder / name
-    refuse_existing(folder / RUN_FILE, f"The experiment `{name}`")
+    if not force:
+        refuse_existing(folder / RUN_FILE, f"The experiment `{name}`")
     if copy_config and steps:
         raise InputError("`--copy-config` brings its own steps.", "Leave out `--steps`, and edit run.yaml afterwards.")
     if copy_config:
@@ -83,7 +93,7 @@ def create_experiment(
         data = project.evaluation or project.calibration
         task, is_labelled = guess_task(project.model.source), data is not None and has_labels(data.source)
         texts = {RUN_FILE: run_text(kinds, task, has_data=data is not None, has_labels=is_labelled)}
-    for file in texts:
+    for file in () if force else texts:
         refuse_existing(folder / file, f"The file {file}")
     workspace.ensure_state()
     folder.mkdir(exist_ok=True)
@@ -113,7 +123,7 @@ def write_detail(given: Path, *, force: bool = False) -> tuple[Path, Update]:
     return path, update
 
 
-def _set_flag(document: Document, key: str, value: str, folder: Path, workspace: Workspace) -> None:
+def _set_flag(document: Document, key: str, value: Value, folder: Path, workspace: Workspace) -> None:
     flag = f"--{key.replace('_', '-')}"
     if key == "task":
         set_in_model(document.at("model"), (key,), value, flag)
@@ -121,7 +131,8 @@ def _set_flag(document: Document, key: str, value: str, folder: Path, workspace:
     document.at(key).replace(value)
     document.places = {at: where for at, where in document.places.items() if at[:1] != (key,)} | {(key,): flag}
     if key in ("model", *DATA_ROLES):
-        kind = None if os.path.exists(value) else "model" if key == "model" else "dataset"  # noqa: PTH110
+        path = value.get("path") if isinstance(value, dict) else value
+        kind = None if os.path.exists(str(path)) else "model" if key == "model" else "dataset"  # noqa: PTH110
         move_paths(document.at(key), kind, Path.cwd(), folder, workspace)
 
 

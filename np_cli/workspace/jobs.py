@@ -1,4 +1,4 @@
-"""Jobs: a record and a log for each `np run`.
+"""Jobs: a record and a log for each run.
 
 A job's process holds a lock for as long as it lives. That, and never a process id, says whether it is still running.
 """
@@ -29,6 +29,7 @@ class Job:
     status: str = RUNNING
     arguments: list[str] = field(default_factory=list)
     is_detached: bool = False
+    is_cancellable: bool = True  # not on a thread of a Python program, where a signal would end the whole program
     host: str = ""
     pid: int | None = None  # none until a detached process has read the experiment's files
     started: str = ""

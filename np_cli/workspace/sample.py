@@ -1,7 +1,5 @@
 """The sample project of `np workspace init`: a small classifier and its data, made on the spot with no download."""
 
-from pathlib import Path
-
 import numpy as np
 import onnx
 import onnx.parser
@@ -16,9 +14,7 @@ _FEATURES, _WIDE, _NARROW, _CLASSES = 128, 1024, 512, 10
 _SAMPLES = {"training": 4000, "calibration": 128, "evaluation": 500}
 
 
-def init_workspace(root: Path) -> Path:
-    """Returns the sample experiment's folder."""
-    workspace = Workspace(root.resolve())
+def create_sample(workspace: Workspace) -> None:
     folder = workspace.root / "projects" / "sample"
     if folder.exists():
         fix = "The workspace is ready as it is. To have the sample again, move this folder away."
@@ -32,7 +28,7 @@ def init_workspace(root: Path) -> Path:
         np.savez(folder / f"{role}.npz", features=features, label=labels)
     files = {"model": "model.onnx", "calibration": "calibration.npz", "evaluation": "evaluation.npz"}
     create_project(workspace, "sample", {key: str(folder / name) for key, name in files.items()})
-    return create_experiment(workspace, folder, "int8", "go,gq")
+    create_experiment(workspace, folder, "int8", "go,gq")
 
 
 def _clusters(centres: np.ndarray, count: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

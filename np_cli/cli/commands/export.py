@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
+from np_cli.api.experiment import Experiment
 from np_cli.cli.options import HERE, Folder, Format, FormatOption, TrialOption, TrustCode
 from np_cli.cli.output import say, show, show_json
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.config.measures import OUTPUT_MODEL
-from np_cli.runner.export import export_checkpoint
 
 
 def command(
@@ -25,8 +25,8 @@ def command(
 ) -> None:
     with ProgressDisplay() as display:
         progress = partial(display.progressed, "export")
-        exported = export_checkpoint(
-            folder, output, checkpoint, trial=trial, force=force, trust_code=trust_code, progress=progress
+        exported = Experiment(folder).export(
+            output, checkpoint=checkpoint, trial=trial, force=force, trust_code=trust_code, progress=progress
         )
     for warning in exported.warnings:
         say(f"Warning: {warning}")

@@ -6,14 +6,15 @@ from typing import Annotated
 
 import typer
 
+from np_cli.api.workspace import Workspace
 from np_cli.cli.options import DeviceOption, Format, FormatOption, ProjectOption, Shapes, TaskOption
 from np_cli.cli.output import show
 from np_cli.cli.tables import show_facts, show_rows
 from np_cli.config.problems import shown
+from np_cli.config.project import TARGETS
 from np_cli.config.run_files import PROJECT_FILE
-from np_cli.workspace.create import create_project
 from np_cli.workspace.experiment import load_project
-from np_cli.workspace.layout import Workspace, current_workspace, experiments_of, find_workspace
+from np_cli.workspace.layout import current_workspace, experiments_of, find_workspace
 from np_cli.workspace.listing import written_path
 
 app = typer.Typer()
@@ -26,17 +27,25 @@ def create(
     calibration: Annotated[str | None, typer.Option(help="The data that steps calibrate on.")] = None,
     evaluation: Annotated[str | None, typer.Option(help="The data that results are measured on.")] = None,
     gpu_device: DeviceOption = None,
-    target: Annotated[str | None, typer.Option(help="The runtime that results are made for: onnxruntime.")] = None,
+    target: Annotated[str | None, typer.Option(help=f"The runtime: {', '.join(TARGETS.choices)}.")] = None,
     task: TaskOption = None,
     shape: Shapes = None,
     copy_config: Annotated[str | None, typer.Option(metavar="PROJECT", help="Start from another project.")] = None,
 ) -> None:
     """Create a project. Outside a workspace, this starts one in the current folder."""
-    workspace = find_workspace(Path.cwd()) or Workspace(Path.cwd())
-    data = {"calibration": calibration, "evaluation": evaluation}
-    flags = {"model": model, **data, "gpu_device": gpu_device, "target": target, "task": task}
-    folder = create_project(workspace, name, flags, shape or (), copy_config)
-    show(f"Wrote {shown(folder / PROJECT_FILE)}\nNext: np experiments create int8 --project {name} --steps go,gq")
+    around = find_workspace(Path.cwd())
+    project = Workspace(around.root if around else Path.cwd()).create_project(
+        name,
+        model,
+        calibration=calibration,
+        evaluation=evaluation,
+        gpu_device=gpu_device,
+        target=target,
+        task=task,
+        shapes=shape or (),
+        copy_config=copy_config,
+    )
+    show(f"Wrote {shown(project.folder / PROJECT_FILE)}\nNext: np experiments create first --project {name}")
 
 
 @app.command()
@@ -62,7 +71,9 @@ def info(
     facts = {
         "name": folder.name,
         "folder": str(folder),
-        "model": asdict(loaded.model.source),
+        "model": {
+            key: value for key, value in asdict(loaded.model.source).items() if key != "weights"
+        },  # a plan's choice
         "calibration": loaded.calibration and asdict(loaded.calibration.source),
         "evaluation": loaded.evaluation and asdict(loaded.evaluation.source),
         "gpu_device": loaded.gpu_device,

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from np_cli.api.experiment import Experiment
 from np_cli.cli.job_facts import job_facts
 from np_cli.cli.options import HERE, Assignments, DeviceOption, Folder, Format, FormatOption, TrustCode, with_device
 from np_cli.cli.output import say, show, show_json
@@ -17,13 +18,14 @@ from np_cli.errors import InputError
 from np_cli.report.model import Report, Status
 from np_cli.report.page import PAGE_FILE
 from np_cli.runner.executors import ExecutorChoice, ExecutorKind
-from np_cli.runner.jobs import as_job, start_detached
+from np_cli.runner.jobs import RunOptions, run_job
 from np_cli.runner.preview import preview_run
 from np_cli.runner.preview_sweep import preview_sweep
-from np_cli.runner.run import RunFailed, run_trials
+from np_cli.runner.run import RunFailed
 from np_cli.runner.tasks import Quiet
-from np_cli.workspace.experiment import Experiment, load_trials
+from np_cli.workspace.experiment import load_trials
 from np_cli.workspace.jobs import Job, Jobs
+from np_cli.workspace.layout import find_experiment
 
 _REQUIREMENT_NOT_MET = 3
 
@@ -46,32 +48,31 @@ def command(
 ) -> None:
     if detach and (wait or dry_run):
         raise InputError(f"It cannot go with `--{'wait' if wait else 'dry-run'}`.", "Keep one of the two.", "--detach")
-    choice, overrides = ExecutorChoice(executor, ray_address), with_device(assignments, gpu_device)
-    trials = load_trials(folder, overrides)
-    experiment = trials[0]
+    overrides = with_device(assignments, gpu_device)
+    options = RunOptions(overrides, force, trust_code, ExecutorChoice(executor, ray_address))
+    experiment = Experiment(folder)
     if dry_run:
-        if experiment.settings:
-            show_sweep_preview(preview_sweep(trials, force=force, trust_code=trust_code), format)
-        else:
-            show_preview(preview_run(experiment, force=force, trust_code=trust_code), format)
+        _show_plan(experiment.folder, options, format)
         return
-    arguments = [
-        *(f"--set={override}" for override in overrides),
-        *["--force"] * force,
-        *["--trust-code"] * trust_code,
-        *[f"--executor={executor}"] * (executor is not ExecutorKind.LOCAL),
-        *[f"--ray-address={ray_address}"] * (ray_address is not None),
-    ]
     if detach:
-        _show_start(experiment, start_detached(experiment, arguments), format)
+        job = experiment.start(
+            overrides, force=force, trust_code=trust_code, executor=executor, ray_address=ray_address
+        )
+        _show_start(experiment.folder, job, format)
         return
     try:
-        with (
-            ProgressDisplay() as display,
-            as_job(experiment, arguments, Quiet() if detached_id else display, detached_id) as job,
-        ):
-            report = run_trials(trials, force=force, trust_code=trust_code, observer=job, executor=choice)
-            job.conclude(report)
+        if detached_id:  # this process is the one that `start` started
+            report = run_job(experiment.folder, options, Quiet(), detached_id)
+        else:
+            with ProgressDisplay() as display:
+                report = experiment.run(
+                    overrides,
+                    force=force,
+                    trust_code=trust_code,
+                    executor=executor,
+                    ray_address=ray_address,
+                    observer=display,
+                )
     except RunFailed as failure:
         show_report(failure.report, format)
         raise
@@ -81,13 +82,21 @@ def command(
     _show_end(experiment.folder, report, format)
 
 
-def _show_start(experiment: Experiment, job: Job, format: Format) -> None:
-    jobs = Jobs(experiment.workspace)
+def _show_plan(folder: Path, options: RunOptions, format: Format) -> None:
+    trials = load_trials(folder, options.assignments)
+    if trials[0].settings:
+        show_sweep_preview(preview_sweep(trials, force=options.force, trust_code=options.trust_code), format)
+    else:
+        show_preview(preview_run(trials[0], force=options.force, trust_code=options.trust_code), format)
+
+
+def _show_start(folder: Path, job: Job, format: Format) -> None:
+    jobs = Jobs(find_experiment(folder)[0])
     if format is Format.JSON:
         show_json(job_facts(jobs, job, format))
         return
-    folder = "" if shown(experiment.folder) == "." else f" {shlex.quote(shown(experiment.folder))}"
-    show(f"Started job {job.id}. Follow it with `np status{folder}`, or stop it with `np cancel{folder}`.")
+    named = "" if shown(folder) == "." else f" {shlex.quote(shown(folder))}"
+    show(f"Started job {job.id}. Follow it with `np status{named}`, or stop it with `np cancel{named}`.")
     show(f"Log: {shown(jobs.log(job.id))}")
 
 

@@ -17,7 +17,7 @@ def command(folder: Folder = HERE, format: FormatOption = Format.TABLE) -> None:
     job, has_report = jobs.latest(folder), (folder / REPORT_FILE).exists()
     if job:
         show_facts(job_facts(jobs, job, format), format)
-    else:  # np's own folder was deleted, or the experiment ran from Python
+    else:  # np's own folder was deleted, or it never ran
         report = read_report(folder) if has_report else None
         ending = {"status": report.status, "result": verdict(report)} if report else {"status": "not run"}
         show_facts({"id": None, "experiment": f"{folder.parent.name}/{folder.name}", **ending}, format)
