@@ -55,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         logging.getLogger(library).addFilter(lambda record: record.levelno >= logging.ERROR)
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        _application(_typed_command(words))(words or ["--help"], prog_name="np")
+        application(_typed_command(words))(words or ["--help"], prog_name="np")
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
     except Exception as error:
@@ -85,7 +85,7 @@ def _typed_command(words: Sequence[str]) -> str | None:
     return next((word for word in words if not word.startswith("-")), None)
 
 
-def _application(typed: str | None) -> typer.Typer:
+def application(typed: str | None) -> typer.Typer:
     app = typer.Typer(
         rich_markup_mode=None,  # rich's help alone takes a quarter of a second to import
         pretty_exceptions_enable=False,
