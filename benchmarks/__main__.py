@@ -1,0 +1,72 @@
+"""Reruns the comparisons with other tools, and writes the summary table in docs/benchmarks.md."""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks import headlines
+
+PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+
+# The scripts that call `harness.record`, in the table's order, with the options that each needs besides --work.
+COMPARISONS = {
+    "graph_optimize": (),
+    "graph_quantize": ("data",),
+    "costs": ("data",),
+    "mixed_precision": ("data",),
+    "ffn_accuracy": ("data",),
+    "components": ("data",),
+    "detector": ("data",),
+    "llm_quantize": ("data", "peers"),
+    "decode": ("data",),
+    "refine": ("data",),
+}
+
+
+def measure(name: str, options: argparse.Namespace) -> bool:
+    """A script's saved rows are replaced as a whole, and only if it ends well."""
+    flags = [f"--{option}={getattr(options, option).absolute()}" for option in ("work", *COMPARISONS[name])]
+    print(f"\n## {name}\n", flush=True)
+    with TemporaryDirectory() as fresh:
+        command = [sys.executable, "-m", f"benchmarks.{name}", *flags]
+        done = subprocess.run(command, env=os.environ | {headlines.FOLDER_VARIABLE: fresh})
+        if done.returncode or not (rows := Path(fresh, f"{name}.json")).exists():
+            return False
+        headlines.results_folder().mkdir(parents=True, exist_ok=True)
+        shutil.copy(rows, headlines.results_folder())
+    return True
+
+
+def write_table(page: Path) -> None:
+    files = [file for name in COMPARISONS if (file := headlines.results_folder() / f"{name}.json").exists()]
+    page.write_text(headlines.with_table(page.read_text(), files))
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--data", type=Path, help="the folder that docs/benchmarks.md describes")
+    parser.add_argument("--peers", type=Path, help="a Python that has llmcompressor and auto-round")
+    parser.add_argument("--work", type=Path, default=Path("build/benchmarks"), help="keeps the models that are built")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("--only", nargs="+", choices=COMPARISONS, help="the others keep their saved rows")
+    which.add_argument("--table", action="store_true", help="measure nothing, and write the table from the saved rows")
+    options = parser.parse_args(arguments)
+    names = [] if options.table else options.only or list(COMPARISONS)
+    for name in names:
+        for option in COMPARISONS[name]:
+            if not ((path := getattr(options, option)) and path.exists()):
+                parser.error(f"{name} needs --{option}, with a path that exists")
+    failed = [name for name in names if not measure(name, options)]
+    write_table(PAGE)
+    print(f"Wrote the table in {PAGE}.")
+    if failed:
+        sys.exit(f"These failed or recorded nothing, and keep their earlier rows: {', '.join(failed)}.")
+
+
+if __name__ == "__main__":
+    main()

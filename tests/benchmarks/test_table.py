@@ -1,0 +1,70 @@
+import re
+import subprocess
+from pathlib import Path
+
+import numpy
+import pytest
+
+from benchmarks import __main__ as command
+from benchmarks import harness, headlines
+from benchmarks.harness import Comparison
+
+SCRIPTS = Path(command.__file__).parent
+
+
+def latency(subject, np, peer):
+    return Comparison(subject, "Latency, ms", np, peer, "a peer", "lower")
+
+
+@pytest.fixture
+def page(tmp_path, monkeypatch):
+    """A copy of the page, and no results."""
+    (tmp_path / "page.md").write_text(command.PAGE.read_text())
+    monkeypatch.setattr(command, "PAGE", tmp_path / "page.md")
+    monkeypatch.setenv(headlines.FOLDER_VARIABLE, str(tmp_path / "results"))
+    return tmp_path / "page.md"
+
+
+def test_the_page_shows_the_saved_results():
+    files = [file for name in command.COMPARISONS if (file := SCRIPTS / f"results/{name}.json").exists()]
+    assert set(files) == set(SCRIPTS.glob("results/*"))
+    text = command.PAGE.read_text()
+    assert headlines.with_table(text, files) == text, "Run `python -m benchmarks --table`."
+
+
+def test_the_command_knows_every_script_that_records():
+    recording = {path.stem for path in SCRIPTS.glob("*.py") if re.search(r"(?<!def )\brecord\(", path.read_text())}
+    assert recording == set(command.COMPARISONS)
+
+
+def test_parts_of_a_benchmark_add_up_and_each_ratio_favours_the_better_figure(page):
+    harness.record("costs", [latency("A", 1, 1), latency("B", 40.0, 30.0)])
+    accuracy = Comparison("A", "Top-1", numpy.float32(88.25), 88.75, "a peer", "higher", ratio=False, machine="Other")
+    harness.record("costs", [latency("A", 0.012346, 0.024692), accuracy])
+    command.main(["--table"])
+    rows = """
+| `costs` | A | Latency, ms | 0.01235 | 0.02469 | a peer | 2.00x | 1 |
+|  | B | Latency, ms | 40 | 30 | a peer | 0.75x | 1 |
+|  | A | Top-1 | 88.25 | 88.75 | a peer | -0.5 | 2 |
+"""
+    assert f"{rows}\n1. {harness.machine()}\n2. Other\n" in page.read_text()
+
+
+def test_a_rerun_replaces_a_scripts_rows_unless_it_fails(page, tmp_path, monkeypatch):
+    def script(arguments, env):
+        name = arguments[2].removeprefix("benchmarks.")
+        headlines.save(Path(env[headlines.FOLDER_VARIABLE], f"{name}.json"), [latency(f"new {name}", 1, 2)])
+        return subprocess.CompletedProcess(arguments, returncode=name == "costs")
+
+    for name in ("costs", "decode", "refine"):
+        harness.record(name, [latency(f"old {name}", 1, 2)])
+    monkeypatch.setattr(command.subprocess, "run", script)
+    with pytest.raises(SystemExit, match=r"earlier rows: costs\."):
+        command.main(["--data", str(tmp_path), "--only", "costs", "decode"])
+    assert re.findall(r"\| ((?:old|new) \w+) \|", page.read_text()) == ["old costs", "new decode", "old refine"]
+
+
+def test_a_missing_option_stops_it_before_any_script(page, tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        command.main(["--data", str(tmp_path)])
+    assert "llm_quantize needs --peers" in capsys.readouterr().err
