@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from np_cli.api.workspace import Workspace
 from np_cli.cli.options import HERE, Folder, Format, FormatOption, ProjectOption
 from np_cli.cli.output import say, show, show_json
 from np_cli.cli.tables import show_facts, show_rows, show_table
@@ -17,7 +18,7 @@ from np_cli.report.model import REPORT_FILE, read_report
 from np_cli.report.trials import verdict
 from np_cli.runner.compare import compare_experiments
 from np_cli.runner.freshness import is_out_of_date
-from np_cli.workspace.create import create_experiment, write_detail
+from np_cli.workspace.create import write_detail
 from np_cli.workspace.experiment import load_trials
 from np_cli.workspace.layout import current_workspace, experiments_of
 from np_cli.workspace.listing import step_names
@@ -28,13 +29,15 @@ app = typer.Typer()
 @app.command()
 def create(
     name: Annotated[str, typer.Argument()],
-    steps: Annotated[str | None, typer.Option(help="Steps' names, or go, gq and ffn. By default go,gq.")] = None,
+    steps: Annotated[
+        str | None, typer.Option(help="Of aq, go, gq, ffn, roofline and search. By default go,gq; for vllm, aq.")
+    ] = None,
     project: ProjectOption = None,
     copy_config: Annotated[str | None, typer.Option(metavar="EXPERIMENT", help="Start from its files.")] = None,
 ) -> None:
     """Create an experiment, with a run.yaml that suits the project."""
-    workspace = current_workspace()
-    folder = create_experiment(workspace, workspace.project(project), name, steps, copy_config)
+    owner = Workspace(current_workspace().root).project(project)
+    folder = owner.create_experiment(name, steps, copy_config=copy_config).folder
     show(f"Wrote {shown(folder / RUN_FILE)}\nNext: cd {shlex.quote(shown(folder))} && np run")
 
 

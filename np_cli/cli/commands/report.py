@@ -5,15 +5,14 @@ from typing import Annotated
 
 import typer
 
+from np_cli.api.experiment import Experiment
 from np_cli.cli.options import HERE, Folder, Format, TrialOption
 from np_cli.cli.output import say, show_document
 from np_cli.cli.tables import show_report
 from np_cli.report.documents import render_csv, render_markdown
-from np_cli.report.model import read_report
 from np_cli.report.page import render_page
 from np_cli.report.trials import find_trial
 from np_cli.runner.freshness import OUT_OF_DATE, is_out_of_date
-from np_cli.workspace.layout import find_experiment
 
 
 class ReportFormat(StrEnum):
@@ -29,8 +28,8 @@ def command(
     trial: TrialOption = None,
     format: Annotated[ReportFormat, typer.Option(case_sensitive=False, help="How to show it.")] = ReportFormat.TABLE,
 ) -> None:
-    _, folder = find_experiment(folder)
-    report = read_report(folder)
+    experiment = Experiment(folder)
+    report = experiment.report()
     chosen = report if trial is None else find_trial(report, trial)
     match format:
         case ReportFormat.MARKDOWN:
@@ -43,5 +42,5 @@ def command(
             show_report(chosen, Format(format))
     if chosen.error:
         say(f"The run ended with: {chosen.error}")
-    if is_out_of_date(folder, report):
+    if is_out_of_date(experiment.folder, report):
         say(f"Warning: {OUT_OF_DATE}")
