@@ -3,6 +3,7 @@
 from dataclasses import asdict
 
 from np_cli.data.card import MODEL_FILE, copy_companions
+from np_cli.engines.graph.ffn.layer_errors import layer_rows
 from np_cli.engines.graph.ffn.listing import list_ffns
 from np_cli.engines.graph.ffn.pipeline import check_rules, quantize_ffns
 from np_cli.engines.graph.ffn.settings import FfnSettings
@@ -18,8 +19,13 @@ def run(job: StepJob[FfnSettings], context: Context) -> Outcome:
         listing = list_ffns(source, job.settings.layer_filter)
         save_graph(load_graph(source), destination)
         return Outcome(asdict(listing), (), listing.highlights())
-    result = quantize_ffns(source, destination, job.settings, step_samples(job), job.device, context.progress)
-    return Outcome(asdict(result.summary), result.warnings, result.summary.highlights())
+    samples = step_samples(job)
+    result = quantize_ffns(source, destination, job.settings, samples, job.device, context.progress)
+    runs_here = result.summary.check is not None
+    layers = layer_rows(source, destination, samples if runs_here else None, job.device, context.progress)
+    return Outcome(
+        asdict(result.summary) | {"layers": list(map(asdict, layers))}, result.warnings, result.summary.highlights()
+    )
 
 
 def check(job: StepJob[FfnSettings], context: Context) -> Outcome:

@@ -41,19 +41,24 @@ def with_errors(
     device: str,
     progress: Progress,
 ) -> list[LayerRow]:
-    """`lowered` is what the quantizer built. The two models are loaded one after the other."""
+    """`lowered` is what the quantizer built."""
     surviving = {value.name for node in lowered.graph for value in node.outputs}
     taps = {
         layer: Tap(str(layer.output.name), 1 if layer.operator in _CONVOLUTIONS else -1)
         for layer in quantizer.layers
         if layer.output.name in surviving and layer.head.graph is quantizer.model.graph and _is_float32(layer)
     }
-    expected, actual = (
-        _record(model, list(taps.values()), samples.take(TRACED_SAMPLES), device, progress)
-        for model in (quantizer.model, lowered)
-    )
-    snrs = {member.id: _snr(expected[tap], actual[tap]) for layer, tap in taps.items() for member in layer.members}
+    by_tap = output_snrs(quantizer.model, lowered, list(taps.values()), samples, device, progress)
+    snrs = {member.id: by_tap[tap] for layer, tap in taps.items() for member in layer.members}
     return [LayerRow(**vars(row), output_snr_db=snrs.get(row.id) if row.shape else None) for row in rows]
+
+
+def output_snrs(
+    before: ir.Model, after: ir.Model, taps: Sequence[Tap], samples: Samples, device: str, progress: Progress
+) -> dict[Tap, float | None]:
+    """Of float32 tensors that both models have. They are loaded one after the other."""
+    expected, actual = (_record(each, taps, samples.take(TRACED_SAMPLES), device, progress) for each in (before, after))
+    return {tap: _snr(expected[tap], actual[tap]) for tap in taps}
 
 
 def _is_float32(layer: Layer) -> bool:
