@@ -52,6 +52,7 @@ def _step_lines(step: Step, target: str, components: Sequence[str], hidden: Hidd
     kind = step.kind
     off = [(name,) for name in kind.switched if not getattr(step.choices, name)]
     off += [key for key, exists in kind.conditional.items() if not exists(step.choices)]
+    off += kind.foreign.get(target, ())
     lines = _section_lines(kind.detail, kind.defaults(step.choices, target), [*hidden, *off], ())
     if components and _COMPONENTS in kind.detail.model_fields:
         lines.append(f"{_COMPONENTS}:  # What is written under one beats the above, as in `scheme: FLOAT`")
@@ -75,7 +76,8 @@ def _field_lines(
             yield from (f"{name}:", *_indented(lines))
     elif present is not None and not isinstance(present, str):
         yield f"{name}:  # {field.description}"
-        yield from (f"  - {choice}" if choice in present else f"  # - {choice}" for choice in choices)
+        listed = (choice for choice in choices if (*key, choice) not in hidden)
+        yield from (f"  - {choice}" if choice in present else f"  # - {choice}" for choice in listed)
     elif present is not None or field.default is None:
         yield f"{name}: {DEFAULT}  # {comment.rstrip('.')}" + (f" (now {present})" if present else "")
     elif not isinstance(field.default, dict):

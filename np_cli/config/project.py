@@ -21,7 +21,7 @@ from np_cli.data.descriptions import (
     TextPreprocess,
 )
 
-TARGETS = OneOf(["onnxruntime", "vllm"], "target", later=["xnnpack"])
+TARGETS = OneOf(["onnxruntime", "xnnpack", "vllm"], "target")
 TASKS = OneOf(Task, "task")
 _IMAGE = ImagePreprocess()
 

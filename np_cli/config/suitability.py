@@ -1,10 +1,26 @@
-"""Whether the profile and evaluate entries suit what the model does."""
+"""Whether the target, and the profile and evaluate entries, suit the model."""
 
 from np_cli.config.problems import Problems
 from np_cli.config.recipe import Recipe
 from np_cli.data.descriptions import Task
+from np_cli.engines.graph.quantize.settings import XNNPACK
 from np_cli.engines.measure.metrics import Metric, metrics_for
+from np_cli.engines.models.source import ModelKind, ModelSource, model_kind
 from np_cli.errors import InputError
+
+
+def check_target(model: ModelSource, target: str, task: Task | None) -> None:
+    if target != XNNPACK or model_kind(model.path) is ModelKind.PTE:
+        return
+    if model_kind(model.path) is ModelKind.ONNX:
+        problem = "The target xnnpack cannot take an ONNX model: ExecuTorch lowers from a PyTorch program alone."
+        fix = (
+            "Name the hub id, Hugging Face folder or .pt2 file that it came from, or set `target: onnxruntime`."
+        )
+        raise InputError(problem, fix)
+    if task in (Task.TEXT_GENERATION, Task.TEXT_TO_TEXT, Task.SPEECH_TO_TEXT):
+        problem = f"The target xnnpack cannot take a model for {task}: np writes no .pte that keeps a KV cache."
+        raise InputError(problem, "Set `target: onnxruntime`.")
 
 
 def check_measures(recipe: Recipe, task: Task | None, *, has_data: bool) -> None:

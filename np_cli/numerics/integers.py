@@ -35,6 +35,7 @@ class WeightFormat:
     bounded_pairs: bool = False
     """Keeps each pair of neighbours' sum within 128. x86 kernels without VNNI add `a0*w0 + a1*w1` in 16 bits,
     and 255 * 128 just fits. The usual cure, 7-bit weights, gives up twice as much or more."""
+    positive_scales: bool = False  # for kernels that refuse the others
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,9 @@ def _scales(blocks: np.ndarray, axes: tuple[int, ...], format: WeightFormat) -> 
     else:  # a weight is seen once, so the moving average of its extremes is its extremes
         reach = np.maximum(high, -low)
     scales = np.maximum(reach / np.float32(-level_range(format.bits)[0]), SMALLEST_SCALE)
-    if format.bits == 4:  # the sign that puts the largest weight at -8, so that all 16 levels are used
+    if format.bits == 4 and format.positive_scales:
+        scales = np.where(high > -low * np.float32(7 / 8), np.maximum(scales, np.minimum(high, reach) / 7), scales)
+    elif format.bits == 4:  # the sign that puts the largest weight at -8, so that all 16 levels are used
         scales = np.where(high > -low, -scales, scales)
     if format.range.method is CalibrationMethod.HISTOGRAM:
         return _least_squares_scales(blocks, scales, axes, format)

@@ -21,7 +21,8 @@ def list_modules(builder: Builder, experiment: Experiment, step_id: str | None) 
     plan = make_plan(experiment, builder)
     adapter = f"{plan.route.inspect}.modules"
     if step is None:
-        if not isinstance(last := plan.models[-1].input, Path):
+        last = plan.program.output if plan.program else plan.models[-1].input
+        if not isinstance(last, Path) or not plan.route.steps:
             fix = "Add advanced_quantize or graph_quantize to run.yaml."
             raise InputError("No step of this experiment gives modules a precision.", fix, experiment.name)
         rows = _look(builder, plan, None, adapter, ModulesJob(last, QuantizeSettings(), None))["modules"]
@@ -66,7 +67,8 @@ def _look(builder: Builder, plan: Plan, step: Task | None, adapter: str, job: ob
     for task in plan.tasks:
         if task is step:
             break
-        if task is plan.check or task in makers or task in plan.steps:
+        is_input = task is plan.program if plan.program else task in makers or task in plan.steps
+        if task is plan.check or is_input:
             builder.build(task, logs)
     locate = (step or plan.tasks[0]).locate
     return builder.build(builder.task(adapter.partition(".")[2], adapter, job, locate), logs).record.summary

@@ -15,9 +15,9 @@ from np_cli.errors import InputError, StepError
 from np_cli.report.model import MetricReport, ProfileReport
 from np_cli.runner.environment import machine_identity
 from np_cli.runner.results import metric_reports
-from np_cli.runner.routes import Route, choose_route
+from np_cli.runner.routes import GRAPH, Route, choose_route
 from np_cli.runner.tasks import Builder, Observer
-from np_cli.runtimes.devices import CPU, resolve_device
+from np_cli.runtimes.devices import CPU
 from np_cli.steps.jobs import CheckJob, Data, EvaluateJob, Labels, ModelInput, Pair, PrepareJob, ProfileJob, Timing
 from np_cli.workspace.layout import Workspace
 from np_cli.workspace.sources import Named, pointing_at
@@ -76,7 +76,7 @@ def evaluate_model(
     labels = Labels.NEEDED if needs_labels else Labels.UNUSED if metrics else Labels.WELCOME
     device = _device(device, route, [first, model])
     reference = _prepared(builder, route, first, samples, labels, device)
-    target = _prepared(builder, route, model, None, labels, device) if source else reference
+    target = _prepared(builder, choose_route(model.source), model, None, labels, device) if source else reference
     pair = Pair(
         reference, target, tuple(metrics), not metrics, tuple(tasks), windows.sequence_length, windows.num_samples
     )
@@ -101,8 +101,8 @@ def _check_request(
     *,
     has_data: bool,
 ) -> None:
-    if source and (other := choose_route(model.source)) is not route:
-        family = other.family if route.family == "this model" else route.family
+    if source and (other := choose_route(model.source)).evaluate != route.evaluate:
+        family = other.family if route.evaluate == GRAPH.evaluate else route.family
         raise InputError(f"Only one of the two is {family}.", "Compare models of one kind.", "--source")
     for metric in metrics:
         check_metric(metric, guess_task((source or model).source), "--metrics", has_data=True)
@@ -116,11 +116,11 @@ def _check_request(
 
 def _device(asked: str, route: Route, models: Sequence[Named[ModelSource]]) -> str:
     """`auto` is a GPU only if every model's runtime can use it."""
-    kinds = {model_kind(model.source.path) for model in models}
+    kinds = {model_kind(model.source.path): choose_route(model.source) for model in models}
     with pointing_at("--gpu-device"):
         found = {
-            resolve_device(asked, for_torch=route.measures_checkpoints and kind is ModelKind.HUGGING_FACE)
-            for kind in kinds
+            own.device(asked, for_torch=route.measures_checkpoints and kind is ModelKind.HUGGING_FACE)
+            for kind, own in kinds.items()
         }
     return found.pop() if len(found) == 1 else CPU
 

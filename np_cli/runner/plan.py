@@ -38,6 +38,7 @@ class Plan:
     evaluation: Data | None
     comparisons: Sequence[Comparison]
     check: Task | None
+    program: Task | None  # the capture, for a target that lowers programs
     steps: Sequence[Task]  # one for each step of the recipe
     models: Sequence[Model]  # by checkpoint position: INPUT_MODEL, then each step's result
     profile: Task | None
@@ -50,7 +51,8 @@ def make_plan(experiment: Experiment, builder: Builder) -> Plan:
     is_measured = bool(recipe.profiles or recipe.evaluations)
     reads_weights = is_measured or not recipe.steps or not all(step.kind.passes_on for step in recipe.steps)
     model = replace(project.model, source=replace(project.model.source, weights=reads_weights))
-    route, locate = choose_route(model.source), _locator(experiment)
+    with pointing_at(model.where):
+        route, locate = choose_route(model.source, project.target), _locator(experiment)
     calibration, evaluation, notes = divide_data(project, recipe)
     chain = Chain(experiment, model.source, route, builder, locate)
     inputs = project.inputs() | {"model": model}
@@ -95,6 +97,7 @@ def make_plan(experiment: Experiment, builder: Builder) -> Plan:
         evaluation,
         comparisons_of(recipe),
         check,
+        chain.program,
         chain.steps,
         chain.models,
         profile,

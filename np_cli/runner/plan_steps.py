@@ -14,8 +14,18 @@ from np_cli.errors import InputError
 from np_cli.runner.environment import machine_identity
 from np_cli.runner.routes import Route
 from np_cli.runner.tasks import Builder, Locate, Task
-from np_cli.runtimes.devices import passed_over_gpu, resolve_device, resolve_devices
-from np_cli.steps.jobs import CheckpointJob, Data, ExportJob, Mixed, ModelInput, PrepareJob, StepJob
+from np_cli.runtimes.devices import passed_over_gpu, resolve_devices
+from np_cli.steps.jobs import (
+    CaptureJob,
+    CheckpointJob,
+    Data,
+    ExportJob,
+    LowerJob,
+    Mixed,
+    ModelInput,
+    PrepareJob,
+    StepJob,
+)
 from np_cli.workspace.experiment import Experiment
 from np_cli.workspace.sources import pointing_at, resolve_dataset
 
@@ -51,8 +61,10 @@ class Chain:
         runs_graphs = self.makes_graphs or bool(is_measured and not route.measures_checkpoints)
         self._choose_devices(runs_graphs, Form.CHECKPOINT in forms or not runs_graphs)
         self._checkpoint = Model(source, None)
+        self.program = self._capture(route.capture) if route.capture else None
         self.models = [self._as_graph(self._checkpoint, None) if self.makes_graphs else self._checkpoint]
-        self._early, self._work = self._work, []
+        # The checks of names need the program, or else the graph.
+        self._early, self._work = ([self.program], self._work) if self.program else (self._work, [])
 
     @property
     def tasks(self) -> list[Task]:
@@ -75,7 +87,8 @@ class Chain:
     def _refuse_unsuitable(self, step: Step) -> None:
         name, family = step.kind.name, self._route.family
         if step.kind.takes is Form.GRAPH and name not in self._route.steps:
-            raise step.body.error(f"`{name}` cannot act on {family}.", f"Use {' or '.join(self._route.steps)}.")
+            fix = f"Use {' or '.join(self._route.steps)}." if self._route.steps else "Name the model that it came from."
+            raise step.body.error(f"`{name}` cannot act on {family}.", fix)
         if step.kind.takes is Form.CHECKPOINT and not (self._is_checkpoint and self._route.export):
             what = "does not generate text" if self._is_checkpoint else "is not one"
             problem = f"`{name}` takes a language model's Hugging Face checkpoint, and {family} {what}."
@@ -85,11 +98,12 @@ class Chain:
         asked = self._experiment.device
         with pointing_at(self._experiment.device_where):
             self._torch_devices = resolve_devices(asked, for_torch=True) if runs_torch else ()
-            self.device = resolve_device(asked) if runs_graphs else self._torch_devices[0]
+            self.device = self._route.device(asked) if runs_graphs else self._torch_devices[0]
         if len(self._torch_devices) > 1 and all(step.kind.passes_on for step in self._experiment.recipe.steps):
             problem = "No step of this experiment shares the model between GPUs."
             raise InputError(problem, "Name one device.", self._experiment.device_where)
-        self.notes += filter(None, [passed_over_gpu(asked, for_torch=not runs_graphs)])
+        if not self._route.runs_pte:
+            self.notes += filter(None, [passed_over_gpu(asked, for_torch=not runs_graphs)])
 
     def _add_checkpoint_step(self, step: Step, data: Data | None, locate: Locate) -> None:
         resolved, devices, model = step.resolved, self._torch_devices, self._checkpoint.input
@@ -111,9 +125,11 @@ class Chain:
     def _add_graph_step(self, step: Step, data: Data | None, locate: Locate) -> None:
         resolved, first, last = step.resolved, self.models[0].input, self.models[-1].input
         assert isinstance(first, Path) and isinstance(last, Path)
+        if self.program and step.kind.name == "graph_quantize":
+            first = last = self.program.output
         machine = machine_identity() if resolved.budget else None
         job = StepJob(last, resolved.settings, data, resolved.num_samples, self.device, machine)
-        if resolved.names_modules and step.position > 1:
+        if resolved.names_modules and (step.position > 1 or self.program):
             early = replace(job, input_model=first, data=None)
             is_own = step.kind.name != "graph_quantize"
             adapter = f"{step.kind.name}.check" if is_own else f"{self._route.inspect}.check_rules"
@@ -126,12 +142,18 @@ class Chain:
         self._work.append(self.steps[-1])
         return self.steps[-1]
 
+    def _capture(self, adapter: str) -> Task:
+        job = CaptureJob(self._source, self._program_handlers(), self._experiment.recipe.batch_size)
+        return self._builder.task("capture_model", adapter, job, self._locate)
+
     def _as_graph(self, checkpoint: Model, step_id: str | None) -> Model:
         """`step_id` is the step that made the checkpoint."""
         assert not isinstance(checkpoint.input, Mixed)
         route, handlers = self._route, self._program_handlers()
-        job: PrepareJob | ExportJob
-        if step_id is None and route.prepare:
+        job: PrepareJob | ExportJob | LowerJob
+        if self.program and route.prepare:
+            adapter, job = route.prepare, LowerJob(self.program.output)
+        elif step_id is None and route.prepare:
             adapter, job = route.prepare, PrepareJob(self._source, self.device, handlers)
         else:
             assert route.export

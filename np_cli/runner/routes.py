@@ -1,10 +1,15 @@
 """Which adapters serve a model. Each family of models is one row, chosen without opening the model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
 
+from np_cli.config.suitability import check_target
 from np_cli.data.descriptions import Task
-from np_cli.engines.models.source import ModelSource, component_names, guess_task
+from np_cli.engines.graph.quantize import settings
+from np_cli.engines.models.source import ModelKind, ModelSource, component_names, guess_task, model_kind
+from np_cli.errors import InputError
+from np_cli.runtimes.devices import CHOOSE_CPU, CPU, resolve_device
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,15 @@ class Route:
     evaluate: str
     generate: str | None = None
     measures_checkpoints: bool = False
+    capture: str | None = None  # to the program that `prepare` and graph_quantize then lower
+    runs_pte: bool = False
+
+    def device(self, asked: str, *, for_torch: bool = False) -> str:
+        if not self.runs_pte:
+            return resolve_device(asked, for_torch=for_torch)
+        if asked not in ("auto", CPU):
+            raise InputError(f"XNNPACK runs on the CPU alone, not on {asked}.", CHOOSE_CPU)
+        return CPU
 
 
 GRAPH = Route(
@@ -56,9 +70,25 @@ COMPONENTS = Route(
     evaluate="components.evaluate",
     generate="components.generate",
 )
+XNNPACK = replace(
+    GRAPH,
+    capture="xnnpack.capture",
+    prepare="xnnpack.prepare",
+    steps={"graph_optimize": "xnnpack.optimize", "graph_quantize": "xnnpack.quantize"},
+    inspect="xnnpack",
+    runs_pte=True,
+)
+PTE = replace(GRAPH, family="a finished .pte", check="pte.check", prepare="pte.prepare", steps={}, runs_pte=True)
 
 
-def choose_route(model: ModelSource) -> Route:
+def choose_route(model: ModelSource, target: str | None = None) -> Route:
+    is_pte = model_kind(model.path) is ModelKind.PTE
+    if is_pte or target == settings.XNNPACK:
+        check_target(model, settings.XNNPACK, guess_task(model))
+        if find_spec("executorch") is None:
+            problem = f"{'A .pte file' if is_pte else 'The target xnnpack'} needs ExecuTorch, which is not installed."
+            raise InputError(problem, "Install np's extra: `pip install 'np-cli[executorch]'`.")
+        return PTE if is_pte else XNNPACK
     if component_names(model):
         return COMPONENTS
     return LANGUAGE if guess_task(model) is Task.TEXT_GENERATION else GRAPH

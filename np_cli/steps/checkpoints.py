@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+from np_cli.data.card import MODEL_FILE
 from np_cli.engines.models.source import ModelSource, locate_model
+from np_cli.runtimes.session import PTE_FILE
 from np_cli.steps.jobs import Context, Mixed, ModelInput
 
 
@@ -17,3 +19,9 @@ def stored_folder(model: ModelInput) -> Path:
     """For the adapters of graphs, which an earlier task always made."""
     assert isinstance(model, Path)
     return model
+
+
+def stored_file(model: ModelInput) -> Path:
+    """A stored model of one graph, in its target's format."""
+    folder = stored_folder(model)
+    return folder / (PTE_FILE if (folder / PTE_FILE).exists() else MODEL_FILE)

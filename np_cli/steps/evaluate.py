@@ -2,11 +2,11 @@
 
 from dataclasses import asdict
 
-from np_cli.data.card import MODEL_FILE, read_card
+from np_cli.data.card import read_card
 from np_cli.data.samples import Samples
 from np_cli.engines.measure.evaluate import Comparison, evaluate
 from np_cli.engines.measure.metrics import default_metrics
-from np_cli.steps.checkpoints import stored_folder
+from np_cli.steps.checkpoints import stored_file, stored_folder
 from np_cli.steps.jobs import SEED, Context, EvaluateJob, Outcome
 from np_cli.steps.samples import open_with_labels, random_data
 
@@ -21,8 +21,8 @@ def run(job: EvaluateJob, context: Context) -> Outcome:
     defaults = default_metrics(card.task, labelled)
     comparisons = [
         Comparison(
-            stored_folder(entry.source) / MODEL_FILE,
-            stored_folder(entry.target) / MODEL_FILE,
+            stored_file(entry.source),
+            stored_file(entry.target),
             tuple(dict.fromkeys((*(defaults if entry.with_defaults else ()), *entry.metrics))),
         )
         for entry in job.entries

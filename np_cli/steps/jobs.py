@@ -69,6 +69,20 @@ class PrepareJob:
 
 
 @dataclass(frozen=True)
+class CaptureJob:
+    """From a PyTorch model to a program, for a target that lowers programs."""
+
+    model: ModelSource
+    program_handlers: tuple[str, ...]
+    batch_size: int  # the program must take it
+
+
+@dataclass(frozen=True)
+class LowerJob:
+    program: Path  # a CaptureJob's folder
+
+
+@dataclass(frozen=True)
 class ExportJob:
     """From a checkpoint, float or quantized, to the graphs that hold the same numbers."""
 

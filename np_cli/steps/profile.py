@@ -2,16 +2,15 @@
 
 from dataclasses import asdict
 
-from np_cli.data.card import MODEL_FILE
 from np_cli.engines.measure.profile import ProfileRequest, profile
-from np_cli.steps.checkpoints import stored_folder
+from np_cli.steps.checkpoints import stored_file, stored_folder
 from np_cli.steps.jobs import SEED, Context, Outcome, ProfileJob
 from np_cli.steps.samples import open_data
 
 
 def run(job: ProfileJob, context: Context) -> Outcome:
     requests = [
-        ProfileRequest(stored_folder(entry.model) / MODEL_FILE, entry.num_executions, entry.timeout, device=job.device)
+        ProfileRequest(stored_file(entry.model), entry.num_executions, entry.timeout, device=job.device)
         for entry in job.entries
     ]
     samples = open_data(job.data, stored_folder(job.entries[0].model)) if job.data else None

@@ -14,14 +14,14 @@ from np_cli.config.problems import Problems, shown
 from np_cli.config.project import ProjectFile, ProjectOptions
 from np_cli.config.recipe import Recipe, resolve_recipe
 from np_cli.config.run_files import DETAIL_FILE, PROJECT_FILE, RUN_FILE
-from np_cli.config.suitability import check_measures
+from np_cli.config.suitability import check_measures, check_target
 from np_cli.config.sweep import apply_point, blame, take_grid
 from np_cli.data.descriptions import DataSource
 from np_cli.engines.models.source import ModelSource, guess_task, is_hub_id
 from np_cli.errors import InputError
 from np_cli.workspace.digests import file_digest
 from np_cli.workspace.layout import Workspace, find_experiment
-from np_cli.workspace.sources import Named, resolve_dataset, resolve_model
+from np_cli.workspace.sources import Named, pointing_at, resolve_dataset, resolve_model
 
 DATA_ROLES = ("calibration", "evaluation")
 
@@ -71,6 +71,8 @@ def resolve_project(document: Document, folder: Path, workspace: Workspace, prob
     )
     if options is None or model is None:
         return None
+    with problems.collecting(), pointing_at(model.where):
+        check_target(model.source, options.target, model.source.task)
     return Project(model, calibration, evaluation, options.gpu_device, options.target)
 
 

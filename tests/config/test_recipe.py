@@ -88,7 +88,6 @@ def test_with_every_handler_commented_out_none_runs(tmp_path):
 
 
 NO_DATA = "model: ../../model.onnx\n"
-LATER = "not available in this version"
 BAD_FILES = [
     ("run", RUN.replace("scheme:", "shceme:"), "run.yaml:5", "Did you mean `scheme`"),
     ("run", RUN.replace("W8-A8", "W8A8"), "run.yaml:5", "Did you mean `W8-A8`"),
@@ -126,7 +125,7 @@ BAD_FILES = [
         "`weight`",
     ),
     ("detail", QUANTIZE + "    automatic_mixed_precision: {metric: kld}\n", "run.detail.yaml:3", "GREEDY"),
-    ("project", PROJECT + "target: xnnpack\n", "project.yaml:6", LATER),
+    ("project", PROJECT + "target: xnnpack\n", "project.yaml:2", "cannot take an ONNX model"),
     ("project", PROJECT + "trust_code: true\n", "project.yaml:6", "unknown"),
     ("project", PROJECT.replace("cpu", "gpu0"), "project.yaml:5", "`cuda:0`"),
     ("project", PROJECT.replace("model.onnx", "absent.onnx"), "project.yaml:2", "no such model"),

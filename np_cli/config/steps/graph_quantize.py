@@ -17,6 +17,7 @@ from np_cli.engines.graph.quantize.precision import (
     is_grouped,
 )
 from np_cli.engines.graph.quantize.settings import (
+    XNNPACK,
     ActivationSettings,
     AutomaticSettings,
     Candidate,
@@ -46,6 +47,7 @@ Method = Annotated[CalibrationMethod, OneOf(CalibrationMethod, "calibration meth
 _OPERATORS = OneOf(Operator, "operator")
 _FLOAT = "FLOAT"
 _AUTOMATIC = "automatic_mixed_precision"
+_ONNX_TECHNIQUES = ("outlier_channels", "patch_convolutions", "fused_attention", "separate_norms")
 
 Block = TypeVar("Block", bound=Settings)
 
@@ -191,13 +193,13 @@ def _automatic(entry: Automatic) -> AutomaticSettings:
 
 
 def _resolve(choices: QuantizeChoices, detail: QuantizeDetail, target: str) -> Resolved[QuantizeSettings]:
-    step = _resolve_graph(choices, detail)
+    step = _resolve_graph(choices, detail, target)
     if step.errors:  # the components inherit from these, and would repeat the errors
         return step
     components, errors, need, budget = [], [], step.needs_calibration, step.budget
     for name, block in sorted(detail.components.items()):
         try:
-            own = _resolve_component(choices, detail, block)
+            own = _resolve_component(choices, detail, block, target)
         except SettingError as error:
             own = replace(step, errors=[error])
         if own is None:
@@ -215,7 +217,7 @@ def _resolve(choices: QuantizeChoices, detail: QuantizeDetail, target: str) -> R
 
 
 def _resolve_component(
-    choices: QuantizeChoices, step: GraphDetail, own: ComponentDetail
+    choices: QuantizeChoices, step: GraphDetail, own: ComponentDetail, target: str
 ) -> Resolved[QuantizeSettings] | None:
     """With the component's own rules alone. None leaves it in float."""
     if own.scheme == _FLOAT:
@@ -238,7 +240,7 @@ def _resolve_component(
             "mixed_precision": own.mixed_precision,
         }
     )
-    return _resolve_graph(choices.model_copy(update={"scheme": scheme}), merged)
+    return _resolve_graph(choices.model_copy(update={"scheme": scheme}), merged, target)
 
 
 def _laid_over(own: Settings, base: Block) -> Block:
@@ -254,7 +256,7 @@ def _laid_over(own: Settings, base: Block) -> Block:
     return base.model_copy(update=stated)
 
 
-def _resolve_graph(choices: QuantizeChoices, detail: GraphDetail) -> Resolved[QuantizeSettings]:
+def _resolve_graph(choices: QuantizeChoices, detail: GraphDetail, target: str) -> Resolved[QuantizeSettings]:
     rules = tuple(
         Rule(kind, str(pattern), _override(entry))
         for kind in RuleKind
@@ -268,6 +270,7 @@ def _resolve_graph(choices: QuantizeChoices, detail: GraphDetail) -> Resolved[Qu
         instruction_set=detail.instruction_set,
         techniques=Techniques(**dict(detail.techniques)),
         portable=detail.portable,
+        target=XNNPACK if target == XNNPACK else QuantizeSettings.target,
         sequence_length=detail.parameters.calibration.sequence_length,
         automatic=_automatic(detail.automatic_mixed_precision or Automatic())
         if choices.automatic_mixed_precision
@@ -294,7 +297,7 @@ def _calibration_need(settings: QuantizeSettings) -> CalibrationNeed | None:
 
 
 def _defaults(choices: QuantizeChoices, target: str) -> Defaults:
-    return {(_AUTOMATIC, "budget"): "none", **describe_defaults(choices.scheme)}
+    return {(_AUTOMATIC, "budget"): "none", **describe_defaults(choices.scheme, target)}
 
 
 GRAPH_QUANTIZE = StepKind(
@@ -308,6 +311,7 @@ GRAPH_QUANTIZE = StepKind(
     first_choices=lambda has_data: {"scheme": Scheme.W8_A8 if has_data else Scheme.W8_A8_DYNAMIC, _AUTOMATIC: "null"},
     decoder_choices={"scheme": Scheme.W8_A8_DYNAMIC},
     switched=(_AUTOMATIC,),
+    foreign={XNNPACK: [("portable",), ("instruction_set",), *(("techniques", name) for name in _ONNX_TECHNIQUES)]},
     detail_example="""\
 mixed_precision:  # `np modules ls` shows ids, names and operators; null leaves a module in float
   by_operator: {LINEAR: {weight: {dtype: INT4}}}

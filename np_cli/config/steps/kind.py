@@ -50,6 +50,7 @@ class Resolved(Generic[EngineSettings]):
     budget: Budget | None = None
     welcomes_calibration: bool = False  # it calibrates if the project has a calibration set
     datasets: Sequence[str] = ()  # the step's keys that are set and name a data set
+    warnings: Sequence[SettingError] = ()  # for `np validate`; the adapter gives its own
 
 
 @dataclass(frozen=True)
@@ -70,4 +71,6 @@ class StepKind(Generic[Choices, Detail, EngineSettings]):
     switched: tuple[str, ...] = ()  # blocks of the detail file that exist only if run.yaml sets the same key
     # By key of the detail file: whether it exists under run.yaml's choices.
     conditional: Mapping[tuple[str, ...], Callable[[Choices], bool]] = field(default_factory=dict)
+    # By target: the keys, and items of lists, that cannot act on it. The detail file leaves them out.
+    foreign: Mapping[str, Sequence[tuple[str, ...]]] = field(default_factory=dict)
     detail_example: str = ""  # shown commented out in the detail file

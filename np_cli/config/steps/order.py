@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from np_cli.config.steps.kind import Form, StepKind
+from np_cli.engines.graph.quantize.settings import XNNPACK
 from np_cli.errors import InputError
 
 
@@ -22,4 +23,11 @@ def misplaced(
     if kind.takes is Form.GRAPH and target == "vllm":
         problem = f"`{kind.name}` makes a graph, and vLLM serves checkpoints."
         return InputError(problem, "Remove the step, or set `target: onnxruntime` in project.yaml.")
+    if target == XNNPACK and kind.name not in ("graph_optimize", "graph_quantize"):
+        made = "an ONNX graph" if kind.takes is Form.GRAPH else "a language model's checkpoint"
+        problem = f"`{kind.name}` acts on {made}, which cannot reach the target xnnpack."
+        return InputError(problem, "Use graph_optimize and graph_quantize, or another `target` in project.yaml.")
+    if target == XNNPACK and kind.name == "graph_quantize" and kind in before:
+        problem = "For xnnpack, `graph_quantize` gives a finished .pte, which cannot be quantized again."
+        return InputError(problem, "Keep one such step, and give modules other precisions under `mixed_precision`.")
     return None

@@ -24,7 +24,7 @@ def capture(
 ) -> torch.export.ExportedProgram:
     """Traces `module(**inputs)`. A dynamic axis needs an example size of 2 or more."""
     dynamic = {name: dict.fromkeys((dynamic_axes or {}).get(name, ()), torch.export.Dim.DYNAMIC) for name in inputs}
-    with _explaining("PyTorch could not capture the model"), torch.no_grad():
+    with explaining("PyTorch could not capture the model"), torch.no_grad():
         program = torch.export.export(module, (), dict(inputs), dynamic_shapes=dynamic)
     for submodule in program.graph_module.modules():
         for node in submodule.graph.nodes:
@@ -38,7 +38,7 @@ def convert(
     dynamic_axes: DynamicAxes | None = None,
 ) -> ir.Model:
     """The program as ONNX, unoptimized: the exporter's optimizer would rename weights and mislabel modules."""
-    with _explaining("PyTorch could not convert the model to ONNX"):
+    with explaining("PyTorch could not convert the model to ONNX"):
         model = torch.onnx.export(
             program, output_names=output_names, opset_version=OPSET, dynamo=True, optimize=False, verbose=False
         ).model
@@ -48,7 +48,7 @@ def convert(
 
 
 @contextmanager
-def _explaining(problem: str) -> Iterator[None]:
+def explaining(problem: str) -> Iterator[None]:
     """Silences the exporter's advice to its own developers, and turns its failures into one of np's."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level

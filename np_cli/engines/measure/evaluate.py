@@ -14,8 +14,8 @@ from np_cli.engines.measure.metrics import Metric, MetricResult
 from np_cli.errors import InputError
 from np_cli.progress import Progress, silent
 from np_cli.runtimes.devices import CPU
-from np_cli.runtimes.onnx_session import OnnxSession
 from np_cli.runtimes.placement import placement
+from np_cli.runtimes.session import load_session
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def evaluate(
     files = {path: path.resolve() for each in comparisons for path in (each.source, each.target)}
     first = next(samples.batches())
     devices = {file: placement(file, first.inputs, device).device for file in dict.fromkeys(files.values())}
-    sessions = {file: OnnxSession(file, device) for file in devices}
+    sessions = {file: load_session(file, device) for file in devices}
     for file, session in sessions.items():
         if (names := {spec.name for spec in session.inputs}) != first.inputs.keys():
             problem = f"The model takes {', '.join(sorted(names))}, and the samples hold {', '.join(first.inputs)}."

@@ -17,8 +17,8 @@ from np_cli.engines.models.source import external_data_files
 from np_cli.progress import Progress, silent
 from np_cli.runtimes.devices import CPU
 from np_cli.runtimes.memory import peak_memory
-from np_cli.runtimes.onnx_session import OnnxSession
 from np_cli.runtimes.placement import OperatorTime, placement, time_operators
+from np_cli.runtimes.session import is_pte, load_session
 from np_cli.runtimes.worker import Worker
 
 _TURNS = 10
@@ -56,6 +56,7 @@ class Profile:
     input_shapes: dict[str, tuple[int, ...]]
     random_inputs: bool
     operators: tuple[OperatorTime, ...] = field(default=(), kw_only=True)  # traced apart from the timed runs
+    runtime: str = field(default="onnxruntime", kw_only=True)
 
 
 class Timer:
@@ -112,7 +113,10 @@ def profile(
     total = sum(request.num_executions for request in requests)
     with ExitStack() as stack:
         progress("Profiling", 0, total)
-        workers = [stack.enter_context(Worker(_GraphTimer, request, inputs, seed)) for request in requests]
+        workers = [
+            stack.enter_context(Worker(_GraphTimer, request, inputs, seed, torch=is_pte(request.model)))
+            for request in requests
+        ]
         take_turns(workers, total, progress)
         is_random = samples is None or samples.is_random
         return [replace(worker.call(_GraphTimer.finish), random_inputs=is_random) for worker in workers]
@@ -145,13 +149,14 @@ def typical_inputs(samples: Samples) -> Mapping[str, np.ndarray]:
 
 class _GraphTimer(Timer):
     def __init__(self, request: ProfileRequest, inputs: Mapping[str, np.ndarray] | None, seed: int) -> None:
-        self._session = OnnxSession(request.model, request.device)
+        self._session = load_session(request.model, request.device)
         self._inputs = inputs or next(random_samples(self._session.inputs, 1, seed=seed).batches()).inputs
         super().__init__(request, lambda: self._session.run(self._inputs))
 
     def finish(self) -> Profile:
         peak, threads = peak_memory(), self._session.threads
         del self._session
+        is_traced = not (self.timed_out or is_pte(self.request.model))
         where = placement(self.request.model, self._inputs, self.request.device)
         return Profile(
             executions=len(self.seconds),
@@ -164,5 +169,6 @@ class _GraphTimer(Timer):
             threads=threads,
             input_shapes={name: array.shape for name, array in self._inputs.items()},
             random_inputs=False,
-            operators=() if self.timed_out else time_operators(self.request.model, self._inputs, self.request.device),
+            operators=time_operators(self.request.model, self._inputs, self.request.device) if is_traced else (),
+            runtime="executorch" if is_pte(self.request.model) else "onnxruntime",
         )

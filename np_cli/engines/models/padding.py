@@ -9,14 +9,14 @@ import numpy as np
 from np_cli.data.card import ModelCard
 from np_cli.data.reader import Sample, fixed_size
 from np_cli.data.texts import Encoder
-from np_cli.runtimes.onnx_session import OnnxSession
+from np_cli.runtimes.session import Runnable
 
 _PROBE = "The quick brown fox jumps over the lazy dog"
 _PADDING = 5
 _TOLERANCE = 1e-4  # of the largest value
 
 
-def measure_padding(card: ModelCard, folder: Path, session: OnnxSession) -> ModelCard:
+def measure_padding(card: ModelCard, folder: Path, session: Runnable) -> ModelCard:
     """The card, with which outputs follow the tokens and whether padding leaves every output as it was."""
     if card.text is None:
         return card

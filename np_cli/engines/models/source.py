@@ -45,9 +45,15 @@ class ModelKind(StrEnum):
     ONNX = "onnx"
     HUGGING_FACE = "huggingface"
     PROGRAM = "program"
+    PTE = "pte"  # finished: it can only be measured
 
 
-_KINDS_BY_SUFFIX = {".onnx": ModelKind.ONNX, ".onnxtxt": ModelKind.ONNX, ".pt2": ModelKind.PROGRAM}
+_KINDS_BY_SUFFIX = {
+    ".onnx": ModelKind.ONNX,
+    ".onnxtxt": ModelKind.ONNX,
+    ".pt2": ModelKind.PROGRAM,
+    ".pte": ModelKind.PTE,
+}
 
 
 @dataclass(frozen=True)
@@ -87,13 +93,13 @@ def model_kind(path: str) -> ModelKind:
     if not file.exists():
         raise InputError("There is no such model file or folder.", "Check the path.", path)
     if file.is_dir():
-        graphs = sorted(file.glob("*.onnx"))
+        graphs = sorted(file.glob("*.onnx")) or sorted(file.glob("*.pte"))
         fix = f"Name the file itself: {graphs[0]}" if graphs else "Give the folder that `save_pretrained` wrote."
         raise InputError("This folder has no config.json, so it is not a Hugging Face model.", fix, path)
     if file.suffix.lower() in (".pt", ".pth"):
         raise InputError("A PyTorch checkpoint does not hold the model's code.", _MAKE_A_PROGRAM, path)
     if file.suffix.lower() not in _KINDS_BY_SUFFIX:
-        fix = "Give a hub id, a Hugging Face folder, or a .onnx, .onnxtxt or .pt2 file."
+        fix = "Give a hub id, a Hugging Face folder, or a .onnx, .onnxtxt, .pt2 or .pte file."
         raise InputError("np does not know this kind of model file.", fix, path)
     return _KINDS_BY_SUFFIX[file.suffix.lower()]
 

@@ -3,15 +3,34 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from np_cli.engines.graph.modules import Member
-from np_cli.engines.graph.quantize.layers import Layer
 from np_cli.engines.graph.quantize.precision import Precision, resolve_precision, rule_key, rule_precision
 from np_cli.engines.graph.quantize.settings import Operator, QuantizeSettings, Rule, RuleKind
 from np_cli.errors import SettingError, nearest
 
 BY_SCHEME = "scheme"
 NOT_FINITE = "a weight that holds infinity or NaN"  # such as a table of masks
+
+
+class Unit(Protocol):
+    """What deciding needs of a layer, whether it is in an ONNX graph or in a program."""
+
+    @property
+    def key(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def operator(self) -> Operator: ...
+    @property
+    def members(self) -> tuple[Member, ...]: ...
+    @property
+    def module_names(self) -> list[str]: ...
+    @property
+    def weight(self) -> object | None: ...
+    @property
+    def obstacle(self) -> str | None: ...
 
 
 @dataclass(frozen=True)
@@ -24,7 +43,12 @@ Decisions = Mapping[str, Choice]
 """By `Layer.key`."""
 
 
-def decide(layers: Sequence[Layer], settings: QuantizeSettings) -> dict[str, Choice]:
+class Decided(Protocol):
+    @property
+    def decisions(self) -> Decisions: ...
+
+
+def decide(layers: Sequence[Unit], settings: QuantizeSettings) -> dict[str, Choice]:
     return {layer.key: choose(layer.operator, layer.members, settings) for layer in layers}
 
 
@@ -48,7 +72,7 @@ def describe_rule(rule: Rule) -> str:
     return f"{rule.kind} {rule.pattern}"
 
 
-def match_rules(layers: Sequence[Layer], others: Sequence[Member], settings: QuantizeSettings) -> dict[str, list[str]]:
+def match_rules(layers: Sequence[Unit], others: Sequence[Member], settings: QuantizeSettings) -> dict[str, list[str]]:
     """The modules that each rule reaches. `others` are the modules that are always in float, such as norms."""
     matched = {}
     for rule in settings.rules:
@@ -79,7 +103,7 @@ def reaches(rule: Rule, operator: Operator | None, answers_to: Sequence[Member])
     return any(re.match(rule.pattern, prefix + member.name) for member in answers_to for prefix in prefixes)
 
 
-def unmatched(rule: Rule, layers: Sequence[Layer], others: Sequence[Member]) -> SettingError:
+def unmatched(rule: Rule, layers: Sequence[Unit], others: Sequence[Member]) -> SettingError:
     every = [*(member for layer in layers for member in layer.members), *others]
     if rule.kind is RuleKind.BY_OPERATOR:
         hint = f"This model has {', '.join(sorted({layer.operator for layer in layers})) or 'none'}."

@@ -31,17 +31,22 @@ def equalize_convolutions(
         observer.run({tap: [seen] for tap, seen in statistics.items()}, "Measuring channels")
     editor = Editor(model)
     for layer, seen in zip(readers, statistics.values(), strict=True):
-        if not seen.is_usable or not seen.second_reach.any():
+        if (factors := channel_factors(seen)) is None:
             continue
-        # The floor keeps a channel that calibration left nearly silent from being amplified into clipping.
-        typical = np.median(seen.second_reach[seen.second_reach > 0])
-        factors = np.maximum(seen.second_reach / typical, 0.5) ** STRENGTH
         _scale(editor, layer, 1, 1 / factors[:, None])
         _scale(editor, layer, 2, 1 / factors)
         for reader in readers[layer]:
             assert reader.weight is not None
             groups = reader.head.attributes.get_int("group", 1)
             _scale(editor, reader, 1, factors.reshape(groups, -1).repeat(reader.weight.shape[0] // groups, axis=0))
+
+
+def channel_factors(seen: ChannelStatistics) -> np.ndarray | None:
+    if not seen.is_usable or not seen.second_reach.any():
+        return None
+    # The floor keeps a channel that calibration left nearly silent from being amplified into clipping.
+    typical = np.median(seen.second_reach[seen.second_reach > 0])
+    return np.maximum(seen.second_reach / typical, 0.5) ** STRENGTH
 
 
 def _readers(layer: Layer, convolutions: dict[ir.Node, Layer]) -> list[Layer]:

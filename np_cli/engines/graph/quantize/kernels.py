@@ -26,6 +26,7 @@ class Kernel(StrEnum):
     TOKEN_PRODUCT = "per-token integer product"
     BLOCK_PRODUCT = "block product"
     INTEGER_CONVOLUTION = "integer convolution"
+    DYNAMIC_CONVOLUTION = "dynamic integer convolution"  # XNNPACK's alone
     INTEGER_OPERATOR = "integer operator"
     LOOKUP = "integer lookup"
     STORED = "float, from integer weights"

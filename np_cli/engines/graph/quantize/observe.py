@@ -15,6 +15,7 @@ from np_cli.data.samples import Batch, Samples
 from np_cli.engines.graph.files import save_graph
 from np_cli.progress import Progress
 from np_cli.runtimes.onnx_session import OnnxSession
+from np_cli.runtimes.session import Runnable
 
 WINDOWS_A_SAMPLE = 199
 
@@ -35,7 +36,7 @@ class Tap:
 class Observer:
     """A session in which the tapped tensors are outputs. One batch's activations are alive at a time."""
 
-    session: OnnxSession
+    session: Runnable
     samples: Samples
     progress: Progress
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from np_cli.data.samples import Batch, Samples
 from np_cli.engines.graph.files import load_graph, save_graph
-from np_cli.engines.graph.quantize.decide import BY_SCHEME, match_rules
+from np_cli.engines.graph.quantize.decide import BY_SCHEME, Decided, Unit, match_rules
 from np_cli.engines.graph.quantize.kernels import ONE_INPUT_RANGE, Assignment, Assignments, Kernel
 from np_cli.engines.graph.quantize.layer_errors import with_errors
 from np_cli.engines.graph.quantize.layers import Layer
@@ -169,7 +169,7 @@ def _open(source: Path, settings: QuantizeSettings) -> tuple[Quantizer, dict[str
     return quantizer, match_rules(quantizer.layers, others, settings), opset
 
 
-def left_in_float(layers: Sequence[Layer], assignments: Assignments) -> list[LeftInFloat]:
+def left_in_float(layers: Sequence[Unit], assignments: Assignments) -> list[LeftInFloat]:
     groups: defaultdict[tuple[str, str], dict[str, None]] = defaultdict(dict)
     for layer in layers:
         assignment = assignments[layer.key]
@@ -180,7 +180,7 @@ def left_in_float(layers: Sequence[Layer], assignments: Assignments) -> list[Lef
     return [LeftInFloat(*key, list(names)) for key, names in groups.items()]
 
 
-def idle_rules(quantizer: Quantizer, assignments: Assignments) -> list[str]:
+def idle_rules(quantizer: Decided, assignments: Assignments) -> list[str]:
     """For each override whose modules all stayed in float."""
     chosen: defaultdict[str, list[Assignment]] = defaultdict(list)
     for key, choice in quantizer.decisions.items():

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from np_cli.engines.graph.quantize.settings import (
+    XNNPACK,
     ActivationSettings,
     Candidate,
     Operator,
@@ -45,7 +46,7 @@ class Precision:
     weight_granularity: WeightGranularity
     group_size: int | None  # with GROUP alone
     weight_range: RangeMethod
-    activation_granularity: ActivationGranularity | None  # None when activations stay in float
+    activation_granularity: ActivationGranularity | None  # None when they stay in float, or there is no choice
     activation_range: RangeMethod | None  # None unless static ranges were given a method
 
     @property
@@ -67,7 +68,10 @@ def is_blocked(precision: Precision) -> bool:
 
 def resolve_precision(settings: QuantizeSettings, override: Override | None = None) -> Precision:
     """The precision of the modules that an override reaches, or of all the others."""
-    precision = _resolve(*_merged(settings, override))
+    scheme, weight, activation = _merged(settings, override)
+    if settings.target == XNNPACK:
+        return _resolve_for_xnnpack(scheme, weight, activation)
+    precision = _resolve(scheme, weight, activation)
     if settings.portable and is_blocked(precision) and precision.scheme.activations is ActivationMode.DYNAMIC:
         raise SettingError(
             f"Standard ONNX has no kernel for {precision.scheme} with {precision.weight_granularity} weights.",
@@ -97,7 +101,7 @@ def check_settings(settings: QuantizeSettings) -> list[SettingError]:
         resolve_precision(settings)
     except SettingError as error:
         return [error]  # the rules inherit from these, and would repeat the error
-    errors = _check_automatic(settings)
+    errors = _check_automatic(settings) + (_only_for_onnx(settings) if settings.target == XNNPACK else [])
     for rule in settings.rules:
         try:
             if rule.kind is RuleKind.BY_NAME:
@@ -123,8 +127,8 @@ def candidates(settings: QuantizeSettings) -> tuple[Candidate, ...]:
     if settings.automatic.candidates:
         return settings.automatic.candidates
     if settings.automatic.budget:
-        return Candidate(settings.scheme), Candidate(_MORE_FAITHFUL[settings.scheme])
-    return Candidate(settings.scheme, 0.9), Candidate(_MORE_FAITHFUL[settings.scheme], 0.1)
+        return Candidate(settings.scheme), Candidate(_more_faithful(settings.scheme, settings.target))
+    return Candidate(settings.scheme, 0.9), Candidate(_more_faithful(settings.scheme, settings.target), 0.1)
 
 
 def candidate_precision(settings: QuantizeSettings, scheme: Scheme | None) -> Precision | None:
@@ -139,7 +143,7 @@ def candidate_precision(settings: QuantizeSettings, scheme: Scheme | None) -> Pr
     return resolve_precision(other if fits else replace(other, weight=WeightSettings()))
 
 
-def describe_defaults(scheme: Scheme) -> dict[tuple[str, ...], str]:
+def describe_defaults(scheme: Scheme, target: str = QuantizeSettings.target) -> dict[tuple[str, ...], str]:
     """What `default` means for each setting under a scheme."""
     precision = resolve_precision(QuantizeSettings(scheme))
     activation_method = {
@@ -147,16 +151,19 @@ def describe_defaults(scheme: Scheme) -> dict[tuple[str, ...], str]:
         ActivationMode.DYNAMIC: "MINMAX, at run time",
         ActivationMode.FLOAT: "unused",
     }[scheme.activations]
+    by_token = target == XNNPACK and scheme.activations is ActivationMode.DYNAMIC
     percentile = f"{RangeMethod.percentile:g}, with PERCENTILE"
     return {
         ("weight", "granularity"): precision.weight_granularity.value,
         ("weight", "group_size"): f"{GROUP_SIZES[0]}, with GROUP",
         ("weight", "calibration_method"): str(precision.weight_range),
         ("weight", "percentile"): percentile,
-        ("activation", "granularity"): str(precision.activation_granularity or "unused"),
+        ("activation", "granularity"): str(
+            ActivationGranularity.TOKEN if by_token else precision.activation_granularity or "unused"
+        ),
         ("activation", "calibration_method"): activation_method,
         ("activation", "percentile"): percentile,
-        ("automatic_mixed_precision", "candidates"): f"{scheme} 0.9, {_MORE_FAITHFUL[scheme] or 'FLOAT'} 0.1",
+        ("automatic_mixed_precision", "candidates"): f"{scheme} 0.9, {_more_faithful(scheme, target) or 'FLOAT'} 0.1",
         ("instruction_set",): f"{this_instruction_set()}, this machine's",
     }
 
@@ -203,6 +210,40 @@ def _resolve(scheme: Scheme, weight: WeightSettings, activation: ActivationSetti
         _activation_granularity(scheme, activation, in_blocks=grouped or scheme.bits == 4),
         _activation_range(scheme, activation),
     )
+
+
+def _more_faithful(scheme: Scheme, target: str) -> Scheme | None:
+    better = _MORE_FAITHFUL[scheme]
+    return None if target == XNNPACK and better is Scheme.W8_A16 else better
+
+
+def _resolve_for_xnnpack(scheme: Scheme, weight: WeightSettings, activation: ActivationSettings) -> Precision:
+    if scheme.activations is ActivationMode.FLOAT:
+        fix = f"The nearest that runs is W{scheme.bits}-A8_dynamic; or set `target: onnxruntime`."
+        raise SettingError(f"XNNPACK has no kernel for {scheme}.", fix, key=("scheme",))
+    if scheme.bits == 8 and is_grouped(weight):
+        raise SettingError(
+            "XNNPACK has no kernel for GROUP weights of 8 bits.",
+            "The nearest that runs is `granularity: CHANNEL`; or keep GROUP under `scheme: W4-A8_dynamic`.",
+            key=("weight", "granularity" if weight.granularity else "group_size"),
+        )
+    if scheme.activations is ActivationMode.STATIC:
+        return _resolve(scheme, weight, activation)
+    if activation.granularity is ActivationGranularity.TENSOR:
+        problem = f"XNNPACK has no kernel for TENSOR activations under {scheme}: it finds a range for each token."
+        raise SettingError(problem, "The nearest that runs is `granularity: TOKEN`.", key=("activation", "granularity"))
+    return replace(_resolve(scheme, weight, activation), activation_granularity=None)
+
+
+def _only_for_onnx(settings: QuantizeSettings) -> list[SettingError]:
+    errors = []
+    if settings.portable:
+        problem = "`portable` chooses among ONNX operators, and the target xnnpack gives a .pte."
+        errors.append(SettingError(problem, "Remove it, or set `target: onnxruntime`.", key=("portable",)))
+    if settings.instruction_set:
+        problem = "`instruction_set` has no meaning for XNNPACK: one .pte is right on every processor."
+        errors.append(SettingError(problem, "Remove it.", key=("instruction_set",)))
+    return errors
 
 
 def _weight_granularity(scheme: Scheme, weight: WeightSettings) -> WeightGranularity:

@@ -60,8 +60,7 @@ def prove(
         fidelity.update(batch.judged(before.run(batch.inputs)), batch.judged(after.run(batch.inputs)), batch)
         progress("Checking the result", done := done + batch.size, len(checked))
 
-    outputs = fidelity.results()
-    warnings = [text for name, output in outputs.items() if (text := _damage(name, output, samples.is_random, cure))]
+    outputs, warnings = judge_outputs(fidelity, samples.is_random, cure)
     placement = summarize_placement(kernels, device)
     if placement.device != device:
         warnings.append(f"{device} has no kernel for {', '.join(placement.cpu_operators)}: these ran on the CPU.")
@@ -70,15 +69,21 @@ def prove(
         len(checked),
         samples.is_random,
         placement.device,
-        {
-            name: OutputCheck(each.snr, each.worst_channel_snr, each.agreement)
-            for name, each in outputs.items()
-            if not each.problem
-        },
+        outputs,
         {name: count for name, count in counts.items() if name in PRODUCT_KERNELS or name.startswith("QLinear")},
         {name: count for name, count in counts.items() if name in _FLOAT_KERNELS},
     )
     return proof, warnings
+
+
+def judge_outputs(
+    fidelity: Fidelity, random_inputs: bool, cure: str = _CURE
+) -> tuple[dict[str, OutputCheck], list[str]]:
+    """With a warning for each that is badly damaged."""
+    outputs = fidelity.results()
+    warnings = [text for name, output in outputs.items() if (text := _damage(name, output, random_inputs, cure))]
+    compared = {name: each for name, each in outputs.items() if not each.problem}
+    return {name: OutputCheck(o.snr, o.worst_channel_snr, o.agreement) for name, o in compared.items()}, warnings
 
 
 def _damage(name: str, output: OutputFidelity, random_inputs: bool, cure: str) -> str | None:

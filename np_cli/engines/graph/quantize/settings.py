@@ -7,6 +7,8 @@ from np_cli.engines.measure.metrics import Requirement
 from np_cli.numerics.schemes import ActivationGranularity, CalibrationMethod, Scheme, WeightGranularity, WeightType
 from np_cli.runtimes.instruction_set import InstructionSet
 
+XNNPACK = "xnnpack"
+
 
 class Operator(StrEnum):
     """The kinds of module that can be quantized, as `by_operator` names them."""
@@ -111,6 +113,7 @@ class QuantizeSettings:
     automatic: AutomaticSettings | None = None
     sequence_length: int | None = None  # of a language model's calibration windows
     components: tuple["ComponentSettings", ...] = ()  # those of a model's graphs that depart from the above
+    target: str = field(default="onnxruntime", repr=False)  # stored reports hold a digest of the repr
 
 
 @dataclass(frozen=True)

@@ -1,22 +1,25 @@
 """Automatic mixed precision, from the settings to a mix."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Generic
 
 from np_cli.data.samples import Batch, Samples
-from np_cli.engines.graph.quantize.precision import Precision, candidate_precision, candidates, is_blocked
+from np_cli.engines.graph.quantize.observe import open_session
+from np_cli.engines.graph.quantize.precision import Precision, candidate_precision, candidates
 from np_cli.engines.graph.quantize.quantizer import Mix, Quantizer
 from np_cli.engines.graph.quantize.search.budget import BudgetReport, Examiner, fastest_within, promotions
 from np_cli.engines.graph.quantize.search.ratios import mix_by_ratio
-from np_cli.engines.graph.quantize.search.trials import measure_damage, measure_time
+from np_cli.engines.graph.quantize.search.trials import AnyUnit, Damage, Options, Trial, measure_damage, measure_time
 from np_cli.engines.graph.quantize.settings import QuantizeSettings
 from np_cli.engines.measure.metrics import Metric
 from np_cli.errors import SettingError
 from np_cli.numerics.schemes import ActivationGranularity, Scheme
 from np_cli.progress import Progress
 from np_cli.runtimes.onnx_session import OnnxSession
+from np_cli.runtimes.session import Runnable
 
 FEWEST_BUDGET_SAMPLES = 8
 MOST_JUDGING_SAMPLES = 256  # for the search, and as many again for the confirmation
@@ -38,14 +41,46 @@ class Found:
     warnings: list[str]
 
 
+@dataclass(frozen=True)
+class Hands:
+    """The calibration samples, by use. Under a budget no two uses share a sample."""
+
+    fitting: Samples
+    searching: Samples
+    confirming: Samples
+
+    @classmethod
+    def of(cls, samples: Samples, settings: QuantizeSettings) -> "Hands":
+        if not (settings.automatic and settings.automatic.budget):
+            return cls(samples, samples, samples)
+        if len(samples) < FEWEST_BUDGET_SAMPLES:
+            problem = f"A budget needs at least {FEWEST_BUDGET_SAMPLES} calibration samples, and has {len(samples)}."
+            raise SettingError(problem, "Add samples.", key=("automatic_mixed_precision", "budget"))
+        fitting, unseen = samples.deal(2)
+        return cls(fitting, *(hand.take(MOST_JUDGING_SAMPLES) for hand in unseen.deal(2)))
+
+
+@dataclass(frozen=True)
+class Bench(Generic[AnyUnit]):
+    """How a target measures its layers and builds a mix. The choice is the same for every target."""
+
+    layers: Sequence[AnyUnit]  # those that the search chooses for
+    damage: Callable[[Options[AnyUnit], Samples], Mapping[Trial[AnyUnit], Damage]]
+    seconds: Callable[[Options[AnyUnit], Batch], Mapping[Trial[AnyUnit], float]]
+    open_source: Callable[[], Runnable]
+    open_trial: Callable[[Mix], Runnable]  # it may emulate the target, where building for it is slow
+    open_result: Callable[[Mix], Runnable]
+
+
 def precisions_to_try(settings: QuantizeSettings) -> list[Precision | None]:
     assert settings.automatic is not None
     precisions = [candidate_precision(settings, candidate.scheme) for candidate in candidates(settings)]
     if not settings.automatic.budget:
         return precisions
     if not settings.automatic.candidates:  # a range for each token rescues the layers that one range cannot serve
-        dynamic = [each for each in precisions if each and each.scheme is Scheme.W8_A8_DYNAMIC and not is_blocked(each)]
-        precisions += [replace(each, activation_granularity=ActivationGranularity.TOKEN) for each in dynamic]
+        dynamic = [each for each in precisions if each and each.scheme is Scheme.W8_A8_DYNAMIC]
+        shared = [each for each in dynamic if each.activation_granularity is ActivationGranularity.TENSOR]
+        precisions += [replace(each, activation_granularity=ActivationGranularity.TOKEN) for each in shared]
     return list(dict.fromkeys([*precisions, None]))
 
 
@@ -59,41 +94,49 @@ def search_mix(
     progress: Progress,
     timed_on: Batch | None = None,
 ) -> Found:
-    automatic, precisions = settings.automatic, precisions_to_try(settings)
-    assert automatic is not None
-    fitting = searching = confirming = samples
-    if automatic.budget:
-        if len(samples) < FEWEST_BUDGET_SAMPLES:
-            problem = f"A budget needs at least {FEWEST_BUDGET_SAMPLES} calibration samples, and has {len(samples)}."
-            raise SettingError(problem, "Add samples.", key=("automatic_mixed_precision", "budget"))
-        fitting, unseen = samples.deal(2)
-        searching, confirming = (hand.take(MOST_JUDGING_SAMPLES) for hand in unseen.deal(2))
+    hands, precisions = Hands.of(samples, settings), precisions_to_try(settings)
     if static := next((precision for precision in precisions if precision and precision.is_static), None):
         quantizer = quantizer.joining_at(static)
-    quantizer = quantizer.calibrated(list(map(quantizer.uniform, precisions)), fitting, device, progress)
+    quantizer = quantizer.calibrated(list(map(quantizer.uniform, precisions)), hands.fitting, device, progress)
 
-    options = dict.fromkeys(quantizer.free_layers, precisions)
-    measured = measure_damage(quantizer, options, searching.take(automatic.num_samples), device, progress)
+    def open_mix(mix: Mix) -> Runnable:
+        return open_session(quantizer.build(mix), device)
+
+    bench = Bench(
+        quantizer.free_layers,
+        lambda options, tried_on: measure_damage(quantizer, options, tried_on, device, progress),
+        lambda options, batch: measure_time(quantizer, options, timed_on or batch, device, progress),
+        lambda: OnnxSession(source, device),
+        open_mix,
+        open_mix,
+    )
+    return Found(quantizer, len(hands.fitting), *choose_mix(bench, settings, hands, label_names, progress))
+
+
+def choose_mix(
+    bench: Bench[AnyUnit], settings: QuantizeSettings, hands: Hands, label_names: Sequence[str], progress: Progress
+) -> tuple[Mix, AutomaticReport, list[str]]:
+    """The mix, its report and any warnings."""
+    automatic, precisions = settings.automatic, precisions_to_try(settings)
+    assert automatic is not None
+    options = dict.fromkeys(bench.layers, precisions)
+    measured = bench.damage(options, hands.searching.take(automatic.num_samples))
     damage = {trial: each.by(automatic.metric) for trial, each in measured.items()}
     budget = None
     if automatic.budget:
-        seconds = measure_time(quantizer, options, timed_on or next(searching.batches()), device, progress)
-        original = OnnxSession(source, device)
-        search, confirmation = (
-            Examiner(original, hand, automatic.budget, label_names) for hand in (searching, confirming)
-        )
-        mixes = list(promotions(options, damage, seconds))
-        mix, budget = fastest_within(quantizer, mixes, search, confirmation, device, progress)
+        seconds, original = bench.seconds(options, next(hands.searching.batches())), bench.open_source()
+        search = Examiner(original, bench.open_trial, hands.searching, automatic.budget, label_names)
+        confirmation = Examiner(original, bench.open_result, hands.confirming, automatic.budget, label_names)
+        mix, budget = fastest_within(list(promotions(options, damage, seconds)), search, confirmation, progress)
     else:
         ratios = [candidate.ratio or 0 for candidate in candidates(settings)]
         mix = mix_by_ratio(dict(zip(precisions, ratios, strict=True)), damage)
 
     chosen = {name: precision_name(mix[layer.key]) for layer in options for name in layer.module_names}
-    report = AutomaticReport(chosen, dict(Counter(chosen.values())), budget)
     warnings = _budget_warnings(settings, budget) if budget else []
     if not options:
         warnings.append("Automatic mixed precision had no module to choose for: manual rules come first.")
-    return Found(quantizer, len(fitting), mix, report, warnings)
+    return mix, AutomaticReport(chosen, dict(Counter(chosen.values())), budget), warnings
 
 
 def precision_name(precision: Precision | None) -> str:

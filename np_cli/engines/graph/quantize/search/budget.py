@@ -7,20 +7,18 @@ evaluations then bisect that order, and samples that took no part in any of it c
 import heapq
 import statistics
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
 from np_cli.data.samples import Batch, Samples, Tensors
-from np_cli.engines.graph.quantize.layers import Layer
-from np_cli.engines.graph.quantize.observe import open_session
 from np_cli.engines.graph.quantize.precision import Precision
-from np_cli.engines.graph.quantize.quantizer import Mix, Quantizer
-from np_cli.engines.graph.quantize.search.trials import Options, Trial
+from np_cli.engines.graph.quantize.quantizer import Mix
+from np_cli.engines.graph.quantize.search.trials import AnyUnit, Options, Trial
 from np_cli.engines.measure.evaluate import Meter
 from np_cli.engines.measure.metrics import MetricResult, Requirement, Verdict, judge
 from np_cli.progress import Progress
-from np_cli.runtimes.onnx_session import OnnxSession
+from np_cli.runtimes.session import Runnable
 
 FOLDS = 8
 STANDARD_ERRORS = 2  # of margin on the search's samples, so that the budget holds on others too
@@ -37,19 +35,24 @@ class BudgetReport:
 
 
 class Examiner:
-    """Judges models against the source on one set of samples."""
+    """Judges mixes against the source on one set of samples, each as `open_mix` builds it."""
 
     def __init__(
-        self, source: OnnxSession, samples: Samples, budget: Sequence[Requirement], label_names: Sequence[str]
+        self,
+        source: Runnable,
+        open_mix: Callable[[Mix], Runnable],
+        samples: Samples,
+        budget: Sequence[Requirement],
+        label_names: Sequence[str],
     ) -> None:
-        self.samples = samples
+        self.samples, self._open_mix = samples, open_mix
         self._source, self._budget, self._label_names = source, budget, label_names
         self._folds = [fold for fold in samples.deal(FOLDS) if len(fold)]
         self._kept: dict[tuple[int, int], Tensors] = {}
         self._room = _KEPT_OUTPUT_BYTES
 
-    def verdicts(self, model: OnnxSession, standard_errors: float = 0) -> list[Verdict]:
-        metrics = [requirement.metric for requirement in self._budget]
+    def verdicts(self, mix: Mix, standard_errors: float = 0) -> list[Verdict]:
+        model, metrics = self._open_mix(mix), [requirement.metric for requirement in self._budget]
         whole, by_fold = Meter(metrics, self._label_names), []
         for number, fold in enumerate(self._folds):
             part = Meter(metrics, self._label_names)
@@ -78,14 +81,16 @@ class Examiner:
         return outputs
 
 
-def promotions(options: Options, damage: Mapping[Trial, float], seconds: Mapping[Trial, float]) -> Iterator[Mix]:
+def promotions(
+    options: Options[AnyUnit], damage: Mapping[Trial[AnyUnit], float], seconds: Mapping[Trial[AnyUnit], float]
+) -> Iterator[Mix]:
     """Mixes from the fastest to all float, each one layer's change from the one before."""
     held = {
         layer: min(options[layer], key=lambda each: (seconds[layer, each], damage[layer, each])) for layer in options
     }
-    queue: list[tuple[float, int, Layer, Precision | None]] = []
+    queue: list[tuple[float, int, AnyUnit, Precision | None]] = []
 
-    def offer(rank: int, layer: Layer) -> None:
+    def offer(rank: int, layer: AnyUnit) -> None:
         now = layer, held[layer]
 
         def worth(precision: Precision | None) -> float:
@@ -106,11 +111,9 @@ def promotions(options: Options, damage: Mapping[Trial, float], seconds: Mapping
 
 
 def fastest_within(
-    quantizer: Quantizer,
     mixes: Sequence[Mix],
     search: Examiner,
     confirmation: Examiner,
-    device: str,
     progress: Progress,
 ) -> tuple[Mix, BudgetReport]:
     """If no mix meets the budget, the last and most faithful one."""
@@ -120,7 +123,7 @@ def fastest_within(
     def verdicts(index: int, examiner: Examiner, standard_errors: float) -> list[Verdict]:
         done = verdicts.cache_info().currsize
         progress("Evaluating mixes", done, max(last.bit_length() + 2, done + 1))
-        return examiner.verdicts(open_session(quantizer.build(mixes[index]), device), standard_errors)
+        return examiner.verdicts(mixes[index], standard_errors)
 
     def first_to_pass(start: int, examiner: Examiner) -> int:
         def passes(index: int) -> bool:

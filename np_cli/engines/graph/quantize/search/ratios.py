@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from np_cli.engines.graph.quantize.precision import Precision
 from np_cli.engines.graph.quantize.quantizer import Mix
-from np_cli.engines.graph.quantize.search.trials import Trial
+from np_cli.engines.graph.quantize.search.trials import AnyUnit, Trial
 
 
-def mix_by_ratio(ratios: Mapping[Precision | None, float], damage: Mapping[Trial, float]) -> Mix:
+def mix_by_ratio(ratios: Mapping[Precision | None, float], damage: Mapping[Trial[AnyUnit], float]) -> Mix:
     """The candidate that measures most faithful goes first, and takes the modules that gain most from it."""
     waiting = list(dict.fromkeys(layer for layer, _ in damage))
     sizes = {layer: len(layer.module_names) for layer in waiting}  # joined q, k and v count as three

@@ -1,16 +1,19 @@
 """Ranking modules by the damage that quantizing each does."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from np_cli.data.samples import Samples
+from np_cli.engines.graph.quantize.kernels import Assignments
 from np_cli.engines.graph.quantize.observe import open_session
 from np_cli.engines.graph.quantize.proof import DAMAGED_BELOW_DB
 from np_cli.engines.graph.quantize.quantizer import Quantizer
-from np_cli.engines.graph.quantize.search.trials import Damage, measure_damage
+from np_cli.engines.graph.quantize.search.trials import AnyUnit, Damage, Options, Trial, measure_damage
 from np_cli.engines.graph.quantize.settings import DamageMetric
 from np_cli.engines.measure.fidelity import Fidelity
 from np_cli.errors import InputError
 from np_cli.progress import Progress
+from np_cli.runtimes.session import Runnable
 
 
 @dataclass(frozen=True)
@@ -37,15 +40,28 @@ class Sensitivity:
 def rank_modules(
     quantizer: Quantizer, samples: Samples, metric: DamageMetric, device: str, progress: Progress
 ) -> Sensitivity:
-    assigned = quantizer.assign({})
-    options = {
-        each: [assigned[each.key].precision]
-        for each in quantizer.layers
-        if each.weight and assigned[each.key].precision
-    }
+    damages = measure_damage(
+        quantizer, own_precisions(quantizer.layers, quantizer.assign({})), samples, device, progress
+    )
+    original, whole = open_session(quantizer.model, device), open_session(quantizer.build({}), device)
+    return rank_damages(damages, metric, original, whole, samples)
+
+
+def own_precisions(layers: Sequence[AnyUnit], assigned: Assignments) -> Options[AnyUnit]:
+    options = {each: [assigned[each.key].precision] for each in layers if each.weight and assigned[each.key].precision}
     if not options:
         raise InputError("These settings quantize no module.", "`np modules ls` shows why.")
-    damages = measure_damage(quantizer, options, samples, device, progress)
+    return options
+
+
+def rank_damages(
+    damages: Mapping[Trial[AnyUnit], Damage],
+    metric: DamageMetric,
+    original: Runnable,
+    whole: Runnable,
+    samples: Samples,
+) -> Sensitivity:
+    """`whole` has every module quantized."""
     total = sum(damage.by(metric) for damage in damages.values()) or 1.0
     rows = [
         SensitivityRow(
@@ -62,11 +78,7 @@ def rank_modules(
     ]
     rows.sort(key=lambda row: -row.share)
 
-    fidelity, original, whole = (
-        Fidelity(),
-        open_session(quantizer.model, device),
-        open_session(quantizer.build({}), device),
-    )
+    fidelity = Fidelity()
     for batch in samples.batches():
         fidelity.update(batch.judged(original.run(batch.inputs)), batch.judged(whole.run(batch.inputs)), batch)
     snr, worst = Damage.of(fidelity).snr, rows[0]

@@ -4,8 +4,10 @@ import math
 import time
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from np_cli.data.samples import Batch, Samples, Tensors
+from np_cli.engines.graph.quantize.decide import Unit
 from np_cli.engines.graph.quantize.kernels import Kernel
 from np_cli.engines.graph.quantize.layers import Layer
 from np_cli.engines.graph.quantize.lower_weights import weight_format
@@ -16,10 +18,11 @@ from np_cli.engines.graph.quantize.search.segments import Segments
 from np_cli.engines.graph.quantize.settings import DamageMetric, Operator
 from np_cli.engines.measure.fidelity import Fidelity
 from np_cli.progress import Progress
-from np_cli.runtimes.onnx_session import OnnxSession
+from np_cli.runtimes.session import Runnable
 
-Options = Mapping[Layer, Sequence[Precision | None]]
-Trial = tuple[Layer, Precision | None]
+AnyUnit = TypeVar("AnyUnit", bound=Unit)
+Options = Mapping[AnyUnit, Sequence[Precision | None]]
+Trial = tuple[AnyUnit, Precision | None]
 
 _RUINED = 1e30  # an output that is not finite; finite itself, so that damages can be subtracted
 _TIMING_ROUNDS = 9
@@ -53,8 +56,8 @@ class Damage:
 
 
 def measure_damage(
-    quantizer: Quantizer, options: Options, samples: Samples, device: str, progress: Progress
-) -> dict[Trial, Damage]:
+    quantizer: Quantizer, options: Options[Layer], samples: Samples, device: str, progress: Progress
+) -> dict[Trial[Layer], Damage]:
     """With everything else in float. Only the activations at one cut of the graph are held at a time."""
     activity, segments = "Measuring each module's damage", Segments(quantizer.model, quantizer.layers)
     progress(activity, 0, len(options))
@@ -69,7 +72,7 @@ def measure_damage(
     cached: list[Tensors] = [batch.inputs for batch in batches]
     expected = [batch.judged(outputs(batch.inputs, 0)) for batch in batches]
     all_float: dict[str, Precision | None] = dict.fromkeys(quantizer.decisions)
-    damages: dict[Trial, Damage] = {}
+    damages: dict[Trial[Layer], Damage] = {}
     done = 0
     for index in range(len(segments)):
         part = segments.model(index, index)
@@ -88,15 +91,15 @@ def measure_damage(
 
 
 def measure_time(
-    quantizer: Quantizer, options: Options, batch: Batch, device: str, progress: Progress
-) -> dict[Trial, float]:
+    quantizer: Quantizer, options: Options[Layer], batch: Batch, device: str, progress: Progress
+) -> dict[Trial[Layer], float]:
     """The seconds that each option adds to the layer's first, among neighbours that keep their first options.
     So it counts the conversions that the change brings, and the fusions that it breaks."""
     activity, segments = "Timing each module", Segments(quantizer.model, quantizer.layers)
     progress(activity, 0, len(options))
     usual = {layer.key: precisions[0] for layer, precisions in options.items()}
     at_cut: list[Tensors] = [batch.inputs]
-    seconds: dict[Trial, float] = {}
+    seconds: dict[Trial[Layer], float] = {}
     done = 0
     for index in range(len(segments)):
         layers = [layer for layer in options if segments.index_of(layer) == index]
@@ -131,7 +134,7 @@ def _alike(quantizer: Quantizer, layer: Layer, precisions: Sequence[Precision | 
     return list(groups.values())
 
 
-def _extra_seconds(base: OnnxSession, changed: OnnxSession, inputs: Tensors) -> float:
+def _extra_seconds(base: Runnable, changed: Runnable, inputs: Tensors) -> float:
     """From the best of interleaved runs. A difference lost in the noise counts as a small cost, never as a gain."""
     best = [math.inf, math.inf]
     for _ in range(_TIMING_ROUNDS):

@@ -1,0 +1,30 @@
+"""Each of a program's modules with its precision, and what chose it."""
+
+from np_cli.engines.graph.quantize.decide import BY_SCHEME
+from np_cli.engines.graph.quantize.kernels import Kernel
+from np_cli.engines.graph.quantize.listing import ModuleRow
+from np_cli.engines.graph.quantize.quantizer import Mix
+from np_cli.engines.xnnpack.flat import constant
+from np_cli.engines.xnnpack.layers import float_modules
+from np_cli.engines.xnnpack.quantizer import ProgramQuantizer
+
+
+def module_rows(quantizer: ProgramQuantizer, mix: Mix, *, search_pending: bool = False) -> list[ModuleRow]:
+    others, assignments = float_modules(quantizer.graph, quantizer.layers), quantizer.assign(mix)
+    rows = [ModuleRow(*member, operator, None, "float", "no integer kernel") for member, operator in others.items()]
+    for layer in quantizer.layers:
+        assignment, choice = assignments[layer.key], quantizer.decisions[layer.key]
+        chosen_by, label = choice.chosen_by, str(assignment.precision or "float")
+        if layer.key in mix:
+            chosen_by = "automatic"
+        elif choice.precision is not None and assignment.reason:
+            chosen_by = assignment.reason
+        elif search_pending and layer.weight and chosen_by == BY_SCHEME:
+            chosen_by = "scheme, until the search has run"
+        if assignment.precision and assignment.kernel is Kernel.LOOKUP:
+            label = f"W{assignment.precision.scheme.bits}-A16"
+        head, *joined = layer.members
+        shape = tuple(constant(layer.weight).shape) if layer.weight else None
+        rows.append(ModuleRow(*head, layer.operator, shape, label, chosen_by))
+        rows += (ModuleRow(*member, "fused", None, label, f"part of module {head.id}") for member in joined)
+    return sorted(rows, key=lambda row: row.id)

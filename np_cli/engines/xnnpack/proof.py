@@ -1,0 +1,50 @@
+"""A step's check of its own .pte: ExecuTorch loads it, and it follows the program that it came from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from np_cli.data.samples import Batch, Samples
+from np_cli.engines.graph.quantize.proof import CHECKED_SAMPLES, OutputCheck, judge_outputs
+from np_cli.engines.measure.fidelity import Fidelity
+from np_cli.engines.models.export import MIN_EXPORT_SNR
+from np_cli.engines.xnnpack.capture import Captured, require_match
+from np_cli.errors import InputError, StepError
+from np_cli.progress import Progress
+from np_cli.runtimes.executorch_session import PteSession
+
+_MIN_HALF_SNR = 25.0
+
+
+@dataclass(frozen=True)
+class Proof:
+    samples: int
+    random_inputs: bool
+    outputs: dict[str, OutputCheck]
+
+
+def open_result(content: bytes) -> PteSession:
+    try:
+        return PteSession(content)
+    except InputError as error:
+        fix = "The task's log names the operator. `target: onnxruntime` may run it."
+        raise StepError(f"The .pte was discarded. {error.problem}", fix) from error
+
+
+def prove_float(source: Captured, result: PteSession, batches: Sequence[Batch]) -> float:
+    """The worst output's SNR."""
+    original, fidelity = source.session(), Fidelity()
+    for batch in batches:
+        fidelity.update(original.run(batch.inputs), result.run(batch.inputs), batch)
+    is_half = any(port.dtype == "float16" for port in source.card.outputs)
+    return require_match(fidelity, "The .pte", "the PyTorch model", _MIN_HALF_SNR if is_half else MIN_EXPORT_SNR)
+
+
+def prove(source: Captured, result: PteSession, samples: Samples, progress: Progress) -> tuple[Proof, list[str]]:
+    """The proof, and warnings. Raises StepError if the result cannot be used at all."""
+    checked, original, fidelity, done = samples.take(CHECKED_SAMPLES), source.session(), Fidelity(), 0
+    for batch in checked.batches():
+        progress("Checking the result", done, len(checked))
+        fidelity.update(original.run(batch.inputs), result.run(batch.inputs), batch)
+        done += batch.size
+    outputs, warnings = judge_outputs(fidelity, samples.is_random)
+    return Proof(len(checked), samples.is_random, outputs), warnings

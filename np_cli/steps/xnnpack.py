@@ -1,0 +1,91 @@
+"""The adapters of the target xnnpack. Its models are model.pte files, all lowered from one captured program."""
+
+import shutil
+from dataclasses import asdict
+from typing import Any
+
+from np_cli.config.steps.graph_optimize import OptimizeSettings, out_of_reach
+from np_cli.data.card import copy_companions, read_card
+from np_cli.engines.graph.handlers.catalog import PROGRAM_HANDLERS
+from np_cli.engines.graph.handlers.program.report import read_program_report, write_program_report
+from np_cli.engines.graph.quantize.settings import QuantizeSettings
+from np_cli.engines.xnnpack.capture import capture_model
+from np_cli.engines.xnnpack.pipeline import analyze_sensitivity, list_modules, lower_float, quantize_program
+from np_cli.runtimes.session import PTE_FILE
+from np_cli.steps.graph_quantize import highlights, refuse_components, refuse_windows
+from np_cli.steps.jobs import CaptureJob, Context, LowerJob, ModulesJob, Outcome, SensitivityJob, StepJob
+from np_cli.steps.samples import random_data, step_samples
+
+
+def capture(job: CaptureJob, context: Context) -> Outcome:
+    handlers, trust_code = job.program_handlers, context.trust_code
+    capture_model(job.model, context.output, handlers, job.batch_size, trust_code=trust_code, progress=context.progress)
+    return Outcome({"task": read_card(context.output).task})
+
+
+def prepare(job: LowerJob, context: Context) -> Outcome:
+    result = lower_float(job.program, context.output / PTE_FILE, context.progress)
+    copy_companions(job.program, context.output)
+    if report := read_program_report(job.program):
+        write_program_report(report, context.output)
+    return Outcome(_with_not_delegated(asdict(result)), highlights=[str(result.delegation)])
+
+
+def optimize(job: StepJob[OptimizeSettings], context: Context) -> Outcome:
+    """The handlers acted when the program was captured, and its .pte is proven. This step reports what they did."""
+    shutil.copyfile(job.input_model / PTE_FILE, context.output / PTE_FILE)
+    copy_companions(job.input_model, context.output)
+    handlers, report = job.settings.pattern_handlers, read_program_report(job.input_model)
+    warnings = out_of_reach(handlers)
+    if report is None:
+        warnings.append("This step changed nothing: for xnnpack, handlers act once, before the first step's lowering.")
+        return Outcome({"fired": {}, "not_applicable": list(handlers)}, warnings)
+    summary = {
+        **{key: value for key, value in asdict(report).items() if key != "warnings"},
+        "not_applicable": [name for name in handlers if name not in PROGRAM_HANDLERS],
+        "proof": "outputs compared on the program's example inputs",
+    }
+    highlight = f"{report.nodes_before} nodes became {report.nodes_after}; {summary['proof']}"
+    return Outcome(summary, [*warnings, *report.warnings], [highlight])
+
+
+def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
+    """`job.input_model` is the program's folder, as below."""
+    limits = job.settings.automatic.budget if job.settings.automatic else ()
+    samples = step_samples(job, labelled=any(limit.metric.needs_labels for limit in limits))
+    samples = samples or random_data(job.input_model)
+    destination = context.output / PTE_FILE
+    result = quantize_program(job.input_model, destination, _checked(job.settings), samples, context.progress)
+    copy_companions(job.input_model, context.output)
+    budget = result.summary.automatic.budget if result.summary.automatic else None
+    unmet = ["; ".join(budget.verdicts)] if budget and not budget.met else []
+    lines = [*highlights(result.summary), str(result.summary.delegation)]
+    return Outcome(_with_not_delegated(asdict(result.summary)), result.warnings, lines, unmet)
+
+
+def check_rules(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
+    list_modules(job.input_model, _checked(job.settings), None)
+    return Outcome()
+
+
+def modules(job: ModulesJob, context: Context) -> Outcome:
+    rows = list_modules(job.input_model, _checked(job.settings), job.search_result)
+    return Outcome({"modules": [asdict(row) for row in rows]})
+
+
+def sensitivity(job: SensitivityJob, context: Context) -> Outcome:
+    step = job.step
+    samples = step_samples(step) or random_data(step.input_model)
+    settings = _checked(step.settings)
+    found = analyze_sensitivity(step.input_model, settings, samples, job.metric, job.samples, context.progress)
+    return Outcome({**asdict(found), "random_inputs": samples.is_random})
+
+
+def _checked(settings: QuantizeSettings) -> QuantizeSettings:
+    refuse_windows(settings)
+    refuse_components(settings)
+    return settings
+
+
+def _with_not_delegated(summary: dict[str, Any]) -> dict[str, Any]:
+    return summary | {"not_delegated": summary["delegation"].pop("not_delegated")}
