@@ -33,9 +33,16 @@ def configuration(experiment: Experiment) -> dict[str, Any]:
     return dict(_flattened(plain))
 
 
-def _flattened(settings: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in settings.items():
-        if isinstance(value, Mapping):
+        if key == "rules":  # as they are written in run.detail.yaml
+            for rule in value:
+                kind, pattern = rule.pop("kind", "by_name"), rule.pop("pattern")
+                own = next(iter(rule.values()))
+                yield from _flattened({pattern: "float" if own is None else own}, f"{prefix}mixed_precision.{kind}.")
+        elif key == "components" and isinstance(value, list):
+            yield from _flattened({each.pop("name"): each for each in value}, f"{prefix}{key}.")
+        elif isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{key}.")
         elif value not in (None, []):
             yield prefix + key, value

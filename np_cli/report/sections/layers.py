@@ -107,12 +107,9 @@ def _by_precision(measured: Measured, colours: Mapping[str, Colour], label: str,
 
 
 def _map(modules: Sequence[Module], colours: Mapping[str, Colour]) -> PrecisionMap:
-    """Modules whose names differ only in their numbers share a strip."""
     counts, weights = Counter(each.precision for each in modules), Counter[str]()
-    families: defaultdict[str, list[Module]] = defaultdict(list)
     for each in modules:
         weights[each.precision] += math.prod(each.shape) if each.shape else 0
-        families[re.sub(r"(?<![A-Za-z\d])\d+", "*", each.name)].append(each)
     total = weights.total()
     shares = [
         Cell(
@@ -124,11 +121,22 @@ def _map(modules: Sequence[Module], colours: Mapping[str, Colour]) -> PrecisionM
         for name, colour in colours.items()
         if counts[name]
     ]
+    return PrecisionMap(shares, [_strip(name, members, colours) for name, members in _families(modules).items()])
+
+
+def _families(modules: Sequence[Module]) -> dict[str, list[Module]]:
+    """Those whose names differ only in their indices; or in any number, as in `fc1`, if that leaves too many."""
+    for number in (re.compile(r"(?<![A-Za-z\d])\d+"), re.compile(r"\d+")):
+        families: defaultdict[str, list[Module]] = defaultdict(list)
+        for each in modules:
+            families[number.sub("*", each.name)].append(each)
+        if len(families) <= min(_MOST_STRIPS, len(modules) / 2):
+            break
     if len(families) > _MOST_STRIPS:
         rest = set(sorted(families, key=lambda name: -len(families[name]))[_MOST_STRIPS - 1 :])
         others = [each for name in list(families) if name in rest for each in families.pop(name)]
         families[f"{len(others):,} others"] = others
-    return PrecisionMap(shares, [_strip(name, members, colours) for name, members in families.items()])
+    return families
 
 
 def _strip(name: str, modules: Sequence[Module], colours: Mapping[str, Colour]) -> Strip:
