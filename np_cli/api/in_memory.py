@@ -12,41 +12,16 @@ Writer = Callable[[Path], None]
 
 
 def module_writer(module: object, example_inputs: object, dynamic_shapes: object) -> Writer:
-    """Captures the module as it computes in `eval()` mode, and leaves it in the mode that it had."""
     import torch
-    from torch.fx.experimental import _config
-    from torch.utils._pytree import tree_map_only
+
+    from np_cli.engines.models.capture import capture_module
 
     if not isinstance(module, torch.nn.Module):
         fix = "Give a hub id, a path, a mapping as in project.yaml, or an nn.Module."
         raise InputError(f"A {type(module).__name__} is not a model.", fix, "model")
     if example_inputs is None:
         raise InputError("An nn.Module needs example inputs.", "Add `example_inputs=(tensor, ...)`.", "model")
-    # Copies, since a slice would be saved with the whole of its source.
-    examples = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), example_inputs)
-    if isinstance(examples, Mapping):
-        arguments, keywords = (), dict(examples)
-    else:
-        arguments, keywords = tuple(examples) if isinstance(examples, tuple | list) else (examples,), {}
-
-    shapes = torch.export.ShapesCollection()
-
-    def free_first_axis(tensor: torch.Tensor) -> None:
-        shapes[tensor] = {0: torch.export.Dim.AUTO} if tensor.ndim else {}
-
-    tree_map_only(torch.Tensor, free_first_axis, (arguments, keywords))
-    modes = {each: each.training for each in module.modules()}
-    try:
-        with _config.patch(backed_size_oblivious=True):  # or an example of one sample would fix the batch at 1
-            chosen = shapes if dynamic_shapes is None else dynamic_shapes
-            program = torch.export.export(module.eval(), arguments, keywords, dynamic_shapes=chosen)
-    except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        fix = "Check that the module runs on the examples, and that no branch of it depends on a tensor's values."
-        raise InputError(f"torch.export cannot capture the module: {cause}", fix, "model") from error
-    finally:
-        for each, is_training in modes.items():
-            each.training = is_training
+    program = capture_module(module, example_inputs, dynamic_shapes)
     return lambda path: torch.export.save(program, path)
 
 

@@ -1,10 +1,11 @@
 import numpy
+import onnxruntime
 import pytest
 import torch
 from torch import nn
 
 import np_cli
-from np_cli.engines.models.program import program_card
+from np_cli.engines.models.program import export_program, program_card
 from np_cli.engines.models.program_archive import load_program
 from np_cli.errors import InputError
 from np_cli.workspace.experiment import load_experiment
@@ -25,6 +26,11 @@ class Branching(nn.Module):
         return x if x.sum() > 0 else -x
 
 
+class OneAtATime(nn.Module):
+    def forward(self, x):
+        return x.squeeze(0).softmax(0)
+
+
 def contents(root):
     return {path: path.is_file() and path.read_bytes() for path in root.rglob("*")}
 
@@ -41,6 +47,19 @@ def test_a_module_is_captured_in_eval_mode_with_a_free_batch_and_is_left_as_it_w
     assert shapes == {"x": ("batch", 4), "mask": ("batch", 4), "bias": (4,)}
     inputs = {"mask": torch.rand(7, 4), "x": many[:7], "bias": torch.rand(4)}
     torch.testing.assert_close(program.module()(**inputs), module.eval()(**inputs))
+
+
+def test_a_module_whose_first_axis_is_no_batch_keeps_the_examples_shape(tmp_path):
+    project = np_cli.Workspace(tmp_path).create_project("p", OneAtATime(), example_inputs=torch.ones(1, 4))
+    assert program_card(load_program(project.folder / "model.pt2")).inputs[0].shape == (1, 4)
+
+
+def test_attention_captured_on_one_sample_runs_on_many_as_onnx(tmp_path):
+    module, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), torch.randn(5, 3, 8)
+    project = np_cli.Workspace(tmp_path).create_project("p", module, example_inputs=x[:1])
+    export_program(load_program(project.folder / "model.pt2"), [], tmp_path / "model.onnx")
+    [actual] = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"src": x.numpy()})
+    numpy.testing.assert_allclose(actual, module.eval()(x).detach(), atol=1e-5)
 
 
 def test_dynamic_shapes_replace_the_default(tmp_path):
