@@ -47,6 +47,7 @@ def test_it_runs_the_sample(wheel, tmp_path):
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     paths = json.loads(run(python, "-c", "import json, sys, np_cli; print(json.dumps([np_cli.__file__, *sys.path]))"))
     assert (Path(paths[0]).is_relative_to(packages), str(REPOSITORY) in paths) == (True, False)
+    (packages / "dataclasses.py").write_text("raise ImportError")  # as an old backport, which no task may prefer
 
     run(np, "workspace", "init", "demo")
     report = json.loads(run(np, "run", "demo/projects/sample/int8", "--format", "json"))

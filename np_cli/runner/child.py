@@ -2,6 +2,7 @@
 
 import os
 import signal
+import site
 import subprocess
 import sys
 import time
@@ -85,7 +86,10 @@ def run_in_child(order: Order, staged: Path, resume: Path, lock: int, progress: 
 
 def python_path() -> str:
     """With which another process imports this very np."""
-    return os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])])
+    home = str(Path(__file__).parents[2])
+    # Named here, site-packages would come before the standard library and the user's own path.
+    is_installed = home in (*site.getsitepackages(), site.getusersitepackages())
+    return os.pathsep.join(filter(None, [None if is_installed else home, os.environ.get("PYTHONPATH")]))
 
 
 def _converse(connection: Connection, request: object, progress: Progress) -> Reply | None:
