@@ -1,11 +1,13 @@
 """Tables in the terminal."""
 
 import sys
+import textwrap
 from collections.abc import Mapping, Sequence
 
 import rich.box
 import rich.table
 from rich.console import Console
+from rich.segment import Segment, SegmentLines
 from rich.text import Text
 
 from np_cli.cli.options import Format
@@ -18,17 +20,39 @@ _UNLIMITED = 10_000  # in a pipe, a row stays on one line
 
 
 def show_table(table: Table) -> None:
-    grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_header=any(table.columns))
-    for column in table.columns:
-        grid.add_column(Text(printable(column)), overflow="fold")
-    for row in table.rows:
-        grid.add_row(*(Text(printable(cell)) for cell in row))
     console = Console(width=None if sys.stdout.isatty() else _UNLIMITED)
+    grid = _grid(table.columns, table.rows)
+    unlimited = console.options.update_width(_UNLIMITED)
     with console.capture() as drawn:
         if table.title:
             console.print(Text(f"\n{table.title}", style="bold"))
-        console.print(grid)
+        if table.ends_in_prose and console.measure(grid, options=unlimited).maximum > console.width:
+            _print_with_prose_below(table, console)
+        else:
+            console.print(grid)
     print(*map(str.rstrip, drawn.get().splitlines()), sep="\n")
+
+
+def _grid(columns: Sequence[str], rows: Sequence[Sequence[str]]) -> rich.table.Table:
+    grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_header=any(columns))
+    for column in columns:
+        grid.add_column(Text(printable(column)), overflow="fold")
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))
+    return grid
+
+
+def _print_with_prose_below(table: Table, console: Console) -> None:
+    grid = _grid(table.columns[:-1], [row[:-1] for row in table.rows])
+    lines = console.render_lines(grid, console.options.update_width(_UNLIMITED), pad=False)
+    for line, prose in zip(reversed(lines), (row[-1] for row in reversed(table.rows)), strict=False):
+        line += [Segment.line(), Segment(_indented(prose, console.width))] if prose else []
+    console.print(SegmentLines(lines, new_lines=True), end="", crop=False)
+
+
+def _indented(prose: str, width: int) -> str:
+    wrapper = textwrap.TextWrapper(width, initial_indent="  ", subsequent_indent="    ", break_on_hyphens=False)
+    return "\n".join(map(wrapper.fill, printable(prose).splitlines()))
 
 
 def show_rows(rows: Sequence[Mapping[str, object]], format: Format, when_empty: str) -> None:

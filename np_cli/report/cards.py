@@ -1,12 +1,13 @@
 """The verdict as a few figures: speed, size, and accuracy with its interval."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from np_cli.report.model import MetricReport, Report, Status
+from np_cli.report.model import MetricReport, Report, Status, TrialReport
 from np_cli.report.summaries import Estimate, Roofline, Search, Serving, last_view
 from np_cli.report.tables import show_bytes, show_metric, show_milliseconds, show_ratio, show_samples
+from np_cli.report.trials import LATENCY, SIZE, objectives, show_settings
 
 _SHARES = ("ACCURACY", "AGREEMENT", "F1", "LM_EVAL")
 _WITHOUT_LABELS = ("KLD", "TEXT_AGREEMENT", "AGREEMENT", "SNR")  # the most telling first
@@ -45,7 +46,9 @@ class Card:
 
 
 def verdict_cards(report: Report) -> list[Card]:
-    if report.trials or report.status in (Status.FAILED, Status.CANCELLED):
+    if report.trials:
+        return list(_extremes(report.trials))
+    if report.status in (Status.FAILED, Status.CANCELLED):
         return []
     measured = [*_accuracy(report)]
     if search := last_view(Search, report):
@@ -63,6 +66,25 @@ def leading_metric(metrics: list[MetricReport]) -> MetricReport | None:
     by_name = {metric.name: metric for metric in reversed(metrics)}
     labelled = (metric for metric in metrics if metric.source_value is not None)
     return next(iter((*labelled, *(by_name[name] for name in _WITHOUT_LABELS if name in by_name), *metrics)), None)
+
+
+def _extremes(trials: Sequence[TrialReport]) -> Iterator[Card]:
+    """Of a sweep's front: the best trial in speed, in size and in the leading metric."""
+    front = [(trial, objectives(trial)) for trial in trials if trial.pareto]
+    metric = leading_metric([metric for trial, _ in front for metric in trial.overall_metrics()])
+    titles = {LATENCY: "Fastest", SIZE: "Smallest"} | ({metric.label: f"Best {metric.label}"} if metric else {})
+    for name, title in titles.items():
+        if costs := [
+            (own[name].cost, trial.trial) for trial, own in front if name in own and own[name].cost is not None
+        ]:
+            trial = trials[min(costs)[1]]
+            own = objectives(trial)
+            others = ", ".join(
+                f"{each} " * (each not in (LATENCY, SIZE)) + own[each].text
+                for each in titles
+                if each != name and each in own
+            )
+            yield Card(f"{title}: trial {trial.trial}", own[name].text, others, show_settings(trial))
 
 
 def _ratio(title: str, before: float, after: float, words: tuple[str, str], change: str, note: str) -> Card:

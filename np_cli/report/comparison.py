@@ -35,7 +35,8 @@ class Comparison:
         for key in sorted(keys, key=lambda key: order.index(_group(key))):
             values = [each.settings.get(key) for each in self.contenders]
             compared = [value for value, own in zip(values, groups, strict=True) if _group(key) in own]
-            if any(value != compared[0] for value in compared):
+            follows_others = all(str(value).startswith("default (") for value in compared)
+            if not follows_others and any(value != compared[0] for value in compared):
                 found[key] = values
         return found
 
@@ -104,7 +105,7 @@ def _shown(name: str, measure: Objective) -> str:
         return measure.text
     if name in _RATIO_WORDS:
         return f"{measure.text} ({show_ratio(measure.source, measure.value, *_RATIO_WORDS[name])})"
-    change = f"{measure.text} ({measure.value - measure.source:+.4g})"
+    change = f"{measure.text} ({measure.value - measure.source:+.4f})"
     if measure.span:
         change += f"\n95%: {' to '.join(f'{end - measure.source:+.3g}' for end in measure.span)}"
     return change

@@ -17,7 +17,7 @@ from np_cli.report.charts import Axis, Bars, Chart, Colour, Mark, Plot, Series
 from np_cli.report.text import printable, shortened
 
 _POINTS_AN_INCH = 72
-_WIDTH, _WIDE, _HEIGHT = 400, 830, 200  # in points; the height is that of the axes alone
+_WIDTH, _WIDE, _HEIGHT = 380, 790, 200  # in points; the height is that of the axes alone
 _TOP, _RIGHT, _BOTTOM, _LEFT = 8, 16, 40, 66
 _LEGEND_ROW, _BAR, _BAR_NAMES, _LETTER = 16, 19, 138, 6.1
 _STYLE = {

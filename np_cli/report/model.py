@@ -171,6 +171,12 @@ class Report(Entry):
         found = self.checkpoints.get(checkpoint), self.checkpoints.get(other)
         return found[0] is not None and found[0] == found[1]
 
+    def main_tasks(self) -> list[TaskReport]:
+        """The steps, and any other task in which the run ended."""
+        ended = [task for task in self.tasks if task.status in (Status.FAILED, Status.CANCELLED)]
+        done = [step for step in self.steps if step.status is not Status.SKIPPED]
+        return [*done, *ended, *(step for step in self.steps if step.status is Status.SKIPPED)]
+
     def changes_model(self) -> bool:
         return OUTPUT_MODEL in self.checkpoints and not self.is_same(INPUT_MODEL, OUTPUT_MODEL)
 

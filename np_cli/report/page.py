@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import jinja2
-from markupsafe import Markup, escape
+from markupsafe import Markup
 
 from np_cli.config.resources import TEMPLATES
 from np_cli.report.cards import verdict_cards
@@ -23,8 +23,7 @@ from np_cli.report.trials import verdict
 
 PAGE_FILE = "report.html"
 _NUMBER = re.compile(r"[-+]?\d[\d,.]*(e[-+]\d+)?( ?(%|x|dB|ms|s|[kMG]B|tokens/s))?|undefined|")
-_JOINT = re.compile(r"(?<=[./])(?=[A-Za-z_])")
-_SHORT = 20
+_JOINT = re.compile(r"(?<=[./])(?=[A-Za-z_])|(?<=[A-Z\d]_)(?=[A-Z])")
 
 
 def render_page(report: Report, pictures_file: Path | None = None) -> str:
@@ -71,8 +70,8 @@ def _sections(report: Report) -> list[Section]:
 
 
 def _breakable(text: str) -> Markup:
-    """A long dotted name may wrap after its dots."""
-    return Markup("<wbr>").join(_JOINT.split(text)) if len(text) > _SHORT else escape(text)
+    """A long name may wrap after its dots, and one in capitals after its underscores."""
+    return Markup("<wbr>").join(_JOINT.split(text))
 
 
 def _numeric_columns(table: Table) -> list[bool]:

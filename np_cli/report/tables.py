@@ -21,6 +21,7 @@ class Table:
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
+    ends_in_prose: bool = False  # if so, a narrow terminal puts the last cell under its row
 
     def without_empty_columns(self) -> "Table":
         used = [index for index in range(len(self.columns)) if any(row[index] for row in self.rows)]
@@ -87,7 +88,7 @@ def _estimates(report: Report, *, has_sizes: bool) -> Iterator[str]:
 def report_tables(report: Report) -> list[Table]:
     """Those that have rows."""
     walks = (walk_table(search) for step in report.steps if (search := view(Search, step.summary)))
-    return [table for table in (_task_table(report.steps), *walks, *measurement_tables(report)) if table.rows]
+    return [table for table in (_task_table(report.main_tasks()), *walks, *measurement_tables(report)) if table.rows]
 
 
 def measurement_tables(report: Report) -> list[Table]:
@@ -202,7 +203,7 @@ def _task_table(tasks: Sequence[TaskReport]) -> Table:
         else (task.id, task.status, "", "", "")
         for task in tasks
     ]
-    return Table("Steps", ("Step", "Status", "Time", "Peak memory", ""), rows)
+    return Table("Steps", ("Step", "Status", "Time", "Peak memory", ""), rows, ends_in_prose=True)
 
 
 def _result_rows(report: Report, metrics: Sequence[MetricReport]) -> Iterator[Sequence[str]]:

@@ -135,6 +135,10 @@ def verdict(report: Report) -> str:
     return " ".join(parts)
 
 
+def show_settings(trial: TrialReport) -> str:
+    return ", ".join(f"{key} = {spell_setting(value)}" for key, value in trial.settings.items())
+
+
 def pareto_front(report: Report) -> str:
     return ", ".join(str(trial.trial) for trial in report.trials if trial.pareto)
 

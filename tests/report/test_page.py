@@ -97,6 +97,7 @@ def test_a_run_that_ended_early_has_no_verdict(opened, graphs, status, error):
 def test_a_sweep_plots_the_trials_that_finished(opened, graphs):
     with opened(graphs["sweep"]) as page:
         assert texts(page, "#trials .chip") == ["succeeded", "requirement not met", "failed", "succeeded"]
+        assert texts(page, ".card h2")[0] == "Smallest: trial 0"  # trial 1 is smaller, but misses the requirement
         drawn = set(texts(page.locator("#front figure").first, "text"))
         assert {"0", "1", "3", "Front", "Not met", "Input model", "TOP1_ACCURACY"} <= drawn
         assert "2" not in drawn

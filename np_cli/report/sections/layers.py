@@ -102,7 +102,7 @@ def _by_precision(measured: Measured, colours: Mapping[str, Colour], label: str,
     for precision, colour in colours.items():
         own = [point for index, point in points.items() if measured[index][0].precision == precision]
         series.append(Series(precision, mark, colour, own))
-    order = "Layer, in the model's order" + f" (the worst of each {stretch})" * (stretch > 1)
+    order = f"Layer, the worst of each {stretch}" if stretch > 1 else "Layer, in the model's order"
     return Plot(Axis(order, is_count=True), Axis(label), series)
 
 

@@ -11,9 +11,10 @@ from np_cli.report.tables import Table, show_bytes, show_seconds
 
 
 def step_blocks(report: Report) -> Iterator[Block]:
-    yield from map(_stage, report.steps)
-    if report.tasks:
-        yield Folded("The work around the steps", list(map(_stage, report.tasks)))
+    main = report.main_tasks()
+    yield from map(_stage, main)
+    if others := [task for task in report.tasks if task not in main]:
+        yield Folded("The work around the steps", list(map(_stage, others)))
 
 
 def environment_blocks(report: Report) -> Iterator[Block]:

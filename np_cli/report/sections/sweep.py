@@ -5,17 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from np_cli.config.measures import INPUT_MODEL
-from np_cli.config.sweep import spell_setting
 from np_cli.report.cards import leading_metric
 from np_cli.report.charts import Axis, Colour, Mark, Plot, Point, Series
 from np_cli.report.model import Report, Status, TrialReport
 from np_cli.report.sections.blocks import Beside, Block, Figure, Folded, Stage, Text
 from np_cli.report.tables import headline, report_tables
-from np_cli.report.trials import LATENCY, SIZE, Objective, objectives, trial_table
+from np_cli.report.trials import LATENCY, SIZE, Objective, objectives, show_settings, trial_table
 
 _COSTS = {LATENCY: ("Median latency, ms", 1), SIZE: ("Size, MB", 1e-6)}
 _MOST_NUMBERED = 24  # beyond this, only the front's trials have their numbers
 _MOST_FIGURES = 4
+_MOST_UNFOLDED = 12
 
 Measured = Sequence[tuple[TrialReport, Mapping[str, Objective]]]
 
@@ -31,17 +31,20 @@ def front_blocks(report: Report) -> Iterator[Block]:
             "A plot shows two of the measures, so a trial of the front may look beaten in it."
         )
         yield Beside(figures)
-    yield trial_table(report.trials)
+    yield replace(trial_table(report.trials), title="")
 
 
 def trial_blocks(report: Report) -> Iterator[Block]:
     if report.trials:
         yield Text("For one trial's whole page: `np report --trial N --format html > trial.html`")
-    for trial in report.trials:
-        settings = ", ".join(f"{key} = {spell_setting(value)}" for key, value in trial.settings.items())
-        lines = [settings, trial.error or headline(trial), *trial.unmet()]
-        details = [Folded("Steps and results", report_tables(trial))]
-        yield Stage(f"Trial {trial.trial}", trial.status, "on the Pareto front" * trial.pareto, lines, details)
+    stages = list(map(_stage, report.trials))
+    yield from stages if len(stages) <= _MOST_UNFOLDED else [Folded(f"All {len(stages)} trials", stages)]
+
+
+def _stage(trial: TrialReport) -> Stage:
+    lines = [show_settings(trial), trial.error or headline(trial), *trial.unmet()]
+    details = [Folded("Steps and results", report_tables(trial))]
+    return Stage(f"Trial {trial.trial}", trial.status, "on the Pareto front" * trial.pareto, lines, details)
 
 
 def _pairs(measured: Measured) -> list[tuple[str, str]]:
