@@ -9,6 +9,7 @@ import numpy as np
 
 from benchmarks import harness, peers, speech
 from benchmarks.harness import SUBJECTS, Inputs
+from benchmarks.headlines import Comparison
 from np_cli.data.samples import Batch
 from np_cli.engines.graph.quantize.proof import CONVOLUTION_KERNELS, PRODUCT_KERNELS
 from np_cli.runtimes.onnx_session import ort
@@ -26,6 +27,14 @@ PEERS = {
     "ner": DYNAMIC,
     "minilm": DYNAMIC,
     "whisper": DYNAMIC,
+}
+TITLES = {
+    "distilbert": "DistilBERT SST-2",
+    "vit": "ViT-base",
+    "resnet": "ResNet-50",
+    "ner": "BERT-base NER",
+    "minilm": "MiniLM-L12",
+    "whisper": "Whisper-tiny's encoder",
 }
 LABELLED = ("distilbert", "vit", "resnet")
 
@@ -125,6 +134,19 @@ def compare(name: str, data: Path, work: Path, limit: int) -> None:
         ),
     )
     print(outside_integer_products(models["np"], timed_inputs(batches[0])), "\n", flush=True)
+    harness.record("graph_quantize", headline(TITLES[name], scores, times))
+
+
+def headline(title: str, scores: dict[str, Score], times: dict[str, float]) -> list[Comparison]:
+    """The peer's figure is its best in each measure, among the settings that do not ruin the model."""
+    usable = [label for label, each in scores.items() if label.startswith("ORT") and each.snr > RUINED_DB]
+    usable = usable or [label for label in scores if label.startswith("ORT")]
+    subject, peer = f"{title}, INT8", "ONNX Runtime's quantizer"
+    fastest, most_faithful = min(times[label] for label in usable), max(scores[label].snr for label in usable)
+    return [
+        Comparison(subject, "Latency, ms", times["np"], fastest, peer, "lower"),
+        Comparison(subject, "SNR, dB", scores["np"].snr, most_faithful, peer, "higher", ratio=False),
+    ]
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from benchmarks import harness, peers
 from benchmarks.graph_quantize import DYNAMIC, STEPS, outputs_of, score
 from benchmarks.harness import SUBJECTS
+from benchmarks.headlines import Comparison
 from np_cli.engines.graph.files import load_graph, save_graph
 from np_cli.engines.graph.quantize.prepare import prepare
 from np_cli.engines.graph.quantize.quantizer import Quantizer
@@ -56,6 +57,12 @@ def budgets(data: Path, work: Path, bounds: list[float], limit: int, plot: Path)
         rows.append((label, f"{snr:.1f}", f"{speed_up:.2f}", *search))
     harness.print_table(("Model", "SNR dB", "Speed-up", "Search s", "Modules"), rows)
     draw(points, plot)
+    peer_snr, peer_speed = map(max, zip(*(points[f"ORT {setting}"] for setting in DYNAMIC), strict=True))
+    for label in searches:
+        title, peer = f"ViT-base, {label.removeprefix('np ')}", "ONNX Runtime's quantizer"
+        fidelity = Comparison(title, "SNR, dB", points[label][0], peer_snr, peer, "higher", ratio=False)
+        speed = Comparison(title, "Speed-up over float", points[label][1], peer_speed, peer, "higher")
+        harness.record("mixed_precision", [fidelity, speed])
 
 
 def draw(points: dict[str, tuple[float, float]], path: Path) -> None:
