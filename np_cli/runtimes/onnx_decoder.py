@@ -12,7 +12,7 @@ from np_cli.errors import InputError, StepError
 from np_cli.runtimes.devices import CPU
 from np_cli.runtimes.language import LocalModel
 from np_cli.runtimes.onnx_session import OnnxSession
-from np_cli.runtimes.placement import placement
+from np_cli.runtimes.placement import OperatorTime, placement, time_operators
 
 GENAI_FILE = "genai_config.json"
 TOKENS, MASK, LOGITS = "input_ids", "attention_mask", "logits"
@@ -95,9 +95,14 @@ class Cache:
 class OnnxDecoder(LocalModel):
     def __init__(self, folder: Path, device: str = CPU, batch_size: int = 1) -> None:
         self._session = session = DecoderSession(folder, device)
-        ran_on = placement(folder / MODEL_FILE, session.first_inputs(np.zeros((1, 1), np.int64)), device).device
-        super().__init__(TextTokenizer(folder), ran_on, batch_size)
-        self.max_length = session.context
+        self._one_token = folder / MODEL_FILE, session.first_inputs(np.zeros((1, 1), np.int64)), device
+        where = placement(*self._one_token)
+        super().__init__(TextTokenizer(folder), where.device, batch_size)
+        self.max_length, self.cpu_operators = session.context, where.cpu_operators
+
+    def time_step(self) -> tuple[OperatorTime, ...]:
+        """Where the time of decoding goes. It loads the graph a second time."""
+        return time_operators(*self._one_token, part="one token, with an empty cache")
 
     def logits(self, tokens: np.ndarray, last: int | None = None) -> np.ndarray:
         return self._session.logits(tokens, last)

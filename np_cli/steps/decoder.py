@@ -51,7 +51,9 @@ def optimize(job: StepJob[OptimizeSettings], context: Context) -> Outcome:
 def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
     refuse_components(job.settings)
     windows = _calibration(job)
-    result = quantize_decoder(job.input_model, context.output, job.settings, windows, job.device, context.progress)
+    result = quantize_decoder(
+        job.input_model, context.output, job.settings, windows, job.device, context.progress, trace_errors=True
+    )
     summary = result.summary
     lines = highlights(summary)
     lines += (f"Kept {count} modules as they were, in {scheme}" for scheme, count in summary.kept.items())

@@ -114,6 +114,7 @@ def test_a_graph_is_timed_and_evaluated_without_torch(root, tmp_path, monkeypatc
     assert timed["size_bytes"] == sum(file.stat().st_size for file in root.glob("graph/model.onnx*"))
     assert 0 < timed["time_to_first_token_ms"]["mean"] < timed["latency_ms"]["mean"]
     assert timed["decode_tokens_per_second"] > 0
+    assert {each["operator"]: each["calls"] for each in timed["operators"]}["GroupQueryAttention"] == 2
     assert slowdown(ProfileReport(**timed), ProfileReport(**timed | {"emulated": True})) == EMULATED
     [metric] = np(tmp_path, "evaluate", root / "graph", "--sequence-length", 32, *flags).json["metrics"]
     assert (metric["name"], metric["samples"], metric["source_value"]) == ("PERPLEXITY", 16, None)

@@ -15,7 +15,8 @@ from np_cli.runtimes.onnx_session import ort
 from tests.engines.decoder.harness import TOKENS, exported
 from tests.tiny_language_models import save_tiny_model, tiny_model
 
-DEVICES = ["cpu", *["cuda:0"] * ("CUDAExecutionProvider" in ort.get_available_providers())]
+WITHOUT_CUDA = "CUDAExecutionProvider" not in ort.get_available_providers()
+DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.skipif(WITHOUT_CUDA, reason="needs onnxruntime-gpu"))]
 PROMPT = TOKENS[0, :11].tolist()
 
 

@@ -49,7 +49,7 @@ class Blocks:
     def __init__(self, splice: Splice, layer: Quantized) -> None:
         weight, self._layer = layer.weight, layer
         self._rows, self._columns = weight.values.shape
-        group, size = weight.format.group_size, _block_size(weight)
+        group, size = weight.format.group_size, block_size(weight)
         # The 8-bit kernel for float inputs expands the whole weight on every call: 30 times slower than float.
         self.packed = size is not None and (weight.format.bits == 4 or layer.activations is ActivationMode.DYNAMIC)
         self._size = size if size and self.packed else group or self._columns
@@ -189,7 +189,7 @@ def _stacked(layers: Sequence[Quantized]) -> Quantized:
     return replace(layers[0], weight=joined)
 
 
-def _block_size(weight: IntegerWeight) -> int | None:
+def block_size(weight: IntegerWeight) -> int | None:
     """The kernels know only blocks, so a scale for a larger group, a row or the tensor is repeated in each."""
     group, columns = weight.format.group_size, weight.values.shape[1]
     if group:

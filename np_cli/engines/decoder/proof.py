@@ -23,7 +23,7 @@ _MEMORY_PER_BYTE = 2
 class Origin(StrEnum):
     CALIBRATION = "calibration text"
     WRITTEN = "text that the input model wrote"
-    RANDOM = "random tokens"
+    RANDOM = "random text"
 
 
 @dataclass(frozen=True)
@@ -92,13 +92,14 @@ def random_text(vocabulary: int, context: int) -> np.ndarray:
     return np.random.default_rng(0).integers(vocabulary, size=(WINDOWS, min(LENGTH, context)))
 
 
-def written_text(session: DecoderSession, start: int, windows: int = WINDOWS) -> np.ndarray:
+def written_text(session: DecoderSession, start: int, windows: int = WINDOWS, seed: int = 0) -> np.ndarray:
     """Sampled from the model, where there is no data: rounding costs random tokens much more than it costs text."""
-    generator, length = np.random.default_rng(0), min(LENGTH, session.context)
+    generator, length = np.random.default_rng(seed), min(LENGTH, session.context)
     tokens, cache = np.full((windows, length), start), session.start(length, windows)
     for at in range(1, length):
         logits = cache.feed(tokens[:, at - 1 : at])[:, 0]
-        tokens[:, at] = (logits + generator.gumbel(size=logits.shape)).argmax(axis=-1)
+        shares = np.exp(logits - logits.max(axis=-1, keepdims=True)).cumsum(axis=-1)
+        tokens[:, at] = (shares < generator.random((windows, 1), np.float32) * shares[:, -1:]).sum(axis=-1)
     return tokens
 
 

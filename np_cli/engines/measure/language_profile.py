@@ -11,6 +11,7 @@ from np_cli.engines.measure.profile import Latency, Profile, ProfileRequest, Tim
 from np_cli.progress import Progress, silent
 from np_cli.runtimes.devices import cpu_threads
 from np_cli.runtimes.memory import peak_memory
+from np_cli.runtimes.onnx_decoder import OnnxDecoder
 from np_cli.runtimes.worker import Worker
 
 
@@ -29,7 +30,6 @@ class LanguageProfile(Profile):
     generated_tokens: int
     time_to_first_token_ms: Latency
     decode_tokens_per_second: float  # the median of the executions, after the first token
-    runtime: str
     emulated: bool
 
 
@@ -59,15 +59,16 @@ class _DecodeTimer(Timer):
         self._parts.append(self._latest)
 
     def finish(self) -> LanguageProfile:
-        workload, stored = self._workload, self._workload.model
+        workload, stored, model, peak = self._workload, self._workload.model, self._model, peak_memory()
         return LanguageProfile(
             executions=len(self.seconds),
             timed_out=self.timed_out,
             latency_ms=latency_of(self.seconds),
             size_bytes=stored.size_bytes,
-            peak_memory_bytes=peak_memory(),
-            device=self._model.device,
-            cpu_operators=(),
+            peak_memory_bytes=peak,
+            device=model.device,
+            cpu_operators=model.cpu_operators if isinstance(model, OnnxDecoder) else (),
+            operators=model.time_step() if isinstance(model, OnnxDecoder) and not self.timed_out else (),
             threads=cpu_threads(),
             input_shapes={"input_ids": (1, len(workload.prompt))},
             random_inputs=workload.is_random,

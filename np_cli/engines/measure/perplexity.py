@@ -7,7 +7,7 @@ import numpy as np
 from np_cli.engines.measure.metrics import Metric
 from np_cli.engines.measure.scores import Scores
 from np_cli.progress import Progress, silent
-from np_cli.runtimes.language import Continuation, LanguageModel, log_softmax
+from np_cli.runtimes.language import Continuation, LanguageModel
 
 
 def perplexity(model: LanguageModel, windows: np.ndarray, progress: Progress = silent) -> Scores:
@@ -38,6 +38,9 @@ def summed_divergence(reference: np.ndarray, actual: np.ndarray) -> float:
     """Row by row, which stays in the processor's cache. Float32 would drown a divergence below 1e-6."""
     total = 0.0
     for rows in zip(reference, actual, strict=True):
-        log_p, log_q = (log_softmax(row.astype(np.float64)).clip(min=-1e30) for row in rows)
-        total += float(np.maximum((np.exp(log_p) * (log_p - log_q)).sum(), 0))
+        with np.errstate(invalid="ignore"):  # a broken model's NaN is reported, not warned of
+            first, second = (np.subtract(row, row.max(), dtype=np.float64).clip(min=-1e30) for row in rows)
+        odds = np.exp(first)
+        mean_gap = np.einsum("t,t->", odds, first - second) / (whole := odds.sum())
+        total += float(np.maximum(mean_gap + np.log(np.exp(second).sum() / whole), 0))
     return total

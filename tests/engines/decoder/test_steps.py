@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from np_cli.engines.checkpoint.integers import LayerFormat
+from np_cli.engines.decoder.integers import Quantized
 from np_cli.engines.decoder.optimize import optimize_decoder
-from np_cli.engines.decoder.quantize.head import HeadInputs, round_head
+from np_cli.engines.decoder.quantize.head import HeadInputs, RoundedLayer, round_head, round_to_nearest
 from np_cli.engines.decoder.quantize.pipeline import analyze_sensitivity, list_modules, quantize_decoder
 from np_cli.engines.graph import optimize
 from np_cli.engines.graph.files import load_graph
@@ -13,6 +14,7 @@ from np_cli.engines.graph.handlers.catalog import HANDLER_NAMES
 from np_cli.engines.graph.quantize.lower_weights import weight_format
 from np_cli.engines.graph.quantize.precision import resolve_precision
 from np_cli.engines.graph.quantize.settings import (
+    ActivationSettings,
     AutomaticSettings,
     Candidate,
     DamageMetric,
@@ -38,7 +40,7 @@ from tests.engines.decoder.harness import (
     round_checkpoint,
     size,
 )
-from tests.tiny_language_models import random_tokens, save_tiny_model
+from tests.tiny_language_models import random_tokens, save_tiny_model, tiny_model
 
 WINDOWS = random_tokens(16, 32, seed=1).numpy()
 INT4 = LayerFormat(4, WeightGranularity.GROUP, 32, ActivationMode.DYNAMIC, ActivationGranularity.TOKEN)
@@ -54,7 +56,11 @@ def graphs(tmp_path_factory):
         if name in formats:
             round_checkpoint(checkpoint, lambda _, name=name: formats[name])
         made[name] = exported(checkpoint)[0]
-    return made
+    loud = tiny_model("gpt2", vocab_size=1024)  # as in the real GPT-2, the head reads a few huge channels
+    loud.transformer.ln_f.bias.data[[5, 40]] = 300
+    loud.transformer.wte.weight.data[:, [5, 40]] *= 0.005
+    loud.save_pretrained(root / "loud")
+    return made | {"loud": exported(root / "loud")[0]}
 
 
 def error(graph, source):
@@ -102,6 +108,25 @@ def test_each_scheme_quantizes_a_float_decoder(graphs, tmp_path, name, scheme):
     assert in_float == ({"gate", "shared_expert_gate"} if name == "qwen2_moe" else set())
 
 
+TENSOR = ActivationSettings(ActivationGranularity.TENSOR)
+
+
+@pytest.mark.parametrize(
+    ("choice", "by_tensor"),
+    [
+        ({}, 0),
+        ({"activation": TENSOR}, 8),
+        ({"rules": (Rule(RuleKind.BY_NAME, ".*o_proj", Override(activation=TENSOR)),)}, 2),
+    ],
+)
+def test_dynamic_ranges_are_by_token_unless_the_tensor_is_asked_for(graphs, tmp_path, choice, by_tensor):
+    quantize_decoder(graphs["llama"], tmp_path, QuantizeSettings(Scheme.W8_A8_DYNAMIC, **choice), WINDOWS[:2])
+    found, session = operators(tmp_path), DecoderSession(tmp_path)
+    assert (found["DynamicQuantizeMatMul"], found["MatMulNBits"]) == (by_tensor, 9 - by_tensor)
+    looks_ahead = np.median(np.abs(session.logits(TOKENS)[:, :4] - session.logits(TOKENS[:, :4]))) > 1e-4
+    assert looks_ahead == bool(by_tensor)
+
+
 def test_what_is_quantized_already_is_kept_and_the_rest_is_taken(graphs, tmp_path):
     rules = (Rule(RuleKind.BY_NAME, "model.layers.0.mlp", None),)
     result = quantize_decoder(graphs["int4"], tmp_path, QuantizeSettings(Scheme.W8_A8_DYNAMIC, rules=rules))
@@ -123,12 +148,36 @@ def test_calibration_makes_a_four_bit_head_more_faithful():
     rows, mixing = generator.normal(size=(5000, 64)).astype(np.float32), generator.normal(size=(8, 64))
     inputs = (generator.normal(size=(600, 8)) @ mixing + 3 + 0.3 * generator.normal(size=(600, 64))).astype(np.float32)
     seen.update(inputs[:300])
-    format, errors = weight_format(resolve_precision(QuantizeSettings(Scheme.W4_A16))), []
+    weight, errors = round_to_nearest(rows, weight_format(resolve_precision(QuantizeSettings(Scheme.W4_A16)))), []
+    nearest = RoundedLayer(Quantized(weight, ActivationMode.FLOAT), np.zeros(len(rows), np.float32))
     for feedback, correction in ((False, False), (False, True), (True, True)):
-        weight, bias = round_head(rows, format, seen, Techniques(error_feedback=feedback, bias_correction=correction))
-        found = inputs[300:] @ weight.dequantized().T + (bias if correction else 0)
+        techniques = Techniques(error_feedback=feedback, bias_correction=correction, outlier_channels=False)
+        head = round_head(nearest, rows, seen, techniques)
+        found = inputs[300:] @ head.quantized.weight.dequantized().T + head.bias
         errors.append(relative_error(found, inputs[300:] @ rows.T))
     assert errors[2] < 0.8 * errors[1] < 0.64 * errors[0]
+
+
+@pytest.mark.parametrize(("scheme", "windows"), [(Scheme.W8_A8_DYNAMIC, None), (Scheme.W4_A8_DYNAMIC, WINDOWS)])
+def test_the_heads_loudest_inputs_stay_in_float(graphs, tmp_path, scheme, windows):
+    source, errors = graphs["loud"], []
+    for is_on in (False, True):
+        rules = (Rule(RuleKind.BY_NAME, "transformer", None),)
+        settings = QuantizeSettings(scheme, rules=rules, techniques=Techniques(outlier_channels=is_on))
+        quantize_decoder(source, tmp_path / str(is_on), settings, windows)
+        errors.append(error(tmp_path / str(is_on), source))
+    assert errors[1] < errors[0] / 2
+    assert precisions(tmp_path / "True")["lm_head"] == scheme
+    again = quantize_decoder(tmp_path / "True", tmp_path / "again", QuantizeSettings(Scheme.W8_A8_DYNAMIC)).summary
+    assert again.kept == {scheme: 1} and again.check.is_finite
+
+
+def test_the_summary_gives_each_layers_error(graphs, tmp_path):
+    found = {}
+    for scheme in (Scheme.W4_A16, Scheme.W8_A16):
+        result = quantize_decoder(graphs["llama"], tmp_path, QuantizeSettings(scheme), WINDOWS[:2], trace_errors=True)
+        found[scheme.bits] = {row.name: row.output_snr_db for row in result.summary.layers if row.shape}
+    assert len(found[4]) == 16 and all(found[8][name] > snr + 15 for name, snr in found[4].items())
 
 
 @pytest.mark.parametrize(

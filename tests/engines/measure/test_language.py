@@ -19,7 +19,8 @@ from np_cli.numerics.schemes import ActivationGranularity, ActivationMode, Weigh
 from np_cli.runtimes.language import Prompt
 from tests.tiny_language_models import random_tokens, save_tiny_model
 
-DEVICES = ["cpu", *["cuda:0"] * torch.cuda.is_available()]
+NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+DEVICES = ["cpu", pytest.param("cuda:0", marks=NEEDS_CUDA)]
 WINDOWS = random_tokens(6, 24)
 STATIC_SCALE = 0.05
 

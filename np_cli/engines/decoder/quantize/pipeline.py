@@ -1,7 +1,7 @@
 """Quantizing a decoder graph, from folder to proven folder."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,10 +16,12 @@ from np_cli.engines.decoder.quantize.samples import TokenSamples
 from np_cli.engines.graph.files import load_graph, save_graph
 from np_cli.engines.graph.quantize.decide import match_rules
 from np_cli.engines.graph.quantize.kernels import Assignments, Kernel
+from np_cli.engines.graph.quantize.layer_errors import with_errors
 from np_cli.engines.graph.quantize.layers import ALREADY_QUANTIZED
 from np_cli.engines.graph.quantize.listing import ModuleRow, float_modules, module_rows
 from np_cli.engines.graph.quantize.pipeline import LeftInFloat, idle_rules, left_in_float, require_data
 from np_cli.engines.graph.quantize.prepare import prepare
+from np_cli.engines.graph.quantize.quantizer import Mix
 from np_cli.engines.graph.quantize.search.automatic import (
     AutomaticReport,
     precision_name,
@@ -36,6 +38,8 @@ from np_cli.runtimes.onnx_decoder import DecoderSession
 DAMAGED_ABOVE_KLD = 0.5  # nats a token; perplexity is then up by about two thirds
 _BUDGET_METRICS = ("AGREEMENT", "COSINE", "KLD", "KURTOSIS", "MAE", "MSE", "PCTL_MAX", "SNR", "WORST_CHANNEL_SNR")
 _EXACT = {Kernel.BLOCK_PRODUCT, Kernel.LOOKUP, Kernel.STORED}  # on any processor
+_WRITTEN_WINDOWS = 16
+_UNCHECKED = "The input model does not fit in memory, so the result was not compared with it."
 _CURE = "Quantize the blocks with `advanced_quantize` first, or use W8-A8_dynamic."
 
 
@@ -51,6 +55,7 @@ class DecoderSummary:
     rules: dict[str, list[str]]
     check: Proof | None
     automatic: AutomaticReport | None
+    layers: Sequence[ModuleRow] = ()
 
 
 @dataclass(frozen=True)
@@ -66,31 +71,45 @@ def quantize_decoder(
     windows: np.ndarray | None = None,
     device: str = "cpu",
     progress: Progress = silent,
+    *,
+    trace_errors: bool = False,
 ) -> DecoderResult:
-    """`windows` is the calibration text, as [windows, tokens]."""
+    """`windows` is the calibration text, as [windows, tokens].
+
+    `trace_errors` gives each layer of a float graph its error, which takes loading both models once more."""
     progress("Reading the model", 0, 0)
     quantizer, rules = _open(source, settings)
     samples = _samples(quantizer, windows)
     require_data(settings, samples)
-    found, mix = None, {}
+    found, mix, fits = None, {}, fits_in_memory(source)
     if settings.automatic is not None:
         found = search_mix(source / MODEL_FILE, quantizer, settings, samples, (), device, progress, samples.one_token())
         assert isinstance(found.quantizer, DecoderQuantizer)
         quantizer, mix = found.quantizer, dict(found.mix)
     elif windows is not None:
         quantizer = quantizer.calibrated([mix], samples, device, progress)
+    elif fits and quantizer.needs_head_inputs(mix):
+        progress("Writing text for the head, since there is no calibration data", 0, 0)
+        written = written_text(DecoderSession(source, device), start_token(source), _WRITTEN_WINDOWS, seed=1)
+        quantizer = quantizer.with_head_inputs(replace(samples, windows=written), device, progress)
     copy_all_but_graph(source, destination)
-    save_graph(quantizer.build(mix, progress=progress), destination / MODEL_FILE)
+    built = quantizer.build(mix, progress=progress)
+    save_graph(built, destination / MODEL_FILE)
 
     progress("Checking the result", 0, 0)
-    proof, warnings = _prove(source, destination, windows, device)
+    proof, warnings = _prove(source, destination, windows, device) if fits else (None, [_UNCHECKED])
     assigned = quantizer.assign(mix)
     fresh = {key: each for key, each in assigned.items() if each.kernel is not Kernel.FLOAT}
-    used = quantizer.calibration.statistics or quantizer.head_inputs.statistics.count
+    rows: Sequence[ModuleRow] = _rows(quantizer, mix, search_pending=False)
+    if trace_errors and fits and windows is not None and not quantized_modules(quantizer.model):
+        rows = with_errors(rows, quantizer, built, samples, device, progress)
+    calibrated_on = found.calibration_samples if found else len(samples)
+    if not quantizer.calibration.statistics:  # at most the head has read some
+        calibrated_on = min(calibrated_on, len(quantizer.head_inputs.examples))
     summary = DecoderSummary(
         settings.scheme,
         settings.instruction_set or this_instruction_set(),
-        (found.calibration_samples if found else len(samples)) if used else 0,
+        calibrated_on,
         dict(Counter(each.kernel.value for each in fresh.values())),
         dict(Counter(module.scheme for module in quantized_modules(quantizer.model).values())),
         quantizer.table and ("once" if quantizer.is_stored_once(assigned) else "twice"),
@@ -98,6 +117,7 @@ def quantize_decoder(
         rules,
         proof,
         found.report if found else None,
+        rows,
     )
     warnings += idle_rules(quantizer, assigned) + _warnings(quantizer, assigned, settings, summary)
     return DecoderResult(summary, warnings + (found.warnings if found else []))
@@ -109,12 +129,7 @@ def list_modules(source: Path, settings: QuantizeSettings, automatic: Mapping[st
     if automatic is not None:
         precisions = {precision_name(precision): precision for precision in precisions_to_try(settings)}
         mix = {layer.key: precisions[automatic[layer.module_names[0]]] for layer in quantizer.free_layers}
-    kept = {member.id: module for member, module in quantized_modules(quantizer.model).items()}
-    rows = module_rows(quantizer, mix, search_pending=settings.automatic is not None and automatic is None)
-    for at, row in enumerate(rows):
-        if module := kept.get(row.id):
-            rows[at] = ModuleRow(row.id, row.name, module.operator, module.shape, module.scheme, ALREADY_QUANTIZED)
-    return rows
+    return _rows(quantizer, mix, search_pending=settings.automatic is not None and automatic is None)
 
 
 def analyze_sensitivity(
@@ -160,14 +175,21 @@ def _open(source: Path, settings: QuantizeSettings) -> tuple[DecoderQuantizer, d
     return quantizer, match_rules(quantizer.layers, list(float_modules(quantizer.model, quantizer.layers)), settings)
 
 
+def _rows(quantizer: DecoderQuantizer, mix: Mix, *, search_pending: bool) -> list[ModuleRow]:
+    kept = {member.id: module for member, module in quantized_modules(quantizer.model).items()}
+    rows = module_rows(quantizer, mix, search_pending=search_pending)
+    for at, row in enumerate(rows):
+        if module := kept.get(row.id):
+            rows[at] = ModuleRow(row.id, row.name, module.operator, module.shape, module.scheme, ALREADY_QUANTIZED)
+    return rows
+
+
 def _samples(quantizer: DecoderQuantizer, windows: np.ndarray | None) -> TokenSamples:
     tokens = np.zeros((0, 0), np.int64) if windows is None else windows
     return TokenSamples.of(quantizer.model, tokens, is_random=windows is None)
 
 
-def _prove(source: Path, result: Path, windows: np.ndarray | None, device: str) -> tuple[Proof | None, list[str]]:
-    if not fits_in_memory(source):
-        return None, ["The input model does not fit in memory, so the result was not compared with it."]
+def _prove(source: Path, result: Path, windows: np.ndarray | None, device: str) -> tuple[Proof, list[str]]:
     session = DecoderSession(source, device)
     if windows is None:
         expected = Expected.of(session.logits, Origin.WRITTEN, written_text(session, start_token(source)))

@@ -2,17 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import product
 
-import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from np_cli.data.samples import Samples
 from np_cli.engines.decoder.integers import Blocks, Quantized, replace_product
 from np_cli.engines.decoder.join import routes
-from np_cli.engines.decoder.quantize.head import HeadInputs, round_head, round_to_nearest
-from np_cli.engines.graph.quantize.decide import Choice
+from np_cli.engines.decoder.quantize.head import HeadInputs, RoundedLayer, round_head, round_to_nearest
+from np_cli.engines.graph.quantize.decide import Choice, describe_rule
 from np_cli.engines.graph.quantize.kernels import ONE_INPUT_RANGE, Assignment, Assignments, Kernel
 from np_cli.engines.graph.quantize.layers import Layer, find_layers
 from np_cli.engines.graph.quantize.lower import lower
@@ -20,7 +18,7 @@ from np_cli.engines.graph.quantize.lower_weights import weight_format
 from np_cli.engines.graph.quantize.observe import Tap, observing
 from np_cli.engines.graph.quantize.precision import Precision
 from np_cli.engines.graph.quantize.quantizer import Mix, Quantizer
-from np_cli.engines.graph.quantize.settings import Operator, QuantizeSettings
+from np_cli.engines.graph.quantize.settings import Operator, Override, QuantizeSettings
 from np_cli.engines.graph.quantize.splice import Editor
 from np_cli.numerics.integers import WeightFormat
 from np_cli.numerics.schemes import ActivationGranularity, ActivationMode, Scheme
@@ -29,13 +27,14 @@ from np_cli.progress import Progress, silent
 ROUTING = "its place: it routes tokens to experts"
 TIED = "its tie to the head"
 UNSMOOTHED = "a tied head cannot be smoothed, so it finds each token's ranges at run time"
-_HEAD_SAMPLES = 32
+HEAD_SAMPLES = 32
 
 
 @dataclass(frozen=True)
 class DecoderQuantizer(Quantizer):
     head: str | None = None  # the keys of the last linear layer, and of the embedding that has the same weight
     table: str | None = None
+    by_tensor: frozenset[str] = frozenset()  # the layers for which TENSOR activations were asked for by name
     head_inputs: HeadInputs = field(default_factory=HeadInputs)
 
     @classmethod
@@ -48,18 +47,24 @@ class DecoderQuantizer(Quantizer):
             if layer is table or routes(layer):
                 decisions[layer.key] = Choice(None, TIED if layer is table else ROUTING)
         head_key, table_key = head.key if head.weight else None, table.key if table else None
-        return cls(prepared, plain.layers, decisions, plain.target, plain.calibration, head_key, table_key)
+        asking = {describe_rule(rule) for rule in settings.rules if rule.override and _is_by_tensor(rule.override)}
+        by_tensor = frozenset(key for key in decisions if _is_by_tensor(settings) or decisions[key].chosen_by in asking)
+        return cls(prepared, plain.layers, decisions, plain.target, plain.calibration, head_key, table_key, by_tensor)
 
     def assign(self, mix: Mix) -> Assignments:
         assigned = dict(super().assign(mix))
+        for key, each in assigned.items():
+            # One range for a whole prompt is set by its first token, whose values are huge. Blocks also decode faster.
+            by_default = each.kernel is Kernel.DYNAMIC_PRODUCT and key not in self.by_tensor
+            if each.precision and (by_default or each.kernel is Kernel.TOKEN_PRODUCT):
+                assigned[key] = Assignment(Kernel.BLOCK_PRODUCT, _by_token(each.precision))
         if self.head is None or self.table is None:
             return assigned
         head = assigned[self.head]
         if head.precision and self.decisions[self.table].chosen_by == TIED and self.table not in mix:
             assigned[self.table] = Assignment(Kernel.LOOKUP, head.precision)
-        if head.precision and self.is_stored_once(assigned) and head.kernel in (*ONE_INPUT_RANGE, Kernel.TOKEN_PRODUCT):
-            reason = UNSMOOTHED if head.kernel in ONE_INPUT_RANGE else None
-            assigned[self.head] = Assignment(Kernel.BLOCK_PRODUCT, _by_token(head.precision), reason)
+        if head.precision and self.is_stored_once(assigned) and head.kernel in ONE_INPUT_RANGE:
+            assigned[self.head] = Assignment(Kernel.BLOCK_PRODUCT, _by_token(head.precision), UNSMOOTHED)
         return assigned
 
     def is_stored_once(self, assigned: Assignments) -> bool:
@@ -67,18 +72,27 @@ class DecoderQuantizer(Quantizer):
         return self.table is not None and len(formats) == 1
 
     def calibrated(self, mixes: Sequence[Mix], samples: Samples, device: str, progress: Progress) -> "DecoderQuantizer":
-        ready, seen, techniques = (
-            super().calibrated(mixes, samples, device, progress),
-            HeadInputs(),
-            self.target.techniques,
-        )
+        ready = super().calibrated(mixes, samples, device, progress)
         assert isinstance(ready, DecoderQuantizer)
-        heads = [layer for layer, mix in product(ready.layers, mixes) if layer.key == self.head and _gains(self, mix)]
-        if heads and (techniques.error_feedback or techniques.bias_correction):
-            tap = Tap(str(heads[0].inputs[0].name), -1)
-            with observing(ready.model, [tap], samples.take(_HEAD_SAMPLES), device, progress) as observer:
-                observer.run({tap: [seen]}, "Calibrating the head")
-        return replace(ready, head_inputs=seen)
+        return ready.with_head_inputs(samples, device, progress) if any(map(self.needs_head_inputs, mixes)) else ready
+
+    def needs_head_inputs(self, mix: Mix) -> bool:
+        """Whether the head is rounded here, by a technique that looks at what it reads."""
+        head, techniques = self.assign(mix).get(str(self.head)), self.target.techniques
+        if head is None or head.precision is None or head.kernel is not Kernel.BLOCK_PRODUCT:
+            return False
+        is_coarse = head.precision.scheme.bits == 4
+        return techniques.outlier_channels or (is_coarse and (techniques.error_feedback or techniques.bias_correction))
+
+    def with_head_inputs(self, samples: Samples, device: str, progress: Progress) -> "DecoderQuantizer":
+        head = next(layer for layer in self.layers if layer.key == self.head)
+        tap, seen = Tap(str(head.inputs[0].name), -1), HeadInputs()
+        blocks = self.model.clone()
+        blocks.graph.outputs[0] = ir.convenience.create_value_mapping(blocks.graph)[tap.tensor]
+        RemoveUnusedNodesPass()(blocks)  # so that no logits are computed
+        with observing(blocks, [tap], samples.take(HEAD_SAMPLES), device, progress) as observer:
+            observer.run({tap: [seen]}, "Calibrating the head")
+        return replace(self, head_inputs=seen)
 
     def build(self, mix: Mix, part: ir.Model | None = None, progress: Progress = silent) -> ir.Model:
         assigned = self.assign(mix)
@@ -96,34 +110,25 @@ class DecoderQuantizer(Quantizer):
                 continue
             splice, is_head = editor.before(layer.head, layer.name), layer.key == self.head
             if layer.operator is Operator.EMBEDDING:
-                blocks = head or Blocks(splice, self._rounded(layer, precision)[0])
+                blocks = head or Blocks(splice, self._rounded(layer, precision).quantized)
                 splice.replace(layer.nodes, blocks.lookup(splice, layer.head.inputs[1]))
             else:
-                quantized, bias = self._rounded(layer, precision)
-                blocks = Blocks(splice, quantized)
-                replace_product(splice, layer, blocks.product(splice, layer.inputs[0], bias))
+                rounded = self._rounded(layer, precision)
+                blocks = Blocks(splice, rounded.quantized)
+                replace_product(splice, layer, rounded.product(splice, blocks, layer.inputs[0]))
                 head = blocks if is_head else head
         model.graph.sort()
         RemoveUnusedNodesPass()(model)
         return model
 
-    def _rounded(self, layer: Layer, precision: Precision) -> tuple[Quantized, np.ndarray | None]:
-        rows, format, correction = layer.rows(), weight_format(precision), None
-        if layer.key == self.head and format.bits == 4:
-            weight, correction = round_head(rows, format, self.head_inputs, self.target.techniques)
-        else:
-            weight = round_to_nearest(rows, format)
-        bias = layer.bias_values(len(rows)) + (0 if correction is None else correction)
-        is_float = precision.scheme.activations is ActivationMode.FLOAT
-        return Quantized(
-            weight, ActivationMode.FLOAT if is_float else ActivationMode.DYNAMIC
-        ), bias if bias.any() else None
-
-
-def _gains(quantizer: DecoderQuantizer, mix: Mix) -> bool:
-    """Whether the head is rounded coarsely enough for its inputs to matter."""
-    precision = quantizer.assign(mix)[str(quantizer.head)].precision
-    return precision is not None and precision.scheme.bits == 4
+    def _rounded(self, layer: Layer, precision: Precision) -> RoundedLayer:
+        rows, is_float = layer.rows(), precision.scheme.activations is ActivationMode.FLOAT
+        weight = round_to_nearest(rows, weight_format(precision))
+        quantized = Quantized(weight, ActivationMode.FLOAT if is_float else ActivationMode.DYNAMIC)
+        nearest = RoundedLayer(quantized, layer.bias_values(len(rows)))
+        return (
+            round_head(nearest, rows, self.head_inputs, self.target.techniques) if layer.key == self.head else nearest
+        )
 
 
 def _shares_weight(table: Layer, head: Layer) -> bool:
@@ -134,6 +139,10 @@ def _shares_weight(table: Layer, head: Layer) -> bool:
 
 def _format(precision: Precision | None) -> WeightFormat | None:
     return precision and weight_format(precision)
+
+
+def _is_by_tensor(wish: QuantizeSettings | Override) -> bool:
+    return wish.activation.granularity is ActivationGranularity.TENSOR
 
 
 def _by_token(precision: Precision) -> Precision:

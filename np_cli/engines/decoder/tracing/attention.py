@@ -136,8 +136,8 @@ def _padded(w: Writer, result: Traced, x: Traced, zeros: int) -> ir.Value:
 def _group_query_attention(
     w: Writer, result: Traced, pieces: list[Traced], heads: Heads, sinks: torch.Tensor | None
 ) -> ir.Value:
-    last = w.once("last", lambda: w.op("Cast", w.op("Sub", _lengths(w), 1), to=ir.DataType.INT32))
-    total = w.once("total", lambda: w.op("Cast", w.op("Gather", w.op("Shape", w.mask), 1), to=ir.DataType.INT32))
+    last = w.once("last", lambda: w.op("Cast", w.op("Add", _lengths(w), -1), to=ir.DataType.INT32))
+    total = w.once("total", lambda: w.op("Cast", w.op("Shape", w.mask, start=1), to=ir.DataType.INT32))
     packed = w.op("Concat", *pieces, axis=-1)  # it goes again where one layer makes all three
     operands: list[Any] = [packed, None, None, None, None, last, total, None, None, None, None, sinks]
     attributes = {"num_heads": heads.count, "kv_num_heads": heads.kv_count, "scale": float(heads.scale)}

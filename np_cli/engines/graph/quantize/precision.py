@@ -152,15 +152,16 @@ def describe_defaults(scheme: Scheme, target: str = QuantizeSettings.target) -> 
         ActivationMode.FLOAT: "unused",
     }[scheme.activations]
     by_token = target == XNNPACK and scheme.activations is ActivationMode.DYNAMIC
+    granularity = str(ActivationGranularity.TOKEN if by_token else precision.activation_granularity or "unused")
+    if scheme is Scheme.W8_A8_DYNAMIC and not by_token:
+        granularity += ", or TOKEN for a language model"
     percentile = f"{RangeMethod.percentile:g}, with PERCENTILE"
     return {
         ("weight", "granularity"): precision.weight_granularity.value,
         ("weight", "group_size"): f"{GROUP_SIZES[0]}, with GROUP",
         ("weight", "calibration_method"): str(precision.weight_range),
         ("weight", "percentile"): percentile,
-        ("activation", "granularity"): str(
-            ActivationGranularity.TOKEN if by_token else precision.activation_granularity or "unused"
-        ),
+        ("activation", "granularity"): granularity,
         ("activation", "calibration_method"): activation_method,
         ("activation", "percentile"): percentile,
         ("automatic_mixed_precision", "candidates"): f"{scheme} 0.9, {_more_faithful(scheme, target) or 'FLOAT'} 0.1",
