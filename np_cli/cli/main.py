@@ -50,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     words = [word for word in words if word != "--debug"]
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # looking for them reads every installed package
     gc.set_threshold(100_000)  # importing makes many objects, and next to no garbage
-    atexit.register(gc.freeze)  # a last collection frees nothing that exiting does not, and delays it
+    atexit.register(_skip_last_collection)
     for library in ("torchao", "torch.utils._pytree"):  # wherever torchao is installed, they complain on import
         logging.getLogger(library).addFilter(lambda record: record.levelno >= logging.ERROR)
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -65,6 +65,12 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     finally:
         signal.signal(signal.SIGTERM, previous)
     sys.exit(0)
+
+
+def _skip_last_collection() -> None:
+    """It frees nothing that exiting does not, and delays it. But triton reports whatever is left as a leak."""
+    if "triton" not in sys.modules:
+        gc.freeze()
 
 
 def _explain(error: Exception) -> int:

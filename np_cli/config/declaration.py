@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Union, get_args, get_origin
 from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, GetJsonSchemaHandler, model_validator
 from pydantic_core import CoreSchema, core_schema
 
-from np_cli.config.problems import not_available, suggest
+from np_cli.config.problems import suggest
 from np_cli.errors import InputError
 
 DEFAULT = "default"
@@ -95,17 +95,13 @@ class Accepts:
 class OneOf:
     """Marks a field of enumerated values, which ignore letter case."""
 
-    def __init__(self, choices: Iterable[str], noun: str, later: Iterable[str] = ()) -> None:
+    def __init__(self, choices: Iterable[str], noun: str) -> None:
         self.choices = tuple(choices)
         self.noun = noun
-        self.later = tuple(later)
 
     def match(self, value: object) -> str:
         if not isinstance(value, str):
             raise Refusal(f"One {self.noun} is expected here.", suggest("", self.choices))
-        for choice in self.later:
-            if choice.casefold() == value.casefold():
-                raise Refusal.of(not_available(f"The {self.noun} `{choice}`", suggest("", self.choices)))
         for choice in self.choices:
             if choice.casefold() == value.casefold():
                 return choice

@@ -47,11 +47,6 @@ def _file_and_line(error: InputError) -> tuple[str, int]:
     return (file, int(line)) if line.isdecimal() else (error.where or "", 0)
 
 
-def not_available(feature: str, fix: str = "Remove it.", where: str | None = None) -> InputError:
-    """The refusal of something that np knows of and cannot do yet."""
-    return InputError(f"{feature} is not available in this version.", fix, where)
-
-
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A fix for a name that is not among the choices."""
     choices = list(choices)
