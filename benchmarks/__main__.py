@@ -22,6 +22,7 @@ COMPARISONS = {
     "ffn_accuracy": ("data",),
     "components": ("data",),
     "detector": ("data",),
+    "xnnpack": ("data",),
     "llm_quantize": ("data", "peers"),
     "decode": ("data",),
     "refine": ("data",),
