@@ -64,7 +64,7 @@ class Cache:
     """A past and its present are one buffer, bound once, so a step adds its own keys and values and copies none."""
 
     def __init__(self, session: DecoderSession, buffers: dict[str, np.ndarray], rows: int, capacity: int) -> None:
-        self._session, self._buffers, self._capacity = session, buffers, capacity
+        self._session, self.buffers, self._capacity = session, buffers, capacity
         self._binding = session._session.io_binding()
         self._rows, self._length = rows, 0
         self._ones, self._keep = np.ones(rows * capacity, np.int64), np.zeros(1, np.int64)
