@@ -176,7 +176,7 @@ def _drop(search: Search) -> Card:
     low, high = best.drop_interval
     interval = None if low is None or high is None else Interval(best.drop or 0, low, high, search.max_drop)
     note = (
-        f"95% interval: {show(low)} to {show(high)}, on {best.samples} samples. The budget is {show(search.max_drop)}"
+        f"95% interval: {search.show_interval(best)}, on {best.samples} samples. The budget is {show(search.max_drop)}"
     )
     note += "." if best.is_certain else ", and the interval reaches past it."
     change = " → ".join(f"{each:.5g}" for each in (best.baseline_value, best.value) if each is not None)

@@ -18,8 +18,9 @@ from np_cli.report.text import printable, shortened
 
 _POINTS_AN_INCH = 72
 _WIDTH, _WIDE, _HEIGHT = 380, 790, 200  # in points; the height is that of the axes alone
-_TOP, _RIGHT, _BOTTOM, _LEFT = 8, 16, 40, 66
+_TOP, _RIGHT, _BOTTOM, _LEFT = 8, 16, 40, 27
 _LEGEND_ROW, _BAR, _BAR_NAMES, _LETTER = 16, 19, 138, 6.1
+_TICK_DIGITS = 5
 _STYLE = {
     "text.parse_math": False,  # `$` in a name is a dollar
     "svg.fonttype": "none",  # text stays text, which the browser sets in any script
@@ -79,6 +80,10 @@ def _plot(plot: Plot) -> Figure:
     axes.set(xlim=plot.x.limits, ylim=plot.y.limits)
     _ticks(axes.xaxis, plot.x)
     _ticks(axes.yaxis, plot.y)
+    longest = max(len(_number(tick, _TICK_DIGITS)) for tick in axes.get_yticks())
+    _, bottom, _, height = axes.get_position().bounds
+    width, left = figure.get_figwidth() * _POINTS_AN_INCH, _LEFT + _LETTER * longest
+    axes.set_position((left / width, bottom, (width - left - _RIGHT) / width, height))
     _notes(axes, shown)
     if labels:
         handles = [line for line, series in zip(lines, shown, strict=True) if series.label]
@@ -92,7 +97,8 @@ def _series(axes: Axes, series: Series) -> Any:
         axes.vlines(*zip(*spans, strict=True), color=series.colour.value, linewidth=1.2, alpha=0.55)
     for start, end in pairwise(places) if series.mark is Mark.ARROWS else ():
         arrow = {"arrowstyle": "->", "color": series.colour.value, "shrinkA": 4, "shrinkB": 4, "linewidth": 0.9}
-        axes.annotate("", end, start, arrowprops=arrow)
+        # Bent, since a walk goes back and forth along one line.
+        axes.annotate("", end, start, arrowprops=arrow | {"connectionstyle": "arc3,rad=0.35"})
     return axes.plot(*zip(*places, strict=True), color=series.colour.value, **_MARKS[series.mark])[0]
 
 
@@ -121,7 +127,7 @@ def _ticks(drawn: DrawnAxis, axis: Axis) -> None:
     else:
         drawn.set_major_locator(MaxNLocator(6, steps=(1, 2, 5, 10), integer=axis.is_count, min_n_ticks=1))
     drawn.set_minor_locator(NullLocator())
-    drawn.set_major_formatter(FuncFormatter(lambda value, _: _number(value, 5)))
+    drawn.set_major_formatter(FuncFormatter(lambda value, _: _number(value, _TICK_DIGITS)))
 
 
 def _bars(chart: Bars) -> Figure:
@@ -153,7 +159,9 @@ def _label(text: str, most: int = 32) -> str:
 
 
 def _number(value: float, digits: int) -> str:
-    text = f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e7 else f"{value + 0.0:,.{digits}g}"
+    if 1e6 <= abs(value) < 1e12:
+        return f"{_number(value / 1e6, digits)}M"
+    text = f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e6 else f"{value + 0.0:,.{digits}g}"
     return text.replace("-", "\N{MINUS SIGN}")
 
 

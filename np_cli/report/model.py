@@ -3,9 +3,9 @@
 import json
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
 from np_cli.config.problems import shown
@@ -14,6 +14,10 @@ from np_cli.errors import InputError
 
 REPORT_FILE = "report.json"
 REPORT_VERSION = "1.0"
+
+
+# An end that is not finite is stored as null, and is then no interval.
+Interval = Annotated[tuple[float, float] | None, BeforeValidator(lambda ends: None if None in (ends or ()) else ends)]
 
 
 class Status(StrEnum):
@@ -94,12 +98,12 @@ class MetricReport(Entry):
     source_value: float | None
     value: float | None
     samples: int
-    difference_interval: tuple[float, float] | None
+    difference_interval: Interval
     note: str | None
     random_inputs: bool
     outputs: dict[str, float | None] = {}
     components: dict[str, float | None] = {}
-    value_interval: tuple[float, float] | None = None
+    value_interval: Interval = None
     sequence_length: int | None = None  # of a language model's windows, which are then the samples
     task: str | None = None  # lm-eval's, whose questions are then the samples
     task_metric: str | None = None

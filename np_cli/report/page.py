@@ -22,7 +22,7 @@ from np_cli.report.text import printable
 from np_cli.report.trials import verdict
 
 PAGE_FILE = "report.html"
-_NUMBER = re.compile(r"[-+]?\d[\d,.]*(e[-+]\d+)?( ?(%|x|dB|ms|s|[kMG]B|tokens/s))?|undefined|")
+_NUMBER = re.compile(r"[-+]?\d[\d,.]*(e[-+]\d+)?( ?(%|x|dB|nats|ms|s|[kMG]B|tokens/s))?|undefined|")
 _JOINT = re.compile(r"(?<=[./])(?=[A-Za-z_])|(?<=[A-Z\d]_)(?=[A-Z])")
 
 

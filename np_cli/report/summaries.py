@@ -106,6 +106,10 @@ class Search(View):
     def show_drop(self, drop: float | None) -> str:
         return "undefined" if drop is None else f"{drop:.2%}" if self.drop_is_relative else f"{drop:.3g} nats"
 
+    def show_interval(self, evaluated: Evaluated) -> str:
+        low, high = map(self.show_drop, evaluated.drop_interval)
+        return "" if evaluated.drop is None else f"{low.removesuffix(' nats')} to {high}"
+
 
 class Undelegated(View):
     operator: str

@@ -145,7 +145,7 @@ def walk_table(search: Search) -> Table:
             each.label,
             f"{each.decode_tokens_per_second / search.baseline.decode_tokens_per_second:.2f}x",
             search.show_drop(each.drop),
-            " to ".join(map(search.show_drop, each.drop_interval)) if each.drop is not None else "",
+            search.show_interval(each),
             str(each.samples),
             ("pass" if each.passed else "fail") + ("" if each.is_certain else ", uncertain"),
         )

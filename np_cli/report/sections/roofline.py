@@ -35,7 +35,9 @@ def _search_blocks(search: Search) -> Iterator[Block]:
         yield from _figures(search.roofline, search.baseline, search.candidates, _walk(search))
     if search.evaluations:
         yield Figure(_drops(search), "What each evaluation lost against the unquantized model, with its 95% interval.")
-        yield from long_table(counted(len(search.evaluations), "evaluation"), walk_table(search), shown_open=30)
+        yield from long_table(
+            counted(len(search.evaluations), "evaluation"), replace(walk_table(search), title=""), shown_open=30
+        )
     yield from _candidate_tables(search.baseline, search.candidates, 0)
 
 
