@@ -43,12 +43,14 @@ def _plain(text: str) -> str:
 
 def render_csv(report: Report) -> str:
     """A row for the run, or for each trial."""
-    rows = [dict(_columns(each)) for each in report.trials or [report]]
+    runs: Sequence[Report] = report.trials or (report,)
+    rows = [dict(_columns(each)) for each in runs]
     columns = list(dict.fromkeys(name for row in rows for name in row))
     columns.sort(key=lambda name: name == "error")
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerows(map(_cell, row) for row in (columns, *([row.get(name) for name in columns] for row in rows)))
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(name)) for name in columns] for row in rows)
     return text.getvalue()
 
 

@@ -105,7 +105,7 @@ def _series(axes: Axes, series: Series) -> Any:
 def _notes(axes: Axes, shown: list[Series]) -> None:
     """Each takes the first corner of its point that is free and inside the axes, and is dropped if there is none."""
     scale = _POINTS_AN_INCH / axes.figure.dpi
-    left, bottom, right, top = axes.bbox.extents * scale
+    left, bottom, right, top = (edge * scale for edge in axes.bbox.extents)
     taken: list[tuple[float, float, float]] = []
     for point in (point for series in shown for point in series.points if point.note):
         text = _label(point.note)

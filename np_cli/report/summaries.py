@@ -21,7 +21,7 @@ class Module(View):
     operator: str = "LINEAR"
     shape: tuple[int, ...] | None = None  # of its weight
     precision: str
-    chosen_by: str | None = Field(None, validation_alias=AliasChoices("chosen_by", "reason"))
+    chosen_by: str | None = Field(default=None, validation_alias=AliasChoices("chosen_by", "reason"))
     output_snr_db: float | None = None
     weight_snr_db: float | None = None
 

@@ -27,7 +27,7 @@ def compare_experiments(chosen: Sequence[tuple[Path, int | None]]) -> Comparison
             continue
         report = read_report(folder)
         _check_trial(name, number, len(report.trials))
-        front = [trial for trial in report.trials if trial.pareto] or report.trials or [report]
+        front: Sequence[Report] = [trial for trial in report.trials if trial.pareto] or report.trials or (report,)
         runs: Sequence[Report] = front if number is None else [report.trials[number]]
         if is_out_of_date(folder, report):
             whose = "the run's" if runs[0].configuration else "the files', as the report is too old to hold its own"

@@ -96,7 +96,7 @@ def _roofs(serving: Serving, native: Estimate, intensities: Sequence[float]) -> 
 
 
 def _walk(search: Search) -> list[Series]:
-    places = [(number, each, *_points([each])) for number, each in enumerate(search.evaluations, 1) if _points([each])]
+    places = [(number, each, point) for number, each in enumerate(search.evaluations, 1) for point in _points([each])]
     visits: defaultdict[Point, list[str]] = defaultdict(list)
     for number, _, point in places:
         visits[point].append(str(number))

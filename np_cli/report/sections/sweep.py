@@ -1,8 +1,10 @@
 """A sweep: its Pareto front, and each trial."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from np_cli.config.measures import INPUT_MODEL
 from np_cli.report.cards import leading_metric
@@ -13,7 +15,13 @@ from np_cli.report.tables import headline, report_tables
 from np_cli.report.trials import LATENCY, SIZE, Objective, objectives, show_settings, trial_table
 
 _COSTS = {LATENCY: ("Median latency, ms", 1), SIZE: ("Size, MB", 1e-6)}
-_MOST_NUMBERED = 24  # beyond this, only the front's trials have their numbers
+_GROUPS = (
+    ("Beaten", Mark.DOT, Colour.GREY),
+    ("Not met", Mark.CROSS, Colour.RED),
+    ("Front", Mark.DOT, Colour.BLUE),
+    ("Input model", Mark.SQUARE, Colour.INK),
+)
+_MOST_NUMBERED = 24  # beyond this, only the trials on a plot's own edge have their numbers
 _MOST_FIGURES = 4
 _MOST_UNFOLDED = 12
 
@@ -31,7 +39,12 @@ def front_blocks(report: Report) -> Iterator[Block]:
             "A plot shows two of the measures, so a trial of the front may look beaten in it."
         )
         yield Beside(figures)
-    yield replace(trial_table(report.trials), title="")
+    table, front = replace(trial_table(report.trials), title=""), [trial for trial in report.trials if trial.pareto]
+    if front and len(report.trials) > _MOST_NUMBERED:
+        yield replace(trial_table(front), title="On the front")
+        yield Folded(f"All {len(report.trials)} trials", [table])
+    else:
+        yield table
 
 
 def trial_blocks(report: Report) -> Iterator[Block]:
@@ -54,56 +67,37 @@ def _pairs(measured: Measured) -> list[tuple[str, str]]:
     leading = leading_metric([metric for trial, _ in measured for metric in trial.overall_metrics()])
     metrics.sort(key=lambda name: (name != (leading and leading.label), name not in ("SNR", "KLD")))
     pairs = [(cost, metric) for metric in metrics for cost in costs]
-    return pairs or [(first, second) for first, second in zip(costs or metrics, (costs or metrics)[1:], strict=False)]
+    return pairs or list(pairwise(costs or metrics))
 
 
 def _figure(measured: Measured, x: str, y: str) -> Figure | None:
-    def place(name: str, objective: Objective) -> float:
-        return (objective.value or 0) * _COSTS.get(name, ("", 1))[1]
-
-    def is_drawn(objective: Objective | None) -> bool:
-        return objective is not None and objective.cost is not None and math.isfinite(objective.cost)
-
-    drawn = [(trial, own) for trial, own in measured if is_drawn(own.get(x)) and is_drawn(own.get(y))]
+    drawn = [(trial, own[x], own[y]) for trial, own in measured if _has_place(own.get(x)) and _has_place(own.get(y))]
     if not drawn:
         return None
-    points = {
-        trial.trial: Point(
-            place(x, own[x]), place(y, own[y]), span=own[y].span if len(drawn) <= _MOST_NUMBERED else None
-        )
-        for trial, own in drawn
-    }
-
-    def numbered(trials: Iterator[TrialReport]) -> list[Point]:
-        return [
-            replace(points[each.trial], note=str(each.trial) * (each.pareto or len(drawn) <= _MOST_NUMBERED))
-            for each in trials
-        ]
-
-    edge, best = [], math.inf
-    for trial, own in sorted(drawn, key=lambda pair: (pair[1][x].cost, pair[1][y].cost)):
-        if trial.pareto and (cost := own[y].cost or 0) < best:
-            edge, best = [*edge, replace(points[trial.trial], span=None)], cost
-    others = [trial for trial, _ in drawn if not trial.pareto]
-    series = [
-        Series("", Mark.STAIRS, Colour.BLUE, edge),
-        Series("Front", Mark.DOT, Colour.BLUE, numbered(trial for trial, _ in drawn if trial.pareto)),
-        Series("Beaten", Mark.DOT, Colour.GREY, numbered(t for t in others if t.status is Status.SUCCEEDED)),
-        Series("Not met", Mark.CROSS, Colour.RED, numbered(t for t in others if t.status is not Status.SUCCEEDED)),
-        Series("Input model", Mark.SQUARE, Colour.INK, _input_point(measured, x, y)),
-    ]
-    axes = [Axis(_COSTS[name][0] if name in _COSTS else name + ", dB" * name.endswith("SNR")) for name in (x, y)]
-    better = "up" if drawn[0][1][y].higher_is_better else "down"
-    intervals = " Bars are 95% intervals." * any(point.span for point in points.values())
-    side = "right" if drawn[0][1][x].higher_is_better else "left"
-    return Figure(Plot(axes[0], axes[1], series), f"Better is {side} and {better}.{intervals}")
+    (x_label, x_scale), (y_label, y_scale) = _axis(x), _axis(y)
+    edge, groups = list[Point](), defaultdict[str, list[Point]](list)
+    is_few, best = len(drawn) <= _MOST_NUMBERED, math.inf
+    for trial, across, up in sorted(drawn, key=lambda each: (each[1].cost, each[2].cost)):
+        point = Point((across.value or 0) * x_scale, (up.value or 0) * y_scale)
+        if is_on_edge := trial.pareto and (up.cost or 0) < best:
+            edge, best = [*edge, point], up.cost or 0
+        group = "Front" if trial.pareto else "Beaten" if trial.status is Status.SUCCEEDED else "Not met"
+        note = str(trial.trial) * (is_few or is_on_edge)
+        groups[group].append(replace(point, note=note, span=up.span if is_few else None))
+    _, across, up = drawn[0]
+    shares_input = len({trial.checkpoints[INPUT_MODEL].key for trial, _, _ in drawn}) == 1
+    if shares_input and across.source is not None and up.source is not None:
+        groups["Input model"].append(Point(across.source * x_scale, up.source * y_scale))
+    series = [Series("", Mark.STAIRS, Colour.BLUE, edge), *(Series(*each, groups[each[0]]) for each in _GROUPS)]
+    better = f"{'right' if across.higher_is_better else 'left'} and {'up' if up.higher_is_better else 'down'}"
+    bars = " Bars are 95% intervals of the change." * bool(is_few and up.span)
+    return Figure(Plot(Axis(x_label), Axis(y_label), series), f"Better is {better}.{bars}")
 
 
-def _input_point(measured: Measured, x: str, y: str) -> list[Point]:
-    """Only where the trials share one input."""
-    trials = [trial for trial, own in measured if x in own and y in own]
-    if len({trial.checkpoints[INPUT_MODEL].key for trial in trials}) > 1:
-        return []
-    own = next(own for trial, own in measured if trial is trials[0])
-    before = [own[name].source and (own[name].source or 0) * _COSTS.get(name, ("", 1))[1] for name in (x, y)]
-    return [Point(before[0], before[1])] if before[0] is not None and before[1] is not None else []
+def _has_place(objective: Objective | None) -> bool:
+    return objective is not None and objective.cost is not None and math.isfinite(objective.cost)
+
+
+def _axis(name: str) -> tuple[str, float]:
+    """Its label, and the factor into the label's unit."""
+    return _COSTS.get(name, (name + ", dB" * name.endswith("SNR"), 1))
