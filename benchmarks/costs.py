@@ -23,14 +23,21 @@ def quantizing(folder: Path, calibration: Path) -> None:
         seen = [batch.inputs for batch in harness.samples(calibration, exported).take(count).batches()]
         peer = peers.quantize("static", source, folder.parent / "static.onnx", seen)
         seconds, memory = step["seconds"], step["peak_memory_bytes"]
+        subject, mebibytes = f"Quantizing ViT-base, {count} samples", (memory >> 20, peer.peak_memory_bytes >> 20)
+        harness.record(
+            "costs",
+            [
+                harness.Comparison(subject, "Time, s", seconds, peer.seconds, "ORT static", "lower"),
+                harness.Comparison(subject, "Peak memory, MiB", *mebibytes, "ORT static", "lower"),
+            ],
+        )
         rows.append(
             (
                 count,
                 f"{seconds:.1f}",
                 f"{peer.seconds:.1f}",
                 f"{seconds / peer.seconds:.2f}",
-                memory >> 20,
-                peer.peak_memory_bytes >> 20,
+                *mebibytes,
             )
         )
     harness.print_table(("Samples", "np s", "quantize_static s", "Ratio", "np MiB", "quantize_static MiB"), rows)

@@ -62,14 +62,19 @@ def main() -> None:
     # Kept, so that the rows can be run a few at a time.
     if "float" in options.rows or not (folder / f"float-{len(test)}.npy").exists():
         np.save(folder / f"float-{len(test)}.npy", logits(source))
-    expected, rows, misses = np.load(folder / f"float-{len(test)}.npy"), [], []
+    expected, rows, misses, accuracies = np.load(folder / f"float-{len(test)}.npy"), [], [], {}
     for row in options.rows:
         actual = expected if row == "float" else logits(build(row, source, calibration, folder))
         agreement = 100 * np.mean(actual.argmax(axis=1) == expected.argmax(axis=1))
         figures = (top_1(actual), top_1(expected), agreement, harness.snr([expected], [actual]))
         rows.append((row, len(test), *(f"{figure:.2f}" for figure in figures)))
+        accuracies[row] = top_1(actual)
         if top_1(expected) - top_1(actual) > MOST_POINTS_LOST.get(row, 100):
             misses.append(f"{row} is more than {MOST_POINTS_LOST[row]} points below float.")
+    if {"auto", "peer"} <= accuracies.keys():
+        subject, scores = f"ViT-base as Q/DQ, {len(test)} images", (accuracies["auto"], accuracies["peer"])
+        comparison = harness.Comparison(subject, "Top-1, %", *scores, "ORT static", "higher", ratio=False)
+        harness.record("ffn_accuracy", [comparison])
     harness.print_machine()
     harness.print_table(("Model", "Images", "Top-1", "Float's", "Agreement", "SNR dB"), rows)
     sys.exit("\n".join(misses) or None)

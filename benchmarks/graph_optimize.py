@@ -8,7 +8,7 @@ import gc
 import shutil
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import pairwise
 from pathlib import Path
 
@@ -16,7 +16,16 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from benchmarks.harness import SUBJECTS, first_outputs, interleaved_milliseconds, print_machine, print_table, snr
+from benchmarks.harness import (
+    SUBJECTS,
+    Comparison,
+    first_outputs,
+    interleaved_milliseconds,
+    print_machine,
+    print_table,
+    record,
+    snr,
+)
 from np_cli.data.random_inputs import random_samples
 from np_cli.engines.graph.files import input_specs, load_graph, save_graph
 from np_cli.engines.graph.handlers.catalog import PREFIX, TARGET_DEPENDENT, default_handlers
@@ -84,6 +93,11 @@ def example(model: ir.Model) -> dict[str, np.ndarray]:
     return dict(next(random_samples(input_specs(model), 1, dynamic_size=SEQUENCE).batches()).inputs)
 
 
+def against_the_best(model: str, measure: str, by_tool: Mapping[str, float]) -> Comparison:
+    best = min(figure for tool, figure in by_tool.items() if tool != "np")
+    return Comparison(model, measure, by_tool["np"], best, "onnxscript or onnxslim, the better", "lower")
+
+
 def peers(options: argparse.Namespace) -> None:
     """Each tool is timed from file to file, because two of them put off work on the weights until they write."""
     rows = []
@@ -101,10 +115,20 @@ def peers(options: argparse.Namespace) -> None:
         del model
         expected = first_outputs(source, [inputs])
         latency = interleaved_milliseconds(paths, inputs, options.rounds)
+        rewriting = {tool: statistics.median(times[1:]) for tool, times in seconds.items()}
+        left = {tool: count_nodes(load_graph(path)) for tool, path in paths.items()}
         for tool, path in paths.items():
-            rewriting, fidelity = statistics.median(seconds[tool][1:]), snr(expected, first_outputs(path, [inputs]))
-            figures = f"{rewriting:.2f}", f"{latency[tool]:.1f}", f"{path.stat().st_size / 1e6:.0f}", f"{fidelity:.0f}"
-            rows.append((f"{name} ({nodes})", tool, count_nodes(load_graph(path)), *figures))
+            fidelity = snr(expected, first_outputs(path, [inputs]))
+            figures = (
+                f"{rewriting[tool]:.2f}",
+                f"{latency[tool]:.1f}",
+                f"{path.stat().st_size / 1e6:.0f}",
+                f"{fidelity:.0f}",
+            )
+            rows.append((f"{name} ({nodes})", tool, left[tool], *figures))
+        if name in MODELS:
+            measures = {"Nodes left": left, "Rewriting, CPU s": rewriting, "Latency, ms": latency}
+            record("graph_optimize", [against_the_best(name, *measure) for measure in measures.items()])
         shutil.rmtree(folder)
     print_table(["Model (nodes)", "Tool", "Nodes", "CPU seconds", "Latency, ms", "MB", "SNR, dB"], rows)
 
