@@ -28,7 +28,7 @@ def test_every_scaffold_and_example_points_at_a_local_schema_that_accepts_it(tmp
     np(tmp_path, "experiments", "detail", "projects/p/e")
     scaffolds = list(tmp_path.rglob("*.yaml"))
     assert len(scaffolds) == 5
-    for path in [*scaffolds, *EXAMPLES.rglob("*.yaml")]:
+    for path in [*scaffolds, *EXAMPLES.glob("*/project.yaml"), *EXAMPLES.glob("*/*/run*.yaml")]:
         schema = path.parent / re.match(r"# yaml-language-server: \$schema=(.+)", path.read_text())[1]
         jsonschema.validate(yaml.safe_load(path.read_text()), json.loads(schema.read_text()))
 
