@@ -59,7 +59,8 @@ class _Modules:
 
 def divide_settings(folder: Path, step: QuantizeSettings) -> list[Share]:
     """A rule of the step acts in each component where it matches, and must match in one."""
-    components = {each.name: each for each in read_card(folder).components}
+    card = read_card(folder)
+    components = {each.name: each for each in card.components}
     blocks = {each.name: each for each in step.components}
     for name in sorted(blocks.keys() - components.keys()):
         close = "".join(f"Did you mean `{each}`? " for each in nearest(name, components, 1))
@@ -78,7 +79,8 @@ def divide_settings(folder: Path, step: QuantizeSettings) -> list[Share]:
             continue
         for rule in own.rules:
             _require_in(name, rule, modules)
-        settings = replace(own, rules=(*(rule for rule in step.rules if name in homes[rule]), *own.rules))
+        inherited = (rule for rule in step.rules if name in homes[rule])
+        settings = replace(own, rules=(*inherited, *own.rules), generates=card.generation is not None)
         if own.automatic and step.automatic and own.automatic.budget == step.automatic.budget:
             parts = len(components) - sum(each.settings is None for each in step.components)
             budget = tuple(_part_of(limit, parts) for limit in own.automatic.budget)

@@ -20,6 +20,7 @@ CHANNELS_PER_OUTLIER = 24  # the float product stays a small share of the layer'
 # The noise that an extra node must remove to be worth its time, as a share of the output's variance.
 WORTH_A_MULTIPLY = 4e-4
 WORTH_A_FLOAT_PRODUCT = 1.5e-3
+GENERATING_DISCOUNT = 1 / 8  # on both, in a model that generates
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,12 @@ class Balance:
         factors[self.outliers] = 0
         return weight * factors
 
+    def integer_products(self, products: np.ndarray) -> np.ndarray:
+        """The sums of products of every two inputs, as the integer product meets them."""
+        factors = np.ones(len(products)) if self.factors is None else 1 / self.factors.astype(np.float64)
+        factors[self.outliers] = 0
+        return products * np.outer(factors, factors)
+
     def extremes(self, statistics: ChannelStatistics) -> Range:
         low, high = self.integer_input(np.stack([statistics.low, statistics.high]))
         return Range(float(low.min()), float(high.max()))
@@ -51,7 +58,12 @@ def sample_outputs(rows: np.ndarray) -> np.ndarray:
 
 
 def choose_balance(
-    statistics: ChannelStatistics, weight: np.ndarray, techniques: Techniques, *, smoothing_is_free: bool
+    statistics: ChannelStatistics,
+    weight: np.ndarray,
+    techniques: Techniques,
+    *,
+    smoothing_is_free: bool,
+    generates: bool = False,
 ) -> Balance:
     """`weight` is [outputs, channels], from `sample_outputs` of every layer that reads the input."""
     signal = float(np.square(weight).sum(axis=0) @ statistics.variance)
@@ -60,7 +72,7 @@ def choose_balance(
         price = WORTH_A_FLOAT_PRODUCT if balance.outliers.size else 0.0
         if balance.factors is not None and not smoothing_is_free:
             price += WORTH_A_MULTIPLY
-        return predicted_noise(statistics, weight, balance) + price * signal
+        return predicted_noise(statistics, weight, balance) + price * signal * (GENERATING_DISCOUNT if generates else 1)
 
     return min(_candidates(statistics, weight, techniques), key=cost)
 

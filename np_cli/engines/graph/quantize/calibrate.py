@@ -13,8 +13,9 @@ from np_cli.data.samples import Samples
 from np_cli.engines.graph.quantize.balance import UNBALANCED, Balance, choose_balance, sample_outputs
 from np_cli.engines.graph.quantize.kernels import ONE_INPUT_RANGE, Assignments, Kernel, Statistics, taps
 from np_cli.engines.graph.quantize.layers import Layer, is_dilated
+from np_cli.engines.graph.quantize.lower_weights import Target
 from np_cli.engines.graph.quantize.observe import Listener, Tap, observing
-from np_cli.engines.graph.quantize.settings import Operator, Techniques
+from np_cli.engines.graph.quantize.settings import Operator
 from np_cli.engines.graph.quantize.stored import stored
 from np_cli.numerics.feedback import Correlations, round_with_feedback
 from np_cli.numerics.integers import IntegerWeight
@@ -23,6 +24,7 @@ from np_cli.numerics.schemes import CalibrationMethod, RangeMethod
 from np_cli.progress import Progress
 
 MOST_CORRELATED_INPUTS = 768  # their products take time and memory by the square
+HEADROOM, MOST_HEADROOM = 8, 0.5  # as shares of a range; the first is divided by the root of the number of tokens
 
 
 @dataclass(frozen=True)
@@ -36,17 +38,20 @@ class Calibration:
         return self.balances.get(tap, UNBALANCED)
 
     def rounded(
-        self, layer: Layer, rows: np.ndarray, nearest: IntegerWeight, factors: np.ndarray | None = None
+        self, layer: Layer, rows: np.ndarray, nearest: IntegerWeight, balance: Balance = UNBALANCED
     ) -> IntegerWeight:
-        """Better than to the nearest level, where it is known how the layer's inputs move together.
-        `factors` are those by which smoothing divides them."""
-        tap = _correlated_input(layer)
+        """Better than to the nearest level, where it is known how the layer's inputs move together."""
+        tap = _correlated_input(layer, any_product=True)
         seen = self.correlations.get(tap) if tap else None
-        if seen is None or not seen.is_usable:
+        if seen is None or not seen.is_usable or not (products := balance.integer_products(seen.products)).any():
             return nearest
-        return round_with_feedback(
-            rows, nearest, seen.products / (1 if factors is None else np.outer(factors, factors))
-        )
+        return round_with_feedback(rows, nearest, products)
+
+    def range_with_headroom(self, tap: Tap) -> Range:
+        """Wider than the extremes, the more so the fewer tokens they came from: other texts will pass them."""
+        seen = self.statistics[tap]
+        room = 1 + min(MOST_HEADROOM, HEADROOM / math.sqrt(seen.count))
+        return Range(*(room * end for end in self.balance(tap).extremes(seen).with_zero()))
 
     def range(self, tap: Tap, method: RangeMethod) -> Range:
         """Of the tensor as the integer kernel gets it, after balancing."""
@@ -68,12 +73,13 @@ def calibrate(
     model: ir.Model,
     layers: Sequence[Layer],
     wanted: Sequence[Assignments],
-    techniques: Techniques,
+    target: Target,
     samples: Samples,
     device: str,
     progress: Progress,
 ) -> Calibration:
     """One pass over the samples; two if a balanced input's range needs more than its channels' extremes."""
+    techniques = target.techniques
     balancing = techniques.smoothing or techniques.outlier_channels
     statistics: dict[Tap, ChannelStatistics] = {}
     observers: dict[tuple[Tap, RangeMethod], RangeObserver] = {}
@@ -84,7 +90,8 @@ def calibrate(
         helped = balancing or techniques.bias_correction or techniques.error_feedback
         if precision is None or layer.head.graph is not model.graph or not (precision.is_static or helped):
             continue
-        if techniques.error_feedback and taps(layer, kernel) and (windows := _correlated_input(layer)):
+        windows = _correlated_input(layer, any_product=target.generates) if taps(layer, kernel) else None
+        if techniques.error_feedback and windows:
             correlations[windows] = Correlations()
         for tap in taps(layer, kernel):
             statistics[tap] = ChannelStatistics()
@@ -104,7 +111,7 @@ def calibrate(
             listeners.setdefault(tap, []).append(products)
         observer.run(listeners, "Calibrating")
 
-        balances = _balance_inputs(readers, statistics, techniques) if balancing else {}
+        balances = _balance_inputs(readers, statistics, target) if balancing else {}
         again: defaultdict[Tap, list[Listener]] = defaultdict(list)
         for tap, method in [key for key in observers if key[0] in balances]:
             observers[tap, method] = range_observer(method)
@@ -126,7 +133,7 @@ def scalable_norm(value: ir.Value, readers: Sequence[Layer]) -> ir.Node | None:
     return norm if by_channel else None
 
 
-def _correlated_input(layer: Layer) -> Tap | None:
+def _correlated_input(layer: Layer, *, any_product: bool) -> Tap | None:
     """For the layers where error feedback is cheap and gains much: small convolutions, and a model's first product."""
     if layer.weight is None:
         return None
@@ -139,11 +146,12 @@ def _correlated_input(layer: Layer) -> Tap | None:
     while given is not None and (move := given.producer()) and move.op_type in ("Reshape", "Transpose"):
         given = move.inputs[0]
     inputs = layer.weight.shape[attributes.get_int("transB", 0)]
-    return Tap(str(source.name), -1) if given and given.is_graph_input() and inputs <= MOST_CORRELATED_INPUTS else None
+    wanted = any_product or (given and given.is_graph_input())
+    return Tap(str(source.name), -1) if wanted and inputs <= MOST_CORRELATED_INPUTS else None
 
 
 def _balance_inputs(
-    readers: Mapping[Tap, Sequence[Layer]], statistics: Statistics, techniques: Techniques
+    readers: Mapping[Tap, Sequence[Layer]], statistics: Statistics, target: Target
 ) -> dict[Tap, Balance]:
     # A weight that meets several inputs would need a copy for each one's balance, and the file would grow.
     inputs_met = Counter(source for layers in readers.values() for source in _weights(layers))
@@ -152,7 +160,9 @@ def _balance_inputs(
         if statistics[tap].is_usable and all(inputs_met[source] == 1 for source in _weights(layers)):
             weight = np.concatenate([sample_outputs(layer.rows()) for layer in layers])
             free = scalable_norm(layers[0].inputs[0], layers) is not None
-            balance = choose_balance(statistics[tap], weight, techniques, smoothing_is_free=free)
+            balance = choose_balance(
+                statistics[tap], weight, target.techniques, smoothing_is_free=free, generates=target.generates
+            )
             if balance.factors is not None or balance.outliers.size:
                 balances[tap] = balance
     return balances

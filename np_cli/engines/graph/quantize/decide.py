@@ -12,6 +12,7 @@ from np_cli.errors import SettingError, nearest
 
 BY_SCHEME = "scheme"
 NOT_FINITE = "a weight that holds infinity or NaN"  # such as a table of masks
+FRONT_END = "the default for a generating model's convolutions"  # they do little of the work, and much of the damage
 
 
 class Unit(Protocol):

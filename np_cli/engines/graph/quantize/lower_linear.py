@@ -16,7 +16,8 @@ from np_cli.engines.graph.quantize.precision import Precision
 from np_cli.engines.graph.quantize.splice import Editor, Splice, integers
 from np_cli.engines.graph.quantize.stored import stored
 from np_cli.numerics.integers import SMALLEST_SCALE, Grid, IntegerWeight, quantize_weight
-from np_cli.numerics.schemes import ActivationMode, RangeMethod
+from np_cli.numerics.ranges import Range
+from np_cli.numerics.schemes import ActivationMode
 
 
 @dataclass(frozen=True)
@@ -39,23 +40,25 @@ def lower_products(
     balanced = _smooth(entry, source, balance, layers)
     outliers = entry.op("Gather", balanced, balance.outliers, axis=-1) if balance.outliers.size else None
     factors = np.float32(1) if balance.factors is None else balance.factors
-    fixed: dict[RangeMethod, _Levels] = {}
+    fixed: dict[Range, _Levels] = {}
     for layer in layers:
         kernel, precision = assignments[layer.key].kernel, assignments[layer.key].precision
         assert precision is not None
         splice, rows = editor.before(layer.head, layer.name), layer.rows()
         integer_rows = balance.integer_rows(rows)
         weight = quantize_weight(integer_rows, weight_format(precision, bounded_pairs=target.saturates))
-        weight = calibration.rounded(layer, integer_rows, weight, balance.factors)
+        weight = calibration.rounded(layer, integer_rows, weight, balance)
         bias = layer.bias_values(len(rows))
         if statistics is not None and target.techniques.bias_correction:
             bias = bias + weight.shortfall(integer_rows, (statistics.mean / factors).astype(np.float32))
         levels = None
         if kernel is Kernel.STATIC_PRODUCT:
-            method = precision.static_range(layer.operator)
-            if method not in fixed:
-                fixed[method] = _quantize(splice, balanced, Grid.covering(calibration.range(tap, method)))
-            levels = fixed[method]
+            covered = calibration.range(tap, precision.static_range(layer.operator))
+            if target.generates and precision.activation_range is None:
+                covered = calibration.range_with_headroom(tap)
+            if covered not in fixed:
+                fixed[covered] = _quantize(splice, balanced, Grid.covering(covered))
+            levels = fixed[covered]
         if outliers is None and not target.portable and (chain := attention_after(layer)):
             # Before the attention, not the layer, since its mask may be computed in between.
             _attend(editor.before(chain[-1], layer.name), layer, chain, levels or balanced, weight, bias)

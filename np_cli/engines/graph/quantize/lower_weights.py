@@ -21,6 +21,7 @@ class Target:
     saturates: bool
     portable: bool
     techniques: Techniques
+    generates: bool = False
 
 
 def weight_format(precision: Precision, *, bounded_pairs: bool = False) -> WeightFormat:

@@ -9,14 +9,14 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from np_cli.data.samples import Samples
 from np_cli.engines.graph.quantize.calibrate import Calibration, calibrate
-from np_cli.engines.graph.quantize.decide import BY_SCHEME, NOT_FINITE, Choice, Decisions, decide
+from np_cli.engines.graph.quantize.decide import BY_SCHEME, FRONT_END, NOT_FINITE, Choice, Decisions, decide
 from np_cli.engines.graph.quantize.equalize import equalize_convolutions
 from np_cli.engines.graph.quantize.kernels import Assignments, Kernel, assign_kernels
 from np_cli.engines.graph.quantize.layers import Layer, find_layers
 from np_cli.engines.graph.quantize.lower import lower
 from np_cli.engines.graph.quantize.lower_weights import Target
 from np_cli.engines.graph.quantize.precision import Precision
-from np_cli.engines.graph.quantize.settings import QuantizeSettings
+from np_cli.engines.graph.quantize.settings import Operator, QuantizeSettings
 from np_cli.progress import Progress, silent
 from np_cli.runtimes.instruction_set import this_instruction_set
 
@@ -35,9 +35,12 @@ class Quantizer:
     @classmethod
     def of(cls, prepared: ir.Model, settings: QuantizeSettings) -> "Quantizer":
         layers, instruction_set = find_layers(prepared), settings.instruction_set or this_instruction_set()
-        target = Target(instruction_set.saturates, settings.portable, settings.techniques)
+        target = Target(instruction_set.saturates, settings.portable, settings.techniques, settings.generates)
         unbounded = [layer for layer in layers if layer.weight and not np.isfinite(layer.weight.read()).all()]
         decisions = decide(layers, settings) | {layer.key: Choice(None, NOT_FINITE) for layer in unbounded}
+        if settings.generates:
+            convolutions = (layer.key for layer in layers if layer.operator is Operator.CONV)
+            decisions |= {key: Choice(None, FRONT_END) for key in convolutions if decisions[key].chosen_by == BY_SCHEME}
         return cls(prepared, layers, decisions, target, Calibration())
 
     @property
@@ -65,7 +68,7 @@ class Quantizer:
             equalize_convolutions(model, integer, samples, device, progress)
             RemoveUnusedNodesPass()(model)
         layers = find_layers(model)
-        calibration = calibrate(model, layers, wanted, self.target.techniques, samples, device, progress)
+        calibration = calibrate(model, layers, wanted, self.target, samples, device, progress)
         return replace(self, model=model, layers=layers, calibration=calibration)
 
     def assign(self, mix: Mix) -> Assignments:

@@ -114,6 +114,8 @@ class QuantizeSettings:
     sequence_length: int | None = None  # of a language model's calibration windows
     components: tuple["ComponentSettings", ...] = ()  # those of a model's graphs that depart from the above
     target: str = field(default="onnxruntime", repr=False)  # stored reports hold a digest of the repr
+    # The graph is part of a model that generates, where one changed token changes all that follow.
+    generates: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True)
