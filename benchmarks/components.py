@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks import harness, peers, speech
 from np_cli.data.card import copy_companions, read_card
-from np_cli.data.dataset import open_samples
+from np_cli.data.dataset import DataSet, open_samples
 from np_cli.data.descriptions import DataSource
 from np_cli.engines.components.evaluate import evaluate_pipelines
 from np_cli.engines.components.profile import profile_pipelines
@@ -18,7 +18,9 @@ from np_cli.engines.measure.metrics import Metric
 from np_cli.engines.measure.profile import ProfileRequest
 
 MODELS = {"t5": "google-t5/t5-small", "whisper": speech.MODEL}
-SAMPLES = {"t5": (64, 100), "whisper": (16, 40)}  # for calibration and for evaluation
+SAMPLES = {"t5": (48, 48), "whisper": (32, 40)}  # for calibration and for evaluation
+SCHEMES = {"t5": ("W8-A8",), "whisper": ("W8-A8", "W8-A8_dynamic")}
+RUN = "steps: [graph_optimize, {graph_quantize: {scheme: %s}}]"
 WORDS = range(8, 26)
 METRICS = (Metric.AGREEMENT, Metric.KLD, Metric.TEXT_AGREEMENT, Metric.WORD_AGREEMENT)
 PEER = "dynamic, tuned"
@@ -28,10 +30,9 @@ def write_samples(name: str, data: Path, folder: Path) -> tuple[Path, Path]:
     """ARC's questions, to be translated into German or spoken by espeak-ng."""
     rows = (data / "arc_easy" / "test.jsonl").read_text().splitlines()
     questions = (" ".join(json.loads(row)["query"].split()[1:]) for row in rows)
-    fitting = iter([question for question in questions if len(question.split()) in WORDS])
+    fitting, (seen, unseen) = [question for question in questions if len(question.split()) in WORDS], SAMPLES[name]
     paths = [folder / (role + ".txt" * (name == "t5")) for role in ("calibration", "evaluation")]
-    for path, count in zip(paths, SAMPLES[name], strict=True):
-        texts = [next(fitting) for _ in range(count)]
+    for path, texts in zip(paths, (fitting[:seen], fitting[-unseen:]), strict=True):
         if name == "t5":
             path.write_text("".join(f"translate English to German: {text}\n" for text in texts))
         elif not path.exists():
@@ -43,12 +44,16 @@ def write_samples(name: str, data: Path, folder: Path) -> tuple[Path, Path]:
 
 
 def build(name: str, calibration: Path, work: Path) -> dict[str, Path]:
-    folder = harness.create_experiment(work, name, MODELS[name], calibration, "steps: [graph_optimize, graph_quantize]")
-    exports = folder.parent / "exports"
-    if not (exports / "np").exists():
-        harness.run_experiment(folder)
-        for label, checkpoint in (("exported", "INPUT_MODEL"), ("float", "GRAPH_OPTIMIZE"), ("np", "OUTPUT_MODEL")):
-            harness.export(folder, label, checkpoint)
+    models = {}
+    for scheme in SCHEMES[name]:
+        folder = harness.create_experiment(work, name, MODELS[name], calibration, RUN % scheme)
+        exports = folder.parent / "exports"
+        if not (exports / scheme).exists():
+            harness.run_experiment(folder)
+        for label, checkpoint in (("exported", "INPUT_MODEL"), ("float", "GRAPH_OPTIMIZE"), (scheme, "OUTPUT_MODEL")):
+            if not (exports / label).exists():
+                harness.export(folder, label, checkpoint)
+        models[f"np, {scheme}"] = exports / scheme
     peer = exports / "peer"
     peer.mkdir(exist_ok=True)
     copy_companions(exports / "exported", peer)
@@ -57,10 +62,11 @@ def build(name: str, calibration: Path, work: Path) -> dict[str, Path]:
             prepared = peers.as_users_have_it(exports / "exported" / component.file, exports / component.file)
             peers.quantize(PEER, prepared, peer / component.file)
             prepared.unlink()
-    return {"float": exports / "float", "np": exports / "np", f"ORT {PEER}": peer}
+    return {"float": exports / "float", **models, f"ORT {PEER}": peer}
 
 
-def compare(name: str, data: Path, work: Path, executions: int) -> None:
+def score(name: str, data: Path, work: Path) -> tuple[dict[str, Path], DataSet, dict[str, list[float]]]:
+    """The models, the evaluation samples, and each quantized model's METRICS."""
     folder = work.resolve() / name
     folder.mkdir(parents=True, exist_ok=True)
     calibration, evaluation = write_samples(name, data, folder)
@@ -71,7 +77,11 @@ def compare(name: str, data: Path, work: Path, executions: int) -> None:
         comparisons = [Comparison(models["float"], models[label], METRICS) for label in targets]
         results = zip(targets, evaluate_pipelines(comparisons, samples, by_component=False), strict=True)
         kept.write_text(json.dumps({label: [each.value for each in found.metrics] for label, found in results}))
-    scores = json.loads(kept.read_text())
+    return models, samples, json.loads(kept.read_text())
+
+
+def compare(name: str, data: Path, work: Path, executions: int) -> None:
+    models, samples, scores = score(name, data, work)
     timings = profile_pipelines([ProfileRequest(path, executions, warmup=1) for path in models.values()], samples)
 
     print(f"{MODELS[name]}: {len(samples)} samples, timed on one of {timings[0].generated_tokens} tokens\n")
@@ -89,12 +99,19 @@ def compare(name: str, data: Path, work: Path, executions: int) -> None:
             for label, timing in zip(models, timings, strict=True)
         ),
     )
+    (_, ours, *_, peer), subject = models, f"{MODELS[name]}, {SCHEMES[name][0]}"
+    tokens, times = (100 * scores[ours][0], 100 * scores[peer][0]), (timings[i].latency_ms.median for i in (1, -1))
+    rows = [
+        harness.Comparison(subject, "Token agreement, %", *tokens, peer, "higher", ratio=False),
+        harness.Comparison(subject, "Generating, ms", *times, peer, "lower"),
+    ]
+    harness.record("components", rows)
 
 
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--executions", type=int, default=20, help="timed generations for each model")
+    parser.add_argument("--executions", type=int, default=12, help="timed generations for each model")
     arguments = parser.parse_args()
     harness.print_machine()
     for name in arguments.models:

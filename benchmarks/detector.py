@@ -17,9 +17,9 @@ MODEL = {
     # Its own processor's scaling, at under a quarter of its pixels.
     "preprocess": {"size": [384, 512], "scale": 1 / 255, "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]},
 }
-CALIBRATION_IMAGES, EVALUATION_IMAGES = 24, 48
+CALIBRATION_IMAGES, EVALUATION_IMAGES = 16, 32
 RUN = "steps: [graph_optimize, graph_quantize]"
-PEERS = ("static, tuned, 7-bit",)
+PEERS = ("static, tuned",)
 CONFIDENT, PRESENT, SAME_PLACE = 0.7, 0.5, 0.5  # two scores, and an intersection over union
 
 Outputs = dict[str, np.ndarray]  # with images along the first axis
@@ -86,12 +86,16 @@ def build(data: Path, work: Path) -> dict[str, Path]:
     return models
 
 
+def read_images(data: Path, model: Path) -> list[Inputs]:
+    test = harness.samples(data / "imagenet" / "test", model).take(EVALUATION_IMAGES)
+    return [batch.inputs for batch in test.batches()]
+
+
 def main() -> None:
     arguments = harness.parser(__doc__).parse_args()
     harness.print_machine()
     models = build(arguments.data, arguments.work)
-    test = harness.samples(arguments.data / "imagenet" / "test", models["np"]).take(EVALUATION_IMAGES)
-    images = [batch.inputs for batch in test.batches()]
+    images = read_images(arguments.data, models["np"])
     outputs = {label: outputs_of(path, images) for label, path in models.items()}
     times = harness.interleaved_milliseconds(models, images[0], rounds=12)
     print(f"{MODEL['path']}: {len(images)} images\n")
@@ -108,6 +112,13 @@ def main() -> None:
             for label, path in models.items()
         ),
     )
+    subject, peer = f"{MODEL['path']}, W8-A8", f"ORT {PEERS[0]}"
+    boxes = (harness.snr([outputs["float"]["pred_boxes"]], [outputs[each]["pred_boxes"]]) for each in ("np", peer))
+    rows = [
+        harness.Comparison(subject, "Boxes' SNR, dB", *boxes, peer, "higher", ratio=False),
+        harness.Comparison(subject, "Latency, ms", times["np"], times[peer], peer, "lower"),
+    ]
+    harness.record("detector", rows)
 
 
 if __name__ == "__main__":
