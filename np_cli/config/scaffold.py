@@ -62,6 +62,7 @@ def run_text(
         is_measured=not (steps[-1].is_last or all(kind.passes_on for kind in steps)),
         metrics=metrics,
         labelled=labelled,
+        gains_accuracy=default_metrics(task, True) != metrics,
         is_language=task is Task.TEXT_GENERATION,
         every_metric=metrics_for(task),
     )
