@@ -72,9 +72,9 @@ COMPONENTS = Route(
 )
 XNNPACK = replace(
     GRAPH,
-    capture="xnnpack.capture",
+    capture="program.capture",
     prepare="xnnpack.prepare",
-    steps={"graph_optimize": "xnnpack.optimize", "graph_quantize": "xnnpack.quantize"},
+    steps={"graph_optimize": "program.optimize", "graph_quantize": "xnnpack.quantize"},
     inspect="xnnpack",
     runs_pte=True,
 )

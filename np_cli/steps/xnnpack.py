@@ -1,26 +1,16 @@
 """The adapters of the target xnnpack. Its models are model.pte files, all lowered from one captured program."""
 
-import shutil
 from dataclasses import asdict
 from typing import Any
 
-from np_cli.config.steps.graph_optimize import OptimizeSettings, out_of_reach
-from np_cli.data.card import copy_companions, read_card
-from np_cli.engines.graph.handlers.catalog import PROGRAM_HANDLERS
+from np_cli.data.card import copy_companions
 from np_cli.engines.graph.handlers.program.report import read_program_report, write_program_report
 from np_cli.engines.graph.quantize.settings import QuantizeSettings
-from np_cli.engines.xnnpack.capture import capture_model
 from np_cli.engines.xnnpack.pipeline import analyze_sensitivity, list_modules, lower_float, quantize_program
 from np_cli.runtimes.session import PTE_FILE
 from np_cli.steps.graph_quantize import highlights, refuse_components, refuse_windows
-from np_cli.steps.jobs import CaptureJob, Context, LowerJob, ModulesJob, Outcome, SensitivityJob, StepJob
+from np_cli.steps.jobs import Context, LowerJob, ModulesJob, Outcome, SensitivityJob, StepJob
 from np_cli.steps.samples import random_data, step_samples
-
-
-def capture(job: CaptureJob, context: Context) -> Outcome:
-    handlers, trust_code = job.program_handlers, context.trust_code
-    capture_model(job.model, context.output, handlers, job.batch_size, trust_code=trust_code, progress=context.progress)
-    return Outcome({"task": read_card(context.output).task})
 
 
 def prepare(job: LowerJob, context: Context) -> Outcome:
@@ -29,24 +19,6 @@ def prepare(job: LowerJob, context: Context) -> Outcome:
     if report := read_program_report(job.program):
         write_program_report(report, context.output)
     return Outcome(_with_not_delegated(asdict(result)), highlights=[str(result.delegation)])
-
-
-def optimize(job: StepJob[OptimizeSettings], context: Context) -> Outcome:
-    """The handlers acted when the program was captured, and its .pte is proven. This step reports what they did."""
-    shutil.copyfile(job.input_model / PTE_FILE, context.output / PTE_FILE)
-    copy_companions(job.input_model, context.output)
-    handlers, report = job.settings.pattern_handlers, read_program_report(job.input_model)
-    warnings = out_of_reach(handlers)
-    if report is None:
-        warnings.append("This step changed nothing: for xnnpack, handlers act once, before the first step's lowering.")
-        return Outcome({"fired": {}, "not_applicable": list(handlers)}, warnings)
-    summary = {
-        **{key: value for key, value in asdict(report).items() if key != "warnings"},
-        "not_applicable": [name for name in handlers if name not in PROGRAM_HANDLERS],
-        "proof": "outputs compared on the program's example inputs",
-    }
-    highlight = f"{report.nodes_before} nodes became {report.nodes_after}; {summary['proof']}"
-    return Outcome(summary, [*warnings, *report.warnings], [highlight])
 
 
 def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:

@@ -122,7 +122,8 @@ def _balance_inputs(
     for each, own in readers.items():
         if each in statistics and statistics[each].is_usable and not any(map(is_shared, own)):
             weight = np.concatenate([sample_outputs(layer.rows()) for layer in own])
-            balance = choose_balance(statistics[each], weight, _SMOOTHING_ALONE, smoothing_is_free=False)
+            # Beside XNNPACK's product, its multiplication takes too little time to weigh against any gain.
+            balance = choose_balance(statistics[each], weight, _SMOOTHING_ALONE, smoothing_is_free=True)
             if balance.factors is not None:
                 balances[each] = balance
     return balances

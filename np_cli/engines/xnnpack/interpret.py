@@ -10,6 +10,7 @@ from torch import fx
 from np_cli.data.card import Port
 from np_cli.engines.graph.handlers.program.rules import operator
 from np_cli.engines.xnnpack.flat import constant
+from np_cli.engines.xnnpack.modules import members
 from np_cli.errors import StepError
 
 Values = dict[fx.Node, Any]
@@ -24,7 +25,8 @@ class Interpreter:
         self.nodes: list[fx.Node] = []
         self._constants: Values = {node: constant(node) for node in graph.find_nodes(op="get_attr")}
         for node in graph.nodes:
-            if node.op == "call_function" and all(each in self._constants for each in node.all_input_nodes):
+            is_fixed = not members(node) and all(each in self._constants for each in node.all_input_nodes)
+            if node.op == "call_function" and is_fixed:
                 self._constants[node] = self._call(node, {})
             elif node.op == "call_function":
                 self.nodes.append(node)

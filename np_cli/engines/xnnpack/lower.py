@@ -41,7 +41,7 @@ class Writer:
         self._lowered = {layer.head: layer for layer in layers if assignments[layer.key].kernel is not Kernel.FLOAT}
         self._floats: dict[fx.Node, fx.Node] = {}
         self._integers: dict[fx.Node, fx.Node] = {}  # the outputs of static kernels, on their `_grids`
-        self._converted: dict[tuple[fx.Node, object], fx.Node] = {}  # each done once, for all its readers
+        self._converted: dict[tuple[fx.Node, Grid | None], fx.Node] = {}  # each done once, for all its readers
         self._grids = self._output_grids()
 
     def take_input(self, node: fx.Node) -> None:
@@ -102,7 +102,8 @@ class Writer:
             operand, grid = self._static_input(layer, source, before)
             grids = grid, self._grids[layer.output]
         else:
-            operand = self._dynamic_input(layer, source, before)
+            is_linear = layer.operator is Operator.LINEAR
+            operand = self._input_by_token(source, before) if is_linear else self._input_by_image(source)
         weight, bias = round_layer(layer, self._precision(layer), seen, self._techniques, before, after, grids)
         operands = self._weight(layer, weight), self._constant(bias)
         result = self.graph.node_copy(layer.head, lambda node: operand)
@@ -131,21 +132,23 @@ class Writer:
             self._converted[node, grid] = self._quantize(self._smoothed(node, balance), grid)
         return self._dequantize(self._converted[node, grid]), grid
 
-    def _dynamic_input(self, layer: Layer, node: fx.Node, balance: Balance) -> fx.Node:
-        by_token = layer.operator is Operator.LINEAR
-        if (node, by_token) not in self._converted:
+    def _input_by_token(self, node: fx.Node, balance: Balance) -> fx.Node:
+        if (node, None) not in self._converted:
             source = self._smoothed(node, balance)
-            if by_token:
-                chosen = self._call(conversions.choose_qparams_per_token_asymmetric.default, source, torch.int8)
-            else:
-                chosen = self._call(conversions.choose_qparams.tensor, source, -128, 127, 2.0**-24, torch.int8)
-            levels = [self._call(builtin.getitem, chosen, index) for index in (0, 1)]
-            quantize = conversions.quantize_per_token.default if by_token else conversions.quantize_per_tensor.tensor
-            self._converted[node, by_token] = self._call(quantize, source, *levels, *_INT8)
-        integers = self._converted[node, by_token]
-        if by_token:
-            return self._call(conversions.dequantize_per_token.default, integers, *integers.args[1:], torch.float32)
-        return self._call(conversions.dequantize_per_tensor.tensor, integers, *integers.args[1:])
+            levels = self._pair(conversions.choose_qparams_per_token_asymmetric.default, source, torch.int8)
+            self._converted[node, None] = self._call(conversions.quantize_per_token.default, source, *levels, *_INT8)
+        integers = self._converted[node, None]
+        return self._call(conversions.dequantize_per_token.default, integers, *integers.args[1:], torch.float32)
+
+    def _input_by_image(self, node: fx.Node) -> fx.Node:
+        """ExecuTorch 1.5 gives wrong results if two convolutions share this conversion. It also misplaces the change
+        to channels-last before one, so an identity that needs that layout goes first."""
+        source = self._read(node)
+        if not _is_channels_last(node):
+            source = self._call(aten.prelu.default, source, self._constant(np.ones(node.meta["val"].shape[1], "f4")))
+        levels = self._pair(conversions.choose_qparams.tensor, source, -128, 127, 2.0**-24, torch.int8)
+        integers = self._call(conversions.quantize_per_tensor.tensor, source, *levels, *_INT8)
+        return self._call(conversions.dequantize_per_tensor.tensor, integers, *levels, *_INT8)
 
     def _smoothed(self, node: fx.Node, balance: Balance) -> fx.Node:
         source = self._read(node)
@@ -205,3 +208,14 @@ class Writer:
 
     def _call(self, target: object, *args: object) -> fx.Node:
         return self.graph.call_function(target, args)
+
+    def _pair(self, target: object, *args: object) -> list[fx.Node]:
+        both = self._call(target, *args)
+        return [self._call(builtin.getitem, both, index) for index in (0, 1)]
+
+
+def _is_channels_last(node: fx.Node) -> bool:
+    """Whether XNNPACK surely holds it so."""
+    while operator(node) in ("add", "hardtanh", "relu", "relu6"):
+        node = node.args[0]
+    return operator(node) in ("conv2d", "max_pool2d")

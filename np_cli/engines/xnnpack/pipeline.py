@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
+from torch import fx
+
 from np_cli.data.random_inputs import card_inputs, random_samples
 from np_cli.data.samples import Samples
 from np_cli.engines.graph.quantize.decide import match_rules
@@ -96,10 +98,11 @@ def quantize_program(
         quantizer = quantizer.calibrated(list(map(quantizer.uniform, precisions)) or [{}], hands.fitting, progress)
 
     @lru_cache(maxsize=1)  # a budget's confirmation has usually built the result already
-    def lowered(mix: tuple[tuple[str, Precision | None], ...]) -> tuple[bytes, Delegation]:
+    def lowered(mix: tuple[tuple[str, Precision | None], ...]) -> tuple[fx.Graph, bytes, Delegation]:
         graph = quantizer.build(dict(mix), progress)
         progress("Lowering to XNNPACK", 0, 0)
-        return serialize(export_graph(graph, source.examples, source.bounds), source.card.inputs, source.card.outputs)
+        program = export_graph(graph, source.examples, source.bounds)
+        return graph, *serialize(program, source.card.inputs, source.card.outputs)
 
     mix: Mix = {}
     automatic, warnings = None, list[str]()
@@ -110,12 +113,12 @@ def quantize_program(
             lambda options, batch: measure_time(quantizer, options, batch, progress),
             source.session,
             lambda mix: source.session(quantizer.build(mix)),
-            lambda mix: open_result(lowered(tuple(mix.items()))[0]),
+            lambda mix: open_result(lowered(tuple(mix.items()))[1]),
         )
         mix, automatic, warnings = choose_mix(bench, settings, hands, source.card.labels, progress)
-    content, delegation = lowered(tuple(mix.items()))
+    graph, content, delegation = lowered(tuple(mix.items()))
     session, assignments = open_result(content), quantizer.assign(mix)
-    proof, damage = prove(source, session, samples, progress)
+    proof, damage = prove(source, source.session(graph), session, samples, progress)
     destination.write_bytes(content)
 
     observed = quantizer.observed

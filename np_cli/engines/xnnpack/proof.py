@@ -11,8 +11,11 @@ from np_cli.engines.xnnpack.capture import Captured, require_match
 from np_cli.errors import InputError, StepError
 from np_cli.progress import Progress
 from np_cli.runtimes.executorch_session import PteSession
+from np_cli.runtimes.session import Runnable
 
 _MIN_HALF_SNR = 25.0
+_MOST_SHORTFALL_DB = 12.0  # rounding in another order moves an SNR by a few
+_GOOD_DB = 50.0  # above it, the float kernels' own approximations count
 
 
 @dataclass(frozen=True)
@@ -39,12 +42,25 @@ def prove_float(source: Captured, result: PteSession, batches: Sequence[Batch]) 
     return require_match(fidelity, "The .pte", "the PyTorch model", _MIN_HALF_SNR if is_half else MIN_EXPORT_SNR)
 
 
-def prove(source: Captured, result: PteSession, samples: Samples, progress: Progress) -> tuple[Proof, list[str]]:
-    """The proof, and warnings. Raises StepError if the result cannot be used at all."""
-    checked, original, fidelity, done = samples.take(CHECKED_SAMPLES), source.session(), Fidelity(), 0
+def prove(
+    source: Captured, emulated: Runnable, result: PteSession, samples: Samples, progress: Progress
+) -> tuple[Proof, list[str]]:
+    """The proof, and warnings. Raises StepError if the result cannot be used at all, or if it is far worse than
+    the `emulated` graph that it was lowered from."""
+    checked, original, done = samples.take(CHECKED_SAMPLES), source.session(), 0
+    fidelity, intended = Fidelity(), Fidelity()
     for batch in checked.batches():
         progress("Checking the result", done, len(checked))
-        fidelity.update(original.run(batch.inputs), result.run(batch.inputs), batch)
+        expected = original.run(batch.inputs)
+        fidelity.update(expected, result.run(batch.inputs), batch)
+        intended.update(expected, emulated.run(batch.inputs), batch)
         done += batch.size
     outputs, warnings = judge_outputs(fidelity, samples.is_random)
+    for name, planned in intended.results().items():
+        if name in outputs and outputs[name].snr < min(planned.snr, _GOOD_DB) - _MOST_SHORTFALL_DB:
+            problem = (
+                f"The .pte was discarded: XNNPACK computes output '{name}' at {outputs[name].snr:.1f} dB, "
+                f"where the same integers give {planned.snr:.1f} dB in PyTorch."
+            )
+            raise StepError(problem, "This is a fault in the lowering. Another scheme may avoid it.")
     return Proof(len(checked), samples.is_random, outputs), warnings
