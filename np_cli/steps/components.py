@@ -125,6 +125,8 @@ def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
             searched |= {f"{name}/{module}": precision for module, precision in found.modules.items()}
             unmet += _about(name, found.budget.verdicts if found.budget and not found.budget.met else ())
     del pipeline
+    if not summaries:
+        warnings.append("Every component has `scheme: FLOAT`, so the model is no smaller or faster.")
 
     copy_companions(job.input_model, context.output)
     proof, notes = prove_pipeline(

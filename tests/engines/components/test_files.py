@@ -103,6 +103,11 @@ def test_a_budget_holds_for_the_whole_pipeline(chain, tmp_path):
     assert [row["chosen_by"] for row in rows if row["shape"]] == ["automatic"] * 2
 
 
+def test_leaving_every_component_in_float_is_a_warning(chain, tmp_path):
+    blocks = {name: {"scheme": "FLOAT"} for name in ("trunk", "head")}
+    assert "no smaller or faster" in quantized(*chain[:2], tmp_path / "q", components=blocks).warnings[0]
+
+
 def test_data_that_cannot_feed_a_component_is_refused(chain, tmp_path):
     np.savez(tmp_path / "short.npz", x=X)
     job = CheckJob(chain[2], Data(DataSource(tmp_path / "short.npz")), None, Labels.UNUSED)
