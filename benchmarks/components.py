@@ -18,7 +18,7 @@ from np_cli.engines.measure.metrics import Metric
 from np_cli.engines.measure.profile import ProfileRequest
 
 MODELS = {"t5": "google-t5/t5-small", "whisper": speech.MODEL}
-SAMPLES = {"t5": (48, 48), "whisper": (32, 40)}  # for calibration and for evaluation
+SAMPLES = {"t5": (48, 48), "whisper": (32, 32)}  # for calibration and for evaluation
 SCHEMES = {"t5": ("W8-A8",), "whisper": ("W8-A8", "W8-A8_dynamic")}
 RUN = "steps: [graph_optimize, {graph_quantize: {scheme: %s}}]"
 WORDS = range(8, 26)
@@ -72,12 +72,13 @@ def score(name: str, data: Path, work: Path) -> tuple[dict[str, Path], DataSet, 
     calibration, evaluation = write_samples(name, data, folder)
     models = build(name, calibration, work)
     samples, kept = open_samples(DataSource(evaluation), models["float"]), folder / "scores.json"
-    if not kept.exists():
-        targets = list(models)[1:]
+    scores = json.loads(kept.read_text()) if kept.exists() else {}
+    if targets := [label for label in list(models)[1:] if label not in scores]:
         comparisons = [Comparison(models["float"], models[label], METRICS) for label in targets]
         results = zip(targets, evaluate_pipelines(comparisons, samples, by_component=False), strict=True)
-        kept.write_text(json.dumps({label: [each.value for each in found.metrics] for label, found in results}))
-    return models, samples, json.loads(kept.read_text())
+        scores |= {label: [each.value for each in found.metrics] for label, found in results}
+        kept.write_text(json.dumps(scores))
+    return models, samples, scores
 
 
 def compare(name: str, data: Path, work: Path, executions: int) -> None:
