@@ -140,8 +140,8 @@ def main() -> None:
     parser.add_argument("--peers", type=Path, required=True, help="a Python that has llmcompressor and auto-round")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--only", nargs="+", choices=EVERYWHERE + NAMESAKES, help="the rows to make")
-    parser.add_argument("--iterations", type=int, default=200, help="AutoRound's, in both tools")
-    parser.add_argument("--questions", type=int, default=1000, help="of LAMBADA; 0 leaves it out")
+    parser.add_argument("--iterations", type=int, default=10, help="AutoRound's, in both tools")
+    parser.add_argument("--questions", type=int, default=300, help="of LAMBADA; 0 leaves it out")
     arguments = parser.parse_args()
     harness.print_machine()
     for subject in arguments.models:

@@ -1,4 +1,4 @@
-"""Quantizes a checkpoint with llm-compressor or auto-round, in float32, under the protocol of llm_quantize.py.
+"""Quantizes a checkpoint with llm-compressor or auto-round, under the protocol of llm_quantize.py.
 
 It imports nothing of np, since the peers need an environment of their own.
 """
@@ -70,7 +70,6 @@ def auto_round(model: PreTrainedModel, tokenizer: object, windows: torch.Tensor,
         nsamples=count,
         seqlen=length,
         iters=iterations,
-        amp=False,
         device_map="cpu",
         enable_torch_compile=False,
         low_cpu_mem_usage=False,

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 WINDOWS, WINDOW_TOKENS = 16, 512
 PASSAGE_TOKENS = 16  # KL is taken over the end of each LAMBADA passage
 _BATCH_TOKENS = 1024
+_LOGIT_ROWS = 128
 
 Scores = dict[str, np.ndarray]
 """For each window or passage: `kl` a token, and the `loss` of its answer, and whether that is `correct`."""
@@ -54,11 +55,15 @@ def score(folder: str | Path, original: str, items: Sequence[Item], cache: Path)
         states, head = _last_states(model, items), model.get_output_embeddings().weight
     rows = []
     for item, state, expected_state in zip(items, states, expected_states, strict=True):
-        actual = (state @ head.T).log_softmax(-1)
-        expected = actual if folder == original else (expected_state @ expected_head.T).log_softmax(-1)
-        answer, predicted = torch.tensor(item.tokens[-item.answer :]), actual[-item.answer :]
-        kl = (expected.exp() * (expected - actual)).sum(-1).mean()
-        rows.append([kl, -predicted.gather(1, answer[:, None]).sum(), (predicted.argmax(-1) == answer).all()])
+        tokens, parts = torch.tensor(item.tokens[-len(state) :]), []
+        for rows_at in torch.arange(len(state)).split(_LOGIT_ROWS):
+            actual = (state[rows_at] @ head.T).log_softmax(-1)
+            expected = actual if folder == original else (expected_state[rows_at] @ expected_head.T).log_softmax(-1)
+            kl = torch.linalg.vecdot(expected.exp(), expected - actual)
+            loss = -actual.gather(1, tokens[rows_at, None])[:, 0]
+            parts.append(torch.stack([kl, loss, actual.argmax(-1) == tokens[rows_at]]))
+        kl, loss, correct = torch.cat(parts, dim=1)
+        rows.append([kl.mean(), loss[-item.answer :].sum(), correct[-item.answer :].all()])
     return dict(zip(("kl", "loss", "correct"), torch.tensor(rows, dtype=torch.float64).T.numpy(), strict=True))
 
 

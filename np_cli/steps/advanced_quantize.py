@@ -1,5 +1,6 @@
 """The adapter of advanced_quantize, and of the commands that look into it."""
 
+import math
 import tempfile
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from np_cli.data.tokens import TextTokenizer
 from np_cli.data.windows import token_windows
 from np_cli.engines.checkpoint.integers import read_config
 from np_cli.engines.components.describe import encoder_samples
+from np_cli.engines.llm.moments import HELD_OUT
 from np_cli.engines.llm.pipeline import quantize_checkpoint
 from np_cli.engines.llm.settings import DEFAULT_SEQUENCE_LENGTH, LlmSettings
 from np_cli.engines.llm.streams import Sample
@@ -83,7 +85,8 @@ def _windows(job: Job, data: Data, folder: Path, context: Context) -> tuple[list
     warnings = []
     if job.settings.needs_calibration and windows.size < _FEW_TOKENS:
         warnings.append(f"Calibration saw only {windows.size} tokens, and may have been fitted to their accidents.")
-    return [{"input_ids": batch} for batch in torch.from_numpy(windows).split(data.batch_size)], warnings
+    batch_size = min(data.batch_size, math.ceil(len(windows) / HELD_OUT))  # so that some batches can be held out
+    return [{"input_ids": batch} for batch in torch.from_numpy(windows).split(batch_size)], warnings
 
 
 def _encoder_inputs(job: Job, data: Data, folder: Path, context: Context) -> list[Sample]:

@@ -129,9 +129,9 @@ class Block:
                 if len(seen.inputs) == len(watched):
                     raise Finished
             if linear not in weights and (linear.integers is None or linear.is_foreign):
-                return torch.nn.functional.linear(inputs, linear.weight, bias)
+                return linear.apply(inputs, linear.weight, bias)
             weight = weights[linear] if linear in weights else linear.current_weight()
-            return torch.nn.functional.linear(linear.rounded_inputs(inputs), weight, bias)
+            return linear.apply(linear.rounded_inputs(inputs), weight, bias)
 
         with (
             self._recall.of(sample, self.linears if weights else watched),
@@ -150,7 +150,7 @@ class Block:
         def product(linear: Linear, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
             if linear.expert is None:
                 self._record(seen, linear, inputs, norms)
-            return torch.nn.functional.linear(inputs, linear.weight, bias)
+            return linear.apply(inputs, linear.weight, bias)
 
         with torch.no_grad(), watching_norms(self._norms, norms), Intercepting(self.linears, product):
             output = self._inputs.float[sample].through(self.module)

@@ -6,6 +6,7 @@ parameter are all alike.
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -35,8 +36,23 @@ class Linear:
         assert self.precision is not None
         return Grid(self.precision.weight, self.dtype)
 
+    @cached_property
+    def product_type(self) -> torch.dtype:
+        """bfloat16 is at least twice as fast where it is native, and its error is 25 dB below that of 4-bit weights."""
+        if not self.precision or self.precision.weight.bits != 4 or self.is_foreign:
+            return torch.float32
+        native = torch.cpu._is_avx512_bf16_supported() if self.weight.is_cpu else torch.cuda.is_bf16_supported(False)
+        return torch.bfloat16 if native else torch.float32
+
+    def apply(self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        """The layer's product, with any weight, in float32."""
+        outputs = torch.nn.functional.linear(inputs.to(self.product_type), weight.to(self.product_type)).float()
+        return outputs if bias is None else outputs.add_(bias)
+
     def current_weight(self) -> torch.Tensor:
-        return self.weight if self.integers is None else self.grid.dequantized(self.integers, self.scales)
+        if self.integers is None or self.scales is None:
+            return self.weight
+        return self.grid.dequantized(self.integers.to(self.product_type), self.scales.to(self.product_type))
 
     def rounded_inputs(self, inputs: torch.Tensor) -> torch.Tensor:
         """As the quantized layer takes them. Static ranges are fixed last, and until then inputs stay in float."""

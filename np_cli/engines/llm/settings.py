@@ -92,11 +92,11 @@ class AwqParameters:
 
 @dataclass(frozen=True)
 class GptqParameters:
-    damping: float = _parameter(0.01, "The share of the Hessian's mean diagonal that is added to it.", gt=0, le=1)
+    damping: float = _parameter(0.01, "The least share of the Hessian's mean diagonal that is added to it.", gt=0, le=1)
     activation_order: bool = _parameter(True, "Rounds the columns with the largest inputs first.")
     channel_scaling: bool = _parameter(True, "First scales up the input channels that matter most, as AWQ does.")
     refit: bool = _parameter(True, "Fits each layer to the float model's outputs, to make up for earlier errors.")
-    sweeps: int = _parameter(1, "Passes of coordinate descent over the integers afterwards.", ge=0, le=20)
+    sweeps: int = _parameter(2, "Passes of coordinate descent over the integers afterwards.", ge=0, le=20)
 
 
 @dataclass(frozen=True)

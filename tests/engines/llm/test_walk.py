@@ -16,11 +16,11 @@ from np_cli.engines.llm.precision import Choices, precision_of
 from np_cli.engines.llm.settings import Component, GptqParameters, LlmSettings, RtnParameters, Rule
 from np_cli.errors import InputError, StepError
 from np_cli.numerics.schemes import Scheme
+from tests.engines.llm.devices import DEVICES
 from tests.tiny_language_models import FAMILIES, auto_class, random_tokens, save_tiny_model
 
-DEVICES = ["cpu", *(["cuda:0"] if torch.cuda.is_available() else [])]
 SAMPLES = [{"input_ids": window[None]} for window in random_tokens(4, 192)]
-UNSEEN = random_tokens(4, 48, seed=1)
+UNSEEN = random_tokens(16, 48, seed=1)
 
 
 def precision(scheme, for_vllm=False):
@@ -170,7 +170,7 @@ def test_a_large_model_is_proved_tensor_by_tensor_and_the_proof_can_fail(saved, 
 def test_an_override_on_one_component_changes_only_that_one(saved, tmp_path, family):
     source, generator = saved(family), torch.Generator().manual_seed(0)
     sounds = [{"input_features": torch.randn(1, 8, 48, generator=generator)} for _ in range(4)]
-    samples = sounds if family == "whisper" else [{"input_ids": window[None]} for window in UNSEEN]
+    samples = sounds if family == "whisper" else [{"input_ids": window[None]} for window in UNSEEN[:4]]
     result = quantize_checkpoint(source, tmp_path / "plain", GPTQ, samples)
     inputs = samples[0] | {"decoder_input_ids": UNSEEN[:1, :8]}
     assert error(logits(tmp_path / "plain", family, **inputs), logits(source, family, **inputs)) < 0.4

@@ -66,6 +66,8 @@ def quantize(block: Block, parameters: AutoRoundParameters) -> None:
     if not tuned:
         return
     importance = input_powers(block, tuned)
+    unreached = [linear for linear in tuned if linear.expert is not None and linear not in importance]
+    block.note("Rounded to nearest, as no calibration token reached them", unreached)
     roundings = [Rounding.nearest(linear, importance.get(linear)) for linear in tuned]
     first_step = parameters.learning_rate or 1 / parameters.iterations
     checked, loss_at_first = list[int](), 0.0

@@ -61,7 +61,10 @@ def _observe(block: Block) -> dict[Linear, Inputs]:
     for seen in block.observe(shared):
         for linear, tokens in seen.inputs.items():
             shared[linear].add(tokens)
-    return {each: shared[group[0]] for group in groups if shared[group[0]].tokens for each in group if each.precision}
+    inputs = {linear: shared[group[0]] for group in groups for linear in group if linear.precision}
+    unreached = [linear for linear, given in inputs.items() if not given.tokens]
+    block.note("Rounded to nearest, as no calibration token reached them", unreached)
+    return {linear: given for linear, given in inputs.items() if given.tokens}
 
 
 def _best_scales(fold: Fold, readers: Mapping[Linear, Inputs], grid_points: int) -> torch.Tensor:

@@ -20,30 +20,43 @@ from np_cli.engines.llm.moments import Moments, input_powers, stage_moments
 from np_cli.engines.llm.settings import GptqParameters
 
 _RUN = 32  # inputs rounded between two updates of all the others
-_RIDGES = (0.01, 0.05, 0.25, 1.0, 4.0)
+_RIDGES = (1, 4, 16, 64)  # times the inputs for each token
 _RIDGE_OUTPUTS = 96  # enough to choose a ridge by
-SHRINK = 0.1
-ALPHA = (0.25, 0.25)
+_RETRIES = (0.01, 0.1, 1.0, 10.0)  # dampings for a Hessian that has no Cholesky factor
+_CHANCE = 0.6  # correlations err by about sqrt(inputs / tokens); this much of that is added to the damping
+_INPUT_EXPONENT = 0.1  # of a channel's power, in its scale; that of its weights' power is this less one half
 
 
 def quantize(block: Block, parameters: GptqParameters) -> None:
     if parameters.channel_scaling:
         _scale_channels(block)
+    if parameters.refit and block.samples < 2:
+        block.note(
+            "Not refitted, as that takes two calibration samples", [each for each in block.linears if each.precision]
+        )
     for stage in block.stages:
         for moments in stage_moments(block, stage, parameters.refit):
             _quantize_group(block, moments, parameters)
 
 
 def _scale_channels(block: Block) -> None:
-    """A channel's error costs its input's power, and its weights widen their groups' steps: balance the two."""
+    """A channel's error costs its input's power, and its weights widen their groups' steps: balance the two.
+
+    If a step followed its group's mean square, the exponent would be a quarter. It follows the largest weight.
+    """
     folds = [fold for fold in block.folds if any(reader.precision for reader in fold.readers)]
     powers = input_powers(block, [reader for fold in folds for reader in fold.readers])
     for fold in folds:
         if seen := [powers[reader] for reader in fold.readers if reader in powers]:
             inputs = fold.pooled(sum(seen))
-            weights = fold.pooled(sum(reader.weight.square().sum(dim=0) for reader in fold.readers if reader.precision))
-            scales = _relative(inputs) ** ALPHA[0] / _relative(weights) ** ALPHA[1]
+            weights = fold.pooled(sum(_weight_powers(reader) for reader in fold.readers if reader.precision))
+            scales = _relative(inputs) ** _INPUT_EXPONENT * _relative(weights) ** (_INPUT_EXPONENT - 0.5)
             block.scale(fold, scales / scales.median())
+
+
+def _weight_powers(linear: Linear) -> torch.Tensor:
+    """Every output counts alike, or the queries' large weights would drown the values' small ones."""
+    return len(linear.weight) * _relative(linear.weight.square().sum(dim=0))
 
 
 def _relative(powers: torch.Tensor) -> torch.Tensor:
@@ -78,29 +91,39 @@ def _correction(moments: Moments) -> torch.Tensor:
     """The change of weights that best makes up their outputs' shortfall, under the ridge that does best on samples
     that it was not fitted to. It is zero if none helps there."""
     assert moments.shortfall is not None
-    hessian, shortfall = moments.hessian, moments.shortfall
-    some = slice(None, None, max(1, shortfall.shape[1] // _RIDGE_OUTPUTS))
-    fitted, wanted = hessian - moments.held_hessian, (shortfall - moments.held_shortfall)[:, some]
+    some = slice(None, None, max(1, moments.shortfall.shape[1] // _RIDGE_OUTPUTS))
+    wanted = moments.fitted_shortfall[:, some]
+    held_out = moments.shortfall[:, some] - wanted
     best, most = None, 0.0
-    for ridge in _RIDGES:
-        change = _ridge_solution(fitted, wanted, ridge)
-        gain = float((change * (2 * moments.held_shortfall[:, some] - moments.held_hessian @ change)).sum())
+    for ridge in (each * len(moments.hessian) / moments.tokens for each in _RIDGES):
+        change = _ridge_solution(moments.fitted_hessian, wanted, ridge)
+        gain = float((change * (2 * held_out - moments.hessian @ change + moments.fitted_hessian @ change)).sum())
         if gain > most:
             best, most = ridge, gain
         elif best:
             break
-    return _ridge_solution(hessian, shortfall, best) if best else torch.zeros_like(shortfall)
+    return _ridge_solution(moments.hessian, moments.shortfall, best) if best else torch.zeros_like(moments.shortfall)
 
 
 def _ridge_solution(hessian: torch.Tensor, wanted: torch.Tensor, ridge: float) -> torch.Tensor:
-    factor, failed = torch.linalg.cholesky_ex(_damped(hessian, ridge * 0.01, ridge))
-    return torch.zeros_like(wanted) if failed else torch.cholesky_solve(wanted, factor)
+    factor = _cholesky(_damp(hessian.clone(), ridge / 4, ridge))
+    if factor is None:
+        return torch.zeros_like(wanted)
+    halfway = torch.linalg.solve_triangular(factor, wanted, upper=False)
+    return torch.linalg.solve_triangular(factor.T, halfway, upper=True)
 
 
-def _damped(hessian: torch.Tensor, of_mean: float, of_own: float) -> torch.Tensor:
-    damped = hessian.clone()
-    damped.diagonal().mul_(1 + of_own).add_(of_mean * hessian.diagonal().mean())
-    return damped
+def _damp(hessian: torch.Tensor, of_mean: float, of_own: float) -> torch.Tensor:
+    """In place."""
+    mean = hessian.diagonal().mean()
+    hessian.diagonal().mul_(1 + of_own).add_(of_mean * mean)
+    return hessian
+
+
+def _cholesky(matrix: torch.Tensor) -> torch.Tensor | None:
+    """The lower factor, written over the matrix: its transpose is the same matrix in LAPACK's layout."""
+    factor, failed = torch.linalg.cholesky_ex(matrix.T, out=(matrix.T, matrix.new_empty((), dtype=torch.int32)))
+    return None if failed or not factor.diagonal().isfinite().all() else factor
 
 
 @dataclass(frozen=True)
@@ -113,20 +136,22 @@ class Problem:
 
 
 def _factorize(moments: Moments, parameters: GptqParameters) -> Problem | None:
-    """The paper's inverse and two Cholesky factors are one factor of the Hessian, taken from its last row upwards."""
+    """The paper's inverse and two Cholesky factors are one factor of the Hessian, taken from its last row upwards.
+
+    The moments' Hessian is left damped.
+    """
     diagonal = moments.hessian.diagonal()
     order = torch.arange(len(diagonal), device=diagonal.device)
     if parameters.activation_order:
         order = diagonal.argsort(descending=True, stable=True)
     backwards = order.flip(0)
-    # Correlations seen in few tokens are partly chance, so they are shrunk.
-    chance = SHRINK * len(diagonal) / moments.tokens
-    for damping in (parameters.damping * 10**attempt for attempt in range(8)):
-        hessian = _damped(moments.hessian, damping, chance)
-        factor, failed = torch.linalg.cholesky_ex(hessian[backwards][:, backwards])
-        if not failed and factor.isfinite().all():
+    chance = _CHANCE * (len(diagonal) / moments.tokens) ** 0.5
+    for damping in (parameters.damping, *(more for more in _RETRIES if more > parameters.damping)):
+        factor = _cholesky(_damp(moments.hessian[backwards[:, None], backwards], damping + chance, chance))
+        if factor is not None:
             pivots = factor.diagonal().clone()
             feedback = factor.div_(pivots).T.flip(0, 1).contiguous()
+            hessian = _damp(moments.hessian, damping + chance, chance)
             return Problem(hessian, damping, order, feedback, pivots.square()[backwards.argsort()])
     return None
 
