@@ -24,7 +24,7 @@ class DecoderSession(OnnxSession):
     """The graph of a folder with a genai_config.json. It needs no tokenizer."""
 
     def __init__(self, folder: Path, device: str = CPU, *, threads: int | None = None) -> None:
-        super().__init__(folder / MODEL_FILE, device, threads=threads)
+        super().__init__(folder / MODEL_FILE, device, threads=threads, shapes_repeat=False)
         self.context, self.vocabulary, head_size = _read_sizes(folder / GENAI_FILE)
         pasts = [spec for spec in self.inputs if spec.name.startswith(PAST) and spec.shape]
         if {spec.name for spec in self.inputs} != {TOKENS, MASK, *(spec.name for spec in pasts)}:

@@ -35,6 +35,7 @@ class OnnxSession:
         optimize: bool = True,
         threads: int | None = None,
         trace_in: Path | None = None,
+        shapes_repeat: bool = True,
     ) -> None:
         self._where = None if isinstance(path, bytes) else str(path)
         self.threads = threads or cpu_threads()
@@ -43,6 +44,7 @@ class OnnxSession:
         options.intra_op_num_threads = self.threads
         # Threads may spin within a run, but not after it, when another session wants the cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")
+        options.enable_mem_pattern = shapes_repeat  # it plans memory anew for each new set of input shapes
         if not optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if trace_in:

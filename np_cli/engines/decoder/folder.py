@@ -33,7 +33,8 @@ def describe_graph(model: ir.Model, generation: Generation, folder: Path) -> Non
     layers = attention_nodes(model)
     decoder = {
         "filename": MODEL_FILE,
-        "session_options": {"provider_options": []},
+        # The mask grows with every token, so each plan of memory would serve one step.
+        "session_options": {"provider_options": [], "enable_mem_pattern": False},
         "head_size": (layers[0].outputs[1].shape or ())[3],
         "hidden_size": generation.hidden_size,
         "num_attention_heads": layers[0].attributes.get_int("num_heads"),
