@@ -134,6 +134,8 @@ def start_vllm(
 ) -> Iterator[VllmModel]:
     """An eager engine, in which a module's hooks run. `extension` names a LogitsExtension; `arguments` go to `LLM`."""
     os.environ.update(_PRIVATE | _visible(options.devices))
+    # The ranks' sockets would lie in the task's scratch folder, whose path is too long for a socket's name.
+    os.environ.setdefault("VLLM_RPC_BASE_PATH", "/tmp")
     import torch
     from vllm import LLM
     from vllm.platforms import current_platform

@@ -37,9 +37,10 @@ def folder(tmp_path, monkeypatch):
 
 def search(folder, model, flags, status=0):
     result = np(folder, "search", "--model_dir", model, "--format", "json", *flags.split())
+    found = json.loads(result.out or "{}")
+    print(flags, found.get("baseline"), *found.get("evaluations", ()), result.err, sep="\n")
     assert result.status == status, result.err
-    print(flags, result.json.get("baseline"), *result.json.get("evaluations", ()), result.err, sep="\n")
-    return result.json
+    return found
 
 
 def served_perplexity(export, format, text, length, count):
@@ -74,7 +75,8 @@ def test_perplexity_with_every_mode(folder):
 def test_an_export_in_a_fresh_engine_has_the_perplexity_that_the_search_measured(folder):
     """File to file leaves ptpc_fp8, the one mode for which vLLM has a CPU kernel."""
     flags = "--hardware mi300 -tp 1 --gpu-memory-utilization 0.8 --export_best_model --file2file_quantization"
-    found = search(folder, SMOL, f"{flags} --eval_metric ppl --eval_data {TEXT} --sequence_length 256 --limit 16")
+    flags += f" --eval_metric ppl --eval_data {TEXT} --sequence_length 256 --limit 16 --max_drop 0.05"
+    found = search(folder, SMOL, flags)
     check_walk(found, "ptpc_fp8")
     quark = folder / "SmolLM2-135M-Instruct-mixed"
     search(folder, SMOL, f"--from_mix {quark} --export_format compressed-tensors --output_dir compressed")
@@ -96,6 +98,19 @@ def test_gsm8k_is_too_hard_for_so_small_a_model(folder):
     flags = f"--hardware mi300 --eval_data {DATA / 'gsm8k'} --limit 8 --num_fewshot 2 --max_tokens 96"
     found = search(folder, SMOL, flags, status=3)
     assert "too near zero" in found["unmet"][0] and found["baseline"]["samples"] == 8
+
+
+def test_two_ranks_search_as_one_does(folder):
+    if torch.cuda.device_count() == 1:
+        pytest.skip("too few GPUs")
+    model = save_tiny_model(folder / "llama", hidden_size=128, dtype=torch.bfloat16)
+    (text := folder / "text.txt").write_text(tiny_text(600))
+    flags = f"--hardware mi355 --modes fp8 mxfp4 --eval_metric kld --eval_data {text} --sequence_length 64 --limit 8"
+    found, expected = (
+        {each["label"]: each["value"] for each in search(folder, model, f"{flags} {more}")["evaluations"]}
+        for more in ("--exhaustive --max_drop 9 -tp 2", "--exhaustive --max_drop 9 --engine torch")
+    )
+    assert found == pytest.approx(expected, rel=0.25)
 
 
 def test_a_mixture_of_experts(folder):

@@ -23,7 +23,12 @@ pytestmark = [pytest.mark.vllm, pytest.mark.skipif(not find_spec("vllm"), reason
 SIZES = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}  # kernels want heads of 32 or more
 GPUS = torch.cuda.device_count()
 # In 16 bits, a value near a rounding boundary often falls on its other side.
-NEAR, SHARE = (0.05, 0.9) if GPUS or torch.cpu._is_avx512_bf16_supported() else (1e-3, 0.35)
+NEAR, SHARE = (0.05, 0.9) if GPUS else (1e-3, 0.35)
+
+
+@pytest.fixture(autouse=True)
+def float32_on_a_cpu(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
 
 
 def engines(folder, ranks=1):
