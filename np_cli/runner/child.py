@@ -26,8 +26,10 @@ class WorkerTraceback(Exception):
     """The cause that `--debug` shows for an error from the other process."""
 
 
-# After each of numpy's products, its threads would spin on the cores that the runtime needs next.
-_QUIET_BLAS = {"OPENBLAS_THREAD_TIMEOUT": "4"}
+_UNLESS_SET = {
+    "OPENBLAS_THREAD_TIMEOUT": "4",  # after numpy's products, its threads would spin on the cores that a runtime needs
+    "USE_HUB_KERNELS": "NO",  # transformers would download kernels from the hub, and run them
+}
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def run_in_child(order: Order, staged: Path, resume: Path, lock: int, progress: 
                 stdout=output,
                 stderr=output,
                 pass_fds=[theirs.fileno(), lock],
-                env={**_QUIET_BLAS, **inherited, **order.threads, **places},
+                env={**_UNLESS_SET, **inherited, **order.threads, **places},
                 start_new_session=True,  # Ctrl-C reaches this process alone, which ends the child's whole group
             )
         try:
