@@ -126,6 +126,23 @@ def lambada_rows(entries: dict[str, Entry], questions: int) -> Iterator[list[str
         yield [name, *(cell for pair in cells for cell in pair)]
 
 
+def record(subject: str, entries: dict[str, Entry], questions: int) -> None:
+    rows = []
+    for ours in (entry for name, entry in entries.items() if name.startswith("np")):
+        if not (theirs := entries.get(f"peer-{ours.algorithm}")):
+            continue
+        pair = ours, theirs
+        figures = {"KL, nats a token": [each.scores()["kl"].mean() for each in pair]}
+        if ours.algorithm == "GPTQ":
+            figures["Quantizing, s"] = [each.cost()["seconds"] for each in pair]
+            if questions:
+                figures["KL on LAMBADA"] = [each.scores(questions)["kl"].mean() for each in pair]
+        title = f"{MODELS[subject].rpartition('/')[2]}, {ours.algorithm}"
+        peer = "auto-round" if ours.algorithm == "AUTOROUND" else "llm-compressor"
+        rows += (harness.Comparison(title, measure, *values, peer, "lower") for measure, values in figures.items())
+    harness.record("llm_quantize", rows)
+
+
 def built(entry: Entry) -> bool:
     entry.folder.parent.mkdir(parents=True, exist_ok=True)
     try:
@@ -154,6 +171,7 @@ def main() -> None:
             print(f"{MODELS[subject]}, {arguments.questions} questions of LAMBADA\n")
             header = ["", "Accuracy", "less np's", "The word's loss", "less np's", "KL", "less np's"]
             harness.print_table(header, list(lambada_rows(entries, arguments.questions)))
+        record(subject, entries, arguments.questions)
 
 
 if __name__ == "__main__":

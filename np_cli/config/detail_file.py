@@ -50,7 +50,7 @@ def fresh_detail(blocks: Mapping[str, Sequence[str]]) -> str:
 
 def _step_lines(step: Step, target: str, components: Sequence[str], hidden: Hidden) -> list[str]:
     kind = step.kind
-    off = [(name,) for name in kind.switched if not getattr(step.choices, name)]
+    off: list[tuple[str, ...]] = [(name,) for name in kind.switched if not getattr(step.choices, name)]
     off += [key for key, exists in kind.conditional.items() if not exists(step.choices)]
     off += kind.foreign.get(target, ())
     lines = _section_lines(kind.detail, kind.defaults(step.choices, target), [*hidden, *off], ())

@@ -71,7 +71,7 @@ def run_text(
 def steps_named(names: str, target: str) -> list[StepKind[Any, Any, Any]]:
     """The steps of a list such as `go,gq`."""
     kinds = {name: kind for kind in STEP_KINDS.values() for name in (kind.short_name, kind.name)}
-    steps = []
+    steps: list[StepKind[Any, Any, Any]] = []
     for name in names.lower().replace(",", " ").split():
         if name not in kinds:
             raise InputError(f"There is no step `{name}`.", suggest(name, kinds), "--steps")

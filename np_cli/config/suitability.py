@@ -14,9 +14,7 @@ def check_target(model: ModelSource, target: str, task: Task | None) -> None:
         return
     if model_kind(model.path) is ModelKind.ONNX:
         problem = "The target xnnpack cannot take an ONNX model: ExecuTorch lowers from a PyTorch program alone."
-        fix = (
-            "Name the hub id, Hugging Face folder or .pt2 file that it came from, or set `target: onnxruntime`."
-        )
+        fix = "Name the hub id, Hugging Face folder or .pt2 file that it came from, or set `target: onnxruntime`."
         raise InputError(problem, fix)
     if task in (Task.TEXT_GENERATION, Task.TEXT_TO_TEXT, Task.SPEECH_TO_TEXT):
         problem = f"The target xnnpack cannot take a model for {task}: np writes no .pte that keeps a KV cache."

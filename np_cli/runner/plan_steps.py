@@ -81,7 +81,7 @@ class Chain:
         if self.makes_graphs or self._route.measures_checkpoints:
             return [model.input for model in self.models]
         distinct = {id(model): model for model in self.models}
-        graphs = {key: self._as_graph(model, model.task and model.task.id) for key, model in distinct.items()}
+        graphs = {key: self._as_graph(model, model.task.id if model.task else None) for key, model in distinct.items()}
         return [graphs[id(model)].input for model in self.models]
 
     def _refuse_unsuitable(self, step: Step) -> None:

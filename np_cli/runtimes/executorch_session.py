@@ -67,7 +67,7 @@ class PteSession:
             if len(shape) != len(largest) or np.greater(shape, largest).any():
                 problem = f"'{name}' is {list(shape)}, and the .pte has planned its memory for at most {list(largest)}."
                 raise InputError(problem, "Use smaller batches or inputs, or build it for these.", self._where)
-        tensors = [torch.from_numpy(np.require(inputs[spec.name], spec.dtype, "CW")) for spec in self.inputs]
+        tensors = [torch.from_numpy(np.require(inputs[spec.name], spec.dtype, ("C", "W"))) for spec in self.inputs]
         try:
             results = self._method(tensors)
         except RuntimeError as error:

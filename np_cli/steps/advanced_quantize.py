@@ -28,7 +28,7 @@ _FEW_TOKENS = 2048
 
 def run(job: Job, context: Context) -> Outcome:
     folder = model_folder(job.model, context)
-    samples, warnings = [], []
+    samples, warnings = list[Sample](), list[str]()
     if job.data and read_config(folder).get("is_encoder_decoder"):
         samples = _encoder_inputs(job, job.data, folder, context)
     elif job.data:

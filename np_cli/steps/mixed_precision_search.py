@@ -36,7 +36,7 @@ def run(job: CheckpointJob[SearchSettings], context: Context) -> Outcome:
 
 def _texts(job: CheckpointJob[SearchSettings]) -> Texts:
     """The project's calibration set stands in for either, so that its evaluation set stays unseen."""
-    project = job.data and Text(job.data.source, job.data.part.value)
+    project = Text(job.data.source, job.data.part.value) if job.data else None
     judged, calibration = (
         Text(job.datasets[key]) if key in job.datasets else project for key in ("eval_data", "calibration")
     )

@@ -36,7 +36,7 @@ from np_cli.numerics.schemes import (
 _FLOAT = "FLOAT"
 _GRANULARITIES = OneOf([WeightGranularity.CHANNEL, WeightGranularity.GROUP], "weight granularity")
 _OWNERS = {each.name: algorithm for algorithm, kind in PARAMETERS.items() for each in fields(kind)}
-_DEPENDENT_DEFAULTS = {"alpha": "searched for each input", "learning_rate": "1 / iterations"}
+_DEPENDENT_DEFAULTS: dict[str, object] = {"alpha": "searched for each input", "learning_rate": "1 / iterations"}
 
 
 class AdvancedChoices(Settings):
@@ -254,7 +254,7 @@ def _defaults(choices: AdvancedChoices, target: str) -> Defaults:
     """An algorithm's parameters are written as `default`, so that an untouched file suits every algorithm."""
     precision = precision_of(_usual(choices), for_vllm=target == "vllm")
     weight, activation = (precision.weight, precision.activation) if precision else (None, None)
-    present = {
+    present: dict[tuple[str, ...], object] = {
         ("weight", "granularity"): weight and ("GROUP" if weight.group_size else "CHANNEL"),
         ("weight", "group_size"): weight and f"{GROUP_SIZES[0]}, with GROUP",
         ("weight", "calibration_method"): weight and weight.range,

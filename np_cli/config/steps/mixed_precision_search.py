@@ -111,7 +111,7 @@ def _task_or_text(values: Mapping[str, Any], errors: list[SettingError]) -> Text
         return TextMetric(name)
     task = LmTask(name, values.get("eval_data"), **options)
     try:
-        for path in filter(None, (task.data, task.is_file and task.task)):
+        for path in filter(None, (task.data, task.task if task.is_file else None)):
             if not Path(path).is_absolute():
                 fix = "Check the path. In a file, a relative one starts at that file's folder."
                 raise InputError("There is no such file or folder.", fix, path)
@@ -158,7 +158,7 @@ def _defaults(choices: SearchChoices, target: str) -> Defaults:
         "max_configs": "no limit",
         "apply_chat_template": "false",
     }
-    own = {}
+    own: dict[tuple[str, ...], str] = {}
     for key in SearchChoices.model_fields.keys() - RooflineChoices.model_fields.keys():
         if (value := getattr(choices, key)) is not None:
             own[key,] = "as in run.yaml" if Path(str(value)).is_absolute() else spell(value)

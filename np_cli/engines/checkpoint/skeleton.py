@@ -32,7 +32,7 @@ def empty_model(folder: Path, *, trust_code: bool = False) -> transformers.PreTr
     return model.eval().requires_grad_(False)
 
 
-def auto_class(config: transformers.PreTrainedConfig) -> type:
+def auto_class(config: transformers.PreTrainedConfig) -> type[transformers.AutoModel]:
     """The one that builds the saved architecture, so that a vision tower or an encoder is not dropped."""
     classes = [getattr(transformers, name) for name in _AUTO_CLASSES]
     fitting = [auto for auto in classes if type(config) in auto._model_mapping]

@@ -39,7 +39,7 @@ class Pipeline:
 
     def seen_by(self, name: str, batch: Batch) -> Iterator[Batch]:
         """What a component is given for a batch. It is judged by what the pipeline makes of its outputs."""
-        tensors, earlier = dict(batch.inputs), {}
+        tensors, earlier = dict(batch.inputs), dict[str, Tensors]()
         for component in self.card.components:
             if component.name == name:
                 judge = partial(self._finish, batch, earlier, name)

@@ -1,7 +1,7 @@
 """The modules of all components in one ranking."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from np_cli.engines.graph.quantize.search.sensitivity import Sensitivity, SensitivityRow
 from np_cli.engines.graph.quantize.search.trials import Damage
@@ -21,7 +21,7 @@ def rank_together(found: Mapping[str, Sensitivity], metric: DamageMetric) -> Sen
 
     total = sum(damage(row) for each in found.values() for row in each.modules) or 1.0
     rows = [
-        ComponentRow(**vars(row) | {"share": damage(row) / total}, component=name)
+        ComponentRow(**vars(replace(row, share=damage(row) / total)), component=name)
         for name, each in found.items()
         for row in each.modules
     ]

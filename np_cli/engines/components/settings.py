@@ -85,7 +85,7 @@ def divide_settings(folder: Path, step: QuantizeSettings) -> list[Share]:
             parts = len(components) - sum(each.settings is None for each in step.components)
             budget = tuple(_part_of(limit, parts) for limit in own.automatic.budget)
             settings = replace(settings, automatic=replace(own.automatic, budget=budget))
-        shares.append(Share(component, settings, block and block.num_samples, block is not None, own.rules))
+        shares.append(Share(component, settings, block.num_samples if block else None, block is not None, own.rules))
     return shares
 
 

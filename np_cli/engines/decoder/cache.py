@@ -18,7 +18,8 @@ def attach_cache(model: ir.Model) -> None:
         for index, (kind, present) in enumerate(zip(_KINDS, node.outputs[1:], strict=True)):
             assert present.shape is not None
             _, heads, _, size = present.shape
-            past = ir.val(f"{PAST}.{layer}.{kind}", ir.DataType.FLOAT, ["batch", heads, "past_sequence", size])
+            past_shape = ir.Shape(["batch", heads, "past_sequence", size])
+            past = ir.val(f"{PAST}.{layer}.{kind}", ir.DataType.FLOAT, past_shape)
             node.replace_input_with(_PAST_KEY + index, past)
             present.name, present.shape = (
                 f"{PRESENT}.{layer}.{kind}",

@@ -124,7 +124,7 @@ def _generation(source: LazyModel) -> tuple[Generation, list[str]]:
 
     def ids(name: str) -> list[int]:
         found = (getattr(holder, name, None) for holder in (own, config, source.model.config))
-        listed = next((each for each in found if each is not None), [])
+        listed: int | list[int] = next((each for each in found if each is not None), [])
         return [each for each in (listed if isinstance(listed, list) else [listed]) if 0 <= each < config.vocab_size]
 
     ends = ids("eos_token_id") or [0]

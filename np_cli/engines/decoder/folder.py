@@ -31,11 +31,13 @@ def describe_graph(model: ir.Model, generation: Generation, folder: Path) -> Non
     inputs, outputs = (tuple(map(_port, specs)) for specs in (input_specs(model), output_specs(model)))
     write_card(ModelCard(inputs, outputs, Task.TEXT_GENERATION), folder)
     layers = attention_nodes(model)
+    cache_shape = layers[0].outputs[1].shape
+    assert cache_shape is not None
     decoder = {
         "filename": MODEL_FILE,
         # The mask grows with every token, so each plan of memory would serve one step.
         "session_options": {"provider_options": [], "enable_mem_pattern": False},
-        "head_size": (layers[0].outputs[1].shape or ())[3],
+        "head_size": cache_shape[3],
         "hidden_size": generation.hidden_size,
         "num_attention_heads": layers[0].attributes.get_int("num_heads"),
         "num_key_value_heads": layers[0].attributes.get_int("kv_num_heads"),

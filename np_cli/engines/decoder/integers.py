@@ -12,7 +12,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from np_cli.engines.graph.modules import Member, Part, members, parts, set_parts
 from np_cli.engines.graph.quantize.layers import Layer, find_layers
 from np_cli.engines.graph.quantize.settings import Operator
-from np_cli.engines.graph.quantize.splice import Editor, Splice, integers
+from np_cli.engines.graph.quantize.splice import Splice, Splicer, integers
 from np_cli.engines.graph.rewrite.nodes import KEPT_KEY
 from np_cli.errors import InputError
 from np_cli.numerics.integers import IntegerWeight, in_groups, pack_unsigned
@@ -112,13 +112,13 @@ def store_integers(model: ir.Model, layers: Mapping[str, CheckpointLayer]) -> li
 
     The graph must be labelled, and its weights as exported. Layers may have been joined side by side.
     """
-    editor, stored = Editor(model), []
+    splicer, stored = Splicer(model), []
     for layer in find_layers(model):
         names = layer.module_names
         if layer.operator is Operator.LINEAR and layer.weight and any(name in layers for name in names):
             if len({layers[name].kind if name in layers else None for name in names}) > 1:
                 raise InputError(f"{' and '.join(names)} are joined in the graph, but are quantized differently.")
-            _replace(editor.before(layer.head, layer.name), layer, _stacked([layers[name].read() for name in names]))
+            _replace(splicer.before(layer.head, layer.name), layer, _stacked([layers[name].read() for name in names]))
             stored += names
     RemoveUnusedNodesPass()(model)
     return stored
@@ -126,7 +126,7 @@ def store_integers(model: ir.Model, layers: Mapping[str, CheckpointLayer]) -> li
 
 def quantized_modules(model: ir.Model) -> dict[Member, QuantizedModule]:
     """Those whose integers were written here."""
-    found = {}
+    found: dict[Member, QuantizedModule] = {}
     for node in model.graph:
         if SCHEME_KEY in node.metadata_props:
             scheme, rows, columns = json.loads(node.metadata_props[SCHEME_KEY])

@@ -11,7 +11,7 @@ from np_cli.engines.decoder.cache import ATTENTION
 from np_cli.engines.graph.modules import Part, set_parts
 from np_cli.engines.graph.quantize.layers import Layer, find_layers
 from np_cli.engines.graph.quantize.settings import Operator
-from np_cli.engines.graph.quantize.splice import Editor, Splice, integers
+from np_cli.engines.graph.quantize.splice import Splice, Splicer, integers
 
 _ENDS_OF_ROUTING = (
     "LayerNormalization",
@@ -29,10 +29,10 @@ def join_linears(model: ir.Model, kind: Callable[[str], Hashable]) -> None:
     for layer in find_layers(model):
         if layer.operator is Operator.LINEAR and layer.weight and layer.weight.axes == (0, 1) and not routes(layer):
             groups[layer.inputs[0], kind(layer.name)].append(layer)
-    editor = Editor(model)
+    splicer = Splicer(model)
     for group in groups.values():
         if len(group) > 1:
-            _join(editor, group)
+            _join(splicer, group)
     for node in list(model.graph):
         if node.op_type == "Concat" and (whole := _reassembled(node)) is not None:
             node.outputs[0].replace_all_uses_with(whole)
@@ -50,9 +50,9 @@ def routes(layer: Layer) -> bool:
     return bool(readers) or layer.weight.shape[1] == 1
 
 
-def _join(editor: Editor, layers: Sequence[Layer]) -> None:
+def _join(splicer: Splicer, layers: Sequence[Layer]) -> None:
     first = layers[0]
-    splice = editor.before(first.head, "+".join([first.name, *(each.name.rpartition(".")[2] for each in layers[1:])]))
+    splice = splicer.before(first.head, "+".join([first.name, *(each.name.rpartition(".")[2] for each in layers[1:])]))
     splice.members = tuple(member for layer in layers for member in layer.members)
     widths = [layer.weight.shape[1] for layer in layers if layer.weight]
     joined = splice.op("MatMul", first.inputs[0], _side_by_side(splice, layers, sum(widths)))

@@ -161,7 +161,7 @@ class Block:
     def _record(self, seen: Seen, linear: Linear, inputs: torch.Tensor, norms: Mapping[str, Call]) -> None:
         if inputs.numel():
             seen.inputs[linear] = rows(inputs)
-        if (norm := self._residuals.get(linear)) in norms:
+        if (norm := self._residuals.get(linear)) is not None and norm in norms:
             seen.residuals[linear] = norms[norm].inputs
 
     def _retrace(self) -> Trace:

@@ -126,9 +126,8 @@ def _channel_maps(parent: torch.nn.Module, size: int, width: int) -> Iterator[to
 def _keeps_outputs(folds: list[Fold], seen: Trace, retrace: Callable[[], Trace]) -> bool:
     generator = torch.Generator().manual_seed(0)
     scales = (2.0 ** torch.randint(-2, 3, (folds[0].size,), generator=generator)).to(folds[0].gain.device)
-    vectors = [
-        (each, each.clone()) for fold in folds for each in (fold.gain, fold.bias) if getattr(each, "ndim", 0) == 1
-    ]
+    tensors = [each for fold in folds for each in (fold.gain, fold.bias) if each is not None]
+    vectors = [(each, each.clone()) for each in tensors if each.ndim == 1]
     for fold in folds:
         fold.apply(scales)
     changed = retrace()

@@ -81,7 +81,7 @@ def _with_generated_tokens(
     """What the decoder really sees. Generating reads every block for every token, so the model is loaded whole."""
     model = dequantized_model(source.folder, trust_code=trust_code).to(source.device)
     rules = read_generation(source.folder)
-    completed = []
+    completed: list[Sample] = []
     for done, sample in enumerate(samples):
         progress("Generating for the decoder", done, len(samples))
         tokens = decoder_tokens(model, {name: each.to(source.device) for name, each in sample.items()}, rules)
@@ -96,7 +96,7 @@ def _random_sample(source: Source) -> Sample:
         return {"input_ids": tokens}
     if model.main_input_name == "input_ids":
         return {"input_ids": tokens, "decoder_input_ids": tokens}
-    shape = {"input_values": (1, 16000)}.get(model.main_input_name)
+    shape: tuple[int, ...] | None = {"input_values": (1, 16000)}.get(model.main_input_name)
     shape = shape or (1, model.config.num_mel_bins, 2 * model.config.max_source_positions)
     return {model.main_input_name: torch.randn(shape, generator=generator), "decoder_input_ids": tokens}
 

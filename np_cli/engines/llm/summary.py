@@ -47,13 +47,14 @@ def summarize(
     inputs = "random inputs" if is_random else "a calibration sample"
     proof = {"kind": "loaded", "inputs": inputs, **asdict(comparison)} if comparison else {"kind": "tensors"}
     source_bytes = sum(tensor.size_bytes for tensor in source.stored.values())
+    precisions = Counter(row["precision"] for row in modules)
     summary = {
         "algorithm": str(settings.algorithm),
         "device": source.device,
         "calibration_samples": sum(len(next(iter(sample.values()))) for sample in calibration),
         "source_size_bytes": source_bytes,
         "size_bytes": size_bytes,
-        "precisions": dict(Counter(row["precision"] for row in modules)),
+        "precisions": dict(precisions),
         "modules": [row | {"weight_snr_db": snrs.get(row["name"])} for row in modules],
         "blocks": [
             {"name": each.name, "output_snr_db": each.output_snr_db}
@@ -66,7 +67,7 @@ def summarize(
         "proof": proof,
     }
 
-    counts = "; ".join(f"{count} {precision}" for precision, count in summary["precisions"].items())
+    counts = "; ".join(f"{count} {precision}" for precision, count in precisions.items())
     highlights = [f"Linear layers: {counts}.", f"Weights: {source_bytes / 1e6:,.1f} MB to {size_bytes / 1e6:,.1f} MB."]
     warnings = [f"{text}: {_some(names)}." for text, names in notes.items()]
     if output.storage.as_opt:

@@ -106,9 +106,9 @@ def _pretrained_for_images(
     elif PROCESSOR_FILE in located.files:
         recipe, shape = save_image_processor(located.folder, folder, trust_code)
         uses_processor = recipe is None
-        size = size if recipe and recipe.size is None else tuple(shape[1:])
-        if None in shape:  # it keeps each image's proportions
-            size = size if recipe else ("height", "width")
+        if not (recipe and recipe.size is None):
+            # A side of None: the processor keeps each image's proportions.
+            size = ("height", "width") if None in shape else tuple(filter(None, shape[1:]))
         if stated and not fits([each for each in stated if isinstance(each, int)], size):
             problem = f"`shapes` asks for images of {list(stated)}, and the model's processor makes {list(size)}."
             raise InputError(problem, "Use the processor's size, or give a `preprocess` block too.", source.path)

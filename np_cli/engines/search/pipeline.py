@@ -67,8 +67,8 @@ def search(checkpoint: Path, settings: SearchSettings, texts: Texts, around: Sur
         if not unusable and settings.refine:
             frontier = frontier_of(layout, roofline, damages, settings.export_format)
             best = refine(layout, roofline, frontier, best, budget, try_mix)
-        mix = best and evaluator.calibrated(best.estimate.mix)
-    warnings += filter(None, [samples.shortfall, not unusable and why_coarse(baseline, budget)])
+        mix = evaluator.calibrated(best.estimate.mix) if best else None
+    warnings += filter(None, [samples.shortfall, None if unusable else why_coarse(baseline, budget)])
     warnings += _doubts(best, budget, samples, usable) if best else ()
     unmet = unusable or (None if best else _why_none(trials, len(candidates), budget))
     found = (roofline.estimate(NATIVE), tuple(candidates), tuple(trials), best, mix, tuple(warnings), unmet)

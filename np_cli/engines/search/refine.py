@@ -24,7 +24,7 @@ def frontier_of(
     layout: Layout, roofline: Roofline, damages: Mapping[str, Mapping[str, float]], format: ExportFormat
 ) -> Frontier:
     """`damages` are by group and mode. Groups that the format would give one mode get their gentlest."""
-    options, tied = [], []
+    options, tied = list[Change](), list[Change]()
     for group in layout.groups:
         is_tied = (
             format is ExportFormat.QUARK and not group.is_routed and group.matrices[0].name.endswith(FUSED_IN_FILES)

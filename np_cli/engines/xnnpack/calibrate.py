@@ -76,7 +76,9 @@ def calibrate(
 
     observer = Observer(open_tapped({each.tensor for each in statistics}), samples, progress)
     listeners: defaultdict[Tap, list[Listener]] = defaultdict(list)
-    for each, listener in (*statistics.items(), *correlations.items(), *((key[0], o) for key, o in observers.items())):
+    by_tap: list[tuple[Tap, Listener]] = [*statistics.items(), *correlations.items()]
+    by_tap += ((key[0], each) for key, each in observers.items())
+    for each, listener in by_tap:
         listeners[each].append(listener)
     observer.run(listeners, "Calibrating")
 

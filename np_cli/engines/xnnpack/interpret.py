@@ -72,7 +72,7 @@ class GraphSession:
         self._tapped = {node for node in graph.nodes if node.name in tapped}
 
     def start(self, inputs: Mapping[str, np.ndarray]) -> Values:
-        tensors = (torch.from_numpy(np.require(inputs[port.name], port.dtype, "CW")) for port in self._inputs)
+        tensors = (torch.from_numpy(np.require(inputs[port.name], port.dtype, ("C", "W"))) for port in self._inputs)
         return dict(zip(self.interpreter.inputs, tensors, strict=True))
 
     def finish(self, values: Values) -> dict[str, np.ndarray]:

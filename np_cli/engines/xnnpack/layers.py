@@ -1,6 +1,6 @@
 """Finding a program's layers that can have their own precision."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -111,7 +111,7 @@ def find_layers(graph: fx.Graph) -> list[Layer]:
     return layers
 
 
-def float_modules(graph: fx.Graph, layers: list[Layer]) -> dict[Member, str]:
+def float_modules(graph: fx.Graph, layers: Sequence[Layer]) -> dict[Member, str]:
     """The modules that are always in float, such as norms, with their operators."""
     in_layers = {member for layer in layers for member in layer.members}
     return {member: kind(node) for node in graph.nodes for member in members(node) if member not in in_layers}

@@ -19,7 +19,7 @@ from np_cli.engines.graph.quantize.observe import Tap, observing
 from np_cli.engines.graph.quantize.precision import Precision
 from np_cli.engines.graph.quantize.quantizer import Mix, Quantizer
 from np_cli.engines.graph.quantize.settings import Operator, Override, QuantizeSettings
-from np_cli.engines.graph.quantize.splice import Editor
+from np_cli.engines.graph.quantize.splice import Splicer
 from np_cli.numerics.integers import WeightFormat
 from np_cli.numerics.schemes import ActivationGranularity, ActivationMode, Scheme
 from np_cli.progress import Progress, silent
@@ -102,13 +102,13 @@ class DecoderQuantizer(Quantizer):
         others = {**assigned, **dict.fromkeys(ours, Assignment(Kernel.FLOAT))}
         model = lower(part or self.model, others, self.calibration, self.target, progress)
 
-        editor, head = Editor(model), None
+        splicer, head = Splicer(model), None
         layers = [layer for layer in find_layers(model) if layer.weight and layer.key in ours]
         for done, layer in enumerate(reversed(layers)):  # the head is rounded first, and the embedding then reads it
             progress("Quantizing weights", done, len(layers))
             if (precision := ours[layer.key]) is None:
                 continue
-            splice, is_head = editor.before(layer.head, layer.name), layer.key == self.head
+            splice, is_head = splicer.before(layer.head, layer.name), layer.key == self.head
             if layer.operator is Operator.EMBEDDING:
                 blocks = head or Blocks(splice, self._rounded(layer, precision).quantized)
                 splice.replace(layer.nodes, blocks.lookup(splice, layer.head.inputs[1]))
@@ -138,7 +138,7 @@ def _shares_weight(table: Layer, head: Layer) -> bool:
 
 
 def _format(precision: Precision | None) -> WeightFormat | None:
-    return precision and weight_format(precision)
+    return weight_format(precision) if precision else None
 
 
 def _is_by_tensor(wish: QuantizeSettings | Override) -> bool:

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from np_cli.engines.graph.ffn.parameters import quantized_type, type_name
 from np_cli.engines.graph.ffn.wiring import BLOCK_ROUNDING, DEQUANTIZE, QUANTIZE, VIEWS, Edge, constant, data_uses
-from np_cli.engines.graph.quantize.splice import MICROSOFT, Editor, Splice
+from np_cli.engines.graph.quantize.splice import MICROSOFT, Splice, Splicer
 from np_cli.numerics.integers import SMALLEST_SCALE
 from np_cli.numerics.ranges import Range
 
@@ -83,7 +83,7 @@ def arrival(value: ir.Value) -> Arrival:
     return Arrival(value, tuple(roundings), is_shared)
 
 
-def set_rounding(editor: Editor, edge: Edge, rounding: Rounding) -> None:
+def set_rounding(splicer: Splicer, edge: Edge, rounding: Rounding) -> None:
     """Gives an edge a pair of its own, unless it has just that. Nodes that fall out of use are left to be swept."""
     now = arrival(edge.value)
     if rounding == FLOAT and not now.roundings:
@@ -92,7 +92,7 @@ def set_rounding(editor: Editor, edge: Edge, rounding: Rounding) -> None:
     if is_foreign or (len(now.roundings) == 1 and now.rounding.resembles(rounding) and not now.is_shared):
         return
     old = edge.value
-    splice = editor.before(edge.node, f"{edge.node.name or edge.node.outputs[0].name}.input_{edge.idx}")
+    splice = splicer.before(edge.node, f"{edge.node.name or edge.node.outputs[0].name}.input_{edge.idx}")
     edge.node.replace_input_with(edge.idx, rounded(splice, now.source, rounding))
     if old is not now.source and not data_uses(old):  # a Shape would keep the old pair alive
         for reader, index in list(old.uses()):

@@ -23,7 +23,7 @@ from np_cli.engines.graph.ffn.weights import convert_weights, growth
 from np_cli.engines.graph.ffn.wiring import Edge
 from np_cli.engines.graph.files import EXTERNAL_DATA_THRESHOLD, load_graph, save_graph, weight_bytes
 from np_cli.engines.graph.quantize.prepare import modernize
-from np_cli.engines.graph.quantize.splice import Editor
+from np_cli.engines.graph.quantize.splice import Splicer
 from np_cli.errors import SettingError
 from np_cli.numerics.ranges import Range
 from np_cli.progress import Progress, silent
@@ -47,8 +47,8 @@ def quantize_ffns(
     model = load_graph(source)
     check_destination(source, destination)
     source_opset, model = model.opset_imports.get(""), modernize(model)
-    editor = Editor(model)
-    scaffolding = expose_outputs(model, editor)
+    splicer = Splicer(model)
+    scaffolding = expose_outputs(model, splicer)
     products = find_products(model)
     chosen, rules = choose_layers(products.layers, settings)
     precisions = {layer: precision for layer, precision in chosen.items() if not _is_replaceable(layer)}
@@ -56,7 +56,7 @@ def quantize_ffns(
     size = weight_bytes(model) + sum(growth(*each) for each in precisions.items())
     needs_external_data(settings.external_data, size)  # refuses `off` before any work
 
-    scaffolding += restore_clamps(model, editor)
+    scaffolding += restore_clamps(model, splicer)
     # A model that needs repair is no standard to hold the result to.
     reference = unrounded(model) if any(recorded_range(join) for join in plan.joins) else None
     instruction_set = settings.instruction_set or this_instruction_set()
@@ -65,10 +65,10 @@ def quantize_ffns(
         for layer in precisions
         if (calibration and layer in plan.precisions) or arrival(layer.input.value).rounding.is_8_bit
     }
-    converted = convert_weights(editor, precisions, with_integers if instruction_set.saturates else set(), progress)
+    converted = convert_weights(splicer, precisions, with_integers if instruction_set.saturates else set(), progress)
     # Measured on the converted weights, so that a second run sees what the first saw.
     spreads = measure(model, plan.to_measure(), calibration, device, progress) if calibration else {}
-    residuals = _convert_edges(editor, plan, spreads, calibrating=calibration is not None)
+    residuals = _convert_edges(splicer, plan, spreads, calibrating=calibration is not None)
     inputs = Counter(map(_input_precision, precisions))
     warnings = _warnings(products, chosen, precisions, plan, settings, calibrating=calibration is not None)
     _tidy(model, scaffolding)
@@ -117,11 +117,11 @@ def _plan_edges(
 
 
 def _convert_edges(
-    editor: Editor, plan: EdgePlan, spreads: Mapping[ir.Value, Spread], *, calibrating: bool
+    splicer: Splicer, plan: EdgePlan, spreads: Mapping[ir.Value, Spread], *, calibrating: bool
 ) -> list[ResidualRow]:
     reaches = [_largest(join, spreads) for join in plan.joins]  # before the pairs that record them go
     for edge, rounding in plan.decide(spreads, calibrating=calibrating).items():
-        set_rounding(editor, edge, rounding)
+        set_rounding(splicer, edge, rounding)
     return [
         ResidualRow(join.name, largest, _precision_of(join.carrying), _precision_of(join.normalizing))
         for join, largest in zip(plan.joins, reaches, strict=True)

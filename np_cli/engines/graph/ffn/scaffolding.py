@@ -10,27 +10,27 @@ from np_cli.engines.graph.ffn.pairs import arrival, grid_of
 from np_cli.engines.graph.ffn.parameters import parameter
 from np_cli.engines.graph.ffn.wiring import VIEWS, Edge, constant, made_by, readers
 from np_cli.engines.graph.modules import members
-from np_cli.engines.graph.quantize.splice import Editor
+from np_cli.engines.graph.quantize.splice import Splicer
 
 _NEEDS_NO_CLAMP = VIEWS | ACTIVATIONS | {"DequantizeLinear", "Softmax"}
 _OUTLIER = 128  # a range this wide may start at zero only because its negative values are under half a step
 _RELU6 = 6
 
 
-def expose_outputs(model: ir.Model, editor: Editor) -> list[ir.Node]:
+def expose_outputs(model: ir.Model, splicer: Splicer) -> list[ir.Node]:
     """An Identity before each rounded output, so that the output is a reader like any other."""
     added = []
     for index, value in enumerate(model.graph.outputs):
         if arrival(value).roundings and model.graph.outputs.count(value) == 1:
-            name, value.name = value.name, editor.fresh_name(f"{value.name}.rounded")
+            name, value.name = value.name, splicer.fresh_name(f"{value.name}.rounded")
             output = ir.Value(name=name, type=value.type, shape=value.shape)
-            added.append(ir.node("Identity", [value], outputs=[output], name=editor.fresh_name(f"{name}/Identity")))
+            added.append(ir.node("Identity", [value], outputs=[output], name=splicer.fresh_name(f"{name}/Identity")))
             model.graph.append(added[-1])
             model.graph.outputs[index] = output
     return added
 
 
-def restore_clamps(model: ir.Model, editor: Editor) -> list[ir.Node]:
+def restore_clamps(model: ir.Model, splicer: Splicer) -> list[ir.Node]:
     """The Relu that another tool may have folded into a range. Without it, lifting that pair would lose the Relu."""
     added = []
     for node in list(model.graph):
@@ -44,7 +44,7 @@ def restore_clamps(model: ir.Model, editor: Editor) -> list[ir.Node]:
         if recorded.high > _OUTLIER and not into_layer:
             continue
         limits = (np.float32(0), np.float32(_RELU6)) if np.isclose(recorded.high, _RELU6) else ()
-        added.append(editor.before(node).node("Clip" if limits else "Relu", [value, *limits]))
+        added.append(splicer.before(node).node("Clip" if limits else "Relu", [value, *limits]))
         node.replace_input_with(0, added[-1].outputs[0])
     return added
 

@@ -9,7 +9,7 @@ from np_cli.engines.graph.ffn.layers import Linear, Operand
 from np_cli.engines.graph.ffn.pairs import BFLOAT16, rounded
 from np_cli.engines.graph.ffn.parameters import Parameter
 from np_cli.engines.graph.ffn.settings import Precision
-from np_cli.engines.graph.quantize.splice import Editor, Splice
+from np_cli.engines.graph.quantize.splice import Splice, Splicer
 from np_cli.errors import InputError
 from np_cli.numerics.integers import WeightFormat, quantize_weight
 from np_cli.numerics.schemes import CalibrationMethod, RangeMethod, WeightGranularity
@@ -19,10 +19,10 @@ _LARGEST_PAIR = 128  # see WeightFormat.bounded_pairs
 
 
 def convert_weights(
-    editor: Editor, precisions: Mapping[Linear, Precision], saturating: Set[Linear], progress: Progress
+    splicer: Splicer, precisions: Mapping[Linear, Precision], saturating: Set[Linear], progress: Progress
 ) -> int:
     """Returns how many layers changed. `saturating` are those that a kernel with 16-bit sums will run."""
-    writer, converted = _Writer(editor), 0
+    writer, converted = _Writer(splicer), 0
     for done, (layer, precision) in enumerate(precisions.items()):
         progress("Converting weights", done, len(precisions))
         converted += writer.convert(layer, precision, bounded_pairs=layer in saturating)
@@ -32,8 +32,8 @@ def convert_weights(
 class _Writer:
     """Writes new constants, so other readers of the old ones are untouched. Layers that shared one still do."""
 
-    def __init__(self, editor: Editor) -> None:
-        self._editor = editor
+    def __init__(self, splicer: Splicer) -> None:
+        self._editor = splicer
         self._integers: dict[object, tuple[ir.Value, ...]] = {}
         self._floats: dict[object, ir.Value] = {}
 

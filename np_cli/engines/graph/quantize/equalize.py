@@ -9,7 +9,7 @@ import onnx_ir as ir
 from np_cli.data.samples import Samples
 from np_cli.engines.graph.quantize.layers import Layer
 from np_cli.engines.graph.quantize.observe import Tap, observing
-from np_cli.engines.graph.quantize.splice import Editor
+from np_cli.engines.graph.quantize.splice import Splicer
 from np_cli.engines.graph.quantize.stored import stored
 from np_cli.numerics.ranges import ChannelStatistics
 from np_cli.progress import Progress
@@ -29,16 +29,16 @@ def equalize_convolutions(
     statistics = {Tap(str(layer.output.name), 1): ChannelStatistics() for layer in readers}
     with observing(model, list(statistics), samples.take(SAMPLES), device, progress) as observer:
         observer.run({tap: [seen] for tap, seen in statistics.items()}, "Measuring channels")
-    editor = Editor(model)
+    splicer = Splicer(model)
     for layer, seen in zip(readers, statistics.values(), strict=True):
         if (factors := channel_factors(seen)) is None:
             continue
-        _scale(editor, layer, 1, 1 / factors[:, None])
-        _scale(editor, layer, 2, 1 / factors)
+        _scale(splicer, layer, 1, 1 / factors[:, None])
+        _scale(splicer, layer, 2, 1 / factors)
         for reader in readers[layer]:
             assert reader.weight is not None
             groups = reader.head.attributes.get_int("group", 1)
-            _scale(editor, reader, 1, factors.reshape(groups, -1).repeat(reader.weight.shape[0] // groups, axis=0))
+            _scale(splicer, reader, 1, factors.reshape(groups, -1).repeat(reader.weight.shape[0] // groups, axis=0))
 
 
 def channel_factors(seen: ChannelStatistics) -> np.ndarray | None:
@@ -67,10 +67,10 @@ def _readers(layer: Layer, convolutions: dict[ir.Node, Layer]) -> list[Layer]:
     return found
 
 
-def _scale(editor: Editor, layer: Layer, index: int, factors: np.ndarray) -> None:
+def _scale(splicer: Splicer, layer: Layer, index: int, factors: np.ndarray) -> None:
     """Multiplies the weight or the bias along its first axes. It becomes a new constant, as the old may be shared."""
     constant = stored(layer.head.inputs[index]) if index < len(layer.head.inputs) else None
     if constant is not None:
         spread = factors.reshape(factors.shape + (1,) * (len(constant.shape) - factors.ndim))
         scaled = (constant.read() * spread).astype(np.float32)
-        layer.head.replace_input_with(index, editor.before(layer.head, layer.name).constant(scaled, "equalized"))
+        layer.head.replace_input_with(index, splicer.before(layer.head, layer.name).constant(scaled, "equalized"))

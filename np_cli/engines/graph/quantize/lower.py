@@ -12,7 +12,7 @@ from np_cli.engines.graph.quantize.layers import Layer, find_layers
 from np_cli.engines.graph.quantize.lower_convolution import lower_convolutions
 from np_cli.engines.graph.quantize.lower_linear import lower_block_product, lower_products, lower_token_product
 from np_cli.engines.graph.quantize.lower_weights import Target, lower_lookup, lower_stored
-from np_cli.engines.graph.quantize.splice import Editor
+from np_cli.engines.graph.quantize.splice import Splicer
 from np_cli.progress import Progress
 
 INT4_OPSET = 21
@@ -24,7 +24,7 @@ def lower(
 ) -> ir.Model:
     """Returns a new model. The float one is left as it is, so that a search can lower it again."""
     model = model.clone()
-    layers, editor = find_layers(model), Editor(model)
+    layers, splicer = find_layers(model), Splicer(model)
     # Planned first, because lowering a layer detaches its nodes.
     work = [(layer, assignments[layer.key]) for layer in layers if layer.weight is not None]
     readers: defaultdict[tuple[ir.Value, ir.Graph | None], list[Layer]] = defaultdict(list)
@@ -38,10 +38,10 @@ def lower(
         precision = assignment.precision
         if precision is None or layer.head.graph is None:
             continue
-        splice = editor.before(layer.head, layer.name)
+        splice = splicer.before(layer.head, layer.name)
         match assignment.kernel:
             case Kernel.STATIC_PRODUCT | Kernel.DYNAMIC_PRODUCT:
-                lower_products(editor, sharing_input[layer], assignments, calibration, target)
+                lower_products(splicer, sharing_input[layer], assignments, calibration, target)
             case Kernel.TOKEN_PRODUCT:
                 lower_token_product(splice, layer, precision, target)
             case Kernel.BLOCK_PRODUCT:
@@ -50,7 +50,7 @@ def lower(
                 lower_lookup(splice, layer, precision)
             case Kernel.STORED:
                 lower_stored(splice, layer, precision)
-    lower_convolutions(editor, layers, assignments, calibration, target)
+    lower_convolutions(splicer, layers, assignments, calibration, target)
     if target.techniques.separate_norms:
         _separate_norms(model)
 

@@ -13,7 +13,7 @@ from np_cli.engines.graph.quantize.lower_weights import Target, weight_format
 from np_cli.engines.graph.quantize.observe import Tap
 from np_cli.engines.graph.quantize.precision import Precision
 from np_cli.engines.graph.quantize.settings import Operator
-from np_cli.engines.graph.quantize.splice import Editor, Splice
+from np_cli.engines.graph.quantize.splice import Splice, Splicer
 from np_cli.numerics.integers import Grid, quantize_weight
 from np_cli.numerics.schemes import RangeMethod
 
@@ -27,14 +27,14 @@ class _Rounded:
 
 
 def lower_convolutions(
-    editor: Editor, layers: Sequence[Layer], assignments: Assignments, calibration: Calibration, target: Target
+    splicer: Splicer, layers: Sequence[Layer], assignments: Assignments, calibration: Calibration, target: Target
 ) -> None:
     rounded: dict[tuple[str, RangeMethod], _Rounded] = {}
     for layer in layers:
         kernel, precision = assignments[layer.key].kernel, assignments[layer.key].precision
         if kernel not in INTEGERS_IN_AND_OUT or precision is None:
             continue
-        splice, method = editor.before(layer.head, layer.name), precision.static_range(layer.operator)
+        splice, method = splicer.before(layer.head, layer.name), precision.static_range(layer.operator)
         sources = []
         for value in layer.inputs:
             if (name := str(value.name), method) not in rounded:
@@ -50,7 +50,7 @@ def lower_convolutions(
         rounded[name, method] = _round(splice, twin, grid)
         splice.replace(layer.nodes, rounded[name, method].value)
     if rounded:
-        _shield_float_layers(editor, [layer for layer in layers if layer.head.graph is not None])
+        _shield_float_layers(splicer, [layer for layer in layers if layer.head.graph is not None])
 
 
 def _round(splice: Splice, value: ir.Value, grid: Grid) -> _Rounded:
@@ -85,9 +85,9 @@ def _integer_parameters(
     return parameters
 
 
-def _shield_float_layers(editor: Editor, layers: Sequence[Layer]) -> None:
+def _shield_float_layers(splicer: Splicer, layers: Sequence[Layer]) -> None:
     """The runtime quantizes, unasked, a float layer that it finds between a DQ and a Q. A copy stops it."""
     for layer in layers:
         weighted = layer.weight and layer.head.op_type in ("Conv", "ConvTranspose", "Gemm")
         if weighted or (layer.operator is Operator.POOL and layer.obstacle):
-            layer.head.replace_input_with(0, editor.before(layer.head, layer.name).op("Sum", layer.inputs[0]))
+            layer.head.replace_input_with(0, splicer.before(layer.head, layer.name).op("Sum", layer.inputs[0]))

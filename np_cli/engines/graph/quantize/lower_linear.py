@@ -13,7 +13,7 @@ from np_cli.engines.graph.quantize.layers import OUTLIER_WEIGHT, Layer, attentio
 from np_cli.engines.graph.quantize.lower_weights import Target, packed_blocks, weight_format
 from np_cli.engines.graph.quantize.observe import Tap
 from np_cli.engines.graph.quantize.precision import Precision
-from np_cli.engines.graph.quantize.splice import Editor, Splice, integers
+from np_cli.engines.graph.quantize.splice import Splice, Splicer, integers
 from np_cli.engines.graph.quantize.stored import stored
 from np_cli.numerics.integers import SMALLEST_SCALE, Grid, IntegerWeight, quantize_weight
 from np_cli.numerics.ranges import Range
@@ -30,13 +30,13 @@ class _Levels:
 
 
 def lower_products(
-    editor: Editor, layers: Sequence[Layer], assignments: Assignments, calibration: Calibration, target: Target
+    splicer: Splicer, layers: Sequence[Layer], assignments: Assignments, calibration: Calibration, target: Target
 ) -> None:
     """Lowers static and dynamic products that read one tensor, which is then balanced and quantized once for all."""
     source = layers[0].inputs[0]
     tap = Tap(str(source.name), -1)
     balance, statistics = calibration.balance(tap), calibration.statistics.get(tap)
-    entry = editor.before(layers[0].head, layers[0].name)
+    entry = splicer.before(layers[0].head, layers[0].name)
     balanced = _smooth(entry, source, balance, layers)
     outliers = entry.op("Gather", balanced, balance.outliers, axis=-1) if balance.outliers.size else None
     factors = np.float32(1) if balance.factors is None else balance.factors
@@ -44,7 +44,7 @@ def lower_products(
     for layer in layers:
         kernel, precision = assignments[layer.key].kernel, assignments[layer.key].precision
         assert precision is not None
-        splice, rows = editor.before(layer.head, layer.name), layer.rows()
+        splice, rows = splicer.before(layer.head, layer.name), layer.rows()
         integer_rows = balance.integer_rows(rows)
         weight = quantize_weight(integer_rows, weight_format(precision, bounded_pairs=target.saturates))
         weight = calibration.rounded(layer, integer_rows, weight, balance)
@@ -61,7 +61,7 @@ def lower_products(
             levels = fixed[covered]
         if outliers is None and not target.portable and (chain := attention_after(layer)):
             # Before the attention, not the layer, since its mask may be computed in between.
-            _attend(editor.before(chain[-1], layer.name), layer, chain, levels or balanced, weight, bias)
+            _attend(splicer.before(chain[-1], layer.name), layer, chain, levels or balanced, weight, bias)
             continue
         if levels is not None:
             result = _static_product(splice, levels, weight, bias, target)

@@ -13,7 +13,7 @@ from np_cli.engines.graph.quantize.layers import Layer, find_layers, is_dilated,
 from np_cli.engines.graph.quantize.prepare_attention import add_mask, fuse_attention, split_before_heads
 from np_cli.engines.graph.quantize.prepare_tokens import hoist_token_slice
 from np_cli.engines.graph.quantize.settings import Operator, QuantizeSettings
-from np_cli.engines.graph.quantize.splice import MICROSOFT, Editor, Splice, integers
+from np_cli.engines.graph.quantize.splice import MICROSOFT, Splice, Splicer, integers
 from np_cli.engines.graph.rewrite.driver import Driver, RuleError
 from np_cli.engines.graph.rewrite.rules import Phase, Rule
 from np_cli.errors import StepError
@@ -40,14 +40,14 @@ def prepare(model: ir.Model, settings: QuantizeSettings) -> ir.Model:
     """The argument must not be used afterwards."""
     model = modernize(model)
     _rewrite(model, settings)
-    editor = Editor(model)
-    _rename_repeats(model, editor)
+    splicer = Splicer(model)
+    _rename_repeats(model, splicer)
     for layer in find_layers(model):
         if layer.head.op_type == "AveragePool" and not is_dilated(layer.head):
             layer.head.attributes.pop("dilations", None)  # the integer kernel refuses even ones
         if layer.weight is None:
             continue
-        splice = editor.before(layer.head, layer.name)
+        splice = splicer.before(layer.head, layer.name)
         if len({choose(layer.operator, part.members, settings).precision for part in layer.parts}) > 1:
             _separate_parts(splice, layer)
         elif layer.head.op_type == "Gemm":
@@ -83,12 +83,12 @@ def _rewrite(model: ir.Model, settings: QuantizeSettings) -> None:
                 set_members(each, owners)
 
 
-def _rename_repeats(model: ir.Model, editor: Editor) -> None:
+def _rename_repeats(model: ir.Model, splicer: Splicer) -> None:
     """The branches of an If may use the same names, and a layer is known by its output's."""
     seen = set()
     for value in (value for graph in model.graphs() for node in graph for value in node.outputs if value.name):
         if value.name in seen:
-            value.name = editor.fresh_name(str(value.name))
+            value.name = splicer.fresh_name(str(value.name))
         seen.add(value.name)
 
 

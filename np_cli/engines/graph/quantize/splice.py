@@ -12,7 +12,7 @@ MICROSOFT = "com.microsoft"
 Operand = ir.Value | np.ndarray | np.generic | None
 
 
-class Editor:
+class Splicer:
     """Hands out splices of one model, whose new names never clash."""
 
     def __init__(self, model: ir.Model) -> None:
@@ -36,9 +36,9 @@ class Editor:
 class Splice:
     """Adds nodes just before one node. They are named after `label`, and answer to that node's modules."""
 
-    def __init__(self, editor: Editor, anchor: ir.Node, label: str) -> None:
+    def __init__(self, splicer: Splicer, anchor: ir.Node, label: str) -> None:
         assert anchor.graph is not None
-        self._editor, self._anchor, self._label, self._graph = editor, anchor, label, anchor.graph
+        self._editor, self._anchor, self._label, self._graph = splicer, anchor, label, anchor.graph
         self.members = members(anchor)
 
     @property

@@ -28,7 +28,7 @@ def cache_scale_names(attention: str, has_separate_keys: bool) -> tuple[str, str
 
 def describe(contents: Contents) -> dict[str, Any]:
     """The `quantization_config`. It lists every layer, so that none depends on the global entry by accident."""
-    layers = {}
+    layers: dict[str, Any] = {}
     for name, scheme in contents.quantized.items():
         layers |= {key: _entry(scheme) for key in ((name, f"{name}.*") if is_container(name) else (name,))}
     for name in contents.cache_writers:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -55,13 +55,14 @@ def export_mix(
 
     with ShardWriter(destination) as shards:
         writer = _Writer(source, mix, format, shards)
-        work = chain(
-            (writer.copy(key) for key in copied),
-            (writer.keep(layer) for layer in kept),
-            (writer.quantize(product, mode) for product, mode in products),
-        )
-        for done, _ in enumerate(work, 1):
-            progress("exporting", done, len(copied) + len(kept) + len(products))
+        work = [
+            *(partial(writer.copy, key) for key in copied),
+            *(partial(writer.keep, layer) for layer in kept),
+            *(partial(writer.quantize, product, mode) for product, mode in products),
+        ]
+        for done, write in enumerate(work, 1):
+            write()
+            progress("exporting", done, len(work))
         quantization = writer.finish()
 
     copy_companions(checkpoint, destination)

@@ -65,6 +65,7 @@ def attend(attention: Attention, gpus: int, step: Step, value_bytes: float) -> O
     heads, width = attention.heads / gpus, attention.key_size + attention.value_size
     end = step.start + step.tokens / step.sequences
     cached = step.sequences * cache_bytes(attention, gpus, end, value_bytes)
+    flops_a_head: float
     if attention.kind is AttentionKind.LINEAR:
         # The state is decayed, read for a correction, corrected, and read for the output; then it is written back.
         flops_a_head, cached = 7 * attention.key_size * attention.value_size, 2 * cached
