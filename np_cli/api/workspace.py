@@ -118,7 +118,7 @@ class Workspace:
                 writers[folder / f"{role}.npz"] = array_writer(data, role)
         entries |= {"gpu_device": gpu_device, "target": target, "task": task}
         if isinstance(shapes, Mapping):
-            shapes = [f"{input}={'x'.join(map(str, shape))}" for input, shape in shapes.items()]
+            shapes = [f"{input}={','.join(map(str, shape))}" for input, shape in shapes.items()]
         flags = {key: _as_value(entry, key) for key, entry in entries.items()}
         with written(writers, force=force):
             create.create_project(self._layout, name, flags, shapes, copy_config, force=force)

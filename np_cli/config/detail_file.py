@@ -44,6 +44,24 @@ def detail_blocks(
     return blocks
 
 
+def shared_blocks(by_trial: Sequence[Mapping[str, Sequence[str]]]) -> dict[str, list[str]]:
+    """One file serves all the trials of a sweep, so it holds the keys that all of them have."""
+    blocks = {}
+    for name, lines in by_trial[0].items():
+        if all(name in trial for trial in by_trial):
+            shared = set.intersection(*(set(_line_keys(trial[name])) for trial in by_trial))
+            blocks[name] = [line for line, key in zip(lines, _line_keys(lines), strict=True) if key in shared]
+    return blocks
+
+
+def _line_keys(lines: Sequence[str]) -> Iterator[tuple[str, ...]]:
+    key: tuple[str, ...] = ()
+    for line in lines:
+        depth = (len(line) - len(line.lstrip())) // 2
+        key = (*key[:depth], line.strip().partition(":")[0])
+        yield key
+
+
 def fresh_detail(blocks: Mapping[str, Sequence[str]]) -> str:
     return _HEADER + "".join(f"{line}\n" for block in blocks.values() for line in _indented(block))
 

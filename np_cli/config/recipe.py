@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -33,6 +34,7 @@ from np_cli.config.run_files import (
 )
 from np_cli.config.steps import STEP_KINDS, order
 from np_cli.config.steps.kind import Resolved, StepKind
+from np_cli.engines.llm.settings import LlmSettings
 from np_cli.engines.measure.harness.files import LmTask, check_task
 from np_cli.engines.measure.metrics import Metric
 from np_cli.errors import InputError, SettingError
@@ -141,6 +143,7 @@ def resolve_recipe(run: Document, detail: Document, target: str, problems: Probl
     for at, (kind, body) in enumerate(known):
         if error := order.misplaced(kind, [before for before, _ in known[:at]], target):
             problems.add(body.error(error.problem, error.fix))
+    _refuse_rounding_twice(list(filter(None, steps)), problems)
     timed = [_profile(id, item, blocks.at(id), checkpoints, problems) for id, item in profiles.items()]
     compared = [_evaluation(id, item, blocks.at(id), checkpoints, problems) for id, item in evaluations.items()]
     return Recipe(
@@ -151,6 +154,13 @@ def resolve_recipe(run: Document, detail: Document, target: str, problems: Probl
         settings.batch_size,
         settings.gpu_device,
     )
+
+
+def _refuse_rounding_twice(steps: Sequence[Step], problems: Problems) -> None:
+    for first, second in pairwise(step for step in steps if isinstance(step.resolved.settings, LlmSettings)):
+        if first.resolved.settings.precision:
+            problem = f"{first.id} has already quantized the checkpoint, which would be rounded twice."
+            problems.add(second.body.error(problem, "To compose two steps, give the first one `scheme: null`."))
 
 
 def find_checkpoint(name: str, checkpoints: Mapping[str, int], where: str) -> Checkpoint:

@@ -2,7 +2,7 @@
 
 from np_cli.config.problems import Problems
 from np_cli.config.recipe import Recipe
-from np_cli.data.descriptions import Task
+from np_cli.data.descriptions import GENERATING_TASKS, Task
 from np_cli.engines.graph.quantize.settings import XNNPACK
 from np_cli.engines.measure.metrics import Metric, metrics_for
 from np_cli.engines.models.source import ModelKind, ModelSource, model_kind
@@ -16,7 +16,7 @@ def check_target(model: ModelSource, target: str, task: Task | None) -> None:
         problem = "The target xnnpack cannot take an ONNX model: ExecuTorch lowers from a PyTorch program alone."
         fix = "Name the hub id, Hugging Face folder or .pt2 file that it came from, or set `target: onnxruntime`."
         raise InputError(problem, fix)
-    if task in (Task.TEXT_GENERATION, Task.TEXT_TO_TEXT, Task.SPEECH_TO_TEXT):
+    if task in GENERATING_TASKS:
         problem = f"The target xnnpack cannot take a model for {task}: np writes no .pte that keeps a KV cache."
         raise InputError(problem, "Set `target: onnxruntime`.")
 

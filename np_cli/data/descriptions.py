@@ -17,6 +17,9 @@ class Task(StrEnum):
     SPEECH_TO_TEXT = "speech-to-text"
 
 
+GENERATING_TASKS = (Task.TEXT_GENERATION, Task.TEXT_TO_TEXT, Task.SPEECH_TO_TEXT)
+
+
 class Resize(StrEnum):
     STRETCH = "stretch"  # to `size`, whatever the proportions
     CENTER_CROP = "center_crop"  # to `resize_to`, then the middle `size`

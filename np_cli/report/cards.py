@@ -130,7 +130,7 @@ def _accuracy(report: Report) -> Iterator[Card]:
         if metric in entry.metrics and verdict.name == metric.name
     ]
     tone = Tone.BAD if metric.value is None or not all(verdict.met for verdict in verdicts) else Tone.PLAIN
-    samples = show_samples([metric]) + " of random inputs" * metric.random_inputs
+    samples = show_samples([metric])
     source, value = metric.source_value, metric.value
     is_share = metric.name.endswith(_SHARES) and all(0 <= (each or 0) <= 1 for each in (source, value))
 

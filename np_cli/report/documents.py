@@ -80,6 +80,8 @@ def _columns(report: Report) -> Iterator[tuple[str, object]]:
         for kind, interval in (("difference", metric.difference_interval), ("value", metric.value_interval)):
             yield from zip((f"{name}.{kind}_low", f"{name}.{kind}_high"), interval or (), strict=False)
         yield f"{name}.samples", metric.samples
+        if metric.random_inputs:
+            yield f"{name}.random_inputs", True
     if (found := estimates_of(report)) and found.best:
         yield "best.mix", getattr(found.best, "label", found.best.mix)
         for name, estimate in (("native", found.baseline), ("best", found.best)):

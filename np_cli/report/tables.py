@@ -177,9 +177,10 @@ def show_samples(metrics: Sequence[MetricReport], separator: str = ", ") -> str:
     def show(metric: MetricReport) -> str:
         if metric.task:
             return f"{metric.samples} questions of {metric.task}"
-        return f"{metric.samples} windows of {metric.sequence_length} tokens" if metric.sequence_length else ""
+        unit = f"windows of {metric.sequence_length} tokens" if metric.sequence_length else "samples"
+        return f"{metric.samples} {unit}" + " of random inputs" * metric.random_inputs
 
-    return separator.join(dict.fromkeys(show(metric) or f"{metric.samples} samples" for metric in metrics))
+    return separator.join(dict.fromkeys(map(show, metrics)))
 
 
 def show_metric(metric: MetricReport, value: float | None) -> str:
@@ -258,7 +259,7 @@ def _signed(difference: float, decimals: int) -> str:
 
 
 def _metric_rows(metric: MetricReport) -> tuple[tuple[str, str, str, str], ...]:
-    """Its own row, then one for each component, or for each output if there are several."""
+    """Its own row, then one for each output if there are several, and one for each component."""
     source, change = "", _RANDOM * metric.random_inputs
     if metric.source_value is not None and metric.value is not None:
         source, change = show_metric(metric, metric.source_value), _signed(metric.value - metric.source_value, 4)
@@ -266,10 +267,9 @@ def _metric_rows(metric: MetricReport) -> tuple[tuple[str, str, str, str], ...]:
             change += f" (95%: {_signed(interval[0], 3)} to {_signed(interval[1], 3)})"
     elif metric.value_interval:
         change = f"(95%: {' to '.join(show_metric(metric, end) for end in metric.value_interval)}) {change}".rstrip()
-    parts = metric.components or (
-        metric.outputs if 1 < len(metric.outputs) <= _MOST_OUTPUTS and not metric.task else {}
-    )
+    outputs = metric.outputs if 1 < len(metric.outputs) <= _MOST_OUTPUTS and not metric.task else {}
+    parts = [*outputs.items(), *(metric.components or {}).items()]
     return (
         (metric.label, source, show_metric(metric, metric.value), " ".join(filter(None, (change, metric.note)))),
-        *((f"  {name}", "", show_metric(metric, value), "") for name, value in parts.items()),
+        *((f"  {name}", "", show_metric(metric, value), "") for name, value in parts),
     )

@@ -8,6 +8,7 @@ from typing import Any
 
 from np_cli.config.steps.kind import Defaults
 from np_cli.workspace.experiment import Experiment
+from np_cli.workspace.sources import Named
 
 
 def configuration(experiment: Experiment) -> dict[str, Any]:
@@ -15,7 +16,7 @@ def configuration(experiment: Experiment) -> dict[str, Any]:
     project, recipe, tasks = experiment.project, experiment.recipe, task_settings(experiment)
     measures = {**tasks.pop("profile"), **tasks.pop("evaluate")}
     settings: dict[str, Any] = {
-        **{role: project.inputs()[role].name for role in reversed(project.inputs())},
+        **{key: value for role, named in reversed(project.inputs().items()) for key, value in _input(role, named)},
         "target": project.target,
         "gpu_device": experiment.device,
         "batch_size": recipe.batch_size,
@@ -33,6 +34,13 @@ def configuration(experiment: Experiment) -> dict[str, Any]:
     return dict(_flattened(plain))
 
 
+def _input(role: str, named: Named[Any]) -> Iterator[tuple[str, object]]:
+    """Its name, and whatever its registration says beyond where its files are."""
+    yield role, named.name
+    described = asdict(named.source).items()
+    yield from ((f"{role}.{key}", value) for key, value in described if key not in ("path", "components", "weights"))
+
+
 def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in settings.items():
         if key == "rules":  # as they are written in run.detail.yaml
@@ -41,7 +49,9 @@ def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[
                 own = next(iter(rule.values()))
                 yield from _flattened({pattern: "float" if own is None else own}, f"{prefix}mixed_precision.{kind}.")
         elif key == "components" and isinstance(value, list):
-            yield from _flattened({each.pop("name"): each for each in value}, f"{prefix}{key}.")
+            for each in value:
+                name, own = each.pop("name"), each.pop("settings", {})
+                yield from _flattened({"scheme": "FLOAT"} if own is None else own | each, f"{prefix}{key}.{name}.")
         elif isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{key}.")
         elif value not in (None, []):

@@ -63,8 +63,7 @@ def export_checkpoint(
         )
     hashes = _verified_hashes(last, name, sources)
     searched = last.input_of(name) if MIX_FILE in sources and "config.json" not in sources else None
-    inputs = [*sources.values(), *([Path(searched.path) / "config.json"] if searched else [])]
-    _refuse_unsuitable(output, workspace.state, inputs)
+    _refuse_unsuitable(output, workspace.state, [*(file.parent for file in sources.values()), *last.model_folders()])
     with explaining_lack_of_space(), _staging(output) as staged:
         if searched:
             applied = apply_mix(searched, sources[MIX_FILE].parent, staged, None, progress, trust_code)
@@ -97,13 +96,13 @@ def _verified_hashes(last: LastRun, checkpoint: str, sources: Mapping[str, Path]
     return hashes
 
 
-def _refuse_unsuitable(output: Path, state: Path, inputs: Sequence[Path]) -> None:
+def _refuse_unsuitable(output: Path, state: Path, model_folders: Sequence[Path]) -> None:
     if output.is_file() or (not output.exists() and output.suffix.lower() in _FILE_SUFFIXES):
         fix = "Name a folder: it will hold the model, its manifest and what is needed to use it."
         raise InputError("An export is a folder, not a file.", fix, str(output))
     if output.resolve().is_relative_to(state.resolve()):
         raise InputError("This folder is inside np's store.", "Export somewhere else.", str(output))
-    if output.resolve() in {file.parent.resolve() for file in inputs}:
+    if output.resolve() in {folder.resolve() for folder in model_folders}:
         raise InputError("This is the model's own folder.", "Export somewhere else.", str(output))
 
 

@@ -47,6 +47,16 @@ class LastRun:
             raise self.lost(checkpoint)
         return key
 
+    def model_folders(self) -> list[Path]:
+        """Where the user's own models lie, as far as the experiment's files can still be read."""
+        try:
+            trials = load_trials(self.folder, self.report.environment.assignments)
+        except InputError:
+            return []
+        sources = (trial.project.model.source for trial in trials)
+        paths = (Path(path) for source in sources for path in (source.path, *source.components.values()))
+        return [path if path.is_dir() else path.parent for path in paths if path.exists()]
+
     def lost(self, checkpoint: str) -> InputError:
         problem = f"{checkpoint} is no longer in the store, or is damaged."
         return InputError(problem, "`np run` makes it again.", shown(self.folder))

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from np_cli.config.recipe import find_checkpoint
-from np_cli.data.descriptions import Task
+from np_cli.data.descriptions import GENERATING_TASKS
 from np_cli.engines.models.source import guess_task
 from np_cli.errors import InputError
 from np_cli.runner.plan import Plan, make_plan
@@ -14,8 +14,6 @@ from np_cli.runtimes.devices import CPU
 from np_cli.steps.jobs import ExportJob, GenerateJob, Mixed, ModelInput, PrepareJob
 from np_cli.workspace.experiment import Experiment
 
-_GENERATING = (Task.TEXT_GENERATION, Task.TEXT_TO_TEXT, Task.SPEECH_TO_TEXT)
-
 
 def generate_answers(
     builder: Builder, experiment: Experiment, names: Sequence[str], prompt: str, max_tokens: int, *, chat: bool
@@ -23,7 +21,7 @@ def generate_answers(
     """One for each checkpoint that is named."""
     checkpoints = [find_checkpoint(name, experiment.recipe.checkpoints, "--checkpoint") for name in names]
     plan, logs = make_plan(experiment, builder), experiment.folder / "logs"
-    if plan.route.generate is None or guess_task(experiment.project.model.source) not in _GENERATING:
+    if plan.route.generate is None or guess_task(experiment.project.model.source) not in GENERATING_TASKS:
         fix = "`np generate` takes a language, translation or speech model."
         raise InputError("This project's model does not generate text.", fix, experiment.project.model.where)
     wanted = [plan.models[checkpoint.position] for checkpoint in checkpoints]

@@ -10,6 +10,7 @@ from np_cli.config.recipe import Evaluation, Requirement, Step
 from np_cli.engines.measure.metrics import judge
 from np_cli.engines.measure.sizes import checkpoint_bytes, stored_bytes
 from np_cli.engines.models.source import ModelSource, locate_model
+from np_cli.errors import InputError
 from np_cli.report.model import (
     CheckpointReport,
     Environment,
@@ -32,6 +33,7 @@ from np_cli.runner.tasks import Done, Task
 from np_cli.runtimes.devices import cpu_threads
 from np_cli.runtimes.instruction_set import this_instruction_set
 from np_cli.steps.jobs import SEED, Part
+from np_cli.workspace.experiment import Experiment
 
 
 def make_report(
@@ -82,6 +84,24 @@ def make_report(
     if (pair := report.before_and_after()) and (warning := slowdown(*pair)):
         report.warnings.append(warning)
     return report
+
+
+def refused_report(trial: Experiment, error: InputError, environment: Environment) -> Report:
+    """For a trial that could not be planned. `environment` is another trial's."""
+    return Report(
+        status=Status.FAILED,
+        experiment=trial.name,
+        error=str(error),
+        notes=[],
+        warnings=[],
+        steps=[],
+        profile=[],
+        evaluate=[],
+        tasks=[],
+        checkpoints={},
+        environment=environment.model_copy(update={"inputs": {}, "settings_sha256": settings_digest(trial)}),
+        configuration=configuration(trial),
+    )
 
 
 def metric_reports(result: Mapping[str, Any], source: str, target: str) -> list[MetricReport]:

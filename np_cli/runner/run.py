@@ -16,11 +16,11 @@ from np_cli.runner.freshness import settings_digest
 from np_cli.runner.keys import digest
 from np_cli.runner.plan import make_plan
 from np_cli.runner.preview import remember_ingredients
-from np_cli.runner.results import make_report
+from np_cli.runner.results import make_report, refused_report
 from np_cli.runner.schedule import Attempt, Schedule
 from np_cli.runner.space import explaining_lack_of_space
 from np_cli.runner.tasks import Builder, Observer, Quiet
-from np_cli.workspace.experiment import Experiment, load_trials
+from np_cli.workspace.experiment import Experiment
 from np_cli.workspace.layout import write_whole
 from np_cli.workspace.store import TRIALS_FOLDER, link_artifacts
 
@@ -33,19 +33,6 @@ class RunFailed(StepError):
     def __init__(self, cause: NpError, report: Report) -> None:
         super().__init__(cause.problem, cause.fix, cause.where)
         self.report = report
-
-
-def run_experiment(
-    folder: Path,
-    assignments: Sequence[str] = (),
-    *,
-    force: bool = False,
-    trust_code: bool = False,
-    observer: Observer | None = None,
-    executor: ExecutorChoice | None = None,
-) -> Report:
-    trials = load_trials(folder, assignments)
-    return run_trials(trials, force=force, trust_code=trust_code, observer=observer, executor=executor)
 
 
 def run_trials(
@@ -67,32 +54,36 @@ def run_trials(
     with explaining_lack_of_space():
         workspace.ensure_state()
         with builder.store.locked(f"experiment-{digest(first.name)}", refuse), closing(builder.claim):
-            attempts = _plan(trials, builder)
-            _carry_out(attempts, builder, executor or ExecutorChoice(), force)
-            _refuse_bad_input(attempts)
-            reports = [make_report(each.plan, each.done, builder.hasher, first.files, each.stop) for each in attempts]
+            planned = [_plan(number, trial, builder) for number, trial in enumerate(trials)]
+            attempts = [each for each in planned if isinstance(each, Attempt)]
+            if attempts:
+                _carry_out(attempts, builder, executor or ExecutorChoice(), force)
+            stops = [each.stop if isinstance(each, Attempt) else each for each in planned]
+            _refuse_bad_input(stops)
+            reports = _reports(trials, planned, builder)
             report = _sweep_report(trials, reports) if first.settings else reports[0]
             _publish(first.folder, report, builder)
             if not first.settings:
                 remember_ingredients(first, [task for task in attempts[0].plan.tasks if task.id in attempts[0].done])
-    _raise_stop(attempts, report)
+    _raise_stop(list(filter(None, stops)), report)
     return report
 
 
-def _plan(trials: Sequence[Experiment], builder: Builder) -> list[Attempt]:
-    attempts = []
-    for number, trial in enumerate(trials):
+def _plan(number: int, trial: Experiment, builder: Builder) -> Attempt | InputError:
+    try:
         plan, logs = make_plan(trial, builder), trial.folder / "logs"
-        attempts.append(
-            Attempt(plan, logs / f"trial_{number}", f"trial {number}") if trial.settings else Attempt(plan, logs)
-        )
-    builder.claim.add(task.key for attempt in attempts for task in attempt.plan.tasks)
-    for note in dict.fromkeys(note for attempt in attempts for note in attempt.plan.notes):
-        builder.observer.noted(note)
-    return attempts
+    except InputError as error:
+        if not trial.settings:
+            raise
+        builder.observer.noted(f"Trial {number} cannot run: {error}")
+        return error
+    return Attempt(plan, logs / f"trial_{number}", f"trial {number}") if trial.settings else Attempt(plan, logs)
 
 
 def _carry_out(attempts: Sequence[Attempt], builder: Builder, choice: ExecutorChoice, force: bool) -> None:
+    builder.claim.add(task.key for attempt in attempts for task in attempt.plan.tasks)
+    for note in dict.fromkeys(note for attempt in attempts for note in attempt.plan.notes):
+        builder.observer.noted(note)
     try:
         with open_executor(choice, builder) as executor:
             Schedule(builder, executor, force=force).carry_out(attempts)
@@ -102,14 +93,26 @@ def _carry_out(attempts: Sequence[Attempt], builder: Builder, choice: ExecutorCh
                 attempt.stop = interrupt
 
 
-def _refuse_bad_input(attempts: Sequence[Attempt]) -> None:
+def _refuse_bad_input(stops: Sequence[BaseException | None]) -> None:
     """Input that only some trials cannot take fails those trials alone."""
-    errors = [attempt.stop for attempt in attempts if isinstance(attempt.stop, InputError)]
-    if len(errors) == len(attempts):
+    errors = [stop for stop in stops if isinstance(stop, InputError)]
+    if len(errors) == len(stops):
         problems = Problems()
         for error in errors:
             problems.add(error)
         problems.raise_any()
+
+
+def _reports(trials: Sequence[Experiment], planned: Sequence[Attempt | InputError], builder: Builder) -> list[Report]:
+    made = [
+        make_report(each.plan, each.done, builder.hasher, trial.files, each.stop) if isinstance(each, Attempt) else each
+        for trial, each in zip(trials, planned, strict=True)
+    ]
+    environment = next(each.environment for each in made if isinstance(each, Report))
+    return [
+        each if isinstance(each, Report) else refused_report(trial, each, environment)
+        for trial, each in zip(trials, made, strict=True)
+    ]
 
 
 def _sweep_report(trials: Sequence[Experiment], reports: Sequence[Report]) -> Report:
@@ -167,8 +170,7 @@ def _links(report: Report, builder: Builder) -> Mapping[str, Path]:
     return {step.artifacts: builder.store.artifacts(step.key) for step in steps if step.artifacts}
 
 
-def _raise_stop(attempts: Sequence[Attempt], report: Report) -> None:
-    stops = [attempt.stop for attempt in attempts if attempt.stop]
+def _raise_stop(stops: Sequence[BaseException], report: Report) -> None:
     for stop in stops:
         if isinstance(stop, KeyboardInterrupt):
             raise stop

@@ -16,14 +16,14 @@ from np_cli.data.descriptions import DataSource
 from np_cli.engines.models.source import ModelSource, locate_model
 from np_cli.engines.search.export.formats import ExportFormat
 from np_cli.engines.search.mix import MIX_FILE, read_mix
-from np_cli.engines.search.record import RECORD_FILE, recorded_format
+from np_cli.engines.search.record import RECORD_FILE, copy_record, recorded_format
 from np_cli.engines.search.settings import SearchSettings
 from np_cli.errors import InputError
 from np_cli.progress import Progress, silent
 from np_cli.runner.tasks import Builder, Observer
 from np_cli.steps.jobs import CheckpointJob
 from np_cli.workspace.layout import Workspace
-from np_cli.workspace.store import Record
+from np_cli.workspace.store import Record, files_in
 
 if TYPE_CHECKING:
     from np_cli.engines.search.export.writer import Exported
@@ -64,24 +64,25 @@ class Destination:
         staged.mkdir(parents=True)
         try:
             yield staged
-            self._take(sorted(staged.iterdir(), key=lambda file: file.name == "config.json"))
+            self._take(dict(sorted(files_in(staged).items(), key=lambda item: item[0] == "config.json")))
         finally:
             shutil.rmtree(staged, ignore_errors=True)
             if is_new:
                 with suppress(OSError):
                     self.folder.rmdir()
 
-    def _take(self, files: list[Path]) -> None:
+    def _take(self, files: Mapping[str, Path]) -> None:
         earlier = self._checkpoint_files()
         free = {RECORD_FILE} if earlier else set(_MIX_FILES)
-        clashes = [file.name for file in files if file.name not in free and _differs(file, self.folder / file.name)]
+        clashes = [name for name, file in files.items() if name not in free and _differs(file, self.folder / name)]
         if clashes and not self.force:
             problem = f"The folder holds other files of the same names: {', '.join(clashes)}."
             raise InputError(problem, _REPLACE, str(self.folder))
         for file in earlier if clashes else ():  # or they would be read with the new ones
             file.unlink()
-        for file in files:
-            file.replace(self.folder / file.name)
+        for name, file in files.items():
+            (self.folder / name).parent.mkdir(exist_ok=True)
+            file.replace(self.folder / name)
 
     def _checkpoint_files(self) -> list[Path]:
         return [*self.folder.glob("config.json"), *self.folder.glob("model*.safetensors*")]
@@ -131,29 +132,27 @@ def deliver_export(
     observer: Observer,
     trust_code: bool,
 ) -> Delivery:
-    """`mix` is a mix.json, or its folder."""
-    folder = mix.parent if mix.name == MIX_FILE else mix
     with destination.staging() as staged:
-        exported = apply_mix(model, folder, staged, format, partial(observer.progressed, "export"), trust_code)
+        exported = apply_mix(model, mix, staged, format, partial(observer.progressed, "export"), trust_code)
     serve = shlex.join(("vllm", "serve", str(destination.folder), *exported.serve_flags))
     return Delivery(destination.folder, serve, exported.warnings)
 
 
 def apply_mix(
     model: ModelSource,
-    folder: Path,
+    given: Path,
     empty: Path,
     format: ExportFormat | None = None,
     progress: Progress = silent,
     trust_code: bool = False,
 ) -> "Exported":
-    """Exports the mix in `folder` to `empty`, by default in the format that its search named."""
-    mix, format = read_mix(folder), format or recorded_format(folder)
+    """Exports a mix, given as its file or folder, to `empty`; by default in the format that its search named."""
+    mix, folder = read_mix(given), given.parent if given.is_file() else given
+    format = format or recorded_format(folder)
     from np_cli.engines.search.export.writer import export_mix
 
     exported = export_mix(locate_model(model, trust_code=trust_code).folder, mix, empty, format, progress, trust_code)
-    if (folder / RECORD_FILE).exists():
-        shutil.copyfile(folder / RECORD_FILE, empty / RECORD_FILE)
+    copy_record(folder, empty, format)
     return exported
 
 

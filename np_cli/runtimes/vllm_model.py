@@ -29,7 +29,7 @@ _PRIVATE = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the scheduler stays in this process; each rank of several gets its own
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
 }
-_CPU_CACHE_BYTES = 2**29  # unless told, vLLM would take most of the machine's memory
+CPU_CACHE_BYTES = 2**29  # unless told, vLLM would take most of the machine's memory
 _SCORED_TOKENS = 2**12  # in one step: their logits are not in the memory that vLLM sets aside
 _SCORED_AT_ONCE = 64
 
@@ -133,7 +133,8 @@ def start_vllm(
     arguments: Mapping[str, object] | None = None,
 ) -> Iterator[VllmModel]:
     """An eager engine, in which a module's hooks run. `extension` names a LogitsExtension; `arguments` go to `LLM`."""
-    os.environ.update(_PRIVATE | _visible(options.devices))
+    os.environ.update(_PRIVATE)
+    keep_only(options.devices)
     # The ranks' sockets would lie in the task's scratch folder, whose path is too long for a socket's name.
     os.environ.setdefault("VLLM_RPC_BASE_PATH", "/tmp")
     import torch
@@ -148,7 +149,7 @@ def start_vllm(
     length = min(options.max_length + SPARE_POSITIONS, tokenizer.max_length or sys.maxsize)
     chosen: dict[str, object] = {}
     if current_platform.is_cpu():
-        chosen |= {"kv_cache_memory_bytes": _CPU_CACHE_BYTES, "gpu_memory_utilization": 0.05}
+        chosen |= {"kv_cache_memory_bytes": CPU_CACHE_BYTES, "gpu_memory_utilization": 0.05}
     elif options.memory_utilization is not None:
         chosen["gpu_memory_utilization"] = options.memory_utilization
     if current_platform.is_cpu() and not torch.cpu._is_avx512_bf16_supported():
@@ -172,11 +173,15 @@ def start_vllm(
         engine.llm_engine.engine_core.shutdown()
 
 
-def _visible(devices: Sequence[str]) -> dict[str, str]:
-    """vLLM takes the first GPUs that it sees, so it is shown only those that were named."""
+def keep_only(devices: tuple[str, ...]) -> tuple[str, ...]:
+    """Hides the other GPUs, since vLLM takes the first that it sees, and returns the new names of these.
+
+    It has no effect once the process has used a GPU.
+    """
     indices = [int(device.partition(":")[2]) for device in devices if device != CPU]
     if indices == list(range(len(indices))):
-        return {}
+        return devices
     names = [name for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES") if name in os.environ]
     present = os.environ[names[0]].split(",") if names else list(map(str, range(max(indices) + 1)))
-    return dict.fromkeys(names or ["CUDA_VISIBLE_DEVICES"], ",".join(present[index] for index in indices))
+    os.environ.update(dict.fromkeys(names or ["CUDA_VISIBLE_DEVICES"], ",".join(present[index] for index in indices)))
+    return tuple(f"cuda:{index}" for index in range(len(indices)))

@@ -1,6 +1,7 @@
 """The adapters of a model of several graphs. Each component goes through the engines of a single graph."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from np_cli.engines.graph.files import load_graph, save_graph
 from np_cli.engines.graph.handlers.program.report import read_program_report
 from np_cli.engines.graph.optimize import optimize_graph
 from np_cli.engines.graph.quantize.pipeline import analyze_sensitivity, check_names, list_modules, quantize_graph
+from np_cli.engines.graph.quantize.search.sensitivity import NothingQuantized
 from np_cli.engines.graph.quantize.settings import QuantizeSettings
 from np_cli.engines.measure.evaluate import Comparison
 from np_cli.engines.measure.metrics import Requirement, default_metrics
@@ -32,7 +34,7 @@ from np_cli.runtimes.instruction_set import this_instruction_set
 from np_cli.steps import prepare_model
 from np_cli.steps.check_inputs import check_sets
 from np_cli.steps.checkpoints import model_folder, stored_folder
-from np_cli.steps.graph_quantize import highlights, refuse_windows
+from np_cli.steps.graph_quantize import highlights, quantizing_samples, refuse_windows, unmet_budget
 from np_cli.steps.jobs import (
     SEED,
     CheckJob,
@@ -123,7 +125,8 @@ def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
         lines += _about(name, highlights(result.summary))
         if found := result.summary.automatic:
             searched |= {f"{name}/{module}": precision for module, precision in found.modules.items()}
-            unmet += _about(name, found.budget.verdicts if found.budget and not found.budget.met else ())
+            # A part of the step's budget may be missed while the whole is met, which the pipeline's proof decides.
+            (warnings if share.divides_budget else unmet).extend(_about(name, unmet_budget(found)))
     del pipeline
     if not summaries:
         warnings.append("Every component has `scheme: FLOAT`, so the model is no smaller or faster.")
@@ -185,12 +188,12 @@ def sensitivity(job: SensitivityJob, context: Context) -> Outcome:
             name, settings = share.component.name, replace(share.settings, automatic=None)
             samples = ComponentSamples(pipeline, name, _samples(step, settings, share.num_samples))
             source, progress = step.input_model / share.component.file, _named(context.progress, name)
-            with share.locating(step.settings):
+            with share.locating(step.settings), suppress(NothingQuantized):
                 found[name] = analyze_sensitivity(
                     source, settings, samples, job.metric, job.samples, step.device, progress
                 )
     if not found:
-        raise InputError("These settings leave every component in float.", "Give one of them a `scheme`.")
+        raise InputError("These settings leave every component in float.", "Give one that has weights a `scheme`.")
     return Outcome({**asdict(rank_together(found, job.metric)), "random_inputs": step.data is None})
 
 
@@ -249,9 +252,7 @@ def _budget(settings: QuantizeSettings) -> Sequence[Requirement]:
 
 
 def _samples(job: StepJob[QuantizeSettings], settings: QuantizeSettings, count: int | None = None) -> Samples:
-    labelled = any(limit.metric.needs_labels for limit in _budget(settings))
-    samples = step_samples(replace(job, num_samples=count or job.num_samples), labelled=labelled)
-    return samples or random_data(job.input_model)
+    return quantizing_samples(replace(job, settings=settings, num_samples=count or job.num_samples))
 
 
 def _named(progress: Progress, component: str) -> Progress:

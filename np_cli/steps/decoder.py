@@ -22,7 +22,7 @@ from np_cli.engines.decoder.quantize.pipeline import (
 from np_cli.engines.graph.quantize.settings import QuantizeSettings, RuleKind
 from np_cli.engines.models.source import ModelKind, ModelSource, model_kind
 from np_cli.steps.checkpoints import model_folder
-from np_cli.steps.graph_quantize import highlights, refuse_components
+from np_cli.steps.graph_quantize import highlights, refuse_components, unmet_budget
 from np_cli.steps.jobs import Context, ExportJob, ModulesJob, Outcome, SensitivityJob, StepJob
 
 MOST_WINDOWS = 64  # when `num_samples` is -1: a text has no natural number of samples
@@ -58,9 +58,9 @@ def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
     lines = highlights(summary)
     lines += (f"Kept {count} modules as they were, in {scheme}" for scheme, count in summary.kept.items())
     lines += [f"Against its input: {summary.check}"] if summary.check else []
-    budget = summary.automatic.budget if summary.automatic else None
-    unmet = ["; ".join(budget.verdicts)] if budget and not budget.met else []
-    return Outcome(asdict(summary), result.warnings, lines, unmet)
+    if job.num_samples == ALL_SAMPLES and windows is not None and len(windows) == MOST_WINDOWS:
+        lines.append(f"Read the text's first {MOST_WINDOWS} windows; `num_samples` asks for more")
+    return Outcome(asdict(summary), result.warnings, lines, unmet_budget(summary.automatic))
 
 
 def check_rules(job: StepJob[QuantizeSettings], context: Context) -> Outcome:

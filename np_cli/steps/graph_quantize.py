@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Protocol
 
 from np_cli.data.card import MODEL_FILE, copy_companions, read_card
+from np_cli.data.samples import Samples
 from np_cli.engines.graph.quantize.pipeline import (
     LeftInFloat,
     analyze_sensitivity,
@@ -32,16 +33,13 @@ class Summarized(Protocol):
 def run(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
     _refuse_others_settings(job.settings)
     source, destination = job.input_model / MODEL_FILE, context.output / MODEL_FILE
-    limits = job.settings.automatic.budget if job.settings.automatic else ()
-    samples = step_samples(job, labelled=any(limit.metric.needs_labels for limit in limits))
-    samples, labels = samples or random_data(job.input_model), read_card(job.input_model).labels
+    samples, labels = quantizing_samples(job), read_card(job.input_model).labels
     result = quantize_graph(
         source, destination, job.settings, samples, job.device, context.progress, labels, trace_errors=True
     )
     copy_companions(job.input_model, context.output)
-    budget = result.summary.automatic.budget if result.summary.automatic else None
-    unmet = ["; ".join(budget.verdicts)] if budget and not budget.met else []
-    return Outcome(asdict(result.summary), result.warnings, highlights(result.summary), unmet)
+    summary = result.summary
+    return Outcome(asdict(summary), result.warnings, highlights(summary), unmet_budget(summary.automatic))
 
 
 def check_rules(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
@@ -64,6 +62,18 @@ def sensitivity(job: SensitivityJob, context: Context) -> Outcome:
         step.input_model / MODEL_FILE, step.settings, samples, job.metric, job.samples, step.device, context.progress
     )
     return Outcome({**asdict(found), "random_inputs": samples.is_random})
+
+
+def quantizing_samples(job: StepJob[QuantizeSettings]) -> Samples:
+    """With labels if the budget needs them, and random if there is no data."""
+    limits = job.settings.automatic.budget if job.settings.automatic else ()
+    samples = step_samples(job, labelled=any(limit.metric.needs_labels for limit in limits))
+    return samples or random_data(job.input_model)
+
+
+def unmet_budget(automatic: AutomaticReport | None) -> list[str]:
+    budget = automatic.budget if automatic else None
+    return ["; ".join(budget.verdicts)] if budget and not budget.met else []
 
 
 def refuse_windows(settings: QuantizeSettings) -> None:

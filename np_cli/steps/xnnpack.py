@@ -8,7 +8,7 @@ from np_cli.engines.graph.handlers.program.report import read_program_report, wr
 from np_cli.engines.graph.quantize.settings import QuantizeSettings
 from np_cli.engines.xnnpack.pipeline import analyze_sensitivity, list_modules, lower_float, quantize_program
 from np_cli.runtimes.session import PTE_FILE
-from np_cli.steps.graph_quantize import highlights, refuse_components, refuse_windows
+from np_cli.steps.graph_quantize import highlights, quantizing_samples, refuse_components, refuse_windows, unmet_budget
 from np_cli.steps.jobs import Context, LowerJob, ModulesJob, Outcome, SensitivityJob, StepJob
 from np_cli.steps.samples import random_data, step_samples
 
@@ -23,14 +23,10 @@ def prepare(job: LowerJob, context: Context) -> Outcome:
 
 def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
     """`job.input_model` is the program's folder, as below."""
-    limits = job.settings.automatic.budget if job.settings.automatic else ()
-    samples = step_samples(job, labelled=any(limit.metric.needs_labels for limit in limits))
-    samples = samples or random_data(job.input_model)
-    destination = context.output / PTE_FILE
+    samples, destination = quantizing_samples(job), context.output / PTE_FILE
     result = quantize_program(job.input_model, destination, _checked(job.settings), samples, context.progress)
     copy_companions(job.input_model, context.output)
-    budget = result.summary.automatic.budget if result.summary.automatic else None
-    unmet = ["; ".join(budget.verdicts)] if budget and not budget.met else []
+    unmet = unmet_budget(result.summary.automatic)
     lines = [*highlights(result.summary), str(result.summary.delegation)]
     return Outcome(_with_not_delegated(asdict(result.summary)), result.warnings, lines, unmet)
 

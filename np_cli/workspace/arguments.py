@@ -1,5 +1,6 @@
 """Models, data sets and settings that are given on the command line, checked as a file's would be."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -81,7 +82,8 @@ def set_shapes(model: Place, shapes: Sequence[str]) -> None:
         name, equals, sizes = shape.rpartition("=")
         if not name or not equals:
             raise InputError("This is not INPUT=SHAPE.", "Write it like `images=1x3x224x224`.", f"--shape {shape}")
-        set_in_model(model, ("shapes", name), list(sizes.replace(",", "x").split("x")), f"--shape {shape}")
+        axes = re.split(r",|(?<=\d)x(?=[-\d])", sizes) if "," in sizes else sizes.split("x")  # `max_length` has an x
+        set_in_model(model, ("shapes", name), list(axes), f"--shape {shape}")
 
 
 def set_in_model(model: Place, key: Sequence[str], value: Value, where: str) -> None:

@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from pathlib import Path
 
-from np_cli.config.detail_file import detail_blocks, fresh_detail
+from np_cli.config.assignments import Files
+from np_cli.config.detail_file import detail_blocks, fresh_detail, shared_blocks
 from np_cli.config.detail_update import Update, update_detail
 from np_cli.config.document import Document, Value, load_document, read_text
 from np_cli.config.parsing import parse
@@ -13,6 +15,7 @@ from np_cli.config.project import ProjectFile, ProjectOptions
 from np_cli.config.recipe import resolve_recipe
 from np_cli.config.run_files import DETAIL_FILE, PROJECT_FILE, RUN_FILE
 from np_cli.config.scaffold import project_text, run_text, steps_named
+from np_cli.config.sweep import apply_point, take_grid
 from np_cli.data.formats import has_labels
 from np_cli.engines.models.source import component_names, guess_task
 from np_cli.errors import InputError
@@ -106,14 +109,13 @@ def write_detail(given: Path, *, force: bool = False) -> tuple[Path, Update]:
     """This works before the model and the data are there."""
     workspace, folder = find_experiment(given)
     problems, path = Problems(), folder / DETAIL_FILE
-    project = load_document(folder.parent / PROJECT_FILE, problems).at()
-    options = parse(ProjectOptions, project, problems, ("model", *DATA_ROLES), ProjectFile.model_fields)
-    options = options or ProjectOptions()
-    recipe = resolve_recipe(load_document(folder / RUN_FILE, problems), Document(""), options.target, problems)
-    problems.raise_any()
-    model = resolve_model(project.at("model"), folder.parent, workspace, Problems())
-    task, components = (guess_task(model.source), component_names(model.source)) if model else (None, ())
-    blocks = detail_blocks(recipe, options.target, options.gpu_device, task, components)
+    project, run = (load_document(file, problems) for file in (folder.parent / PROJECT_FILE, folder / RUN_FILE))
+    files = Files(project, run, Document(""))
+    grid, by_trial = take_grid(files, (), problems), []
+    for point in grid.points():
+        apply_point(grid, point, own := deepcopy(files), (), folder, problems)
+        by_trial.append(_trial_blocks(own, folder, workspace, problems))
+    blocks = shared_blocks(by_trial)
     if path.exists() and not force:
         update = update_detail(read_text(path), shown(path), blocks)
     else:
@@ -121,6 +123,17 @@ def write_detail(given: Path, *, force: bool = False) -> tuple[Path, Update]:
     workspace.ensure_state()
     write_whole(path, update.text)
     return path, update
+
+
+def _trial_blocks(files: Files, folder: Path, workspace: Workspace, problems: Problems) -> dict[str, list[str]]:
+    project = files.project.at()
+    options = parse(ProjectOptions, project, problems, ("model", *DATA_ROLES), ProjectFile.model_fields)
+    options = options or ProjectOptions()
+    recipe = resolve_recipe(files.run, Document(""), options.target, problems)
+    problems.raise_any()
+    model = resolve_model(project.at("model"), folder.parent, workspace, Problems())
+    task, components = (guess_task(model.source), component_names(model.source)) if model else (None, ())
+    return detail_blocks(recipe, options.target, options.gpu_device, task, components)
 
 
 def _set_flag(document: Document, key: str, value: Value, folder: Path, workspace: Workspace) -> None:

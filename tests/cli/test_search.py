@@ -1,6 +1,7 @@
 """`np search` and the step, with the torch engine. Only the killed search has processes of its own."""
 
 import json
+import shutil
 import signal
 from importlib import import_module
 
@@ -176,3 +177,17 @@ def test_np_export_applies_a_steps_mix_as_the_step_would_have(folder):
 def test_bad_input(folder, flags, message):
     assert message in search(folder, flags, status=2).err
     assert not (folder / "tiny-mixed").exists()
+
+
+def test_an_export_with_a_subfolder_can_be_repeated_and_replaced_from_a_renamed_mix(folder, model):
+    (folder / "tiny").unlink()
+    templates = shutil.copytree(model, folder / "tiny") / "additional_chat_templates"
+    templates.mkdir()
+    (templates / "tools.jinja").write_text("{{ messages }}")
+    for _ in range(2):
+        search(folder, f"--hardware mi300 {TEXT} --max_drop 1 --max_configs 1 --export_best_model")
+    export = folder / "tiny-mixed"
+    shutil.copy(export / "mix.json", export / "best.json")
+    search(folder, "--from_mix tiny-mixed/best.json --export_format compressed-tensors --force")
+    assert (export / "additional_chat_templates/tools.jinja").exists()
+    assert json.loads((export / "search.json").read_text())["export_format"] == "compressed-tensors"

@@ -196,3 +196,11 @@ mixed_precision: {by_name: {.*a$: {weight: {dtype: INT8}}}}
     assert found == [None, None, None, "W8-A16, groups of 64", "W4-A16, groups of 64", None, None]
     with pytest.raises(SettingError, match="no component `encoder`"):
         precisions(folder, layers)
+
+
+def test_a_second_rounding_is_refused_before_the_first_runs(tmp_path):
+    folder = experiment(tmp_path, "algorithm: SMOOTHQUANT, scheme: null}\n  - advanced_quantize: {algorithm: GPTQ")
+    assert np(folder, "validate").status == 0
+    edit(folder / "run.yaml", "null", "W8-A8")
+    result = np(folder, "validate")
+    assert (result.status, "run.yaml:3" in result.err, "rounded twice" in result.err) == (2, True, True)

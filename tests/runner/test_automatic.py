@@ -32,7 +32,7 @@ def test_a_budget_that_cannot_be_met_exits_with_3_cached_too(search, monkeypatch
         assert (result.status, result.json["steps"][1]["status"]) == (3, status)
         assert "misses its budget" in result.err
     here = keys(folder)
-    monkeypatch.setattr("np_cli.runner.plan.machine_identity", lambda: "another")
+    monkeypatch.setattr("np_cli.runner.plan_steps.machine_identity", lambda: "another")
     assert planned(folder)["graph_quantize[0]"]["reason"] == "changed: the machine"
     assert keys(folder)["graph_optimize[0]"] == here["graph_optimize[0]"]
 

@@ -87,3 +87,10 @@ def test_the_users_own_checkpoint_is_exported_as_the_run_read_it(tmp_path):
     assert "not those that the last run read" in np(folder, *export, "--force").err
     assert [np(folder, "run").status, np(folder, *export, "--force").status] == [0, 0]
     assert contents(tmp_path / "out").keys() == {*contents(own), "manifest.json"}  # the old shard has gone
+
+
+def test_a_result_never_replaces_the_model_that_it_was_made_from(finished):
+    root = finished.parents[2]
+    original, result = (root / "model.onnx").read_bytes(), np(finished, "export", "--force", "--output", root)
+    assert (result.status, "own folder" in result.err) == (2, True)
+    assert (root / "model.onnx").read_bytes() == original

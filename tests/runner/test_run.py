@@ -7,7 +7,6 @@ import pytest
 import np_cli
 from np_cli.errors import InputError
 from np_cli.report.model import read_report
-from np_cli.runner.run import run_experiment
 from np_cli.runner.tasks import Quiet
 from tests.experiments import PROJECT, edit, make_experiment, np, planned
 
@@ -97,7 +96,7 @@ def test_data_edited_during_a_run_is_not_stored_under_its_old_key(finished):
                 numpy.savez(path, x=data["x"] * 2, label=data["label"])
 
     with pytest.raises(InputError, match="changed during the run"):
-        run_experiment(finished, ["batch_size=2"], observer=Editor())
+        np_cli.Experiment(finished).run(["batch_size=2"], observer=Editor())
     path.write_bytes(original)
     assert "check_inputs" in reasons(finished, "--set", "batch_size=2")
 

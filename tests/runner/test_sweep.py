@@ -11,7 +11,9 @@ from np_cli.report.trials import pareto_flags
 from np_cli.runner.child import Order
 from np_cli.runner.cluster.node import Machine, _on_granted_gpus
 from np_cli.runner.cluster.placement import Node, difference, place
+from np_cli.runner.configuration import configuration
 from np_cli.steps.jobs import CheckpointJob, ProfileJob
+from np_cli.workspace.experiment import load_trials
 from tests.experiments import edit, np
 
 RULE = "graph_quantize[0].mixed_precision.by_name"
@@ -136,3 +138,31 @@ def test_a_task_asks_for_its_threads_and_gpus_and_a_timed_one_for_a_whole_node()
         place(order(shared), nodes[:2], driver)
     assert difference(machine(cpu="EPYC"), driver) is None
     assert "another onnx (2, against 1" in difference(Machine("np", {"onnx": "2"}, "AVX2", {}), driver)
+
+
+def test_a_trial_that_cannot_be_planned_fails_alone(finished):
+    result = np(finished, "run", "--set", "sweep={gpu_device: ['cuda:99', cpu]}")
+    refused, other = read_report(finished).trials
+    assert (result.status, refused.status, other.status) == (1, Status.FAILED, Status.SUCCEEDED)
+    assert "cuda:99" in refused.error and "cuda:99" in (finished / "report.html").read_text()
+    assert np(finished, "run", "--set", "sweep={gpu_device: ['cuda:98', 'cuda:99']}").status == 2
+
+
+@pytest.mark.parametrize(
+    "sweep",
+    [
+        "steps: [[graph_optimize, graph_quantize], [graph_quantize]]",
+        "'graph_quantize[0].automatic_mixed_precision': [GREEDY, null]",
+    ],
+)
+def test_an_untouched_detail_file_suits_every_trial(finished, sweep):
+    edit(finished / "run.yaml", "W8-A8\n", f"W8-A8\n      automatic_mixed_precision: GREEDY\nsweep: {{{sweep}}}\n")
+    without = [configuration(trial) for trial in load_trials(finished)]
+    assert np(finished, "experiments", "detail").status == 0
+    assert "granularity" in (finished / "run.detail.yaml").read_text()
+    assert [configuration(trial) for trial in load_trials(finished)] == without
+
+
+def test_trials_that_differ_in_the_models_registration_record_it(finished):
+    trials = load_trials(finished, ["sweep={model.shapes: [{x: [1, 64]}, {x: [2, 64]}]}"])
+    assert [configuration(trial)["model.shapes.x"] for trial in trials] == [[1, 64], [2, 64]]

@@ -1,8 +1,12 @@
+import os
+from unittest.mock import patch
+
 import pytest
 
 from np_cli.errors import InputError
 from np_cli.runtimes import devices
 from np_cli.runtimes.devices import Device, list_devices, passed_over_gpu, resolve_device
+from np_cli.runtimes.vllm_model import keep_only
 
 
 @pytest.fixture
@@ -43,3 +47,10 @@ def test_hidden_gpus_are_absent(two_gpus, monkeypatch, visible):
     assert list_devices()[1:] == [Device("cuda:0", "Large", 2**31)]
     with pytest.raises(InputError, match="only cuda:0"):
         resolve_device("cuda:1")
+
+
+@pytest.mark.parametrize(("before", "after"), [(None, "2,1"), ("4,5,6", "6,5")])
+def test_vllm_is_shown_only_the_gpus_that_were_named(before, after):
+    with patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": before} if before else {}, clear=True):
+        assert keep_only(keep_only(("cuda:2", "cuda:1"))) == ("cuda:0", "cuda:1")
+        assert os.environ["CUDA_VISIBLE_DEVICES"] == after

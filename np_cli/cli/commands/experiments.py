@@ -120,7 +120,7 @@ def compare(
 
 def _folder_of(name: str, project: str | None) -> Path:
     owner, _, own_name = name.partition("/")
-    if re.fullmatch(r"[^/.][^/]*/[^/]+", name) and not Path(owner).exists():
+    if re.fullmatch(r"[^/.][^/]*/[^/]+", name) and not (Path(name) / RUN_FILE).exists():
         name, project = own_name, owner
     if name == "." or "/" in name or (project is None and (Path(name) / RUN_FILE).exists()):
         return Path(name)

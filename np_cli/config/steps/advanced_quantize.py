@@ -216,7 +216,7 @@ def _resolve(choices: AdvancedChoices, detail: AdvancedDetail, target: str) -> R
         settings,
         _calibration_need(settings),
         given.calibration.num_samples,
-        names_modules=bool(rules or components),
+        names_modules=True,  # even with no rule, a group size may not fit some layer
         errors=errors,
         welcomes_calibration=True,  # for the step's check of its result
     )

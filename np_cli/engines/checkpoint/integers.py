@@ -146,7 +146,10 @@ def dequantizing_weights(model: torch.nn.Module, folder: Path) -> ModelWeights:
 def dequantized_model(folder: Path, *, trust_code: bool = False) -> torch.nn.Module:
     """The whole model with plain float32 layers, exactly the integers times their scales. Activations stay float."""
     model = empty_model(folder, trust_code=trust_code)
-    weights = dequantizing_weights(model, folder)
+    return filled(model, dequantizing_weights(model, folder))
+
+
+def filled(model: torch.nn.Module, weights: ModelWeights) -> torch.nn.Module:
     loaded: dict[tuple[int, str], torch.nn.Parameter] = {}  # tied parameters stay one, unless the files hold each
     for name, empty in model.state_dict(keep_vars=True).items():
         if (key := (id(empty), weights.stored_names(name)[0])) not in loaded:

@@ -56,7 +56,7 @@ def _describe_files(source: ModelSource, located: LocatedModel, folder: Path, tr
         model = load_graph(Path(path))
         components.append(Component(name, ports_of(input_specs(model)), ports_of(output_specs(model))))
     own = read_card(located.folder) if CARD_FILE in located.files else None
-    if own and own.generation and _names(own.components) == _names(components) and not source.preprocess:
+    if own and own.generation and port_names(own.components) == port_names(components) and not source.preprocess:
         copy_companions(located.folder, folder)  # np's own export, given back to it
         return pinned(own, source)
     if source.task in GENERATING_TASKS:
@@ -66,5 +66,5 @@ def _describe_files(source: ModelSource, located: LocatedModel, folder: Path, tr
     return replace(describe_graph(wired, source, located, folder, trust_code), components=wired.components)
 
 
-def _names(components: Sequence[Component]) -> dict[str, list[str]]:
+def port_names(components: Sequence[Component]) -> dict[str, list[str]]:
     return {each.name: [port.name for port in (*each.inputs, *each.outputs)] for each in components}

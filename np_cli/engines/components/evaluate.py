@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from np_cli.data.samples import Batch, Samples, Tensors
+from np_cli.engines.components.describe import port_names
 from np_cli.engines.components.generator import LOGITS
 from np_cli.engines.components.loading import open_pipeline, pipeline_placement
 from np_cli.engines.components.pipeline import Pipeline, Run
@@ -51,7 +52,7 @@ class _PipelineMeter:
     def __init__(self, comparison: Comparison, pipelines: Mapping[Path, Pipeline], by_component: bool) -> None:
         self._source, self._target = pipelines[comparison.source], pipelines[comparison.target]
         card, self._metrics = self._source.card, comparison.metrics
-        if _layout(self._source) != _layout(self._target):
+        if port_names(self._source.card.components) != port_names(self._target.card.components):
             problem = "The two models differ in their components, or in those components' inputs and outputs."
             raise InputError(problem, "Compare a model with one that was made from it.", str(comparison.target))
         on_texts = [metric for metric in self._metrics if metric.needs_generated_text]
@@ -103,7 +104,3 @@ class _PipelineMeter:
         for start in range(0, len(expected[LOGITS]), _TOKENS_AT_ONCE):
             source, target = ({LOGITS: each[LOGITS][start : start + _TOKENS_AT_ONCE]} for each in (expected, found))
             meter.update(source, target, Batch({}, len(source[LOGITS])))
-
-
-def _layout(pipeline: Pipeline) -> list[tuple[str, list[str]]]:
-    return [(each.name, [port.name for port in (*each.inputs, *each.outputs)]) for each in pipeline.card.components]

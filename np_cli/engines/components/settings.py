@@ -27,6 +27,7 @@ class Share:
     num_samples: int | None = None  # by default the step's
     has_block: bool = False
     own_rules: tuple[Rule, ...] = ()
+    divides_budget: bool = False  # its budget is a part of the step's
 
     @contextmanager
     def locating(self, step: QuantizeSettings) -> Iterator[None]:
@@ -81,11 +82,13 @@ def divide_settings(folder: Path, step: QuantizeSettings) -> list[Share]:
             _require_in(name, rule, modules)
         inherited = (rule for rule in step.rules if name in homes[rule])
         settings = replace(own, rules=(*inherited, *own.rules), generates=card.generation is not None)
-        if own.automatic and step.automatic and own.automatic.budget == step.automatic.budget:
+        divides = bool(own.automatic and step.automatic and own.automatic.budget == step.automatic.budget)
+        if divides and own.automatic:
             parts = len(components) - sum(each.settings is None for each in step.components)
             budget = tuple(_part_of(limit, parts) for limit in own.automatic.budget)
             settings = replace(settings, automatic=replace(own.automatic, budget=budget))
-        shares.append(Share(component, settings, block.num_samples if block else None, block is not None, own.rules))
+        count = block.num_samples if block else None
+        shares.append(Share(component, settings, count, block is not None, own.rules, divides))
     return shares
 
 

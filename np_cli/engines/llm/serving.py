@@ -2,20 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
+from np_cli.engines.checkpoint.fusions import FUSED_BY_VLLM
 from np_cli.engines.llm.layers import Layer
 from np_cli.engines.llm.settings import Precision
 from np_cli.errors import SettingError
 from np_cli.numerics.schemes import ActivationGranularity
 
-# vLLM joins sibling layers by these names (its `packed_modules_mapping`), and reads them all in the first one's format.
-_FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-)
 _RULES = ("mixed_precision", "by_name")
 
 
@@ -25,12 +17,13 @@ def check_for_vllm(
     by_name = {layer.name: layer for layer in layers}
     for layer in layers:
         parent, _, leaf = layer.name.rpartition(".")
-        for fused in (names for names in _FUSED if leaf == names[0]):
+        for fused in (names for names in FUSED_BY_VLLM.values() if leaf == names[0]):
             siblings = [by_name[name] for each in fused if (name := f"{parent}.{each}") in by_name]
             require_alike(siblings, precisions, "vLLM joins them into one layer")
         if precision := precisions[layer.name]:
             _check_kernel(layer, precision)
-            if layer.shape[0] == hidden_size:  # a layer that writes to the residual stream is split by its inputs
+            is_fused = any(leaf in names for names in FUSED_BY_VLLM.values())
+            if layer.shape[0] == hidden_size and not is_fused:  # it writes the residual stream: its inputs are split
                 _check_shards(layer, precision, tensor_parallel)
 
 

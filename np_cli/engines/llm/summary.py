@@ -74,6 +74,8 @@ def summarize(
         warnings.append("compressed-tensors cannot hold Conv1D layers, so GPT-2 is saved as the equivalent OPT model.")
     if unreadable := output.storage.only_vllm_reads:
         warnings.append(f"The checkpoint is laid out for vLLM, and transformers cannot read {unreadable}.")
+    if survey.unservable:
+        highlights.append(f"Not for vLLM, which needs `target: vllm`. {survey.unservable}")
     if comparison is None:
         highlights.append("Checked tensor by tensor; the model was not loaded whole.")
     else:

@@ -1,6 +1,6 @@
 """Every decision and refusal that needs no weights: which layer gets which precision, and whether that can load."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 
@@ -23,6 +23,7 @@ class Survey:
     stacks: list[Stack]
     layers: list[Layer]
     assignment: Assignment  # a layer with an obstacle has None, whatever was asked
+    unservable: str | None = None  # why vLLM would misread it, when vLLM is not the target
 
     @property
     def quantized(self) -> dict[str, tuple[Layer, Precision]]:
@@ -51,8 +52,12 @@ def survey(folder: Path, settings: LlmSettings, tensor_parallel: int = 1, trust_
     _check_experts(layers, found.assignment.precisions, settings.for_vllm)
     if any(layer.is_conv1d for layer, _ in found.quantized.values()):
         check_convertible(model.config, str(folder))
-    if settings.for_vllm:
+    try:
         check_for_vllm(layers, found.assignment.precisions, model.config.get_text_config().hidden_size, tensor_parallel)
+    except SettingError as error:
+        if settings.for_vllm or tensor_parallel > 1:  # only vLLM shares a model between GPUs
+            raise
+        found = replace(found, unservable=error.problem)
     if settings.precision and not found.quantized:
         reasons = sorted({layer.obstacle for layer in layers if layer.block and layer.obstacle})
         fix = f"A layer stays in float if {', or '.join(reasons)}." if reasons else "Remove some of the `null` rules."

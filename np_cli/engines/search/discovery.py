@@ -10,6 +10,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from np_cli.data.descriptions import Task
+from np_cli.engines.checkpoint.fusions import FUSED_BY_VLLM
 from np_cli.engines.checkpoint.skeleton import empty_model
 from np_cli.engines.models.source import read_settings, task_of
 from np_cli.engines.search.layout import Attention, AttentionKind, Group, Layout, Matrix, Split
@@ -27,13 +28,6 @@ _PARTITIONS = {
 }
 # Small matrices that steer: routers, the shared expert's gate, linear attention's gates, sparse attention's indexer.
 _STEERING = re.compile(r"(^|\.)(gate|router|shared_expert_gate|indexer|in_proj_(a|b|ba)|dt_proj|x_proj)(\.|$)")
-_FUSED_BY_VLLM = {
-    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
-    "gate_up_proj": ("gate_proj", "up_proj"),
-    "w13": ("w1", "w3"),
-    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
-    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
-}
 _SPLITS = {
     Split.INPUTS: re.compile(r"o_proj|out_proj|down_proj|c_proj|dense|dense_4h_to_h|fc2|fc_out|w2|wo|output_linear"),
     Split.KV_HEADS: re.compile(r"[kv]_proj"),
@@ -161,7 +155,7 @@ def _split(leaf: str) -> Split:
 
 def _groups(owner: str, layer: int, partition: Partition, matrices: list[Matrix], storage: Storage) -> list[Group]:
     leaves = {_leaf(matrix.name) for matrix in matrices}
-    fused = {leaf: name for name, parts in _FUSED_BY_VLLM.items() if len(leaves & {*parts}) > 1 for leaf in parts}
+    fused = {leaf: name for name, parts in FUSED_BY_VLLM.items() if len(leaves & {*parts}) > 1 for leaf in parts}
     members: dict[str, list[Matrix]] = {}
     for matrix in matrices:
         leaf = _leaf(matrix.name)

@@ -71,8 +71,9 @@ def write_mix(mix: Mix, folder: Path) -> None:
     (folder / MIX_FILE).write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
-def read_mix(folder: Path) -> Mix:
-    path = folder / MIX_FILE
+def read_mix(given: Path) -> Mix:
+    """From its file, under any name, or from its folder."""
+    path = given if given.is_file() or given.suffix == ".json" else given / MIX_FILE
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
         if (version := content["version"]) != _VERSION:

@@ -11,7 +11,7 @@ from np_cli.engines.search.emulation.torch_engine import TorchEmulator
 from np_cli.engines.search.emulation.torch_weights import TorchWeights
 from np_cli.engines.search.emulation.vllm_engine import start_vllm_emulator
 from np_cli.engines.search.evaluations import NATIVE, Emulator, Evaluator, Saved
-from np_cli.engines.search.export.formats import refusal
+from np_cli.engines.search.export.formats import first_conv1d, refusal
 from np_cli.engines.search.export.source import SourceCheckpoint
 from np_cli.engines.search.layout import Layout
 from np_cli.engines.search.mix import Mix
@@ -28,7 +28,7 @@ from np_cli.engines.search.walk import best_candidate, next_candidate
 from np_cli.errors import SettingError
 from np_cli.progress import Progress, silent
 from np_cli.runtimes.devices import CPU
-from np_cli.runtimes.vllm_model import VllmOptions
+from np_cli.runtimes.vllm_model import VllmOptions, keep_only
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ class Surroundings:
 
 def search(checkpoint: Path, settings: SearchSettings, texts: Texts, around: Surroundings) -> SearchResult:
     around.progress("Reading the model's layout and the data", 0, 0)
+    if settings.engine is Engine.VLLM:
+        around = replace(around, devices=keep_only(around.devices))
     source = _source(checkpoint, settings, around.trust_code)
     samples = load_samples(settings, checkpoint, texts, around.saved, trust_code=around.trust_code)
     usable, warnings = settings.narrowed(has_calibration=samples.calibration is not None)
@@ -69,9 +71,10 @@ def search(checkpoint: Path, settings: SearchSettings, texts: Texts, around: Sur
             best = refine(layout, roofline, frontier, best, budget, try_mix)
         mix = evaluator.calibrated(best.estimate.mix) if best else None
     warnings += filter(None, [samples.shortfall, None if unusable else why_coarse(baseline, budget)])
-    warnings += _doubts(best, budget, samples, usable) if best else ()
+    native = roofline.estimate(NATIVE)
+    warnings += _doubts(best, native, budget, samples, usable) if best else ()
     unmet = unusable or (None if best else _why_none(trials, len(candidates), budget))
-    found = (roofline.estimate(NATIVE), tuple(candidates), tuple(trials), best, mix, tuple(warnings), unmet)
+    found = (native, tuple(candidates), tuple(trials), best, mix, tuple(warnings), unmet)
     return SearchResult(settings, budget, baseline, *found)
 
 
@@ -114,6 +117,9 @@ def _candidates(layout: Layout, settings: SearchSettings, usable: RooflineSettin
         mixes = [mix for mix, _ in reasons]
     elif reason:
         warnings.append(f"{len(reasons) - len(mixes)} candidates are removed: {reason}.")
+    if settings.refine and settings.export_best_model and (conv1d := first_conv1d(layout.groups)):
+        problem = f"Refining may quantize {conv1d}, a Conv1D, which neither format describes."
+        raise SettingError(problem, "Leave it out, to search without an export.", key=("export_best_model",))
     if not mixes:
         problem = " ".join(("No candidate is left to evaluate.", *warnings))
         if reason:
@@ -168,8 +174,10 @@ def _evaluating(
         yield Evaluator(source.layout, samples, start, Saved(around.saved), around.progress)
 
 
-def _doubts(best: Trial, budget: Budget, samples: Samples, usable: RooflineSettings) -> Iterator[str]:
+def _doubts(best: Trial, native: Estimate, budget: Budget, samples: Samples, usable: RooflineSettings) -> Iterator[str]:
     mix, verdict = best.estimate.mix, best.verdict
+    if best.estimate.decode_tokens_per_second <= native.decode_tokens_per_second:
+        yield "By the estimate, the best mix decodes no faster than the model as it is stored."
     if verdict.samples == 1:
         yield "The best mix passes on a single sample, which gives no interval. More samples would tell."
     elif not verdict.is_certain:

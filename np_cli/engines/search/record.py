@@ -18,6 +18,13 @@ def write_record(folder: Path, summary: Mapping[str, object], format: ExportForm
     (folder / RECORD_FILE).write_text(json.dumps(strict, indent=2) + "\n", encoding="utf-8")
 
 
+def copy_record(source: Path, folder: Path, format: ExportFormat) -> None:
+    """For an export, which may be in another format than the search named."""
+    if (path := source / RECORD_FILE).exists():
+        summary = {key: value for key, value in read_settings(path).items() if key != "export_format"}
+        write_record(folder, summary, format)
+
+
 def recorded_format(folder: Path) -> ExportFormat:
     """quark, for a mix that has lost its record."""
     if not (path := folder / RECORD_FILE).exists():

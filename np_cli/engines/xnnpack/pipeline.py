@@ -21,8 +21,8 @@ from np_cli.engines.graph.quantize.search.automatic import (
     Bench,
     Hands,
     choose_mix,
-    precision_name,
     precisions_to_try,
+    reported_mix,
 )
 from np_cli.engines.graph.quantize.search.sensitivity import Sensitivity, own_precisions, rank_damages
 from np_cli.engines.graph.quantize.settings import DamageMetric, QuantizeSettings
@@ -143,10 +143,8 @@ def quantize_program(
 
 def list_modules(folder: Path, settings: QuantizeSettings, automatic: Mapping[str, str] | None) -> list[ModuleRow]:
     """As far as it is known before calibration. `automatic` is what a finished search reported."""
-    quantizer, mix = _open(folder, settings)[0], {}
-    if automatic is not None:
-        precisions = {precision_name(precision): precision for precision in precisions_to_try(settings)}
-        mix = {layer.key: precisions[automatic[layer.name]] for layer in quantizer.free_layers}
+    quantizer = _open(folder, settings)[0]
+    mix = {} if automatic is None else reported_mix(quantizer.free_layers, settings, automatic)
     return module_rows(quantizer, mix, search_pending=settings.automatic is not None and automatic is None)
 
 

@@ -18,6 +18,8 @@ def operator_blocks(report: Report) -> Iterator[Block]:
             "The runtime's own kernels, after its fusions, on one scale. They are traced apart from the timed runs, "
             "so their sum is not the latency."
         )
+    elif any(entry.runtime == "executorch" for entry in report.profile):
+        yield Text("ExecuTorch's Python runtime does not time the operators inside XNNPACK's part of a model.")
     for part in dict.fromkeys(each.part for times in traced.values() for each in times):
         own = {model: [each for each in times if each.part == part] for model, times in traced.items()}
         yield from [Heading(part[:1].upper() + part[1:])] if part else ()

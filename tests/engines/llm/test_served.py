@@ -35,6 +35,8 @@ WIDE = {"hidden_size": 256, "intermediate_size": 256}  # vLLM's attention has no
         ("llama", WIDE, "W4-A16"),
         ("qwen2", WIDE, "W8-A8_dynamic"),
         ("phi3", WIDE, "W8-A8"),
+        ("qwen3", WIDE, "W4-A8_dynamic"),
+        ("llama", WIDE, "W8-A16"),
         ("gpt2", {"n_embd": 256}, "W4-A16"),
     ],
 )
@@ -50,6 +52,8 @@ def test_vllm_computes_what_np_measured(tmp_path, family, config, scheme):
     np.save(folder / "tokens.npy", tokens.numpy())
     subprocess.run([sys.executable, "-c", SERVE, folder], check=True)
 
-    distance, damage = (np.linalg.norm(each - measured) for each in (np.load(folder / "logits.npy"), original))
+    served = np.load(folder / "logits.npy")
+    distance, damage = (np.linalg.norm(each - measured) for each in (served, original))
+    assert np.linalg.norm(served - original) > 0.5 * damage
     # Activations that bfloat16 moves across a rounding boundary make noise as large as the scheme's own.
     assert distance < damage * (0.5 if scheme.endswith("A16") else 1.5)

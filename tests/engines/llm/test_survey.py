@@ -1,5 +1,6 @@
 """What is refused before any weight is read."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -37,7 +38,8 @@ def surveyed(folder, family, precision=W4, rules=(), *, for_vllm=False, gpus=1, 
     ],
 )
 def test_a_mix_that_only_vllm_would_misread(tmp_path, family, options, message):
-    assert surveyed(tmp_path, family, **options).quantized
+    if "gpus" not in options:  # several GPUs mean vLLM, whatever the target
+        assert re.search(message, surveyed(tmp_path, family, **options).unservable)
     with pytest.raises(InputError, match=message):
         surveyed(tmp_path, family, for_vllm=True, **options)
 
@@ -83,3 +85,10 @@ def test_nearly_all_of_a_real_mixture_of_experts_is_found():
     found = survey(CONFIGS / "Mixtral-8x7B-v0.1", LlmSettings(RtnParameters(), W4, for_vllm=True), 8)
     quantized = sum(layer.shape[0] * layer.shape[1] for layer, _ in found.quantized.values())
     assert 0.99 < quantized / 46.70e9 < 1
+
+
+def test_only_the_layers_that_are_split_by_their_inputs_must_divide(tmp_path):
+    rules = (Rule(".*(o_proj|down_proj)", Precision(WeightSpec(4, 16, MINMAX))),)
+    assert surveyed(tmp_path, "llama", rules=rules, gpus=4).unservable is None
+    with pytest.raises(InputError, match="o_proj"):
+        surveyed(tmp_path, "llama", gpus=4)

@@ -28,7 +28,7 @@ def test_planning_imports_nothing_heavy():
         ("BertForSequenceClassification", Task.TEXT_CLASSIFICATION),
         ("BertForTokenClassification", Task.TOKEN_CLASSIFICATION),
         ("BertModel", Task.EMBEDDINGS),
-        ("GPT2LMHeadModel", None),
+        ("GPT2LMHeadModel", "text-generation"),
         ("BertForMaskedLM", None),
     ],
 )

@@ -24,8 +24,7 @@ from np_cli.engines.graph.quantize.prepare import prepare
 from np_cli.engines.graph.quantize.quantizer import Mix
 from np_cli.engines.graph.quantize.search.automatic import (
     AutomaticReport,
-    precision_name,
-    precisions_to_try,
+    reported_mix,
     search_mix,
 )
 from np_cli.engines.graph.quantize.search.sensitivity import Sensitivity, rank_modules
@@ -125,10 +124,8 @@ def quantize_decoder(
 
 def list_modules(source: Path, settings: QuantizeSettings, automatic: Mapping[str, str] | None) -> list[ModuleRow]:
     """`automatic` is what a finished search reported."""
-    quantizer, mix = _open(source, settings)[0], {}
-    if automatic is not None:
-        precisions = {precision_name(precision): precision for precision in precisions_to_try(settings)}
-        mix = {layer.key: precisions[automatic[layer.module_names[0]]] for layer in quantizer.free_layers}
+    quantizer = _open(source, settings)[0]
+    mix = {} if automatic is None else reported_mix(quantizer.free_layers, settings, automatic)
     return _rows(quantizer, mix, search_pending=settings.automatic is not None and automatic is None)
 
 

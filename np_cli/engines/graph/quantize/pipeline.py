@@ -20,8 +20,7 @@ from np_cli.engines.graph.quantize.proof import CONVOLUTION_KERNELS, PRODUCT_KER
 from np_cli.engines.graph.quantize.quantizer import Quantizer
 from np_cli.engines.graph.quantize.search.automatic import (
     AutomaticReport,
-    precision_name,
-    precisions_to_try,
+    reported_mix,
     search_mix,
 )
 from np_cli.engines.graph.quantize.search.sensitivity import Sensitivity, rank_modules
@@ -122,10 +121,8 @@ def list_modules(
 ) -> list[ModuleRow]:
     """As far as it is known before calibration, which may yet leave some modules in float.
     `automatic` is what a finished search reported."""
-    quantizer, mix = _open(source, settings)[0], {}
-    if automatic is not None:
-        precisions = {precision_name(precision): precision for precision in precisions_to_try(settings)}
-        mix = {layer.key: precisions[automatic[layer.module_names[0]]] for layer in quantizer.free_layers}
+    quantizer = _open(source, settings)[0]
+    mix = {} if automatic is None else reported_mix(quantizer.free_layers, settings, automatic)
     return module_rows(quantizer, mix, search_pending=settings.automatic is not None and automatic is None)
 
 

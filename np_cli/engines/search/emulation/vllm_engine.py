@@ -6,8 +6,9 @@ from contextlib import contextmanager
 
 from np_cli.engines.search.export.source import SourceCheckpoint
 from np_cli.engines.search.mix import Mix
+from np_cli.engines.search.roofline.operators import cache_bytes
 from np_cli.runtimes.devices import CPU
-from np_cli.runtimes.vllm_model import VllmModel, VllmOptions, start_vllm
+from np_cli.runtimes.vllm_model import CPU_CACHE_BYTES, VllmModel, VllmOptions, start_vllm
 
 _WORKER = "np_cli.engines.search.emulation.vllm_worker.EmulatingWorker"
 # ROCm's fused kernels would run a shared expert as a routed one, under the wrong mode.
@@ -38,6 +39,10 @@ def start_vllm_emulator(source: SourceCheckpoint, options: VllmOptions) -> Itera
     if has_experts and options.devices[0] != CPU:
         os.environ.update(_UNFUSED)
         arguments["moe_backend"] = "triton"  # the one that leaves routing to vLLM, and pads nothing
+    if options.devices[0] == CPU:  # room for two of the longest requests, in float32
+        ranks, length = len(options.devices), options.max_length
+        longest = sum(cache_bytes(each, ranks, length, 4) for each in source.layout.attention)
+        arguments["kv_cache_memory_bytes"] = max(CPU_CACHE_BYTES, int(2 * longest))
     if is_fp8:
         arguments |= {"load_format": "dummy", "hf_overrides": {"quantization_config": None}}
     with start_vllm(source.folder, options, _WORKER, arguments) as model:

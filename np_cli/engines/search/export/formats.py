@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from enum import StrEnum
 
-from np_cli.engines.search.layout import Layout
+from np_cli.engines.search.layout import Group, Layout
 from np_cli.engines.search.mix import Mix
 from np_cli.engines.search.modes import Mode
 from np_cli.errors import SettingError
@@ -28,17 +28,19 @@ def check_format(format: ExportFormat, modes: Iterable[Mode]) -> None:
         raise SettingError(f"The {format} format cannot hold {' or '.join(lacking)}.", fix, key=("export_format",))
 
 
+def first_conv1d(groups: Iterable[Group]) -> str | None:
+    firsts = (group.matrices[0] for group in groups if not group.is_routed)
+    return next((matrix.name for matrix in firsts if matrix.is_transposed), None)
+
+
 def refusal(format: ExportFormat, layout: Layout, mix: Mix) -> str | None:
     """Why vLLM could not serve this mix of this model from the format, if so."""
     if lacking := sorted(mix.used_modes - set(held_modes(format))):
         return f"the {format} format cannot hold {' or '.join(lacking)}"
-    fused_schemes = set()
-    for group in layout.groups:
-        mode, first = mix.mode_of(group), group.matrices[0]
-        if mode is not Mode.NATIVE and first.is_transposed and not group.is_routed:
-            return f"{first.name} is a Conv1D, which neither format describes"
-        if first.name.endswith(FUSED_IN_FILES) and not group.is_routed:
-            fused_schemes.add(group.scheme(mode))
+    if conv1d := first_conv1d(group for group in layout.groups if mix.mode_of(group) is not Mode.NATIVE):
+        return f"{conv1d} is a Conv1D, which neither format describes"
+    fused = (group for group in layout.groups if group.matrices[0].name.endswith(FUSED_IN_FILES))
+    fused_schemes = {group.scheme(mix.mode_of(group)) for group in fused if not group.is_routed}
     if format is ExportFormat.QUARK and len(fused_schemes - {None}) > 1:
         return "from the quark format, vLLM gives one mode to all the layers that this model's files hold fused"
     return None

@@ -107,9 +107,6 @@ class Roofline:
         """The group's part of a decode step. Changing its mode changes the step by exactly the difference."""
         return self._group_cost(group, mode).decode_seconds
 
-    def group_bytes(self, group: Group, mode: Mode) -> float:
-        return self._group_cost(group, mode).weight_bytes
-
     def _group_cost(self, group: Group, mode: Mode) -> _Cost:
         if (group.name, mode) not in self._groups:
             scheme, size, size_per_gpu = group.scheme(mode), 0.0, 0.0

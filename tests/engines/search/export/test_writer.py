@@ -7,11 +7,13 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+from np_cli.engines.checkpoint.integers import filled
 from np_cli.engines.checkpoint.reading import stored_tensors
+from np_cli.engines.checkpoint.skeleton import empty_model
 from np_cli.engines.search.discovery import read_layout
 from np_cli.engines.search.export import layers
 from np_cli.engines.search.export.formats import ExportFormat, check_format, held_modes, refusal
-from np_cli.engines.search.export.reader import dequantized_model
+from np_cli.engines.search.export.reader import dequantizing_weights
 from np_cli.engines.search.export.source import SourceCheckpoint
 from np_cli.engines.search.export.writer import export_mix
 from np_cli.engines.search.mix import Mix, read_mix
@@ -28,6 +30,11 @@ DOWN = "model.layers.0.mlp.down_proj"
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     return save(tmp_path_factory.mktemp("llama"), "llama", shard_size="100kB")
+
+
+def dequantized_model(folder):
+    model = empty_model(folder)
+    return filled(model, dequantizing_weights(model, folder))
 
 
 def in_memory(folder):

@@ -1,7 +1,7 @@
 """Automatic mixed precision, from the settings to a mix."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic
@@ -132,11 +132,26 @@ def choose_mix(
         ratios = [candidate.ratio or 0 for candidate in candidates(settings)]
         mix = mix_by_ratio(dict(zip(precisions, ratios, strict=True)), damage)
 
-    chosen = {name: precision_name(mix[layer.key]) for layer in options for name in layer.module_names}
+    chosen = {name: precision_name(mix[key]) for key, names in _calls(options).items() for name in names}
     warnings = _budget_warnings(settings, budget) if budget else []
     if not options:
         warnings.append("Automatic mixed precision had no module to choose for: manual rules come first.")
     return mix, AutomaticReport(chosen, dict(Counter(chosen.values())), budget), warnings
+
+
+def reported_mix(layers: Iterable[AnyUnit], settings: QuantizeSettings, modules: Mapping[str, str]) -> Mix:
+    """The mix of a finished search, from its report's `modules`."""
+    precisions = {precision_name(precision): precision for precision in precisions_to_try(settings)}
+    return {key: precisions[modules[names[0]]] for key, names in _calls(layers).items()}
+
+
+def _calls(layers: Iterable[AnyUnit]) -> dict[str, list[str]]:
+    """Each layer's modules. Of a module that is called more than once, the second call is `name#2`."""
+    seen, calls = Counter[str](), {}
+    for layer in layers:
+        seen.update(layer.module_names)
+        calls[layer.key] = [name if seen[name] == 1 else f"{name}#{seen[name]}" for name in layer.module_names]
+    return calls
 
 
 def precision_name(precision: Precision | None) -> str:

@@ -16,6 +16,10 @@ from np_cli.progress import Progress
 from np_cli.runtimes.session import Runnable
 
 
+class NothingQuantized(InputError):
+    pass
+
+
 @dataclass(frozen=True)
 class SensitivityRow:
     id: int
@@ -50,7 +54,7 @@ def rank_modules(
 def own_precisions(layers: Sequence[AnyUnit], assigned: Assignments) -> Options[AnyUnit]:
     options = {each: [assigned[each.key].precision] for each in layers if each.weight and assigned[each.key].precision}
     if not options:
-        raise InputError("These settings quantize no module.", "`np modules ls` shows why.")
+        raise NothingQuantized("These settings quantize no module.", "`np modules ls` shows why.")
     return options
 
 
