@@ -15,7 +15,7 @@ from np_cli.runner import tasks
 from np_cli.runtimes.language_torch import TransformersModel
 from np_cli.steps.jobs import Context
 from np_cli.workspace.store import Record
-from tests.engines.search.emulation.models import DEVICES
+from tests.devices import DEVICES
 from tests.experiments import np
 from tests.processes import contents, is_gone, start, task_processes, wait_for
 from tests.tiny_language_models import save_tiny_model, tiny_text
@@ -134,6 +134,9 @@ def test_the_sources_own_command_line(folder, monkeypatch):
 
     monkeypatch.setattr(search_settings, "_default_engine", lambda: Engine.VLLM)
     monkeypatch.setattr(tasks, "run_in_child", stop)
+    assert "cannot be divided among 8 GPUs" in search(folder, SOURCES_OWN, status=2).err
+    (folder / "tiny").unlink()
+    save_tiny_model(folder / "tiny", hidden_size=256, intermediate_size=256, num_attention_heads=8)
     assert "Candidates with fp8 are removed" in search(folder, SOURCES_OWN, status=3).err
     asked = orders[0].job.settings
     assert (asked.engine, asked.metric.task, asked.max_drop) == ("vllm", "gsm8k", 0.02)

@@ -5,7 +5,8 @@ import torch
 
 from np_cli.numerics.float_formats import E2M1, E2M3, E4M3
 from np_cli.numerics.floats import mx_scale, pack, round_to, unpack
-from tests.engines.search.reference import DEVICES, rounded
+from tests.devices import DEVICES
+from tests.engines.search.reference import rounded
 
 ELEMENTS = {E4M3: ml_dtypes.float8_e4m3fn, E2M1: ml_dtypes.float4_e2m1fn, E2M3: ml_dtypes.float6_e2m3fn}
 

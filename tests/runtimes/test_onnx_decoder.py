@@ -11,12 +11,10 @@ from np_cli.engines.graph.quantize.settings import QuantizeSettings
 from np_cli.errors import InputError
 from np_cli.numerics.schemes import Scheme
 from np_cli.runtimes.onnx_decoder import DecoderSession, OnnxDecoder
-from np_cli.runtimes.onnx_session import ort
+from tests.devices import GRAPH_DEVICES
 from tests.engines.decoder.harness import TOKENS, exported
 from tests.tiny_language_models import save_tiny_model, tiny_model
 
-WITHOUT_CUDA = "CUDAExecutionProvider" not in ort.get_available_providers()
-DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.skipif(WITHOUT_CUDA, reason="needs onnxruntime-gpu"))]
 PROMPT = TOKENS[0, :11].tolist()
 
 
@@ -25,7 +23,7 @@ def graph(tmp_path_factory):
     return exported(save_tiny_model(tmp_path_factory.mktemp("decoder") / "qwen", "qwen3"))[0]
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", GRAPH_DEVICES)
 def test_greedy_decoding_is_that_of_transformers(graph, device):
     expected = tiny_model("qwen3").generate(
         torch.tensor([PROMPT]), max_new_tokens=20, eos_token_id=None, do_sample=False

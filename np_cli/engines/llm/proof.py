@@ -63,6 +63,9 @@ def compare_whole(folder: Path, source: Source, sample: Sample) -> Comparison:
         )
     if report["missing_keys"]:
         raise StepError(f"transformers finds no {min(report['missing_keys'])} in the quantized model.", _REPORT)
+    for parameter in model.parameters():  # experts come in their scales' type, which a GPU's kernels do not convert
+        if parameter.ndim == 3 and parameter.is_floating_point():
+            parameter.data = parameter.data.float()
     found = _logits(model, sample, source.device)  # which also decompresses it
     weights, held = dequantizing_weights(empty, folder), model.state_dict()
     for name in empty.state_dict():

@@ -27,9 +27,9 @@ from np_cli.steps.jobs import (
     StepJob,
     Timing,
 )
+from tests.devices import GRAPH_DEVICES
 from tests.engines.components.harness import TEXTS, context, quantize_job, quantized, save_checkpoint, write_sounds
 
-DEVICES = ["cpu", *["cuda:0"] * torch.cuda.is_available()]
 FILES = ("encoder.onnx", "decoder.onnx")
 
 
@@ -67,7 +67,7 @@ def t5(tmp_path_factory):
     return folder, model, data, outcome
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", GRAPH_DEVICES)
 def test_the_graphs_generate_as_transformers_does(t5, device):
     folder, model, data, _ = t5
     assert_generates_as_transformers(model, folder / "optimized", data, device)
@@ -126,7 +126,7 @@ def test_a_rule_in_the_wrong_component_is_sent_to_the_right_one(t5):
         components.check_rules(quantize_job(t5[0] / "float", None, components=block), None)
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", GRAPH_DEVICES)
 def test_evaluate_gives_the_agreement_that_separate_runs_of_each_model_show(t5, tmp_path, device):
     folder, _, data, outcome = t5
     assert outcome.summary["check"]["token_agreement"] > 0.8

@@ -16,7 +16,7 @@ from np_cli.engines.llm.precision import Choices, precision_of
 from np_cli.engines.llm.settings import Component, GptqParameters, LlmSettings, RtnParameters, Rule
 from np_cli.errors import InputError, StepError
 from np_cli.numerics.schemes import Scheme
-from tests.engines.llm.devices import DEVICES
+from tests.devices import DEVICES
 from tests.tiny_language_models import FAMILIES, auto_class, random_tokens, save_tiny_model
 
 SAMPLES = [{"input_ids": window[None]} for window in random_tokens(4, 192)]

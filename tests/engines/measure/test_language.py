@@ -17,10 +17,9 @@ from np_cli.engines.measure.scores import Scores, paired
 from np_cli.errors import InputError
 from np_cli.numerics.schemes import ActivationGranularity, ActivationMode, WeightGranularity
 from np_cli.runtimes.language import Prompt
+from tests.devices import DEVICES
 from tests.tiny_language_models import random_tokens, save_tiny_model
 
-NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-DEVICES = ["cpu", pytest.param("cuda:0", marks=NEEDS_CUDA)]
 WINDOWS = random_tokens(6, 24)
 STATIC_SCALE = 0.05
 

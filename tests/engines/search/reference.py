@@ -9,7 +9,6 @@ ELEMENTS = {
     "mxfp4_fp8": ml_dtypes.float4_e2m1fn,
     "mxfp6_e2m3": ml_dtypes.float6_e2m3fn,
 }
-DEVICES = ["cpu", *(["cuda:0"] if torch.cuda.is_available() else [])]
 
 
 def rounded(values, element):

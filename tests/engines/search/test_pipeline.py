@@ -19,7 +19,7 @@ from np_cli.engines.search.samples import Text, Texts, load_samples
 from np_cli.engines.search.settings import Engine, SearchSettings, TextMetric
 from np_cli.progress import silent
 from np_cli.runtimes.language_torch import TransformersModel
-from tests.engines.search.emulation.models import DEVICES
+from tests.devices import DEVICES
 from tests.tiny_language_models import save_tiny_model, tiny_text
 
 

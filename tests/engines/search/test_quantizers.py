@@ -14,7 +14,8 @@ from np_cli.engines.search.quantizers import (
     static_scale,
     weight_amax,
 )
-from tests.engines.search.reference import DEVICES, decoded, expected_weight, rounded
+from tests.devices import DEVICES
+from tests.engines.search.reference import decoded, expected_weight, rounded
 
 
 def weights(*shape, dtype=torch.bfloat16):

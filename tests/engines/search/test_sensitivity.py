@@ -12,7 +12,8 @@ from np_cli.engines.search.modes import Mode
 from np_cli.engines.search.roofline.settings import RooflineSettings
 from np_cli.engines.search.sensitivity import measure_damage
 from np_cli.progress import silent
-from tests.engines.search.emulation.models import DEVICES, observe
+from tests.devices import DEVICES
+from tests.engines.search.emulation.models import observe
 from tests.tiny_language_models import random_tokens, save_tiny_model
 
 WINDOWS = random_tokens(16, 32).numpy()

@@ -55,7 +55,7 @@ def test_a_factor_along_a_dynamic_axis_multiplies_in_float(tmp_path):
 def test_layers_that_read_one_tensor_may_have_different_ranges(tmp_path):
     text = "g (float[N, 32] x) => (float[N, 32] y) { a = MatMul(x, v)  b = MatMul(x, w)  y = Mul(a, b) }"
     source, rules = write_model(tmp_path, text, **matrices("v", "w")), (Rule(RuleKind.BY_NAME, "b", CLIPPING),)
-    quantized = quantize(source, Arrays.of(x=normal(16, 32)), rules=rules)
+    quantized = quantize(source, Arrays.of(512, x=normal(4096, 32)), rules=rules)  # with a tail worth clipping
     assert quantized.operators()["QuantizeLinear"] == 2
     assert quantized.snr() > 28
 

@@ -10,7 +10,7 @@ from np_cli.engines.llm.pipeline import quantize_checkpoint
 from np_cli.engines.llm.precision import Choices, precision_of
 from np_cli.engines.llm.settings import LlmSettings, RtnParameters
 from np_cli.numerics.schemes import Scheme
-from tests.engines.llm.devices import DEVICES
+from tests.devices import DEVICES
 from tests.tiny_language_models import auto_class, random_tokens, save_tiny_model
 
 UNSEEN = random_tokens(32, 24, seed=1)

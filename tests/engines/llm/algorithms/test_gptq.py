@@ -6,7 +6,7 @@ from np_cli.engines.llm.grids import Grid
 from np_cli.engines.llm.moments import Moments
 from np_cli.engines.llm.settings import GptqParameters, WeightSpec
 from np_cli.numerics.schemes import CalibrationMethod, RangeMethod
-from tests.engines.llm.devices import DEVICES
+from tests.devices import DEVICES
 from tests.tiny_language_models import random_tokens
 
 GRID = Grid(WeightSpec(4, 32, RangeMethod(CalibrationMethod.MINMAX), signed_scales=True), torch.bfloat16)

@@ -1,7 +1,6 @@
 """Tiny checkpoints, and mixes of them, for both engines' tests."""
 
 import numpy as np
-import pytest
 import torch
 import transformers
 
@@ -11,7 +10,6 @@ from np_cli.engines.search.modes import Mode, Partition
 from np_cli.runtimes.language import Continuation
 from tests.tiny_language_models import VOCABULARY, random_tokens, tiny_tokenizer
 
-DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 TOKENS = random_tokens(2, 24).numpy()
 NATIVE = Mix({})
 

@@ -12,8 +12,8 @@ from np_cli.engines.search.export.writer import export_mix
 from np_cli.engines.search.loading import load_searched
 from np_cli.engines.search.mix import Mix, write_mix
 from np_cli.engines.search.modes import Mode, Partition
+from tests.devices import DEVICES
 from tests.engines.search.emulation.models import (
-    DEVICES,
     NATIVE,
     TOKENS,
     distance,
