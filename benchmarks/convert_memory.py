@@ -1,10 +1,8 @@
 """Exporting a generated 6 GB checkpoint from file to file: the private memory that it takes. Linux only."""
 
 import argparse
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
@@ -41,18 +39,6 @@ def generate(folder: Path) -> None:
             writer.add_pieces(name, torch.bfloat16, tuple(parameter.shape), [block] * (len(parameter) // 256))
 
 
-def peak_private_memory(source: Path, result: Path) -> int:
-    """Of the converting process, imports included, sampled every 5 ms."""
-    peak, child = 0, subprocess.Popen([sys.executable, "-c", CONVERT, source, result])
-    while child.poll() is None:
-        status = Path(f"/proc/{child.pid}/status").read_text().partition("RssAnon:")[2].split()
-        peak = max(peak, 1024 * int(status[0]) if status else 0)
-        time.sleep(0.005)
-    if child.returncode:
-        sys.exit("The export failed.")
-    return peak
-
-
 def last_layers_snr(source: Path, result: Path) -> float:
     name = f"model.layers.{CONFIG['num_hidden_layers'] - 1}.mlp.down_proj"
     weight = stored_tensors(source)[f"{name}.weight"].read().float()
@@ -67,9 +53,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=work) as folder:
         source, result = Path(folder, "source"), Path(folder, "result")
         generate(source)
-        start = time.perf_counter()
-        peak = peak_private_memory(source, result)
-        seconds = time.perf_counter() - start
+        seconds, peak = harness.private_cost("-c", CONVERT, source, result)
         sizes = [f"{sum(path.stat().st_size for path in each.iterdir()) / 1e9:.2f}" for each in (source, result)]
         row = (*sizes, f"{peak / 1e9:.2f}", f"{seconds:.0f}", f"{last_layers_snr(source, result):.1f}")
     harness.print_machine()

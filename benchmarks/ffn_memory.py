@@ -2,9 +2,7 @@
 
 import argparse
 import shutil
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -49,18 +47,6 @@ def generate(path: Path) -> None:
     ir.save(ir.Model(graph, ir_version=10), path, external_data=f"{path.name}.data")
 
 
-def peak_private_memory(*arguments: object) -> int:
-    """Of np's one process, sampled every millisecond. Mapped files, which the system can drop, do not count."""
-    peak, child = 0, subprocess.Popen([sys.executable, "-m", "np_cli", *map(str, arguments)])
-    while child.poll() is None:
-        status = Path(f"/proc/{child.pid}/status").read_text().partition("RssAnon:")[2].split()
-        peak = max(peak, 1024 * int(status[0]) if status else 0)
-        time.sleep(0.001)
-    if child.returncode:
-        sys.exit("np ffn quantize failed")
-    return peak
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--work", type=Path, default=Path("build/benchmarks"), help="a folder with 3 GB free")
@@ -69,9 +55,7 @@ def main() -> None:
     (folder := options.work.resolve() / "ffn-large").mkdir(parents=True, exist_ok=True)
     source, result = folder / "float.onnx", folder / "int8.onnx"
     generate(source)
-    start = time.perf_counter()
-    peak = peak_private_memory("ffn", "quantize", "--model", source, "--output", result)
-    seconds = time.perf_counter() - start
+    seconds, peak = harness.private_cost("-m", "np_cli", "ffn", "quantize", "--model", source, "--output", result)
 
     inputs = [{"x": np.random.default_rng(0).standard_normal((1, 16, WIDTH), np.float32)}]
     snr = harness.snr(harness.first_outputs(source, inputs), harness.first_outputs(result, inputs))

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -82,8 +83,7 @@ def samples(data: Path, model: Path, *, labelled: bool = False) -> DataSet:
     return open_samples(DataSource(data.resolve()), model.parent, labelled=labelled)
 
 
-@dataclass(frozen=True)
-class Cost:
+class Cost(NamedTuple):
     seconds: float
     peak_memory_bytes: int
 
@@ -96,6 +96,19 @@ def child_cost(*arguments: object) -> Cost:
     if status:
         sys.exit(f"{arguments} failed")
     return Cost(time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024))
+
+
+def private_cost(*arguments: object) -> Cost:
+    """The same, with memory sampled every millisecond. Mapped files, which Linux can drop, do not count."""
+    peak, start = 0, time.perf_counter()
+    child = subprocess.Popen([sys.executable, *map(str, arguments)])
+    while child.poll() is None:
+        status = Path(f"/proc/{child.pid}/status").read_text().partition("RssAnon:")[2].split()
+        peak = max(peak, 1024 * int(status[0]) if status else 0)
+        time.sleep(0.001)
+    if child.returncode:
+        sys.exit(f"{arguments} failed")
+    return Cost(time.perf_counter() - start, peak)
 
 
 def first_outputs(model: Path, inputs: Iterable[Inputs]) -> list[np.ndarray]:

@@ -1,14 +1,10 @@
 """Quantizing a generated 6.4 GB checkpoint, shaped like Llama 3.2 3B: the private memory that it takes. Linux only."""
 
 import argparse
-import multiprocessing
 import shutil
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
-
-import psutil
 
 from benchmarks import harness
 
@@ -24,6 +20,7 @@ CONFIG = {
     "dtype": "bfloat16",
 }
 WINDOWS, WINDOW_TOKENS = 4, 256
+QUANTIZE = "import sys; from benchmarks.llm_memory import quantize; quantize(*sys.argv[1:])"
 
 
 class EnoughBlocks(Exception):
@@ -47,7 +44,7 @@ def generate(folder: Path) -> None:
             writer.add(name, pool[start : start + shape.numel()].view(shape) + (len(shape) == 1))
 
 
-def quantize(source: Path, destination: Path, algorithm: str, blocks: int) -> None:
+def quantize(folder: str, algorithm: str, blocks: str) -> None:
     import torch
 
     from np_cli.engines.llm.pipeline import quantize_checkpoint
@@ -56,29 +53,14 @@ def quantize(source: Path, destination: Path, algorithm: str, blocks: int) -> No
     from np_cli.numerics.schemes import Scheme
 
     def stop_early(activity: str, done: int, total: int) -> None:
-        if blocks <= done < total:
+        if int(blocks) <= done < total:
             raise EnoughBlocks
 
     precision = precision_of(Choices(Scheme.W4_A16), for_vllm=False)
     samples = [{"input_ids": torch.randint(CONFIG["vocab_size"], (1, WINDOW_TOKENS))} for _ in range(WINDOWS)]
     settings = LlmSettings(PARAMETERS[Algorithm(algorithm)](), precision)
     with suppress(EnoughBlocks):
-        quantize_checkpoint(source, destination, settings, samples, progress=stop_early)
-
-
-def measured(work: object, *arguments: object) -> tuple[int, float]:
-    """A fresh process's peak private memory, sampled every two milliseconds, and its seconds."""
-    child = multiprocessing.get_context("spawn").Process(target=work, args=arguments)
-    peak, start = 0, time.perf_counter()
-    child.start()
-    watched = psutil.Process(child.pid)
-    while child.is_alive():
-        memory = watched.memory_info()
-        peak = max(peak, memory.rss - memory.shared)
-        time.sleep(0.002)
-    if child.exitcode:
-        sys.exit("The child process failed.")
-    return peak, time.perf_counter() - start
+        quantize_checkpoint(Path(folder, "float"), Path(folder, algorithm), settings, samples, progress=stop_early)
 
 
 def main() -> None:
@@ -90,11 +72,11 @@ def main() -> None:
     folder = options.work.resolve() / "llm-large"
     rows, peaks = [], []
     try:
-        measured(generate, folder / "float")
+        generate(folder / "float")
         size = sum(path.stat().st_size for path in (folder / "float").iterdir())
         for algorithm in options.algorithms:
             blocks = CONFIG["num_hidden_layers"] if algorithm == "RTN" else options.blocks
-            peak, seconds = measured(quantize, folder / "float", folder / algorithm, algorithm, blocks)
+            seconds, peak = harness.private_cost("-c", QUANTIZE, folder, algorithm, blocks)
             rows.append((algorithm, f"{size / 1e9:.2f}", str(blocks), f"{peak / 1e9:.2f}", f"{seconds:.0f}"))
             peaks.append(peak)
     finally:

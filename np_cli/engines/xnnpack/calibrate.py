@@ -10,7 +10,7 @@ from torch import fx
 
 from np_cli.data.samples import Samples
 from np_cli.engines.graph.handlers.program.rules import operator
-from np_cli.engines.graph.quantize.balance import UNBALANCED, Balance, choose_balance, sample_outputs
+from np_cli.engines.graph.quantize.balance import UNBALANCED, Balance, BalancedObserver, choose_balance, sample_outputs
 from np_cli.engines.graph.quantize.calibrate import Calibration
 from np_cli.engines.graph.quantize.kernels import Assignments, Kernel
 from np_cli.engines.graph.quantize.observe import Listener, Observer, Tap
@@ -38,15 +38,6 @@ class Observed:
 
     inputs: Calibration = field(default_factory=Calibration)
     outputs: Calibration = field(default_factory=Calibration)
-
-
-@dataclass(frozen=True)
-class _Balanced:
-    balance: Balance
-    observer: RangeObserver
-
-    def update(self, rows: np.ndarray) -> None:
-        self.observer.update(self.balance.integer_input(rows))
 
 
 def calibrate(
@@ -90,7 +81,7 @@ def calibrate(
     for balances in (before, after):
         own = {key: range_observer(key[1]) for key in observers if key[0] in balances}
         for (each, _), ranges in own.items():
-            again[each].append(_Balanced(balances[each], ranges))
+            again[each].append(BalancedObserver(balances[each], ranges))
         sides.append(Calibration(statistics, balances, observers | own, correlations))
     if again:
         observer.run(again, "Calibrating the smoothed tensors")

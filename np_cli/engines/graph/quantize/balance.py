@@ -53,6 +53,15 @@ class Balance:
 UNBALANCED = Balance(None, np.zeros(0, np.int64))
 
 
+@dataclass(frozen=True)
+class BalancedObserver:
+    balance: Balance
+    observer: RangeObserver
+
+    def update(self, rows: np.ndarray) -> None:
+        self.observer.update(self.balance.integer_input(rows))
+
+
 def sample_outputs(rows: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(rows[:: max(1, len(rows) // SAMPLED_OUTPUTS)])
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from np_cli.data.samples import Samples
-from np_cli.engines.graph.quantize.balance import UNBALANCED, Balance, choose_balance, sample_outputs
+from np_cli.engines.graph.quantize.balance import UNBALANCED, Balance, BalancedObserver, choose_balance, sample_outputs
 from np_cli.engines.graph.quantize.kernels import ONE_INPUT_RANGE, Assignments, Kernel, Statistics, taps
 from np_cli.engines.graph.quantize.layers import Layer, is_dilated
 from np_cli.engines.graph.quantize.lower_weights import Target
@@ -60,15 +60,6 @@ class Calibration:
         return self.observers[tap, method].range()
 
 
-@dataclass(frozen=True)
-class _Balanced:
-    balance: Balance
-    observer: RangeObserver
-
-    def update(self, rows: np.ndarray) -> None:
-        self.observer.update(self.balance.integer_input(rows))
-
-
 def calibrate(
     model: ir.Model,
     layers: Sequence[Layer],
@@ -115,7 +106,7 @@ def calibrate(
         again: defaultdict[Tap, list[Listener]] = defaultdict(list)
         for tap, method in [key for key in observers if key[0] in balances]:
             observers[tap, method] = range_observer(method)
-            again[tap].append(_Balanced(balances[tap], observers[tap, method]))
+            again[tap].append(BalancedObserver(balances[tap], observers[tap, method]))
         if again:
             observer.run(again, "Calibrating the smoothed inputs")
     return Calibration(statistics, balances, observers, correlations)
