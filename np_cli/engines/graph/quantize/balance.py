@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from np_cli.engines.graph.quantize.settings import Techniques
-from np_cli.numerics.ranges import STEPS, ChannelStatistics, Range
+from np_cli.numerics.ranges import STEPS, ChannelStatistics, Range, RangeObserver
 
 SAMPLED_OUTPUTS = 96  # of a layer's output channels: enough to predict its noise
 STRENGTHS = (0.35, 0.5, 0.65)
