@@ -17,6 +17,7 @@ from np_cli.runtimes.placement import trace_kernels
 
 STEPS = "steps: [graph_optimize, graph_quantize]"
 TOKENS = 128
+TIMED_RUNS = 150  # on a shared machine, a ratio of medians of 45 moves by a tenth
 SCREENING_SAMPLES = 32
 RUINED_DB = 8  # a peer setting below it on the screening samples is not run on the rest
 DYNAMIC = ("dynamic", "dynamic, tuned")
@@ -114,7 +115,7 @@ def compare(name: str, data: Path, work: Path, limit: int) -> None:
     expected = outputs_of(models["float"], batches)
     scores = {"float": score_of(expected, batches, expected)}
     scores |= {label: score(path, batches, expected) for label, path in models.items() if label != "float"}
-    times = harness.interleaved_milliseconds(models, timed_inputs(batches[0]), rounds=45)
+    times = harness.interleaved_milliseconds(models, timed_inputs(batches[0]), rounds=TIMED_RUNS)
     print(f"{name}, calibrated on {len(seen)} samples\n")
     harness.print_table(
         ("Quantizer", "Samples", "Top-1", "Agreement", "SNR dB", "MB", "ms", "Speed-up", "np's speed over it"),

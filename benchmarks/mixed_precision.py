@@ -4,7 +4,7 @@ import random
 from pathlib import Path
 
 from benchmarks import harness, peers
-from benchmarks.graph_quantize import DYNAMIC, STEPS, outputs_of, score
+from benchmarks.graph_quantize import DYNAMIC, STEPS, TIMED_RUNS, outputs_of, score
 from benchmarks.harness import SUBJECTS
 from benchmarks.headlines import Comparison
 from np_cli.engines.graph.files import load_graph, save_graph
@@ -43,7 +43,7 @@ def budgets(data: Path, work: Path, bounds: list[float], limit: int, plot: Path)
 
     batches = list(harness.samples(data / subject.evaluation, exported).take(limit).batches())
     expected = outputs_of(models["float"], batches)
-    times = harness.interleaved_milliseconds(models, batches[0].inputs)
+    times = harness.interleaved_milliseconds(models, batches[0].inputs, TIMED_RUNS)
     points = {
         label: (score(path, batches, expected).snr, times["float"] / times[label])
         for label, path in models.items()
