@@ -47,7 +47,7 @@ Method = Annotated[CalibrationMethod, OneOf(CalibrationMethod, "calibration meth
 _OPERATORS = OneOf(Operator, "operator")
 _FLOAT = "FLOAT"
 _AUTOMATIC = "automatic_mixed_precision"
-_ONNX_TECHNIQUES = ("outlier_channels", "patch_convolutions", "fused_attention", "separate_norms")
+_ONNX_TECHNIQUES = ("outlier_channels", "patch_convolutions", "fused_attention", "separate_norms", "padded_channels")
 
 Block = TypeVar("Block", bound=Settings)
 

@@ -13,9 +13,10 @@ from np_cli.engines.graph.quantize.lower_weights import Target, weight_format
 from np_cli.engines.graph.quantize.observe import Tap
 from np_cli.engines.graph.quantize.precision import Precision
 from np_cli.engines.graph.quantize.settings import Operator
-from np_cli.engines.graph.quantize.splice import Splice, Splicer
+from np_cli.engines.graph.quantize.splice import Splice, Splicer, integers
 from np_cli.numerics.integers import Grid, quantize_weight
 from np_cli.numerics.schemes import RangeMethod
+from np_cli.runtimes.instruction_set import InstructionSet
 
 LARGEST_BIAS = 2.0**30  # in steps of the accumulator, which is int32 and must hold the products too
 
@@ -42,6 +43,10 @@ def lower_convolutions(
             sources.append(rounded[name, method])
         operands, input_grid, name = [source.value for source in sources], sources[0].grid, str(layer.output.name)
         if kernel is Kernel.INTEGER_CONVOLUTION:
+            if (padding := _channel_padding(layer, target)).any():
+                operands[0] = _round(
+                    splice, splice.op("Pad", layer.inputs[0], integers(padding.T.flat)), input_grid
+                ).value
             operands += _integer_parameters(splice, layer, precision, input_grid, calibration, target)
         selects = layer.head.op_type == "MaxPool"  # and so has a kernel only on its input's grid
         grid = input_grid if selects else Grid.covering(calibration.range(Tap(name, 1), method))
@@ -56,6 +61,20 @@ def lower_convolutions(
 def _round(splice: Splice, value: ir.Value, grid: Grid) -> _Rounded:
     parameters = splice.constant(grid.scale, "scale"), splice.constant(grid.zero_point, "zero_point")
     return _Rounded(splice.op("DequantizeLinear", splice.op("QuantizeLinear", value, *parameters), *parameters), grid)
+
+
+def _channel_padding(layer: Layer, target: Target) -> np.ndarray:
+    """The zeros before and after each axis, of the input and the weight alike. On x86 the runtime's direct kernel takes
+    input channels in fours and output channels in eights; other shapes go through a copy of every window."""
+    assert layer.weight is not None
+    outputs, inputs = layer.weight.shape[:2]
+    padding = np.zeros((len(layer.weight.shape), 2), np.int64)
+    wanted = (
+        target.techniques.padded_channels and not target.portable and target.instruction_set is not InstructionSet.ARM
+    )
+    if wanted and inputs % 4 == 3 and outputs % 8 == 0 and layer.head.attributes.get_int("group", 1) == 1:
+        padding[1, 1] = 1
+    return padding
 
 
 def _integer_parameters(
@@ -77,8 +96,8 @@ def _integer_parameters(
     scales = weight.scales.squeeze()
     bias_scales = scales * input_grid.scale
     steps = np.rint(bias / bias_scales).clip(-1.5 * LARGEST_BIAS, 1.5 * LARGEST_BIAS).astype(np.int32)
-    parameters = []
-    for role, values, scale in (("weight", layer.as_weight(weight.values), scales), ("bias", steps, bias_scales)):
+    padded, parameters = np.pad(layer.as_weight(weight.values), _channel_padding(layer, target)), []
+    for role, values, scale in (("weight", padded, scales), ("bias", steps, bias_scales)):
         constants = splice.constant(values, role), splice.constant(scale, f"{role}_scale")
         zero_point = splice.constant(np.zeros(np.shape(scale), values.dtype), f"{role}_zero_point")
         parameters.append(splice.op("DequantizeLinear", *constants, zero_point, axis=0))

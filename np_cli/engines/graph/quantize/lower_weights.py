@@ -12,16 +12,21 @@ from np_cli.engines.graph.quantize.settings import Operator, Techniques
 from np_cli.engines.graph.quantize.splice import Splice, integers
 from np_cli.numerics.integers import IntegerWeight, WeightFormat, in_groups, pack_unsigned, quantize_weight
 from np_cli.numerics.schemes import GROUP_SIZES
+from np_cli.runtimes.instruction_set import InstructionSet
 
 
 @dataclass(frozen=True)
 class Target:
     """What lowering must know besides each layer's precision."""
 
-    saturates: bool
+    instruction_set: InstructionSet
     portable: bool
     techniques: Techniques
     generates: bool = False
+
+    @property
+    def saturates(self) -> bool:
+        return self.instruction_set.saturates
 
 
 def weight_format(precision: Precision, *, bounded_pairs: bool = False) -> WeightFormat:

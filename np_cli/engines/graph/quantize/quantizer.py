@@ -35,7 +35,7 @@ class Quantizer:
     @classmethod
     def of(cls, prepared: ir.Model, settings: QuantizeSettings) -> "Quantizer":
         layers, instruction_set = find_layers(prepared), settings.instruction_set or this_instruction_set()
-        target = Target(instruction_set.saturates, settings.portable, settings.techniques, settings.generates)
+        target = Target(instruction_set, settings.portable, settings.techniques, settings.generates)
         unbounded = [layer for layer in layers if layer.weight and not np.isfinite(layer.weight.read()).all()]
         decisions = decide(layers, settings) | {layer.key: Choice(None, NOT_FINITE) for layer in unbounded}
         if settings.generates:

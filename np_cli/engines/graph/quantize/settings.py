@@ -78,6 +78,7 @@ class Techniques:
     fused_attention: bool = _on("Runs attention as one of ONNX Runtime's operators, unless `portable`.")
     read_tokens_only: bool = _on("Computes the last block only for the token that the output reads.")
     separate_norms: bool = _on("Stops the runtime fusing a residual Add into a layer norm, which is slower on a CPU.")
+    padded_channels: bool = _on("Gives a convolution of RGB a fourth channel of zeros, for a faster kernel on x86.")
     integer_embeddings: bool = _on("Stores embedding tables as integers.")
 
 

@@ -54,6 +54,31 @@ def test_bias_correction_removes_the_mean_error(tmp_path, operator, shape):
     assert quantize(*model, techniques=replace(NONE, bias_correction=True)).snr() > plain + 2
 
 
+@pytest.mark.parametrize("window", [(5,), (3, 3), (1, 3, 3)])
+@pytest.mark.parametrize(
+    ("channels", "settings", "padded"),
+    [
+        (3, {}, 4),
+        (7, {}, 8),
+        (1, {}, 1),
+        (3, {"portable": True}, 3),
+        (3, {"techniques": replace(Techniques(), padded_channels=False)}, 3),
+        (3, {"instruction_set": InstructionSet.ARM}, 3),
+    ],
+)
+def test_a_padded_channel_changes_no_result(tmp_path, window, channels, settings, padded):
+    sides = ", ".join("HWD"[: len(window)])
+    text = f"g (float[N, {channels}, {sides}] x) => (float[N, 8, {sides.lower()}] y) {{ y = Conv(x, w) }}"
+    samples = Arrays.of(x=normal(8, channels, *[6] * len(window)) + 1)
+    model = write_model(tmp_path, text, w=normal(8, channels, *window)), samples
+    settings = {"instruction_set": InstructionSet.AVX2} | settings
+    plain = quantize(*model, **settings | {"techniques": replace(Techniques(), padded_channels=False)}).outputs()[1]
+    quantized = quantize(*model, **settings)
+    np.testing.assert_array_equal(quantized.outputs()[1], plain)
+    assert [each.dims[1] for each in quantized.model.graph.initializer if len(each.dims) > 2] == [padded]
+    assert quantized.operators()["QLinearConv"] == 1
+
+
 @pytest.mark.parametrize("groups", [1, 2, 8])
 def test_smoothing_between_convolutions(tmp_path, groups):
     text = f"""g (float[N, 4, 12, 12] x) => (float[N, 8, 6, 6] y) {{
