@@ -65,14 +65,15 @@ def _round(splice: Splice, value: ir.Value, grid: Grid) -> _Rounded:
 
 def _channel_padding(layer: Layer, target: Target) -> np.ndarray:
     """The zeros before and after each axis, of the input and the weight alike. On x86 the runtime's direct kernel takes
-    input channels in fours and output channels in eights; other shapes go through a copy of every window."""
+    input channels in fours, and 16 or more outputs in eights; other shapes go through a copy of every window."""
     assert layer.weight is not None
     outputs, inputs = layer.weight.shape[:2]
     padding = np.zeros((len(layer.weight.shape), 2), np.int64)
     wanted = (
         target.techniques.padded_channels and not target.portable and target.instruction_set is not InstructionSet.ARM
     )
-    if wanted and inputs % 4 == 3 and outputs % 8 == 0 and layer.head.attributes.get_int("group", 1) == 1:
+    fits = outputs >= 16 and outputs % 8 == 0 and layer.head.attributes.get_int("group", 1) == 1
+    if wanted and fits and inputs % 4 == 3:
         padding[1, 1] = 1
     return padding
 

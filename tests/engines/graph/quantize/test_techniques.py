@@ -68,9 +68,9 @@ def test_bias_correction_removes_the_mean_error(tmp_path, operator, shape):
 )
 def test_a_padded_channel_changes_no_result(tmp_path, window, channels, settings, padded):
     sides = ", ".join("HWD"[: len(window)])
-    text = f"g (float[N, {channels}, {sides}] x) => (float[N, 8, {sides.lower()}] y) {{ y = Conv(x, w) }}"
+    text = f"g (float[N, {channels}, {sides}] x) => (float[N, 16, {sides.lower()}] y) {{ y = Conv(x, w) }}"
     samples = Arrays.of(x=normal(8, channels, *[6] * len(window)) + 1)
-    model = write_model(tmp_path, text, w=normal(8, channels, *window)), samples
+    model = write_model(tmp_path, text, w=normal(16, channels, *window)), samples
     settings = {"instruction_set": InstructionSet.AVX2} | settings
     plain = quantize(*model, **settings | {"techniques": replace(Techniques(), padded_channels=False)}).outputs()[1]
     quantized = quantize(*model, **settings)
