@@ -26,6 +26,7 @@ folder, device = Path(sys.argv[1]), "cuda:0" if torch.cuda.is_available() else "
 with start_vllm(folder, VllmOptions((device,), 64), arguments={"dtype": "bfloat16"}) as model:
     np.save(folder / "logits.npy", model.logits(np.load(folder / "tokens.npy")))
 """
+NO_CPU_KERNEL = pytest.mark.skipif(not torch.cuda.is_available(), reason="vLLM has no CPU kernel for this scheme")
 WIDE = {"hidden_size": 256, "intermediate_size": 256}  # vLLM's attention has no kernel for smaller heads
 
 
@@ -35,8 +36,8 @@ WIDE = {"hidden_size": 256, "intermediate_size": 256}  # vLLM's attention has no
         ("llama", WIDE, "W4-A16"),
         ("qwen2", WIDE, "W8-A8_dynamic"),
         ("phi3", WIDE, "W8-A8"),
-        ("qwen3", WIDE, "W4-A8_dynamic"),
-        ("llama", WIDE, "W8-A16"),
+        ("qwen3", WIDE | {"head_dim": 64}, "W4-A8_dynamic"),
+        pytest.param("llama", WIDE, "W8-A16", marks=NO_CPU_KERNEL),
         ("gpt2", {"n_embd": 256}, "W4-A16"),
     ],
 )

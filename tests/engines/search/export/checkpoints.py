@@ -19,7 +19,7 @@ CONFIGS = {
     | _ROUTED
     | {"intermediate_size": 128, "n_routed_experts": 4, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
     | {"q_lora_rank": 32, "kv_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
-    | {"num_key_value_heads": 4},
+    | {"num_key_value_heads": 4, "topk_method": "noaux_tc"},
     "qwen3_5_moe_text": _SMALL
     | _ROUTED
     | {"num_experts": 4, "shared_expert_intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 32}

@@ -55,15 +55,17 @@ def load(tmp_path_factory):
     rendezvous = tmp_path_factory.mktemp("vllm") / "rendezvous"
 
     def loaded(folder):
+        if "Qwen3_5" in (folder / "config.json").read_text():
+            pytest.importorskip("torchvision", reason="vLLM's Qwen3.5 imports it")
         # Importing the class here spares vLLM inspecting it in a process of its own.
         (name,) = json.loads((folder / "config.json").read_text())["architectures"]
         vllm.ModelRegistry.register_model(name, vllm.ModelRegistry.models[name].load_model_cls())
         arguments = {"dtype": "bfloat16", "enforce_eager": True, "max_model_len": 64, "skip_tokenizer_init": True}
         config = vllm.EngineArgs(model=str(folder), **arguments).create_engine_config()
         with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
-            if not distributed.model_parallel_is_initialized():
-                distributed.init_distributed_environment(1, 0, f"file://{rendezvous}", 0, "gloo")
-                distributed.ensure_model_parallel_initialized(1, 1)
+            distributed.destroy_model_parallel()  # a dense model's groups lack the one for experts
+            distributed.init_distributed_environment(1, 0, f"file://{rendezvous}", 0, "gloo")
+            distributed.ensure_model_parallel_initialized(1, 1)
             model = initialize_model(config)
             get_model_loader(config.load_config).load_weights(model, config.model_config)
         return model
