@@ -44,10 +44,9 @@ def lower_convolutions(
         operands, input_grid, name = [source.value for source in sources], sources[0].grid, str(layer.output.name)
         if kernel is Kernel.INTEGER_CONVOLUTION:
             if (padding := _channel_padding(layer, target)).any():
-                operands[0] = _round(
-                    splice, splice.op("Pad", layer.inputs[0], integers(padding.T.flat)), input_grid
-                ).value
-            operands += _integer_parameters(splice, layer, precision, input_grid, calibration, target)
+                padded = splice.op("Pad", layer.inputs[0], integers(padding.T.flat))
+                operands[0] = _round(splice, padded, input_grid).value
+            operands += _integer_parameters(splice, layer, precision, input_grid, padding, calibration, target)
         selects = layer.head.op_type == "MaxPool"  # and so has a kernel only on its input's grid
         grid = input_grid if selects else Grid.covering(calibration.range(Tap(name, 1), method))
         # Saturating at the grid's ends does the work of a Relu or Clip, which is dropped.
@@ -79,7 +78,13 @@ def _channel_padding(layer: Layer, target: Target) -> np.ndarray:
 
 
 def _integer_parameters(
-    splice: Splice, layer: Layer, precision: Precision, input_grid: Grid, calibration: Calibration, target: Target
+    splice: Splice,
+    layer: Layer,
+    precision: Precision,
+    input_grid: Grid,
+    padding: np.ndarray,
+    calibration: Calibration,
+    target: Target,
 ) -> list[ir.Value]:
     """The weight and the bias, each behind its DequantizeLinear."""
     rows, groups = layer.rows(), layer.head.attributes.get_int("group", 1)
@@ -97,7 +102,8 @@ def _integer_parameters(
     scales = weight.scales.squeeze()
     bias_scales = scales * input_grid.scale
     steps = np.rint(bias / bias_scales).clip(-1.5 * LARGEST_BIAS, 1.5 * LARGEST_BIAS).astype(np.int32)
-    padded, parameters = np.pad(layer.as_weight(weight.values), _channel_padding(layer, target)), []
+    padded = np.pad(layer.as_weight(weight.values), padding)
+    parameters = []
     for role, values, scale in (("weight", padded, scales), ("bias", steps, bias_scales)):
         constants = splice.constant(values, role), splice.constant(scale, f"{role}_scale")
         zero_point = splice.constant(np.zeros(np.shape(scale), values.dtype), f"{role}_zero_point")
