@@ -45,9 +45,12 @@ def engines(folder, ranks=1):
 def compare(emulator, oracle, layout, mixes):
     # vLLM also reads the token that is scored, which transformers has no need of.
     native, largest = emulator.model.logits(TOKENS), observe(oracle, np.hstack([TOKENS, TOKENS[:, -1:]]))
-    # An FP8 source rounds its activations, and one that lies on a boundary changes its token.
-    apart = list(map(distance, np.vstack(native), np.vstack(oracle.model.logits(TOKENS))))
-    assert np.quantile(apart, 0.9) < NEAR and max(apart) < 0.1
+    expected = oracle.model.logits(TOKENS)
+    if any(group.stored for group in layout.groups):  # FP8 rounds activations, and one on a boundary changes its token
+        apart = list(map(distance, np.vstack(native), np.vstack(expected)))
+        assert np.quantile(apart, 0.9) < NEAR and max(apart) < 0.1
+    else:
+        assert distance(native, expected) < NEAR
     assert observe(emulator) == pytest.approx(largest, rel=2 * NEAR)
     for mix in mixes:
         found, expected = (logits_as(each, mix, layout, largest) for each in (emulator, oracle))
