@@ -26,6 +26,7 @@ from np_cli.progress import Progress, silent
 
 aten, conversions = torch.ops.aten, torch.ops.quantized_decomposed
 QUANTIZE, DEQUANTIZE = conversions.quantize_per_tensor.default, conversions.dequantize_per_tensor.default
+STANDS_FOR = "stands_for"  # in a lowered node's meta: the name of the layer's output in the float graph
 _INT8 = (-128, 127, torch.int8)
 _SAME_LEVELS_ONLY = ("cat", "clamp", "hardtanh", "relu6")  # as integer operators, these cannot change the scale
 
@@ -37,6 +38,7 @@ class Writer:
         self, layers: Sequence[Layer], assignments: Assignments, observed: Observed, techniques: Techniques
     ) -> None:
         self.graph = fx.Graph()
+        self._layers = layers
         self._assignments, self._observed, self._techniques = assignments, observed, techniques
         self._lowered = {layer.head: layer for layer in layers if assignments[layer.key].kernel is not Kernel.FLOAT}
         self._floats: dict[fx.Node, fx.Node] = {}
@@ -61,6 +63,8 @@ class Writer:
 
     def finish(self, outputs: Sequence[fx.Node]) -> fx.Graph:
         self.graph.output(tuple(map(self._read, outputs)))
+        for layer in self._layers:
+            (self._integers.get(layer.output) or self._floats[layer.output]).meta[STANDS_FOR] = layer.output.name
         drop_unread(self.graph)
         return self.graph
 

@@ -12,6 +12,7 @@ from np_cli.data.random_inputs import card_inputs, random_samples
 from np_cli.data.samples import Samples
 from np_cli.engines.graph.quantize.decide import match_rules
 from np_cli.engines.graph.quantize.kernels import Assignments, Kernel
+from np_cli.engines.graph.quantize.layer_errors import LayerRow
 from np_cli.engines.graph.quantize.listing import ModuleRow
 from np_cli.engines.graph.quantize.pipeline import LeftInFloat, idle_rules, left_in_float, require_data
 from np_cli.engines.graph.quantize.precision import Precision
@@ -29,6 +30,7 @@ from np_cli.engines.graph.quantize.settings import DamageMetric, QuantizeSetting
 from np_cli.engines.xnnpack.capture import Captured
 from np_cli.engines.xnnpack.flat import export_graph
 from np_cli.engines.xnnpack.kernels import PRODUCTS
+from np_cli.engines.xnnpack.layer_errors import with_errors
 from np_cli.engines.xnnpack.layers import float_modules
 from np_cli.engines.xnnpack.listing import module_rows
 from np_cli.engines.xnnpack.proof import Proof, open_result, prove, prove_float
@@ -58,7 +60,7 @@ class ProgramSummary:
     delegation: Delegation
     check: Proof
     automatic: AutomaticReport | None
-    layers: list[ModuleRow]
+    layers: list[LayerRow]
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,7 @@ def quantize_program(
         delegation,
         proof,
         automatic,
-        module_rows(quantizer, mix),
+        with_errors(module_rows(quantizer, mix), quantizer, graph, samples, progress),
     )
     return ProgramResult(
         summary, damage + _kernel_warnings(assignments, delegation) + idle_rules(quantizer, assignments) + warnings

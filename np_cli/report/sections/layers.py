@@ -42,6 +42,8 @@ def error_blocks(report: Report) -> Iterator[Block]:
                 "Each layer's output against that of the step's input, on a few samples. It holds the error of the "
                 "layers before it, so look for falls; `np analyze sensitivity` measures each module alone."
             )
+            if report.configuration.get("target") == "xnnpack":
+                caption += " These figures are emulated in PyTorch, with the same integers."
             figure = Figure(_by_precision(outputs, colours, "SNR of its output, dB", joined=True), caption)
             rows = _falls([(each.name, snr) for each, snr in outputs])
             blocks.append(_with_table(figure, Table("Largest falls", ("Layer", "SNR", "Fall"), rows)))

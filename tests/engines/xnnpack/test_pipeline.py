@@ -1,5 +1,7 @@
 """Real .pte files, in ExecuTorch's runtime, against the PyTorch modules that they came from."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch.nn import functional
 
 pytest.importorskip("executorch")
 
+from np_cli.engines.graph.quantize.layer_errors import TRACED_SAMPLES
 from np_cli.engines.graph.quantize.settings import (
     AutomaticSettings,
     Candidate,
@@ -67,6 +70,16 @@ def precisions(result):
     return {row.name: row.precision for row in result.summary.layers}
 
 
+def errors(result):
+    return {row.name: row.output_snr_db for row in result.summary.layers}
+
+
+def traced_snr(network, session):
+    """Of the real file against the module, on the samples that the layers' errors are from."""
+    inputs = np.concatenate([batch.inputs["x"] for batch in network.samples.take(TRACED_SAMPLES).batches()])
+    return replace(network, unseen=inputs).snr(session)
+
+
 def test_a_convolutional_network_runs_wholly_in_integers(residual):
     result, session = residual.quantized()
     assert residual.snr(session) > 30
@@ -77,6 +90,8 @@ def test_a_convolutional_network_runs_wholly_in_integers(residual):
     assert residual.snr(residual.emulated()) == pytest.approx(residual.snr(session), abs=3)
     with pytest.raises(InputError, match=r"at most \[1, 3, 8, 8\]"):
         session.run({"x": residual.unseen})
+    assert [row.name for row in result.summary.layers if row.output_snr_db] == ["stem", "main", "shortcut", "head"]
+    assert errors(result)["head"] == pytest.approx(traced_snr(residual, session), abs=1)
 
 
 def test_dynamic_convolutions_may_share_an_input_or_follow_arithmetic(residual):
@@ -102,6 +117,8 @@ def test_every_precision_mixes_in_one_file(tokens):
     assert result.summary.delegation.integer_products == 2
     [norm] = [each for each in result.summary.delegation.not_delegated if "layer_norm" in each.operator]
     assert (norm.count, norm.modules) == (1, ["norm"])
+    assert errors(result)["head"] == pytest.approx(traced_snr(tokens, session), abs=1)
+    assert 15 < errors(result)["table"] < 30  # four bits
 
 
 def test_a_rule_that_matches_nothing_is_an_error(tokens):
@@ -129,7 +146,7 @@ def test_ratios_spare_the_fragile_layer(fragile):
     assert result.summary.automatic.modules == {"first": "W8-A8", "second": "float", "third": "W8-A8"}
     assert fragile.snr(session) > fragile.snr(fragile.emulated()) + 10
     rows = list_modules(fragile.folder, settings(automatic=automatic), result.summary.automatic.modules)
-    assert rows == result.summary.layers
+    assert all(vars(row).items() <= vars(made).items() for row, made in zip(rows, result.summary.layers, strict=True))
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 """How far each layer's output is from the float model's, with the error of every layer before it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,7 +9,7 @@ import onnx_ir as ir
 from np_cli.data.samples import Samples
 from np_cli.engines.graph.quantize.layers import Layer
 from np_cli.engines.graph.quantize.listing import ModuleRow
-from np_cli.engines.graph.quantize.observe import Tap, observing
+from np_cli.engines.graph.quantize.observe import Observer, Tap, observing
 from np_cli.engines.graph.quantize.quantizer import Quantizer
 from np_cli.engines.graph.quantize.settings import Operator
 from np_cli.numerics.error_measures import snr_db
@@ -33,6 +33,9 @@ class _Recording:
         self.samples.append(rows[:: -(-len(rows) // _MOST_POSITIONS)].copy())
 
 
+Recordings = dict[Tap, _Recording]
+
+
 def with_errors(
     rows: Sequence[ModuleRow],
     quantizer: Quantizer,
@@ -49,7 +52,10 @@ def with_errors(
         if layer.output.name in surviving and layer.head.graph is quantizer.model.graph and _is_float32(layer)
     }
     by_tap = output_snrs(quantizer.model, lowered, list(taps.values()), samples, device, progress)
-    snrs = {member.id: by_tap[tap] for layer, tap in taps.items() for member in layer.members}
+    return rows_with(rows, {member.id: by_tap[tap] for layer, tap in taps.items() for member in layer.members})
+
+
+def rows_with(rows: Sequence[ModuleRow], snrs: Mapping[int, float | None]) -> list[LayerRow]:
     return [LayerRow(**vars(row), output_snr_db=snrs.get(row.id) if row.shape else None) for row in rows]
 
 
@@ -57,22 +63,26 @@ def output_snrs(
     before: ir.Model, after: ir.Model, taps: Sequence[Tap], samples: Samples, device: str, progress: Progress
 ) -> dict[Tap, float | None]:
     """Of float32 tensors that both models have. They are loaded one after the other."""
-    expected, actual = (_record(each, taps, samples.take(TRACED_SAMPLES), device, progress) for each in (before, after))
-    return {tap: _snr(expected[tap], actual[tap]) for tap in taps}
+
+    def recorded(model: ir.Model) -> Recordings:
+        with observing(model, taps, samples.take(TRACED_SAMPLES), device, progress) as observer:
+            return record(observer, taps)
+
+    return snrs_between(recorded(before), recorded(after)) if taps else {}
+
+
+def record(observer: Observer, taps: Sequence[Tap]) -> Recordings:
+    recordings = {tap: _Recording() for tap in taps}
+    observer.run({tap: [each] for tap, each in recordings.items()}, "Measuring each layer's error")
+    return recordings
+
+
+def snrs_between(expected: Recordings, actual: Recordings) -> dict[Tap, float | None]:
+    return {tap: _snr(expected[tap], actual[tap]) for tap in expected}
 
 
 def _is_float32(layer: Layer) -> bool:
     return layer.weight is not None and (layer.output.dtype or layer.weight.source.dtype) is ir.DataType.FLOAT
-
-
-def _record(
-    model: ir.Model, taps: Sequence[Tap], samples: Samples, device: str, progress: Progress
-) -> dict[Tap, _Recording]:
-    recordings = {tap: _Recording() for tap in taps}
-    if taps:
-        with observing(model, taps, samples, device, progress) as observer:
-            observer.run({tap: [each] for tap, each in recordings.items()}, "Measuring each layer's error")
-    return recordings
 
 
 def _snr(expected: _Recording, actual: _Recording) -> float | None:
