@@ -6,10 +6,8 @@ Both tools get the same model, shapes and calibration samples, and the same part
 import json
 import time
 from collections.abc import Mapping
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from importlib import metadata
-from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -200,16 +198,10 @@ def main() -> None:
     parser.add_argument("--stages", nargs="+", choices=("build", "evaluate", "time"), default=("build", "time"))
     arguments = parser.parse_args()
     work, data = arguments.work.resolve(), arguments.data.resolve()
-    if "build" in arguments.stages:  # lowering uses one core
-        with ProcessPoolExecutor(2, get_context("spawn")) as pool:
-            jobs = [
-                pool.submit(build, work, data, name)
-                for name in arguments.models
-                for build in (build_with_np, build_with_peer)
-            ]
-        for job in jobs:
-            job.result()
     for name in arguments.models:
+        if "build" in arguments.stages:
+            build_with_np(work, data, name)
+            build_with_peer(work, data, name)
         if "evaluate" in arguments.stages:
             print(name, quality(work, data, name), flush=True)
         if "time" in arguments.stages:

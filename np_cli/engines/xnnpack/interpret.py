@@ -81,4 +81,5 @@ class GraphSession:
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         values = self.interpreter.advance(self.start(inputs), self.interpreter.nodes, self._tapped)
-        return {node.name: values[node].numpy() for node in self._tapped} or self.finish(values)
+        tapped = {node.name: self.interpreter.value(node, values).numpy() for node in self._tapped}
+        return tapped or self.finish(values)

@@ -52,7 +52,7 @@ def residual(tmp_path_factory):
 @pytest.fixture(scope="module")
 def tokens(tmp_path_factory):
     def compute(m, x):
-        x = m.norm(m.table(x))
+        x = m.norm(m.table(x) + m.places(torch.arange(6)))  # a layer that reads only constants
         return m.head((x + m.down(functional.gelu(m.up(x + x.mean(1, keepdim=True)))))[:, 0])
 
     torch.manual_seed(0)
@@ -61,6 +61,7 @@ def tokens(tmp_path_factory):
         "norm": nn.LayerNorm(64),
         "up": nn.Linear(64, 96),
         "down": nn.Linear(96, 64),
+        "places": nn.Embedding(6, 64),
     }
     ids = np.random.default_rng(0).integers(0, 50, (56, 6))
     return subject(tmp_path_factory.mktemp("tokens"), Model(compute, **layers, head=nn.Linear(64, 8)), ids)
