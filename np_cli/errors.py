@@ -41,6 +41,11 @@ class SettingError(InputError):
         self.key = key
 
 
+def first_line(error: BaseException) -> str:
+    """Of a library's message, which may run to pages."""
+    return str(error).strip().partition("\n")[0]
+
+
 def nearest(word: str, choices: Iterable[str], count: int = 3) -> list[str]:
     """The choices that look most like a misspelt word, best first, whatever their letter case."""
     by_folded = {choice.casefold(): choice for choice in choices}

@@ -11,7 +11,7 @@ import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from np_cli.errors import NpError, StepError
+from np_cli.errors import NpError, StepError, first_line
 from np_cli.runner.space import out_of_space
 from np_cli.runtimes.memory import peak_memory, peak_memory_of_children
 from np_cli.steps.jobs import Context
@@ -59,7 +59,7 @@ def main() -> None:
     except Exception as error:
         with suppress(OSError):  # the log may be on a disk that is full
             traceback.print_exc()
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         known = error if isinstance(error, NpError) else StepError(f"{module} failed: {type(error).__name__}: {cause}")
         reply = (out_of_space(error) or known, traceback.format_exc())
     connection.send(("reply", reply))

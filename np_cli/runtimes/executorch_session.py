@@ -13,7 +13,7 @@ import torch
 
 from np_cli.data.card import Port
 from np_cli.data.samples import TensorSpec
-from np_cli.errors import InputError, StepError
+from np_cli.errors import InputError, StepError, first_line
 from np_cli.runtimes.devices import cpu_threads
 
 with warnings.catch_warnings(action="ignore"):  # it calls itself experimental
@@ -57,7 +57,7 @@ class PteSession:
             outputs = [meta.output_tensor_meta(index) for index in range(meta.num_outputs())]
         except RuntimeError as error:
             fix = f"Give a whole .pte file for XNNPACK or the CPU, whose method `{FORWARD}` takes and gives tensors."
-            raise InputError(f"ExecuTorch cannot load the model: {_reason(error)}", fix, self._where) from error
+            raise InputError(f"ExecuTorch cannot load the model: {first_line(error)}", fix, self._where) from error
         self.inputs, self.outputs = self._signature() or (_numbered("input", inputs), _numbered("output", outputs))
         self.largest_shapes = {spec.name: tuple(each.sizes()) for spec, each in zip(self.inputs, inputs, strict=True)}
 
@@ -73,7 +73,7 @@ class PteSession:
         except RuntimeError as error:
             shapes = ", ".join(f"{name} {list(np.shape(array))}" for name, array in inputs.items())
             fix = "Check the data, and pin with the model's `shapes` any axis that cannot really vary."
-            raise StepError(f"The model failed on {shapes}: {_reason(error)}", fix, self._where) from error
+            raise StepError(f"The model failed on {shapes}: {first_line(error)}", fix, self._where) from error
         return {spec.name: result.numpy() for spec, result in zip(self.outputs, results, strict=True)}
 
     def _signature(self) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]] | None:
@@ -101,7 +101,3 @@ def _numbered(side: str, tensors: Sequence[Any]) -> tuple[TensorSpec, ...]:
         TensorSpec(f"{side}_{index}", np.dtype(_DTYPES.get(each.dtype(), object)), tuple(each.sizes()))
         for index, each in enumerate(tensors)
     )
-
-
-def _reason(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import onnx_ir as ir
 import torch
 
-from np_cli.errors import StepError
+from np_cli.errors import StepError, first_line
 
 OPSET = 20
 NAME_SCOPES_KEY = "pkg.torch.onnx.name_scopes"
@@ -57,7 +57,7 @@ def explaining(problem: str) -> Iterator[None]:
         with warnings.catch_warnings(action="ignore"):
             yield
     except Exception as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        cause = first_line(error.__cause__ or error)
         fix = "Pin the dynamic axes with the model's `shapes`, or export it yourself and give np the .onnx file."
         raise StepError(f"{problem}: {cause}", fix) from error
     finally:

@@ -23,7 +23,7 @@ from np_cli.engines.graph.handlers.program.report import ProgramReport, write_pr
 from np_cli.engines.graph.handlers.program.rules import Program, ProgramRule, operator
 from np_cli.engines.graph.rewrite.driver import RuleError
 from np_cli.engines.graph.rewrite.nodes import Refused
-from np_cli.errors import StepError
+from np_cli.errors import StepError, first_line
 
 _ASSERTIONS = "PatternHandlerRemoveGraphAssertsPass"
 
@@ -165,7 +165,7 @@ def _prove(source: ExportedProgram, rewritten: ExportedProgram, handlers: Collec
     try:
         expected = run_program(source)
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise StepError(f"The program fails on its own example inputs: {cause}", "Export it again.") from error
 
     def differs(candidate: ExportedProgram) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from np_cli.errors import InputError
+from np_cli.errors import InputError, first_line
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]  # arguments and keywords
 
@@ -24,9 +24,8 @@ def capture_module(module: torch.nn.Module, examples: object, dynamic_shapes: ob
             dynamic_shapes = _free_first_axes(call)
         return torch.export.export(module, *call, dynamic_shapes=dynamic_shapes)
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
         fix = "Check that the module runs on the examples, and that no branch of it depends on a tensor's values."
-        raise InputError(f"torch.export cannot capture the module: {cause}", fix, "model") from error
+        raise InputError(f"torch.export cannot capture the module: {first_line(error)}", fix, "model") from error
     finally:
         for each, is_training in modes.items():
             each.training = is_training

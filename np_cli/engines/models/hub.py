@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from np_cli.errors import InputError
+from np_cli.errors import InputError, first_line
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -32,6 +32,5 @@ def fetch(repository: str, revision: str | None, patterns: Sequence[str]) -> Pat
         fix = "Check the spelling. For a private model, run `hf auth login`."
         raise InputError(f"'{repository}' is neither a file or folder here nor a model on the hub.", fix) from error
     except Exception as error:  # its HTTP client's errors come through too
-        cause = str(error).strip().partition("\n")[0]
         fix = "Check the name and the network, or download the model and give its folder."
-        raise InputError(f"Cannot fetch '{repository}' from the hub: {cause}", fix) from error
+        raise InputError(f"Cannot fetch '{repository}' from the hub: {first_line(error)}", fix) from error

@@ -16,7 +16,7 @@ from np_cli.data.listening import Listening, LogMel
 from np_cli.data.pixels import preprocess_image
 from np_cli.data.sound import log_mel
 from np_cli.engines.models.source import TRUST_CODE, read_settings
-from np_cli.errors import InputError
+from np_cli.errors import InputError, first_line
 
 _NO_LIMIT = 10**6  # transformers writes 1e30 for a tokenizer with no limit
 _PROBE_SIZES = ((301, 457), (640, 479), (97, 97), (50, 333))
@@ -37,9 +37,8 @@ def loading(what: str, folder: Path) -> Iterator[None]:
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise InputError(f"Loading {what} would run code of its own.", TRUST_CODE, str(folder)) from error
-        cause = str(error).strip().partition("\n")[0]
         fix = "Check that the model's files are all there and whole, and its `task`."
-        raise InputError(f"Cannot load {what}: {cause}", fix, str(folder)) from error
+        raise InputError(f"Cannot load {what}: {first_line(error)}", fix, str(folder)) from error
 
 
 def save_tokenizer(source: Path, folder: Path, trust_code: bool) -> tuple[Tokenizing, bool]:

@@ -20,7 +20,7 @@ from torch.export.passes import move_to_device_pass
 from torch.export.pt2_archive import PT2ArchiveReader
 
 from np_cli.engines.models.source import TRUST_CODE
-from np_cli.errors import InputError
+from np_cli.errors import InputError, first_line
 
 _SAVE_AGAIN = "Save it again with `torch.export.save`, in the PyTorch that np uses."
 _RAW_FILES = r"data/(weights/weight|constants/tensor)_\d+|extra/.*|\.data/\w+|archive_(format|version)|byteorder"
@@ -60,8 +60,7 @@ def load_program(path: Path, *, trust_code: bool = False) -> ExportedProgram:
     except _Untrusted as error:
         raise InputError(f"Loading this program can run code: it holds {error}.", TRUST_CODE, str(path)) from error
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(f"PyTorch cannot read the program: {cause}", _SAVE_AGAIN, str(path)) from error
+        raise InputError(f"PyTorch cannot read the program: {first_line(error)}", _SAVE_AGAIN, str(path)) from error
     finally:
         logging.disable(logging.NOTSET)
     program._guards_code = []

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 import ray
 from ray._private import node, ray_constants
 
-from np_cli.errors import InputError
+from np_cli.errors import InputError, first_line
 
 _ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}  # the latter would upload the folder
 _OBJECT_STORE_BYTES = 100_000_000  # only orders and records pass through it
@@ -74,7 +74,7 @@ def _join(address: str, options: Mapping[str, object]) -> None:
             socket.create_connection((target.hostname, target.port), _CONNECT_SECONDS).close()  # Ray tries for minutes
         ray.init(address, **options)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        cause = first_line(error).rstrip(".")
         raise InputError(f"np cannot join a Ray cluster at `{address}`: {cause}.", fix, "--ray-address") from error
 
 

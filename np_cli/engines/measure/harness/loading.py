@@ -30,7 +30,7 @@ from np_cli.engines.measure.harness.files import (
 )
 from np_cli.engines.measure.harness.own_data import RENAME_COLUMNS, with_own_data
 from np_cli.engines.models.source import TRUST_CODE
-from np_cli.errors import InputError, NpError
+from np_cli.errors import InputError, NpError, first_line
 
 _OWN_DATA = "Save its questions in a file, and name that with LM_EVAL's `data`, or a search's `eval_data`."
 
@@ -77,7 +77,7 @@ def explaining(task: LmTask, *, trust_code: bool) -> Iterator[None]:
             f"The questions lack a field that {task.name} reads: {error}.", RENAME_COLUMNS, where
         ) from error
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        cause = first_line(error) or type(error).__name__
         if not task.data and _is_about_the_hub(error):
             problem = f"The data set of {task.name} cannot be fetched from the hub: {cause}"
             raise InputError(problem, f"Check the network. Or: {_OWN_DATA}", where) from error
