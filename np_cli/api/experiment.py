@@ -17,7 +17,7 @@ from np_cli.progress import Progress, silent
 from np_cli.workspace.experiment import Experiment as Trial
 from np_cli.workspace.experiment import load_trials
 from np_cli.workspace.jobs import Job, Jobs
-from np_cli.workspace.layout import find_experiment
+from np_cli.workspace.layout import experiment_name, find_experiment
 from np_cli.workspace.sources import located
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Experiment:
     @property
     def name(self) -> str:
         """`project/experiment`"""
-        return f"{self.folder.parent.name}/{self.folder.name}"
+        return experiment_name(self.folder)
 
     def validate(self, overrides: Overrides = ()) -> Validation:
         """Raises an InputError that lists every error in the files. No model is opened."""

@@ -10,7 +10,7 @@ from np_cli.report.model import REPORT_FILE, Report, TrialReport, read_report
 from np_cli.runner.configuration import configuration
 from np_cli.runner.freshness import is_out_of_date
 from np_cli.workspace.experiment import load_trials
-from np_cli.workspace.layout import find_experiment
+from np_cli.workspace.layout import experiment_name, find_experiment
 
 
 def compare_experiments(chosen: Sequence[tuple[Path, int | None]]) -> Comparison:
@@ -18,7 +18,7 @@ def compare_experiments(chosen: Sequence[tuple[Path, int | None]]) -> Comparison
     contenders, warnings = list[Contender](), list[str]()
     for given, number in chosen:
         folder = find_experiment(given)[1]
-        name = f"{folder.parent.name}/{folder.name}"
+        name = experiment_name(folder)
         if not (folder / REPORT_FILE).exists():
             trials = load_trials(folder)
             _check_trial(name, number, len(trials) if trials[0].settings else 0)

@@ -10,7 +10,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from np_cli.workspace.claims import PRUNING, read_claims
-from np_cli.workspace.layout import Workspace
+from np_cli.workspace.layout import Workspace, experiment_name
 from np_cli.workspace.locks import is_held
 from np_cli.workspace.store import Store, artifact_links, files_in
 
@@ -80,10 +80,10 @@ def _users(workspace: Workspace, store: Store) -> defaultdict[str, set[str]]:
         if claim.is_running or (claim.experiment and folder.is_dir()):
             state = "running" if claim.is_running else "unfinished"
             for key in claim.keys:
-                users[key].add(f"{_name(folder) if claim.experiment else 'a command'} ({state})")
+                users[key].add(f"{experiment_name(folder) if claim.experiment else 'a command'} ({state})")
     for folder in folders | set(workspace.root.glob("projects/*/*/")):
         for key in _keys_of(folder):
-            users[key].add(_name(folder))
+            users[key].add(experiment_name(folder))
     return users
 
 
@@ -93,7 +93,3 @@ def _keys_of(experiment: Path) -> set[str]:
     with suppress(FileNotFoundError, NotADirectoryError):
         texts.append((experiment / "report.json").read_text(encoding="utf-8", errors="replace"))
     return {key for text in texts for key in _KEY.findall(text)}
-
-
-def _name(experiment: Path) -> str:
-    return f"{experiment.parent.name}/{experiment.name}"

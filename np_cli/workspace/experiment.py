@@ -20,7 +20,7 @@ from np_cli.data.descriptions import DataSource
 from np_cli.engines.models.source import ModelSource, guess_task, is_hub_id
 from np_cli.errors import InputError
 from np_cli.workspace.digests import file_digest
-from np_cli.workspace.layout import Workspace, find_experiment
+from np_cli.workspace.layout import Workspace, experiment_name, find_experiment
 from np_cli.workspace.sources import Named, pointing_at, resolve_dataset, resolve_model
 
 DATA_ROLES = ("calibration", "evaluation")
@@ -55,7 +55,7 @@ class Experiment:
 
     @property
     def name(self) -> str:
-        return f"{self.folder.parent.name}/{self.folder.name}"
+        return experiment_name(self.folder)
 
 
 def resolve_project(document: Document, folder: Path, workspace: Workspace, problems: Problems) -> Project | None:

@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 from np_cli.config.problems import shown
 from np_cli.errors import InputError
-from np_cli.workspace.layout import Workspace, write_whole
+from np_cli.workspace.layout import Workspace, experiment_name, write_whole
 from np_cli.workspace.locks import acquire, is_held, locked
 
 JOB_VERSION = 1
@@ -58,7 +58,7 @@ class Jobs:
                 raise InputError(f"This experiment is running already, as job {other.id}.", fix, shown(experiment))
             job = Job(
                 max(self._ids(), default=0) + 1,
-                f"{experiment.parent.name}/{experiment.name}",
+                experiment_name(experiment),
                 self.workspace.name_of(experiment),
                 arguments=list(arguments),
                 is_detached=is_detached,

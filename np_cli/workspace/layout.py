@@ -76,6 +76,11 @@ def experiments_of(project: Path) -> dict[str, Path]:
     return _folders_with(project, RUN_FILE)
 
 
+def experiment_name(folder: Path) -> str:
+    """`project/experiment`"""
+    return f"{folder.parent.name}/{folder.name}"
+
+
 def find_experiment(given: Path) -> tuple[Workspace, Path]:
     """The workspace and the experiment's folder, from that folder or a file in it."""
     folder = Path(os.path.abspath(given.parent if given.is_file() else given))  # noqa: PTH100

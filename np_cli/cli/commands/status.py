@@ -8,7 +8,7 @@ from np_cli.report.model import REPORT_FILE, read_report
 from np_cli.report.trials import verdict
 from np_cli.runner.freshness import OUT_OF_DATE, is_out_of_date
 from np_cli.workspace.jobs import RUNNING, Jobs
-from np_cli.workspace.layout import find_experiment
+from np_cli.workspace.layout import experiment_name, find_experiment
 
 
 def command(folder: Folder = HERE, format: FormatOption = Format.TABLE) -> None:
@@ -20,7 +20,7 @@ def command(folder: Folder = HERE, format: FormatOption = Format.TABLE) -> None:
     else:  # np's own folder was deleted, or it never ran
         report = read_report(folder) if has_report else None
         ending = {"status": report.status, "result": verdict(report)} if report else {"status": "not run"}
-        show_facts({"id": None, "experiment": f"{folder.parent.name}/{folder.name}", **ending}, format)
+        show_facts({"id": None, "experiment": experiment_name(folder), **ending}, format)
     if (
         has_report
         and not (job and (job.status == RUNNING or job.error))
