@@ -1,7 +1,8 @@
 """Models, data sets and settings that are given on the command line, checked as a file's would be."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,7 +13,7 @@ from np_cli.config.problems import Problems
 from np_cli.config.project import ProjectOptions
 from np_cli.data.descriptions import DataSource
 from np_cli.engines.models.source import ModelSource
-from np_cli.errors import InputError
+from np_cli.errors import InputError, SettingError
 from np_cli.runtimes.devices import resolve_device
 from np_cli.workspace.layout import Workspace
 from np_cli.workspace.sources import Named, pointing_at, resolve_dataset, resolve_model
@@ -45,8 +46,13 @@ def dataset_argument(text: str, workspace: Workspace | None) -> Named[DataSource
     return data
 
 
+def asked_device(text: str | None) -> str:
+    """It may be `auto`."""
+    return flag_values(ProjectOptions, gpu_device=text).gpu_device
+
+
 def device_argument(text: str | None) -> str:
-    asked = flag_values(ProjectOptions, gpu_device=text).gpu_device
+    asked = asked_device(text)
     with pointing_at("--gpu-device"):
         return resolve_device(asked)
 
@@ -56,11 +62,27 @@ def flag_values(section: type[S], **flags: object) -> S:
     values: dict[str, Value] = {
         key: value if value is None or isinstance(value, list) else str(value) for key, value in flags.items()
     }
-    document, problems = Document("", values, {(key,): f"--{key.replace('_', '-')}" for key in flags}), Problems()
+    document, problems = Document("", values, {(key,): flag_name(key) for key in flags}), Problems()
     parsed = parse(section, document.at(), problems)
     problems.raise_any()
     assert parsed is not None
     return parsed
+
+
+def flag_name(key: str) -> str:
+    return f"--{key.replace('_', '-')}"
+
+
+def at_its_flag(error: SettingError) -> InputError:
+    return InputError(error.problem, error.fix, flag_name(error.key[0]) if error.key else error.where)
+
+
+@contextmanager
+def naming_flags() -> Iterator[None]:
+    try:
+        yield
+    except SettingError as error:
+        raise at_its_flag(error) from error
 
 
 def drop_registration_keys(document: Document) -> dict[str, Value]:

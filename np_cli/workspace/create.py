@@ -19,7 +19,7 @@ from np_cli.config.sweep import apply_point, take_grid
 from np_cli.data.formats import has_labels
 from np_cli.engines.models.source import component_names, guess_task
 from np_cli.errors import InputError
-from np_cli.workspace.arguments import set_in_model, set_shapes
+from np_cli.workspace.arguments import flag_name, set_in_model, set_shapes
 from np_cli.workspace.experiment import DATA_ROLES, load_project, resolve_project
 from np_cli.workspace.layout import (
     Workspace,
@@ -137,7 +137,7 @@ def _trial_blocks(files: Files, folder: Path, workspace: Workspace, problems: Pr
 
 
 def _set_flag(document: Document, key: str, value: Value, folder: Path, workspace: Workspace) -> None:
-    flag = f"--{key.replace('_', '-')}"
+    flag = flag_name(key)
     if key == "task":
         set_in_model(document.at("model"), (key,), value, flag)
         return

@@ -11,7 +11,6 @@ from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import show_table
 from np_cli.config.document import Document
 from np_cli.config.measures import NUM_WINDOWS, SEQUENCE_LENGTH, Comparison, EvaluateDetail
-from np_cli.config.project import ProjectOptions
 from np_cli.config.recipe import resolve_task
 from np_cli.config.run_files import GlobalDetail
 from np_cli.engines.measure.harness.files import LmTask
@@ -19,7 +18,7 @@ from np_cli.engines.measure.metrics import Metric
 from np_cli.errors import InputError
 from np_cli.report.tables import Table, metric_table, show_metric, show_samples
 from np_cli.runner.one_off import evaluate_model, one_off_builder
-from np_cli.workspace.arguments import dataset_argument, flag_values, model_argument
+from np_cli.workspace.arguments import asked_device, dataset_argument, flag_values, model_argument
 from np_cli.workspace.layout import find_workspace
 
 
@@ -70,7 +69,7 @@ def command(
             tasks=list(dict.fromkeys(tasks)),
             windows=detail,
             batch_size=flag_values(GlobalDetail, batch_size=batch_size).batch_size,
-            device=flag_values(ProjectOptions, gpu_device=gpu_device).gpu_device,
+            device=asked_device(gpu_device),
         )
     for warning in warnings:
         say(f"Warning: {warning}")

@@ -1,7 +1,5 @@
 """np ffn"""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -14,9 +12,9 @@ from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import as_text, show_table
 from np_cli.config.steps.ffn_quantize import FfnChoices, FfnDetail, resolve_ffn
 from np_cli.config.steps.graph_quantize import Calibration
-from np_cli.errors import InputError, SettingError
+from np_cli.errors import InputError
 from np_cli.report.tables import Table
-from np_cli.workspace.arguments import dataset_argument, device_argument, flag_values, model_argument
+from np_cli.workspace.arguments import dataset_argument, device_argument, flag_values, model_argument, naming_flags
 from np_cli.workspace.layout import find_workspace
 
 app = typer.Typer()
@@ -39,7 +37,7 @@ def list_layers(
 
     pattern, workspace = flag_values(FfnChoices, layer_filter=layer_filter).layer_filter, find_workspace(Path.cwd())
     source = model_argument(model, workspace, None, ()).source
-    with _naming_flags(), ProgressDisplay() as display, graph_file(source, workspace, display, trust_code) as graph:
+    with naming_flags(), ProgressDisplay() as display, graph_file(source, workspace, display, trust_code) as graph:
         listing = list_ffns(graph, pattern)
     if format is Format.JSON:
         show_json(asdict(listing))
@@ -90,7 +88,7 @@ def quantize(
         "instruction_set": instruction_set,
     }
     resolved = resolve_ffn(FfnChoices(), flag_values(FfnDetail, **flags))
-    with _naming_flags():
+    with naming_flags():
         if resolved.errors:
             raise resolved.errors[0]
     if list_only:
@@ -107,7 +105,7 @@ def quantize(
     count, workspace = flag_values(Calibration, num_samples=num_samples).num_samples, find_workspace(Path.cwd())
     source, device = model_argument(model, workspace, None, ()).source, device_argument(gpu_device)
     data = None if calibration is None else dataset_argument(calibration, workspace).source
-    with _naming_flags(), ProgressDisplay() as display, graph_file(source, workspace, display, trust_code) as graph:
+    with naming_flags(), ProgressDisplay() as display, graph_file(source, workspace, display, trust_code) as graph:
         result = quantize_file(source, graph, output, resolved.settings, data, count, device, display, trust_code)
     for warning in result.warnings:
         say(f"Warning: {warning}")
@@ -120,12 +118,3 @@ def quantize(
         show()
     show("\n".join(result.summary.highlights()))
     show(f"Wrote {output}" + (f" and {output.name}.data." if result.summary.external_data else "."))
-
-
-@contextmanager
-def _naming_flags() -> Iterator[None]:
-    try:
-        yield
-    except SettingError as error:
-        flag = f"--{error.key[0].replace('_', '-')}" if error.key else error.where
-        raise InputError(error.problem, error.fix, flag) from error

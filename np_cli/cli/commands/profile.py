@@ -10,10 +10,9 @@ from np_cli.cli.output import show, show_json
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import show_table
 from np_cli.config.measures import NEW_TOKENS, PROMPT_TOKENS, ProfileDetail
-from np_cli.config.project import ProjectOptions
 from np_cli.report.tables import EMULATED, profile_table
 from np_cli.runner.one_off import one_off_builder, profile_model
-from np_cli.workspace.arguments import dataset_argument, flag_values, model_argument
+from np_cli.workspace.arguments import asked_device, dataset_argument, flag_values, model_argument
 from np_cli.workspace.layout import find_workspace
 
 
@@ -41,7 +40,7 @@ def command(
         new_tokens=new_tokens,
     )
     named = model_argument(model, workspace, task, shape or ())
-    device = flag_values(ProjectOptions, gpu_device=gpu_device).gpu_device
+    device = asked_device(gpu_device)
     samples = dataset_argument(data, workspace) if data else None
     with ProgressDisplay() as display, one_off_builder(workspace, display, trust_code=trust_code) as builder:
         result = profile_model(builder, named, samples, detail, device)

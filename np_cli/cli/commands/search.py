@@ -5,13 +5,25 @@ from typing import Annotated, Any
 
 import typer
 
-from np_cli.cli.commands import roofline
-from np_cli.cli.commands.roofline import checkpoint_argument, flag, listed_modes, naming_flags
 from np_cli.cli.options import Format, FormatOption
 from np_cli.cli.output import say, show, show_json
 from np_cli.cli.progress import ProgressDisplay
+from np_cli.cli.roofline_options import (
+    Batch,
+    GpuMemoryUtilization,
+    Isl,
+    KvCacheQuant,
+    ModelDir,
+    ModesOption,
+    MoreModes,
+    Osl,
+    TensorParallelSize,
+    TrustCodeFlag,
+    checkpoint_argument,
+    flag,
+    listed_modes,
+)
 from np_cli.cli.tables import show_table
-from np_cli.config.project import ProjectOptions
 from np_cli.config.steps.kind import Resolved
 from np_cli.config.steps.mixed_precision_search import SearchChoices, resolve_search
 from np_cli.engines.search.export.formats import ExportFormat
@@ -29,7 +41,7 @@ from np_cli.runner.search import (
     search_job,
 )
 from np_cli.runtimes.devices import passed_over_gpu, resolve_devices
-from np_cli.workspace.arguments import dataset_argument, flag_values
+from np_cli.workspace.arguments import asked_device, dataset_argument, flag_name, flag_values, naming_flags
 from np_cli.workspace.layout import find_workspace
 from np_cli.workspace.sources import pointing_at
 
@@ -38,18 +50,18 @@ _BUDGET_NOT_MET = 3
 
 def command(
     context: typer.Context,
-    model_dir: roofline.ModelDir,
+    model_dir: ModelDir,
     hardware: Annotated[
         str | None, flag("hardware", metavar="|".join((*HARDWARE, "FILE")), help="The GPU that will serve.")
     ] = None,
-    tensor_parallel_size: roofline.TensorParallelSize = None,
-    isl: roofline.Isl = None,
-    osl: roofline.Osl = None,
-    batch: roofline.Batch = None,
-    modes: roofline.ModesOption = None,
-    more_modes: roofline.MoreModes = None,
-    kv_cache_quant: roofline.KvCacheQuant = False,
-    gpu_memory_utilization: roofline.GpuMemoryUtilization = None,
+    tensor_parallel_size: TensorParallelSize = None,
+    isl: Isl = None,
+    osl: Osl = None,
+    batch: Batch = None,
+    modes: ModesOption = None,
+    more_modes: MoreModes = None,
+    kv_cache_quant: KvCacheQuant = False,
+    gpu_memory_utilization: GpuMemoryUtilization = None,
     engine: Annotated[str | None, flag("engine", metavar="vllm|torch", help="By default vllm, if installed.")] = None,
     gpu_device: Annotated[str | None, flag("gpu_device", help="Where it runs: auto, cpu or cuda:N.")] = None,
     eval_metric: Annotated[
@@ -79,7 +91,7 @@ def command(
     output_dir: Annotated[Path | None, flag("output_dir", help="By default <model>-mixed, in this folder.")] = None,
     from_mix: Annotated[Path | None, flag("from_mix", help="Export an earlier mix.json, and search nothing.")] = None,
     force: Annotated[bool, flag("force", help="Replace other files in the output folder.")] = False,
-    trust_code: roofline.TrustCodeFlag = False,
+    trust_code: TrustCodeFlag = False,
     format: FormatOption = Format.TABLE,
 ) -> None:
     given = {key: context.params[key] for key in SearchChoices.model_fields}
@@ -137,7 +149,7 @@ def _resolve(flags: dict[str, Any]) -> Resolved[SearchSettings]:
 
 
 def _devices(gpu_device: str | None) -> tuple[str, ...]:
-    asked = flag_values(ProjectOptions, gpu_device=gpu_device).gpu_device
+    asked = asked_device(gpu_device)
     if note := passed_over_gpu(asked, for_torch=True):
         say(f"Note: {note}")
     with pointing_at("--gpu-device"):
@@ -146,7 +158,7 @@ def _devices(gpu_device: str | None) -> tuple[str, ...]:
 
 def _format_alone(flags: dict[str, Any]) -> ExportFormat | None:
     if unused := sorted(flags.keys() - {"export_format", "export_best_model", "file2file_quantization"}):
-        raise InputError("With --from-mix, nothing is searched.", "Remove it.", f"--{unused[0].replace('_', '-')}")
+        raise InputError("With --from-mix, nothing is searched.", "Remove it.", flag_name(unused[0]))
     return flag_values(SearchChoices, export_format=flags.get("export_format")).export_format
 
 
