@@ -22,6 +22,11 @@ def say(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
+def warn(*warnings: str) -> None:
+    for warning in warnings:
+        say(f"Warning: {warning}")
+
+
 def show_json(value: object) -> None:
     """Strict JSON: a number that is not finite becomes null."""
     print(json.dumps(json.loads(json.dumps(value, default=str), parse_constant=lambda name: None), indent=2))

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from np_cli.cli.options import DeviceOption, Format, FormatOption, ModelArgument, Shapes, TaskOption, TrustCode
-from np_cli.cli.output import say, show, show_json
+from np_cli.cli.output import show, show_json, warn
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import show_table
 from np_cli.config.document import Document
@@ -71,8 +71,7 @@ def command(
             batch_size=flag_values(GlobalDetail, batch_size=batch_size).batch_size,
             device=asked_device(gpu_device),
         )
-    for warning in warnings:
-        say(f"Warning: {warning}")
+    warn(*warnings)
     if format is Format.JSON:
         show_json({"metrics": [metric.model_dump(mode="json") for metric in results], "warnings": warnings})
         return

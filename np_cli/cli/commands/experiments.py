@@ -9,7 +9,7 @@ import typer
 
 from np_cli.api.workspace import Workspace
 from np_cli.cli.options import HERE, Folder, Format, FormatOption, ProjectOption
-from np_cli.cli.output import say, show, show_json
+from np_cli.cli.output import show, show_json, warn
 from np_cli.cli.tables import show_facts, show_rows, show_table
 from np_cli.config.problems import shown, suggest
 from np_cli.config.run_files import DETAIL_FILE, RUN_FILE
@@ -114,8 +114,7 @@ def compare(
         show_table(table)
     if not comparison.differences():
         show("\nTheir settings are the same.")
-    for warning in comparison.warnings:
-        say(f"Warning: {warning}")
+    warn(*comparison.warnings)
 
 
 def _folder_of(name: str, project: str | None) -> Path:

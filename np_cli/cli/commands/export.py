@@ -9,7 +9,7 @@ import typer
 
 from np_cli.api.experiment import Experiment
 from np_cli.cli.options import HERE, Folder, Format, FormatOption, TrialOption, TrustCode
-from np_cli.cli.output import say, show, show_json
+from np_cli.cli.output import show, show_json, warn
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.config.measures import OUTPUT_MODEL
 
@@ -28,8 +28,7 @@ def command(
         exported = Experiment(folder).export(
             output, checkpoint=checkpoint, trial=trial, force=force, trust_code=trust_code, progress=progress
         )
-    for warning in exported.warnings:
-        say(f"Warning: {warning}")
+    warn(*exported.warnings)
     if format is Format.JSON:
         show_json(asdict(exported))
     else:

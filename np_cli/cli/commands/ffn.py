@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from np_cli.cli.options import DeviceOption, Format, FormatOption, TrustCode
-from np_cli.cli.output import say, show, show_json
+from np_cli.cli.output import show, show_json, warn
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import as_text, show_table
 from np_cli.config.steps.ffn_quantize import FfnChoices, FfnDetail, resolve_ffn
@@ -94,7 +94,7 @@ def quantize(
     if list_only:
         list_layers(model, layer_filter, trust_code, format)
         if output is not None:
-            say(f"Warning: With --list-only, {output} is not written.")
+            warn(f"With --list-only, {output} is not written.")
         return
     if output is None:
         raise InputError("No output is named.", "Add `--output FILE.onnx`, or `--list-only`.", "--output")
@@ -107,8 +107,7 @@ def quantize(
     data = None if calibration is None else dataset_argument(calibration, workspace).source
     with naming_flags(), ProgressDisplay() as display, graph_file(source, workspace, display, trust_code) as graph:
         result = quantize_file(source, graph, output, resolved.settings, data, count, device, display, trust_code)
-    for warning in result.warnings:
-        say(f"Warning: {warning}")
+    warn(*result.warnings)
     if format is Format.JSON:
         show_json({"output": output, **asdict(result.summary), "warnings": result.warnings})
         return

@@ -7,7 +7,7 @@ import typer
 
 from np_cli.api.experiment import Experiment
 from np_cli.cli.options import HERE, Folder, Format, TrialOption
-from np_cli.cli.output import say, show_document
+from np_cli.cli.output import say, show_document, warn
 from np_cli.cli.tables import show_report
 from np_cli.report.documents import render_csv, render_markdown
 from np_cli.report.page import render_page
@@ -43,4 +43,4 @@ def command(
     if chosen.error:
         say(f"The run ended with: {chosen.error}")
     if is_out_of_date(experiment.folder, report):
-        say(f"Warning: {OUT_OF_DATE}")
+        warn(OUT_OF_DATE)

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 from np_cli.cli.options import Format, FormatOption
-from np_cli.cli.output import say, show, show_json
+from np_cli.cli.output import show, show_json, warn
 from np_cli.cli.roofline_options import (
     Batch,
     GpuMemoryUtilization,
@@ -71,8 +71,7 @@ def command(
         from np_cli.engines.search.roofline.analysis import analyze
 
         analysis = analyze(folder, resolved.settings, trust_code)
-    for warning in analysis.warnings:
-        say(f"Warning: {warning}")
+    warn(*analysis.warnings)
     if format is Format.JSON:
         show_json(analysis.summary() | {"warnings": analysis.warnings})
     else:

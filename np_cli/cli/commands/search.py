@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from np_cli.cli.options import Format, FormatOption
-from np_cli.cli.output import say, show, show_json
+from np_cli.cli.output import say, show, show_json, warn
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.roofline_options import (
     Batch,
@@ -112,15 +112,13 @@ def command(
         settings = resolved.settings
         texts = {key: dataset_argument(flags[key], workspace).source for key in resolved.datasets}
         job = search_job(model, settings, texts, _devices(gpu_device))
-        for warning in (early := settings.narrowed()[1]):
-            say(f"Warning: {warning}")
+        early = settings.narrowed()[1]
+        warn(*early)
         destination.check(model, trust_code)
         if export_best_model:
             check_export(model, settings, trust_code)
         record, folder = run_search(job, workspace, display, trust_code)
-    for warning in record.warnings:
-        if warning not in early:
-            say(f"Warning: {warning}")
+    warn(*(warning for warning in record.warnings if warning not in early))
     if format is Format.TABLE:
         _show(record.summary)
         show("\n".join(record.highlights))
@@ -164,8 +162,7 @@ def _format_alone(flags: dict[str, Any]) -> ExportFormat | None:
 
 def _conclude(summary: dict[str, Any], warnings: list[str], delivery: Delivery | None, format: Format) -> None:
     later = [warning for warning in (delivery.warnings if delivery else ()) if warning not in warnings]
-    for warning in later:
-        say(f"Warning: {warning}")
+    warn(*later)
     if format is Format.JSON:
         written = {"output_dir": delivery and delivery.folder, "exported": bool(delivery and delivery.serve)}
         show_json(summary | written | {"warnings": [*warnings, *later]})

@@ -2,7 +2,7 @@
 
 from np_cli.cli.job_facts import job_facts
 from np_cli.cli.options import HERE, Folder, Format, FormatOption
-from np_cli.cli.output import say
+from np_cli.cli.output import warn
 from np_cli.cli.tables import show_facts
 from np_cli.report.model import REPORT_FILE, read_report
 from np_cli.report.trials import verdict
@@ -26,4 +26,4 @@ def command(folder: Folder = HERE, format: FormatOption = Format.TABLE) -> None:
         and not (job and (job.status == RUNNING or job.error))
         and is_out_of_date(folder, read_report(folder))
     ):
-        say(f"Warning: {OUT_OF_DATE}")
+        warn(OUT_OF_DATE)

@@ -2,7 +2,7 @@
 
 from np_cli.api.experiment import Experiment
 from np_cli.cli.options import HERE, Assignments, Folder, Format, FormatOption
-from np_cli.cli.output import say, show, show_json
+from np_cli.cli.output import show, show_json, warn
 from np_cli.config.problems import InvalidFiles
 from np_cli.errors import InputError
 
@@ -25,8 +25,7 @@ def command(folder: Folder = HERE, assignments: Assignments = None, format: Form
             listed = [{"where": error.where, "problem": error.problem, "fix": error.fix} for error in errors]
             show_json({"valid": False, "errors": listed, "warnings": [], "left_to_run": _LEFT_TO_RUN})
         raise
-    for warning in found.warnings:
-        say(f"Warning: {warning}")
+    warn(*found.warnings)
     if format is Format.JSON:
         show_json({"valid": True, "errors": [], "warnings": found.warnings, "left_to_run": _LEFT_TO_RUN})
         return
