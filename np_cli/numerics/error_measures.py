@@ -34,13 +34,14 @@ def kl_divergences(reference: np.ndarray, actual: np.ndarray) -> np.ndarray:
         reference, actual = (np.hstack([np.zeros_like(scores), scores]) for scores in (reference, actual))
     elif (reference >= 0).all() and np.allclose(reference.sum(axis=1), 1, atol=1e-3):
         reference, actual = (np.log(scores.clip(min=1e-12)) for scores in (reference, actual))
-    log_p, log_q = _log_softmax(reference), _log_softmax(actual)
+    log_p, log_q = (log_softmax(scores).clip(min=-1e30) for scores in (reference, actual))
     return (np.exp(log_p) * (log_p - log_q)).sum(axis=1).clip(min=0)
 
 
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = (logits - logits.max(axis=1, keepdims=True)).clip(min=-1e30)
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):  # a broken model's NaN is reported, not warned of
+        shifted = logits - logits.max(axis=-1, keepdims=True)
+        return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
 
 
 class Moments:

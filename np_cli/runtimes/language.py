@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from np_cli.data.tokens import TextTokenizer
+from np_cli.numerics.error_measures import log_softmax
 from np_cli.progress import Progress, silent
 
 DEFAULT_MAX_LENGTH = 2048  # for a model whose config names none
@@ -113,9 +114,3 @@ def likelihood(logits: np.ndarray, tokens: Sequence[int] | np.ndarray) -> Likeli
     """Of the tokens, each under its row of logits."""
     total = sum(float(log_softmax(row)[token]) for row, token in zip(logits, tokens, strict=True))
     return Likelihood(total, bool((logits.argmax(axis=-1) == tokens).all()))
-
-
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    with np.errstate(invalid="ignore"):  # a broken model's NaN is reported, not warned of
-        shifted = logits - logits.max(axis=-1, keepdims=True)
-        return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))

@@ -9,7 +9,7 @@ import torch
 from np_cli.config.values import ALL_SAMPLES
 from np_cli.data.tokens import TextTokenizer
 from np_cli.data.windows import token_windows
-from np_cli.engines.checkpoint.integers import read_config
+from np_cli.engines.checkpoint.reading import read_config
 from np_cli.engines.components.describe import encoder_samples
 from np_cli.engines.llm.moments import HELD_OUT
 from np_cli.engines.llm.pipeline import quantize_checkpoint

@@ -1,6 +1,5 @@
 """Integer layers in the compressed-tensors format: their tensors, and their entries in config.json."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 
 from np_cli.engines.checkpoint.names import ModelWeights, Readable, place
-from np_cli.engines.checkpoint.reading import StoredTensor, stored_tensors
+from np_cli.engines.checkpoint.reading import StoredTensor, read_config, stored_tensors
 from np_cli.engines.checkpoint.skeleton import empty_model
 from np_cli.errors import InputError
 from np_cli.numerics.schemes import ActivationGranularity, ActivationMode, WeightGranularity
@@ -100,16 +99,6 @@ def unpack(words: torch.Tensor, bits: int, columns: int) -> torch.Tensor:
     if bits == 4:
         unsigned = torch.stack((unsigned & 15, unsigned >> 4), dim=2).flatten(1)
     return (unsigned[:, :columns] - (1 << bits - 1)).view(torch.int8)
-
-
-def read_config(folder: Path) -> dict[str, Any]:
-    path = folder / "config.json"
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise InputError(
-            f"Cannot read the model's settings: {error}", "Copy the whole model folder.", str(path)
-        ) from error
 
 
 def integer_layers(folder: Path) -> dict[str, StoredLayer]:

@@ -1,9 +1,10 @@
-"""A folder's safetensors, read one tensor at a time. Nothing is mapped, so memory goes back with each tensor."""
+"""A checkpoint's config.json, and its safetensors one at a time. Nothing is mapped, so memory goes back with each."""
 
 import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -82,3 +83,13 @@ def tensors_in(path: Path) -> dict[str, StoredTensor]:
         name: StoredTensor(tuple(entry["shape"]), DTYPES[entry["dtype"]], path, 8 + length + entry["data_offsets"][0])
         for name, entry in header.items()
     }
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(
+            f"Cannot read the model's settings: {error}", "Copy the whole model folder.", str(path)
+        ) from error

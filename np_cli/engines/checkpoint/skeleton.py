@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from np_cli.engines.models.processors import loading
+from np_cli.engines.models.loading import loading
 
 _AUTO_CLASSES = (
     "AutoModelForSpeechSeq2Seq",

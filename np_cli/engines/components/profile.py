@@ -19,10 +19,10 @@ from np_cli.engines.measure.profile import (
     ProfileRequest,
     Timer,
     latency_of,
-    model_size,
     take_turns,
     typical_inputs,
 )
+from np_cli.engines.measure.sizes import model_size
 from np_cli.progress import Progress, silent
 from np_cli.runtimes.memory import peak_memory
 from np_cli.runtimes.onnx_session import OnnxSession

@@ -13,7 +13,7 @@ import torch
 from transformers import AutoTokenizer, GenerationConfig
 
 from np_cli.data.card import MODEL_FILE, TOKENIZER_FILE
-from np_cli.engines.checkpoint.integers import read_config
+from np_cli.engines.checkpoint.reading import read_config
 from np_cli.engines.checkpoint.writing import copy_companions, write_json
 from np_cli.engines.decoder.cache import attach_cache, attention_nodes
 from np_cli.engines.decoder.folder import Generation, describe_graph
@@ -24,7 +24,7 @@ from np_cli.engines.decoder.tracing.graph import implementation, trace_graph
 from np_cli.engines.decoder.tracing.traced import unexportable
 from np_cli.engines.decoder.weights import LazyModel, Reading
 from np_cli.engines.graph.files import save_graph
-from np_cli.engines.models.processors import loading
+from np_cli.engines.models.loading import loading
 from np_cli.errors import StepError
 from np_cli.numerics.schemes import ActivationMode
 from np_cli.progress import Progress, silent

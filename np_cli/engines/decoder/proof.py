@@ -10,8 +10,7 @@ import numpy as np
 import psutil
 
 from np_cli.data.card import MODEL_FILE
-from np_cli.numerics.error_measures import SNR_CAP
-from np_cli.runtimes.language import log_softmax
+from np_cli.numerics.error_measures import SNR_CAP, log_softmax
 from np_cli.runtimes.onnx_decoder import DecoderSession
 
 WINDOWS, LENGTH = 2, 128

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from np_cli.engines.checkpoint.integers import IntegerLayer, LayerFormat, config_group, read_config
+from np_cli.engines.checkpoint.integers import IntegerLayer, LayerFormat, config_group
 from np_cli.engines.checkpoint.names import to_stored
+from np_cli.engines.checkpoint.reading import read_config
 from np_cli.engines.checkpoint.writing import ShardWriter, copy_companions, write_json
 from np_cli.engines.llm import gpt2
 from np_cli.engines.llm.block import Block

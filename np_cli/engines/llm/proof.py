@@ -8,13 +8,13 @@ import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig
 
-from np_cli.engines.checkpoint.integers import dequantized_model, dequantizing_weights, integer_layers, read_config
-from np_cli.engines.checkpoint.reading import stored_tensors
+from np_cli.engines.checkpoint.integers import dequantized_model, dequantizing_weights, integer_layers
+from np_cli.engines.checkpoint.reading import read_config, stored_tensors
 from np_cli.engines.checkpoint.skeleton import auto_class, empty_model
 from np_cli.engines.llm.output import Output, checksum
 from np_cli.engines.llm.source import Source
 from np_cli.engines.llm.streams import Sample
-from np_cli.engines.models.processors import loading
+from np_cli.engines.models.loading import loading
 from np_cli.errors import StepError
 from np_cli.numerics.error_measures import kl_divergences
 

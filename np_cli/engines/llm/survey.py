@@ -6,7 +6,7 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
-from np_cli.engines.checkpoint.integers import read_config
+from np_cli.engines.checkpoint.reading import read_config
 from np_cli.engines.checkpoint.skeleton import empty_model
 from np_cli.engines.llm.gpt2 import check_convertible
 from np_cli.engines.llm.layers import Layer, Stack, layers_of, stacks_of

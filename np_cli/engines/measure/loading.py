@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from np_cli.data.card import MODEL_FILE
 from np_cli.data.tokens import TextTokenizer
-from np_cli.engines.measure.sizes import checkpoint_bytes
-from np_cli.engines.models.processors import loading
-from np_cli.engines.models.source import external_data_files, read_settings
+from np_cli.engines.measure.sizes import checkpoint_bytes, model_size
+from np_cli.engines.models.loading import loading
+from np_cli.engines.models.source import read_settings
 from np_cli.errors import InputError
 from np_cli.runtimes.devices import CHOOSE_CPU, CPU
 from np_cli.runtimes.language import LocalModel
@@ -55,9 +55,8 @@ class StoredModel:
     @property
     def size_bytes(self) -> int:
         """Of the weights. A mix that was not exported has only its checkpoint's."""
-        graph = self.folder / MODEL_FILE
         if self.is_graph:
-            return sum(file.stat().st_size for file in (graph, *external_data_files(graph).values()))
+            return model_size(self.folder / MODEL_FILE)
         return (self.mix and checkpoint_bytes(self.mix)) or checkpoint_bytes(self.folder)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from np_cli.data.random_inputs import random_samples
 from np_cli.data.samples import Samples
-from np_cli.engines.models.source import external_data_files
+from np_cli.engines.measure.sizes import model_size
 from np_cli.progress import Progress, silent
 from np_cli.runtimes.devices import CPU
 from np_cli.runtimes.memory import peak_memory
@@ -134,10 +134,6 @@ def take_turns(workers: Sequence[Worker[Any]], total: int, progress: Progress) -
 def latency_of(seconds: Sequence[float]) -> Latency:
     milliseconds = np.array(seconds) * 1000
     return Latency(float(np.median(milliseconds)), float(milliseconds.mean()), float(np.percentile(milliseconds, 90)))
-
-
-def model_size(path: Path) -> int:
-    return sum(file.stat().st_size for file in (path, *external_data_files(path).values()))
 
 
 def typical_inputs(samples: Samples) -> Mapping[str, np.ndarray]:

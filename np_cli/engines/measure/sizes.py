@@ -2,6 +2,12 @@
 
 from pathlib import Path
 
+from np_cli.engines.models.external_data import external_data_files
+
+
+def model_size(path: Path) -> int:
+    return sum(file.stat().st_size for file in (path, *external_data_files(path).values()))
+
 
 def stored_bytes(folder: Path) -> int:
     """Of a folder that a task made, whichever kind of model it holds."""

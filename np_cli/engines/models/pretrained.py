@@ -10,7 +10,7 @@ import transformers
 
 from np_cli.data.descriptions import Task
 from np_cli.engines.models.backbones import without_timm
-from np_cli.engines.models.processors import loading
+from np_cli.engines.models.loading import loading
 from np_cli.errors import InputError
 
 _AUTO_CLASSES = {

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,30 +14,15 @@ from np_cli.data.descriptions import Color, ImagePreprocess, Interpolation, Resi
 from np_cli.data.listening import Listening, LogMel
 from np_cli.data.pixels import preprocess_image
 from np_cli.data.sound import log_mel
-from np_cli.engines.models.source import TRUST_CODE, read_settings
-from np_cli.errors import InputError, first_line
+from np_cli.engines.models.loading import loading
+from np_cli.engines.models.source import read_settings
+from np_cli.errors import InputError
 
 _NO_LIMIT = 10**6  # transformers writes 1e30 for a tokenizer with no limit
 _PROBE_SIZES = ((301, 457), (640, 479), (97, 97), (50, 333))
 _PROBE_SECONDS = (0.5, 0.8)
 # These number their positions from after the padding id.
 _OFFSET_POSITIONS = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "mpnet", "longformer", "data2vec-text")
-
-
-@contextmanager
-def loading(what: str, folder: Path) -> Iterator[None]:
-    """Quietens transformers, and turns its many kinds of error into np's."""
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        yield
-    except Exception as error:
-        if "trust_remote_code" in str(error):
-            raise InputError(f"Loading {what} would run code of its own.", TRUST_CODE, str(folder)) from error
-        fix = "Check that the model's files are all there and whole, and its `task`."
-        raise InputError(f"Cannot load {what}: {first_line(error)}", fix, str(folder)) from error
 
 
 def save_tokenizer(source: Path, folder: Path, trust_code: bool) -> tuple[Tokenizing, bool]:

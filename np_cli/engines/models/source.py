@@ -1,7 +1,6 @@
 """What users say about a model, and where its files are. Nothing heavy is imported."""
 
 import json
-import mmap
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import Any
 
 from np_cli.data.card import CARD_FILE, COMPANION_FILES, PROCESSOR_FILE, read_card
 from np_cli.data.descriptions import Preprocess, Task, TextPreprocess
+from np_cli.engines.models.external_data import external_data_files
 from np_cli.engines.models.hub import fetch
 from np_cli.errors import InputError, NpError
 
@@ -197,21 +197,3 @@ def _pickled_weights(source: ModelSource, folder: Path, trust_code: bool) -> dic
         fix = f"Name the ONNX file itself: {graphs[0]}" if graphs else "Put model.safetensors beside config.json."
         raise InputError("The model has no PyTorch weights.", fix, source.path)
     return weights
-
-
-def external_data_files(path: Path) -> dict[str, Path]:
-    """The files beside a model that it names. Scanning for them spares importing onnx and parsing the weights."""
-    if not path.stat().st_size:
-        return {}
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        if path.suffix.lower() == ".onnxtxt":
-            names = set(re.findall(rb'"location"\s*:\s*"([^"]+)"', content))
-        else:
-            names, key, at = set(), b"\x0a\x08location\x12", 0
-            while (at := content.find(key, at)) >= 0 and (at := at + len(key)) + 1 < len(content):
-                low, high = content[at], content[at + 1]  # the name's length, as a varint
-                start, length = (at + 1, low) if low < 128 else (at + 2, low - 128 + high * 128)
-                names.add(content[start : start + length])
-    found = sorted(Path(name.decode(errors="replace")) for name in names)
-    beside = (name for name in found if not name.is_absolute() and ".." not in name.parts)
-    return {f"data/{name.as_posix()}": path.parent / name for name in beside if (path.parent / name).is_file()}

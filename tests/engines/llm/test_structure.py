@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from np_cli.engines.checkpoint.integers import dequantized_model, read_config
+from np_cli.engines.checkpoint.integers import dequantized_model
+from np_cli.engines.checkpoint.reading import read_config
 from np_cli.engines.llm.algorithms import smoothquant
 from np_cli.engines.llm.pipeline import quantize_checkpoint
 from np_cli.engines.llm.settings import LlmSettings, SmoothQuantParameters

@@ -10,6 +10,7 @@ from np_cli.engines.decoder.integers import Blocks, Quantized, block_size
 from np_cli.engines.graph.quantize.layers import OUTLIER_WEIGHT
 from np_cli.engines.graph.quantize.settings import Techniques
 from np_cli.engines.graph.quantize.splice import Splice
+from np_cli.numerics.error_measures import log_softmax
 from np_cli.numerics.feedback import Correlations, round_with_feedback
 from np_cli.numerics.integers import (
     SMALLEST_SCALE,
@@ -21,7 +22,6 @@ from np_cli.numerics.integers import (
 )
 from np_cli.numerics.ranges import ChannelStatistics
 from np_cli.numerics.schemes import ActivationMode
-from np_cli.runtimes.language import log_softmax
 
 _DAMPING = 0.2  # strong, because feedback moves each weight further, and a tied embedding reads them one by one
 _OUTLIERS = 8

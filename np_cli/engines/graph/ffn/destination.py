@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from np_cli.engines.graph.ffn.settings import ExternalData
 from np_cli.engines.graph.files import EXTERNAL_DATA_THRESHOLD, PROTOBUF_LIMIT
-from np_cli.engines.models.source import external_data_files
+from np_cli.engines.models.external_data import external_data_files
 from np_cli.errors import InputError, SettingError
 
 

@@ -2,7 +2,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from np_cli.engines.checkpoint.integers import dequantized_model, read_config
+from np_cli.engines.checkpoint.integers import dequantized_model
+from np_cli.engines.checkpoint.reading import read_config
 from np_cli.engines.llm.settings import GptqParameters, SmoothQuantParameters
 from tests.tiny_language_models import FAMILIES, random_tokens
 
