@@ -7,11 +7,11 @@ from pathlib import Path
 
 from np_cli.data.card import CARD_FILE, Component, ModelCard, Port, copy_companions, read_card, write_card
 from np_cli.data.dataset import DataSet, open_samples
-from np_cli.data.descriptions import DataSource, ImagePreprocess, Task
+from np_cli.data.descriptions import ENCODER_DECODER_TASKS, DataSource, ImagePreprocess, Task
 from np_cli.engines.components.decoding import GENERATION_FILE, read_generation
 from np_cli.engines.components.wiring import wire
 from np_cli.engines.graph.files import input_specs, load_graph, output_specs
-from np_cli.engines.models.describe import GENERATING_TASKS, describe_graph, pinned, ports_of, tokenizing
+from np_cli.engines.models.describe import describe_graph, pinned, ports_of, tokenizing
 from np_cli.engines.models.processors import save_feature_extractor, save_tokenizer
 from np_cli.engines.models.source import LocatedModel, ModelSource, locate_model, task_of
 from np_cli.errors import InputError
@@ -59,7 +59,7 @@ def _describe_files(source: ModelSource, located: LocatedModel, folder: Path, tr
     if own and own.generation and port_names(own.components) == port_names(components) and not source.preprocess:
         copy_companions(located.folder, folder)  # np's own export, given back to it
         return pinned(own, source)
-    if source.task in GENERATING_TASKS:
+    if source.task in ENCODER_DECODER_TASKS:
         fix = "Give the Hugging Face model instead. Or remove `task`: each graph then runs once, fed by names."
         raise InputError("np generates only with the encoder and decoder that it exported itself.", fix, source.path)
     wired = wire(components)

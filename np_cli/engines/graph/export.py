@@ -9,11 +9,11 @@ from contextlib import contextmanager
 import onnx_ir as ir
 import torch
 
+from np_cli.engines.graph.modules import SCOPES_KEY
 from np_cli.errors import StepError, first_line
 
 OPSET = 20
-NAME_SCOPES_KEY = "pkg.torch.onnx.name_scopes"
-_KEPT_METADATA = {NAME_SCOPES_KEY, "pkg.torch.onnx.class_hierarchy"}
+_KEPT_METADATA = {SCOPES_KEY, "pkg.torch.onnx.class_hierarchy"}
 
 DynamicAxes = Mapping[str, Mapping[int, str]]
 """For each input, the names of the axes that stay dynamic."""

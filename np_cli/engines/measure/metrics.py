@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from np_cli.data.descriptions import Task
+from np_cli.data.descriptions import ENCODER_DECODER_TASKS, Task
 
 
 class Metric(StrEnum):
@@ -72,14 +72,13 @@ _DESCRIPTIONS = {
     Metric.TEXT_AGREEMENT: "share of samples whose generated text is the source's",
     Metric.WORD_AGREEMENT: "1 minus the word error rate of the generated text against the source's",
 }
-_ENCODER_DECODERS = (Task.TEXT_TO_TEXT, Task.SPEECH_TO_TEXT)
 
 
 def metrics_for(task: Task | None) -> tuple[Metric, ...]:
     """Those that can measure a model of this task."""
     if task is Task.TEXT_GENERATION:
         return tuple(each for each in Metric if not each.needs_generated_text and each is not Metric.F1)
-    if task in _ENCODER_DECODERS:
+    if task in ENCODER_DECODER_TASKS:
         return tuple(each for each in Metric if each.compares_models)
     return tuple(each for each in Metric if not (each.needs_language_model or each.needs_generated_text))
 
@@ -87,7 +86,7 @@ def metrics_for(task: Task | None) -> tuple[Metric, ...]:
 def default_metrics(task: Task | None, labelled: bool) -> tuple[Metric, ...]:
     if task is Task.TEXT_GENERATION:
         return (Metric.PERPLEXITY, Metric.KLD)
-    if task in _ENCODER_DECODERS:
+    if task in ENCODER_DECODER_TASKS:
         return (Metric.SNR, Metric.KLD, Metric.AGREEMENT, Metric.TEXT_AGREEMENT, Metric.WORD_AGREEMENT)
     if task is Task.OBJECT_DETECTION:
         return (Metric.SNR, Metric.WORST_CHANNEL_SNR)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from np_cli.data.card import CARD_FILE, PROCESSOR_FILE, ModelCard, Port, Tokenizing, copy_companions, read_card
-from np_cli.data.descriptions import ImagePreprocess, Task, TextPreprocess
+from np_cli.data.descriptions import ENCODER_DECODER_TASKS, ImagePreprocess, Task, TextPreprocess
 from np_cli.data.images import complete, image_input
 from np_cli.data.reader import describe, fits, fixed_size
 from np_cli.data.samples import TensorSpec
@@ -23,8 +23,6 @@ from np_cli.engines.models.shapes import pin_ports, with_sizes
 from np_cli.engines.models.source import LocatedModel, ModelKind, ModelSource, read_settings, task_of
 from np_cli.errors import InputError
 from np_cli.runtimes.worker import Worker
-
-GENERATING_TASKS = (Task.TEXT_TO_TEXT, Task.SPEECH_TO_TEXT)
 
 Saved = TypeVar("Saved")
 
@@ -58,7 +56,7 @@ def describe_graph(
     """Completes a card that has only a graph's inputs and outputs, from `preprocess` or the files beside the graph."""
     beside = located.folder
     task = source.task or task_of(beside)
-    task = None if task in GENERATING_TASKS else task  # one graph of such a model does not generate
+    task = None if task in ENCODER_DECODER_TASKS else task  # one graph of such a model does not generate
     card = pinned(replace(card, task=task, labels=_label_names(beside)), source)
     if CARD_FILE in located.files and _names((own := read_card(beside)).inputs) == _names(card.inputs):
         copy_companions(beside, folder)

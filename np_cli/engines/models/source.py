@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from np_cli.data.card import CARD_FILE, COMPANION_FILES, PROCESSOR_FILE, read_card
-from np_cli.data.descriptions import Preprocess, Task, TextPreprocess
+from np_cli.data.descriptions import ENCODER_DECODER_TASKS, Preprocess, Task, TextPreprocess
 from np_cli.engines.models.external_data import external_data_files
 from np_cli.engines.models.hub import fetch
 from np_cli.errors import InputError, NpError
@@ -152,7 +152,7 @@ def guess_task(source: ModelSource) -> Task | None:
 
 def component_names(source: ModelSource) -> tuple[str, ...]:
     """Empty for a model of one graph."""
-    if source.components or guess_task(source) not in (Task.TEXT_TO_TEXT, Task.SPEECH_TO_TEXT):
+    if source.components or guess_task(source) not in ENCODER_DECODER_TASKS:
         return tuple(source.components)
     return ("encoder", "decoder") if model_kind(source.path) is ModelKind.HUGGING_FACE else ()
 

@@ -12,6 +12,7 @@ from np_cli.data.card import CARD_FILE, MODEL_FILE, read_card
 from np_cli.data.dataset import open_samples
 from np_cli.data.descriptions import DataSource, Task, TextPreprocess
 from np_cli.engines.graph import export, optimize_program
+from np_cli.engines.graph.modules import SCOPES_KEY
 from np_cli.engines.models.prepare import describe_model, prepare_model
 from np_cli.engines.models.pretrained import load_module
 from np_cli.engines.models.source import ModelSource
@@ -57,9 +58,7 @@ def test_text_classifier_equals_pytorch_at_any_batch_size(bert, texts, batch_siz
 def test_export_keeps_module_names_and_no_machine_paths(bert):
     _, source, folder = bert
     graph = onnx.load(folder / MODEL_FILE).graph
-    scopes = [
-        entry.value for node in graph.node for entry in node.metadata_props if entry.key == export.NAME_SCOPES_KEY
-    ]
+    scopes = [entry.value for node in graph.node for entry in node.metadata_props if entry.key == SCOPES_KEY]
     assert any("'classifier'" in scope for scope in scopes)
     assert any("'bert.encoder.layer.0.attention.self.query'" in scope for scope in scopes)
     assert {port.shape for port in read_card(folder).inputs} == {("batch", "sequence")}
