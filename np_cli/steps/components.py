@@ -1,6 +1,6 @@
 """The adapters of a model of several graphs. Each component goes through the engines of a single graph."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -26,7 +26,7 @@ from np_cli.engines.graph.quantize.pipeline import analyze_sensitivity, check_na
 from np_cli.engines.graph.quantize.search.sensitivity import NothingQuantized
 from np_cli.engines.graph.quantize.settings import QuantizeSettings
 from np_cli.engines.measure.evaluate import Comparison
-from np_cli.engines.measure.metrics import Requirement, default_metrics
+from np_cli.engines.measure.metrics import default_metrics
 from np_cli.engines.measure.profile import ProfileRequest
 from np_cli.errors import InputError
 from np_cli.progress import Progress
@@ -34,7 +34,6 @@ from np_cli.runtimes.instruction_set import this_instruction_set
 from np_cli.steps import prepare_model
 from np_cli.steps.check_inputs import check_sets
 from np_cli.steps.checkpoints import model_folder, stored_folder
-from np_cli.steps.graph_quantize import highlights, quantizing_samples, refuse_windows, unmet_budget
 from np_cli.steps.jobs import (
     SEED,
     CheckJob,
@@ -50,6 +49,7 @@ from np_cli.steps.jobs import (
     SensitivityJob,
     StepJob,
 )
+from np_cli.steps.quantizing import highlights, quantizing_samples, refuse_windows, unmet_budget
 from np_cli.steps.samples import open_data, open_with_labels, random_data, step_samples
 
 
@@ -89,7 +89,7 @@ def optimize(job: StepJob[OptimizeSettings], context: Context) -> Outcome:
         summary = result.summary
         summaries[component.name] = asdict(summary)
         warnings += _about(component.name, result.warnings)
-        lines.append(f"{component.name}: {summary.nodes_before} nodes became {summary.nodes_after}; {summary.proof}")
+        lines.append(f"{component.name}: {summary.highlight()}")
     copy_companions(job.input_model, context.output)
     return Outcome({"components": summaries}, warnings, lines)
 
@@ -106,7 +106,7 @@ def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
             lines.append(f"{name}: left as it was")
             continue
         samples = _samples(job, share.settings, share.num_samples)
-        timed_on = pipeline.usual_call(name, next(samples.batches())) if _budget(share.settings) else None
+        timed_on = pipeline.usual_call(name, next(samples.batches())) if share.settings.budget else None
         with share.locating(job.settings):
             result = quantize_graph(
                 source,
@@ -136,7 +136,7 @@ def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
         job.input_model,
         context.output,
         _samples(job, job.settings),
-        _budget(job.settings),
+        job.settings.budget,
         job.device,
         context.progress,
     )
@@ -217,11 +217,7 @@ def evaluate(job: EvaluateJob, context: Context) -> Outcome:
     )
     defaults = default_metrics(card.task, labelled)
     comparisons = [
-        Comparison(
-            stored_folder(each.source),
-            stored_folder(each.target),
-            tuple(dict.fromkeys((*defaults * each.with_defaults, *each.metrics))),
-        )
+        Comparison(stored_folder(each.source), stored_folder(each.target), each.metrics_with(defaults))
         for each in job.entries
     ]
     results = evaluate_pipelines(comparisons, samples, device=job.device, seed=SEED, progress=context.progress)
@@ -245,10 +241,6 @@ def _shares(model: Path, settings: QuantizeSettings) -> list[Share]:
 
 def _files(share: Share, *folders: Path) -> list[Path]:
     return [folder / share.component.file for folder in folders]
-
-
-def _budget(settings: QuantizeSettings) -> Sequence[Requirement]:
-    return settings.automatic.budget if settings.automatic else ()
 
 
 def _samples(job: StepJob[QuantizeSettings], settings: QuantizeSettings, count: int | None = None) -> Samples:

@@ -1,6 +1,6 @@
 """The adapters of a language model's graph: its export, graph_optimize, graph_quantize, and what looks into them."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,12 @@ from np_cli.engines.decoder.quantize.pipeline import (
     quantize_decoder,
     refuse_unhonoured,
 )
-from np_cli.engines.graph.quantize.settings import QuantizeSettings, RuleKind
+from np_cli.engines.graph.quantize.pipeline import names_alone
+from np_cli.engines.graph.quantize.settings import QuantizeSettings
 from np_cli.engines.models.source import ModelKind, ModelSource, model_kind
 from np_cli.steps.checkpoints import model_folder
-from np_cli.steps.graph_quantize import highlights, refuse_components, unmet_budget
 from np_cli.steps.jobs import Context, ExportJob, ModulesJob, Outcome, SensitivityJob, StepJob
+from np_cli.steps.quantizing import highlights, refuse_components, unmet_budget
 
 MOST_WINDOWS = 64  # when `num_samples` is -1: a text has no natural number of samples
 
@@ -43,9 +44,7 @@ def export(job: ExportJob, context: Context) -> Outcome:
 def optimize(job: StepJob[OptimizeSettings], context: Context) -> Outcome:
     windows, handlers = _windows(job, LENGTH, WINDOWS), job.settings.pattern_handlers
     result = optimize_decoder(job.input_model, context.output, handlers, windows, job.device, context.progress)
-    summary = result.summary
-    highlight = f"{summary.nodes_before} nodes became {summary.nodes_after}; {summary.proof}"
-    return Outcome(asdict(summary), result.warnings, [highlight])
+    return Outcome(asdict(result.summary), result.warnings, [result.summary.highlight()])
 
 
 def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
@@ -67,8 +66,7 @@ def check_rules(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
     """Refuses what no decoder honours, and names and ids that no module has, before any heavy work."""
     refuse_components(job.settings)
     refuse_unhonoured(job.settings)
-    rules = [replace(rule, override=None) for rule in job.settings.rules if rule.kind is not RuleKind.BY_OPERATOR]
-    list_modules(job.input_model, replace(job.settings, rules=tuple(rules), automatic=None), None)
+    list_modules(job.input_model, names_alone(job.settings), None)
     return Outcome()
 
 

@@ -20,11 +20,7 @@ def run(job: EvaluateJob, context: Context) -> Outcome:
     )
     defaults = default_metrics(card.task, labelled)
     comparisons = [
-        Comparison(
-            stored_file(entry.source),
-            stored_file(entry.target),
-            tuple(dict.fromkeys((*(defaults if entry.with_defaults else ()), *entry.metrics))),
-        )
+        Comparison(stored_file(entry.source), stored_file(entry.target), entry.metrics_with(defaults))
         for entry in job.entries
     ]
     results = evaluate(

@@ -15,6 +15,4 @@ def run(job: StepJob[OptimizeSettings], context: Context) -> Outcome:
     handlers, program = job.settings.pattern_handlers, read_program_report(job.input_model)
     result = optimize_graph(source, destination, handlers, step_samples(job), job.device, context.progress, program)
     copy_companions(job.input_model, context.output)
-    summary = result.summary
-    highlight = f"{summary.nodes_before} nodes became {summary.nodes_after}; {summary.proof}"
-    return Outcome(asdict(summary), result.warnings, [highlight])
+    return Outcome(asdict(result.summary), result.warnings, [result.summary.highlight()])

@@ -154,6 +154,9 @@ class Pair:
     sequence_length: int | None = None
     num_samples: int | None = None
 
+    def metrics_with(self, defaults: Sequence[Metric]) -> tuple[Metric, ...]:
+        return tuple(dict.fromkeys((*(defaults if self.with_defaults else ()), *self.metrics)))
+
 
 @dataclass(frozen=True)
 class EvaluateJob:

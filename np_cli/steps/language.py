@@ -142,9 +142,8 @@ def _workload(entry: Timing, job: ProfileJob, context: Context) -> Workload:
 
 def _comparison(entry: Pair, job: EvaluateJob, context: Context, warnings: list[str]) -> LanguageComparison:
     source, target = (_stored(each, context, job.device, job.batch_size) for each in (entry.source, entry.target))
-    defaults = default_metrics(Task.TEXT_GENERATION, labelled=False) if entry.with_defaults else ()
-    defaults = tuple(metric for metric in defaults if job.data or metric.compares_models)
-    metrics = tuple(dict.fromkeys((*defaults, *entry.metrics)))
+    defaults = default_metrics(Task.TEXT_GENERATION, labelled=False)
+    metrics = entry.metrics_with([metric for metric in defaults if job.data or metric.compares_models])
     if set(metrics) == {Metric.LM_EVAL}:
         return LanguageComparison(source, target, metrics, entry.tasks, None)
     tokenizer = source.tokenizer()

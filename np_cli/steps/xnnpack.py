@@ -8,8 +8,13 @@ from np_cli.engines.graph.handlers.program.report import read_program_report, wr
 from np_cli.engines.graph.quantize.settings import QuantizeSettings
 from np_cli.engines.xnnpack.pipeline import analyze_sensitivity, list_modules, lower_float, quantize_program
 from np_cli.runtimes.session import PTE_FILE
-from np_cli.steps.graph_quantize import highlights, quantizing_samples, refuse_components, refuse_windows, unmet_budget
 from np_cli.steps.jobs import Context, LowerJob, ModulesJob, Outcome, SensitivityJob, StepJob
+from np_cli.steps.quantizing import (
+    highlights,
+    quantizing_samples,
+    refuse_others_settings,
+    unmet_budget,
+)
 from np_cli.steps.samples import random_data, step_samples
 
 
@@ -50,8 +55,7 @@ def sensitivity(job: SensitivityJob, context: Context) -> Outcome:
 
 
 def _checked(settings: QuantizeSettings) -> QuantizeSettings:
-    refuse_windows(settings)
-    refuse_components(settings)
+    refuse_others_settings(settings)
     return settings
 
 

@@ -35,6 +35,9 @@ class OptimizeSummary:
     proof_snr_db: float | None
     proof_input_shapes: list[dict[str, list[int]]]
 
+    def highlight(self) -> str:
+        return f"{self.nodes_before} nodes became {self.nodes_after}; {self.proof}"
+
 
 @dataclass(frozen=True)
 class OptimizeResult:

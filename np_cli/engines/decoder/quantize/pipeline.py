@@ -159,7 +159,7 @@ def refuse_unhonoured(settings: QuantizeSettings) -> None:
     if not settings.techniques.fused_attention:
         problem = "A language model's attention is fused when it is exported, since that kernel keeps the KV cache."
         raise SettingError(problem, "Set `fused_attention: true`.", key=("techniques", "fused_attention"))
-    for limit in settings.automatic.budget if settings.automatic else ():
+    for limit in settings.budget:
         if limit.metric not in _BUDGET_METRICS:
             key = ("automatic_mixed_precision", "budget", str(limit.metric))
             problem = f"The search compares a language model's logits, and cannot measure {limit.metric}."

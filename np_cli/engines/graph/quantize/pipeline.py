@@ -127,9 +127,14 @@ def list_modules(
 
 
 def check_names(source: Path, settings: QuantizeSettings) -> None:
-    """Finds the names and ids that no module has. What a module is, and so can be, may change in earlier steps."""
+    """Finds the names and ids that no module has."""
+    _open(source, names_alone(settings))
+
+
+def names_alone(settings: QuantizeSettings) -> QuantizeSettings:
+    """What can be checked before the earlier steps have run, which may change what a module is, and so can be."""
     rules = [replace(rule, override=None) for rule in settings.rules if rule.kind is not RuleKind.BY_OPERATOR]
-    _open(source, replace(settings, rules=tuple(rules), automatic=None))
+    return replace(settings, rules=tuple(rules), automatic=None)
 
 
 def analyze_sensitivity(

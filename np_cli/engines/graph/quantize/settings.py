@@ -118,6 +118,10 @@ class QuantizeSettings:
     # The graph is part of a model that generates, where one changed token changes all that follow.
     generates: bool = field(default=False, repr=False)
 
+    @property
+    def budget(self) -> tuple[Requirement, ...]:
+        return self.automatic.budget if self.automatic else ()
+
 
 @dataclass(frozen=True)
 class ComponentSettings:

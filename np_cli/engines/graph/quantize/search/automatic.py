@@ -51,7 +51,7 @@ class Hands:
 
     @classmethod
     def of(cls, samples: Samples, settings: QuantizeSettings) -> "Hands":
-        if not (settings.automatic and settings.automatic.budget):
+        if not settings.budget:
             return cls(samples, samples, samples)
         if len(samples) < FEWEST_BUDGET_SAMPLES:
             problem = f"A budget needs at least {FEWEST_BUDGET_SAMPLES} calibration samples, and has {len(samples)}."
