@@ -12,13 +12,14 @@ from np_cli.data.samples import Samples
 from np_cli.engines.components.answer import answer
 from np_cli.engines.components.describe import describe_components
 from np_cli.engines.components.evaluate import evaluate_pipelines
-from np_cli.engines.components.kept import kept_modules, result_with, rows_with
+from np_cli.engines.components.kept import kept_modules, result_with
 from np_cli.engines.components.loading import ComponentSamples, open_pipeline
 from np_cli.engines.components.prepare import export_checkpoint, prepare_components
 from np_cli.engines.components.profile import profile_pipelines
 from np_cli.engines.components.proof import prove_pipeline
 from np_cli.engines.components.sensitivity import rank_together
 from np_cli.engines.components.settings import Share, divide_settings
+from np_cli.engines.decoder.kept import rows_with
 from np_cli.engines.graph.files import load_graph, save_graph
 from np_cli.engines.graph.handlers.program.report import read_program_report
 from np_cli.engines.graph.optimize import optimize_graph

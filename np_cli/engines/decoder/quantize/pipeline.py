@@ -10,6 +10,7 @@ import numpy as np
 from np_cli.data.card import MODEL_FILE
 from np_cli.engines.decoder.folder import copy_all_but_graph, start_token
 from np_cli.engines.decoder.integers import quantized_modules
+from np_cli.engines.decoder.kept import powerless_rules, rows_with
 from np_cli.engines.decoder.proof import Expected, Origin, Proof, fits_in_memory, prove, written_text
 from np_cli.engines.decoder.quantize.quantizer import UNSMOOTHED, DecoderQuantizer
 from np_cli.engines.decoder.quantize.samples import TokenSamples
@@ -173,12 +174,7 @@ def _open(source: Path, settings: QuantizeSettings) -> tuple[DecoderQuantizer, d
 
 
 def _rows(quantizer: DecoderQuantizer, mix: Mix, *, search_pending: bool) -> list[ModuleRow]:
-    kept = {member.id: module for member, module in quantized_modules(quantizer.model).items()}
-    rows = module_rows(quantizer, mix, search_pending=search_pending)
-    for at, row in enumerate(rows):
-        if module := kept.get(row.id):
-            rows[at] = ModuleRow(row.id, row.name, module.operator, module.shape, module.scheme, ALREADY_QUANTIZED)
-    return rows
+    return rows_with(quantized_modules(quantizer.model), module_rows(quantizer, mix, search_pending=search_pending))
 
 
 def _samples(quantizer: DecoderQuantizer, windows: np.ndarray | None) -> TokenSamples:
@@ -219,10 +215,7 @@ def _warnings(
     asked = any(each != ActivationSettings() for each in wishes)
     if asked and quantizer.head and assigned[quantizer.head].reason == UNSMOOTHED:
         warnings.append(f"The `activation` settings do not reach the head: {UNSMOOTHED}.")
-    kept = {member.name for member in quantized_modules(quantizer.model)}
-    for rule, names in summary.rules.items():
-        if count := len(kept.intersection(names)):
-            warnings.append(f"`{rule}` cannot change {count} of its modules, which were quantized already.")
+    warnings += powerless_rules(quantized_modules(quantizer.model), summary.rules)
     if this_instruction_set().saturates and not summary.instruction_set.saturates and set(summary.modules) - _EXACT:
         warnings.append(
             f"These weights are for {summary.instruction_set}, and this machine's kernels overflow on them."
