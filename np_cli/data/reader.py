@@ -1,4 +1,4 @@
-"""What each format's reader gives to the batcher."""
+"""What each format's reader gives to the batcher, and what a model's ports ask of it."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from np_cli.data.card import Port
+from np_cli.data.samples import TensorSpec
 
 
 @dataclass(frozen=True)
@@ -38,3 +39,11 @@ def fixed_size(port: Port, axis: int) -> int | None:
 def describe(port: Port) -> str:
     axes = "of any shape" if port.shape is None else f"[{', '.join(str(axis or '?') for axis in port.shape)}]"
     return f"'{port.name}' {port.dtype} {axes}"
+
+
+def named_axes(port: Port) -> dict[int, str]:
+    return {index: axis for index, axis in enumerate(port.shape or ()) if isinstance(axis, str)}
+
+
+def ports_of(specs: Sequence[TensorSpec]) -> tuple[Port, ...]:
+    return tuple(Port(spec.name, spec.dtype.name, spec.shape) for spec in specs)

@@ -3,7 +3,8 @@
 import shutil
 
 from np_cli.data.card import ModelCard, write_card
-from np_cli.engines.models.describe import describe_graph, ports_of
+from np_cli.data.reader import ports_of
+from np_cli.engines.models.describe import describe_graph
 from np_cli.engines.models.source import ModelSource, locate_model
 from np_cli.runtimes.executorch_session import PteSession
 from np_cli.runtimes.session import PTE_FILE

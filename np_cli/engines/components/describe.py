@@ -8,10 +8,11 @@ from pathlib import Path
 from np_cli.data.card import CARD_FILE, Component, ModelCard, Port, copy_companions, read_card, write_card
 from np_cli.data.dataset import DataSet, open_samples
 from np_cli.data.descriptions import ENCODER_DECODER_TASKS, DataSource, ImagePreprocess, Task
+from np_cli.data.reader import ports_of
 from np_cli.engines.components.decoding import GENERATION_FILE, read_generation
 from np_cli.engines.components.wiring import wire
 from np_cli.engines.graph.files import input_specs, load_graph, output_specs
-from np_cli.engines.models.describe import describe_graph, pinned, ports_of, tokenizing
+from np_cli.engines.models.describe import describe_graph, pinned, tokenizing
 from np_cli.engines.models.processors import save_feature_extractor, save_tokenizer
 from np_cli.engines.models.source import LocatedModel, ModelSource, locate_model, task_of
 from np_cli.errors import InputError

@@ -12,7 +12,8 @@ import torch
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 from transformers import PreTrainedModel
 
-from np_cli.data.card import Component, ModelCard, Port
+from np_cli.data.card import Component, ModelCard
+from np_cli.data.reader import named_axes, ports_of
 from np_cli.data.samples import Batch, Tensors
 from np_cli.engines.components.generator import (
     CROSS,
@@ -32,10 +33,9 @@ from np_cli.engines.graph.handlers.program.report import write_program_report
 from np_cli.engines.graph.modules import label_modules
 from np_cli.engines.graph.optimize_program import optimize_and_convert
 from np_cli.engines.measure.fidelity import Fidelity
-from np_cli.engines.models.describe import ports_of
-from np_cli.engines.models.export import MIN_EXPORT_SNR, example_batches
+from np_cli.engines.models.export import MIN_EXPORT_SNR, example_batches, require_match
 from np_cli.engines.models.prepare import Prepared
-from np_cli.errors import InputError, StepError
+from np_cli.errors import InputError
 from np_cli.progress import Progress
 from np_cli.runtimes.onnx_session import OnnxSession
 
@@ -43,6 +43,7 @@ STATES, MASK = "last_hidden_state", "attention_mask"
 _TRACED_TOKENS, _TRACED_PAST = 3, 4
 _CHECKED_CALLS = (0, 2, 3, 6)  # where the decoder's calls begin and end: with no cache, a step, and several tokens
 _GENERATED_TOKENS = 8
+_EXPORT_YOURSELF = "Export it yourself, and give np the .onnx files as `components`."
 _MIN_ROUNDED_SNR = 3.0  # integer kernels round their inputs, and random ones overflow fixed ranges
 
 
@@ -70,13 +71,12 @@ def export_encoder_decoder(
     generated = _generate(model, card, checked[0])
 
     names = [port.name for port in card.inputs]
-    axes = {port.name: _dynamic_axes(port) for port in card.inputs}
+    axes = {port.name: named_axes(port) for port in card.inputs}
     encode, inputs = encoder_function(model.forward, names), _torch(traced.inputs)
     with torch.no_grad():
         states, *cross = encode(**inputs)
     if not cross:
-        fix = "Export it yourself, and give np the .onnx files as `components`."
-        raise InputError("The model keeps no cross-attention keys and values in transformers' cache.", fix)
+        raise InputError("The model keeps no cross-attention keys and values in transformers' cache.", _EXPORT_YOURSELF)
     layers = len(cross) // 2
     step, step_axes = _decoder_inputs(card, inputs, cross)
     decode = decoder_function(model.forward, list(step), states.shape[-1])
@@ -121,7 +121,7 @@ def export_encoder_decoder(
 def _decoder_inputs(
     card: ModelCard, given: Mapping[str, torch.Tensor], cross: Sequence[torch.Tensor]
 ) -> tuple[dict[str, torch.Tensor], DynamicAxes]:
-    varies = card.text is not None or bool(_dynamic_axes(card.inputs[0]).keys() - {0})
+    varies = card.text is not None or bool(named_axes(card.inputs[0]).keys() - {0})
     inputs = {TOKENS: torch.ones((2, _TRACED_TOKENS), dtype=torch.long)}
     axes = {TOKENS: {0: "batch", 1: "tokens"}}
 
@@ -144,12 +144,7 @@ def _prove(card: ModelCard, folder: Path, references: Sequence[_Reference], devi
     fidelity = Fidelity()
     for reference in references:
         fidelity.update(reference.outputs, _in_steps(card, sessions, reference), reference.batch)
-    name, worst = min(fidelity.results().items(), key=lambda pair: pair[1].snr)
-    if worst.snr < min_snr:
-        finding = worst.problem or f"its SNR is {worst.snr:.1f} dB, under {min_snr:g}"
-        fix = "Export it yourself, and give np the .onnx files as `components`."
-        raise StepError(f"The ONNX export does not match the PyTorch model at '{name}': {finding}.", fix)
-    return worst.snr
+    return require_match(fidelity, min_snr, _EXPORT_YOURSELF)
 
 
 def _in_steps(card: ModelCard, sessions: Mapping[str, OnnxSession], reference: _Reference) -> Tensors:
@@ -185,10 +180,6 @@ def _generate(model: PreTrainedModel, card: ModelCard, batch: Batch) -> list[int
     first = {name: tensor[:1] for name, tensor in _torch(batch.inputs).items()}
     options |= {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "use_cache": False}
     return model.generate(**first, **options)[0].tolist()
-
-
-def _dynamic_axes(port: Port) -> dict[int, str]:
-    return {index: axis for index, axis in enumerate(port.shape or ()) if isinstance(axis, str)}
 
 
 def _torch(arrays: Tensors) -> dict[str, torch.Tensor]:

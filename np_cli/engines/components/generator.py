@@ -11,7 +11,8 @@ from np_cli.data.card import ModelCard
 from np_cli.data.reader import fixed_size
 from np_cli.data.samples import Batch, Tensors
 from np_cli.engines.components.decoding import allowed_scores, fixed_token, is_finished
-from np_cli.engines.components.pipeline import Pipeline, Run, Session
+from np_cli.engines.components.pipeline import Pipeline, Run
+from np_cli.runtimes.session import Runnable
 
 ENCODER, DECODER = "encoder", "decoder"
 TOKENS, LOGITS = "decoder_input_ids", "logits"
@@ -21,7 +22,7 @@ CROSS, PAST, PRESENT = "cross_", "past_", "present_"  # each followed by key_<la
 class Generator(Pipeline):
     """Its one output is `logits`: a row of scores for each token that the model chose, sample after sample."""
 
-    def __init__(self, card: ModelCard, sessions: Mapping[str, Session]) -> None:
+    def __init__(self, card: ModelCard, sessions: Mapping[str, Runnable]) -> None:
         super().__init__(card, sessions)
         assert card.generation is not None
         self._rules, self._ports = card.generation, card.components[-1].inputs

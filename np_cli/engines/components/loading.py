@@ -7,10 +7,11 @@ from pathlib import Path
 from np_cli.data.card import ModelCard, read_card
 from np_cli.data.samples import Batch, Samples
 from np_cli.engines.components.generator import Generator
-from np_cli.engines.components.pipeline import Pipeline, Session
+from np_cli.engines.components.pipeline import Pipeline
 from np_cli.runtimes.devices import CPU
 from np_cli.runtimes.onnx_session import OnnxSession
 from np_cli.runtimes.placement import Placement, placement
+from np_cli.runtimes.session import Runnable
 
 
 def open_pipeline(folder: Path, device: str = CPU, card: ModelCard | None = None) -> Pipeline:
@@ -18,7 +19,7 @@ def open_pipeline(folder: Path, device: str = CPU, card: ModelCard | None = None
     return pipeline_of(card, {each.name: OnnxSession(folder / each.file, device) for each in card.components})
 
 
-def pipeline_of(card: ModelCard, sessions: Mapping[str, Session]) -> Pipeline:
+def pipeline_of(card: ModelCard, sessions: Mapping[str, Runnable]) -> Pipeline:
     return (Generator if card.generation else Pipeline)(card, sessions)
 
 

@@ -3,16 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Protocol
 
 import numpy as np
 
 from np_cli.data.card import Component, ModelCard
 from np_cli.data.samples import Batch, Tensors
-
-
-class Session(Protocol):
-    def run(self, inputs: Tensors) -> dict[str, np.ndarray]: ...
+from np_cli.runtimes.session import Runnable
 
 
 @dataclass(frozen=True)
@@ -25,7 +21,7 @@ class Run:
 class Pipeline:
     """Components that each run once, in the card's order."""
 
-    def __init__(self, card: ModelCard, sessions: Mapping[str, Session]) -> None:
+    def __init__(self, card: ModelCard, sessions: Mapping[str, Runnable]) -> None:
         self.card, self.sessions = card, sessions
 
     def run(self, batch: Batch, following: Run | None = None, known: Mapping[str, Tensors] | None = None) -> Run:
@@ -52,7 +48,7 @@ class Pipeline:
         """The kind of call in which a component spends its time."""
         return next(self.seen_by(name, batch))
 
-    def with_component(self, name: str, session: Session) -> "Pipeline":
+    def with_component(self, name: str, session: Runnable) -> "Pipeline":
         return type(self)(self.card, {**self.sessions, name: session})
 
     def _finish(self, batch: Batch, earlier: Mapping[str, Tensors], name: str, outputs: Tensors) -> Tensors:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from np_cli.data.card import COMPANION_FILES, MODEL_FILE, ModelCard, Port, write_card
+from np_cli.data.card import COMPANION_FILES, MODEL_FILE, ModelCard, write_card
 from np_cli.data.descriptions import Task
-from np_cli.data.samples import TensorSpec
+from np_cli.data.reader import ports_of
 from np_cli.engines.decoder.cache import attention_nodes
 from np_cli.engines.graph.files import input_specs, load_graph, output_specs, save_graph
 from np_cli.errors import InputError
@@ -28,7 +28,7 @@ class Generation:
 
 
 def describe_graph(model: ir.Model, generation: Generation, folder: Path) -> None:
-    inputs, outputs = (tuple(map(_port, specs)) for specs in (input_specs(model), output_specs(model)))
+    inputs, outputs = ports_of(input_specs(model)), ports_of(output_specs(model))
     write_card(ModelCard(inputs, outputs, Task.TEXT_GENERATION), folder)
     layers = attention_nodes(model)
     cache_shape = layers[0].outputs[1].shape
@@ -90,7 +90,3 @@ def copy_all_but_graph(source: Path, destination: Path) -> None:
             copy = destination / path.relative_to(source)
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, copy)
-
-
-def _port(spec: TensorSpec) -> Port:
-    return Port(spec.name, spec.dtype.name, spec.shape)

@@ -11,7 +11,6 @@ from np_cli.data.card import CARD_FILE, PROCESSOR_FILE, ModelCard, Port, Tokeniz
 from np_cli.data.descriptions import ENCODER_DECODER_TASKS, ImagePreprocess, Task, TextPreprocess
 from np_cli.data.images import complete, image_input
 from np_cli.data.reader import describe, fits, fixed_size
-from np_cli.data.samples import TensorSpec
 from np_cli.data.texts import text_roles
 from np_cli.engines.models.processors import (
     position_limit,
@@ -142,10 +141,6 @@ def pinned(card: ModelCard, source: ModelSource) -> ModelCard:
             problem = f"`max_length` is {wanted}, and the model takes {describe(port)}."
             raise InputError(problem, "Lower it, or leave it out.", source.path)
     return replace(card, inputs=inputs, outputs=tuple(with_sizes(port, sizes) for port in card.outputs))
-
-
-def ports_of(specs: Sequence[TensorSpec]) -> tuple[Port, ...]:
-    return tuple(Port(spec.name, spec.dtype.name, spec.shape) for spec in specs)
 
 
 def _names(ports: Sequence[Port]) -> list[str]:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from np_cli.data.card import ModelCard, Port
+from np_cli.data.reader import named_axes
 from np_cli.data.samples import Batch
 from np_cli.engines.graph.export import DynamicAxes, capture
 from np_cli.engines.graph.optimize_program import save_as_onnx
@@ -48,10 +49,7 @@ def export_pretrained(
     ports = [port for port in card.inputs if port.name in accepted]
     vocabulary = read_settings(source / "config.json").get("vocab_size", 100)
     traced, *checked = example_batches(ports, card, vocabulary)
-    axes: DynamicAxes = {
-        port.name: {index: axis for index, axis in enumerate(port.shape or ()) if isinstance(axis, str)}
-        for port in ports
-    }
+    axes: DynamicAxes = {port.name: named_axes(port) for port in ports}
     progress("Capturing the model", 1, 4)
     program = capture(module, _tensors(traced, CPU), axes)
     progress("Converting to ONNX", 2, 4)
@@ -67,12 +65,18 @@ def export_pretrained(
     session, fidelity = OnnxSession(path, device), Fidelity()
     for batch, outputs in zip(checked, expected, strict=True):
         fidelity.update(dict(zip(output_names, outputs, strict=True)), session.run(batch.inputs), batch)
-    name, result = min(fidelity.results().items(), key=lambda pair: pair[1].snr)
-    if result.snr < MIN_EXPORT_SNR:
-        finding = result.problem or f"its SNR is {result.snr:.1f} dB, under {MIN_EXPORT_SNR:g}"
-        fix = "Pin the dynamic axes with the model's `shapes`, or export it yourself and give np the .onnx file."
+    fix = "Pin the dynamic axes with the model's `shapes`, or export it yourself and give np the .onnx file."
+    snr = require_match(fidelity, MIN_EXPORT_SNR, fix)
+    return ExportCheck(snr, placement(path, checked[0].inputs, device).device, torch_device)
+
+
+def require_match(fidelity: Fidelity, min_snr: float, fix: str) -> float:
+    """Returns the worst output's SNR."""
+    name, worst = min(fidelity.results().items(), key=lambda pair: pair[1].snr)
+    if worst.snr < min_snr:
+        finding = worst.problem or f"its SNR is {worst.snr:.1f} dB, under {min_snr:g}"
         raise StepError(f"The ONNX export does not match the PyTorch model at '{name}': {finding}.", fix)
-    return ExportCheck(result.snr, placement(path, checked[0].inputs, device).device, torch_device)
+    return worst.snr
 
 
 def _tensors(batch: Batch, device: str) -> dict[str, torch.Tensor]:

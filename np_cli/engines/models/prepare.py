@@ -8,8 +8,9 @@ import onnx_ir as ir
 
 from np_cli.data.card import MODEL_FILE, ModelCard, write_card
 from np_cli.data.descriptions import Task
+from np_cli.data.reader import ports_of
 from np_cli.engines.graph.files import input_specs, load_graph, output_specs, save_graph
-from np_cli.engines.models.describe import describe_graph, describe_pretrained, ports_of
+from np_cli.engines.models.describe import describe_graph, describe_pretrained
 from np_cli.engines.models.padding import measure_padding
 from np_cli.engines.models.shapes import pin_graph
 from np_cli.engines.models.source import LocatedModel, ModelKind, ModelSource, locate_model
