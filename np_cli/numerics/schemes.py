@@ -31,6 +31,12 @@ class Scheme(StrEnum):
     def activations(self) -> ActivationMode:
         return ActivationMode(self.value[3:])
 
+    def with_weights(self, dtype: WeightType) -> "Scheme":
+        """The nearest scheme with these integer weights."""
+        if dtype is WeightType.INT4:  # there is no static INT4 kernel
+            return Scheme.W4_A16 if self.activations is ActivationMode.FLOAT else Scheme.W4_A8_DYNAMIC
+        return Scheme(f"W8-{self.activations}")
+
 
 class WeightGranularity(StrEnum):
     TENSOR = "TENSOR"

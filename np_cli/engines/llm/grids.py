@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from np_cli.engines.llm.settings import WeightSpec
+from np_cli.numerics.integers import level_range
 from np_cli.numerics.schemes import CalibrationMethod
 
 _PIECE = 1 << 17  # weights searched at a time on a CPU, so that they stay in its cache
@@ -19,7 +20,7 @@ class Grid:
 
     @property
     def levels(self) -> tuple[int, int]:
-        return (-8, 7) if self.spec.bits == 4 else (-127, 127)
+        return level_range(self.spec.bits)
 
     def grouped(self, weight: torch.Tensor) -> torch.Tensor:
         """[..., groups, group size]; a whole row is one group where scales are by channel."""

@@ -31,12 +31,9 @@ class Choices:
 
 def scheme_for(dtype: WeightType | None, base: Scheme | None) -> Scheme | None:
     """The scheme of the layers that a rule gives another type of weights."""
-    if dtype in (None, WeightType.FLOAT):
-        return None if dtype else base
-    activations = base.activations if base else ActivationMode.FLOAT
-    if dtype is WeightType.INT4 and activations is ActivationMode.STATIC:
-        return Scheme.W4_A8_DYNAMIC
-    return Scheme(f"W{dtype.removeprefix('INT')}-{activations}")
+    if dtype is None:
+        return base
+    return None if dtype is WeightType.FLOAT else (base or Scheme.W8_A16).with_weights(dtype)
 
 
 def precision_of(choices: Choices, *, for_vllm: bool) -> Precision | None:

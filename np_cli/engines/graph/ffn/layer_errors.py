@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-import onnx_ir as ir
-
 from np_cli.data.samples import Samples
-from np_cli.engines.graph.ffn.layers import Linear, find_products
+from np_cli.engines.graph.ffn.layers import find_products
 from np_cli.engines.graph.files import load_graph
 from np_cli.engines.graph.modules import members
 from np_cli.engines.graph.quantize.layer_errors import LayerRow, output_snrs
@@ -21,7 +19,7 @@ def layer_rows(source: Path, result: Path, samples: Samples | None, device: str,
     taps = {
         layer: Tap(str(layer.output.name), -1)
         for layer in layers
-        if layer.output.name in known and _is_observable(layer, after)
+        if layer.output.name in known and layer.is_observable_in(after)
     }
     snrs = output_snrs(before, after, list(taps.values()), samples, device, progress) if samples else {}
     return [
@@ -36,7 +34,3 @@ def layer_rows(source: Path, result: Path, samples: Samples | None, device: str,
         )
         for layer in layers
     ]
-
-
-def _is_observable(layer: Linear, model: ir.Model) -> bool:
-    return layer.head.graph is model.graph and layer.weight.parameter.dtype is ir.DataType.FLOAT

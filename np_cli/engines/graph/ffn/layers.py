@@ -51,6 +51,10 @@ class Linear:
         sizes = self.weight.parameter.shape
         return sizes[1 - self.weight.output_axis], sizes[self.weight.output_axis]
 
+    def is_observable_in(self, model: ir.Model) -> bool:
+        """Whether it computes in float32 in the main graph, where its activations can be seen."""
+        return self.head.graph is model.graph and self.weight.parameter.dtype is ir.DataType.FLOAT
+
 
 @dataclass(frozen=True)
 class Products:

@@ -108,11 +108,9 @@ def check_rules(source: Path, settings: FfnSettings) -> None:
 def _plan_edges(
     model: ir.Model, products: Products, precisions: Mapping[Linear, Precision], settings: FfnSettings
 ) -> EdgePlan:
-    def is_observable(layer: Linear) -> bool:
-        return layer.head.graph is model.graph and layer.weight.parameter.dtype is ir.DataType.FLOAT
-
-    joins = [join for join in find_joins(model.graph, products.layers) if all(map(is_observable, join.layers))]
-    observable = {layer: precision for layer, precision in precisions.items() if is_observable(layer)}
+    found = find_joins(model.graph, products.layers)
+    joins = [join for join in found if all(layer.is_observable_in(model) for layer in join.layers)]
+    observable = {layer: precision for layer, precision in precisions.items() if layer.is_observable_in(model)}
     return EdgePlan(products, observable, joins, choose_joins(joins, settings), settings.residual)
 
 

@@ -33,7 +33,7 @@ class _Writer:
     """Writes new constants, so other readers of the old ones are untouched. Layers that shared one still do."""
 
     def __init__(self, splicer: Splicer) -> None:
-        self._editor = splicer
+        self._splicer = splicer
         self._integers: dict[object, tuple[ir.Value, ...]] = {}
         self._floats: dict[object, ir.Value] = {}
 
@@ -44,7 +44,7 @@ class _Writer:
             bounded = bounded_pairs and operand is layer.weight
             if operand is None or _is_stored_as(operand, precision, bounded):
                 continue
-            splice, dtype = self._editor.before(operand.edge.node, f"{layer.name}.{role}"), operand.parameter.dtype
+            splice, dtype = self._splicer.before(operand.edge.node, f"{layer.name}.{role}"), operand.parameter.dtype
             if precision is Precision.INT8:
                 value = splice.op("DequantizeLinear", *self._as_integers(splice, operand, bounded))
             else:

@@ -324,20 +324,12 @@ def _range_method(settings: WeightSettings | ActivationSettings, section: str) -
 def _merged(settings: QuantizeSettings, override: Override | None) -> tuple[Scheme, WeightSettings, ActivationSettings]:
     if override is None:
         return settings.scheme, settings.weight, settings.activation
-    scheme = _scheme_with(settings.scheme, override.weight.dtype)
+    scheme = settings.scheme.with_weights(override.weight.dtype) if override.weight.dtype else settings.scheme
     weight = inherit_weight(override.weight, settings.weight)
     # The step's activation settings were chosen for its own kernel; another kernel starts from its defaults.
     same_kernel = scheme is settings.scheme and is_grouped(weight) == is_grouped(settings.weight)
     inherited = settings.activation if same_kernel else ActivationSettings()
     return scheme, weight, inherit_activation(override.activation, inherited)
-
-
-def _scheme_with(scheme: Scheme, dtype: WeightType | None) -> Scheme:
-    if dtype is None:
-        return scheme
-    if dtype is WeightType.INT4:  # there is no static INT4 kernel
-        return Scheme.W4_A16 if scheme.activations is ActivationMode.FLOAT else Scheme.W4_A8_DYNAMIC
-    return Scheme(f"W8-{scheme.activations}")
 
 
 def is_grouped(weight: WeightSettings) -> bool:

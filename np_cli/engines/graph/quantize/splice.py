@@ -38,31 +38,31 @@ class Splice:
 
     def __init__(self, splicer: Splicer, anchor: ir.Node, label: str) -> None:
         assert anchor.graph is not None
-        self._editor, self._anchor, self._label, self._graph = splicer, anchor, label, anchor.graph
+        self._splicer, self._anchor, self._label, self._graph = splicer, anchor, label, anchor.graph
         self.members = members(anchor)
 
     @property
     def opset(self) -> int:
-        return self._editor.model.opset_imports[""]
+        return self._splicer.model.opset_imports[""]
 
     def constant(self, values: np.ndarray | np.generic, role: str = "constant") -> ir.Value:
-        name = self._editor.fresh_name(f"{self._label}.{role}")
+        name = self._splicer.fresh_name(f"{self._label}.{role}")
         tensor = ir.tensor(np.asarray(values, order="C"), name=name)
         value = ir.val(name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
-        self._editor.model.graph.register_initializer(value)
+        self._splicer.model.graph.register_initializer(value)
         return value
 
     def node(
         self, op_type: str, operands: Sequence[Operand], outputs: int = 1, domain: str = "", **attributes: object
     ) -> ir.Node:
         inputs = [self.constant(each) if isinstance(each, np.ndarray | np.generic) else each for each in operands]
-        name = self._editor.fresh_name(f"{self._label}/{op_type}")
-        results = [ir.Value(name=self._editor.fresh_name(f"{name}_output")) for _ in range(outputs)]
+        name = self._splicer.fresh_name(f"{self._label}/{op_type}")
+        results = [ir.Value(name=self._splicer.fresh_name(f"{name}_output")) for _ in range(outputs)]
         node = ir.node(op_type, inputs, attributes, domain=domain, outputs=results, name=name)  # type: ignore[arg-type]
         if self.members:
             set_members(node, self.members)
         if domain:
-            self._editor.model.opset_imports.setdefault(domain, 1)
+            self._splicer.model.opset_imports.setdefault(domain, 1)
         self._graph.insert_before(self._anchor, node)
         return node
 
