@@ -12,7 +12,7 @@ from np_cli.data.tokens import TextTokenizer
 from np_cli.progress import Progress, silent
 from np_cli.runtimes.language import LocalModel, Prompt, extend
 
-_CACHE_NAMES = ("cache", "past_key_values")  # transformers 5 renamed it along the way
+_CACHE_NAMES = ("cache", "past_key_values")  # it depends on transformers' version
 
 
 class TransformersModel(LocalModel):

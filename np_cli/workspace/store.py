@@ -56,7 +56,7 @@ class Store:
             files = files_in(self.artifacts(key))
             if stored["sizes"] != {name: file.stat().st_size for name, file in files.items()}:
                 return None
-            if "sha256" in stored and stored["sha256"] != self._hashes(files):  # the first entries have sizes alone
+            if "sha256" in stored and stored["sha256"] != self._hashes(files):  # an entry may hold sizes alone
                 return None
             return Record(**stored["record"])
         except (OSError, ValueError, LookupError, TypeError):

@@ -5,7 +5,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -14,8 +13,7 @@ import pytest
 import np_cli
 from np_cli.report.model import read_report
 from tests.experiments import np
-
-ENDLESS = ["--set", "profile[0].num_executions=100000000", "--set", "profile[0].timeout=300"]
+from tests.processes import ENDLESS, is_gone, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -43,14 +41,6 @@ def start(folder, environment, *arguments):
         return subprocess.Popen(command, cwd=folder, env=environment, stderr=stderr, stdout=subprocess.DEVNULL)
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
-
-
 @pytest.fixture
 def profiling(experiment, environment):
     """A run whose profile task has started its own children, and all those processes."""
@@ -60,13 +50,6 @@ def profiling(experiment, environment):
     finally:
         run.kill()
         run.wait()
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_the_sample_project_runs_as_it_is_without_torch(experiment):

@@ -71,9 +71,8 @@ def info(
     facts = {
         "name": folder.name,
         "folder": str(folder),
-        "model": {
-            key: value for key, value in asdict(loaded.model.source).items() if key != "weights"
-        },  # a plan's choice
+        # `weights` is a plan's choice.
+        "model": {key: value for key, value in asdict(loaded.model.source).items() if key != "weights"},
         "calibration": loaded.calibration and asdict(loaded.calibration.source),
         "evaluation": loaded.evaluation and asdict(loaded.evaluation.source),
         "gpu_device": loaded.gpu_device,

@@ -27,9 +27,8 @@ def module_rows(quantizer: Quantizer, mix: Mix, *, search_pending: bool) -> list
     rows = {
         member: ModuleRow(*member, operator, None, "float", "no integer kernel") for member, operator in others.items()
     }
-    for layer in sorted(
-        quantizer.layers, key=lambda each: each.weight is not None
-    ):  # one with weights has the last word
+    # One with weights has the last word.
+    for layer in sorted(quantizer.layers, key=lambda each: each.weight is not None):
         assignment, choice = assignments[layer.key], quantizer.decisions[layer.key]
         chosen_by = choice.chosen_by
         if layer.key in mix:
