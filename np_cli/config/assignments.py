@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
+from itertools import product
 
 from np_cli.config.declaration import DEFAULT
 from np_cli.config.document import Document, Place, Value, parse_document
 from np_cli.config.measures import EvaluateDetail, EvaluateEntry
 from np_cli.config.problems import Problems
 from np_cli.config.project import ProjectFile
-from np_cli.config.run_files import INDEXED, RunFile, outline_steps
+from np_cli.config.run_files import INDEXED, GlobalDetail, RunFile, StepEntry, outline_steps
 from np_cli.config.steps import STEP_KINDS
 from np_cli.errors import InputError
 
@@ -38,8 +40,8 @@ def apply_assignments(assignments: Sequence[str], files: Files, problems: Proble
                 value = parse_document(match[2], where, problems).root
             except InputError as error:
                 raise InputError(error.problem, error.fix, where) from error
-            assigned.append(find_place(split_path(match[1]), files))
-            assign(assigned[-1], value, where)
+            assigned.append(find_place(split_path(match[1]), files, where))
+            assign(assigned[-1], value, where, files)
     return assigned
 
 
@@ -49,18 +51,37 @@ def split_path(path: str) -> list[str]:
     return [part.strip().strip("\"'") for part in parts]
 
 
-def assign(place: Place, value: Value, where: str) -> None:
+def assign(place: Place, value: Value, where: str, files: Files) -> None:
+    is_steps = place.document is files.run and place.key == ("steps",)
+    before = outline_steps(deepcopy(files.run), Problems()) if is_steps else []
     _mark(place, where)
     place.replace(value)
+    if before:
+        _carry_over(before, files)
 
 
-def find_place(key: Sequence[str], files: Files) -> Place:
+def _carry_over(before: Sequence[StepEntry], files: Files) -> None:
+    """In a new list of steps, a bare name has the settings that it had. A step that goes takes its block with it."""
+    after, blocks = (
+        {step.id: step.body for step in outline_steps(files.run, Problems())},
+        files.detail.at("detail").value,
+    )
+    for step in before:
+        if step.id not in after and isinstance(blocks, dict):
+            blocks.pop(step.id, None)
+        elif step.id in after and after[step.id].value is None:
+            after[step.id].take(step.body)
+
+
+def find_place(key: Sequence[str], files: Files, where: str) -> Place:
     project, run, detail = files.project, files.run, files.detail
     head, *rest = key
     if head in ProjectFile.model_fields and head != "gpu_device":
         return _inside(project.at(head), rest, shorthand="path")
     if head == "sweep" and rest:
         return run.at(head, ".".join(rest))
+    if meant := _meant_for_a_step(key, run):
+        raise InputError(f"`{'.'.join(key)}` is not the path of a setting.", f"Did you mean `{meant}`?", where)
     if not rest:
         return run.at(head) if head in RunFile.model_fields else detail.at("detail", head)
     if not INDEXED.fullmatch(head) and head in (*STEP_KINDS, "profile", "evaluate"):
@@ -75,6 +96,18 @@ def find_place(key: Sequence[str], files: Files) -> Place:
             if head == f"evaluate[{index}]":
                 return _inside(entry, rest, shorthand="target_model")
     return detail.at("detail", head, *rest)
+
+
+def _meant_for_a_step(key: Sequence[str], run: Document) -> str | None:
+    """The right path for such as `scheme`, `gq.scheme` or `steps[1].scheme`."""
+    head = key[0].partition("[")[0]
+    if head in (*STEP_KINDS, *GlobalDetail.model_fields, *RunFile.model_fields.keys() - {"steps"}):
+        return None
+    for step, (start, name) in product(outline_steps(run, Problems()), enumerate(key)):
+        kind = STEP_KINDS[step.name]
+        if name in kind.choices.model_fields or name in kind.detail.model_fields:
+            return ".".join((step.id, *key[start:]))
+    return None
 
 
 def _inside(place: Place, key: list[str], shorthand: str) -> Place:

@@ -101,7 +101,8 @@ class OneOf:
 
     def match(self, value: object) -> str:
         if not isinstance(value, str):
-            raise Refusal(f"One {self.noun} is expected here.", suggest("", self.choices))
+            several = " To try several, list them under `sweep:` in run.yaml." * isinstance(value, list)
+            raise Refusal(f"One {self.noun} is expected here.", suggest("", self.choices) + several)
         for choice in self.choices:
             if choice.casefold() == value.casefold():
                 return choice

@@ -89,6 +89,12 @@ class Place:
         else:
             parent.replace({str(last): value})
 
+    def take(self, other: "Place") -> None:
+        """Gets the other's value, with the lines that it was written on."""
+        self.replace(other.value)
+        inside = (key for key in other.document.places if key[: len(other.key)] == other.key)
+        self.document.places |= {self.key + key[len(other.key) :]: other.document.places[key] for key in inside}
+
     def names(self) -> list[str]:
         """The keys of a mapping; none if it is anything else."""
         return list(value) if isinstance(value := self.value, dict) else []

@@ -81,6 +81,8 @@ def _explain(root: type[Section], place: Place, detail: ErrorDetails, also: Iter
 
 def _unknown_key(section: type[Section], at: Place, also: Iterable[str] = ()) -> InputError:
     key = str(at.key[-1])
+    if "sweep" in section.model_fields and "." in key:
+        return at.error(f"`{key}` is outside `sweep`.", "Indent it under the key `sweep:`.")
     fix = section.hints.get(key) or suggest(key, dict.fromkeys([*section.model_fields, *also]))
     return at.error(f"The key `{key}` is unknown.", fix)
 

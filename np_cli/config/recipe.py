@@ -37,7 +37,7 @@ from np_cli.config.steps.kind import Resolved, StepKind
 from np_cli.engines.llm.settings import LlmSettings
 from np_cli.engines.measure.harness.files import LmTask, check_task
 from np_cli.engines.measure.metrics import Metric
-from np_cli.errors import InputError, SettingError
+from np_cli.errors import InputError, SettingError, nearest
 
 S = TypeVar("S", bound=Section)
 
@@ -208,7 +208,9 @@ def _parse_own(own: type[S], place: Place, other: type[Section], home: str, prob
     misplaced = [key for key in place.names() if key in other.model_fields.keys() - own.model_fields.keys()]
     for key in misplaced:
         problems.add(place.at(key).error(f"`{key}` is not set in this file.", f"Move it to {home}."))
-    return parse(own, place, problems, without=misplaced)
+    unknown = (key for key in place.names() if key not in (*own.model_fields, *misplaced))
+    alike = [name for key in unknown for name in nearest(key, list(other.model_fields), count=1)]
+    return parse(own, place, problems, without=misplaced, also_suggest=alike)
 
 
 def _profile(id: str, item: Place, block: Place, checkpoints: Mapping[str, int], problems: Problems) -> Profile | None:

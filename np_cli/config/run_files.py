@@ -68,7 +68,7 @@ def outline_steps(run: Document, problems: Problems) -> list[StepEntry]:
             name = _step_name(item)
             entries.append(StepEntry(name, f"{name}[{uses[name]}]", item.at(name)))
             uses[name] += 1
-            _merge_body(item, name)
+            merge_items(item.at(name))
     return entries
 
 
@@ -86,8 +86,8 @@ def _step_name(item: Place) -> str:
     return name
 
 
-def _merge_body(item: Place, name: str) -> None:
-    body = item.at(name)
+def merge_items(body: Place) -> None:
+    """Makes one mapping of a list of `- key: value`."""
     merged = {}
     for part in body.items():
         if not isinstance(part.value, dict):
@@ -96,6 +96,6 @@ def _merge_body(item: Place, name: str) -> None:
             if key in merged:
                 raise part.error(f"The key `{key}` is repeated.", "Keep one of the two.")
             merged[key] = value
-        item.document.move_places(part.key, body.key)
+        body.document.move_places(part.key, body.key)
     if isinstance(body.value, list):
         body.replace(merged)

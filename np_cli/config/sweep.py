@@ -12,6 +12,7 @@ from pathlib import Path
 from np_cli.config.assignments import Files, assign, find_place, split_path
 from np_cli.config.document import MAX_DEPTH, Place, Value
 from np_cli.config.problems import InvalidFiles, Problems
+from np_cli.config.run_files import merge_items
 from np_cli.errors import InputError
 
 MAX_TRIALS = 256
@@ -46,6 +47,9 @@ class Grid:
 def take_grid(files: Files, assigned: Sequence[Place], problems: Problems) -> Grid:
     """Takes the sweep out of run.yaml. An axis that `--set` has `assigned` keeps that value alone."""
     sweep, axes = files.run.at("sweep"), []
+    if sweep.items() and all(item.names() for item in sweep.items()):
+        with problems.collecting():
+            merge_items(sweep)
     if not isinstance(sweep.value, dict):
         return Grid((), sweep.where)
     paths = sweep.names()
@@ -57,7 +61,7 @@ def take_grid(files: Files, assigned: Sequence[Place], problems: Problems) -> Gr
     for path in paths:
         with problems.collecting():
             axis = _axis(path, sweep.at(path))
-            place = find_place(axis.key, scratch)
+            place = find_place(axis.key, scratch, axis.where)
             pins = [pin for pin in assigned if _is_inside(pin, place) and _is_inside(place, pin)]
             axes.append(replace(axis, values=[pins[-1].value]) if pins else axis)
     if (count := math.prod(len(axis.values) for axis in axes)) > MAX_TRIALS:
@@ -75,7 +79,7 @@ def apply_point(
     """`folder` is the experiment's."""
     written: list[tuple[Place, Axis]] = []
     for axis, value in zip(grid.axes, point, strict=True):
-        place = find_place(axis.key, files)
+        place = find_place(axis.key, files, axis.where)
         if undone := next((other for other_place, other in written if _is_inside(other_place, place)), None):
             problem = f"`{axis.path}` would undo `{undone.path}`."
             problems.add(InputError(problem, "Keep one of the two, or put the wider one first.", axis.where))
@@ -83,7 +87,7 @@ def apply_point(
             problem = f"`{axis.path}` would undo `{pin.where}`."
             problems.add(InputError(problem, f"Set the whole of `{axis.path}`, or change the sweep.", axis.where))
         elif not any(_is_inside(pin, place) for pin in assigned):
-            assign(place, _from_project(axis.key, deepcopy(value), folder), axis.where)
+            assign(place, _from_project(axis.key, deepcopy(value), folder), axis.where, files)
         written.append((place, axis))
 
 
@@ -126,7 +130,8 @@ def _axis(path: str, place: Place) -> Axis:
         raise place.error(f"`{path}` must be a list of values, not a mapping.", fix)
     if not isinstance(values, list) or not values:
         raise place.error(f"`{path}` must be a list of one value or more.", f"Write it like `{_EXAMPLE}`.")
-    spelt = [json.dumps(value, sort_keys=True) for value in values]
+    is_choice = key[0] not in _INPUTS and all(isinstance(value, str) for value in values)  # choices ignore letter case
+    spelt = [str(value).casefold() if is_choice else json.dumps(value, sort_keys=True) for value in values]
     if len(set(spelt)) < len(spelt):
         raise place.error(f"`{path}` lists a value twice.", "Keep one of the two.")
     return Axis(path, key, values, place.where)
@@ -151,9 +156,10 @@ def _from_project(key: Sequence[str], value: Value, folder: Path) -> Value:
     if isinstance(value, dict):
         return {name: _from_project([*key, name], item, folder) for name, item in value.items()}
     is_path = len(key) == 1 or key[-1] in ("path", "tokenizer") or key[1] == "components"
-    if is_path and isinstance(value, str) and not Path(value).is_absolute() and (folder / value).exists():
-        return f"{folder.name}/{value}"
-    return value
+    if not (is_path and isinstance(value, str)) or Path(value).is_absolute():
+        return value
+    is_missing = value.startswith(".") and not (folder.parent / value).exists()  # so that its error shows it as typed
+    return f"{folder.name}/{value}" if is_missing or (folder / value).exists() else value
 
 
 def _typed(value: Value) -> object:

@@ -2,7 +2,7 @@ import pytest
 
 from np_cli.errors import InputError
 from np_cli.workspace.experiment import load_trials
-from tests.experiments import PROJECT, RUN, make_experiment, np
+from tests.experiments import PROJECT, RUN, edit, make_experiment, np
 
 SCHEMES = "graph_quantize[0].scheme: [W8-A8, W8-A16]"
 
@@ -45,6 +45,23 @@ def test_set_pins_an_axis_or_adds_one(tmp_path):
     assert len(load_trials(folder, ["sweep.profile[0].timeout=[1, 2, 3]"])) == 12
 
 
+def test_a_bare_step_keeps_its_settings_and_a_dropped_one_takes_its_block_along(tmp_path):
+    detail = "detail:\n  graph_optimize[0]: {pattern_handlers: []}\n  graph_quantize[0]: {portable: true}\n"
+    pipelines = "steps: [[graph_quantize], [graph_optimize, graph_quantize], [graph_quantize: {}]]"
+    folder = with_sweep(tmp_path, pipelines, detail=detail)
+    edit(folder / "run.yaml", "W8-A8", "W4-A16")
+    last = [trial.recipe.steps[-1].resolved.settings for trial in load_trials(folder)]
+    assert [(each.scheme, each.portable) for each in last] == [("W4-A16", True), ("W4-A16", True), ("W8-A8", True)]
+    edit(folder / "run.yaml", "W4-A16", "W9")
+    assert "run.yaml:5: There is no scheme `W9`" in np(folder, "validate").err
+
+
+def test_other_ways_to_write_a_sweep_are_taken_or_explained(tmp_path):
+    assert len(load_trials(with_sweep(tmp_path / "items", f"- {SCHEMES}", "- batch_size: [1, 4]"))) == 4
+    assert "Indent it" in np(make_experiment(tmp_path / "flat", f"{RUN}sweep:\n{SCHEMES}\n"), "validate").err
+    assert "`sweep:`" in np(make_experiment(tmp_path / "on", RUN.replace("W8-A8", "[W8-A8, W4-A16]")), "validate").err
+
+
 def test_a_path_starts_at_the_file_that_holds_it(tmp_path):
     folder = with_sweep(tmp_path, "evaluation: [../../../evaluation.npz, {path: ../../../calibration.npz}]")
     paths = [str(trial.project.evaluation.source.path) for trial in load_trials(folder)]
@@ -62,6 +79,11 @@ def test_the_files_need_not_be_valid_without_the_sweep(tmp_path):
     [
         (["batch_size: [1, 2]", "graph_quantize[0].scheme: [W8-A8, W9]"], 12, "There is no scheme `W9`"),
         (["batch_size: [1, 2]", "graph_quantize[0].shceme: [W8-A8, W8-A16]"], 12, "`shceme`"),
+        (["graph_quantize[0].sheme: [W8-A8]"], 11, "Did you mean `scheme`?"),
+        (["scheme: [W8-A8]"], 11, "Did you mean `graph_quantize[0].scheme`?"),
+        (["steps[1].scheme: [W8-A8]"], 11, "Did you mean `graph_quantize[0].scheme`?"),
+        (["gq.weight.granularity: [TENSOR]"], 11, "Did you mean `graph_quantize[0].weight.granularity`?"),
+        (["graph_quantize[0].scheme: [W8-A8, w8-a8]"], 11, "twice"),
         (["graph_quantize[1].scheme: [W8-A8]"], 11, "has no `graph_quantize[1]`"),
         (["batch_size:", "  - 1", "  - 0"], 11, "cannot be `0`"),
         (["batch_size: [1, 1]"], 11, "twice"),
