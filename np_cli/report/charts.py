@@ -11,7 +11,6 @@ class Colour(StrEnum):
     INK = "#1c2430"
     MUTED = "#5f6b7a"
     LINE = "#dfe3e9"
-    PAPER = "#fffffe"
     GREY = "#9aa5b4"
     BLUE = "#2563c9"
     ORANGE = "#d9730d"

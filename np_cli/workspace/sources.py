@@ -15,7 +15,7 @@ from np_cli.config.project import DatasetEntry, DatasetRegistration, ModelEntry,
 from np_cli.data.card import CARD_FILE, MODEL_FILE, read_card
 from np_cli.data.descriptions import DataSource, TextPreprocess
 from np_cli.data.formats import data_format
-from np_cli.engines.models.source import ModelSource, model_kind
+from np_cli.engines.models.source import FILE_SUFFIXES, ModelSource, model_kind
 from np_cli.errors import InputError, nearest
 from np_cli.workspace.layout import Workspace, is_name
 
@@ -100,8 +100,7 @@ def local_path(text: str, base: Path) -> Path:
 
 def is_local(text: str, base: Path) -> bool:
     """Whether text that may be a hub id names a file or a folder."""
-    suffixes = (".onnx", ".onnxtxt", ".pt2", ".pt", ".pth", ".json")
-    looks_local = text.startswith((".", "/", "~")) or text.count("/") > 1 or text.lower().endswith(suffixes)
+    looks_local = text.startswith((".", "/", "~")) or text.count("/") > 1 or text.lower().endswith(FILE_SUFFIXES)
     return looks_local or os.path.exists(local_path(text, base))  # noqa: PTH110 (a name too long is no error)
 
 

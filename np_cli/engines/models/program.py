@@ -18,7 +18,7 @@ from np_cli.engines.models.export import MIN_EXPORT_SNR
 from np_cli.errors import InputError, StepError
 from np_cli.runtimes.onnx_session import OnnxSession
 
-_MIN_HALF_SNR = 25.0
+MIN_HALF_SNR = 25.0
 
 
 def program_card(program: ExportedProgram) -> ModelCard:
@@ -52,7 +52,7 @@ def export_program(program: ExportedProgram, handlers: Collection[str], path: Pa
     fidelity.update(expected, session.run(inputs), Batch(inputs, rows))
     is_half = any(tensor.dtype == torch.float16 for tensor in program.state_dict.values())
     name, worst = min(fidelity.results().items(), key=lambda pair: pair[1].snr)
-    if worst.snr < (_MIN_HALF_SNR if is_half else MIN_EXPORT_SNR):
+    if worst.snr < (MIN_HALF_SNR if is_half else MIN_EXPORT_SNR):
         finding = worst.problem or f"its SNR is {worst.snr:.1f} dB"
         fix = "Call `model.eval()` before `torch.export.export`, and give it typical example inputs."
         raise StepError(f"The ONNX export does not match the program at '{name}': {finding}.", fix)

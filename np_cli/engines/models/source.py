@@ -54,6 +54,7 @@ _KINDS_BY_SUFFIX = {
     ".pt2": ModelKind.PROGRAM,
     ".pte": ModelKind.PTE,
 }
+FILE_SUFFIXES = (*_KINDS_BY_SUFFIX, ".pt", ".pth", ".json")  # a name that ends so is no hub id
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class LocatedModel:
 
 
 def is_hub_id(path: str) -> bool:
-    looks_like_file = Path(path).suffix.lower() in {*_KINDS_BY_SUFFIX, ".pt", ".pth", ".json"}
+    looks_like_file = Path(path).suffix.lower() in FILE_SUFFIXES
     return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", path)) and not looks_like_file and not Path(path).exists()
 
 

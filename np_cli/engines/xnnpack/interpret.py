@@ -11,7 +11,7 @@ from np_cli.data.card import Port
 from np_cli.engines.graph.handlers.program.rules import operator
 from np_cli.engines.xnnpack.flat import constant
 from np_cli.engines.xnnpack.modules import members
-from np_cli.errors import StepError
+from np_cli.errors import StepError, first_line
 
 Values = dict[fx.Node, Any]
 
@@ -57,9 +57,8 @@ class Interpreter:
             with torch.no_grad():
                 return node.target(*args, **kwargs)
         except (RuntimeError, IndexError) as error:
-            cause = str(error).strip().partition("\n")[0]
             fix = "Check the data, and pin with the model's `shapes` any axis that cannot really vary."
-            raise StepError(f"The model failed in `{operator(node) or node.name}`: {cause}", fix) from error
+            raise StepError(f"The model failed in `{operator(node) or node.name}`: {first_line(error)}", fix) from error
 
 
 class GraphSession:

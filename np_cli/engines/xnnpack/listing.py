@@ -1,8 +1,7 @@
 """Each of a program's modules with its precision, and what chose it."""
 
-from np_cli.engines.graph.quantize.decide import BY_SCHEME
 from np_cli.engines.graph.quantize.kernels import Kernel
-from np_cli.engines.graph.quantize.listing import ModuleRow
+from np_cli.engines.graph.quantize.listing import ModuleRow, chooser
 from np_cli.engines.graph.quantize.quantizer import Mix
 from np_cli.engines.xnnpack.flat import constant
 from np_cli.engines.xnnpack.layers import float_modules
@@ -14,13 +13,8 @@ def module_rows(quantizer: ProgramQuantizer, mix: Mix, *, search_pending: bool =
     rows = [ModuleRow(*member, operator, None, "float", "no integer kernel") for member, operator in others.items()]
     for layer in quantizer.layers:
         assignment, choice = assignments[layer.key], quantizer.decisions[layer.key]
-        chosen_by, label = choice.chosen_by, str(assignment.precision or "float")
-        if layer.key in mix:
-            chosen_by = "automatic"
-        elif choice.precision is not None and assignment.reason:
-            chosen_by = assignment.reason
-        elif search_pending and layer.weight and chosen_by == BY_SCHEME:
-            chosen_by = "scheme, until the search has run"
+        chosen_by = chooser(layer, choice, assignment, mix, search_pending=search_pending)
+        label = str(assignment.precision or "float")
         if assignment.precision and assignment.kernel is Kernel.LOOKUP:
             label = f"W{assignment.precision.scheme.bits}-A16"
         head, *joined = layer.members

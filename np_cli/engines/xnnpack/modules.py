@@ -7,10 +7,9 @@ from collections.abc import Iterable, Sequence
 from torch import fx
 
 from np_cli.engines.graph.handlers.program.rules import operator
-from np_cli.engines.graph.modules import Member
+from np_cli.engines.graph.modules import MEMBERS_KEY, Member
 from np_cli.engines.xnnpack.flat import is_tensor
 
-_MEMBERS = "np.modules"
 _PLUMBING = frozenset({
     "_to_copy", "_unsafe_view", "alias", "clone", "constant_pad_nd", "detach", "expand", "full_like", "gather", "index",
     "masked_fill", "ones_like", "pad", "permute", "repeat", "select", "slice", "squeeze", "t", "transpose", "unsqueeze",
@@ -33,11 +32,11 @@ def label_modules(graph: fx.Graph) -> None:
 
 
 def members(node: fx.Node) -> tuple[Member, ...]:
-    return node.meta.get(_MEMBERS, ())
+    return node.meta.get(MEMBERS_KEY, ())
 
 
 def set_members(node: fx.Node, answers_to: Iterable[Member]) -> None:
-    node.meta[_MEMBERS] = tuple(sorted(set(answers_to)))
+    node.meta[MEMBERS_KEY] = tuple(sorted(set(answers_to)))
 
 
 def scope(node: fx.Node) -> str:

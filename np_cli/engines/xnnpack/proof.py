@@ -7,13 +7,13 @@ from np_cli.data.samples import Batch, Samples
 from np_cli.engines.graph.quantize.proof import CHECKED_SAMPLES, OutputCheck, judge_outputs
 from np_cli.engines.measure.fidelity import Fidelity
 from np_cli.engines.models.export import MIN_EXPORT_SNR
+from np_cli.engines.models.program import MIN_HALF_SNR
 from np_cli.engines.xnnpack.capture import Captured, require_match
 from np_cli.errors import InputError, StepError
 from np_cli.progress import Progress
 from np_cli.runtimes.executorch_session import PteSession
 from np_cli.runtimes.session import Runnable
 
-_MIN_HALF_SNR = 25.0
 _MOST_SHORTFALL_DB = 12.0  # rounding in another order moves an SNR by a few
 _GOOD_DB = 50.0  # above it, the float kernels' own approximations count
 
@@ -39,7 +39,7 @@ def prove_float(source: Captured, result: PteSession, batches: Sequence[Batch]) 
     for batch in batches:
         fidelity.update(original.run(batch.inputs), result.run(batch.inputs), batch)
     is_half = any(port.dtype == "float16" for port in source.card.outputs)
-    return require_match(fidelity, "The .pte", "the PyTorch model", _MIN_HALF_SNR if is_half else MIN_EXPORT_SNR)
+    return require_match(fidelity, "The .pte", "the PyTorch model", MIN_HALF_SNR if is_half else MIN_EXPORT_SNR)
 
 
 def prove(

@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 
 from np_cli.data.card import Port
 from np_cli.engines.xnnpack.modules import scope
-from np_cli.errors import StepError
+from np_cli.errors import StepError, first_line
 from np_cli.runtimes.executorch_session import SIGNATURE, signature_text
 
 _PRODUCTS = ("linear", "addmm", "mm", "convolution")
@@ -58,7 +58,7 @@ def serialize(program: ExportedProgram, inputs: Sequence[Port], outputs: Sequenc
             delegation = _delegation(edge.exported_program().graph_module)
             return edge.to_executorch().buffer, delegation
     except Exception as error:  # its passes share no narrower base
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        cause = first_line(error.__cause__ or error)
         fix = "Pin the dynamic axes with the model's `shapes`, or use `target: onnxruntime`."
         raise StepError(f"ExecuTorch could not lower the model: {cause}", fix) from error
     finally:

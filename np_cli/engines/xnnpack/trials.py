@@ -11,7 +11,7 @@ from np_cli.data.card import Port
 from np_cli.data.samples import Batch, Samples
 from np_cli.engines.graph.quantize.kernels import Assignment, Assignments, Kernel
 from np_cli.engines.graph.quantize.lower_weights import weight_format
-from np_cli.engines.graph.quantize.search.trials import Damage, Options, Trial
+from np_cli.engines.graph.quantize.search.trials import TIMING_NOISE, Damage, Options, Trial
 from np_cli.engines.measure.fidelity import Fidelity
 from np_cli.engines.xnnpack.flat import constant, export_graph
 from np_cli.engines.xnnpack.interpret import GraphSession, Interpreter, Values
@@ -23,7 +23,6 @@ from np_cli.progress import Progress
 from np_cli.runtimes.executorch_session import PteSession
 
 _TIMING_ROUNDS = 15
-_TIMING_NOISE = 0.02
 
 
 def measure_damage(
@@ -68,7 +67,7 @@ def measure_time(
             )
         first, best = next(iter(forms)), known[shape]
         for precision, assignments in assigned.items():
-            form, noise = _form(assignments[layer.key]), _TIMING_NOISE * best[first]
+            form, noise = _form(assignments[layer.key]), TIMING_NOISE * best[first]
             extra = best[form] - best[first]
             seconds[layer, precision] = extra if form == first or extra < -5 * noise else max(extra, noise / 2)
     return seconds

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from np_cli.engines.graph.modules import Member, members
-from np_cli.engines.graph.quantize.decide import BY_SCHEME
+from np_cli.engines.graph.quantize.decide import BY_SCHEME, Choice, Unit
 from np_cli.engines.graph.quantize.kernels import Assignment, Kernel
 from np_cli.engines.graph.quantize.layers import Layer
 from np_cli.engines.graph.quantize.quantizer import Mix, Quantizer
@@ -29,19 +29,23 @@ def module_rows(quantizer: Quantizer, mix: Mix, *, search_pending: bool) -> list
     }
     # One with weights has the last word.
     for layer in sorted(quantizer.layers, key=lambda each: each.weight is not None):
-        assignment, choice = assignments[layer.key], quantizer.decisions[layer.key]
-        chosen_by = choice.chosen_by
-        if layer.key in mix:
-            chosen_by = "automatic"
-        elif choice.precision is not None and assignment.reason:
-            chosen_by = assignment.reason
-        elif search_pending and layer.weight and chosen_by == BY_SCHEME:
-            chosen_by = "scheme, until the search has run"
+        assignment = assignments[layer.key]
+        chosen_by = chooser(layer, quantizer.decisions[layer.key], assignment, mix, search_pending=search_pending)
         for (head, *joined), shape in _shapes(layer).items():
             rows[head] = ModuleRow(*head, layer.operator, shape, _label(assignment), chosen_by)
             for member in joined:  # such as a batch norm or a Relu, which run inside the layer's kernel
                 rows[member] = ModuleRow(*member, "fused", None, _label(assignment), f"part of module {head.id}")
     return [rows[member] for member in sorted(rows)]
+
+
+def chooser(layer: Unit, choice: Choice, assignment: Assignment, mix: Mix, *, search_pending: bool) -> str:
+    """What gave a layer the precision that it has."""
+    if layer.key in mix:
+        return "automatic"
+    if choice.precision is not None and assignment.reason:
+        return assignment.reason
+    is_free = layer.weight and choice.chosen_by == BY_SCHEME
+    return "scheme, until the search has run" if search_pending and is_free else choice.chosen_by
 
 
 def float_modules(model: ir.Model, layers: Sequence[Layer]) -> dict[Member, str]:

@@ -26,7 +26,7 @@ Trial = tuple[AnyUnit, Precision | None]
 
 _RUINED = 1e30  # an output that is not finite; finite itself, so that damages can be subtracted
 _TIMING_ROUNDS = 9
-_TIMING_NOISE = 0.02  # of the timed stretch
+TIMING_NOISE = 0.02  # of the timed stretch
 
 
 @dataclass(frozen=True)
@@ -142,5 +142,5 @@ def _extra_seconds(base: Runnable, changed: Runnable, inputs: Tensors) -> float:
             start = time.perf_counter()
             session.run(inputs)
             best[index] = min(best[index], time.perf_counter() - start)
-    extra, noise = best[1] - best[0], _TIMING_NOISE * best[0]
+    extra, noise = best[1] - best[0], TIMING_NOISE * best[0]
     return extra if extra < -5 * noise else max(extra, noise / 2)
