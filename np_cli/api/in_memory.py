@@ -32,11 +32,11 @@ def array_writer(data: Any, role: str) -> Writer:
     def as_array(values: Any) -> np.ndarray:
         if hasattr(values, "detach"):  # a tensor, which may be on a GPU or need a gradient
             values = values.detach().cpu()
-        fix = "Give an array with samples along its first axis, or a dict of such arrays by input name."
+        fix = "Give an array with samples along its first axis, or a dict of them by input name, and `label`."
         try:
             array = np.asarray(values)
         except (TypeError, ValueError) as error:
-            raise InputError(f"This is not one array: {error}", fix, role) from error
+            raise InputError("This is not one array: its parts differ in shape or type.", fix, role) from error
         if array.dtype.hasobject or not array.ndim:
             raise InputError(f"A {type(values).__name__} is not an array of samples.", fix, role)
         return array

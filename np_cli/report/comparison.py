@@ -1,5 +1,6 @@
 """Several experiments side by side: their results, and the settings in which they differ."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -36,7 +37,7 @@ class Comparison:
             values = [each.settings.get(key) for each in self.contenders]
             compared = [value for value, own in zip(values, groups, strict=True) if _group(key) in own]
             follows_others = all(str(value).startswith("default (") for value in compared)
-            if not follows_others and any(value != compared[0] for value in compared):
+            if not follows_others and any(_meaning(value) != _meaning(compared[0]) for value in compared):
                 found[key] = values
         return found
 
@@ -77,9 +78,8 @@ class Comparison:
         return [table for table in tables if table.rows]
 
 
-def unlike_conditions(contenders: Sequence[Contender]) -> list[str]:
+def unlike_conditions(reports: Sequence[Report]) -> list[str]:
     """What the settings do not show, but keeps the figures from being compared."""
-    reports = [each.report for each in contenders if each.report]
     timed = [report.environment for report in reports if report.profile]
     judged = [report.environment.inputs for report in reports if report.evaluate]
     warnings = []
@@ -89,6 +89,12 @@ def unlike_conditions(contenders: Sequence[Contender]) -> list[str]:
     if len({str({key: value for key, value in each.items() if key != "name"}) for each in data}) > 1:
         warnings.append("They were evaluated on different data.")
     return warnings
+
+
+def _meaning(value: object) -> object:
+    """A default is the same as its value spelt out."""
+    default = re.fullmatch(r"default \(([\w.-]+)(, .*)?\)", value) if isinstance(value, str) else None
+    return default[1] if default else str(value) if isinstance(value, int | float) else value
 
 
 def _group(key: str) -> str:

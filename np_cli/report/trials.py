@@ -105,12 +105,12 @@ def sweep_status(trials: Sequence[Report]) -> Status:
 def find_trial(report: Report, number: int | None) -> TrialReport:
     if not report.trials:
         raise InputError("The last run was not a sweep.", "Leave the flag out.", "--trial")
-    if number is None or not 0 <= number < len(report.trials):
+    if number is None or number not in range(len(report.trials)):
         front = f" On the Pareto front: {pareto_front(report)}." if pareto_front(report) else ""
         problem = (
             "The last run was a sweep, with a result for each trial."
             if number is None
-            else f"There is no trial {number}."
+            else f"There is no trial {number!r:.40}."
         )
         raise InputError(problem, f"Choose one with `--trial N`, from 0 to {len(report.trials) - 1}.{front}", "--trial")
     return report.trials[number]

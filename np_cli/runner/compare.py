@@ -37,7 +37,8 @@ def compare_experiments(chosen: Sequence[tuple[Path, int | None]]) -> Comparison
         raise InputError("A comparison needs two results or more.", "Name another experiment, or a trial as NAME:N.")
     if len({each.name.partition("/")[0] for each in contenders}) == 1:
         contenders = [replace(each, name=each.name.partition("/")[2]) for each in contenders]
-    return Comparison(contenders, [*dict.fromkeys(warnings), *unlike_conditions(contenders)])
+    warnings += unlike_conditions([each.report for each in contenders if each.report])
+    return Comparison(contenders, list(dict.fromkeys(warnings)))
 
 
 def _check_trial(name: str, number: int | None, count: int) -> None:

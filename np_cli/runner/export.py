@@ -16,7 +16,7 @@ from np_cli.progress import Progress, silent
 from np_cli.report.model import Report, Status, TaskReport, TrialReport, read_report
 from np_cli.report.trials import find_trial
 from np_cli.runner.export_sources import LastRun
-from np_cli.runner.freshness import OUT_OF_DATE, is_out_of_date
+from np_cli.runner.freshness import caveats
 from np_cli.runner.search import apply_mix
 from np_cli.runner.space import explaining_lack_of_space
 from np_cli.workspace.digests import file_digest
@@ -51,10 +51,11 @@ def export_checkpoint(
     whole, name, output = read_report(folder), checkpoint.upper(), output.expanduser()
     report = find_trial(whole, trial) if whole.trials or trial is not None else whole
     if name not in report.checkpoints:
-        finished = report.status not in (Status.FAILED, Status.CANCELLED)
-        fix = suggest(name, report.checkpoints) if finished else "It did not finish; `np run` resumes it."
-        run = "The last run" if trial is None else f"Trial {trial}"
-        raise InputError(f"{run} made no checkpoint `{checkpoint}`.", fix, "--checkpoint")
+        problem = f"{'The last run' if trial is None else f'Trial {trial}'} made no checkpoint `{checkpoint}`."
+        if report.status not in (Status.FAILED, Status.CANCELLED):
+            raise InputError(problem, suggest(name, report.checkpoints), "--checkpoint")
+        cause = f" It ended with: {report.error.splitlines()[0]}" if report.error else ""
+        raise InputError(problem + cause, "It did not finish. `np report` says why, and `np run` resumes it.")
     last = LastRun(folder, report, Store(workspace.state), trust_code)
     sources, warnings = last.files(name), [f"Not met: {text}" for text in report.unmet()]
     if not sources:
@@ -82,9 +83,7 @@ def export_checkpoint(
         _move_in(staged, output, list(hashes))
     if assignments := report.environment.assignments:
         warnings.append(f"The last run changed what the files say, with {', '.join(assignments)}.")
-    if is_out_of_date(folder, whole):
-        warnings.append(OUT_OF_DATE)
-    return Export(output, name, list(hashes), warnings)
+    return Export(output, name, list(hashes), warnings + caveats(folder, whole))
 
 
 def _verified_hashes(last: LastRun, checkpoint: str, sources: Mapping[str, Path]) -> dict[str, str]:

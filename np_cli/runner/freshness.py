@@ -8,6 +8,8 @@ from np_cli.config.run_files import PROJECT_FILE
 from np_cli.errors import InputError
 from np_cli.report.model import Report
 from np_cli.workspace.experiment import Experiment, file_digests, load_trials
+from np_cli.workspace.jobs import CANCELLED, RUNNING, Job, Jobs
+from np_cli.workspace.layout import find_experiment
 
 OUT_OF_DATE = "The experiment's files have changed since this result was made; `np run` brings it up to date."
 
@@ -45,6 +47,20 @@ def _settings(experiment: Experiment) -> tuple[object, ...]:
         ],
     ]
     return (*settings, *filter(None, optional))
+
+
+def caveats(folder: Path, report: Report) -> list[str]:
+    """Why a report may not be the result that its reader expects."""
+    job = later_job(folder, report)
+    ending = job and {RUNNING: "is still running", CANCELLED: "was cancelled"}.get(job.status, job.status)
+    earlier = [f"Job {job.id} {ending}, so this is the result of an earlier run. See `np status`."] if job else []
+    return earlier + [OUT_OF_DATE] * is_out_of_date(folder, report)
+
+
+def later_job(folder: Path, report: Report | None) -> Job | None:
+    """The last job, if it left no report: it still runs, or it was killed, or it met bad input."""
+    job = Jobs(find_experiment(folder)[0]).latest(folder)
+    return job if job and not job.result and not (report and report.status == job.status) else None
 
 
 def is_out_of_date(folder: Path, report: Report) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from np_cli.config.problems import Problems, shown
 from np_cli.errors import InputError, NpError, StepError
+from np_cli.report.comparison import unlike_conditions
 from np_cli.report.model import REPORT_FILE, Report, Status, TrialReport
 from np_cli.report.page import PAGE_FILE, render_page
 from np_cli.report.trials import pareto_flags, sweep_status, trial_warnings
@@ -133,7 +134,7 @@ def _sweep_report(trials: Sequence[Experiment], reports: Sequence[Report]) -> Re
         experiment=reports[0].experiment,
         error=first_failure or None,
         notes=list(dict.fromkeys(note for report in reports for note in report.notes)),
-        warnings=trial_warnings(entries),
+        warnings=trial_warnings(entries) + [f"The trials are not alike. {text}" for text in unlike_conditions(reports)],
         steps=[],
         profile=[],
         evaluate=[],

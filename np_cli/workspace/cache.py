@@ -1,14 +1,17 @@
 """What the store holds, who needs it, and removing the rest."""
 
+import os
 import re
 import shutil
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from enum import StrEnum
 from pathlib import Path
 
+from np_cli.config.run_files import PROJECT_FILE
 from np_cli.workspace.claims import PRUNING, read_claims
 from np_cli.workspace.layout import Workspace, experiment_name
 from np_cli.workspace.locks import is_held
@@ -81,10 +84,19 @@ def _users(workspace: Workspace, store: Store) -> defaultdict[str, set[str]]:
             state = "running" if claim.is_running else "unfinished"
             for key in claim.keys:
                 users[key].add(f"{experiment_name(folder) if claim.experiment else 'a command'} ({state})")
-    for folder in folders | set(workspace.root.glob("projects/*/*/")):
+    for folder in folders | {folder for project in _projects(workspace) for folder in project.glob("*/")}:
         for key in _keys_of(folder):
             users[key].add(experiment_name(folder))
     return users
+
+
+def _projects(workspace: Workspace) -> Iterator[Path]:
+    """Wherever they lie, since an experiment runs in any folder whose parent is a project."""
+    yield from workspace.root.glob("projects/*/")  # these may be links
+    for folder, inside, files in os.walk(workspace.root):
+        inside[:] = [name for name in inside if not name.startswith(".")]
+        if PROJECT_FILE in files:
+            yield Path(folder)
 
 
 def _keys_of(experiment: Path) -> set[str]:

@@ -21,6 +21,7 @@ from np_cli.engines.models.source import component_names, guess_task
 from np_cli.errors import InputError
 from np_cli.workspace.arguments import flag_name, set_in_model, set_shapes
 from np_cli.workspace.experiment import DATA_ROLES, load_project, resolve_project
+from np_cli.workspace.jobs import Jobs
 from np_cli.workspace.layout import (
     Workspace,
     check_name,
@@ -99,6 +100,8 @@ def create_experiment(
     for file in () if force else texts:
         refuse_existing(folder / file, f"The file {file}")
     workspace.ensure_state()
+    if not folder.exists():
+        Jobs(workspace).disown(folder)
     folder.mkdir(exist_ok=True)
     for file, text in ({} if (folder / ".gitignore").exists() else {".gitignore": _RESULTS}).items() | texts.items():
         write_whole(folder / file, text)

@@ -55,7 +55,9 @@ class Jobs:
         with locked(self.workspace.state / "locks" / "jobs.lock"):
             if other := self.running(experiment):
                 fix = "Follow it with `np status`, or stop it with `np cancel`."
-                raise InputError(f"This experiment is running already, as job {other.id}.", fix, shown(experiment))
+                raise InputError(
+                    f"This experiment is running already, as job {other.id}.", fix, experiment_name(experiment)
+                )
             job = Job(
                 max(self._ids(), default=0) + 1,
                 experiment_name(experiment),
@@ -96,6 +98,12 @@ class Jobs:
         alive = (self.get(id) for id in self._ids() if is_held(self.lock_file(id)) and self._record(id).exists())
         folder = self.workspace.name_of(experiment)
         return next((job for job in alive if (job.folder, job.status) == (folder, RUNNING)), None)
+
+    def disown(self, experiment: Path) -> None:
+        """A new experiment does not inherit the jobs of a deleted one of its name."""
+        for job in self.newest_first():
+            if job.folder == self.workspace.name_of(experiment) and job.status != RUNNING:
+                self.save(replace(job, folder=""))
 
     def _read(self, id: int) -> Job:
         try:

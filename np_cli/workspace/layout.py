@@ -89,6 +89,8 @@ def find_experiment(given: Path) -> tuple[Workspace, Path]:
         projects = workspace.projects.values() if workspace else ()
         known = [shown(path) for project in projects for path in experiments_of(project).values()]
         fix = f"Change into an experiment's folder, or name it. {suggest(str(given), known)}"
+        if str(given).isdecimal():
+            fix = f"Name an experiment's folder. `np jobs info {given}` shows which one that job belongs to."
         problem = f"This folder holds no {RUN_FILE}." if folder.is_dir() else "There is no such folder."
         raise InputError(problem, fix if known else "Make one with `np experiments create NAME`.", str(folder))
     if workspace is None or not (folder.parent / PROJECT_FILE).is_file():

@@ -50,7 +50,7 @@ def test_a_module_is_captured_in_eval_mode_with_a_free_batch_and_is_left_as_it_w
 
 
 def test_a_module_whose_first_axis_is_no_batch_keeps_the_examples_shape(tmp_path):
-    project = np_cli.Workspace(tmp_path).create_project("p", OneAtATime(), example_inputs=torch.ones(1, 4))
+    project = np_cli.Workspace(tmp_path).create_project("p", OneAtATime(), example_inputs=torch.ones(1, 4).numpy())
     assert program_card(load_program(project.folder / "model.pt2")).inputs[0].shape == (1, 4)
 
 

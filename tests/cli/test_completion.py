@@ -51,6 +51,9 @@ def complete(tmp_path_factory):
         ("np experiments det", "np experiments detail "),
         ("np --debug cache prune --dry", "np --debug cache prune --dry-run "),
         ("np run --executor r", "np run --executor ray "),
+        ("np projects create p --target x", "np projects create p --target xnnpack "),
+        ("np experiments create e --steps go,ff", "np experiments create e --steps go,ffn "),
+        ("np export --checkpoint IN", "np export --checkpoint INPUT_MODEL "),
         ("np validate projects/ti", "np validate projects/tiny/"),
     ],
 )

@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from np_cli.report.comparison import Comparison, Contender
 from tests.experiments import edit, np
 from tests.report.edits import stored
 
@@ -25,6 +26,12 @@ def test_results_come_with_the_settings_that_differ_and_no_others(project):
     assert warnings == []
     rows = [line.split() for line in np(project / "int8", "experiments", "compare", ".", "tiny/unmet").out.splitlines()]
     assert [SCHEME, "W8-A8", "W8-A8_dynamic"] in rows
+
+
+def test_a_default_does_not_differ_from_its_own_value():
+    plain = {"granularity": "default (GROUP)", "group_size": "default (32, with GROUP)", "method": "default (MINMAX)"}
+    spelt = {"granularity": "GROUP", "group_size": 32, "method": "MSE"}
+    assert list(Comparison([Contender("a", plain, None), Contender("b", spelt, None)], []).differences()) == ["method"]
 
 
 def test_the_settings_are_the_runs_though_the_files_have_changed(project):

@@ -50,10 +50,30 @@ def test_a_running_job_is_shown_guarded_and_cancelled(finished, detached):
     for flags in ([], ["--detach"]):
         result = np(finished, "run", *flags)
         assert (result.status, f"as job {job['id']}" in result.err) == (2, True)
+    assert f"Job {job['id']} is still running, so this is the result of an earlier run" in np(finished, "report").err
     assert "Cancelled job" in np(finished, "cancel").out
     assert status(finished)["status"] == read_report(finished).status == "cancelled"
+    assert "earlier run" not in np(finished, "report").err
     wait_for(lambda: all(map(is_gone, processes)))
     assert "No job" in np(finished, "cancel").out
+
+
+def test_a_result_from_before_a_failed_job_is_not_passed_off_as_its_own(finished, tmp_path):
+    assert np(finished, "run", "--set", "graph_quantize[0].mixed_precision.by_name.nothing=null").status == 2
+    for command in (["report"], ["export", "--output", tmp_path / "out"]):
+        assert "Job 2 failed, so this is the result of an earlier run" in np(finished, *command).err
+    assert np(finished, "experiments", "ls", "--format", "json").json[0]["status"] == "failed"
+    shutil.rmtree(finished)
+    np(finished.parent, "experiments", "create", finished.name)
+    assert status(finished)["status"] == "not run"
+
+
+def test_prune_spares_a_project_that_was_moved_into_a_group(finished):
+    before, group = keys_in_store(finished), finished.parents[1] / "group"
+    group.mkdir()
+    finished.parent.rename(group / "tiny")
+    assert "Removed nothing" in np(group, "cache", "prune").out
+    assert keys_in_store(finished) == before
 
 
 def test_prune_spares_what_a_job_needs_while_it_runs_and_after_it_dies(finished, detached):

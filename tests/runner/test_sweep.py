@@ -66,7 +66,7 @@ def test_one_trial_is_exported(swept, tmp_path):
     for flags, words in (
         ([], "Pareto front: 0, 2"),
         (["--trial", 3], "no trial 3"),
-        (["--trial", 1], "did not finish"),
+        (["--trial", 1], "clasifier"),
     ):
         result = np(swept, *export, *flags)
         assert (result.status, words in result.err, (tmp_path / "out").exists()) == (2, True, False)
@@ -146,6 +146,11 @@ def test_a_trial_that_cannot_be_planned_fails_alone(finished):
     assert (result.status, refused.status, other.status) == (1, Status.FAILED, Status.SUCCEEDED)
     assert "cuda:99" in refused.error and "cuda:99" in (finished / "report.html").read_text()
     assert np(finished, "run", "--set", "sweep={gpu_device: ['cuda:98', 'cuda:99']}").status == 2
+
+
+def test_trials_on_different_data_are_pointed_out(finished):
+    np(finished, "run", "--set", "sweep={evaluation: [../../../evaluation.npz, ../../../calibration.npz]}")
+    assert "The trials are not alike. They were evaluated on different data." in read_report(finished).warnings
 
 
 @pytest.mark.parametrize(

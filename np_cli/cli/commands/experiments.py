@@ -13,11 +13,12 @@ from np_cli.cli.output import show, show_json, warn
 from np_cli.cli.tables import show_facts, show_rows, show_table
 from np_cli.config.problems import shown, suggest
 from np_cli.config.run_files import DETAIL_FILE, RUN_FILE
+from np_cli.config.steps import STEP_KINDS
 from np_cli.errors import InputError
 from np_cli.report.model import REPORT_FILE, read_report
 from np_cli.report.trials import verdict
 from np_cli.runner.compare import compare_experiments
-from np_cli.runner.freshness import is_out_of_date
+from np_cli.runner.freshness import is_out_of_date, later_job
 from np_cli.workspace.create import write_detail
 from np_cli.workspace.experiment import load_trials
 from np_cli.workspace.layout import current_workspace, experiments_of
@@ -26,11 +27,19 @@ from np_cli.workspace.listing import step_names
 app = typer.Typer()
 
 
+def _more_steps(incomplete: str) -> list[str]:
+    before, comma, _ = incomplete.rpartition(",")
+    return [before + comma + kind.short_name for kind in STEP_KINDS.values()]
+
+
 @app.command()
 def create(
     name: Annotated[str, typer.Argument()],
     steps: Annotated[
-        str | None, typer.Option(help="Of aq, go, gq, ffn, roofline and search. By default go,gq; for vllm, aq.")
+        str | None,
+        typer.Option(
+            help="Of aq, go, gq, ffn, roofline and search. By default go,gq; for vllm, aq.", autocompletion=_more_steps
+        ),
     ] = None,
     project: ProjectOption = None,
     copy_config: Annotated[str | None, typer.Option(metavar="EXPERIMENT", help="Start from its files.")] = None,
@@ -132,11 +141,13 @@ def _folder_of(name: str, project: str | None) -> Path:
 
 
 def _last_run(folder: Path) -> dict[str, object]:
-    if not (folder / REPORT_FILE).exists():
-        return {"status": "not run", "result": None}
     try:
-        report = read_report(folder)
+        report = read_report(folder) if (folder / REPORT_FILE).exists() else None
     except InputError as error:
         return {"status": "unknown", "result": error.problem}
+    if job := later_job(folder, report):
+        return {"status": job.status, "result": job.error.splitlines()[0] if job.error else job.activity}
+    if report is None:
+        return {"status": "not run", "result": None}
     edited = " The files have changed since." if is_out_of_date(folder, report) else ""
     return {"status": report.status, "result": verdict(report) + edited}

@@ -11,13 +11,18 @@ from np_cli.api.experiment import Experiment
 from np_cli.cli.options import HERE, Folder, Format, FormatOption, TrialOption, TrustCode
 from np_cli.cli.output import show, show_json, warn
 from np_cli.cli.progress import ProgressDisplay
-from np_cli.config.measures import OUTPUT_MODEL
+from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
+from np_cli.config.steps import STEP_KINDS
+
+_CHECKPOINTS = (INPUT_MODEL, OUTPUT_MODEL, *map(str.upper, STEP_KINDS))
 
 
 def command(
     output: Annotated[Path, typer.Option(help="The folder to write.")],
     folder: Folder = HERE,
-    checkpoint: Annotated[str, typer.Option(help="INPUT_MODEL, OUTPUT_MODEL or a step's name.")] = OUTPUT_MODEL,
+    checkpoint: Annotated[
+        str, typer.Option(help="INPUT_MODEL, OUTPUT_MODEL or a step's name.", autocompletion=lambda: _CHECKPOINTS)
+    ] = OUTPUT_MODEL,
     trial: TrialOption = None,
     force: Annotated[bool, typer.Option("--force", help="Replace other files of the same names.")] = False,
     trust_code: TrustCode = False,

@@ -27,7 +27,10 @@ def create(
     calibration: Annotated[str | None, typer.Option(help="The data that steps calibrate on.")] = None,
     evaluation: Annotated[str | None, typer.Option(help="The data that results are measured on.")] = None,
     gpu_device: DeviceOption = None,
-    target: Annotated[str | None, typer.Option(help=f"The runtime: {', '.join(TARGETS.choices)}.")] = None,
+    target: Annotated[
+        str | None,
+        typer.Option(help=f"The runtime: {', '.join(TARGETS.choices)}.", autocompletion=lambda: TARGETS.choices),
+    ] = None,
     task: TaskOption = None,
     shape: Shapes = None,
     copy_config: Annotated[str | None, typer.Option(metavar="PROJECT", help="Start from another project.")] = None,

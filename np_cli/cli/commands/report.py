@@ -12,7 +12,7 @@ from np_cli.cli.tables import show_report
 from np_cli.report.documents import render_csv, render_markdown
 from np_cli.report.page import render_page
 from np_cli.report.trials import find_trial
-from np_cli.runner.freshness import OUT_OF_DATE, is_out_of_date
+from np_cli.runner.freshness import caveats
 
 
 class ReportFormat(StrEnum):
@@ -42,5 +42,5 @@ def command(
             show_report(chosen, Format(format))
     if chosen.error:
         say(f"The run ended with: {chosen.error}")
-    if is_out_of_date(experiment.folder, report):
-        warn(OUT_OF_DATE)
+    for caveat in caveats(experiment.folder, report):
+        warn(caveat)

@@ -20,7 +20,8 @@ def command(folder: Folder = HERE, format: FormatOption = Format.TABLE) -> None:
     else:  # np's own folder was deleted, or it never ran
         report = read_report(folder) if has_report else None
         ending = {"status": report.status, "result": verdict(report)} if report else {"status": "not run"}
-        show_facts({"id": None, "experiment": experiment_name(folder), **ending}, format)
+        no_job = {"id": None} if format is Format.JSON else {}
+        show_facts({**no_job, "experiment": experiment_name(folder), **ending}, format)
     if (
         has_report
         and not (job and (job.status == RUNNING or job.error))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -15,7 +16,8 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]  # arguments and keywords
 def capture_module(module: torch.nn.Module, examples: object, dynamic_shapes: object = None) -> ExportedProgram:
     """As it computes in `eval()` mode. It is left in the mode that it had."""
     # Copies, since a slice would be saved with the whole of its source.
-    call = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), _as_call(examples))
+    arrays = torch.Tensor, np.ndarray
+    call = tree_map_only(arrays, lambda array: torch.as_tensor(array).detach().clone(), _as_call(examples))
     modes = {each: each.training for each in module.modules()}
     try:
         module.eval()
