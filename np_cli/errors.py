@@ -50,3 +50,8 @@ def nearest(word: str, choices: Iterable[str], count: int = 3) -> list[str]:
     """The choices that look most like a misspelt word, best first, whatever their letter case."""
     by_folded = {choice.casefold(): choice for choice in choices}
     return [by_folded[match] for match in get_close_matches(word.casefold(), by_folded, count, cutoff=0.5)]
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """The start of a fix, with the space after it; empty if no choice is close."""
+    return "".join(f"Did you mean `{each}`? " for each in nearest(word, choices, 1))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from np_cli.errors import InputError, nearest
+from np_cli.errors import InputError, did_you_mean
 
 
 class InvalidFiles(InputError):
@@ -50,9 +50,8 @@ def _file_and_line(error: InputError) -> tuple[str, int]:
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A fix for a name that is not among the choices."""
     choices = list(choices)
-    if close := nearest(word, choices, count=1):
-        others = f" Available: {', '.join(choices)}." if 1 < len(choices) <= 12 else ""
-        return f"Did you mean `{close[0]}`?{others}"
+    if guess := did_you_mean(word, choices):
+        return f"{guess}Available: {', '.join(choices)}." if 1 < len(choices) <= 12 else guess.rstrip()
     if not choices:
         return "Remove it."
     return f"Available: {', '.join(choices[:20])}{', ...' if len(choices) > 20 else '.'}"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from np_cli.data.delimited import Delimited, fold, open_delimited, open_text
 from np_cli.data.descriptions import NO_COLUMN, Columns
-from np_cli.errors import InputError, nearest
+from np_cli.errors import InputError, did_you_mean
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".txt"}
 _TEXT_NAMES = ("tokens", "words", "text", "sentence")
@@ -110,8 +110,7 @@ def _column(path: Path, names: Sequence[str], wanted: str) -> str | None:
 def _stated_column(path: Path, names: Sequence[str], wanted: str) -> str:
     if name := _column(path, names, wanted):
         return name
-    close = nearest(wanted, names, 1)
-    fix = f"Did you mean '{close[0]}'?" if close else "Name one of them under `columns`."
+    fix = f"{did_you_mean(wanted, names)}Name one of them under `columns`."
     raise InputError(f"There is no column '{wanted}'. The columns are {_listed(names)}.", fix, str(path))
 
 

@@ -34,8 +34,13 @@ def kl_divergences(reference: np.ndarray, actual: np.ndarray) -> np.ndarray:
         reference, actual = (np.hstack([np.zeros_like(scores), scores]) for scores in (reference, actual))
     elif (reference >= 0).all() and np.allclose(reference.sum(axis=1), 1, atol=1e-3):
         reference, actual = (np.log(scores.clip(min=1e-12)) for scores in (reference, actual))
+    return logit_divergences(reference, actual)
+
+
+def logit_divergences(reference: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """The same, for rows that are known to be logits."""
     log_p, log_q = (log_softmax(scores).clip(min=-1e30) for scores in (reference, actual))
-    return (np.exp(log_p) * (log_p - log_q)).sum(axis=1).clip(min=0)
+    return (np.exp(log_p) * (log_p - log_q)).sum(axis=-1).clip(min=0)
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from np_cli.engines.graph.quantize.listing import float_modules
 from np_cli.engines.graph.quantize.precision import rule_key
 from np_cli.engines.graph.quantize.settings import QuantizeSettings, Rule, RuleKind
 from np_cli.engines.measure.metrics import Metric, Requirement
-from np_cli.errors import SettingError, nearest
+from np_cli.errors import SettingError, did_you_mean
 
 
 @dataclass(frozen=True)
@@ -64,8 +64,7 @@ def divide_settings(folder: Path, step: QuantizeSettings) -> list[Share]:
     components = {each.name: each for each in card.components}
     blocks = {each.name: each for each in step.components}
     for name in sorted(blocks.keys() - components.keys()):
-        close = "".join(f"Did you mean `{each}`? " for each in nearest(name, components, 1))
-        fix = f"{close}The components are {', '.join(components)}."
+        fix = f"{did_you_mean(name, components)}The components are {', '.join(components)}."
         raise SettingError(f"The model has no component `{name}`.", fix, key=("components", name))
     has_rules = step.rules or any(each.settings and each.settings.rules for each in step.components)
     modules = {name: _modules(folder / each.file) for name, each in components.items()} if has_rules else {}

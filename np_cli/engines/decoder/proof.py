@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 
 from np_cli.data.card import MODEL_FILE
-from np_cli.numerics.error_measures import SNR_CAP, log_softmax
+from np_cli.numerics.error_measures import SNR_CAP, log_softmax, logit_divergences
 from np_cli.runtimes.onnx_decoder import DecoderSession
 
 WINDOWS, LENGTH = 2, 128
@@ -103,8 +103,7 @@ def written_text(session: DecoderSession, start: int, windows: int = WINDOWS, se
 
 
 def _divergence(wanted: np.ndarray, found: np.ndarray) -> float:
-    rows = ((log_softmax(a), log_softmax(b)) for a, b in zip(wanted, found, strict=True))
-    return max(float(np.mean([(np.exp(a) * (a - b)).sum(axis=-1).mean() for a, b in rows])), 0.0)
+    return float(np.mean([logit_divergences(*window) for window in zip(wanted, found, strict=True)]))
 
 
 def _perplexity(logits: np.ndarray, tokens: np.ndarray) -> float:

@@ -17,7 +17,7 @@ from np_cli.engines.graph.modules import label_modules
 from np_cli.engines.graph.opset import FIRST_IR_WITH_CONSTANTS, allow_constants, raise_opset
 from np_cli.engines.graph.rewrite.driver import Driver, RuleError
 from np_cli.engines.graph.rewrite.self_check import Check, SelfCheck, Verdict
-from np_cli.errors import InputError, SettingError, StepError, nearest
+from np_cli.errors import InputError, SettingError, StepError, did_you_mean
 from np_cli.progress import Progress, silent
 
 OLDEST_OPSET = 11
@@ -68,7 +68,7 @@ def optimize_graph(
     `check` is for a model that random inputs and an SNR cannot judge.
     """
     for name in sorted(set(handlers) - set(HANDLER_NAMES)):
-        fix = f"Did you mean {' or '.join(nearest(name, HANDLER_NAMES))}?" if nearest(name, HANDLER_NAMES) else None
+        fix = f"{did_you_mean(name, HANDLER_NAMES)}`np experiments detail` lists them."
         raise SettingError(f"There is no handler '{name}'.", fix, key=("pattern_handlers",))
     if destination.resolve() == source.resolve():
         raise InputError("The optimized model would replace its source.", "Choose another path.", str(destination))

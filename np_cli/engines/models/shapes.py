@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from np_cli.data.card import Port
 from np_cli.data.reader import describe
-from np_cli.errors import InputError, nearest
+from np_cli.errors import InputError, did_you_mean
 
 Shapes = Mapping[str, tuple[int | str, ...]]
 
@@ -19,8 +19,7 @@ def pin_ports(inputs: Sequence[Port], shapes: Shapes) -> tuple[tuple[Port, ...],
     sizes: dict[str, set[int | None]] = defaultdict(set)
     for name, shape in shapes.items():
         if name not in by_name:
-            close = nearest(name, by_name, 1)
-            fix = f"Did you mean '{close[0]}'?" if close else "Name one of them."
+            fix = f"{did_you_mean(name, by_name)}Name one of them."
             raise InputError(f"`shapes` names '{name}', and the model's inputs are {', '.join(by_name)}.", fix)
         port = by_name[name]
         own = (None,) * len(shape) if port.shape is None else port.shape

@@ -128,5 +128,5 @@ def test_raising_the_opset_is_reported(optimize):
 
 
 def test_a_misspelt_handler_is_refused(optimize):
-    with pytest.raises(InputError, match="Did you mean PatternHandlerFuseBNToConv"):
+    with pytest.raises(InputError, match="Did you mean `PatternHandlerFuseBNToConv`"):
         optimize(parse(NETWORK), ["PatternHandlerFuseBnToConv"])

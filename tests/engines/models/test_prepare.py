@@ -207,7 +207,7 @@ def test_a_models_own_code_does_not_run_without_trust(tmp_path):
 @pytest.mark.parametrize(
     ("description", "message"),
     [
-        ({"shapes": {"input_id": (1, 8)}}, "Did you mean 'input_ids'"),
+        ({"shapes": {"input_id": (1, 8)}}, "Did you mean `input_ids`"),
         ({"shapes": {"input_ids": (1, 8, 3)}}, "number of axes"),
         ({"shapes": {"input_ids": (1, 99)}}, "positions for 24 tokens"),
         ({"preprocess": TextPreprocess(max_length=99)}, "positions for 24 tokens"),

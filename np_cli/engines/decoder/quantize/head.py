@@ -10,7 +10,7 @@ from np_cli.engines.decoder.integers import Blocks, Quantized, block_size
 from np_cli.engines.graph.quantize.layers import OUTLIER_WEIGHT
 from np_cli.engines.graph.quantize.settings import Techniques
 from np_cli.engines.graph.quantize.splice import Splice
-from np_cli.numerics.error_measures import log_softmax
+from np_cli.numerics.error_measures import logit_divergences
 from np_cli.numerics.feedback import Correlations, round_with_feedback
 from np_cli.numerics.integers import (
     SMALLEST_SCALE,
@@ -94,13 +94,13 @@ def _saved_kld(head: RoundedLayer, rows: np.ndarray, outliers: np.ndarray, examp
     likely = np.unique(np.argsort(logits, axis=1)[:, -_LIKELY_TOKENS:])
     scales = np.broadcast_to(weight.scales, (len(rows), weight.scales.shape[1]))
     rounded = replace(weight, values=weight.values[likely], scales=scales[likely]).dequantized()
-    expected, is_dynamic = log_softmax(logits[:, likely]), head.quantized.activations is ActivationMode.DYNAMIC
+    expected, is_dynamic = logits[:, likely], head.quantized.activations is ActivationMode.DYNAMIC
 
     def kld(inputs: np.ndarray) -> float:
         """When only these inputs go through the integers."""
         read = _as_the_kernel_reads(inputs, block_size(weight) or rows.shape[1]) if is_dynamic else inputs
-        found = log_softmax(expected + read @ rounded.T - inputs @ rows[likely].T)
-        return float((np.exp(expected) * (expected - found)).sum(axis=1).mean())
+        found = expected + read @ rounded.T - inputs @ rows[likely].T
+        return float(logit_divergences(expected, found).mean())
 
     return kld(examples) - kld(examples * _all_but(outliers, rows.shape[1]))
 

@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 from np_cli.data.tables import TABLE_SUFFIXES
-from np_cli.errors import InputError, nearest
+from np_cli.errors import InputError, did_you_mean
 
 TASK_SUFFIXES = (".yaml", ".yml")
 MAX_TASK_FILE_BYTES = 2**20
@@ -144,10 +144,8 @@ def check_task(task: LmTask) -> None:
     """Whatever can be checked without lm-eval."""
     task_files(task)
     if not task.is_file and not stock_file(task.task) and not tagged_files(task.task):
-        close = nearest(
-            task.task, [file.rpartition(os.sep)[2].removesuffix(".yaml").strip("_") for file in _stock_files()], 1
-        )
-        fix = f"Did you mean `{close[0]}`? " * bool(close) + "Name one of its tasks, or a .yaml file of your own."
+        names = [file.rpartition(os.sep)[2].removesuffix(".yaml").strip("_") for file in _stock_files()]
+        fix = f"{did_you_mean(task.task, names)}Name one of its tasks, or a .yaml file of your own."
         raise InputError(f"lm-eval has no task `{task.task}`.", fix)
 
 

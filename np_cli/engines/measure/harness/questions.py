@@ -14,7 +14,7 @@ from np_cli.data.tokens import TextTokenizer
 from np_cli.engines.measure.harness.files import LmTask
 from np_cli.engines.measure.harness.loading import explaining, load_tasks  # first: it switches telemetry off
 from np_cli.engines.measure.scores import Scores
-from np_cli.errors import InputError, nearest
+from np_cli.errors import InputError, did_you_mean
 from np_cli.progress import Progress, silent
 from np_cli.runtimes.language import LanguageModel
 
@@ -140,8 +140,8 @@ def _build(task: Any, settings: LmTask, tokenizer: TextTokenizer) -> list[list[A
 def _chosen(noun: str, name: str, choices: list[str], task: LmTask) -> str:
     if found := next((each for each in choices if each.casefold() == name.casefold()), None):
         return found
-    close = "".join(f"Did you mean `{each}`? " for each in nearest(name, choices, 1))
-    raise InputError(f"{task.name} has no {noun} `{name}`.", f"{close}It has {', '.join(choices)}.")
+    fix = f"{did_you_mean(name, choices)}It has {', '.join(choices)}."
+    raise InputError(f"{task.name} has no {noun} `{name}`.", fix)
 
 
 def _key(metric: str, filter: str) -> str:
