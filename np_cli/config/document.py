@@ -197,6 +197,8 @@ class _Builder:
     def _list(self, key: Key) -> list[Value]:
         items: list[Value] = []
         while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
+            if isinstance(event, yaml.ScalarEvent) and event.implicit[0] and not (event.value or event.anchor):
+                continue  # a dash alone is an empty row, and `null` is spelt out
             self._document.places[(*key, len(items))] = self._where(event)
             items.append(self._value(event, (*key, len(items))))
         return items

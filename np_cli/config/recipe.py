@@ -193,8 +193,10 @@ def _global_detail(detail: Document, ids: Sequence[str], problems: Problems) -> 
 def _step(entry: StepEntry, position: int, block: Place, target: str, problems: Problems) -> Step | None:
     if not (kind := STEP_KINDS.get(entry.name)):
         return None
-    choices = _parse_own(kind.choices, entry.body, kind.detail, f"{DETAIL_FILE}, under `{entry.id}`", problems)
-    detail = _parse_own(kind.detail, block, kind.choices, f"{RUN_FILE}, under `{entry.name}`", problems)
+    choices = _parse_own(
+        kind.choices, entry.body, kind.detail, entry.id, f"{DETAIL_FILE}, under `{entry.id}`", problems
+    )
+    detail = _parse_own(kind.detail, block, kind.choices, entry.id, f"{RUN_FILE}, under `{entry.name}`", problems)
     if choices is None or detail is None:
         return None
     step = Step(entry.id, position, kind, choices, kind.resolve(choices, detail, target), entry.body, block)
@@ -203,18 +205,22 @@ def _step(entry: StepEntry, position: int, block: Place, target: str, problems: 
     return step
 
 
-def _parse_own(own: type[S], place: Place, other: type[Section], home: str, problems: Problems) -> S | None:
+def _parse_own(own: type[S], place: Place, other: type[Section], id: str, home: str, problems: Problems) -> S | None:
     """A step's settings lie in two files, so a key of one may be written in the other by mistake."""
     misplaced = [key for key in place.names() if key in other.model_fields.keys() - own.model_fields.keys()]
     for key in misplaced:
-        problems.add(place.at(key).error(f"`{key}` is not set in this file.", f"Move it to {home}."))
+        written = place.at(key)
+        if written.where.startswith("--set"):
+            problems.add(written.error(f"`{key}` is not set in this block.", f"Set `{id}.{key}` by itself."))
+        else:
+            problems.add(written.error(f"`{key}` is not set in this file.", f"Move it to {home}."))
     unknown = (key for key in place.names() if key not in (*own.model_fields, *misplaced))
     alike = [name for key in unknown for name in nearest(key, list(other.model_fields), count=1)]
     return parse(own, place, problems, without=misplaced, also_suggest=alike)
 
 
 def _profile(id: str, item: Place, block: Place, checkpoints: Mapping[str, int], problems: Problems) -> Profile | None:
-    entry = _parse_own(ProfileEntry, item, ProfileDetail, f"{DETAIL_FILE}, under `{id}`", problems)
+    entry = _parse_own(ProfileEntry, item, ProfileDetail, id, f"{DETAIL_FILE}, under `{id}`", problems)
     detail = parse(ProfileDetail, block, problems)
     with problems.collecting():
         checkpoint = entry and find_checkpoint(entry.model, checkpoints, item.where)

@@ -38,6 +38,12 @@ def test_values_know_their_lines():
     assert document.at("a", 1, "absent").where == "f.yaml:4"
 
 
+def test_a_dash_alone_is_an_empty_row():
+    document = read("a:\n  -\n  - x\n  - # later\n  - null\n  - ''\n  -\n")
+    assert document.root == {"a": ["x", None, ""]}
+    assert document.at("a", 1).where == "f.yaml:5"
+
+
 def test_merge_keys_mean_what_they_mean_to_pyyaml():
     text = "a: &a {x: p, y: q}\nb: &b {x: r, z: s}\nc: {<<: [*a, *b], y: t}\n"
     assert read(text).root == yaml.safe_load(text)

@@ -204,6 +204,11 @@ def test_an_error_in_set_names_the_flag(tmp_path, assignment):
     assert f"--set {assignment}: " in result.err
 
 
+def test_a_choice_set_inside_a_block_is_given_its_own_path(tmp_path):
+    result = np(make_experiment(tmp_path), "validate", "--set", "graph_quantize[0]={scheme: W8-A16}")
+    assert "Set `graph_quantize[0].scheme` by itself." in result.err
+
+
 def test_any_value_anywhere_is_accepted_or_refused_and_never_crashes(tmp_path):
     folder, rng = make_experiment(tmp_path), random.Random(0)
     project = PROJECT.replace("../../model.onnx", "{path: ../../model.onnx, preprocess: {size: 8}, shapes: {x: [1]}}")
