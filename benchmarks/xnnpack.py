@@ -14,7 +14,6 @@ import numpy as np
 
 from benchmarks import harness
 from np_cli.data.card import read_card
-from np_cli.engines.models.prepare import describe_model
 from np_cli.engines.models.source import ModelSource, locate_model
 from np_cli.workspace.digests import file_digest
 
@@ -73,6 +72,16 @@ def build_with_np(work: Path, data: Path, name: str) -> None:
         )
 
 
+def shield_integer_sums(graph) -> None:
+    """The peer makes a float of every number that `add.Tensor` takes, and the mask's indices then crash it."""
+    import torch
+
+    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
+        if isinstance(node.args[1], int) and not node.meta["val"].is_floating_point():
+            node.target = torch.ops.aten.add.Scalar
+    graph.recompile()
+
+
 def build_with_peer(work: Path, data: Path, name: str) -> None:
     """As ExecuTorch's XNNPACK tutorial does it."""
     import torch
@@ -84,25 +93,26 @@ def build_with_peer(work: Path, data: Path, name: str) -> None:
     from np_cli.engines.models.pretrained import load_module
 
     subject, case = harness.SUBJECTS[name], CASES[name]
-    source = ModelSource(subject.model, shapes=case.shapes)
+    exported = np_file(work, name, FLOAT)
+    card = read_card(exported.parent)
     for peer in dict.fromkeys(peer for rivals in case.rivals.values() for peer in rivals):
         if (file := peer_file(work, name, peer)).exists():
             continue
-        describe_model(source, file.parent)
-        card = read_card(file.parent)
-        module = load_module(locate_model(source).path, card.task)[0]
+        module = load_module(locate_model(ModelSource(subject.model)).path, card.task)[0]
         batches = [
             tuple(torch.from_numpy(batch.inputs[port.name]) for port in card.inputs)
-            for batch in harness.samples(data / subject.calibration, file).batches()
+            for batch in harness.samples(data / subject.calibration, exported).batches()
         ]
         config = theirs.get_symmetric_quantization_config(**PEERS[peer])
         with torch.no_grad():
             graph = torch.export.export(module, batches[0]).module()
+            shield_integer_sums(graph)
             graph = prepare_pt2e(graph, theirs.XNNPACKQuantizer().set_global(config))
             for batch in batches[:1] if PEERS[peer].get("is_dynamic") else batches:
                 graph(*batch)
             program = torch.export.export(convert_pt2e(graph), batches[0])
         edge = to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()])
+        file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(edge.to_executorch().buffer)
 
 

@@ -39,7 +39,8 @@ class Delegation:
 
     def __str__(self) -> str:
         others = sum(each.count for each in self.not_delegated)
-        share = f"XNNPACK runs {self.operators} of {self.operators + others} operators, in {self.partitions} parts"
+        parts = "one part" if self.partitions == 1 else f"{self.partitions} parts"
+        share = f"XNNPACK runs {self.operators} of {self.operators + others} operators, in {parts}"
         listed = ", ".join(f"{each.count} {each.operator}" for each in self.not_delegated)
         return f"{share}. Not delegated: {listed or 'none'}"
 
