@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
 from np_cli.report.model import ComponentProfile, MetricReport, ProfileReport, Report, Status, TaskReport
 from np_cli.report.summaries import Delegation, Search, estimates_of, view
+from np_cli.report.text import counted
 
 EMULATED = (
     "transformers runs a quantized checkpoint on float kernels, so its timings and memory are not a server's. "
@@ -176,9 +177,10 @@ def show_samples(metrics: Sequence[MetricReport], separator: str = ", ") -> str:
 
     def show(metric: MetricReport) -> str:
         if metric.task:
-            return f"{metric.samples} questions of {metric.task}"
-        unit = f"windows of {metric.sequence_length} tokens" if metric.sequence_length else "samples"
-        return f"{metric.samples} {unit}" + " of random inputs" * metric.random_inputs
+            return f"{counted(metric.samples, 'question')} of {metric.task}"
+        if metric.sequence_length:
+            return f"{counted(metric.samples, 'window')} of {metric.sequence_length} tokens"
+        return counted(metric.samples, "sample") + " of random inputs" * metric.random_inputs
 
     return separator.join(dict.fromkeys(map(show, metrics)))
 
