@@ -1,7 +1,7 @@
 """Modules: the units that can have their own precision.
 
 Ids and names are given once, before any rewrite, and travel in node metadata. A node made from several
-modules answers to all their ids and names.
+modules answers to all their ids and names. The first is its own, such as the layer that a scale was folded into.
 """
 
 import json
@@ -66,8 +66,12 @@ def members(node: ir.Node) -> tuple[Member, ...]:
     return tuple(Member(*member) for member in json.loads(text)) if text else ()
 
 
+def members_of(nodes: Iterable[ir.Node]) -> tuple[Member, ...]:
+    return tuple(dict.fromkeys(member for node in nodes for member in members(node)))
+
+
 def set_members(node: ir.Node, answers_to: Iterable[Member]) -> None:
-    node.metadata_props[MEMBERS_KEY] = json.dumps(sorted(set(answers_to)))
+    node.metadata_props[MEMBERS_KEY] = json.dumps(list(dict.fromkeys(answers_to)))
 
 
 def parts(node: ir.Node) -> tuple[Part, ...]:

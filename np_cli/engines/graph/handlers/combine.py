@@ -20,7 +20,7 @@ def _combine(kind: str, nodes: Sequence[ir.Node]) -> Relabelled:
     require(
         all(node.metadata_props.get(modules.KIND_KEY, LINEAR) == LINEAR for node in nodes), "it is combined already"
     )
-    answers_to = [member for node in nodes for member in modules.members(node)]
+    answers_to = modules.members_of(nodes)
     for node in nodes:
         node.metadata_props[modules.KIND_KEY] = kind
         modules.set_members(node, answers_to)

@@ -155,5 +155,4 @@ def _joinable(g: Editor, node: ir.Node) -> Layer:
 
 
 def _parts(layer: Layer) -> tuple[modules.Part, ...]:
-    owners = {member for node in layer.nodes for member in modules.members(node)}
-    return modules.parts(layer.node) or (modules.Part(layer.channels, tuple(sorted(owners))),)
+    return modules.parts(layer.node) or (modules.Part(layer.channels, modules.members_of(layer.nodes)),)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from np_cli.engines.graph.modules import Member, Part, members, parts
+from np_cli.engines.graph.modules import Member, Part, members, members_of, parts
 from np_cli.engines.graph.quantize.settings import Operator
 from np_cli.engines.graph.quantize.stored import Stored, origin, stored
 
@@ -61,7 +61,7 @@ class Layer:
 
     @property
     def members(self) -> tuple[Member, ...]:
-        return tuple(sorted({member for node in self.nodes for member in members(node)}))
+        return members_of(self.nodes)
 
     @property
     def name(self) -> str:

@@ -79,7 +79,7 @@ def _rewrite(model: ir.Model, settings: QuantizeSettings) -> None:
     for node in model.graph.all_nodes():  # a layer that lost a part answers only to the parts that it kept
         if node.op_type == "MatMul" and (owners := [member for part in parts(node) for member in part.members]):
             bias_add = only_reader(node.outputs[0])
-            for each in (node, bias_add) if bias_add and members(bias_add) == members(node) else (node,):
+            for each in (node, bias_add) if bias_add and {*members(bias_add)} == {*members(node)} else (node,):
                 set_members(each, owners)
 
 

@@ -251,10 +251,10 @@ class Editor(Reader):
         if not heirs:
             return
         claimed = {source for node in heirs for source in self._origins[node]}
-        unclaimed = [member for node in removed if node not in claimed for member in modules.members(node)]
+        unclaimed = modules.members_of(sorted((node for node in removed if node not in claimed), key=modules.members))
         for node in heirs:
             origin = self._origins[node]
-            inherited = [member for source in origin for member in modules.members(source)]
+            inherited = modules.members_of(origin)
             if not origin or origin == self._origins[heirs[-1]]:
                 inherited += unclaimed
             if inherited:

@@ -1,5 +1,7 @@
 import pytest
 
+from np_cli.engines.graph.handlers.catalog import default_handlers
+from np_cli.engines.graph.optimize import optimize_graph
 from np_cli.engines.graph.quantize.pipeline import list_modules
 from np_cli.engines.graph.quantize.precision import check_settings
 from np_cli.engines.graph.quantize.settings import (
@@ -12,7 +14,7 @@ from np_cli.engines.graph.quantize.settings import (
 )
 from np_cli.errors import SettingError
 from np_cli.numerics.schemes import ActivationGranularity, CalibrationMethod, WeightType
-from tests.engines.graph.quantize.harness import mlp, quantize, residual_cnn
+from tests.engines.graph.quantize.harness import mlp, normal, quantize, residual_cnn, write_model
 
 INT4, INT8, FLOAT = (Override(WeightSettings(dtype)) for dtype in WeightType)
 
@@ -84,3 +86,14 @@ def test_an_operator_inside_a_layers_kernel_is_listed_as_its_part(tmp_path):
     rows = {row.name: row for row in list_modules(residual_cnn(tmp_path)[0], QuantizeSettings())}
     assert (rows["stem"].operator, rows["stem"].shape) == ("CONV", (16, 3, 3, 3))
     assert (rows["a"].operator, rows["a"].shape, rows["a"].chosen_by) == ("fused", None, "part of module 0")
+
+
+@pytest.mark.parametrize("bias", ["", "y = Add(up, B)"])
+def test_a_layer_keeps_its_name_when_the_scale_before_it_is_folded_in(tmp_path, bias):
+    nodes = f"root = Tanh(x) norm = Mul(root, S) up = MatMul(norm, W) {bias or 'y = Identity(up)'}"
+    weights = {"S": normal(32), "W": normal(32, 64), "B": normal(64)}
+    source = write_model(tmp_path, f"g (float[n,4,32] x) => (float[n,4,64] y) {{{nodes}}}", **weights)
+    optimize_graph(source, optimized := tmp_path / "optimized.onnx", default_handlers("onnxruntime"))
+    rows = {row.name: row for row in list_modules(optimized, QuantizeSettings())}
+    assert (rows["up"].operator, rows["up"].shape) == ("LINEAR", (32, 64))
+    assert (rows["norm"].operator, rows["norm"].chosen_by) == ("fused", f"part of module {rows['up'].id}")

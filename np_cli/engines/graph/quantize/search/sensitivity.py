@@ -69,7 +69,7 @@ def rank_damages(
     total = sum(damage.by(metric) for damage in damages.values()) or 1.0
     rows = [
         SensitivityRow(
-            min(member.id for member in layer.members) if layer.members else -1,
+            layer.members[0].id if layer.members else -1,
             " + ".join(layer.module_names),
             layer.operator,
             str(precision),
