@@ -63,7 +63,7 @@ def _levels_in_turn(
         for index in range(start, end):
             step = steps[groups[index]]
             rounded = np.rint(weights[index] / step).clip(*level_range(format.bits))
-            if format.bounded_pairs and index % 2:
+            if format.bounded_pairs and index % (format.pairs_within or len(weights)) % 2:
                 rounded = rounded.clip(-128 - weights[index - 1], 128 - weights[index - 1])
             errors[index - start], weights[index] = weights[index] - rounded * step, rounded
             weights[index + 1 : end] -= spread[index, index + 1 : end, None] * errors[index - start]

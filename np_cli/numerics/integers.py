@@ -36,6 +36,7 @@ class WeightFormat:
     """Keeps each pair of neighbours' sum within 128. x86 kernels without VNNI add `a0*w0 + a1*w1` in 16 bits,
     and 255 * 128 just fits. The usual cure, 7-bit weights, gives up twice as much or more."""
     positive_scales: bool = False  # for kernels that refuse the others
+    pairs_within: int | None = None  # pairs start anew after this many columns, where the kernel sees padding
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,9 @@ def quantize_weight(rows: np.ndarray, format: WeightFormat, smallest_scales: np.
         lowest, highest = level_range(format.bits)
         blocks = (blocks / scales).clip(lowest, highest) * scales
     if format.bounded_pairs:
-        paired = blocks.shape[2] // 2 * 2
-        sums = np.abs(blocks[..., 0:paired:2] + blocks[..., 1:paired:2]).max(axis=axes, keepdims=True, initial=0)
+        runs = blocks.reshape(*blocks.shape[:2], -1, format.pairs_within or blocks.shape[2])
+        sums = np.abs(runs[..., :-1:2] + runs[..., 1::2]).reshape(*blocks.shape[:2], -1)
+        sums = sums.max(axis=axes, keepdims=True, initial=0)
         scales = np.maximum(scales, sums / np.float32(127))  # 127, as each of the two may round up by a half
     if smallest_scales is not None:
         floor = smallest_scales.astype(np.float32).reshape(-1, 1, 1)

@@ -1,7 +1,7 @@
 """Convolutions and what lies between them, as Q/DQ pairs that the runtime fuses into integers from end to end."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -92,6 +92,8 @@ def _integer_parameters(
     bias = layer.bias_values(len(rows)).astype(np.float64)
     depthwise = groups > 1 and layer.weight.shape[:2] == (groups, 1)  # its kernel sums in 32 bits
     format = weight_format(precision, bounded_pairs=target.saturates and not depthwise)
+    if padding.any():
+        format = replace(format, pairs_within=layer.weight.shape[1])
     weight = quantize_weight(rows, format, np.abs(bias) / (LARGEST_BIAS * float(input_grid.scale)))
     weight = calibration.rounded(layer, rows, weight)
     if target.techniques.bias_correction:

@@ -80,6 +80,13 @@ class Quantized:
             for path in (self.source, self.path)
         ]
 
+    def as_written(self):
+        """The quantized model's output with no fused kernel: Q/DQ pairs around float arithmetic."""
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        session = ort.InferenceSession(self.path, options, providers=["CPUExecutionProvider"])
+        return np.concatenate([session.run(None, dict(batch.inputs))[0].reshape(-1) for batch in self.samples.items])
+
     def snr(self, index=0):
         return snr(*self.outputs(index))
 

@@ -2,6 +2,7 @@ from dataclasses import fields, replace
 
 import numpy as np
 import pytest
+from onnx.numpy_helper import to_array
 
 from np_cli.engines.graph.quantize.balance import UNBALANCED, predicted_noise
 from np_cli.engines.graph.quantize.settings import ActivationSettings, Techniques
@@ -71,12 +72,31 @@ def test_a_padded_channel_changes_no_result(tmp_path, window, channels, settings
     text = f"g (float[N, {channels}, {sides}] x) => (float[N, 16, {sides.lower()}] y) {{ y = Conv(x, w) }}"
     samples = Arrays.of(x=normal(8, channels, *[6] * len(window)) + 1)
     model = write_model(tmp_path, text, w=normal(16, channels, *window)), samples
-    settings = {"instruction_set": InstructionSet.AVX2} | settings
-    plain = quantize(*model, **settings | {"techniques": replace(Techniques(), padded_channels=False)}).outputs()[1]
+    settings = {"instruction_set": InstructionSet.VNNI} | settings
+    unpadded = replace(Techniques(), padded_channels=False)
+    plain = quantize(*model, **settings | {"techniques": unpadded}).as_written()
     quantized = quantize(*model, **settings)
-    np.testing.assert_array_equal(quantized.outputs()[1], plain)
+    np.testing.assert_allclose(quantized.as_written(), plain, atol=1.01 * np.ptp(plain) / 255)
+    assert np.mean(quantized.as_written() != plain) < 0.01  # float sums in another order may round the other way
     assert [each.dims[1] for each in quantized.model.graph.initializer if len(each.dims) > 2] == [padded]
     assert quantized.operators()["QLinearConv"] == 1
+
+
+@pytest.mark.parametrize("window", [(1, 1), (3, 3), (5,)])
+@pytest.mark.parametrize(("channels", "groups"), [*((count, 1) for count in range(1, 9)), (3, 2), (4, 2)])
+def test_no_convolution_overflows_without_vnni(tmp_path, window, channels, groups):
+    sides = ", ".join("HW"[: len(window)])
+    ports = f"(float[N, {channels * groups}, {sides}] x) => (float[N, 16, {sides.lower()}] y)"
+    weight = np.abs(normal(16, channels, *window))
+    source = write_model(tmp_path, f"g {ports} {{ y = Conv<group = {groups}>(x, w) }}", w=weight)
+    bright = (normal(32, channels * groups, *[12] * len(window)) > -0.5).astype("f")
+    quantized = quantize(source, Arrays.of(x=bright), instruction_set=InstructionSet.AVX2)
+    constants = map(to_array, quantized.model.graph.initializer)
+    [stored] = [each for each in constants if each.ndim > 2 and each.dtype == np.int8]
+    rows = np.moveaxis(stored, 1, -1).reshape(16, -1).astype(int)
+    assert np.abs(rows[:, :-1:2] + rows[:, 1::2]).max(initial=0) <= 128  # what a processor with VNNI cannot show
+    exact = quantized.as_written()
+    np.testing.assert_allclose(quantized.outputs()[1], exact, atol=1.01 * exact.max() / 255)
 
 
 @pytest.mark.parametrize("groups", [1, 2, 8])
