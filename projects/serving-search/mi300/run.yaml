@@ -6,10 +6,6 @@ steps:
       hardware: mi300
       eval_metric: ppl
       max_drop: 0.02
-      # One short chat at a time. Under many long ones, this small model's time goes to its cache, not its weights.
-      batch: 1
-      isl: 256
-      osl: 256
       # The sample text is short: eight windows are judged, and the next four calibrate.
       sequence_length: 128
       limit: 8

@@ -25,7 +25,7 @@ def save_checkpoint(folder, family, **generation):
     sides = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
     sides = {f"{side}_{key}": size for key, size in sides.items() for side in ("encoder", "decoder")}
     own = {
-        "t5": {"d_model": 32, "d_ff": 64, "d_kv": 8, "num_layers": 1, "num_decoder_layers": 2, "num_heads": 2},
+        "t5": {"d_model": 32, "d_ff": 64, "d_kv": 32, "num_layers": 1, "num_decoder_layers": 2, "num_heads": 2},
         "whisper": {"num_mel_bins": 8, "max_source_positions": 50, "max_target_positions": 16, "bos_token_id": 2},
         "speech_to_text": {"input_feat_per_channel": 8, "conv_channels": 16},
     }.get(family, {"max_position_embeddings": 64})
