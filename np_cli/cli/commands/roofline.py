@@ -26,6 +26,7 @@ from np_cli.config.steps.roofline import RooflineChoices, resolve_roofline
 from np_cli.engines.models.source import locate_model
 from np_cli.engines.search.hardware import HARDWARE
 from np_cli.report.tables import Table, show_bytes, show_milliseconds
+from np_cli.report.text import counted
 from np_cli.workspace.arguments import at_its_flag, flag_values, naming_flags
 
 if TYPE_CHECKING:
@@ -84,7 +85,7 @@ def _show(analysis: "Analysis", top: int) -> None:
     show(
         f"{layout.model_type}, {size} parameters, on {settings.tensor_parallel_size} x {settings.hardware.description}"
     )
-    show(f"{settings.batch} requests at once, each of {settings.isl} tokens in and {settings.osl} out")
+    show(f"{counted(settings.batch, 'request')} at once, each of {settings.isl} tokens in and {settings.osl} out")
     rows = [
         (
             str(rank),

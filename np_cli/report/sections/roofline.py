@@ -43,7 +43,8 @@ def _search_blocks(search: Search) -> Iterator[Block]:
 
 def _workload(serving: Serving) -> str:
     gpus = f"{serving.tensor_parallel_size} \N{MULTIPLICATION SIGN} {serving.hardware.description}"
-    return f"{gpus}, serving {serving.batch} requests at once, each of {serving.isl} tokens in and {serving.osl} out."
+    requests = counted(serving.batch, "request")
+    return f"{gpus}, serving {requests} at once, each of {serving.isl} tokens in and {serving.osl} out."
 
 
 def _points(estimates: Sequence[Estimate]) -> list[Point]:
