@@ -71,13 +71,13 @@ def test_a_padded_channel_changes_no_result(tmp_path, window, channels, settings
     sides = ", ".join("HWD"[: len(window)])
     text = f"g (float[N, {channels}, {sides}] x) => (float[N, 16, {sides.lower()}] y) {{ y = Conv(x, w) }}"
     samples = Arrays.of(x=normal(8, channels, *[6] * len(window)) + 1)
-    model = write_model(tmp_path, text, w=normal(16, channels, *window)), samples
-    settings = {"instruction_set": InstructionSet.VNNI} | settings
-    unpadded = replace(Techniques(), padded_channels=False)
-    plain = quantize(*model, **settings | {"techniques": unpadded}).as_written()
+    weight = normal(16, channels, *window)
+    weight.reshape(16, channels, -1)[:, 0, 0] = 12  # the first pair sets the scale, however the others are paired
+    model = write_model(tmp_path, text, w=weight), samples
+    settings = {"instruction_set": InstructionSet.AVX2} | settings
+    plain = quantize(*model, **settings | {"techniques": replace(Techniques(), padded_channels=False)}).outputs()[1]
     quantized = quantize(*model, **settings)
-    np.testing.assert_allclose(quantized.as_written(), plain, atol=1.01 * np.ptp(plain) / 255)
-    assert np.mean(quantized.as_written() != plain) < 0.01  # float sums in another order may round the other way
+    np.testing.assert_array_equal(quantized.outputs()[1], plain)
     assert [each.dims[1] for each in quantized.model.graph.initializer if len(each.dims) > 2] == [padded]
     assert quantized.operators()["QLinearConv"] == 1
 
