@@ -76,9 +76,9 @@ def run_in_child(order: Order, staged: Path, resume: Path, lock: int, progress: 
     match reply:
         case (Outcome() as outcome, int(peak)):
             seconds = time.monotonic() - started
-            return Record(
-                outcome.summary, list(outcome.highlights), list(outcome.warnings), seconds, peak, list(outcome.unmet)
-            )
+            highlights, warnings = list(outcome.highlights), list(outcome.warnings)
+            unmet, ruined = list(outcome.unmet), list(outcome.ruined)
+            return Record(outcome.summary, highlights, warnings, seconds, peak, unmet, ruined)
         case (NpError() as error, traceback):
             raise error from WorkerTraceback(traceback)
     cause = signal.strsignal(-process.returncode) if process.returncode < 0 else f"status {process.returncode}"

@@ -190,3 +190,4 @@ class Outcome:
     warnings: Sequence[str] = ()
     highlights: Sequence[str] = ()  # the summary's main points, for the terminal
     unmet: Sequence[str] = ()  # how the result misses the step's budget
+    ruined: Sequence[str] = ()  # how the output check, on real samples, misses the default requirement

@@ -6,7 +6,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -29,6 +29,7 @@ class Record:
     seconds: float
     peak_memory_bytes: int
     unmet: list[str]  # how the result misses its budget
+    ruined: list[str] = field(default_factory=list)  # how it misses the default requirement
 
 
 class Store:
