@@ -1,6 +1,7 @@
 """Which integer instructions a processor has. It decides how large a weight may safely be."""
 
 import platform
+from collections.abc import Iterable
 from enum import StrEnum
 from pathlib import Path
 
@@ -14,6 +15,20 @@ class InstructionSet(StrEnum):
     def saturates(self) -> bool:
         """Whether u8 by s8 kernels add neighbouring products in 16 bits, which can overflow."""
         return self is InstructionSet.AVX2
+
+    @property
+    def safe_on(self) -> tuple["InstructionSet", ...]:
+        """The processors that compute a model rightly whose weights were quantized for this one."""
+        return tuple(each for each in InstructionSet if self.saturates or not each.saturates)
+
+
+DEFAULT_INSTRUCTION_SET = InstructionSet.AVX2
+"""Weights that cannot overflow its kernels are right on every processor, whichever one made them."""
+
+
+def required_instruction_set(parts: Iterable[str]) -> InstructionSet:
+    """What a model needs whose steps or components were quantized for these: any full-range weights decide it."""
+    return next((each for each in map(InstructionSet, parts) if not each.saturates), DEFAULT_INSTRUCTION_SET)
 
 
 def this_instruction_set() -> InstructionSet:

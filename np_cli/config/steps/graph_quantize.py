@@ -159,7 +159,8 @@ class GraphDetail(Settings):
     weight: Weight = Field(default_factory=Weight)
     activation: Activation = Field(default_factory=Activation)
     instruction_set: Annotated[InstructionSet, OneOf(InstructionSet, "instruction set")] | None = Field(
-        default=None, description="That of the processor that will run the model."
+        default=None,
+        description="AVX2 is right on every processor. VNNI and ARM are a little more exact, and wrong on older x86.",
     )
     portable: bool = Field(default=QuantizeSettings.portable, description="Use standard ONNX operators only.")
     techniques: TechniqueSwitches = Field(default_factory=TechniqueSwitches)  # type: ignore[valid-type]

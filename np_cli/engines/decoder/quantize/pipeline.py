@@ -108,7 +108,7 @@ def quantize_decoder(
         calibrated_on = min(calibrated_on, len(quantizer.head_inputs.examples))
     summary = DecoderSummary(
         settings.scheme,
-        settings.instruction_set or this_instruction_set(),
+        settings.quantized_for,
         calibrated_on,
         dict(Counter(each.kernel.value for each in fresh.values())),
         dict(Counter(module.scheme for module in quantized_modules(quantizer.model).values())),

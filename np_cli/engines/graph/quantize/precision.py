@@ -25,7 +25,7 @@ from np_cli.numerics.schemes import (
     WeightGranularity,
     WeightType,
 )
-from np_cli.runtimes.instruction_set import this_instruction_set
+from np_cli.runtimes.instruction_set import DEFAULT_INSTRUCTION_SET
 
 # A transformer's largest activations carry meaning and must not be clipped; a convolution's are a thin tail.
 LINEAR_RANGE = RangeMethod(CalibrationMethod.MINMAX)
@@ -165,7 +165,7 @@ def describe_defaults(scheme: Scheme, target: str = QuantizeSettings.target) -> 
         ("activation", "calibration_method"): activation_method,
         ("activation", "percentile"): percentile,
         ("automatic_mixed_precision", "candidates"): f"{scheme} 0.9, {_more_faithful(scheme, target) or 'FLOAT'} 0.1",
-        ("instruction_set",): f"{this_instruction_set()}, this machine's",
+        ("instruction_set",): f"{DEFAULT_INSTRUCTION_SET}, which is right on every processor",
     }
 
 

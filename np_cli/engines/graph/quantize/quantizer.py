@@ -18,7 +18,6 @@ from np_cli.engines.graph.quantize.lower_weights import Target
 from np_cli.engines.graph.quantize.precision import Precision
 from np_cli.engines.graph.quantize.settings import Operator, QuantizeSettings
 from np_cli.progress import Progress, silent
-from np_cli.runtimes.instruction_set import this_instruction_set
 
 Mix = Mapping[str, Precision | None]
 """The layers that depart from the settings' own decisions, by `Layer.key`."""
@@ -34,8 +33,8 @@ class Quantizer:
 
     @classmethod
     def of(cls, prepared: ir.Model, settings: QuantizeSettings) -> "Quantizer":
-        layers, instruction_set = find_layers(prepared), settings.instruction_set or this_instruction_set()
-        target = Target(instruction_set, settings.portable, settings.techniques, settings.generates)
+        layers = find_layers(prepared)
+        target = Target(settings.quantized_for, settings.portable, settings.techniques, settings.generates)
         unbounded = [layer for layer in layers if layer.weight and not np.isfinite(layer.weight.read()).all()]
         decisions = decide(layers, settings) | {layer.key: Choice(None, NOT_FINITE) for layer in unbounded}
         if settings.generates:

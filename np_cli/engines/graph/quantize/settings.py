@@ -5,7 +5,7 @@ from enum import StrEnum
 
 from np_cli.engines.measure.metrics import Requirement
 from np_cli.numerics.schemes import ActivationGranularity, CalibrationMethod, Scheme, WeightGranularity, WeightType
-from np_cli.runtimes.instruction_set import InstructionSet
+from np_cli.runtimes.instruction_set import DEFAULT_INSTRUCTION_SET, InstructionSet
 
 XNNPACK = "xnnpack"
 
@@ -108,7 +108,7 @@ class QuantizeSettings:
     weight: WeightSettings = WeightSettings()
     activation: ActivationSettings = ActivationSettings()
     rules: tuple[Rule, ...] = ()  # in the order written
-    instruction_set: InstructionSet | None = None  # of the machine that will run the model; by default this one
+    instruction_set: InstructionSet | None = None  # of the machine that will run the model; by default any
     techniques: Techniques = field(default_factory=Techniques)
     portable: bool = False  # standard ONNX operators only
     automatic: AutomaticSettings | None = None
@@ -117,6 +117,10 @@ class QuantizeSettings:
     target: str = field(default="onnxruntime", repr=False)  # stored reports hold a digest of the repr
     # The graph is part of a model that generates, where one changed token changes all that follow.
     generates: bool = field(default=False, repr=False)
+
+    @property
+    def quantized_for(self) -> InstructionSet:
+        return self.instruction_set or DEFAULT_INSTRUCTION_SET
 
     @property
     def budget(self) -> tuple[Requirement, ...]:

@@ -150,8 +150,9 @@ def test_dead_channels_and_tiny_weights_with_a_large_bias(tmp_path, granularity)
     assert quantized.snr(0) > 40 and quantized.snr(1) > 30
 
 
+@pytest.mark.parametrize("choice", [{}, {"portable": True}, {"scheme": Scheme.W8_A8_DYNAMIC}], ids=str)
 @pytest.mark.parametrize("kind", ["MatMul", "Conv", "grouped", "depthwise"])
-def test_sums_do_not_saturate_without_vnni(tmp_path, kind):
+def test_the_default_file_is_the_same_from_any_machine_and_never_saturates(tmp_path, monkeypatch, kind, choice):
     """The largest inputs meet the largest weights, all of one sign."""
     operator, shape = {
         "MatMul": ("MatMul", (7, 5)),
@@ -162,9 +163,12 @@ def test_sums_do_not_saturate_without_vnni(tmp_path, kind):
     text = f"g (float[N, 6, 7, 7] x) => (float[N, C, H, W] y) {{ y = {operator}(x, w) }}"
     source = write_model(tmp_path, text, w=1 + normal(*shape, scale=0.02))
     samples = Arrays.of(x=1 + normal(8, 6, 7, 7, scale=0.02))
-    safe = quantize(source, samples, instruction_set=InstructionSet.AVX2, techniques=PLAIN)
-    assert safe.result.summary.instruction_set == "AVX2"
-    assert safe.snr() > 40
+    bounded = quantize(source, samples, instruction_set=InstructionSet.AVX2, techniques=PLAIN, **choice).model
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr("platform.machine", lambda: "aarch64")
+        default = quantize(source, samples, techniques=PLAIN, **choice)
+    assert default.model == bounded
+    assert default.snr() > 40
     full = quantize(source, samples, instruction_set=InstructionSet.VNNI, techniques=PLAIN)
     if this_instruction_set().saturates and kind != "depthwise":
         assert full.snr() < 15
