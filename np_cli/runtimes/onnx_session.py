@@ -24,8 +24,14 @@ _DTYPES = {"float": "float32", "double": "float64"} | {
 Provider = tuple[str, dict[str, str]]
 
 
+class UnloadableModel(InputError):
+    """The runtime refuses the graph itself, whatever its inputs."""
+
+
 class OnnxSession:
-    """A model file or serialized model, loaded on `cpu` or `cuda:N`. `trace_in` is a folder to record kernels in."""
+    """A model file or serialized model, loaded on `cpu` or `cuda:N`.
+
+    `trace_in` is a folder to record kernels in, and `weights_in` the folder of a serialized model's external data."""
 
     def __init__(
         self,
@@ -36,6 +42,7 @@ class OnnxSession:
         threads: int | None = None,
         trace_in: Path | None = None,
         shapes_repeat: bool = True,
+        weights_in: Path | None = None,
     ) -> None:
         self._where = None if isinstance(path, bytes) else str(path)
         self.threads = threads or cpu_threads()
@@ -45,6 +52,8 @@ class OnnxSession:
         # Threads may spin within a run, but not after it, when another session wants the cores.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         options.enable_mem_pattern = shapes_repeat  # it plans memory anew for each new set of input shapes
+        if weights_in:
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights_in))
         if not optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if trace_in:
@@ -55,7 +64,7 @@ class OnnxSession:
             self._session = ort.InferenceSession(path, options, providers=providers, enable_fallback=False)
         except Exception as error:  # the runtime's errors share no narrower base
             fix = "Export the model again, with an opset and operators that this ONNX Runtime has."
-            raise InputError(f"ONNX Runtime cannot load the model: {_reason(error)}", fix, self._where) from error
+            raise UnloadableModel(f"ONNX Runtime cannot load the model: {_reason(error)}", fix, self._where) from error
         if providers[0][0] not in self._session.get_providers():
             problem = f"ONNX Runtime could not start {providers[0][0]} on {device}."
             raise InputError(problem, f"Install the GPU libraries that it needs. Or: {CHOOSE_CPU}")

@@ -10,16 +10,16 @@ from typing import Protocol
 import numpy as np
 import onnx
 import onnx_ir as ir
-import psutil
 
 from np_cli.data.random_inputs import random_samples
 from np_cli.data.samples import Batch, Samples, TensorSpec
-from np_cli.engines.graph.files import input_specs, weight_bytes
+from np_cli.engines.graph.blocks import BlockSession, open_graph, run_batches
+from np_cli.engines.graph.files import input_specs
 from np_cli.engines.graph.rewrite.nodes import attribute
 from np_cli.engines.measure.fidelity import Fidelity, OutputFidelity
 from np_cli.errors import NpError
 from np_cli.numerics.error_measures import SNR_CAP
-from np_cli.runtimes.onnx_session import OnnxSession
+from np_cli.runtimes.onnx_session import OnnxSession, UnloadableModel
 
 # Folding changes the order of rounding, which costs float32 networks 110 dB or so. Where values are rounded to
 # 16 bits or to integers on the way, a last bit can flip a whole step.
@@ -27,7 +27,6 @@ _MIN_SNR, _MIN_COARSE_SNR = 70.0, 30.0
 _MIN_AGREEMENT = 0.99  # of an integer output, such as a class for each pixel
 _NOISE_FLOOR = 1e-6
 _CALIBRATION_SAMPLES = 4
-_MEMORY_PER_WEIGHT_BYTE = 2
 _COARSE_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 # Batch and other dynamic axes. The first two that the source accepts are used; None is the generator's own choice.
 _SIZES = ((1, None), (3, 64), (2, 32), (2, 256), (2, 5), (1, 64), (1, 1))
@@ -67,21 +66,17 @@ class SelfCheck:
         self._min_snr = _MIN_COARSE_SNR if _rounds_coarsely(model) else _MIN_SNR
         self._expected: list[tuple[Batch, dict[str, np.ndarray]]] = []
         self._random_outputs: set[str] = set()
-        if weight_bytes(model) * _MEMORY_PER_WEIGHT_BYTE > psutil.virtual_memory().available:
-            self.warnings.append("The model does not fit in memory, so its outputs were not compared.")
-            return
         try:
-            session = OnnxSession(path, optimize=False)
-        except NpError as error:
+            self._record(open_graph(path, device, optimize=False), model, samples)
+        except UnloadableModel as error:
             self.warnings.append(f"The outputs were not compared. {error.problem}")
-            return
-        self._record(OnnxSession(path, device, optimize=False) if device != "cpu" else session, model, samples)
 
-    def _record(self, session: OnnxSession, model: ir.Model, samples: Samples | None) -> None:
+    def _record(self, session: OnnxSession | BlockSession, model: ir.Model, samples: Samples | None) -> None:
         real = samples is not None and not samples.is_random
         if samples is not None and real:
-            batches = samples.take(_CALIBRATION_SAMPLES).batches()
-            self._expected = [(batch, _tensors(session.run(batch.inputs))) for batch in batches]
+            batches = list(samples.take(_CALIBRATION_SAMPLES).batches())
+            outputs = run_batches(session, (batch.inputs for batch in batches))
+            self._expected = list(zip(batches, map(_tensors, outputs), strict=True))
         specs = input_specs(model)
         is_dynamic = any(not isinstance(size, int) for spec in specs for size in spec.shape or ())
         wanted = len(self._expected) + (2 if is_dynamic or not real else 0)
@@ -91,7 +86,7 @@ class SelfCheck:
                     batch = _random_batch(specs, rows, size, seed)
                     self._expected.append((batch, _tensors(session.run(batch.inputs))))
         if not self._expected:
-            self.proof = Proof.LOADS
+            self.proof = Proof.STRUCTURE if isinstance(session, BlockSession) else Proof.LOADS
             self.warnings.append(
                 "The model rejects random inputs, so its outputs were not compared. Give it a calibration set."
             )
@@ -115,9 +110,10 @@ class SelfCheck:
             return Verdict(None if _flaw(self._path) else _flaw(path))
         fidelity = Fidelity()
         try:
-            session = OnnxSession(path, self._device, optimize=False)
-            for batch, expected in self._expected:
-                if problem := self._compare(expected, _tensors(session.run(batch.inputs)), batch, fidelity):
+            session = open_graph(path, self._device, optimize=False)
+            outputs = run_batches(session, (batch.inputs for batch, _ in self._expected))
+            for (batch, expected), found in zip(self._expected, outputs, strict=True):
+                if problem := self._compare(expected, _tensors(found), batch, fidelity):
                     return Verdict(problem)
         except NpError as error:
             return Verdict(error.problem)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from np_cli.data.samples import Samples
 from np_cli.engines.graph.quantize.kernels import Assignments
 from np_cli.engines.graph.quantize.observe import open_session
-from np_cli.engines.graph.quantize.proof import DAMAGED_BELOW_DB
 from np_cli.engines.graph.quantize.quantizer import Quantizer
 from np_cli.engines.graph.quantize.search.trials import AnyUnit, Damage, Options, Trial, measure_damage
 from np_cli.engines.graph.quantize.settings import DamageMetric
 from np_cli.engines.measure.fidelity import Fidelity
+from np_cli.engines.measure.quality import RUINED_BELOW_DB
 from np_cli.errors import InputError
 from np_cli.progress import Progress
 from np_cli.runtimes.session import Runnable
@@ -86,7 +86,7 @@ def rank_damages(
     for batch in samples.batches():
         fidelity.update(batch.judged(original.run(batch.inputs)), batch.judged(whole.run(batch.inputs)), batch)
     snr, worst = Damage.of(fidelity).snr, rows[0]
-    state = f"The quantized model is {'badly damaged, ' * (snr < DAMAGED_BELOW_DB)}at {snr:.1f} dB."
+    state = f"The quantized model is {'badly damaged, ' * (snr < RUINED_BELOW_DB)}at {snr:.1f} dB."
     if worst.share > 0.5 and len(rows) > 1:
         advice = f'Leave it in float with `by_module: {{"{worst.id}": null}}`.'
         return Sensitivity(
