@@ -6,17 +6,44 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 
-from np_cli.data.card import read_card
+from np_cli.data.card import MODEL_FILE, read_card
+from np_cli.data.index_limits import index_limit
+from np_cli.data.json_file import read_json
 from np_cli.data.samples import Batch, Samples, TensorSpec
 from np_cli.errors import InputError
 
-_SMALL_VOCABULARY = 30  # ids below it are valid even for a model that reads characters
+_SMALL_VOCABULARY = 30  # ids stay below it even in a large table, whose last rows may be special or untrained
+_SMALLEST_TABLE = 2  # assumed where nothing tells the size
+_DYNAMIC_SIZE = 16
 _IMAGE_SIDE = 224
 
 
 def card_inputs(folder: Path) -> tuple[TensorSpec, ...]:
-    return tuple(TensorSpec(port.name, np.dtype(port.dtype), port.shape) for port in read_card(folder).inputs)
+    card = read_card(folder)
+    specs = [TensorSpec(port.name, np.dtype(port.dtype), port.shape) for port in card.inputs]
+    return with_index_limits(specs, folder / (card.components[0].file if card.components else MODEL_FILE))
+
+
+def model_samples(folder: Path, seed: int = 0) -> Samples:
+    """Random samples for a model folder. No text is longer than the model has positions for."""
+    text = read_card(folder).text
+    length = min(text.max_length, _DYNAMIC_SIZE) if text and text.max_length else None
+    return random_samples(card_inputs(folder), dynamic_size=length, seed=seed)
+
+
+def with_index_limits(inputs: Sequence[TensorSpec], model: Path) -> tuple[TensorSpec, ...]:
+    """The inputs with the sizes of the tables that they index, from the graph or else the config.json beside it."""
+    if not any(spec.dtype.kind in "iu" for spec in inputs):
+        return tuple(inputs)
+    graph_inputs = ir.load(model).graph.inputs if model.suffix == ".onnx" and model.is_file() else ()
+    limits = {value.name: index_limit(value) for value in graph_inputs}
+    vocabulary = read_json(model.with_name("config.json")).get("vocab_size") or _SMALLEST_TABLE
+    return tuple(
+        replace(spec, index_limit=limits.get(spec.name) or (vocabulary if _holds_tokens(spec) else None))
+        for spec in inputs
+    )
 
 
 def random_samples(
@@ -67,9 +94,14 @@ class _RandomSamples:
         axes, shape = spec.shape or (), []
         is_image = len(axes) == 4 and bool({axes[1], axes[3]} & {1, 3})
         for index, axis in enumerate(axes):
-            size = rows if index == 0 else self.dynamic_size or (_IMAGE_SIDE if is_image else 16)
+            size = rows if index == 0 else self.dynamic_size or (_IMAGE_SIDE if is_image else _DYNAMIC_SIZE)
             shape.append(axis if isinstance(axis, int) else sizes.setdefault(axis, size) if axis else size)
         return shape
+
+
+def _holds_tokens(spec: TensorSpec) -> bool:
+    name = spec.name.lower()
+    return bool(re.search("ids|token", name)) and not re.search("mask|type|segment|position", name)
 
 
 def _values(spec: TensorSpec, shape: list[int], generator: np.random.Generator) -> np.ndarray:
@@ -84,11 +116,12 @@ def _values(spec: TensorSpec, shape: list[int], generator: np.random.Generator) 
     elif re.search("type|segment", name):
         values = np.zeros(shape)
     elif "position" in name and shape:
-        values = np.broadcast_to(np.arange(shape[-1]), shape)
+        values = np.broadcast_to(np.arange(shape[-1]) % (spec.index_limit or shape[-1] or 1), shape)
+    elif spec.index_limit or _holds_tokens(spec):
+        limit = min(spec.index_limit or _SMALL_VOCABULARY, _SMALL_VOCABULARY)
+        values = generator.integers(1 if limit > _SMALLEST_TABLE else 0, limit, shape)  # 0 is usually padding
     elif spec.dtype.itemsize == 1:
         values = generator.integers(np.iinfo(spec.dtype).min, np.iinfo(spec.dtype).max, shape, endpoint=True)
-    elif re.search("ids|token", name):
-        values = generator.integers(1, _SMALL_VOCABULARY, shape)
     else:
         values = generator.integers(0, 2, shape)  # it may be an index into anything
     return np.array(values, spec.dtype, order="C")

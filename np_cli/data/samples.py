@@ -1,12 +1,12 @@
 """What engines see of a data set: batches that are ready for the model."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 
-IGNORED_LABEL = -100  # at padding, special tokens and the later pieces of a word
+IGNORED_LABEL = -100  # at padding, special tokens, the later pieces of a word, and unlabelled samples
 
 Tensors = Mapping[str, np.ndarray]
 
@@ -18,6 +18,7 @@ class TensorSpec:
     name: str
     dtype: np.dtype
     shape: tuple[int | str | None, ...] | None  # None when even the rank is unknown
+    index_limit: int | None = field(default=None, compare=False)  # the rows of the table that an input indexes
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Batch:
     token_mask: np.ndarray | None = None  # [batch, tokens], False at padding, which no statistic may count
     token_outputs: frozenset[str] | None = None  # those shaped [batch, tokens, ...]; None leaves it to their shapes
     judge: Callable[[Tensors], Tensors] | None = None  # for one graph of several: from its outputs to the whole's
+    label_mapping: Mapping[str, int] = field(default_factory=dict)  # the class of each label, as the data spells it
 
     def judged(self, outputs: Tensors) -> Tensors:
         """What the damage to a model is measured on."""

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 from np_cli.data.card import TOKENIZER_FILE
+from np_cli.data.json_file import read_json
 from np_cli.errors import InputError
 
 _PIECE_CHARACTERS = 2**16
@@ -27,15 +28,15 @@ class TextTokenizer:
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self.size: int = self._tokenizer.get_vocab_size(with_added_tokens=False)
-        self._settings = _read(folder / "special_tokens_map.json") | _read(folder / "tokenizer_config.json")
+        self._settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
         self._special = {
             key: token["content"] if isinstance(token, dict) else token
             for key, token in self._settings.items()
             if key.endswith("_token") and isinstance(token, str | dict)
         }
-        config = _read(folder / "config.json")
+        config = read_json(folder / "config.json")
         config |= config.get("text_config") or {}
-        listed = _read(folder / "generation_config.json").get("eos_token_id", config.get("eos_token_id"))
+        listed = read_json(folder / "generation_config.json").get("eos_token_id", config.get("eos_token_id"))
         ends = [self._id("eos_token"), *(listed if isinstance(listed, list) else [listed])]
         self.end_ids = tuple(dict.fromkeys(each for each in ends if each is not None))  # each ends an answer
         self.start_id: int = next(each for each in (self._id("bos_token"), *self.end_ids, 0) if each is not None)
@@ -110,13 +111,6 @@ def _load(folder: Path, trust_code: bool) -> Tokenizer:
     except Exception as error:  # the libraries raise nothing narrower
         raise InputError(f"Cannot read the tokenizer: {error}", _NO_TOKENIZER, str(folder)) from error
     raise InputError("The model has no tokenizer.", _NO_TOKENIZER, str(folder))
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
-    except (ValueError, TypeError) as error:
-        raise InputError(f"This is not a JSON object: {error}.", "Correct it, or fetch it again.", str(path)) from error
 
 
 def _compile(source: str, folder: Path) -> Template:

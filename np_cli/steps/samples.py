@@ -6,7 +6,7 @@ from typing import Any
 from np_cli.config.values import ALL_SAMPLES
 from np_cli.data.dataset import DataSet, open_samples
 from np_cli.data.formats import has_labels
-from np_cli.data.random_inputs import card_inputs, random_samples
+from np_cli.data.random_inputs import model_samples
 from np_cli.data.samples import Samples
 from np_cli.errors import InputError
 from np_cli.steps.jobs import SEED, Data, Labels, Part, StepJob
@@ -35,7 +35,7 @@ def open_with_labels(data: Data, model: Path, labels: Labels) -> tuple[DataSet, 
 
 
 def random_data(model: Path) -> Samples:
-    return random_samples(card_inputs(model), seed=SEED)
+    return model_samples(model, SEED)
 
 
 def step_samples(job: StepJob[Any], *, labelled: bool = False) -> Samples | None:

@@ -2,17 +2,26 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from np_cli.data.samples import IGNORED_LABEL, Batch
+from np_cli.engines.measure.chance import Confusions, near_chance
 from np_cli.engines.measure.metrics import Metric, MetricResult
 from np_cli.errors import InputError
 from np_cli.numerics.intervals import Tally, paired_score
 
 _NO_CLASS = -1  # what a model that gives NaN predicts
+_LOGIT_THRESHOLD, _PROBABILITY_THRESHOLD = 0.0, 0.5
 _TAG = re.compile(r"([BIESLU])-(.+)")
+
+
+@dataclass
+class _Counts:
+    tallies: Counter[tuple[Tally, Tally]] = field(default_factory=Counter)
+    confusions: Confusions = field(default_factory=Counter)  # of the source
 
 
 class Accuracy:
@@ -20,10 +29,11 @@ class Accuracy:
 
     def __init__(self, metric: Metric, label_names: Sequence[str] = ()) -> None:
         self._metric = metric
+        self._names = label_names
         self._tags = label_names if any(_TAG.fullmatch(name) for name in label_names) else ()
-        self._tallies: Counter[tuple[Tally, Tally]] = Counter()
         # A lone score is a probability if the source's never leaves 0 to 1, which is known only at the end.
-        self._probability_tallies: Counter[tuple[Tally, Tally]] | None = Counter()
+        self._by_threshold = {_LOGIT_THRESHOLD: _Counts(), _PROBABILITY_THRESHOLD: _Counts()}
+        self._label_mapping: dict[str, int] = {}
         self._broken = False
         self._class_count = 0
 
@@ -35,29 +45,42 @@ class Accuracy:
         if name not in target:
             raise InputError(f"The target model has no output '{name}'.", "Compare models with the same outputs.")
         labels = batch.labels[: batch.size]
-
-        def tallies(threshold: float) -> Iterator[tuple[Tally, Tally]]:
-            first, second = (self._tally_samples(name, each[name], labels, threshold) for each in (source, target))
-            return zip(first, second, strict=True)
-
-        self._tallies.update(tallies(0))
-        scores = np.asarray(source[name])[: len(labels)]
-        if scores.size != labels.size or scores.min() < 0 or scores.max() > 1:
-            self._probability_tallies = None
-        if self._probability_tallies is not None:
-            self._probability_tallies.update(tallies(0.5))
+        self._label_mapping.update(batch.label_mapping)
+        expected, actual = (self._scores(name, each[name], labels) for each in (source, target))
+        if expected.shape[-1] > 1 or expected.min() < 0 or expected.max() > 1:
+            self._by_threshold.pop(_PROBABILITY_THRESHOLD, None)
+        for label, *outputs in zip(labels, expected, actual, strict=True):
+            counted = np.atleast_1d(label) != IGNORED_LABEL
+            if not counted.any():
+                continue
+            truth = np.atleast_1d(label)[counted]
+            for threshold, counts in self._by_threshold.items():
+                ranked = [self._ranked(np.atleast_2d(scores)[counted], threshold) for scores in outputs]
+                first, second = (self._tally(each, truth, by_token=labels.ndim > 1) for each in ranked)
+                counts.tallies[first, second] += 1
+                counts.confusions.update(zip(truth.tolist(), ranked[0][:, 0].tolist(), strict=True))
 
     def result(self, seed: int = 0) -> MetricResult:
-        score = paired_score(self._probability_tallies or self._tallies, seed)
+        counts = self._by_threshold[max(self._by_threshold)]
+        if not counts.tallies:
+            return MetricResult(self._metric, None, 0, note="None of these samples has a label.")
+        score = paired_score(counts.tallies, seed)
+        names = self._names if self._class_count in (0, len(self._names)) else ()
+        doubt = near_chance(counts.confusions, self._class_count or len(names), self._label_mapping, names)
         note = None
         if self._broken:
             note = "Some predictions held NaN, and count as wrong."
+        elif doubt:
+            note = "The source is near chance: check the labels."
         elif self._metric is Metric.TOP5_ACCURACY and 0 < self._class_count <= 5:
             note = f"The model has only {self._class_count} classes, so every label is among its top five."
-        return MetricResult(self._metric, score.target, self._tallies.total(), score.source, score.interval, note=note)
+        samples = counts.tallies.total()
+        return MetricResult(
+            self._metric, score.target, samples, score.source, score.interval, note=note, near_chance=doubt
+        )
 
-    def _tally_samples(self, name: str, output: np.ndarray, labels: np.ndarray, threshold: float) -> Iterator[Tally]:
-        """An output may hold scores, or the classes themselves as integers."""
+    def _scores(self, name: str, output: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """The output with one row a label. A row holds scores, or the class itself as an integer."""
         output = np.asarray(output)[: len(labels)]
         if labels.ndim == 1 and output.ndim > 2 and output[0].size == max(output.shape[1:]):
             output = output.reshape(len(labels), -1)  # such as [batch, classes, 1, 1]
@@ -68,10 +91,7 @@ class Accuracy:
             raise InputError(
                 problem, f"{self._metric} needs one row of class scores a label. Check the model's `task`."
             )
-        for scores, truth in zip(output, labels, strict=True):
-            counted = np.atleast_1d(truth) != IGNORED_LABEL
-            ranked = self._ranked(np.atleast_2d(scores)[counted], threshold)
-            yield self._tally(ranked, np.atleast_1d(truth)[counted], by_token=labels.ndim > 1)
+        return output
 
     def _tally(self, ranked: np.ndarray, truth: np.ndarray, by_token: bool) -> Tally:
         if self._class_count and truth.max(initial=0) >= self._class_count:

@@ -110,6 +110,7 @@ class MetricResult:
     outputs: dict[str, float | None] = field(default_factory=dict)
     note: str | None = None
     components: dict[str, float | None] = field(default_factory=dict)  # each on its own
+    near_chance: str | None = None  # if the source's own score says nothing: why, with the label mapping
 
 
 @dataclass(frozen=True)
@@ -143,8 +144,13 @@ def judge(
     value: float | None,
     source_value: float | None = None,
     higher_is_better: bool | None = None,
+    *,
+    near_chance: str | None = None,
 ) -> Verdict:
-    """With both a bound and a drop, the stricter holds. A value that does not exist meets nothing."""
+    """With both a bound and a drop, the stricter holds.
+
+    A value that does not exist meets nothing, and neither does a score whose source is near chance.
+    """
     metric = requirement.metric
     sign = 1 if (metric.higher_is_better if higher_is_better is None else higher_is_better) else -1
     limits = [] if requirement.bound is None else [(requirement.bound, "")]
@@ -157,5 +163,7 @@ def judge(
     wanted = f"must be at {'least' if sign > 0 else 'most'} {threshold:.6g}{reason}"
     if value is None or math.isnan(value):
         return Verdict(False, threshold, f"{metric} has no value, and {wanted}")
+    if near_chance:
+        return Verdict(False, threshold, f"{metric} is {value:.6g}, which proves nothing. {near_chance}")
     met = sign * value >= sign * threshold or math.isclose(value, threshold, rel_tol=1e-12)
     return Verdict(met, threshold, f"{metric} is {value:.6g}, and {wanted}")

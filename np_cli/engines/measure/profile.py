@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from np_cli.data.random_inputs import random_samples
+from np_cli.data.random_inputs import random_samples, with_index_limits
 from np_cli.data.samples import Samples
 from np_cli.engines.measure.sizes import model_size
 from np_cli.progress import Progress, silent
@@ -146,7 +146,10 @@ def typical_inputs(samples: Samples) -> Mapping[str, np.ndarray]:
 class _GraphTimer(Timer):
     def __init__(self, request: ProfileRequest, inputs: Mapping[str, np.ndarray] | None, seed: int) -> None:
         self._session = load_session(request.model, request.device)
-        self._inputs = inputs or next(random_samples(self._session.inputs, 1, seed=seed).batches()).inputs
+        if not inputs:
+            specs = with_index_limits(self._session.inputs, request.model)
+            inputs = next(random_samples(specs, 1, seed=seed).batches()).inputs
+        self._inputs = inputs
         super().__init__(request, lambda: self._session.run(self._inputs))
 
     def finish(self) -> Profile:
