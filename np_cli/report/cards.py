@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from np_cli.report.model import MetricReport, Report, Status, TrialReport
 from np_cli.report.summaries import Estimate, Roofline, Search, Serving, last_view
-from np_cli.report.tables import show_bytes, show_metric, show_milliseconds, show_ratio, show_samples
+from np_cli.report.tables import in_plain_words, show_bytes, show_metric, show_milliseconds, show_ratio, show_samples
 from np_cli.report.trials import LATENCY, SIZE, objectives, show_settings
 
 _SHARES = ("ACCURACY", "AGREEMENT", "F1", "LM_EVAL")
@@ -129,7 +129,8 @@ def _accuracy(report: Report) -> Iterator[Card]:
         for verdict in entry.requirements
         if metric in entry.metrics and verdict.name == metric.name
     ]
-    tone = Tone.BAD if metric.value is None or not all(verdict.met for verdict in verdicts) else Tone.PLAIN
+    is_bad = metric.value is None or report.ruined() or not all(verdict.met for verdict in verdicts)
+    tone = Tone.BAD if is_bad else Tone.PLAIN
     samples = show_samples([metric])
     source, value = metric.source_value, metric.value
     is_share = metric.name.endswith(_SHARES) and all(0 <= (each or 0) <= 1 for each in (source, value))
@@ -142,7 +143,8 @@ def _accuracy(report: Report) -> Iterator[Card]:
 
     if source is None or value is None:
         span = f"95% interval: {' to '.join(map(level, metric.value_interval))}. " if metric.value_interval else ""
-        note = f"{span}On {samples}. {metric.note or ''}"
+        words = f"That is {grade}. " if (grade := in_plain_words(metric)) else ""
+        note = f"{words}{span}On {samples}. {metric.note or ''}"
         yield Card(metric.label, level(value), "against the input model", note.strip(), tone)
         return
     interval, note = None, f"On {samples}. {metric.note or ''}"

@@ -44,6 +44,7 @@ class TaskReport(Entry):
     summary: dict[str, Any] = {}
     highlights: list[str] = []
     unmet: list[str] = []  # how the result misses the step's budget
+    ruined: list[str] = []  # how its output check misses the default requirement
     warnings: list[str] = []
 
 
@@ -132,6 +133,7 @@ class EvaluationReport(Entry):
     id: str
     metrics: list[MetricReport]
     requirements: list[RequirementReport] = []
+    ruined: list[str] = []  # how a checkpoint misses the default requirement
 
 
 class Environment(Entry):
@@ -214,7 +216,12 @@ class Report(Entry):
         budgets = (
             f"{step.id} misses its budget; this is the nearest: {text}" for step in self.steps for text in step.unmet
         )
-        return [*budgets, *(f"{verdict.where}: {verdict.message}" for verdict in verdicts)]
+        return [*budgets, *(f"{verdict.where}: {verdict.message}" for verdict in verdicts), *self.ruined()]
+
+    def ruined(self) -> list[str]:
+        """Where the default requirement is not met, in words."""
+        entries: list[TaskReport | EvaluationReport] = [*self.tasks, *self.steps, *self.evaluate]
+        return [f"{entry.id}: {text}" for entry in entries for text in entry.ruined]
 
     def every_warning(self) -> list[str]:
         return [

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
+from np_cli.engines.measure.metrics import Metric
+from np_cli.engines.measure.quality import describe_kld, describe_snr
 from np_cli.report.model import ComponentProfile, MetricReport, ProfileReport, Report, Status, TaskReport
 from np_cli.report.summaries import Delegation, Search, estimates_of, view
 from np_cli.report.text import counted
@@ -65,7 +67,9 @@ def headline(report: Report) -> str:
     if (pair := report.before_and_after()) and not pair[1].emulated:
         parts.append(f"Speed: {show_ratio(pair[0].latency_ms.median, pair[1].latency_ms.median, 'faster', 'slower')}.")
     parts += _estimates(report, has_sizes=bool(sizes))
-    if report.unmet():
+    if report.ruined():
+        parts.append("The result is ruined.")
+    elif report.unmet():
         parts.append(f"A {'budget' if any(step.unmet for step in report.steps) else 'requirement'} is not met.")
     elif any(entry.requirements for entry in report.evaluate):
         parts.append("Every requirement is met.")
@@ -193,6 +197,15 @@ def show_metric(metric: MetricReport, value: float | None) -> str:
     return f"{value:.4f}" if value == 0 or 0.01 <= abs(value) < 1000 else f"{value:.3g}"
 
 
+def in_plain_words(metric: MetricReport) -> str:
+    """Whether a figure is good, for those whose scale is not plain."""
+    if metric.value is None or metric.random_inputs:
+        return ""
+    if metric.name == Metric.SNR:
+        return describe_snr(metric.value)
+    return describe_kld(metric.value) if metric.name == Metric.KLD and metric.sequence_length else ""
+
+
 def _task_table(tasks: Sequence[TaskReport]) -> Table:
     rows = [
         (
@@ -269,6 +282,7 @@ def _metric_rows(metric: MetricReport) -> tuple[tuple[str, str, str, str], ...]:
             change += f" (95%: {_signed(interval[0], 3)} to {_signed(interval[1], 3)})"
     elif metric.value_interval:
         change = f"(95%: {' to '.join(show_metric(metric, end) for end in metric.value_interval)}) {change}".rstrip()
+    change = " ".join(filter(None, (change, in_plain_words(metric))))
     outputs = metric.outputs if 1 < len(metric.outputs) <= _MOST_OUTPUTS and not metric.task else {}
     parts = [*outputs.items(), *(metric.components or {}).items()]
     return (

@@ -82,14 +82,15 @@ def evaluate_model(
     )
     job = EvaluateJob((pair,), samples, labels, device, batch_size)
     record = builder.build(builder.task("evaluate", route.evaluate, job)).record
-    found = metric_reports(record.summary["entries"][0], first.name, model.name)
+    [entry] = record.summary["entries"]
+    found = metric_reports(entry, first.name, model.name)
     if source is None:  # the model was compared with itself, which says nothing
         alone = {"source_value": None, "difference_interval": None}
         found = [metric.model_copy(update=alone) for metric in found if not Metric(metric.name).compares_models]
     if not found:
         fix = "Compare it with another model by `--source`, or name `--metrics`."
         raise InputError("No default metric measures this model against labels.", fix, model.name)
-    return found, record.warnings
+    return found, [*record.warnings, *entry["ruined"]]
 
 
 def _check_request(

@@ -40,7 +40,9 @@ def profile_job(recipe: Recipe, models: Sequence[ModelInput], data: Data | None,
     return ProfileJob(timings, data, device, machine_identity())
 
 
-def evaluate_job(recipe: Recipe, models: Sequence[ModelInput], data: Data | None, device: str) -> EvaluateJob:
+def evaluate_job(
+    recipe: Recipe, models: Sequence[ModelInput], data: Data | None, device: str, calibration: Data | None = None
+) -> EvaluateJob:
     pairs = tuple(
         Pair(
             models[each.source.position],
@@ -53,7 +55,7 @@ def evaluate_job(recipe: Recipe, models: Sequence[ModelInput], data: Data | None
         )
         for each in comparisons_of(recipe)
     )
-    return EvaluateJob(pairs, data, labels_of(recipe), device, recipe.batch_size)
+    return EvaluateJob(pairs, data, labels_of(recipe), device, recipe.batch_size, calibration)
 
 
 def comparisons_of(recipe: Recipe) -> list[Comparison]:

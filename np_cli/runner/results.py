@@ -1,6 +1,7 @@
 """From a plan and what its tasks found to the report. Requirements are judged here, so a cached run judges them too."""
 
 import platform
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from importlib import metadata
@@ -24,6 +25,7 @@ from np_cli.report.model import (
 )
 from np_cli.report.tables import slowdown
 from np_cli.runner.configuration import configuration
+from np_cli.runner.default_requirement import is_accepted_in_evaluation, is_accepted_in_step
 from np_cli.runner.environment import device_descriptions, library_versions, source_digest
 from np_cli.runner.freshness import settings_digest
 from np_cli.runner.keys import Hasher, digest
@@ -50,6 +52,8 @@ def make_report(
         fields = asdict(done[task.id].record)
         if task in (plan.profile, plan.evaluate):
             del fields["summary"]  # it has a section of its own
+        if step and is_accepted_in_step(recipe, step):
+            fields |= {"ruined": [], "warnings": fields["warnings"] + fields["ruined"]}
         status = Status.CACHED if done[task.id].is_cached else Status.SUCCEEDED
         artifacts = f"{step.position:02}_{step.kind.name}/artifacts" if step else None
         return TaskReport(id=task.id, key=task.key, status=status, artifacts=artifacts, **fields)
@@ -57,15 +61,13 @@ def make_report(
     def entries(task: Task | None) -> Sequence[Mapping[str, Any]]:
         return done[task.id].record.summary["entries"] if task and task.id in done else []
 
-    evaluations = _evaluations(plan, entries(plan.evaluate))
-    is_met = all(verdict.met for entry in evaluations for verdict in entry.requirements)
-    is_met &= not any(each.record.unmet for each in done.values())
+    evaluations, warnings = _evaluations(plan, entries(plan.evaluate))
     report = Report(
-        status=ending if stop else Status.SUCCEEDED if is_met else Status.REQUIREMENT_NOT_MET,
+        status=ending if stop else Status.SUCCEEDED,
         experiment=plan.experiment.name,
         error=str(stop) if stop and ending is Status.FAILED else None,
         notes=[*plan.notes, *_sample_counts(plan, done)],
-        warnings=[],
+        warnings=warnings,
         steps=[task_report(task, step) for task, step in zip(plan.steps, recipe.steps, strict=True)],
         profile=[
             ProfileReport(id=entry.id, model=entry.checkpoint.name, **result)
@@ -83,7 +85,7 @@ def make_report(
     )
     if (pair := report.before_and_after()) and (warning := slowdown(*pair)):
         report.warnings.append(warning)
-    return report
+    return report.model_copy(update={"status": Status.REQUIREMENT_NOT_MET}) if report.unmet() and not stop else report
 
 
 def refused_report(trial: Experiment, error: InputError, environment: Environment) -> Report:
@@ -105,19 +107,28 @@ def refused_report(trial: Experiment, error: InputError, environment: Environmen
 
 
 def metric_reports(result: Mapping[str, Any], source: str, target: str) -> list[MetricReport]:
-    shared = {key: value for key, value in result.items() if key != "metrics"}
+    shared = {key: value for key, value in result.items() if key not in ("metrics", "ruined")}
     return [MetricReport(source_model=source, target_model=target, **shared | metric) for metric in result["metrics"]]
 
 
-def _evaluations(plan: Plan, results: Sequence[Mapping[str, Any]]) -> list[EvaluationReport]:
-    metrics: dict[Evaluation, list[MetricReport]] = {}
+def _evaluations(plan: Plan, results: Sequence[Mapping[str, Any]]) -> tuple[list[EvaluationReport], list[str]]:
+    """With a warning for each ruined checkpoint that the user's own requirement accepts."""
+    metrics: defaultdict[Evaluation, list[MetricReport]] = defaultdict(list)
+    ruined: defaultdict[Evaluation, list[str]] = defaultdict(list)
+    warnings: list[str] = []
     for comparison, result in zip(plan.comparisons, results, strict=False):
-        found = metric_reports(result, comparison.source.name, comparison.target.name)
-        metrics.setdefault(comparison.evaluation, []).extend(found)
-    return [
-        EvaluationReport(id=entry.id, metrics=found, requirements=_verdicts(entry, found))
+        entry, source, target = comparison.evaluation, comparison.source, comparison.target
+        metrics[entry] += (found := metric_reports(result, source.name, target.name))
+        texts = [f"{target.name} against {source.name}: {text}" for text in result["ruined"]]
+        if is_accepted_in_evaluation(plan.experiment.recipe, source, target, found):
+            warnings += (f"{entry.id}: {text}" for text in texts)
+        else:
+            ruined[entry] += texts
+    reports = [
+        EvaluationReport(id=entry.id, metrics=found, requirements=_verdicts(entry, found), ruined=ruined[entry])
         for entry, found in metrics.items()
     ]
+    return reports, warnings
 
 
 def _verdicts(entry: Evaluation, metrics: Sequence[MetricReport]) -> list[RequirementReport]:

@@ -35,6 +35,7 @@ from np_cli.runtimes.instruction_set import this_instruction_set
 from np_cli.steps import prepare_model
 from np_cli.steps.check_inputs import check_sets
 from np_cli.steps.checkpoints import model_folder, stored_folder
+from np_cli.steps.evaluate import evaluation_entries
 from np_cli.steps.jobs import (
     SEED,
     CheckJob,
@@ -100,6 +101,7 @@ def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
     shares, pipeline = _shares(job.input_model, job.settings), open_pipeline(job.input_model, job.device)
     summaries: dict[str, Any] = {}
     warnings, lines, unmet, searched = list[str](), list[str](), list[str](), dict[str, str]()
+    ruined: list[str] = []
     for share in shares:
         name, source, destination = share.component.name, *_files(share, job.input_model, context.output)
         if share.settings is None:
@@ -120,6 +122,7 @@ def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
                 timed_on,
                 trace_errors=True,
             )
+        ruined += _about(name, result.ruined)
         result = result_with(kept_modules(source), result)
         summaries[name] = asdict(result.summary)
         warnings += _about(name, result.warnings)
@@ -133,7 +136,7 @@ def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
         warnings.append("Every component has `scheme: FLOAT`, so the model is no smaller or faster.")
 
     copy_companions(job.input_model, context.output)
-    proof, notes = prove_pipeline(
+    proof, findings = prove_pipeline(
         job.input_model,
         context.output,
         _samples(job, job.settings),
@@ -151,7 +154,8 @@ def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
         "check": asdict(proof),
         "automatic": {"modules": searched} if searched else None,
     }
-    return Outcome(summary, [*warnings, *notes], lines, [*unmet, *proof.unmet])
+    # A component's own check names the cause, where it finds the ruin.
+    return Outcome(summary, [*warnings, *findings.warnings], lines, [*unmet, *proof.unmet], ruined or findings.ruined)
 
 
 def check_rules(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
@@ -222,7 +226,7 @@ def evaluate(job: EvaluateJob, context: Context) -> Outcome:
         for each in job.entries
     ]
     results = evaluate_pipelines(comparisons, samples, device=job.device, seed=SEED, progress=context.progress)
-    return Outcome({"entries": [asdict(result) for result in results]}, warnings)
+    return Outcome({"entries": evaluation_entries(results, job, samples)}, warnings)
 
 
 def generate(job: GenerateJob, context: Context) -> Outcome:

@@ -23,9 +23,8 @@ def run(job: StepJob[FfnSettings], context: Context) -> Outcome:
     result = quantize_ffns(source, destination, job.settings, samples, job.device, context.progress)
     runs_here = result.summary.check is not None
     layers = layer_rows(source, destination, samples if runs_here else None, job.device, context.progress)
-    return Outcome(
-        asdict(result.summary) | {"layers": list(map(asdict, layers))}, result.warnings, result.summary.highlights()
-    )
+    summary = asdict(result.summary) | {"layers": list(map(asdict, layers))}
+    return Outcome(summary, result.warnings, result.summary.highlights(), ruined=result.ruined)
 
 
 def check(job: StepJob[FfnSettings], context: Context) -> Outcome:

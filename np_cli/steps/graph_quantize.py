@@ -9,6 +9,7 @@ from np_cli.engines.graph.quantize.pipeline import (
     list_modules,
     quantize_graph,
 )
+from np_cli.engines.graph.quantize.proof import describe_check
 from np_cli.engines.graph.quantize.settings import QuantizeSettings
 from np_cli.steps.jobs import Context, ModulesJob, Outcome, SensitivityJob, StepJob
 from np_cli.steps.quantizing import (
@@ -29,7 +30,8 @@ def run(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
     )
     copy_companions(job.input_model, context.output)
     summary = result.summary
-    return Outcome(asdict(summary), result.warnings, highlights(summary), unmet_budget(summary.automatic))
+    lines = [*highlights(summary), *describe_check(summary.check)]
+    return Outcome(asdict(summary), result.warnings, lines, unmet_budget(summary.automatic), result.ruined)
 
 
 def check_rules(job: StepJob[QuantizeSettings], context: Context) -> Outcome:

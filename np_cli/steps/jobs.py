@@ -165,6 +165,7 @@ class EvaluateJob:
     labels: Labels
     device: str
     batch_size: int = 1  # the data's too, but an lm-eval task needs no data
+    calibration: Data | None = None  # what the steps saw, which may explain a ruined result
 
 
 @dataclass(frozen=True)

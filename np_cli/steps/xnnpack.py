@@ -5,6 +5,7 @@ from typing import Any
 
 from np_cli.data.card import copy_companions
 from np_cli.engines.graph.handlers.program.report import read_program_report, write_program_report
+from np_cli.engines.graph.quantize.proof import describe_check
 from np_cli.engines.graph.quantize.settings import QuantizeSettings
 from np_cli.engines.xnnpack.pipeline import analyze_sensitivity, list_modules, lower_float, quantize_program
 from np_cli.runtimes.session import PTE_FILE
@@ -32,8 +33,8 @@ def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
     result = quantize_program(job.input_model, destination, _checked(job.settings), samples, context.progress)
     copy_companions(job.input_model, context.output)
     unmet = unmet_budget(result.summary.automatic)
-    lines = [*highlights(result.summary), str(result.summary.delegation)]
-    return Outcome(_with_not_delegated(asdict(result.summary)), result.warnings, lines, unmet)
+    lines = [*highlights(result.summary), str(result.summary.delegation), *describe_check(result.summary.check)]
+    return Outcome(_with_not_delegated(asdict(result.summary)), result.warnings, lines, unmet, result.ruined)
 
 
 def check_rules(job: StepJob[QuantizeSettings], context: Context) -> Outcome:

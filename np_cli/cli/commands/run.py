@@ -107,4 +107,6 @@ def _show_end(folder: Path, report: Report, format: Format) -> None:
     if report.status is Status.REQUIREMENT_NOT_MET:
         for text in ["No trial meets every requirement and budget."] if report.trials else report.unmet():
             say(f"Error: {text}")
+        if report.ruined():
+            say("To accept this much error, state a `require` of your own under `evaluate`.")
         raise typer.Exit(_REQUIREMENT_NOT_MET)

@@ -12,6 +12,8 @@ from np_cli.engines.components.pipeline import Pipeline, Run
 from np_cli.engines.components.texts import TextAgreement, text_decoder
 from np_cli.engines.measure.evaluate import Comparison, Evaluation, Meter
 from np_cli.engines.measure.metrics import Metric, MetricResult
+from np_cli.engines.measure.quality import RUINED_BELOW_AGREEMENT
+from np_cli.engines.measure.ruin import find_ruin
 from np_cli.errors import InputError
 from np_cli.progress import Progress, silent
 from np_cli.runtimes.devices import CPU
@@ -40,7 +42,13 @@ def evaluate_pipelines(
             meter.update(runs[comparison.source], batch)
         progress("Evaluating", done := done + batch.size, len(samples))
     return [
-        Evaluation(meter.results(len(samples), seed), devices[each.source], devices[each.target], samples.is_random)
+        Evaluation(
+            meter.results(len(samples), seed),
+            devices[each.source],
+            devices[each.target],
+            samples.is_random,
+            meter.ruined(samples),
+        )
         for each, meter in zip(comparisons, meters, strict=True)
     ]
 
@@ -52,6 +60,7 @@ class _PipelineMeter:
     def __init__(self, comparison: Comparison, pipelines: Mapping[Path, Pipeline], by_component: bool) -> None:
         self._source, self._target = pipelines[comparison.source], pipelines[comparison.target]
         card, self._metrics = self._source.card, comparison.metrics
+        self._graphs = [comparison.source / component.file for component in card.components]
         if port_names(self._source.card.components) != port_names(self._target.card.components):
             problem = "The two models differ in their components, or in those components' inputs and outputs."
             raise InputError(problem, "Compare a model with one that was made from it.", str(comparison.target))
@@ -96,6 +105,20 @@ class _PipelineMeter:
             for result in self._whole.results(samples, seed)
         }
         return tuple(whole.get(metric) or self._texts.result(metric) for metric in self._metrics)
+
+    def ruined(self, samples: Samples) -> Sequence[str]:
+        def source(batch: Batch) -> Tensors:
+            return self._source.run(batch).outputs
+
+        def target(batch: Batch) -> Tensors:
+            return self._target.run(batch, self._source.run(batch)).outputs
+
+        ruined = find_ruin(self._whole.fidelity, source, target, samples, self._graphs).ruined
+        if self._source.card.generation and not samples.is_random:
+            agreement = self._whole.fidelity.results()[LOGITS].agreement
+            if agreement < RUINED_BELOW_AGREEMENT:
+                return [*ruined, f"The model is ruined: it chooses only {agreement:.0%} of its source's tokens."]
+        return ruined
 
     def _count(self, meter: Meter, expected: Tensors, found: Tensors, batch: Batch) -> None:
         if not self._source.card.generation or LOGITS not in expected:

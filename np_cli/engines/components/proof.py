@@ -7,13 +7,14 @@ from pathlib import Path
 from np_cli.data.card import read_card
 from np_cli.data.samples import Samples
 from np_cli.engines.components.evaluate import evaluate_pipelines
-from np_cli.engines.graph.quantize.proof import CHECKED_SAMPLES, DAMAGED_BELOW_DB
+from np_cli.engines.graph.quantize.proof import CHECKED_SAMPLES
 from np_cli.engines.graph.quantize.search.automatic import MOST_JUDGING_SAMPLES
 from np_cli.engines.measure.evaluate import Comparison
 from np_cli.engines.measure.metrics import Metric, Requirement, judge
+from np_cli.engines.measure.ruin import Findings
 from np_cli.progress import Progress
 
-DAMAGED_BELOW_AGREEMENT = 0.8  # a text of ten tokens then almost never comes out the same
+_CURE = "`np analyze sensitivity` shows which modules cause the error."
 
 
 @dataclass(frozen=True)
@@ -27,28 +28,22 @@ class PipelineProof:
 
 def prove_pipeline(
     source: Path, result: Path, samples: Samples, budget: Sequence[Requirement], device: str, progress: Progress
-) -> tuple[PipelineProof, list[str]]:
-    """The proof, and warnings."""
+) -> tuple[PipelineProof, Findings]:
     checked = samples.take(MOST_JUDGING_SAMPLES if budget else CHECKED_SAMPLES)
     comparison = Comparison(source, result, (Metric.SNR, Metric.AGREEMENT, *(limit.metric for limit in budget)))
-    snr, agreement, *limited = evaluate_pipelines(
+    [evaluation] = evaluate_pipelines(
         [comparison],
         checked,
         device=device,
         by_component=False,
         progress=lambda _, done, total: progress("Checking the whole pipeline", done, total),
-    )[0].metrics
+    )
+    snr, agreement, *limited = evaluation.metrics
     verdicts = [judge(limit, each.value, each.source_value) for limit, each in zip(budget, limited, strict=True)]
     tokens = agreement.value if read_card(source).generation else None
     unmet = [f"For the whole pipeline, {verdict.message}" for verdict in verdicts if not verdict.met]
 
-    inputs, cure = " on random inputs" * samples.is_random, "`np analyze sensitivity` shows which modules do it."
+    inputs = " on random inputs" if samples.is_random else ""
     warnings = [f"The pipeline could not be checked{inputs}: {snr.note}."] if snr.note else []
-    warnings += (
-        f"Together, the components badly damage output '{name}': its SNR is {value:.1f} dB{inputs}. {cure}"
-        for name, value in snr.outputs.items()
-        if value is not None and value < DAMAGED_BELOW_DB
-    )
-    if tokens is not None and tokens < DAMAGED_BELOW_AGREEMENT:
-        warnings.append(f"The pipeline chooses only {tokens:.0%} of its source's tokens{inputs}. {cure}")
-    return PipelineProof(len(checked), samples.is_random, snr.outputs, tokens, unmet), warnings
+    findings = Findings(evaluation.ruined, warnings).explained(lambda: _CURE)
+    return PipelineProof(len(checked), samples.is_random, snr.outputs, tokens, unmet), findings

@@ -11,6 +11,7 @@ from np_cli.data.samples import Batch, Samples
 from np_cli.engines.measure.accuracy import Accuracy
 from np_cli.engines.measure.fidelity import Fidelity, OutputFidelity
 from np_cli.engines.measure.metrics import Metric, MetricResult
+from np_cli.engines.measure.ruin import final_outputs, find_ruin
 from np_cli.errors import InputError
 from np_cli.progress import Progress, silent
 from np_cli.runtimes.devices import CPU
@@ -31,6 +32,7 @@ class Evaluation:
     source_device: str  # where each really ran
     target_device: str
     random_inputs: bool
+    ruined: Sequence[str] = ()  # how the target misses the default requirement
 
 
 def evaluate(
@@ -60,15 +62,15 @@ def evaluate(
             meter.update(outputs[files[comparison.source]], outputs[files[comparison.target]], batch)
         done += batch.size
         progress("Evaluating", min(done, len(samples)), len(samples))
-    return [
-        Evaluation(
-            meter.results(len(samples), seed),
-            devices[files[each.source]],
-            devices[files[each.target]],
-            samples.is_random,
-        )
-        for each, meter in zip(comparisons, meters, strict=True)
-    ]
+
+    def evaluation(comparison: Comparison, meter: Meter) -> Evaluation:
+        source, target = files[comparison.source], files[comparison.target]
+        runs = final_outputs(sessions[source]), final_outputs(sessions[target])
+        findings = find_ruin(meter.fidelity, *runs, samples, [source])
+        results = meter.results(len(samples), seed)
+        return Evaluation(results, devices[source], devices[target], samples.is_random, findings.ruined)
+
+    return list(map(evaluation, comparisons, meters))
 
 
 class Meter:
@@ -77,15 +79,15 @@ class Meter:
     def __init__(self, metrics: Sequence[Metric], label_names: Sequence[str]) -> None:
         self._metrics = metrics
         self._accuracies = {metric: Accuracy(metric, label_names) for metric in metrics if metric.needs_labels}
-        self._fidelity = Fidelity()
+        self.fidelity = Fidelity()
 
     def update(self, source: Mapping[str, np.ndarray], target: Mapping[str, np.ndarray], batch: Batch) -> None:
-        self._fidelity.update(source, target, batch)
+        self.fidelity.update(source, target, batch)
         for accuracy in self._accuracies.values():
             accuracy.update(source, target, batch)
 
     def results(self, samples: int, seed: int) -> tuple[MetricResult, ...]:
-        outputs = self._fidelity.results()
+        outputs = self.fidelity.results()
         return tuple(
             self._accuracies[metric].result(seed) if metric.needs_labels else worst_output(metric, outputs, samples)
             for metric in self._metrics

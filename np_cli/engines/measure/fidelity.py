@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from np_cli.data.samples import Batch
-from np_cli.numerics.error_measures import SNR_CAP, Magnitudes, Moments, cosines, kl_divergences, snr_db
+from np_cli.engines.measure.channels import Channel, ChannelErrors
+from np_cli.numerics.error_measures import Magnitudes, Moments, cosines, kl_divergences, snr_db
 
 ERROR_PERCENTILE = 99.9
+_EMPTIED_SHARE = 0.25
+_FEWEST_EMPTIED = 4  # batches; a short list may lose its rows to a threshold by chance
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,7 @@ class OutputFidelity:
 
     snr: float = -math.inf
     worst_channel_snr: float = -math.inf
-    worst_channel: tuple[int, int] | None = None  # its axis and its index
+    lost_channel: Channel | None = None
     mse: float = math.inf
     mae: float = math.inf
     kld: float = math.inf
@@ -30,6 +33,10 @@ class OutputFidelity:
     finite: bool = True  # False for NaN in either model, or an infinity in only one
     reference_finite: bool = True  # False when the reference itself gave NaN
     problem: str | None = None
+    values: int = 0  # how many were compared
+    is_discrete: bool = False
+    varies_in_length: bool = False  # its shape follows the inputs' values, as a list of detections does
+    is_emptied: bool = False  # on most samples it is far shorter than the source's
 
 
 class Fidelity:
@@ -46,7 +53,9 @@ class Fidelity:
             comparison, found = self._outputs[name], actual.get(name)
             if found is None:
                 comparison.failure = OutputFidelity(problem="the output is missing")
-            elif np.shape(found) != expected.shape:
+                continue
+            comparison.lengths.update(expected, found, batch)
+            if np.shape(found) != expected.shape:
                 problem = f"its shape is {list(np.shape(found))}, and the source's is {list(expected.shape)}"
                 comparison.failure = OutputFidelity(problem=problem)
             else:
@@ -104,6 +113,24 @@ class _Mean:
         return self.total / self.count if self.count else if_empty
 
 
+class _Lengths:
+    """How the size of one output varies between batches, and between the two models."""
+
+    def __init__(self) -> None:
+        self.varies = False
+        self._by_input_shapes: dict[tuple[tuple[int, ...], ...], tuple[int, ...]] = {}
+        self._filled = self._emptied = 0
+
+    def update(self, reference: np.ndarray, actual: np.ndarray, batch: Batch) -> None:
+        if input_shapes := tuple(np.shape(array) for array in batch.inputs.values()):
+            self.varies |= self._by_input_shapes.setdefault(input_shapes, reference.shape) != reference.shape
+        self._filled += bool(reference.size)
+        self._emptied += bool(np.size(actual) < _EMPTIED_SHARE * reference.size)
+
+    def is_emptied(self) -> bool:
+        return self._emptied >= _FEWEST_EMPTIED and self._emptied > self._filled / 2
+
+
 class _Comparison:
     """The running sums of one output."""
 
@@ -112,8 +139,10 @@ class _Comparison:
         self._signal, self._noise, self._absolute = _Mean(), _Mean(), _Mean()
         self._kld, self._cosine, self._agreement = _Mean(), _Mean(), _Mean()
         self._moments, self._magnitudes = Moments(), Magnitudes()
-        # For axis 1 and the last, either of which may hold the channels: the signal and noise of each.
-        self._channels: dict[int, np.ndarray | None] = {}
+        self.lengths = _Lengths()
+        self._channels: dict[int, ChannelErrors | None] = {}  # along axis 1 and the last, since either may hold them
+        self._is_discrete = False
+        self._is_distribution = True
         # A lone score is a probability if the reference's never leaves 0 to 1, which is known only at the end.
         self._agreement_of_probabilities = _Mean()
         self._within_unit_range = True
@@ -121,7 +150,7 @@ class _Comparison:
     def update(self, reference: np.ndarray, actual: np.ndarray, by_token: bool) -> None:
         if self.failure or not reference.size:
             return
-        discrete = reference.dtype.kind in "iub"
+        self._is_discrete = discrete = reference.dtype.kind in "iub"
         reference, actual = reference.astype(np.float64), actual.astype(np.float64)
         scores = _class_rows(reference), _class_rows(actual)
         if not (np.isfinite(reference).all() and np.isfinite(actual).all()):
@@ -137,6 +166,7 @@ class _Comparison:
         self._cosine.update(cosines(reference.reshape(len(reference), -1), actual.reshape(len(actual), -1)))
         self._kld.update(kl_divergences(*scores))
         self._within_unit_range &= bool(not discrete and reference.min() >= 0 and reference.max() <= 1)
+        self._is_distribution &= self._within_unit_range and np.allclose(scores[0].sum(axis=-1), 1, atol=1e-2)
         self._agreement.update(reference == actual if discrete else _top_class(scores[0]) == _top_class(scores[1]))
         if self._within_unit_range:
             self._agreement_of_probabilities.update(_top_class(scores[0], True) == _top_class(scores[1], True))
@@ -149,34 +179,31 @@ class _Comparison:
         self._magnitudes.update(absolute)
         self._moments.update(error)
         for axis in {-1} if by_token or reference.ndim == 2 else {1, -1}:
-            others = tuple(each for each in range(reference.ndim) if each != axis % reference.ndim)
-            sums = np.stack([signal.sum(axis=others), noise.sum(axis=others)])
-            so_far = self._channels.get(axis, np.zeros_like(sums))
-            # An axis whose size varies does not hold channels.
-            self._channels[axis] = so_far + sums if so_far is not None and so_far.shape == sums.shape else None
-
-    def _worst_channel(self, overall: float) -> tuple[float, tuple[int, int] | None]:
-        worst, place = overall, None
-        for axis, sums in self._channels.items():
-            if sums is not None:
-                signal, noise = sums
-                # A channel with no signal has no SNR; its noise still counts in the overall figure.
-                index = int(np.divide(noise, signal, out=np.zeros_like(noise), where=signal > 0).argmax())
-                snr = snr_db(signal[index], noise[index]) if signal[index] else SNR_CAP
-                if snr < worst:
-                    worst, place = snr, (axis, index)
-        return worst, place
+            size = reference.shape[axis]
+            channels = self._channels.setdefault(axis, ChannelErrors(axis, size))
+            if channels and channels.size == size:
+                channels.update(signal, noise)
+            else:
+                self._channels[axis] = None  # an axis whose size varies does not hold channels
 
     def result(self) -> OutputFidelity:
-        if self.failure:
-            return self.failure
+        return replace(
+            self.failure or self._measures(),
+            varies_in_length=self.lengths.varies,
+            is_emptied=self.lengths.is_emptied(),
+        )
+
+    def _measures(self) -> OutputFidelity:
         snr = snr_db(self._signal.total, self._noise.total)
-        worst_channel_snr, worst_channel = self._worst_channel(snr)
+        axes = [channels for channels in self._channels.values() if channels]
+        worst_channel_snr = min([snr, *(worst.snr for channels in axes if (worst := channels.worst()))])
+        # The probability of an unlikely class may double, and decide nothing.
+        lost = [] if self._is_distribution else [channels.lost() for channels in axes]
         agreement = self._agreement_of_probabilities if self._within_unit_range else self._agreement
         return OutputFidelity(
             snr=snr,
             worst_channel_snr=worst_channel_snr,
-            worst_channel=worst_channel,
+            lost_channel=next(filter(None, lost), None),
             mse=self._noise.value(),
             mae=self._absolute.value(),
             kld=self._kld.value(),
@@ -185,4 +212,6 @@ class _Comparison:
             kurtosis=self._moments.kurtosis(),
             pctl_max=self._magnitudes.percentile(ERROR_PERCENTILE),
             max_error=self._magnitudes.largest,
+            values=self._signal.count,
+            is_discrete=self._is_discrete,
         )

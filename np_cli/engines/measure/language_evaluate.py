@@ -12,6 +12,7 @@ from np_cli.engines.measure.harness.files import LmTask
 from np_cli.engines.measure.language_windows import compare_on_windows, finite, paired_result
 from np_cli.engines.measure.loading import StoredModel
 from np_cli.engines.measure.metrics import LanguageResult, Metric
+from np_cli.engines.measure.quality import RUINED_ABOVE_KLD
 from np_cli.errors import InputError
 from np_cli.progress import Progress, silent
 from np_cli.runtimes.language import LanguageModel
@@ -60,8 +61,21 @@ def evaluate_language(
             source, target = (marks[stored, task] for stored in pair)
             found[Metric.LM_EVAL].append(_task_result(task, questions[task], source, target, seed))
         ordered = tuple(result for metric in each.metrics for result in found[metric])
-        evaluations.append(Evaluation(ordered, loaded[pair[0]].device, loaded[pair[1]].device, each.is_random))
+        ruined = _ruin(found[Metric.KLD][0]) if Metric.KLD in found and not each.is_random else []
+        evaluations.append(Evaluation(ordered, loaded[pair[0]].device, loaded[pair[1]].device, each.is_random, ruined))
     return evaluations
+
+
+def _ruin(kld: LanguageResult) -> list[str]:
+    if kld.value is None:
+        return ["The model is ruined: its logits, or its source's, hold NaN or infinity. Leave more layers in float."]
+    if kld.value <= RUINED_ABOVE_KLD:
+        return []
+    return [
+        f"The model is ruined: its KLD is {kld.value:.2g} nats a token, and past {RUINED_ABOVE_KLD} perplexity is up "
+        "by two thirds. The likely cause is too few bits for this model, or calibration text unlike this one. Try "
+        "GPTQ, smaller groups or 8 bits. The report's error by layer shows whether one layer does the harm."
+    ]
 
 
 def _task_result(task: LmTask, questions: "Questions", source: "Marks", target: "Marks", seed: int) -> LanguageResult:

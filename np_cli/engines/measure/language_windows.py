@@ -28,7 +28,7 @@ def compare_on_windows(
     seed: int = 0,
     progress: Progress = silent,
 ) -> dict[Metric, LanguageResult]:
-    """A model that is compared with itself runs once."""
+    """A model that is compared with itself runs once. Two models of one vocabulary also get their KLD, unasked."""
     count, length = windows.shape
     own: dict[Metric, list[tuple[float, float]]] = {each: [] for each in metrics if not each.compares_models}
     between: dict[Metric, list[float]] = {each: [] for each in metrics if each in _WITH_INTERVALS}
@@ -44,6 +44,8 @@ def compare_on_windows(
                 f"The models score {reference.shape[1]} and {actual.shape[1]} tokens, so their logits differ in kind."
             )
             raise InputError(problem, "Compare them by PERPLEXITY or LM_EVAL.")
+        if done == 1 and actuals and actual.shape == reference.shape:
+            between.setdefault(Metric.KLD, [])
         for metric, sums in between.items():
             sums.append(summed_divergence(reference, actual) if metric is Metric.KLD else _agreeing(reference, actual))
         rows = max(1, _VALUES_AT_ONCE // reference.shape[1])

@@ -3,7 +3,7 @@
 RUINED_BELOW_DB = 10.0  # the error is then a third of the signal
 RUINED_CHANNEL_BELOW_DB = 1.0  # nothing of the channel is left
 RUINED_ABOVE_KLD = 0.5  # nats a token; a language model's perplexity is then up by about two thirds
-RUINED_BELOW_TOKEN_AGREEMENT = 0.8  # a text of ten tokens then almost never comes out the same
+RUINED_BELOW_AGREEMENT = 0.8  # of tokens or class ids; a text of ten tokens then almost never comes out the same
 
 _SNR_GRADES = (
     (60.0, "the same but for rounding"),

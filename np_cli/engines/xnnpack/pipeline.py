@@ -1,21 +1,24 @@
 """From a program folder to a proven .pte, in float or quantized."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from torch import fx
 
 from np_cli.data.random_inputs import card_inputs, random_samples
 from np_cli.data.samples import Samples
+from np_cli.engines.graph.quantize.cause import likely_cause
 from np_cli.engines.graph.quantize.decide import match_rules
 from np_cli.engines.graph.quantize.kernels import Assignments, Kernel
 from np_cli.engines.graph.quantize.layer_errors import LayerRow
 from np_cli.engines.graph.quantize.listing import ModuleRow
 from np_cli.engines.graph.quantize.pipeline import LeftInFloat, idle_rules, left_in_float, require_data
 from np_cli.engines.graph.quantize.precision import Precision
+from np_cli.engines.graph.quantize.proof import OutputChecks
 from np_cli.engines.graph.quantize.quantizer import Mix
 from np_cli.engines.graph.quantize.search.automatic import (
     AutomaticReport,
@@ -26,6 +29,7 @@ from np_cli.engines.graph.quantize.search.automatic import (
     reported_mix,
 )
 from np_cli.engines.graph.quantize.search.sensitivity import Sensitivity, own_precisions, rank_damages
+from np_cli.engines.graph.quantize.search.trials import Damage, Trial
 from np_cli.engines.graph.quantize.settings import DamageMetric, QuantizeSettings
 from np_cli.engines.xnnpack.capture import Captured
 from np_cli.engines.xnnpack.flat import export_graph
@@ -33,7 +37,7 @@ from np_cli.engines.xnnpack.kernels import PRODUCTS
 from np_cli.engines.xnnpack.layer_errors import with_errors
 from np_cli.engines.xnnpack.layers import float_modules
 from np_cli.engines.xnnpack.listing import module_rows
-from np_cli.engines.xnnpack.proof import Proof, open_result, prove, prove_float
+from np_cli.engines.xnnpack.proof import open_result, prove, prove_float
 from np_cli.engines.xnnpack.quantizer import ProgramQuantizer
 from np_cli.engines.xnnpack.serialize import Delegation, serialize
 from np_cli.engines.xnnpack.trials import measure_damage, measure_time
@@ -58,7 +62,7 @@ class ProgramSummary:
     smoothed_outputs: int
     largest_shapes: dict[str, tuple[int, ...]]
     delegation: Delegation
-    check: Proof
+    check: OutputChecks
     automatic: AutomaticReport | None
     layers: list[LayerRow]
 
@@ -67,6 +71,7 @@ class ProgramSummary:
 class ProgramResult:
     summary: ProgramSummary
     warnings: list[str]
+    ruined: Sequence[str]
 
 
 def lower_float(folder: Path, destination: Path, progress: Progress = silent) -> FloatResult:
@@ -120,7 +125,12 @@ def quantize_program(
         mix, automatic, warnings = choose_mix(bench, settings, hands, source.card.labels, progress)
     graph, content, delegation = lowered(tuple(mix.items()))
     session, assignments = open_result(content), quantizer.assign(mix)
-    proof, damage = prove(source, source.session(graph), session, samples, progress)
+
+    def errors_by_layer(tried_on: Samples) -> Mapping[Trial[Any], Damage]:
+        return measure_damage(quantizer, own_precisions(quantizer.layers, assignments), tried_on, progress)
+
+    proof, findings = prove(source, source.session(graph), session, samples, progress)
+    findings = findings.explained(lambda: likely_cause(samples, errors_by_layer))
     destination.write_bytes(content)
 
     observed = quantizer.observed
@@ -138,9 +148,8 @@ def quantize_program(
         automatic,
         with_errors(module_rows(quantizer, mix), quantizer, graph, samples, progress),
     )
-    return ProgramResult(
-        summary, damage + _kernel_warnings(assignments, delegation) + idle_rules(quantizer, assignments) + warnings
-    )
+    own_warnings = [*_kernel_warnings(assignments, delegation), *idle_rules(quantizer, assignments)]
+    return ProgramResult(summary, [*findings.warnings, *own_warnings, *warnings], findings.ruined)
 
 
 def list_modules(folder: Path, settings: QuantizeSettings, automatic: Mapping[str, str] | None) -> list[ModuleRow]:

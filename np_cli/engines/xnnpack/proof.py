@@ -1,11 +1,11 @@
 """A step's check of its own .pte: ExecuTorch loads it, and it follows the program that it came from."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from np_cli.data.samples import Batch, Samples
-from np_cli.engines.graph.quantize.proof import CHECKED_SAMPLES, OutputCheck, judge_outputs
+from np_cli.engines.graph.quantize.proof import CHECKED_SAMPLES, OutputChecks, output_checks
 from np_cli.engines.measure.fidelity import Fidelity
+from np_cli.engines.measure.ruin import Findings, final_outputs, find_ruin
 from np_cli.engines.models.export import MIN_EXPORT_SNR
 from np_cli.engines.models.program import MIN_HALF_SNR
 from np_cli.engines.xnnpack.capture import Captured, require_match
@@ -16,13 +16,6 @@ from np_cli.runtimes.session import Runnable
 
 _MOST_SHORTFALL_DB = 12.0  # rounding in another order moves an SNR by a few
 _GOOD_DB = 50.0  # above it, the float kernels' own approximations count
-
-
-@dataclass(frozen=True)
-class Proof:
-    samples: int
-    random_inputs: bool
-    outputs: dict[str, OutputCheck]
 
 
 def open_result(content: bytes) -> PteSession:
@@ -44,9 +37,9 @@ def prove_float(source: Captured, result: PteSession, batches: Sequence[Batch]) 
 
 def prove(
     source: Captured, emulated: Runnable, result: PteSession, samples: Samples, progress: Progress
-) -> tuple[Proof, list[str]]:
-    """The proof, and warnings. Raises StepError if the result cannot be used at all, or if it is far worse than
-    the `emulated` graph that it was lowered from."""
+) -> tuple[OutputChecks, Findings]:
+    """Raises StepError if the result cannot be used at all, or if it is far worse than the `emulated` graph that it
+    was lowered from."""
     checked, original, done = samples.take(CHECKED_SAMPLES), source.session(), 0
     fidelity, intended = Fidelity(), Fidelity()
     for batch in checked.batches():
@@ -55,7 +48,7 @@ def prove(
         fidelity.update(expected, result.run(batch.inputs), batch)
         intended.update(expected, emulated.run(batch.inputs), batch)
         done += batch.size
-    outputs, warnings = judge_outputs(fidelity, samples.is_random)
+    outputs = output_checks(fidelity, samples.is_random)
     for name, planned in intended.results().items():
         if name in outputs and outputs[name].snr < min(planned.snr, _GOOD_DB) - _MOST_SHORTFALL_DB:
             problem = (
@@ -63,4 +56,5 @@ def prove(
                 f"where the same integers give {planned.snr:.1f} dB in PyTorch."
             )
             raise StepError(problem, "This is a fault in the lowering. Another scheme may avoid it.")
-    return Proof(len(checked), samples.is_random, outputs), warnings
+    findings = find_ruin(fidelity, final_outputs(original), final_outputs(result), checked)
+    return OutputChecks(len(checked), samples.is_random, outputs), findings

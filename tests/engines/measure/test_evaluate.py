@@ -32,7 +32,7 @@ def test_several_pairs_run_each_model_once(tmp_path, source, samples, monkeypatc
     monkeypatch.setattr(OnnxSession, "run", lambda session, inputs: runs.update([session]) or run(session, inputs))
     targets = [write_linear(tmp_path / f"{gain}.onnx", gain * np.eye(6), batch=4) for gain in (1.1, -1)]
     louder, negated = evaluate([Comparison(source, each, (Metric.SNR, Metric.ACCURACY)) for each in targets], samples)
-    assert list(runs.values()) == [3, 3, 3]
+    assert list(runs.values()) == [3 + 2 * 2, 3, 3]  # ruin sends two batches through the source twice more
     assert [result.value for result in louder.metrics] == pytest.approx([20, 1], abs=1e-4)
     assert (negated.metrics[1].source_value, negated.metrics[1].value, negated.metrics[1].samples) == (1, 0, 10)
     assert (louder.target_device, louder.random_inputs) == ("cpu", False)

@@ -5,6 +5,7 @@ import pytest
 from scipy import spatial, special, stats
 
 from np_cli.data.samples import Batch
+from np_cli.engines.measure.channels import Channel
 from np_cli.engines.measure.fidelity import Fidelity
 
 
@@ -51,7 +52,7 @@ def test_a_detectors_zeroed_scores_show_in_the_worst_channel(channels_first):
     actual = reference * [1, 1, 1, 1, 1, 0]
     result = compare(*(array.transpose(0, 2, 1) if channels_first else array for array in (reference, actual)))
     assert result.snr > 50
-    assert (result.worst_channel_snr, result.worst_channel) == (0, (1 if channels_first else -1, 5))
+    assert (result.worst_channel_snr, result.lost_channel) == (0, Channel(1 if channels_first else -1, 5, 0))
 
 
 @pytest.mark.parametrize("shape", [(3, 4, 5), (3, 4)])

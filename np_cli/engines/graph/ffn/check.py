@@ -9,6 +9,8 @@ from np_cli.data.random_inputs import random_samples
 from np_cli.data.samples import Samples
 from np_cli.engines.graph.files import input_specs, load_graph, save_graph
 from np_cli.engines.graph.quantize.proof import PRODUCT_KERNELS, Proof, prove
+from np_cli.engines.measure.causes import outlier_sample
+from np_cli.engines.measure.ruin import Findings
 from np_cli.errors import NpError
 from np_cli.progress import Progress
 from np_cli.runtimes.onnx_session import OnnxSession
@@ -24,8 +26,8 @@ def check_result(
     samples: Samples | None,
     device: str,
     progress: Progress,
-) -> tuple[Proof | None, list[str]]:
-    """The proof, and warnings. `model` is what `result` holds."""
+) -> tuple[Proof | None, Findings]:
+    """`model` is what `result` holds."""
     with TemporaryDirectory(prefix="np-") as folder:
         if isinstance(reference, ir.Model) or _is_text(reference):
             before = reference if isinstance(reference, ir.Model) else load_graph(reference)
@@ -36,12 +38,14 @@ def check_result(
             samples = samples or random_samples(input_specs(model))
             OnnxSession(reference, device).run(next(samples.batches()).inputs)
         except NpError as error:  # such as an operator that only Vitis AI has
-            return None, [f"The result was not checked, because the input model does not run here. {error.problem}"]
-        proof, warnings = prove(reference, result, samples, device, progress, _CURE)
+            unchecked = f"The result was not checked, because the input model does not run here. {error.problem}"
+            return None, Findings(warnings=[unchecked])
+        proof, findings = prove(reference, result, samples, device, progress, _CURE)
+    findings = findings.explained(lambda: outlier_sample(samples) or _CURE)
     if (ran := sum(proof.integer_kernels.get(name, 0) for name in PRODUCT_KERNELS)) < integer_layers:
         slow = f"ONNX Runtime runs only {ran} of {integer_layers} INT8 FFNs on integer kernels, so expect no speed-up"
-        warnings.append(f"{slow} there. graph_quantize is the step that writes for its kernels.")
-    return proof, warnings
+        findings += Findings(warnings=[f"{slow} there. graph_quantize is the step that writes for its kernels."])
+    return proof, findings
 
 
 def _is_text(path: Path) -> bool:

@@ -24,6 +24,7 @@ from np_cli.engines.graph.ffn.wiring import Edge
 from np_cli.engines.graph.files import EXTERNAL_DATA_THRESHOLD, load_graph, save_graph, weight_bytes
 from np_cli.engines.graph.quantize.prepare import modernize
 from np_cli.engines.graph.quantize.splice import Splicer
+from np_cli.engines.measure.ruin import Findings
 from np_cli.errors import SettingError
 from np_cli.numerics.ranges import Range
 from np_cli.progress import Progress, silent
@@ -81,9 +82,9 @@ def quantize_ffns(
         progress("Writing the model", 0, 0)
         save_graph(model, path, external_data=external_data)
         if size >= EXTERNAL_DATA_THRESHOLD:
-            proof, doubts = None, ["The result was not run: at this size that takes gigabytes. `np evaluate` runs it."]
+            proof, findings = None, Findings(warnings=["The result was not run: at this size that takes gigabytes."])
         else:
-            proof, doubts = check_result(reference or source, path, model, inputs["int8"], samples, device, progress)
+            proof, findings = check_result(reference or source, path, model, inputs["int8"], samples, device, progress)
     summary = FfnSummary(
         dict(Counter(precision.value for precision in precisions.values())),
         converted,
@@ -97,7 +98,7 @@ def quantize_ffns(
         external_data,
         proof,
     )
-    return FfnResult(summary, warnings + doubts)
+    return FfnResult(summary, [*warnings, *findings.warnings], findings.ruined)
 
 
 def check_rules(source: Path, settings: FfnSettings) -> None:

@@ -1,10 +1,10 @@
 """What the FFN quantizer reports."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from np_cli.engines.graph.quantize.proof import Proof
+from np_cli.engines.graph.quantize.proof import Proof, describe_check
 from np_cli.runtimes.instruction_set import InstructionSet
 
 
@@ -40,16 +40,14 @@ class FfnSummary:
             norms = Counter(row.norm for row in self.residual_adds if row.norm)
             lines.append(f"Residual stream: {_counted(carries)}; into its norms: {_counted(norms)}")
         lines += [f"{rule} matched {len(names)}" for rule, names in self.rules.items()]
-        if self.check:
-            inputs = f"{self.check.samples} {'random inputs' if self.check.random_inputs else 'samples'}"
-            lines += [f"SNR of {name}: {each.snr:.1f} dB on {inputs}" for name, each in self.check.outputs.items()]
-        return lines
+        return lines + (describe_check(self.check) if self.check else [])
 
 
 @dataclass(frozen=True)
 class FfnResult:
     summary: FfnSummary
     warnings: list[str]
+    ruined: Sequence[str]
 
 
 def _counted(counts: Mapping[str, int]) -> str:

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from np_cli.data.samples import Batch, Samples
 from np_cli.engines.graph.files import load_graph, save_graph
+from np_cli.engines.graph.quantize.cause import likely_cause
 from np_cli.engines.graph.quantize.decide import BY_SCHEME, Decided, Unit, match_rules
 from np_cli.engines.graph.quantize.kernels import ONE_INPUT_RANGE, Assignment, Assignments, Kernel
 from np_cli.engines.graph.quantize.layer_errors import with_errors
@@ -23,7 +24,8 @@ from np_cli.engines.graph.quantize.search.automatic import (
     reported_mix,
     search_mix,
 )
-from np_cli.engines.graph.quantize.search.sensitivity import Sensitivity, rank_modules
+from np_cli.engines.graph.quantize.search.sensitivity import Sensitivity, own_precisions, rank_modules
+from np_cli.engines.graph.quantize.search.trials import Damage, Trial, measure_damage
 from np_cli.engines.graph.quantize.settings import AutomaticSettings, DamageMetric, Operator, QuantizeSettings, RuleKind
 from np_cli.errors import InputError
 from np_cli.numerics.schemes import ActivationMode
@@ -57,6 +59,7 @@ class QuantizeSummary:
 class QuantizeResult:
     summary: QuantizeSummary
     warnings: list[str]
+    ruined: Sequence[str] = ()
 
 
 def quantize_graph(
@@ -84,8 +87,12 @@ def quantize_graph(
     assignments, lowered = quantizer.assign(mix), quantizer.build(mix, progress=progress)
     save_graph(lowered, destination)
 
-    proof, warnings = prove(source, destination, samples, device, progress)
-    warnings += _speed_warnings(quantizer.layers, assignments, proof, quantizer.model.graph)
+    def errors_by_layer(tried_on: Samples) -> Mapping[Trial[Layer], Damage]:
+        return measure_damage(quantizer, own_precisions(quantizer.layers, assignments), tried_on, device, progress)
+
+    proof, findings = prove(source, destination, samples, device, progress)
+    findings = findings.explained(lambda: likely_cause(samples, errors_by_layer))
+    warnings = [*findings.warnings, *_speed_warnings(quantizer.layers, assignments, proof, quantizer.model.graph)]
     warnings += idle_rules(quantizer, assignments)
     warnings += found.warnings if found else []
     if lowered.opset_imports.get("") != source_opset:
@@ -113,7 +120,7 @@ def quantize_graph(
         found.report if found else None,
         rows,
     )
-    return QuantizeResult(summary, warnings)
+    return QuantizeResult(summary, warnings, findings.ruined)
 
 
 def list_modules(

@@ -87,7 +87,7 @@ def test_auto_lifts_both_branches_where_int8_would_destroy_them(quantize):
     assert branches(result) == [("int8", "int8")] * 3 + [("bf16", "bf16")] * 2
     assert result.result.summary.residual_adds[3].largest == pytest.approx(3000, rel=0.02)
     assert snr > 17
-    assert "damaged" not in str(result.result.warnings)
+    assert not result.result.ruined
 
 
 def test_a_repair_with_data_measures_again_and_repeats_exactly(tmp_path):
@@ -98,8 +98,12 @@ def test_a_repair_with_data_measures_again_and_repeats_exactly(tmp_path):
     assert convert(result.path, samples, "again.onnx").path.read_bytes() == result.path.read_bytes()
 
 
-def test_a_collapse_is_reported(quantize):
-    assert "badly damaged" in quantize(outlier=3000, residual=Residual.KEEP)[0].result.warnings[0]
+def test_a_collapse_is_reported(quantize, request):
+    result = quantize(outlier=3000, residual=Residual.KEEP)[0].result
+    if "calibrated" in request.node.name:
+        assert "is ruined:" in result.ruined[0]
+    else:
+        assert "is ruined on random inputs" in result.warnings[0]
 
 
 def test_the_norms_branch_keeps_the_recorded_scale_and_the_rest_is_untouched(tmp_path):

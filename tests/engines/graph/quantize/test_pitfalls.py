@@ -1,5 +1,6 @@
 """Graphs on which quantizers are known to report success and be wrong, slow or unloadable."""
 
+import re
 import tracemalloc
 
 import numpy as np
@@ -45,12 +46,25 @@ def test_a_ruined_channel_is_reported_though_the_whole_reads_well(tmp_path):
     per_tensor = WeightSettings(granularity=WeightGranularity.TENSOR)
     result = quantize(source, Arrays.of(x=normal(16, 16)), weight=per_tensor, techniques=PLAIN).result
     assert result.summary.check.outputs["y"].snr > 30
-    assert "badly damaged channel" in result.warnings[0]
+    assert "nothing is left of channel" in result.ruined[0]
 
 
-def test_a_ruined_model_gets_a_plain_warning(tmp_path):
+def test_a_ruined_model_is_named_as_such(tmp_path):
     result = quantize(*mlp(tmp_path), activation=ActivationSettings(percentile=55.0)).result
-    assert "badly damaged output 'y'" in result.warnings[0]
+    assert "Output 'y' is ruined" in result.ruined[0]
+
+
+def test_the_one_layer_that_ruins_a_model_is_named_with_a_rule_that_mends_it(tmp_path):
+    text = """g (float[N, 32] x) => (float[N, 8] y) {
+        harmless = MatMul(x, w0)  h = Relu(harmless)  cancelling = MatMul(h, w1)
+        first, second = Split<axis = 1, num_outputs = 2>(cancelling)  y = Sub(first, second) }"""
+    large = normal(32, 8, scale=1000)
+    source = write_model(tmp_path, text, w0=normal(32, 32), w1=np.hstack([large, large + normal(32, 8, seed=1)]))
+    samples = Arrays.of(x=normal(32, 32))
+    [ruin] = quantize(source, samples).result.ruined
+    assert "of the error comes from cancelling." in ruin
+    rule = Rule(RuleKind.BY_MODULE, re.search(r'"(\d+)": null', ruin)[1], None)
+    assert quantize(source, samples, rules=(rule,)).snr() > 25
 
 
 def test_an_output_that_is_no_longer_finite_fails_the_step(tmp_path):
