@@ -31,6 +31,12 @@ class InputError(NpError):
     exit_status = 2
 
 
+class RequirementError(NpError):
+    """The result misses a requirement or a budget, so np does not hand it over."""
+
+    exit_status = 3
+
+
 class SettingError(InputError):
     """A setting that an engine refuses. `key` is its path inside the step, for the caller to find its line."""
 

@@ -1,12 +1,12 @@
 """Modules and arrays, saved as the files that a project names. Tasks run in other processes, and are keyed by files."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from np_cli.errors import InputError
-from np_cli.workspace.layout import refuse_existing
+from np_cli.writing import refuse_existing, staging
 
 Writer = Callable[[Path], None]
 
@@ -47,27 +47,12 @@ def array_writer(data: Any, role: str) -> Writer:
 
 
 @contextmanager
-def written(writers: Mapping[Path, Writer], *, force: bool) -> Iterator[None]:
-    """Writes the files. If that or the block fails, all is as it was: their folders too."""
-    if not force:
-        for path in writers:
-            refuse_existing(path, f"The file {path.name}", "Move it away, or replace it with `force=True`.")
-    new_folders = {folder for path in writers for folder in path.parents if not folder.exists()}
-    earlier: dict[Path, Path | None] = {}
-    try:
-        for path, write in writers.items():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            earlier[path] = path.replace(path.with_name(f".{path.name}.earlier")) if path.exists() else None
-            write(path)
+def written(folder: Path, writers: Mapping[str, Writer], *, force: bool) -> Iterator[None]:
+    """Writes the files, by name. If that or the block fails, all is as it was."""
+    for name in () if force else writers:
+        refuse_existing(folder / name, f"The file {name}", "Move it away, or replace it with `force=True`.")
+    with staging(folder) as staged:
+        for name, write in writers.items():
+            write(staged.new / name)
+        staged.put_in_place(replace=writers if force else ())
         yield
-    except BaseException:
-        for path, kept in earlier.items():
-            path.unlink(missing_ok=True)
-            if kept:
-                kept.replace(path)
-        for folder in sorted(new_folders, reverse=True):
-            with suppress(OSError):
-                folder.rmdir()
-        raise
-    for kept in filter(None, earlier.values()):
-        kept.unlink()

@@ -14,6 +14,7 @@ from np_cli.config.problems import Problems, suggest
 from np_cli.config.run_files import PROJECT_FILE
 from np_cli.errors import InputError
 from np_cli.workspace import create, layout
+from np_cli.writing import refuse_existing
 
 if TYPE_CHECKING:
     import torch
@@ -102,12 +103,12 @@ class Workspace:
         layout.check_name(name, "a project")
         folder = self.root / "projects" / name
         if not force:
-            layout.refuse_existing(folder / PROJECT_FILE, f"The project `{name}`")
+            refuse_existing(folder / PROJECT_FILE, f"The project `{name}`")
         entries: dict[str, object] = {"model": model, "calibration": calibration, "evaluation": evaluation}
-        writers: dict[Path, Writer] = {}
+        writers: dict[str, Writer] = {}
         if not (model is None or isinstance(model, str | os.PathLike | Mapping)):
             entries["model"] = folder / "model.pt2"
-            writers[folder / "model.pt2"] = module_writer(model, example_inputs, dynamic_shapes)
+            writers["model.pt2"] = module_writer(model, example_inputs, dynamic_shapes)
         elif isinstance(model, Mapping) and any(hasattr(value, "detach") for value in model.values()):
             raise InputError("A state dict does not hold the model's code.", "Give the nn.Module itself.", "model")
         elif example_inputs is not None or dynamic_shapes is not None:
@@ -115,12 +116,12 @@ class Workspace:
         for role, data in (("calibration", calibration), ("evaluation", evaluation)):
             if not _is_description(data):
                 entries[role] = folder / f"{role}.npz"
-                writers[folder / f"{role}.npz"] = array_writer(data, role)
+                writers[f"{role}.npz"] = array_writer(data, role)
         entries |= {"gpu_device": gpu_device, "target": target, "task": task}
         if isinstance(shapes, Mapping):
             shapes = [f"{input}={','.join(map(str, shape))}" for input, shape in shapes.items()]
         flags = {key: _as_value(entry, key) for key, entry in entries.items()}
-        with written(writers, force=force):
+        with written(folder, writers, force=force):
             create.create_project(self._layout, name, flags, shapes, copy_config, force=force)
         return Project(self._layout, folder)
 

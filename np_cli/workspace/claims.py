@@ -15,6 +15,7 @@ from np_cli.workspace.store import Store
 
 PRUNING = "pruning"  # the lock under which claims are made and entries removed
 _FOLDER = "claims-1"
+_MAX_NAME_BYTES = 255
 
 
 class Claim:
@@ -67,7 +68,13 @@ def read_claims(store: Store) -> list[Claimed]:
     for path in sorted((store.root / _FOLDER).glob("*")):
         try:
             experiment, _, keys = path.read_text(encoding="utf-8", errors="replace").partition("\n")
-        except FileNotFoundError:
+        except (FileNotFoundError, IsADirectoryError):
             continue
+        experiment = experiment if _is_path(experiment) else ""
         claims.append(Claimed(path, experiment, keys.split(), is_held(path)))
     return claims
+
+
+def _is_path(text: str) -> bool:
+    """False for the first line of a damaged claim, which the system would refuse to look up."""
+    return text.isprintable() and all(len(part.encode()) <= _MAX_NAME_BYTES for part in Path(text).parts)

@@ -22,15 +22,9 @@ from np_cli.errors import InputError
 from np_cli.workspace.arguments import flag_name, set_in_model, set_shapes
 from np_cli.workspace.experiment import DATA_ROLES, load_project, resolve_project
 from np_cli.workspace.jobs import Jobs
-from np_cli.workspace.layout import (
-    Workspace,
-    check_name,
-    experiments_of,
-    find_experiment,
-    refuse_existing,
-    write_whole,
-)
+from np_cli.workspace.layout import Workspace, check_name, experiments_of, find_experiment
 from np_cli.workspace.sources import move_paths, resolve_model
+from np_cli.writing import refuse_existing, write_texts, write_whole
 
 _RESULTS = "report.json\nreport.html\nlogs/\n[0-9][0-9]_*/\n"
 
@@ -67,8 +61,7 @@ def create_project(
     unchanged = original and document.root == load_document(original, problems).root
     text = read_text(original) if original and unchanged else project_text(document.root)
     workspace.ensure_state()
-    folder.mkdir(parents=True, exist_ok=True)
-    write_whole(folder / PROJECT_FILE, text)
+    write_texts(folder, {PROJECT_FILE: text}, force=force)
     return folder
 
 
@@ -102,9 +95,9 @@ def create_experiment(
     workspace.ensure_state()
     if not folder.exists():
         Jobs(workspace).disown(folder)
-    folder.mkdir(exist_ok=True)
-    for file, text in ({} if (folder / ".gitignore").exists() else {".gitignore": _RESULTS}).items() | texts.items():
-        write_whole(folder / file, text)
+    if not os.path.lexists(folder / ".gitignore"):
+        texts[".gitignore"] = _RESULTS
+    write_texts(folder, texts, force=force)
     return folder
 
 

@@ -2,15 +2,17 @@
 
 import hashlib
 import json
+import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from np_cli.workspace.layout import write_whole
+from np_cli.writing import write_whole
 
 _MAX_REMEMBERED = 300_000
 _WORTH_WAITING_BYTES = 20_000_000
+_SHA256 = re.compile("[0-9a-f]{64}")
 
 
 def file_digest(path: Path) -> str:
@@ -39,8 +41,9 @@ class Digests:
         # ctime cannot be set back, as mtime can; the inode lets a moved workspace keep its hashes.
         stat = path.stat()
         stamp = f"{stat.st_ino}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
-        if stamp in self._known and stat.st_ino:
+        if stat.st_ino and _SHA256.fullmatch(str(self._known.get(stamp))):
             return self._known[stamp]
+        self._before_reading(stat.st_size)
         # A second write within one tick of the file system's clock would leave the same stamp.
         tick = 0.05 if stat.st_ctime_ns % 10**9 else 2
         if stat.st_size > _WORTH_WAITING_BYTES:
@@ -51,8 +54,26 @@ class Digests:
             self._known[stamp], self._is_changed = digest, True
         return digest
 
+    def _before_reading(self, size: int) -> None:
+        pass
+
     def _load(self) -> dict[str, str]:
         try:
             return dict(json.loads(self._path.read_bytes()))
         except (OSError, ValueError, TypeError):
             return {}
+
+
+class TooMuchToRead(Exception):
+    pass
+
+
+class QuickDigests(Digests):
+    """For a command that must answer at once."""
+
+    _bytes_left = 500_000_000
+
+    def _before_reading(self, size: int) -> None:
+        if size > self._bytes_left:
+            raise TooMuchToRead
+        self._bytes_left -= size

@@ -6,15 +6,19 @@ A job's process holds a lock for as long as it lives. That, and never a process 
 import json
 import platform
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
+from pydantic import TypeAdapter
+
 from np_cli.config.problems import shown
 from np_cli.errors import InputError
-from np_cli.workspace.layout import Workspace, experiment_name, write_whole
+from np_cli.workspace.layout import Workspace, experiment_name
 from np_cli.workspace.locks import acquire, is_held, locked
+from np_cli.writing import write_whole
 
 JOB_VERSION = 1
 RUNNING, FAILED, CANCELLED = "running", "failed", "cancelled"  # a job that ends well takes its report's status
@@ -110,8 +114,8 @@ class Jobs:
             stored = json.loads(self._record(id).read_bytes())
             if stored["version"] > JOB_VERSION:
                 raise InputError("A newer np wrote this job's record.", "Upgrade np.", shown(self._record(id)))
-            return Job(**{each.name: stored[each.name] for each in fields(Job) if each.name in stored})
-        except (ValueError, LookupError, TypeError):
+            return _parse_job(stored | {"id": id})
+        except (IsADirectoryError, ValueError, LookupError, TypeError):
             return Job(id, status="unknown", error="Its record is damaged.")
 
     def _ids(self) -> list[int]:
@@ -122,6 +126,19 @@ class Jobs:
 
     def _record(self, id: int) -> Path:
         return self._folder(id) / "job.json"
+
+
+def _parse_job(stored: object) -> Job:
+    """Raises ValueError if a value is not of its field's kind."""
+    job = _job_adapter().validate_python(stored)
+    for time in (job.started, job.ended or job.started):
+        datetime.fromisoformat(time)
+    return job
+
+
+@cache
+def _job_adapter() -> TypeAdapter[Job]:
+    return TypeAdapter(Job)
 
 
 def now() -> str:

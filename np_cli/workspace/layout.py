@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from np_cli.config.problems import shown, suggest
-from np_cli.config.resources import SCHEMAS
 from np_cli.config.run_files import PROJECT_FILE, RUN_FILE
 from np_cli.errors import InputError
+from np_cli.workspace.state import prepare_state
+from np_cli.writing import write_whole as write_whole
 
 _NAME = re.compile(r"\w[\w.+-]{0,63}")
 
@@ -34,12 +35,8 @@ class Workspace:
         return {path.stem: path for path in sorted((self.root / f"{kind}s").glob("*.yaml"))}
 
     def ensure_state(self) -> None:
-        """Makes `.np/`, which a fresh clone lacks, with the schemas that editors are pointed at."""
-        (self.state / "schemas").mkdir(parents=True, exist_ok=True)
-        wanted = {self.state / "schemas" / path.name: path.read_text(encoding="utf-8") for path in SCHEMAS.iterdir()}
-        for path, text in {self.state / ".gitignore": "*\n", **wanted}.items():
-            if not path.exists() or path.read_text(encoding="utf-8") != text:
-                write_whole(path, text)
+        """Makes `.np/`, which a fresh clone lacks, and repairs it."""
+        prepare_state(self.state)
 
     def project(self, name: str | None) -> Path:
         """A project's folder: the one named, the one that holds the current folder, or the only one."""
@@ -107,22 +104,6 @@ def check_name(name: str, noun: str, where: str | None = None) -> None:
     if not is_name(name):
         fix = "Use up to 64 letters, digits, `-`, `_`, `+` and `.`, starting with a letter or a digit."
         raise InputError(f"`{name}` cannot be the name of {noun}.", fix, where)
-
-
-def refuse_existing(path: Path, what: str, fix: str = "Choose another name, or edit it.") -> None:
-    if path.exists():
-        raise InputError(f"{what} exists already.", fix, shown(path))
-
-
-def write_whole(path: Path, text: str) -> None:
-    """Writes a file so that a reader, or an interruption, finds either the old text or the new."""
-    path = path.resolve()
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _folders_with(parent: Path, file: str) -> dict[str, Path]:

@@ -6,9 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from np_cli.workspace.state import clear_for_file, clear_for_folder
+
 
 def acquire(path: Path, on_wait: Callable[[], None] = lambda: None) -> BinaryIO:
     """The lock lasts until the file is closed, here and in each child that was handed it."""
+    clear_for_folder(path.parent)
+    clear_for_file(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     file = path.open("a+b", buffering=0)
     try:
@@ -38,6 +42,6 @@ def is_held(path: Path) -> bool:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)  # shared, so that two who ask do not see each other
     except BlockingIOError:
         return True
-    except FileNotFoundError:
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
         pass
     return False

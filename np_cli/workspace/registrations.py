@@ -7,8 +7,9 @@ from np_cli.config.problems import Problems
 from np_cli.config.project import DatasetRegistration, ModelRegistration
 from np_cli.config.scaffold import registration_text
 from np_cli.workspace.arguments import described_by, drop_registration_keys
-from np_cli.workspace.layout import Workspace, check_name, refuse_existing, write_whole
+from np_cli.workspace.layout import Workspace, check_name
 from np_cli.workspace.sources import local_path, move_paths, resolve_dataset, resolve_model
+from np_cli.writing import refuse_existing, write_texts
 
 
 def register(workspace: Workspace, kind: str, file: str, name: str | None, *, force: bool = False) -> Path:
@@ -33,6 +34,5 @@ def register(workspace: Workspace, kind: str, file: str, name: str | None, *, fo
     if not force:
         refuse_existing(path, f"The {kind} `{name}`", "Choose another `--name`, or replace it with `--force`.")
     workspace.ensure_state()
-    path.parent.mkdir(exist_ok=True)
-    write_whole(path, registration_text(kind, entries))
+    write_texts(path.parent, {path.name: registration_text(kind, entries)}, force=force)
     return path

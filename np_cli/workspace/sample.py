@@ -9,6 +9,7 @@ from np_cli.config.resources import TEMPLATES
 from np_cli.errors import InputError
 from np_cli.workspace.create import create_experiment, create_project
 from np_cli.workspace.layout import Workspace
+from np_cli.writing import staging
 
 _FEATURES, _WIDE, _NARROW, _CLASSES = 128, 1024, 512, 10
 _SAMPLES = {"training": 4000, "calibration": 128, "evaluation": 500}
@@ -19,15 +20,16 @@ def create_sample(workspace: Workspace) -> None:
     if folder.exists():
         fix = "The workspace is ready as it is. To have the sample again, move this folder away."
         raise InputError("The sample project exists already.", fix, shown(folder))
-    folder.mkdir(parents=True)
     random = np.random.default_rng(0)
     centres = random.normal(size=(_CLASSES, _FEATURES))
     data = {role: _clusters(centres, count, random) for role, count in _SAMPLES.items()}
-    onnx.save(_classifier(*data.pop("training"), random), folder / "model.onnx")
-    for role, (features, labels) in data.items():
-        np.savez(folder / f"{role}.npz", features=features, label=labels)
     files = {"model": "model.onnx", "calibration": "calibration.npz", "evaluation": "evaluation.npz"}
-    create_project(workspace, "sample", {key: str(folder / name) for key, name in files.items()})
+    with staging(folder) as staged:
+        onnx.save(_classifier(*data.pop("training"), random), staged.new / files["model"])
+        for role, (features, labels) in data.items():
+            np.savez(staged.new / files[role], features=features, label=labels)
+        staged.put_in_place()
+        create_project(workspace, "sample", {key: str(folder / name) for key, name in files.items()})
     create_experiment(workspace, folder, "int8", "go,gq")
 
 

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 from np_cli.errors import InputError
 from np_cli.workspace.digests import Digests
 from np_cli.workspace.locks import locked
+from np_cli.workspace.state import clear_for_file, clear_for_folder
 
 STORE_VERSION = 1
 TRIALS_FOLDER = "trials"
@@ -73,6 +74,7 @@ class Store:
         return ""
 
     def discard(self, key: str) -> None:
+        clear_for_file(self.entry(key) / _RECORD)
         (self.entry(key) / _RECORD).unlink(missing_ok=True)  # first, so that a part of an entry is never found
         shutil.rmtree(self.entry(key))
 
@@ -87,6 +89,8 @@ class Store:
         """A folder with an empty `artifacts` and `scratch`, for the holder of the key's lock."""
         folder = self.staged(key)
         shutil.rmtree(folder, ignore_errors=True)
+        for needed in (folder, self.resume(key)):
+            clear_for_folder(needed)
         try:
             for needed in (folder / "artifacts", folder / "scratch", self.resume(key)):
                 needed.mkdir(parents=True, exist_ok=True)

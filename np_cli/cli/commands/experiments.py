@@ -43,10 +43,11 @@ def create(
     ] = None,
     project: ProjectOption = None,
     copy_config: Annotated[str | None, typer.Option(metavar="EXPERIMENT", help="Start from its files.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the run.yaml of that name.")] = False,
 ) -> None:
     """Create an experiment, with a run.yaml that suits the project."""
     owner = Workspace(current_workspace().root).project(project)
-    folder = owner.create_experiment(name, steps, copy_config=copy_config).folder
+    folder = owner.create_experiment(name, steps, copy_config=copy_config, force=force).folder
     show(f"Wrote {shown(folder / RUN_FILE)}\nNext: cd {shlex.quote(shown(folder))} && np run")
 
 

@@ -36,7 +36,7 @@ def info(
     """Show a job, and the end of its log."""
     jobs = Jobs(current_workspace())
     facts, tail = job_facts(jobs, jobs.get(id), format), []
-    if jobs.log(id).exists():
+    if jobs.log(id).is_file():
         with jobs.log(id).open(encoding="utf-8", errors="replace") as log:
             tail = [line.rstrip("\n") for line in deque(log, lines)]
     show_facts(facts | {"log_tail": tail} if format is Format.JSON else facts, format)

@@ -34,6 +34,7 @@ def create(
     task: TaskOption = None,
     shape: Shapes = None,
     copy_config: Annotated[str | None, typer.Option(metavar="PROJECT", help="Start from another project.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the project.yaml of that name.")] = False,
 ) -> None:
     """Create a project. Outside a workspace, this starts one in the current folder."""
     around = find_workspace(Path.cwd())
@@ -47,6 +48,7 @@ def create(
         task=task,
         shapes=shape or (),
         copy_config=copy_config,
+        force=force,
     )
     show(f"Wrote {shown(project.folder / PROJECT_FILE)}\nNext: np experiments create first --project {name}")
 
