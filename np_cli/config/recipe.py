@@ -54,6 +54,7 @@ class Step:
     position: int  # from 1
     kind: StepKind[Any, Any, Any]
     choices: Section
+    detail: Section
     resolved: Resolved[Any]
     body: Place  # in run.yaml
     block: Place  # in run.detail.yaml
@@ -75,8 +76,8 @@ class Profile:
     checkpoint: Checkpoint
     num_executions: int
     timeout: float
-    prompt_tokens: int | None = field(default=None, repr=False)  # stored reports hold a digest of the repr
-    new_tokens: int | None = field(default=None, repr=False)
+    prompt_tokens: int | None = None
+    new_tokens: int | None = None
     where: str = field(default="", compare=False, repr=False)  # of the first of those two
 
 
@@ -199,7 +200,7 @@ def _step(entry: StepEntry, position: int, block: Place, target: str, problems: 
     detail = _parse_own(kind.detail, block, kind.choices, entry.id, f"{RUN_FILE}, under `{entry.name}`", problems)
     if choices is None or detail is None:
         return None
-    step = Step(entry.id, position, kind, choices, kind.resolve(choices, detail, target), entry.body, block)
+    step = Step(entry.id, position, kind, choices, detail, kind.resolve(choices, detail, target), entry.body, block)
     for error in step.resolved.errors:
         problems.add(step.locate(error))
     return step

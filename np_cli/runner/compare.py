@@ -8,7 +8,7 @@ from np_cli.errors import InputError
 from np_cli.report.comparison import Comparison, Contender, unlike_conditions
 from np_cli.report.model import REPORT_FILE, Report, TrialReport, read_report
 from np_cli.runner.configuration import configuration
-from np_cli.runner.freshness import is_out_of_date
+from np_cli.runner.freshness import changes
 from np_cli.workspace.experiment import load_trials
 from np_cli.workspace.layout import experiment_name, find_experiment
 
@@ -29,7 +29,7 @@ def compare_experiments(chosen: Sequence[tuple[Path, int | None]]) -> Comparison
         _check_trial(name, number, len(report.trials))
         front: Sequence[Report] = [trial for trial in report.trials if trial.pareto] or report.trials or (report,)
         runs: Sequence[Report] = front if number is None else [report.trials[number]]
-        if is_out_of_date(folder, report):
+        if changes(folder, report):
             whose = "the run's" if runs[0].configuration else "the files', as the report is too old to hold its own"
             warnings.append(f"The files of {name} have changed since its run. The settings shown are {whose}.")
         contenders += (_contender(name, folder, run) for run in runs)

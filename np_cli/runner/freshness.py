@@ -1,75 +1,141 @@
-"""Whether a report still answers what an experiment's files ask."""
+"""Whether a report still answers what an experiment's files ask, of the model and the data as they are now."""
 
-import hashlib
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from np_cli.config.run_files import PROJECT_FILE
-from np_cli.errors import InputError
-from np_cli.report.model import Report
-from np_cli.workspace.experiment import Experiment, file_digests, load_trials
-from np_cli.workspace.jobs import CANCELLED, RUNNING, Job, Jobs
+from np_cli.data.descriptions import DataSource, TextPreprocess
+from np_cli.engines.measure.harness.files import LmTask
+from np_cli.engines.models.source import ModelSource, is_hub_id, locate_model
+from np_cli.errors import InputError, first_line
+from np_cli.report.model import Report, TrialReport
+from np_cli.runner import released_reports
+from np_cli.runner.inputs import Input, contents_of, inputs_of
+from np_cli.runner.keys import Hasher
+from np_cli.runner.settings_digest import HASH_VERSION
+from np_cli.runner.settings_digest import settings_digest as settings_digest
+from np_cli.workspace.digests import Digests, QuickDigests, TooMuchToRead
+from np_cli.workspace.experiment import Experiment, load_trials
+from np_cli.workspace.jobs import CANCELLED, DIED, RUNNING, Job, Jobs
 from np_cli.workspace.layout import find_experiment
 
-OUT_OF_DATE = "The experiment's files have changed since this result was made; `np run` brings it up to date."
-
-
-def settings_digest(*trials: Experiment) -> str:
-    """The same for files that differ only in comments, in layout, or in defaults that one of them spells out."""
-    return hashlib.sha256("".join(repr(_settings(trial)) for trial in trials).encode()).hexdigest()
-
-
-def _settings(experiment: Experiment) -> tuple[object, ...]:
-    recipe = experiment.recipe
-    steps = [(step.id, step.resolved.settings, step.resolved.num_samples) for step in recipe.steps]
-    evaluations = [
-        (
-            entry.source,
-            entry.target,
-            [(each.metric, each.source, each.target) for each in entry.metrics or ()],
-            [each.limit.on(each.metric) for each in entry.requirements],
-        )
-        for entry in recipe.evaluations
-    ]
-    settings = (steps, recipe.profiles, evaluations, recipe.batch_size, experiment.device)
-    # These count only where they are set, so that an experiment without them has the digest that its report holds.
-    optional = [
-        list(experiment.settings.values()),
-        [(entry.id, entry.prompt_tokens) for entry in recipe.profiles if entry.prompt_tokens],
-        [(entry.id, "new", entry.new_tokens) for entry in recipe.profiles if entry.new_tokens],
-        [(entry.id, entry.sequence_length) for entry in recipe.evaluations if entry.sequence_length],
-        [(entry.id, "samples", entry.num_samples) for entry in recipe.evaluations if entry.num_samples],
-        [
-            replace(each.task, task=each.task.name, data=each.task.data and Path(each.task.data).name)
-            for entry in recipe.evaluations
-            for each in entry.metrics or ()
-            if each.task
-        ],
-    ]
-    return (*settings, *filter(None, optional))
+RUN_AGAIN = "`np run` brings it up to date."
+_SETTINGS_CHANGED = "The experiment's settings have changed since this result was made."
 
 
 def caveats(folder: Path, report: Report) -> list[str]:
     """Why a report may not be the result that its reader expects."""
     job = later_job(folder, report)
-    ending = job and {RUNNING: "is still running", CANCELLED: "was cancelled"}.get(job.status, job.status)
-    earlier = [f"Job {job.id} {ending}, so this is the result of an earlier run. See `np status`."] if job else []
-    return earlier + [OUT_OF_DATE] * is_out_of_date(folder, report)
+    return [*([describe_later_job(job)] if job else []), *(f"{text} {RUN_AGAIN}" for text in changes(folder, report))]
 
 
 def later_job(folder: Path, report: Report | None) -> Job | None:
     """The last job, if it left no report: it still runs, or it was killed, or it met bad input."""
     job = Jobs(find_experiment(folder)[0]).latest(folder)
-    return job if job and not job.result and not (report and report.status == job.status) else None
+    if not job or job.result:
+        return None
+    return job if job.error == DIED or not (report and report.status == job.status) else None
 
 
-def is_out_of_date(folder: Path, report: Report) -> bool:
-    now, then = file_digests(folder), report.environment
-    if now == then.files:
-        return False
-    if now[PROJECT_FILE] != then.files.get(PROJECT_FILE):
-        return True
+def describe_later_job(job: Job) -> str:
+    ending = {RUNNING: "is still running", CANCELLED: "was cancelled"}.get(job.status, job.status)
+    return f"Job {job.id} {ending}, so this is the result of an earlier run. See `np status`."
+
+
+def changes(folder: Path, report: Report, *, thorough: bool = False) -> list[str]:
+    """What has changed since a run, or one trial of it, in sentences.
+
+    Unless `thorough`, it asks no hub, and passes over an input that would take seconds to hash.
+    """
     try:
-        return settings_digest(*load_trials(folder, then.assignments)) != then.settings_sha256
-    except InputError:
+        trials = load_trials(folder, report.environment.assignments)
+    except InputError as error:
+        cause = first_line(getattr(error, "errors", (error,))[0])
+        return [f"The experiment's files have changed since this result was made, and now hold an error: {cause}"]
+    state = trials[0].workspace.state
+    checker = _InputChecker(Digests(state) if thorough else QuickDigests(state), thorough)
+    found = [_SETTINGS_CHANGED] if report.trials and len(report.trials) != len(trials) else []
+    runs: Sequence[Report] = report.trials or [report]
+    for run in runs:
+        trial = matching_trial(run, trials)
+        if trial is None or not _has_same_settings(run, trial):
+            found.append(_SETTINGS_CHANGED)
+        if trial:
+            found += map(_describe_change, checker.changed_roles(run, trial))
+    checker.digests.save()
+    return list(dict.fromkeys(found))
+
+
+def matching_trial(run: Report, trials: Sequence[Experiment]) -> Experiment | None:
+    """What the files now say for the same point of the sweep."""
+    point = run.settings if isinstance(run, TrialReport) else {}
+    return next((trial for trial in trials if trial.settings == point), None)
+
+
+def is_same_input(run: Report, role: str, source: Input, digests: Digests) -> bool:
+    return _InputChecker(digests, thorough=True).is_same(run, role, source)
+
+
+def _is_released(run: Report) -> bool:
+    return getattr(run.environment, "hash_version", 1) < HASH_VERSION
+
+
+def _has_same_settings(run: Report, trial: Experiment) -> bool:
+    if trial.files == run.environment.files or settings_digest(trial) == run.environment.settings_sha256:
         return True
+    return _is_released(run) and released_reports.has_same_settings(run, trial)
+
+
+def _describe_change(role: str) -> str:
+    what = {"model": "the model", "calibration": "the calibration data", "evaluation": "the evaluation data"}
+    return f"The files of {what.get(role, role)} have changed: they are not those that the last run read."
+
+
+@dataclass
+class _InputChecker:
+    digests: Digests
+    thorough: bool
+
+    def __post_init__(self) -> None:
+        # A model's code is among its files only under `--trust-code`. Hashing runs none of it.
+        self._hashers = [Hasher(self.digests, trust_code=trusted) for trusted in (False, True)]
+
+    def changed_roles(self, run: Report, trial: Experiment) -> Iterator[str]:
+        for role, source in inputs_of(trial).items():
+            if role in run.environment.inputs and (self.thorough or not _may_need_hub(source)):
+                with suppress(TooMuchToRead):
+                    if not self.is_same(run, role, source):
+                        yield role
+
+    def is_same(self, run: Report, role: str, source: Input) -> bool:
+        then: Mapping[str, str | None] = run.environment.inputs[role]
+        if isinstance(source, ModelSource) and is_hub_id(source.path):
+            return self._is_same_on_hub(source, then)
+        if then["sha256"] in self._hashes(source):
+            return True
+        if not (_is_released(run) and isinstance(source, ModelSource | DataSource)):
+            return False
+        return then["sha256"] in map(self.digests.of_files, released_reports.file_lists(source))
+
+    def _is_same_on_hub(self, source: ModelSource, then: Mapping[str, str | None]) -> bool:
+        """The commit tells, so no weights are downloaded. With no copy and no network, no newer one is known."""
+        try:
+            return locate_model(replace(source, weights=False)).commit == then.get("commit")
+        except InputError:
+            return True
+
+    def _hashes(self, source: Input) -> Iterator[str | None]:
+        """Each hash that a run may have recorded. One that only reads a model's settings hashes no weights."""
+        variants = [replace(source, weights=False), source] if isinstance(source, ModelSource) else [source]
+        for hasher in self._hashers:
+            for variant in variants:
+                with suppress(InputError):
+                    yield contents_of(variant, hasher)["sha256"]
+
+
+def _may_need_hub(source: Input) -> bool:
+    if not isinstance(source, ModelSource):
+        return isinstance(source, LmTask) and source.data is None
+    tokenizer = source.preprocess.tokenizer if isinstance(source.preprocess, TextPreprocess) else None
+    return is_hub_id(source.path) or bool(tokenizer and is_hub_id(tokenizer))

@@ -92,7 +92,7 @@ def load_experiment(given: Path, assignments: Sequence[str] = ()) -> Experiment:
 def load_trials(given: Path, assignments: Sequence[str] = ()) -> list[Experiment]:
     """One for each point of the sweep, or one alone. Raises every error that the files hold, at once."""
     workspace, folder = find_experiment(given)
-    problems, digests = Problems(), file_digests(folder)
+    problems, digests = Problems(), _file_digests(folder)
     project_file, run, detail = (_read(path, problems) for path in _files(folder))
     detail = detail or Document(shown(folder / DETAIL_FILE))
     if not (project_file and run):
@@ -107,7 +107,8 @@ def load_trials(given: Path, assignments: Sequence[str] = ()) -> list[Experiment
         own, own_problems = deepcopy(files), Problems()
         apply_point(grid, point, own, assigned, folder, own_problems)
         if trial := _resolve(workspace, folder, own.project, own.run, own.detail, own_problems):
-            trials.append(replace(trial, assignments=tuple(assignments), files=digests, settings=grid.settings(point)))
+            read = digests | _registration_digests(trial)
+            trials.append(replace(trial, assignments=tuple(assignments), files=read, settings=grid.settings(point)))
         errors.append(own_problems)
     blame(grid, errors, problems)
     problems.raise_any()
@@ -144,8 +145,18 @@ def _resolve(
     )
 
 
-def file_digests(folder: Path) -> dict[str, str]:
+def _file_digests(folder: Path) -> dict[str, str]:
     return {path.name: file_digest(path) for path in _files(folder) if os.access(path, os.R_OK) and path.is_file()}
+
+
+def _registration_digests(trial: Experiment) -> dict[str, str]:
+    names = [named.name for named in trial.project.inputs().values()]
+    names += [str(step.place_of((key,)).value) for step in trial.recipe.steps for key in step.resolved.datasets]
+    workspace = trial.workspace
+    used = (
+        file for kind in ("model", "dataset") for name, file in workspace.registrations(kind).items() if name in names
+    )
+    return {workspace.name_of(file): file_digest(file) for file in used}
 
 
 def _files(folder: Path) -> tuple[Path, Path, Path]:

@@ -18,7 +18,7 @@ from np_cli.errors import InputError
 from np_cli.report.model import REPORT_FILE, read_report
 from np_cli.report.trials import verdict
 from np_cli.runner.compare import compare_experiments
-from np_cli.runner.freshness import is_out_of_date, later_job
+from np_cli.runner.freshness import changes, later_job
 from np_cli.workspace.create import write_detail
 from np_cli.workspace.experiment import load_trials
 from np_cli.workspace.layout import current_workspace, experiments_of
@@ -150,5 +150,5 @@ def _last_run(folder: Path) -> dict[str, object]:
         return {"status": job.status, "result": job.error.splitlines()[0] if job.error else job.activity}
     if report is None:
         return {"status": "not run", "result": None}
-    edited = " The files have changed since." if is_out_of_date(folder, report) else ""
+    edited = " The files have changed since." if changes(folder, report) else ""
     return {"status": report.status, "result": verdict(report) + edited}

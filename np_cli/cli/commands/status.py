@@ -6,7 +6,7 @@ from np_cli.cli.output import warn
 from np_cli.cli.tables import show_facts
 from np_cli.report.model import REPORT_FILE, read_report
 from np_cli.report.trials import verdict
-from np_cli.runner.freshness import OUT_OF_DATE, is_out_of_date
+from np_cli.runner.freshness import RUN_AGAIN, changes
 from np_cli.workspace.jobs import RUNNING, Jobs
 from np_cli.workspace.layout import experiment_name, find_experiment
 
@@ -22,9 +22,5 @@ def command(folder: Folder = HERE, format: FormatOption = Format.TABLE) -> None:
         ending = {"status": report.status, "result": verdict(report)} if report else {"status": "not run"}
         no_job = {"id": None} if format is Format.JSON else {}
         show_facts({**no_job, "experiment": experiment_name(folder), **ending}, format)
-    if (
-        has_report
-        and not (job and (job.status == RUNNING or job.error))
-        and is_out_of_date(folder, read_report(folder))
-    ):
-        warn(OUT_OF_DATE)
+    if has_report and not (job and (job.status == RUNNING or job.error)):
+        warn(*(f"{text} {RUN_AGAIN}" for text in changes(folder, read_report(folder))))

@@ -1,0 +1,56 @@
+"""Every model, data set and other file that an experiment names, by its role. A report records their hashes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from np_cli.config.problems import Problems
+from np_cli.engines.measure.harness.files import LmTask
+from np_cli.engines.search.settings import SearchSettings
+from np_cli.runner.keys import Contents, Hasher, Source
+from np_cli.workspace.digests import file_digest
+from np_cli.workspace.experiment import Experiment
+from np_cli.workspace.sources import resolve_dataset
+
+Input = Source | Path
+
+
+def inputs_of(experiment: Experiment) -> dict[str, Input]:
+    return {role: named.source for role, named in experiment.project.inputs().items()} | step_inputs(experiment)
+
+
+def step_inputs(experiment: Experiment) -> dict[str, Input]:
+    """Those that run.yaml and run.detail.yaml name."""
+    found: dict[str, Input] = {}
+    tasks: dict[str, object] = {}
+    for step in experiment.recipe.steps:
+        for key in step.resolved.datasets:
+            if named := resolve_dataset(step.place_of((key,)), experiment.folder, experiment.workspace, Problems()):
+                found[f"{step.id}.{key}"] = named.source
+        for section in (step.choices, step.detail):
+            if (hardware := Path(getattr(section, "hardware", None) or "")).is_absolute():
+                found[f"{step.id}.hardware"] = hardware
+        if isinstance(step.resolved.settings, SearchSettings):
+            tasks[f"{step.id}.eval_metric"] = step.resolved.settings.metric
+    for entry in experiment.recipe.evaluations:
+        tasks |= {f"{entry.id}.metrics[{at}]": each.task for at, each in enumerate(entry.metrics or ())}
+    return found | {role: task for role, task in tasks.items() if isinstance(task, LmTask) and _has_files(task)}
+
+
+def hashed_step_inputs(experiment: Experiment, hasher: Hasher) -> Mapping[str, Contents]:
+    return {
+        role: {"name": _name(source), **contents_of(source, hasher)} for role, source in step_inputs(experiment).items()
+    }
+
+
+def contents_of(source: Input, hasher: Hasher) -> Contents:
+    return {"sha256": file_digest(source)} if isinstance(source, Path) else hasher.contents(source)
+
+
+def _has_files(task: LmTask) -> bool:
+    return task.is_file or task.data is not None
+
+
+def _name(source: Input) -> str:
+    if isinstance(source, LmTask):
+        return source.name
+    return source.name if isinstance(source, Path) else Path(source.path).name
