@@ -29,7 +29,7 @@ def compare_experiments(chosen: Sequence[tuple[Path, int | None]]) -> Comparison
         _check_trial(name, number, len(report.trials))
         front: Sequence[Report] = [trial for trial in report.trials if trial.pareto] or report.trials or (report,)
         runs: Sequence[Report] = front if number is None else [report.trials[number]]
-        if changes(folder, report):
+        if changes(folder, report, of_inputs=False):
             whose = "the run's" if runs[0].configuration else "the files', as the report is too old to hold its own"
             warnings.append(f"The files of {name} have changed since its run. The settings shown are {whose}.")
         contenders += (_contender(name, folder, run) for run in runs)

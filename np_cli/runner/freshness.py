@@ -43,7 +43,7 @@ def describe_later_job(job: Job) -> str:
     return f"Job {job.id} {ending}, so this is the result of an earlier run. See `np status`."
 
 
-def changes(folder: Path, report: Report, *, thorough: bool = False) -> list[str]:
+def changes(folder: Path, report: Report, *, thorough: bool = False, of_inputs: bool = True) -> list[str]:
     """What has changed since a run, or one trial of it, in sentences.
 
     Unless `thorough`, it asks no hub, and passes over an input that would take seconds to hash.
@@ -61,7 +61,7 @@ def changes(folder: Path, report: Report, *, thorough: bool = False) -> list[str
         trial = matching_trial(run, trials)
         if trial is None or not _has_same_settings(run, trial):
             found.append(_SETTINGS_CHANGED)
-        if trial:
+        if trial and of_inputs:
             found += map(_describe_change, checker.changed_roles(run, trial))
     checker.digests.save()
     return list(dict.fromkeys(found))
@@ -116,7 +116,9 @@ class _InputChecker:
             return True
         if not (_is_released(run) and isinstance(source, ModelSource | DataSource)):
             return False
-        return then["sha256"] in map(self.digests.of_files, released_reports.file_lists(source))
+        with suppress(InputError):
+            return then["sha256"] in map(self.digests.of_files, released_reports.file_lists(source))
+        return False
 
     def _is_same_on_hub(self, source: ModelSource, then: Mapping[str, str | None]) -> bool:
         """The commit tells, so no weights are downloaded. With no copy and no network, no newer one is known."""

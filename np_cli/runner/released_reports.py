@@ -5,13 +5,14 @@ Their inputs were hashed by the lists of files below, which therefore never chan
 """
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from np_cli.data.descriptions import DataSource, TextPreprocess
+from np_cli.data.descriptions import DataSource
 from np_cli.data.formats import data_files
 from np_cli.engines.models.external_data import external_data_files
-from np_cli.engines.models.source import ModelSource, is_hub_id
+from np_cli.engines.models.source import ModelSource, locate_model
 from np_cli.report.model import Report
 from np_cli.runner.configuration import configuration
 from np_cli.workspace.experiment import Experiment
@@ -35,7 +36,7 @@ _CLASSES = "classes.txt"
 
 def has_same_settings(report: Report, trial: Experiment) -> bool:
     then, now = _comparable(report.configuration), _comparable(configuration(trial))
-    if report.environment.files.items() <= trial.files.items() and _yaml_files(trial) == len(report.environment.files):
+    if report.environment.files == {name: digest for name, digest in trial.files.items() if "/" not in name}:
         # Only a registration can have changed, and a default of np's that has changed since is not the user's doing.
         return not then or _of_inputs(then) == _of_inputs(now)
     return then == now and _rules(then) == _rules(now) and _has_same_tasks(report, trial)
@@ -57,18 +58,14 @@ def file_lists(source: ModelSource | DataSource) -> Iterator[dict[str, Path]]:
         yield _matching(path, *_IN_A_FOLDER, *code) | weights | tokenizer
 
 
-def _yaml_files(trial: Experiment) -> int:
-    return sum("/" not in name for name in trial.files)
-
-
 def _comparable(settings: Mapping[str, Any]) -> dict[str, object]:
     """Without the words that describe a default, and without paths, whose contents are compared."""
-    return {
-        key: True if key in _ROLES else value
-        for key, value in settings.items()
-        if not (isinstance(value, str) and (value.startswith("default (") or Path(value).is_absolute()))
-        or key in _ROLES
-    }
+
+    def is_left_out(value: object) -> bool:
+        return isinstance(value, str) and (value.startswith("default (") or Path(value).is_absolute())
+
+    named = {role: True for role in _ROLES if role in settings}
+    return {key: value for key, value in settings.items() if not is_left_out(value)} | named
 
 
 def _of_inputs(settings: Mapping[str, object]) -> dict[str, object]:
@@ -103,18 +100,10 @@ def _graph_files(source: ModelSource) -> dict[str, Path]:
 
 
 def _tokenizer_files(source: ModelSource, code: tuple[str, ...]) -> dict[str, Path]:
-    name = source.preprocess.tokenizer if isinstance(source.preprocess, TextPreprocess) else None
-    if not name:
+    if not (path := locate_model(replace(source, weights=False)).tokenizer):
         return {}
-    path = _cached_snapshot(name) if is_hub_id(name) else Path(name)
     found = {"file": path} if path.is_file() else _matching(path, "config.json", *_TOKENIZER, *code)
     return {f"tokenizer/{key}": file for key, file in found.items()}
-
-
-def _cached_snapshot(repository: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    return Path(snapshot_download(repository, allow_patterns=["config.json", *_TOKENIZER], local_files_only=True))
 
 
 def _matching(folder: Path, *patterns: str) -> dict[str, Path]:
