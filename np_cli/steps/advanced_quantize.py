@@ -45,7 +45,7 @@ def run(job: Job, context: Context) -> Outcome:
         progress=context.progress,
     )
     matched = [f"by_name {rule['pattern']} matched {len(rule['matched'])}" for rule in result.summary["rules"]]
-    return Outcome(result.summary, warnings + result.warnings, result.highlights + matched)
+    return Outcome(result.summary, warnings + result.warnings, result.highlights + matched, ruined=result.ruined)
 
 
 def check(job: Job, context: Context) -> Outcome:

@@ -15,6 +15,8 @@ from np_cli.errors import InputError
 from np_cli.numerics.schemes import ActivationGranularity, ActivationMode, WeightGranularity
 
 _PARTS = ("weight_packed", "weight_scale", "weight_shape", "input_scale")
+NOT_FOR_VLLM = "not_for_vllm"
+"""A group that names no layer and has no `weights`. The format allows that, and vLLM stops on it as it starts."""
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,7 @@ def integer_layers(folder: Path) -> dict[str, StoredLayer]:
         return {}
     if config.get("quant_method") != "compressed-tensors" or config.get("transform_config"):
         raise _unreadable(f"the {config.get('quant_method')} format, as it is used here", folder)
-    groups = config["config_groups"]
+    groups = {key: group for key, group in config["config_groups"].items() if key != NOT_FOR_VLLM}
     formats = {key: _format_of(group, group.get("format") or config["format"], folder) for key, group in groups.items()}
     group_of = {target: key for key, group in groups.items() for target in group["targets"]}
     patterns = [target for target in group_of if target.startswith("re:")]

@@ -99,6 +99,11 @@ class ModelWeights:
         """The tensors in the files that a parameter is made from."""
         return [key for key, _ in self._sources[self._made_with[self._held_as(name)]]]
 
+    def unloaded(self) -> list[str]:
+        """The tensors in the files that no parameter is made from."""
+        used = {key for name in self._expected if name in self for key in self.stored_names(name)}
+        return sorted(self._stored.keys() - used)
+
     def require(self, names: Iterable[str]) -> None:
         for name in names:
             self._held_as(name)

@@ -4,15 +4,15 @@ import json
 import math
 import shutil
 import tempfile
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
 import torch
 
-from np_cli.engines.checkpoint.reading import DTYPES, INDEX_FILE, SINGLE_FILE
+from np_cli.engines.checkpoint.reading import DTYPES, INDEX_FILE, SINGLE_FILE, StoredTensor
 
 SHARD_BYTES = 4 * 10**9
 _PIECE_BYTES = 1 << 24
@@ -63,6 +63,9 @@ class ShardWriter:
 
     def add(self, name: str, tensor: torch.Tensor) -> None:
         self.add_pieces(name, tensor.dtype, tuple(tensor.shape), [tensor])
+
+    def copy(self, name: str, tensor: StoredTensor) -> None:
+        self.add_pieces(name, tensor.dtype, tensor.shape, byte_pieces(tensor))
 
     def add_pieces(self, name: str, dtype: torch.dtype, shape: tuple[int, ...], pieces: Iterable[torch.Tensor]) -> None:
         """A tensor that is given some rows at a time."""
@@ -121,6 +124,13 @@ class ShardWriter:
             shard.replace(self._folder / name)
         weight_map = {name: names[shard] for name, shard in self._shard_of.items()}
         write_json(self._folder / INDEX_FILE, {"metadata": {"total_size": self.size_bytes}, "weight_map": weight_map})
+
+
+def byte_pieces(tensor: StoredTensor) -> Iterator[torch.Tensor]:
+    """Its bytes in order, few enough at a time that its size does not matter."""
+    for start in range(0, tensor.size_bytes, _PIECE_BYTES):
+        size = min(_PIECE_BYTES, tensor.size_bytes - start)
+        yield replace(tensor, shape=(size,), dtype=torch.uint8, offset=tensor.offset + start).read()
 
 
 def copy_companions(source: Path, folder: Path) -> None:

@@ -55,6 +55,11 @@ def opt_config(config: PreTrainedConfig, dtype: torch.dtype) -> dict[str, Any]:
     ).to_diff_dict()
 
 
+def is_causal_mask(key: str) -> bool:
+    """Older GPT-2 files hold these constants, which both models compute. vLLM would stop on them in an OPT model."""
+    return key.endswith((".attn.bias", ".attn.masked_bias"))
+
+
 def opt_names(module: str) -> list[str]:
     if inside := re.fullmatch(r"transformer\.h\.(\d+)\.(.+)", module):
         return [f"model.decoder.layers.{inside[1]}.{name}" for name in _INSIDE[inside[2]]]

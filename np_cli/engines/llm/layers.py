@@ -14,6 +14,7 @@ from np_cli.errors import InputError
 
 ENCODER, DECODER = "encoder", "decoder"
 ROUTER = "it routes tokens to experts"
+INDEXER = "it chooses the tokens that sparse attention reads"  # and vLLM builds most of it in float
 TIED = "it shares its weight with the embedding"
 LAYOUT = "its layout in the files has no integer form"
 
@@ -84,6 +85,7 @@ def layers_of(model: PreTrainedModel, stacks: list[Stack]) -> list[Layer]:
             component = ENCODER  # its graph computes cross-attention's keys and values, once
         for leaf, weight in ({"weight": module.weight} if module in routers else _matrices(module)).items():
             obstacle = ROUTER if module in routers else TIED if uses[id(weight)] > 1 else None
+            obstacle = obstacle or (INDEXER if "indexer" in path.split(".") else None)
             is_conv1d = isinstance(module, Conv1D)
             outputs, inputs = weight.shape[::-1] if is_conv1d else weight.shape[-2:]
             name = path if leaf == "weight" else f"{path}.{leaf}"

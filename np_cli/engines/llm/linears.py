@@ -13,7 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from np_cli.engines.llm.grids import Grid, activation_scale, rounded_activations
-from np_cli.engines.llm.settings import Precision
+from np_cli.engines.llm.settings import ActivationSpec, Precision
 from np_cli.numerics.schemes import ActivationGranularity
 
 
@@ -55,15 +55,19 @@ class Linear:
         return self.grid.dequantized(self.integers.to(self.product_type), self.scales.to(self.product_type))
 
     def rounded_inputs(self, inputs: torch.Tensor) -> torch.Tensor:
-        """As the quantized layer takes them. Static ranges are fixed last, and until then inputs stay in float."""
-        spec = self.precision and self.precision.activation
-        if not spec or not inputs.numel():
-            return inputs
-        if not spec.dynamic:
-            return inputs if self.input_scale is None else rounded_activations(inputs, self.input_scale)
-        sizes = inputs.detach().abs()
-        reach = sizes.amax(dim=-1, keepdim=True) if spec.granularity is ActivationGranularity.TOKEN else sizes.amax()
-        return rounded_activations(inputs, activation_scale(reach))
+        """As the quantized layer takes them."""
+        return rounded_inputs(inputs, self.precision.activation if self.precision else None, self.input_scale)
+
+
+def rounded_inputs(inputs: torch.Tensor, spec: ActivationSpec | None, scale: torch.Tensor | None) -> torch.Tensor:
+    """Static ranges are fixed last, and until there is a `scale` those inputs stay in float."""
+    if not spec or not inputs.numel():
+        return inputs
+    if not spec.dynamic:
+        return inputs if scale is None else rounded_activations(inputs, scale)
+    sizes = inputs.detach().abs()
+    reach = sizes.amax(dim=-1, keepdim=True) if spec.granularity is ActivationGranularity.TOKEN else sizes.amax()
+    return rounded_activations(inputs, activation_scale(reach))
 
 
 Product = Callable[[Linear, torch.Tensor, torch.Tensor | None], torch.Tensor]

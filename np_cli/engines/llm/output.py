@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 
-from np_cli.engines.checkpoint.integers import IntegerLayer, LayerFormat, config_group
+from np_cli.engines.checkpoint.fusions import fused_layers
+from np_cli.engines.checkpoint.integers import NOT_FOR_VLLM, IntegerLayer, LayerFormat, config_group
 from np_cli.engines.checkpoint.names import to_stored
 from np_cli.engines.checkpoint.reading import read_config
+from np_cli.engines.checkpoint.unloaded import module_patterns
 from np_cli.engines.checkpoint.writing import ShardWriter, copy_companions, write_json
 from np_cli.engines.llm import gpt2
 from np_cli.engines.llm.block import Block
@@ -29,6 +31,8 @@ class Output:
     def __init__(self, source: Source, storage: Storage) -> None:
         self._source = source
         self.storage = storage
+        self.carried = [key for key in source.weights.unloaded() if not (storage.as_opt and gpt2.is_causal_mask(key))]
+        """The tensors that transformers does not load, which are copied as they are."""
 
     def stored_names(self, layer: Layer) -> list[str]:
         return gpt2.opt_names(layer.stored.name) if self.storage.as_opt else [layer.stored.name]
@@ -59,6 +63,8 @@ class Output:
                 for name, tensor in part:
                     for named in gpt2.opt_tensors(name, tensor) if self.storage.as_opt else [(name, tensor)]:
                         writer.add(*named)
+            for key in self.carried:
+                writer.copy(key, self._source.stored[key])
         copy_companions(self._source.folder, folder)
         write_json(folder / "config.json", self._config())
         return writer.size_bytes
@@ -75,20 +81,27 @@ class Output:
     def _config(self) -> dict[str, Any]:
         source = self._source
         config = read_config(source.folder)
+        config.pop("transformers_weights", None)  # the source's file
         if self.storage.as_opt:
             config = gpt2.opt_config(source.model.config, source.dtype_of(source.survey.layers[0].parameter))
         if not self.storage.formats:
             return config
         groups = [config_group(format, targets) for format, targets in self._targets()]
         kinds = {group["format"] for group in groups}
+        named = {f"group_{number}": group for number, group in enumerate(groups)}
+        if reason := self.storage.not_for_vllm:
+            named[NOT_FOR_VLLM] = {
+                "targets": [f"vLLM would compute this checkpoint wrongly. {reason}"],
+                "weights": None,
+            }
         floats = [layer for layer in source.survey.layers if layer.name not in self.storage.formats]
         config["quantization_config"] = {
             "quant_method": "compressed-tensors",
             "version": version("compressed-tensors"),
             "format": kinds.pop() if len(kinds) == 1 else "mixed-precision",
             "quantization_status": "compressed",
-            "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-            "ignore": self._patterns(floats),
+            "config_groups": named,
+            "ignore": self._patterns(floats) + self._carried_patterns(),
             "kv_cache_scheme": None,
         } | ({"dequantize": True} if self.storage.dequantize_on_load else {})
         return config
@@ -107,12 +120,25 @@ class Output:
         """transformers goes by names in memory and vLLM by those in the files, but it renames experts' projections."""
         names = []
         for layer in layers:
-            if layer.is_expert and layer.block:
+            if layer.block and self._source.model.get_parameter(layer.parameter).ndim == 3:
                 block = re.escape(".".join(layer.block.split(".")[-2:]))
                 names.append(rf"re:(.*\.)?{block}\.(.*\.)?{layer.parameter.split('.')[-2]}\.\d+\..*")
-            else:
+            if not (layer.is_expert and layer.block):
                 names += self.stored_names(layer) + ([] if self.storage.as_opt else [layer.name])
         return list(dict.fromkeys(names))
+
+    def _carried_patterns(self) -> list[str]:
+        """Without them, vLLM would take a carried layer for an integer one.
+
+        One that it joins to an integer layer is left out, or it would refuse the model: that is the unused key or
+        value projection of a block that shares another's cache.
+        """
+        source = self._source
+        matrices = {key.removesuffix(".weight"): key for key in self.carried if len(source.stored[key].shape) > 1}
+        integers = {layer.stored.name for layer, _ in source.survey.quantized.values()}
+        joined = {name for each in fused_layers([*matrices, *integers]) if integers & {*each} for name in each}
+        floats = {name: key for name, key in matrices.items() if name not in joined}
+        return [*floats, *module_patterns(floats.values(), source.stored.keys() - set(self.carried))]
 
 
 def quantized_rows(block: Block, layers: Sequence[Layer]) -> Iterator[tuple[Layer, Linear, torch.Tensor, torch.Tensor]]:

@@ -14,12 +14,19 @@ from np_cli.engines.components.torch_model import decoder_tokens
 from np_cli.engines.llm.block import Block
 from np_cli.engines.llm.journal import Journal
 from np_cli.engines.llm.output import Output
-from np_cli.engines.llm.proof import can_load_whole, check_tensors, compare_whole
+from np_cli.engines.llm.proof import (
+    COMPARED_WINDOWS,
+    can_load_whole,
+    check_in_transformers,
+    check_tensors,
+    compare,
+    compared_batches,
+)
 from np_cli.engines.llm.settings import LlmSettings
 from np_cli.engines.llm.source import Source
 from np_cli.engines.llm.storage import storage_of
 from np_cli.engines.llm.streams import Sample
-from np_cli.engines.llm.summary import Result, summarize
+from np_cli.engines.llm.summary import OutputCheck, Result, summarize
 from np_cli.engines.llm.survey import Survey, survey
 from np_cli.engines.llm.walk import Walk
 from np_cli.errors import InputError
@@ -46,7 +53,7 @@ def quantize_checkpoint(
     source = Source(folder, survey(folder, settings, tensor_parallel, trust_code), device)
     output = Output(source, storage_of(source.survey, settings.for_vllm))
     if not settings.needs_calibration:
-        samples = samples[:1]  # for the proof
+        samples = samples[:COMPARED_WINDOWS]  # for the output check
     if source.model.config.is_encoder_decoder and samples:
         samples = _with_generated_tokens(source, samples, trust_code, progress)
     calibration = samples if settings.needs_calibration else ()
@@ -63,10 +70,11 @@ def quantize_checkpoint(
     check_tensors(
         destination, source, output, {name: sums for each in records for name, sums in each.checksums.items()}
     )
-    comparison = None
-    if can_load_whole(source, output):
-        comparison = compare_whole(destination, source, samples[0] if samples else _random_sample(source))
-    return summarize(source, output, settings, calibration, records, size, comparison, is_random=not samples)
+    batches = compared_batches(samples or [_random_sample(source)])
+    check = OutputCheck(compare(destination, source, batches), not samples, can_load_whole(source, output))
+    if check.in_transformers:
+        check_in_transformers(destination, source, batches[0])
+    return summarize(source, output, settings, calibration, records, size, check)
 
 
 def _algorithm(settings: LlmSettings) -> Callable[[Block], None]:

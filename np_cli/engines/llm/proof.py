@@ -1,6 +1,6 @@
-"""The step's proof of its own output, read back by the libraries that users will load it with."""
+"""The output check: the written files, read back by np and by the libraries that users will load them with."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,18 +8,22 @@ import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig
 
-from np_cli.engines.checkpoint.integers import dequantized_model, dequantizing_weights, integer_layers
-from np_cli.engines.checkpoint.reading import read_config, stored_tensors
+from np_cli.engines.checkpoint.integers import dequantizing_weights, integer_layers
+from np_cli.engines.checkpoint.reading import StoredTensor, read_config, stored_tensors
 from np_cli.engines.checkpoint.skeleton import auto_class, empty_model
+from np_cli.engines.checkpoint.writing import byte_pieces
+from np_cli.engines.llm import gpt2
+from np_cli.engines.llm.blockwise import run_blockwise, token_errors
 from np_cli.engines.llm.output import Output, checksum
 from np_cli.engines.llm.source import Source
 from np_cli.engines.llm.streams import Sample
 from np_cli.engines.models.loading import loading
 from np_cli.errors import StepError
-from np_cli.numerics.error_measures import kl_divergences
+from np_cli.numerics.error_measures import logit_divergences
 
 WHOLE_MODEL_BYTES = 2 * 10**9  # in float32; a larger model is never loaded whole
-_COMPARED_TOKENS = 128
+COMPARED_WINDOWS = 4
+_COMPARED_TOKENS = 128  # of each
 _REPORT = "Please report this, with the model's config.json."
 
 
@@ -30,12 +34,19 @@ class Comparison:
     tokens: int
     kld: float
     agreement: float
+    block_errors: dict[str, float]  # each block's output's squared error, as a share of its squared size
+    activation_snr_db: dict[str, float]  # by layer, of those that round their inputs
 
 
 def check_tensors(folder: Path, source: Source, output: Output, checksums: Mapping[str, tuple[float, float]]) -> None:
-    """No weight is missing, and compressed-tensors decompresses each layer to what the walk measured."""
+    """Every tensor of the source is accounted for, and compressed-tensors reads each layer as the walk measured it."""
     model = empty_model(folder, trust_code=source.model.is_custom_code())
     dequantizing_weights(model, folder).require(model.state_dict())
+    written = stored_tensors(folder)
+    for key in source.weights.unloaded():
+        is_computed = output.storage.as_opt and gpt2.is_causal_mask(key)
+        if not is_computed and not (key in written and _is_copy(written[key], source.stored[key])):
+            raise StepError(f"{key} is missing from the quantized model, or has changed.", _REPORT)
     if not checksums:
         return
     decompress = _decompressor(folder)
@@ -51,11 +62,39 @@ def can_load_whole(source: Source, output: Output) -> bool:
     return size <= WHOLE_MODEL_BYTES and not output.storage.only_vllm_reads
 
 
-@torch.no_grad()
-def compare_whole(folder: Path, source: Source, sample: Sample) -> Comparison:
-    """transformers loads the folder, holds the weights that np reads from it, and runs it."""
+def compare(folder: Path, source: Source, batches: Sequence[Sample]) -> Comparison:
+    """Runs the source and the written files a block at a time, so the model may have any size."""
     trust_code = source.model.is_custom_code()
-    expected = _logits(dequantized_model(source.folder, trust_code=trust_code), sample, source.device)
+    expected, found = (run_blockwise(each, batches, source.device, trust_code) for each in (source.folder, folder))
+    if not all(logits.isfinite().all() for logits in found.logits):
+        raise StepError("The quantized model's output is not finite.", "Leave more layers in float.")
+    windows = list(zip(expected.logits, found.logits, strict=True))
+    tokens = sum(len(before) for before, _ in windows)
+    divergence = sum(float(logit_divergences(before.numpy(), after.numpy()).sum()) for before, after in windows)
+    agreeing = sum(int((before.argmax(dim=1) == after.argmax(dim=1)).sum()) for before, after in windows)
+    blocks = zip(expected.block_outputs.items(), found.block_outputs.values(), strict=True)
+    errors = {name: float(token_errors(after, before).mean()) for (name, before), after in blocks}
+    return Comparison(tokens, divergence / tokens, agreeing / tokens, errors, found.activation_snr_db)
+
+
+def compared_batches(samples: Sequence[Sample]) -> list[Sample]:
+    """The starts of the first few windows. Those of one shape make one batch, so that each block is read once."""
+    windows: list[Sample] = []
+    for sample in samples[:COMPARED_WINDOWS]:
+        cut = ("decoder_input_ids",) if "decoder_input_ids" in sample else ("input_ids", "attention_mask")
+        starts = {name: each[:, :_COMPARED_TOKENS] if name in cut else each for name, each in sample.items()}
+        rows = zip(*(each.split(1) for each in starts.values()), strict=True)
+        windows += (dict(zip(starts, row, strict=True)) for row in rows)
+    by_shape: dict[object, list[Sample]] = {}
+    for window in windows[:COMPARED_WINDOWS]:
+        by_shape.setdefault(tuple(each.shape for each in window.values()), []).append(window)
+    return [{name: torch.cat([each[name] for each in alike]) for name in alike[0]} for alike in by_shape.values()]
+
+
+@torch.no_grad()
+def check_in_transformers(folder: Path, source: Source, sample: Sample) -> None:
+    """transformers loads the folder, runs it, and holds the weights that np reads from it."""
+    trust_code = source.model.is_custom_code()
     empty = empty_model(folder, trust_code=trust_code)
     with loading("the quantized model", folder):
         model, report = auto_class(empty.config).from_pretrained(
@@ -66,25 +105,19 @@ def compare_whole(folder: Path, source: Source, sample: Sample) -> Comparison:
     for parameter in model.parameters():  # experts come in their scales' type, which a GPU's kernels do not convert
         if parameter.ndim == 3 and parameter.is_floating_point():
             parameter.data = parameter.data.float()
-    found = _logits(model, sample, source.device)  # which also decompresses it
+    inputs = {name: each[:1].to(source.device) for name, each in sample.items()}
+    if not model.to(source.device)(**inputs, use_cache=False).logits.isfinite().all():  # which also decompresses it
+        raise StepError("In transformers, the quantized model's output is not finite.", _REPORT)
     weights, held = dequantizing_weights(empty, folder), model.state_dict()
     for name in empty.state_dict():
         # It multiplies experts' integers and scales in the scales' type, which may be bfloat16.
         if name in weights and not held[name].cpu().float().allclose(weights.read(name).float(), rtol=2**-7, atol=1e-7):
             raise StepError(f"transformers misreads {name} in the quantized model.", _REPORT)
-    if not found.isfinite().all():
-        raise StepError("The quantized model's output is not finite.", "Leave more layers in float.")
-    kld = float(kl_divergences(expected.numpy(), found.numpy()).mean())
-    return Comparison(len(found), max(kld, 0.0), float((found.argmax(dim=1) == expected.argmax(dim=1)).float().mean()))
 
 
-def _logits(model: torch.nn.Module, sample: Sample, device: str) -> torch.Tensor:
-    read = "decoder_input_ids" if "decoder_input_ids" in sample else "input_ids"
-    cut = {read, *(() if read == "decoder_input_ids" else ("attention_mask",))}
-    inputs = {
-        name: (each[:1, :_COMPARED_TOKENS] if name in cut else each[:1]).to(device) for name, each in sample.items()
-    }
-    return model.to(device)(**inputs, use_cache=False).logits[0].float().cpu()
+def _is_copy(copy: StoredTensor, original: StoredTensor) -> bool:
+    is_alike = (copy.shape, copy.dtype) == (original.shape, original.dtype)
+    return is_alike and all(map(torch.equal, byte_pieces(copy), byte_pieces(original)))
 
 
 def _decompressor(folder: Path) -> Callable[[str], torch.Tensor]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from np_cli.engines.checkpoint.fusions import FUSED_BY_VLLM
+from np_cli.engines.checkpoint.fusions import fused_layers
 from np_cli.engines.llm.layers import Layer
 from np_cli.engines.llm.settings import Precision
 from np_cli.errors import SettingError
@@ -14,16 +14,16 @@ _RULES = ("mixed_precision", "by_name")
 def check_for_vllm(
     layers: Sequence[Layer], precisions: Mapping[str, Precision | None], hidden_size: int, tensor_parallel: int
 ) -> None:
-    by_name = {layer.name: layer for layer in layers}
+    by_name = {layer.stored.name: layer for layer in layers}  # vLLM goes by the names in the files
+    fusions = fused_layers(by_name)
+    for names in fusions:
+        require_alike([by_name[name] for name in names], precisions, "vLLM joins them into one layer")
+    fused = {name for names in fusions for name in names}
     for layer in layers:
-        parent, _, leaf = layer.name.rpartition(".")
-        for fused in (names for names in FUSED_BY_VLLM.values() if leaf == names[0]):
-            siblings = [by_name[name] for each in fused if (name := f"{parent}.{each}") in by_name]
-            require_alike(siblings, precisions, "vLLM joins them into one layer")
         if precision := precisions[layer.name]:
             _check_kernel(layer, precision)
-            is_fused = any(leaf in names for names in FUSED_BY_VLLM.values())
-            if layer.shape[0] == hidden_size and not is_fused:  # it writes the residual stream: its inputs are split
+            # A layer that writes the residual stream is split by its inputs.
+            if layer.shape[0] == hidden_size and layer.stored.name not in fused:
                 _check_shards(layer, precision, tensor_parallel)
 
 

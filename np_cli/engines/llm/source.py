@@ -1,65 +1,37 @@
 """The float checkpoint, loaded into its empty model a part at a time."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 
-from np_cli.engines.checkpoint.names import ModelWeights, place
+from np_cli.engines.checkpoint.names import ModelWeights
 from np_cli.engines.checkpoint.reading import stored_tensors
 from np_cli.engines.llm.layers import Layer, Stack, block_lists
 from np_cli.engines.llm.linears import Linear
+from np_cli.engines.llm.loader import Loader
 from np_cli.engines.llm.survey import Survey
 from np_cli.errors import InputError
 
-_LARGE_EMBEDDING = 1 << 26  # elements; such a table stays in its stored type
 
-
-class Source:
+class Source(Loader):
     def __init__(self, folder: Path, survey: Survey, device: str) -> None:
-        self.folder, self.survey, self.device = folder, survey, device
-        self.model = survey.model
-        self.stored = stored_tensors(folder)
-        self.weights = ModelWeights(self.model, self.stored, str(folder))
-        self._empty = self.model.state_dict(keep_vars=True)
-        self.weights.require(self._empty)
+        self.folder, self.survey, self.stored = folder, survey, stored_tensors(folder)
+        super().__init__(survey.model, ModelWeights(survey.model, self.stored, str(folder)), device)
         for layer in survey.layers:
             if (dtype := self.dtype_of(layer.parameter)).itemsize < 2 or not dtype.is_floating_point:
                 problem = f"{layer.parameter} is already quantized: it is stored as {dtype}."
                 raise InputError(problem, "Start from the float model.", str(folder))
-        for name, buffer in self.model.named_buffers(remove_duplicate=False):
-            if not buffer.is_meta:
-                place(self.model, name, buffer.to(device))
 
     def dtype_of(self, name: str) -> torch.dtype:
         return self.stored[self.weights.stored_names(name)[0]].dtype
-
-    def names_in(self, block: str) -> list[str]:
-        return [name for name in self._empty if name.startswith(f"{block}.")]
-
-    @contextmanager
-    def loaded(self, names: Iterable[str]) -> Iterator[None]:
-        """In float32, on the device."""
-        with ExitStack() as restore:
-            for name in names:
-                restore.callback(place, self.model, name, self._empty[name])
-                tensor = self.weights.read(name).to(self.device)
-                module = self.model.get_submodule(name.rpartition(".")[0])
-                if isinstance(module, torch.nn.Embedding) and tensor.numel() > _LARGE_EMBEDDING:
-                    restore.enter_context(module.register_forward_hook(lambda module, args, rows: rows.float()))
-                elif tensor.is_floating_point():
-                    tensor = tensor.float()
-                place(self.model, name, tensor)
-            yield
 
     def needed_to_reach(self, stacks: list[Stack]) -> list[str]:
         """What runs up to the first block of the last of these stacks."""
         head = self.model.get_output_embeddings()
         skipped = [*block_lists(self.model), *(name for name, each in self.model.named_modules() if each is head)]
-        outside = [name for name in self._empty if not name.startswith(tuple(f"{each}." for each in skipped))]
         blocks = [*(block for stack in stacks[:-1] for block in stack.blocks), stacks[-1].blocks[0]]
-        return outside + [name for block in blocks for name in self.names_in(block)]
+        return self.names_outside(skipped) + [name for block in blocks for name in self.names_in(block)]
 
     def linears(self, block: str, layers: Iterable[Layer]) -> list[Linear]:
         """Views of a loaded block's weights. An expert's fused gate and up are one, named after the first."""

@@ -17,6 +17,7 @@ class Storage:
     fused_float_experts: bool  # beside integer layers, transformers reads float experts only as they are in memory
     dequantize_on_load: bool  # otherwise it waits for the whole model's first call, which `generate` skips for encoders
     only_vllm_reads: str | None  # what transformers cannot read, if anything
+    not_for_vllm: str | None = None  # why vLLM would misread it; config.json then makes vLLM refuse it
 
 
 def storage_of(survey: Survey, for_vllm: bool) -> Storage:
@@ -36,7 +37,17 @@ def storage_of(survey: Survey, for_vllm: bool) -> Storage:
     if needs_weights and not on_load:
         dense = (layer.name for layer, _ in survey.quantized.values() if not layer.is_expert)
         formats |= {name: replace(formats[name], is_packed=False) for name in dense}
-    return Storage(formats, as_opt, bool(formats), on_load, None)
+    return Storage(formats, as_opt, bool(formats), on_load, None, survey.unservable or _misread(survey, formats))
+
+
+def _misread(survey: Survey, formats: dict[str, LayerFormat]) -> str | None:
+    """vLLM passes over tensors that it does not expect, and leaves the layers that they were for uninitialized."""
+    for layer in survey.layers if formats else ():
+        precision = survey.assignment.precisions[layer.name]
+        is_stacked = layer.is_expert and not precision  # float experts, beside integer layers
+        if is_stacked or (precision and formats[layer.name] != _format_of(layer, precision, for_vllm=True)):
+            return f"`{layer.name}` is laid out for transformers, and vLLM expects other tensors."
+    return None
 
 
 def _format_of(layer: Layer, precision: Precision, for_vllm: bool) -> LayerFormat:

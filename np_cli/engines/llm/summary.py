@@ -1,10 +1,11 @@
-"""What the step reports: each layer's precision and error, each block's error, and the proof that it got."""
+"""What the step reports: each layer's precision and error, each block's error, and the output check."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from np_cli.engines.llm.diagnosis import likely_cause
 from np_cli.engines.llm.journal import Record
 from np_cli.engines.llm.layers import LAYOUT, Layer
 from np_cli.engines.llm.output import Output
@@ -12,8 +13,14 @@ from np_cli.engines.llm.proof import Comparison
 from np_cli.engines.llm.settings import LlmSettings, Precision
 from np_cli.engines.llm.source import Source
 from np_cli.engines.llm.streams import Sample
+from np_cli.engines.measure.quality import RUINED_ABOVE_KLD, describe_kld
 
-_ALARMING_KLD = 0.5
+
+@dataclass(frozen=True)
+class OutputCheck:
+    comparison: Comparison
+    is_random: bool  # its inputs
+    in_transformers: bool  # whether the model was also loaded whole
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,7 @@ class Result:
     summary: dict[str, Any]  # plain JSON
     warnings: list[str]
     highlights: list[str]
+    ruined: list[str]  # how it fails the output check on real samples
 
 
 def summarize(
@@ -30,9 +38,7 @@ def summarize(
     calibration: Sequence[Sample],
     records: Sequence[Record],
     size_bytes: int,
-    comparison: Comparison | None,
-    *,
-    is_random: bool,
+    check: OutputCheck,
 ) -> Result:
     survey = source.survey
     snrs = {name: snr for record in records for name, snr in record.weight_snr_db.items()}
@@ -43,9 +49,9 @@ def summarize(
             notes[text] += names
     if stuck := [layer.name for layer in survey.layers if layer.block and layer.obstacle == LAYOUT]:
         notes["Left in float, as their layout in the files has no integer form"] = stuck
-    used = {key for name in source.model.state_dict() for key in source.weights.stored_names(name)}
-    inputs = "random inputs" if is_random else "a calibration sample"
-    proof = {"kind": "loaded", "inputs": inputs, **asdict(comparison)} if comparison else {"kind": "tensors"}
+    comparison, inputs = check.comparison, "random inputs" if check.is_random else "calibration samples"
+    figures = {"tokens": comparison.tokens, "kld": comparison.kld, "agreement": comparison.agreement}
+    proof = {"kind": "loaded" if check.in_transformers else "blockwise", "inputs": inputs, **figures}
     source_bytes = sum(tensor.size_bytes for tensor in source.stored.values())
     precisions = Counter(row["precision"] for row in modules)
     summary = {
@@ -63,7 +69,7 @@ def summarize(
         ],
         "rules": [asdict(match) | {"matched": list(match.matched)} for match in survey.assignment.matches],
         "notes": [{"text": text, "layers": names} for text, names in notes.items()],
-        "unused_tensors": sorted(source.stored.keys() - used),
+        "unused_tensors": source.weights.unloaded(),
         "proof": proof,
     }
 
@@ -74,18 +80,23 @@ def summarize(
         warnings.append("compressed-tensors cannot hold Conv1D layers, so GPT-2 is saved as the equivalent OPT model.")
     if unreadable := output.storage.only_vllm_reads:
         warnings.append(f"The checkpoint is laid out for vLLM, and transformers cannot read {unreadable}.")
-    if survey.unservable:
-        highlights.append(f"Not for vLLM, which needs `target: vllm`. {survey.unservable}")
-    if comparison is None:
-        highlights.append("Checked tensor by tensor; the model was not loaded whole.")
-    else:
-        highlights.append(f"Loads in transformers. KLD {comparison.kld:.3g} on {comparison.tokens} tokens of {inputs}.")
-        if comparison.kld > _ALARMING_KLD and not is_random:
-            warnings.append(
-                f"The model's predictions changed a great deal (KLD {comparison.kld:.2f}). "
-                "Try GPTQ, smaller groups, dynamic activations, or more bits for the layers of the worst blocks."
-            )
-    return Result(summary, warnings, highlights)
+    if output.carried:
+        highlights.append(f"Kept as they are, as transformers does not load them: {_some(output.carried)}.")
+    if reason := output.storage.not_for_vllm:
+        highlights.append(f"Not for vLLM, which will refuse to load it: that needs `target: vllm`. {reason}")
+    how = "Loads in transformers." if check.in_transformers else "Checked a block at a time."
+    measured = f"KLD {comparison.kld:.3g} on {comparison.tokens} tokens of {inputs}"
+    highlights.append(f"{how} {measured}" + ("." if check.is_random else f" ({describe_kld(comparison.kld)})."))
+    ruined = []
+    if comparison.kld > RUINED_ABOVE_KLD:
+        finding = (
+            f"{measured}, where more than {RUINED_ABOVE_KLD:g} is ruin. {likely_cause(comparison, snrs, settings)}"
+        )
+        if check.is_random:
+            warnings.append(f"The model may be ruined, which a `calibration` set would tell: {finding}")
+        else:
+            ruined.append(f"The model is ruined: {finding}")
+    return Result(summary, warnings, highlights, ruined)
 
 
 def module_row(layer: Layer, precision: Precision | None) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import torch
 from np_cli.engines.checkpoint.reading import StoredTensor
 from np_cli.engines.llm.algorithms import rtn
 from np_cli.engines.llm.block import Block
+from np_cli.engines.llm.blockwise import token_errors
 from np_cli.engines.llm.grids import activation_scale
 from np_cli.engines.llm.journal import Entry, Journal, Record
 from np_cli.engines.llm.layers import Layer, Stack
@@ -145,7 +146,7 @@ def _pass_samples(block: Block, entry: Entry) -> float:
                 raise StepError(f"The output of {block.name} is not finite.", "Check that the float model runs.")
             streams.add(f"float.{number}", target)
             streams.add(f"working.{number}", output)
-            errors = (output - target).square().sum(dim=-1) / target.square().sum(dim=-1).clamp(min=1e-30)
+            errors = token_errors(output, target)
             tokens, noise = tokens + errors.numel(), noise + float(errors.sum())
     return round(snr_db(tokens, noise), 2)
 

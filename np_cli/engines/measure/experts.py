@@ -20,8 +20,8 @@ Rounding = Callable[[torch.Tensor], torch.Tensor]
 
 def is_integer_mixture(folder: Path, config: QuantizationConfig) -> bool:
     """transformers reads such a checkpoint only if all its experts are packed, and in one scheme."""
-    weights = [group.weights for group in config.config_groups.values()]
-    is_integer = all(each and each.type == "int" and each.symmetric and not each.actorder for each in weights)
+    weights = [group.weights for group in config.config_groups.values() if group.weights]
+    is_integer = all(each.type == "int" and each.symmetric and not each.actorder for each in weights)
     return is_integer and any(".experts." in name for name in stored_tensors(folder))
 
 

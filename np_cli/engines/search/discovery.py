@@ -10,7 +10,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from np_cli.data.descriptions import Task
-from np_cli.engines.checkpoint.fusions import FUSED_BY_VLLM
+from np_cli.engines.checkpoint.fusions import fusions_among
 from np_cli.engines.checkpoint.skeleton import empty_model
 from np_cli.engines.models.source import read_settings, task_of
 from np_cli.engines.search.layout import Attention, AttentionKind, Group, Layout, Matrix, Split
@@ -155,7 +155,7 @@ def _split(leaf: str) -> Split:
 
 def _groups(owner: str, layer: int, partition: Partition, matrices: list[Matrix], storage: Storage) -> list[Group]:
     leaves = {_leaf(matrix.name) for matrix in matrices}
-    fused = {leaf: name for name, parts in FUSED_BY_VLLM.items() if len(leaves & {*parts}) > 1 for leaf in parts}
+    fused = {leaf: name for name, parts in fusions_among(leaves).items() for leaf in parts}
     members: dict[str, list[Matrix]] = {}
     for matrix in matrices:
         leaf = _leaf(matrix.name)

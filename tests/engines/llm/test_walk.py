@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from np_cli.engines.checkpoint.integers import dequantized_model, integer_layers
-from np_cli.engines.llm import proof, recall
+from np_cli.engines.llm import recall
 from np_cli.engines.llm.algorithms import gptq
 from np_cli.engines.llm.output import Output
 from np_cli.engines.llm.pipeline import quantize_checkpoint
@@ -153,9 +153,7 @@ def test_damaged_weights_are_named(tmp_path, damage, message):
     assert name in str(caught.value)
 
 
-def test_a_large_model_is_proved_tensor_by_tensor_and_the_proof_can_fail(saved, tmp_path, monkeypatch):
-    monkeypatch.setattr(proof, "WHOLE_MODEL_BYTES", 1000)
-    assert quantize_checkpoint(saved("llama"), tmp_path / "sound", RTN).summary["proof"] == {"kind": "tensors"}
+def test_a_layer_that_is_written_wrongly_fails_the_check(saved, tmp_path, monkeypatch):
     real = Output.block_tensors
 
     def with_words_swapped(*args):
