@@ -160,11 +160,12 @@ class _Resolver:
     """Turns sections into precisions, and keeps every error with its key."""
 
     for_vllm: bool
+    for_graph: bool
     errors: list[SettingError] = field(default_factory=list)
 
     def precision(self, key: tuple[str, ...], choices: Choices) -> Precision | None:
         try:
-            return precision_of(choices, for_vllm=self.for_vllm)
+            return precision_of(choices, for_vllm=self.for_vllm, for_graph=self.for_graph)
         except SettingError as error:
             self.errors.append(SettingError(error.problem, error.fix, key=key + error.key))
             return None
@@ -193,8 +194,11 @@ class _Resolver:
         )
 
 
-def _resolve(choices: AdvancedChoices, detail: AdvancedDetail, target: str) -> Resolved[LlmSettings]:
-    resolver, step = _Resolver(target == "vllm"), _choices(choices.chosen_scheme, detail).over(_usual(choices))
+def _resolve(
+    choices: AdvancedChoices, detail: AdvancedDetail, target: str, *, is_last: bool = False
+) -> Resolved[LlmSettings]:
+    resolver = _Resolver(for_vllm=target == "vllm", for_graph=not is_last)
+    step = _choices(choices.chosen_scheme, detail).over(_usual(choices))
     precision = resolver.precision((), step)
     rules: tuple[Rule, ...] = ()
     components: tuple[Component, ...] = ()
@@ -264,6 +268,8 @@ def _defaults(choices: AdvancedChoices, target: str) -> Defaults:
         ("activation", "calibration_method"): activation and CalibrationMethod.MINMAX,
         ("parameters", "calibration", "sequence_length"): f"{DEFAULT_SEQUENCE_LENGTH}, or the model's most",
     }
+    if precision != precision_of(_usual(choices), for_vllm=target == "vllm", for_graph=False):
+        present["weight", "signed_scales"] = "true if a graph step follows"
     for each in fields(PARAMETERS[choices.algorithm]):
         present["parameters", each.name] = _DEPENDENT_DEFAULTS.get(each.name, each.default)
     return {key: "unused" if value is None else spell(value) for key, value in present.items()}
@@ -280,6 +286,7 @@ ADVANCED_QUANTIZE = StepKind(
     choices=AdvancedChoices,
     detail=AdvancedDetail,
     resolve=_resolve,
+    resolve_last=partial(_resolve, is_last=True),
     defaults=_defaults,
     takes=Form.CHECKPOINT,
     first_choices=lambda has_data: {"algorithm": Algorithm.GPTQ if has_data else Algorithm.RTN, "scheme": "W4-A16"},

@@ -62,6 +62,8 @@ class StepKind(Generic[Choices, Detail, EngineSettings]):
     detail: type[Detail]  # its block in run.detail.yaml
     resolve: Callable[[Choices, Detail, str], Resolved[EngineSettings]]  # given the project's target
     defaults: Callable[[Choices, str], Defaults]  # given the project's target
+    # In place of `resolve` if no step follows, for a step whose defaults depend on who reads its result.
+    resolve_last: Callable[[Choices, Detail, str], Resolved[EngineSettings]] | None = None
     takes: Form = Form.GRAPH
     passes_on: bool = False  # it only looks at the model's settings, and the next step gets the same model
     is_last: bool = False  # it measures its own result, which no step can take

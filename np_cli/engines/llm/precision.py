@@ -36,7 +36,8 @@ def scheme_for(dtype: WeightType | None, base: Scheme | None) -> Scheme | None:
     return None if dtype is WeightType.FLOAT else (base or Scheme.W8_A16).with_weights(dtype)
 
 
-def precision_of(choices: Choices, *, for_vllm: bool) -> Precision | None:
+def precision_of(choices: Choices, *, for_vllm: bool, for_graph: bool = True) -> Precision | None:
+    """`for_graph` says that later steps make a graph of the checkpoint, which is then not what gets served."""
     if choices.scheme is None:
         if choices != Choices(None):
             key = "activation" if choices.activation != ActivationSettings() else "weight"
@@ -44,7 +45,10 @@ def precision_of(choices: Choices, *, for_vllm: bool) -> Precision | None:
         return None
     bits = choices.scheme.bits
     weights = resolve_precision(QuantizeSettings(Scheme(f"W{bits}-A16"), choices.weight))  # as in a graph
-    signed = bits == 4 and not for_vllm if choices.signed_scales is None else choices.signed_scales
+    signed = choices.signed_scales
+    if signed is None:
+        vllm_misreads = weights.group_size is not None and choices.scheme.activations is not ActivationMode.FLOAT
+        signed = bits == 4 and not for_vllm and (for_graph or not vllm_misreads)
     spec = WeightSpec(bits, weights.group_size, weights.weight_range, signed)
     return Precision(spec, _activation(choices.scheme, choices.activation))
 
