@@ -25,7 +25,7 @@ class DecoderSession(OnnxSession):
 
     def __init__(self, folder: Path, device: str = CPU, *, threads: int | None = None) -> None:
         super().__init__(folder / MODEL_FILE, device, threads=threads, shapes_repeat=False)
-        self.context, self.vocabulary, head_size = _read_sizes(folder / GENAI_FILE)
+        self.context, self.vocabulary, head_size = read_sizes(folder / GENAI_FILE)
         pasts = [spec for spec in self.inputs if spec.name.startswith(PAST) and spec.shape]
         if {spec.name for spec in self.inputs} != {TOKENS, MASK, *(spec.name for spec in pasts)}:
             problem = f"np runs a decoder whose inputs are {TOKENS}, {MASK} and {PAST}.*, and this one has others."
@@ -43,6 +43,11 @@ class DecoderSession(OnnxSession):
 
     def logits(self, tokens: np.ndarray, last: int | None = None) -> np.ndarray:
         return self.start(tokens.shape[1], len(tokens)).feed(tokens, last or tokens.shape[1])
+
+    def decode(self, pieces: Sequence[np.ndarray]) -> np.ndarray:
+        """[rows, pieces, vocabulary]: the logits that follow each piece of a text, in cached decoding."""
+        cache = self.start(sum(piece.shape[1] for piece in pieces), len(pieces[0]))
+        return np.concatenate([cache.feed(piece) for piece in pieces], axis=1)
 
     def start(self, capacity: int, rows: int = 1) -> "Cache":
         """An empty cache for that many tokens in each row."""
@@ -116,7 +121,7 @@ def _place(array: np.ndarray) -> tuple[str, int, type, tuple[int, ...], int]:
     return CPU, 0, array.dtype.type, array.shape, array.ctypes.data
 
 
-def _read_sizes(path: Path) -> tuple[int, int, int]:
+def read_sizes(path: Path) -> tuple[int, int, int]:
     try:
         model = json.loads(path.read_bytes())["model"]
         return int(model["context_length"]), int(model["vocab_size"]), int(model["decoder"]["head_size"])

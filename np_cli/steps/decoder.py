@@ -21,6 +21,7 @@ from np_cli.engines.decoder.quantize.pipeline import (
 )
 from np_cli.engines.graph.quantize.pipeline import names_alone
 from np_cli.engines.graph.quantize.settings import QuantizeSettings
+from np_cli.engines.measure.quality import describe_kld
 from np_cli.engines.models.source import ModelKind, ModelSource, model_kind
 from np_cli.steps.checkpoints import model_folder
 from np_cli.steps.jobs import Context, ExportJob, ModulesJob, Outcome, SensitivityJob, StepJob
@@ -38,7 +39,7 @@ def export(job: ExportJob, context: Context) -> Outcome:
     folder = model_folder(job.model, context)
     result = export_decoder(folder, context.output, trust_code=context.trust_code, progress=context.progress)
     proof = result.summary.check_with_integer_activations or result.summary.check
-    return Outcome(asdict(result.summary), result.warnings, [f"Against the checkpoint: {proof}"] if proof else [])
+    return Outcome(asdict(result.summary), result.warnings, [f"Against the checkpoint: {proof}"])
 
 
 def optimize(job: StepJob[OptimizeSettings], context: Context) -> Outcome:
@@ -56,10 +57,10 @@ def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
     summary = result.summary
     lines = highlights(summary)
     lines += (f"Kept {count} modules as they were, in {scheme}" for scheme, count in summary.kept.items())
-    lines += [f"Against its input: {summary.check}"] if summary.check else []
+    lines.append(f"Against its input: {summary.check}, which is {describe_kld(summary.check.kld)}")
     if job.num_samples == ALL_SAMPLES and windows is not None and len(windows) == MOST_WINDOWS:
         lines.append(f"Read the text's first {MOST_WINDOWS} windows; `num_samples` asks for more")
-    return Outcome(asdict(summary), result.warnings, lines, unmet_budget(summary.automatic))
+    return Outcome(asdict(summary), result.warnings, lines, unmet_budget(summary.automatic), result.ruined)
 
 
 def check_rules(job: StepJob[QuantizeSettings], context: Context) -> Outcome:

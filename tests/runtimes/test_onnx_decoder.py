@@ -67,3 +67,13 @@ def test_onnxruntime_genai_loads_the_folder_and_gives_the_same_answer(tmp_path, 
     while not generator.is_done():
         generator.generate_next_token()
     assert generator.get_sequence(0)[len(PROMPT) :].tolist() == list(ours.greedy(PROMPT, 12))
+
+    padding = json.loads((tmp_path / "int4" / "genai_config.json").read_text())["model"]["pad_token_id"]
+    rows = [PROMPT, PROMPT[4:] + [padding] * 4]  # it masks only the padding at a row's end
+    settings.set_search_options(batch_size=2, max_length=len(PROMPT) + 5)
+    generator = genai.Generator(model, settings)
+    generator.append_tokens(np.array(rows, np.int32))
+    while not generator.is_done():
+        generator.generate_next_token()
+    answers = [generator.get_sequence(row)[len(PROMPT) :].tolist() for row in range(2)]
+    assert answers == [list(ours.greedy(prompt, 5)) for prompt in (PROMPT, PROMPT[4:])]

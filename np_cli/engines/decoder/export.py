@@ -19,7 +19,9 @@ from np_cli.engines.decoder.cache import attach_cache, attention_nodes
 from np_cli.engines.decoder.folder import Generation, describe_graph
 from np_cli.engines.decoder.integers import CheckpointLayer, Quantized, quantized_modules, store_integers
 from np_cli.engines.decoder.join import join_linears
-from np_cli.engines.decoder.proof import ROUNDING_ERROR, Expected, Origin, Proof, fits_in_memory, prove, random_text
+from np_cli.engines.decoder.padding import accept_any_padding
+from np_cli.engines.decoder.proof import ROUNDING_ERROR, Expected, Origin, Proof, prove, random_text
+from np_cli.engines.decoder.running import open_decoder
 from np_cli.engines.decoder.tracing.graph import implementation, trace_graph
 from np_cli.engines.decoder.tracing.traced import unexportable
 from np_cli.engines.decoder.weights import LazyModel, Reading
@@ -29,7 +31,6 @@ from np_cli.errors import StepError
 from np_cli.numerics.schemes import ActivationMode
 from np_cli.progress import Progress, silent
 from np_cli.runtimes.language import DEFAULT_MAX_LENGTH
-from np_cli.runtimes.onnx_decoder import DecoderSession
 
 LONGEST_CONTEXT = 2**18  # the graph holds the rotary angles of every position
 _SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
@@ -42,7 +43,7 @@ class ExportSummary:
     fused_rotary_layers: int
     context: int
     quantized_modules: dict[str, int]  # by scheme
-    check: Proof | None  # against transformers, with the checkpoint's weights and float activations
+    check: Proof  # against transformers, with the checkpoint's weights and float activations
     check_with_integer_activations: Proof | None
 
 
@@ -62,25 +63,22 @@ def export_decoder(
     plain = trace_graph(source, generation.context)
     join_linears(plain, lambda name: layers[name].kind if name in layers else None)
     attach_cache(plain)
+    accept_any_padding(plain)
 
     progress("Writing the graph", 0, 0)
     model = _write(plain, layers, generation, destination)
     warnings += _copy_tokenizer(checkpoint, destination, trust_code)
     schemes = Counter(module.scheme for module in quantized_modules(model).values())
-    exact = rounded = None
-    if not fits_in_memory(destination):
-        warnings.append("The graph does not fit in memory, so it was not compared with the checkpoint.")
-    else:
-        progress("Comparing the graph with the checkpoint", 0, 0)
-        tokens = random_text(generation.vocabulary, generation.context)
-        expected = Expected.of(partial(_reference, source), Origin.RANDOM, tokens)
-        exact = prove(expected, DecoderSession(destination))
-        if any(not scheme.endswith(ActivationMode.FLOAT) for scheme in schemes):
-            # Rounded activations would hide a small fault, so the same graph is also run without that rounding.
-            with tempfile.TemporaryDirectory(prefix="np-") as scratch:
-                _write(plain, {name: _unrounded(layer) for name, layer in layers.items()}, generation, Path(scratch))
-                exact, rounded = prove(expected, DecoderSession(Path(scratch))), exact
-        _require_equal(exact, rounded, expected)
+    progress("Comparing the graph with the checkpoint", 0, 0)
+    tokens = random_text(generation.vocabulary, generation.context)
+    expected = Expected.of(partial(_reference, source), Origin.RANDOM, tokens)
+    exact, rounded = prove(expected, open_decoder(destination)), None
+    if any(not scheme.endswith(ActivationMode.FLOAT) for scheme in schemes):
+        # Rounded activations would hide a small fault, so the same graph is also run without that rounding.
+        with tempfile.TemporaryDirectory(prefix="np-") as scratch:
+            _write(plain, {name: _unrounded(layer) for name, layer in layers.items()}, generation, Path(scratch))
+            exact, rounded = prove(expected, open_decoder(Path(scratch))), exact
+    _require_equal(exact, rounded, expected)
 
     attention = attention_nodes(model)
     rotary = sum("do_rotary" in node.attributes for node in attention)

@@ -11,6 +11,7 @@ from np_cli.data.card import COMPANION_FILES, MODEL_FILE, ModelCard, write_card
 from np_cli.data.descriptions import Task
 from np_cli.data.reader import ports_of
 from np_cli.engines.decoder.cache import attention_nodes
+from np_cli.engines.decoder.padding import accept_any_padding
 from np_cli.engines.graph.files import input_specs, load_graph, output_specs, save_graph
 from np_cli.errors import InputError
 from np_cli.runtimes.onnx_decoder import GENAI_FILE, LOGITS, MASK, PAST, PRESENT, TOKENS
@@ -74,7 +75,9 @@ def adopt(graph: Path, folder: Path) -> None:
     if not (graph.parent / GENAI_FILE).is_file():
         fix = "Copy the whole folder that `np export` wrote, or give np the Hugging Face checkpoint."
         raise InputError(f"A language model's graph needs its {GENAI_FILE} beside it.", fix, str(graph))
-    save_graph(load_graph(graph), folder / MODEL_FILE)
+    model = load_graph(graph)
+    accept_any_padding(model)
+    save_graph(model, folder / MODEL_FILE)
     for name in {*COMPANION_FILES, GENAI_FILE, "generation_config.json", "chat_template.jinja"}:
         if (graph.parent / name).is_file():
             shutil.copyfile(graph.parent / name, folder / name)

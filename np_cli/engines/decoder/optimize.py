@@ -7,19 +7,20 @@ import numpy as np
 
 from np_cli.data.card import MODEL_FILE
 from np_cli.engines.decoder.folder import copy_all_but_graph
-from np_cli.engines.decoder.proof import ROUNDING_ERROR, Expected, Origin, Proof, fits_in_memory, prove, random_text
+from np_cli.engines.decoder.proof import ROUNDING_ERROR, Expected, Origin, Proof, prove, random_text
+from np_cli.engines.decoder.running import open_decoder
 from np_cli.engines.graph.optimize import OptimizeResult, optimize_graph
 from np_cli.engines.graph.rewrite.self_check import Verdict
 from np_cli.errors import NpError
 from np_cli.progress import Progress, silent
-from np_cli.runtimes.onnx_decoder import TOKENS, DecoderSession
+from np_cli.runtimes.onnx_decoder import TOKENS
 
 _NOISE_MARGIN = 3
 
 
 class DecoderCheck:
     def __init__(self, source: Path, windows: np.ndarray | None, device: str) -> None:
-        session = DecoderSession(source, device)
+        session = open_decoder(source, device)
         tokens = random_text(session.vocabulary, session.context) if windows is None else windows
         self._expected = Expected.of(session.logits, Origin.RANDOM if windows is None else Origin.CALIBRATION, tokens)
         # Where activations are rounded to integers, a last bit can flip a whole step. The source's own decoding
@@ -35,7 +36,7 @@ class DecoderCheck:
 
     def judge(self, path: Path) -> Verdict:
         try:
-            self._latest = proof = prove(self._expected, DecoderSession(path.parent, self._device))
+            self._latest = proof = prove(self._expected, open_decoder(path.parent, self._device))
         except NpError as error:
             return Verdict(error.problem)
         if not proof.error <= self._tolerance:
@@ -54,5 +55,5 @@ def optimize_decoder(
     """From one folder to another."""
     copy_all_but_graph(source, destination)
     progress("Running the source model", 0, 0)
-    check = DecoderCheck(source, windows, device) if fits_in_memory(source) else None
+    check = DecoderCheck(source, windows, device)
     return optimize_graph(source / MODEL_FILE, destination / MODEL_FILE, handlers, None, device, progress, check=check)

@@ -4,19 +4,17 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
-from pathlib import Path
 
 import numpy as np
-import psutil
 
-from np_cli.data.card import MODEL_FILE
+from np_cli.engines.decoder.running import Decoder
+from np_cli.engines.measure.quality import RUINED_ABOVE_KLD
 from np_cli.numerics.error_measures import SNR_CAP, log_softmax, logit_divergences
 from np_cli.runtimes.onnx_decoder import DecoderSession
 
 WINDOWS, LENGTH = 2, 128
 DECODED = 8  # the last tokens of each window are also fed one at a time
 ROUNDING_ERROR = 2e-3  # of the logits' spread; another order of float32 sums stays far under it
-_MEMORY_PER_BYTE = 2
 
 
 class Origin(StrEnum):
@@ -55,6 +53,10 @@ class Proof:
         return bool(np.isfinite(self.error))
 
     @property
+    def is_ruined(self) -> bool:
+        return max(self.kld, self.decode_kld / 2) > RUINED_ABOVE_KLD  # few tokens are decoded, so they vary more
+
+    @property
     def snr(self) -> float:
         return min(-20 * math.log10(self.error or 1e-30), SNR_CAP)
 
@@ -62,12 +64,10 @@ class Proof:
         return f"KLD {self.kld:.2g} ({self.decode_kld:.2g} in cached decoding) on {self.tokens} tokens of {self.text}"
 
 
-def prove(expected: Expected, session: DecoderSession) -> Proof:
+def prove(expected: Expected, session: Decoder) -> Proof:
     tokens, wanted = expected.tokens, expected.logits
     prefill, first = session.logits(tokens), max(tokens.shape[1] - DECODED, 1)
-    cache = session.start(tokens.shape[1], len(tokens))
-    steps = [cache.feed(piece) for piece in np.split(tokens, range(first, tokens.shape[1]), axis=1)]
-    decoded = np.concatenate(steps, axis=1)
+    decoded = session.decode(np.split(tokens, range(first, tokens.shape[1]), axis=1))
     return Proof(
         expected.origin,
         tokens.size,
@@ -78,12 +78,6 @@ def prove(expected: Expected, session: DecoderSession) -> Proof:
         float((wanted.argmax(axis=-1) == prefill.argmax(axis=-1)).mean()),
         float(np.max([_error(wanted, prefill), _error(wanted[:, first - 1 :], decoded)])),
     )
-
-
-def fits_in_memory(folder: Path) -> bool:
-    """Whether the runtime can load a graph: it holds a weight as stored, and again as its kernel wants it."""
-    size = sum(path.stat().st_size for path in folder.glob(f"{MODEL_FILE}*"))
-    return size * _MEMORY_PER_BYTE < psutil.virtual_memory().available
 
 
 def random_text(vocabulary: int, context: int) -> np.ndarray:

@@ -98,7 +98,9 @@ def test_what_has_no_kv_cache_is_refused_with_the_reason(tmp_path, family, confi
         exported(other_family(tmp_path / family, family, **config))
 
 
-def test_a_wrong_graph_is_refused(tmp_path, monkeypatch):
+@pytest.mark.parametrize("memory", [2**40, 300_000], ids=["whole", "a block at a time"])
+def test_a_wrong_graph_is_refused(tmp_path, monkeypatch, memory):
+    monkeypatch.setattr("np_cli.engines.graph.blocks.available_memory", lambda: memory)
     monkeypatch.setitem(table.OPERATORS, "silu", lambda w, result, x: w.op("Gelu", x))
     with pytest.raises(InputError, match="logits differ"):
         exported(save_tiny_model(tmp_path / "llama"))

@@ -8,7 +8,8 @@ from np_cli.engines.decoder.integers import Quantized
 from np_cli.engines.decoder.optimize import optimize_decoder
 from np_cli.engines.decoder.quantize.head import HeadInputs, RoundedLayer, round_head, round_to_nearest
 from np_cli.engines.decoder.quantize.pipeline import analyze_sensitivity, list_modules, quantize_decoder
-from np_cli.engines.graph import optimize
+from np_cli.engines.decoder.running import DecoderInBlocks, open_decoder
+from np_cli.engines.graph import blocks, optimize
 from np_cli.engines.graph.files import load_graph
 from np_cli.engines.graph.handlers.catalog import HANDLER_NAMES
 from np_cli.engines.graph.quantize.lower_weights import weight_format
@@ -106,6 +107,31 @@ def test_each_scheme_quantizes_a_float_decoder(graphs, tmp_path, name, scheme):
     assert [each.dtype.is_integer() for each in tables] == [True] * (2 if name == "qwen2_moe" else 1)
     in_float = {module.rpartition(".")[2] for group in summary.left_in_float for module in group.modules}
     assert in_float == ({"gate", "shared_expert_gate"} if name == "qwen2_moe" else set())
+
+
+def test_a_model_that_does_not_fit_in_memory_gets_the_same_checks(graphs, tmp_path, monkeypatch):
+    settings, source = QuantizeSettings(Scheme.W4_A16), graphs["qwen2_moe"]
+    whole = quantize_decoder(source, tmp_path / "whole", settings, WINDOWS[:2]).summary.check
+    monkeypatch.setattr(blocks, "available_memory", lambda: 500_000)
+    assert isinstance(open_decoder(source), DecoderInBlocks)
+    found = quantize_decoder(source, tmp_path / "blocks", settings, WINDOWS[:2]).summary.check
+    assert (found.kld, found.decode_kld) == pytest.approx((whole.kld, whole.decode_kld), rel=0.02)
+    assert quantize_decoder(source, tmp_path / "no text", settings).summary.check.text == "random text"
+    assert optimize_decoder(source, tmp_path / "optimized", HANDLER_NAMES).summary.proof_snr_db > 80
+
+
+def test_ruin_counts_on_real_text_and_is_a_warning_on_any_other(tmp_path):
+    sure = tiny_model("llama", tie_word_embeddings=False)
+    sure.lm_head.weight.data *= 30
+    sure.save_pretrained(tmp_path / "sure")
+    source, coarse = exported(tmp_path / "sure")[0], QuantizeSettings(Scheme.W4_A16)
+    real = quantize_decoder(source, tmp_path / "real", coarse, WINDOWS[:2], trace_errors=True)
+    (sentence,) = real.ruined
+    assert f"KLD {real.summary.check.kld:.2g}" in sentence and "4 bits" in sentence and "advanced_quantize" in sentence
+    assert not real.warnings
+    written = quantize_decoder(source, tmp_path / "written", coarse)
+    assert not written.ruined and "ruined" in written.warnings[0]
+    assert not quantize_decoder(source, tmp_path / "fine", QuantizeSettings(Scheme.W8_A16), WINDOWS[:2]).ruined
 
 
 TENSOR = ActivationSettings(ActivationGranularity.TENSOR)

@@ -11,9 +11,12 @@ from np_cli.data.card import MODEL_FILE
 from np_cli.engines.decoder.folder import copy_all_but_graph, start_token
 from np_cli.engines.decoder.integers import quantized_modules
 from np_cli.engines.decoder.kept import powerless_rules, rows_with
-from np_cli.engines.decoder.proof import Expected, Origin, Proof, fits_in_memory, prove, written_text
+from np_cli.engines.decoder.proof import Expected, Origin, Proof, prove, random_text, written_text
+from np_cli.engines.decoder.quantize.diagnosis import likely_cause
 from np_cli.engines.decoder.quantize.quantizer import UNSMOOTHED, DecoderQuantizer
 from np_cli.engines.decoder.quantize.samples import TokenSamples
+from np_cli.engines.decoder.running import open_decoder
+from np_cli.engines.graph.blocks import fits_in_memory
 from np_cli.engines.graph.files import load_graph, save_graph
 from np_cli.engines.graph.quantize.decide import match_rules
 from np_cli.engines.graph.quantize.kernels import Assignments, Kernel
@@ -30,16 +33,15 @@ from np_cli.engines.graph.quantize.search.automatic import (
 )
 from np_cli.engines.graph.quantize.search.sensitivity import Sensitivity, rank_modules
 from np_cli.engines.graph.quantize.settings import ActivationSettings, DamageMetric, QuantizeSettings
+from np_cli.engines.measure.quality import RUINED_ABOVE_KLD
 from np_cli.errors import InputError, SettingError, StepError
 from np_cli.progress import Progress, silent
 from np_cli.runtimes.instruction_set import InstructionSet, this_instruction_set
 from np_cli.runtimes.onnx_decoder import DecoderSession
 
-DAMAGED_ABOVE_KLD = 0.5  # nats a token; perplexity is then up by about two thirds
 _BUDGET_METRICS = ("AGREEMENT", "COSINE", "KLD", "KURTOSIS", "MAE", "MSE", "PCTL_MAX", "SNR", "WORST_CHANNEL_SNR")
 _EXACT = {Kernel.BLOCK_PRODUCT, Kernel.LOOKUP, Kernel.STORED}  # on any processor
 _WRITTEN_WINDOWS = 16
-_UNCHECKED = "The input model does not fit in memory, so the result was not compared with it."
 _CURE = "Quantize the blocks with `advanced_quantize` first, or use W8-A8_dynamic."
 
 
@@ -53,7 +55,7 @@ class DecoderSummary:
     tied_weights: str | None  # how a tied head and embedding are stored
     left_in_float: list[LeftInFloat]
     rules: dict[str, list[str]]
-    check: Proof | None
+    check: Proof
     automatic: AutomaticReport | None
     layers: Sequence[ModuleRow] = ()
 
@@ -62,6 +64,7 @@ class DecoderSummary:
 class DecoderResult:
     summary: DecoderSummary
     warnings: list[str]
+    ruined: list[str]  # how the output check, on real text, misses the default requirement
 
 
 def quantize_decoder(
@@ -81,7 +84,7 @@ def quantize_decoder(
     quantizer, rules = _open(source, settings)
     samples = _samples(quantizer, windows)
     require_data(settings, samples)
-    found, mix, fits = None, {}, fits_in_memory(source)
+    found, mix, fits = None, {}, fits_in_memory(source / MODEL_FILE)
     if settings.automatic is not None:
         found = search_mix(source / MODEL_FILE, quantizer, settings, samples, (), device, progress, samples.one_token())
         assert isinstance(found.quantizer, DecoderQuantizer)
@@ -97,7 +100,7 @@ def quantize_decoder(
     save_graph(built, destination / MODEL_FILE)
 
     progress("Checking the result", 0, 0)
-    proof, warnings = _prove(source, destination, windows, device) if fits else (None, [_UNCHECKED])
+    proof = _prove(source, destination, windows, device)
     assigned = quantizer.assign(mix)
     fresh = {key: each for key, each in assigned.items() if each.kernel is not Kernel.FLOAT}
     rows: Sequence[ModuleRow] = _rows(quantizer, mix, search_pending=False)
@@ -119,8 +122,13 @@ def quantize_decoder(
         found.report if found else None,
         rows,
     )
-    warnings += idle_rules(quantizer, assigned) + _warnings(quantizer, assigned, settings, summary)
-    return DecoderResult(summary, warnings + (found.warnings if found else []))
+    warnings = idle_rules(quantizer, assigned) + _warnings(quantizer, assigned, settings, summary)
+    ruined: list[str] = []
+    if proof.is_ruined:
+        figure = f"Quantizing has ruined the model: {proof}, where up to {RUINED_ABOVE_KLD} is usable."
+        is_certain = proof.text is Origin.CALIBRATION and not _overflows_here(summary)
+        (ruined if is_certain else warnings).append(f"{figure} {likely_cause(assigned, rows)}")
+    return DecoderResult(summary, warnings + (found.warnings if found else []), ruined)
 
 
 def list_modules(source: Path, settings: QuantizeSettings, automatic: Mapping[str, str] | None) -> list[ModuleRow]:
@@ -182,21 +190,27 @@ def _samples(quantizer: DecoderQuantizer, windows: np.ndarray | None) -> TokenSa
     return TokenSamples.of(quantizer.model, tokens, is_random=windows is None)
 
 
-def _prove(source: Path, result: Path, windows: np.ndarray | None, device: str) -> tuple[Proof, list[str]]:
-    session = DecoderSession(source, device)
-    if windows is None:
+def _prove(source: Path, result: Path, windows: np.ndarray | None, device: str) -> Proof:
+    session = open_decoder(source, device)
+    if windows is not None:
+        expected = Expected.of(session.logits, Origin.CALIBRATION, windows)
+    elif isinstance(session, DecoderSession):
         expected = Expected.of(session.logits, Origin.WRITTEN, written_text(session, start_token(source)))
     else:
-        expected = Expected.of(session.logits, Origin.CALIBRATION, windows)
+        expected = Expected.of(session.logits, Origin.RANDOM, random_text(session.vocabulary, session.context))
     del session
     try:
-        proof = prove(expected, DecoderSession(result, device))
+        proof = prove(expected, open_decoder(result, device))
     except InputError as error:
         raise StepError(f"The quantized model was discarded. {error.problem}", "This is a fault in np.") from error
     if not proof.is_finite:
         raise StepError("The quantized model was discarded: its logits are not finite.", _CURE)
-    is_damaged = max(proof.kld, proof.decode_kld / 2) > DAMAGED_ABOVE_KLD  # few tokens are decoded, so they vary more
-    return proof, [f"Quantizing has badly damaged the model: {proof}. {_CURE}"] * is_damaged
+    return proof
+
+
+def _overflows_here(summary: DecoderSummary) -> bool:
+    has_full_range = not summary.instruction_set.saturates and bool(set(summary.modules) - _EXACT)
+    return has_full_range and this_instruction_set().saturates
 
 
 def _is_news(group: LeftInFloat) -> bool:
@@ -216,7 +230,7 @@ def _warnings(
     if asked and quantizer.head and assigned[quantizer.head].reason == UNSMOOTHED:
         warnings.append(f"The `activation` settings do not reach the head: {UNSMOOTHED}.")
     warnings += powerless_rules(quantized_modules(quantizer.model), summary.rules)
-    if this_instruction_set().saturates and not summary.instruction_set.saturates and set(summary.modules) - _EXACT:
+    if _overflows_here(summary):
         warnings.append(
             f"These weights are for {summary.instruction_set}, and this machine's kernels overflow on them."
         )

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -115,7 +114,7 @@ class Attention:
 
 
 def positions(w: Writer, result: Traced | None = None) -> ir.Value:
-    """Of the new tokens. The mask counts each row's tokens, cached ones included; padding comes last."""
+    """Of the new tokens. The mask counts each row's tokens, cached ones included; padding is moved last."""
 
     def make() -> ir.Value:
         first = w.op("Max", w.op("Sub", _lengths(w), w.size(w.length)), integers([0]))
@@ -142,7 +141,7 @@ def _group_query_attention(
     operands: list[Any] = [packed, None, None, None, None, last, total, None, None, None, None, sinks]
     attributes = {"num_heads": heads.count, "kv_num_heads": heads.kv_count, "scale": float(heads.scale)}
     if rotation := heads.rotation:
-        operands[7:10] = w.once(rotation, lambda: _angles(w, rotation, heads.context, total))
+        operands[7:10] = w.once(rotation, lambda: _angles(w, rotation, heads.context))
         attributes |= {"do_rotary": 1, "rotary_interleaved": int(rotation.interleaved)}
     if heads.window:
         attributes["local_window_size"] = heads.window
@@ -159,11 +158,12 @@ def _group_query_attention(
     return output
 
 
-def _angles(w: Writer, rotation: Rotation, context: int, total: ir.Value) -> list[ir.Value | None]:
+def _angles(w: Writer, rotation: Rotation, context: int) -> list[ir.Value | None]:
     """The kernel's cos and sin, and the rows of them to read where those are not simply the positions."""
     tables, short = rotation.tables(context)
     cos, sin = (w.constant(table.numpy()) for table in tables)
     if not short:
         return [cos, sin, None]
-    is_long = w.op("Greater", total, np.array(short, np.int32))
+    longest = w.op("ReduceMax", w.op("CumSum", w.mask, 1), keepdims=0)  # `_lengths` counts the new padding too
+    is_long = w.op("Greater", longest, short)
     return [cos, sin, w.op("Add", positions(w), w.op("Where", is_long, short, 0))]

@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from np_cli.data.samples import Batch, Samples
+from np_cli.engines.graph.blocks import open_graph
 from np_cli.engines.graph.files import save_graph
 from np_cli.progress import Progress
 from np_cli.runtimes.onnx_session import OnnxSession
@@ -64,15 +65,22 @@ def observing(
         if not values[name].is_graph_output():
             values[name].type = ir.TensorType(ir.DataType.FLOAT)
             tapped.graph.outputs.append(values[name])
-    yield Observer(open_session(tapped, device), samples, progress)
+    with _saved(tapped) as path:
+        yield Observer(open_graph(path, device), samples, progress)
 
 
 def open_session(model: ir.Model, device: str) -> OnnxSession:
-    """By way of a file, which works at any size and never serializes the weights."""
+    with _saved(model) as path:
+        return OnnxSession(path, device)
+
+
+@contextmanager
+def _saved(model: ir.Model) -> Iterator[Path]:
+    """A session is opened by way of a file, which works at any size and never serializes the weights."""
     with TemporaryDirectory(prefix="np-") as folder:
         path = Path(folder) / "model.onnx"
         save_graph(model.clone(), path, external_data=True)
-        return OnnxSession(path, device)
+        yield path
 
 
 def _by_sample(tensor: np.ndarray, tap: Tap, batch: Batch) -> Iterator[np.ndarray]:
