@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from np_cli.engines.graph.quantize.layers import ATTENTION
+from np_cli.engines.graph.quantize.masks import hidden_score
 from np_cli.engines.graph.quantize.prepare_tokens import joined_linear
 from np_cli.engines.graph.quantize.splice import MICROSOFT
 from np_cli.engines.graph.rewrite.editor import Editor
@@ -20,7 +21,6 @@ from np_cli.engines.graph.rewrite.sizes import Shape, fixed, product
 HIDING = -1e4  # a score this low has no weight beside an ordinary one
 ABSORBING = -1e9  # adding a score to this leaves it as it is, in float32
 _SWAP_HEADS = [0, 2, 1, 3]
-_SPREADING = ("Cast", "Expand", "Reshape", "Slice", "Squeeze", "Unsqueeze")
 
 
 def fuse_attention(g: Editor, mixing: ir.Node) -> ir.Value:
@@ -157,7 +157,7 @@ def _mask_operands(
     if g.rank(mask) == 4 and g.shape(mask)[1] != 1 and (expand := g.made_by(mask, ["Expand"])):
         mask = operand(expand)  # torch's own attention copies its mask for each head
     shape = (1,) * (4 - g.rank(mask)) + g.shape(mask)
-    fill, mask = _fill(g, mask), g.unsqueeze(mask, range(4 - g.rank(mask)))
+    fill, mask = hidden_score(g, mask), g.unsqueeze(mask, range(4 - g.rank(mask)))
     batch, rows, columns = (g.op("Gather", g.op("Shape", x), [axis]) for x, axis in ((q, 0), (q, 1), (k, 1)))
     if fill is None or fill > HIDING or shape[1] != 1:
         spread = mask if shape[2:] == scores[2:] else g.op("Expand", mask, g.op("Concat", rows, columns, axis=0))
@@ -168,33 +168,3 @@ def _mask_operands(
     if product(shape) != product((scores[0], 1 if by_key else scores[2], scores[3])):
         visible = g.op("Expand", visible, g.op("Concat", batch, *(() if by_key else (rows,)), columns, axis=0))
     return visible, None, fill
-
-
-def _fill(g: Editor, mask: ir.Value) -> float | None:
-    """The one value besides zero that an additive mask holds (zero if there is none); None if that is not certain."""
-    mask = _unspread(g, mask)
-    if g.is_constant(mask):
-        return _only([float(each) for each in np.unique(g.array(mask))])
-    if where := g.made_by(mask, ["Where"]):
-        condition, chosen, otherwise = operands(where)
-        # `x.masked_fill(x.bool(), fill)`: what is not filled is zero.
-        rest = 0.0 if _unspread(g, condition) is _unspread(g, otherwise) else _fill(g, otherwise)
-        return _only([_fill(g, chosen), rest])
-    try:  # `(1 - mask) * fill`, of an integer mask
-        hidden, factor = g.with_constant(g.producer(mask, "Mul"))
-        one, given = operands(g.producer(hidden, "Sub"))
-        require(g.scalar(one) == 1 and not g.dtype(_unspread(g, given)).is_floating_point(), "not a mask")
-        return g.scalar(factor)
-    except Refused:
-        return None
-
-
-def _only(values: list[float | None]) -> float | None:
-    others = set(values) - {0.0}
-    return others.pop() if len(others) == 1 else None if others else 0.0
-
-
-def _unspread(g: Editor, value: ir.Value) -> ir.Value:
-    while node := g.made_by(value, _SPREADING):
-        value = operand(node)
-    return value

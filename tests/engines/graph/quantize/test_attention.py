@@ -19,6 +19,8 @@ MASKS = {
     "none": "masked = Identity(scaled)",
     "by key": """real = Cast<to = 1>(m4)  hidden = Sub(one, real)  bias = Mul(hidden, lowest)
         masked = Add(scaled, bias)""",
+    "from booleans": """seen = Cast<to = 9>(m4)  real = Cast<to = 1>(seen)  hidden = Sub(one, real)
+        bias = Mul(hidden, lowest)  masked = Add(scaled, bias)""",
     "where": "seen = Cast<to = 9>(m4)  bias = Where(seen, zero, lowest)  masked = Add(bias, scaled)",
     "masked_fill": """real = Cast<to = 1>(m4)  hidden = Sub(one, real)  filled = Cast<to = 9>(hidden)
         bias = Where(filled, lowest, hidden)  masked = Add(scaled, bias)""",
@@ -54,7 +56,7 @@ def block(folder, mask="none", heads=HEADS, ending="y = Identity(out)", shape="N
     constants = {name: normal(32, 32, seed=seed, scale=0.2) for seed, name in enumerate(names)}
     constants |= {"w3": normal(32, 96, scale=0.2), "bk": normal(32), "gain": np.ones(32, "f")}
     constants |= {"slopes": normal(4, 1, 1), "by_head": np.array([1, 4, 1, 1])}
-    scalars = {"root": 8**0.5, "one": 1, "one_half": 0.5, "zero": 0, "lowest": -3.4e38, "never": -np.inf}
+    scalars = {"root": 8**0.5, "one": 1, "one_half": 0.5, "zero": 0, "low": -1e4, "lowest": -3.4e38, "never": -np.inf}
     lists = {"heads": [0, 0, 4, 8], "packed": [0, 0, 3, 4, 8], "flat": [0, 0, 32], "middle": [1, 2], "axis0": [0]}
     constants |= {name: np.float32(value) for name, value in scalars.items()}
     constants |= {name: np.array(value) for name, value in (lists | {"token0": 0, "last": -1}).items()}
@@ -92,10 +94,35 @@ def test_attention_is_fused_exactly(tmp_path, mask, heads):
 def test_joined_q_k_and_v_run_inside_the_integer_attention_kernel(tmp_path, mask, scheme):
     quantized = quantize(optimized(block(tmp_path, mask)), Arrays.of(**inputs(16, 9)), scheme=scheme)
     operators = quantized.operators()
-    assert operators["MultiHeadAttention" if mask in ("soft", "with positions") else "QAttention"] == 1
+    assert operators["MultiHeadAttention" if mask in ("by key", "soft", "with positions") else "QAttention"] == 1
     assert not operators["SkipLayerNormalization"]
     assert quantized.snr() > 30
     assert not quantized.result.warnings
+
+
+ODD_FORMS = {
+    "segments": "real = Cast<to = 1>(m4)  hidden = Sub(one, real)  bias = Mul(hidden, low)  masked = Add(scaled, bias)",
+    "additive": "bias = Cast<to = 1>(m4)  masked = Add(scaled, bias)",
+    "truncated": """real = Cast<to = 1>(m4)  part = Mul(real, one_half)  whole = Cast<to = 7>(part)
+        filled = Cast<to = 9>(whole)  bias = Where(filled, low, part)  masked = Add(scaled, bias)""",
+    "cast to flags": """seen = Cast<to = 9>(m4)  fill = Where(seen, zero, low)  flags = Cast<to = 9>(fill)
+        bias = Cast<to = 1>(flags)  masked = Add(scaled, bias)""",
+    "by query and key": """seen = Cast<to = 9>(m4)  column = Transpose<perm = [0, 1, 3, 2]>(m4)
+        same = Equal(m4, column)  both = And(same, seen)  bias = Where(both, zero, low)  masked = Add(scaled, bias)""",
+}
+ODD_MASKS = np.array([[0, 0, 1, 1, 1], [1, 0, 1, 0, 1], [1, 1, 2, 2, 0], [0, 0, 0, 0, 0], [0, 0, 0, -10_000, -10_000]])
+
+
+@pytest.mark.parametrize("form", [*ODD_FORMS, "where", "guarded", "masked_fill", "filled scores", "from booleans"])
+def test_any_mask_means_what_it_did_in_the_source(tmp_path, monkeypatch, form):
+    """Calibration sees only zeros and ones, with padding last."""
+    monkeypatch.setitem(MASKS, form, (MASKS | ODD_FORMS)[form])
+    source, given = block(tmp_path, form), {"x": normal(5, 5, 32), "mask": ODD_MASKS}
+    (expected,) = run(source, given)
+    prepared(source, shapes=())
+    quantized = quantize(optimized(source), Arrays.of(**inputs(16, 9)), scheme=Scheme.W8_A8_DYNAMIC)
+    for path, least in ((tmp_path / "prepared.onnx", 60), (quantized.path, 28)):
+        assert min(map(snr, expected, run(path, given)[0])) > least
 
 
 def test_an_override_reaches_one_of_the_joined_layers(tmp_path):
