@@ -1,6 +1,7 @@
-"""A folder of sounds."""
+"""A folder of sounds. One that is longer than the model hears at a time gives a sample for each window."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -8,8 +9,12 @@ import numpy as np
 from np_cli.data.card import ModelCard
 from np_cli.data.listening import Listening
 from np_cli.data.reader import Sample, describe, fits
-from np_cli.data.sound import load_sound, log_mel
+from np_cli.data.sound import count_windows, load_sound, load_windows, log_mel
 from np_cli.errors import InputError
+
+_FILTER_BANK_HOP_SECONDS = 0.01  # Kaldi's, which the Audio Spectrogram Transformer's extractor uses
+
+Extractor = Callable[[np.ndarray], Mapping[str, np.ndarray]]
 
 
 class AudioReader:
@@ -20,16 +25,17 @@ class AudioReader:
                 f"The model does not say how a sound becomes its input ({takes}), and np never guesses.",
                 "Put its preprocessor_config.json beside it, or give the data as arrays keyed by input name.",
             )
-        self._files, self._ports, self._audio = files, card.inputs, card.audio
-        self._to_features = _extractor(card.audio, card.inputs[0].name, folder)
+        self._ports, self._rate = card.inputs, card.audio.rate
+        self._to_features, self._seconds = _extractor(card.audio, card.inputs[0].name, folder)
+        counts = {file: count_windows(file, self._seconds) if self._seconds else 1 for file in files}
+        self._windows = [(file, number) for file, count in counts.items() for number in range(count)]
 
     def __len__(self) -> int:
-        return len(self._files)
+        return len(self._windows)
 
     def read(self, indices: Sequence[int]) -> Iterator[Sample]:
-        recipe = self._audio.log_mel
-        for file in (self._files[index] for index in indices):
-            features = self._to_features(load_sound(file, self._audio.rate, recipe.samples if recipe else None))
+        for file, sound in self._sounds(indices):
+            features = self._to_features(sound)
             for port in self._ports:
                 shape = features[port.name].shape
                 if not np.isfinite(features[port.name]).all() or not all(shape):
@@ -40,10 +46,19 @@ class AudioReader:
                     raise InputError(problem, "Leave that axis dynamic, or cut the sounds to fit.", str(file))
             yield Sample(str(file), {port.name: features[port.name].astype(port.dtype) for port in self._ports})
 
+    def _sounds(self, indices: Sequence[int]) -> Iterator[tuple[Path, np.ndarray]]:
+        for file, windows in groupby((self._windows[index] for index in indices), key=lambda window: window[0]):
+            if self._seconds is None:
+                yield file, load_sound(file, self._rate)
+            else:
+                numbers = {number for _, number in windows}
+                yield from ((file, sound) for sound in load_windows(file, self._rate, self._seconds, numbers))
 
-def _extractor(audio: Listening, name: str, folder: Path) -> Callable[[np.ndarray], Mapping[str, np.ndarray]]:
+
+def _extractor(audio: Listening, name: str, folder: Path) -> tuple[Extractor, float | None]:
+    """With the most seconds that it takes, past which it would cut a sound."""
     if recipe := audio.log_mel:
-        return lambda sound: {name: log_mel(sound, audio.rate, recipe)}
+        return lambda sound: {name: log_mel(sound, audio.rate, recipe)}, recipe.samples / audio.rate
     from transformers import AutoFeatureExtractor
 
     extractor = AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=False)
@@ -52,4 +67,7 @@ def _extractor(audio: Listening, name: str, folder: Path) -> Callable[[np.ndarra
         features = extractor(sound, sampling_rate=audio.rate, return_tensors="np")
         return {key: np.asarray(rows[0]) for key, rows in features.items()}
 
-    return extract
+    if samples := getattr(extractor, "n_samples", None) or getattr(extractor, "nb_max_samples", None):
+        return extract, samples / audio.rate
+    frames = getattr(extractor, "max_length", None) if hasattr(extractor, "num_mel_bins") else None
+    return extract, frames * _FILTER_BANK_HOP_SECONDS if frames else None

@@ -1,7 +1,7 @@
 """From a sound file to a waveform at the model's rate, and from that to Whisper's spectrogram."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -20,29 +20,43 @@ _HIGHEST_RATE = 768_000
 _UNKNOWN_LENGTH = 2**63 - 1
 _PASSBAND = 0.92  # of the lower rate's Nyquist frequency; the rest fades out
 _GUARD_SECONDS = 0.05  # of silence, which keeps the sound's end from ringing into its start
+_LEEWAY = 1 / 30  # of a window: how far a cut may move either way to find a pause
+_STRETCHES = 20  # in that span: a tenth of a second each, for Whisper
 _TOP_HERTZ = 8000
 _DYNAMIC_RANGE = 8  # powers of ten
 
 
-def load_sound(path: Path, rate: int, most_samples: int | None = None) -> np.ndarray:
-    """Mono float32 at `rate`. Only the first `most_samples` are read."""
+def load_sound(path: Path, rate: int) -> np.ndarray:
+    """All of it, as mono float32 at `rate`."""
     with _opened(path) as file:
         own_rate, seconds = file.samplerate, file.frames / file.samplerate
-        if most_samples is None and seconds > LONGEST_SECONDS:
+        if seconds > LONGEST_SECONDS:
             problem = f"The sound lasts {seconds:.0f} s, and np reads up to {LONGEST_SECONDS}."
             raise InputError(problem, "Cut it into shorter files.", str(path))
-        wanted = seconds if most_samples is None else most_samples / rate
-        channels = file.read(math.ceil((wanted + _GUARD_SECONDS) * own_rate), dtype="float32", always_2d=True)
-    if not channels.size or not np.isfinite(channels).all():
-        problem = "The sound holds NaN or infinity." if channels.size else "The sound is empty."
-        raise InputError(problem, "Remove or replace the file.", str(path))
-    return resample(channels.mean(axis=1), own_rate, rate)[:most_samples]
+        sound = _read(file, file.frames + math.ceil(_GUARD_SECONDS * own_rate))
+    return resample(_checked(sound, path), own_rate, rate)
 
 
-def duration(path: Path) -> float:
-    """In seconds."""
+def count_windows(path: Path, seconds: float) -> int:
+    """How many windows of at most that length hold all of a sound."""
     with _opened(path) as file:
-        return file.frames / file.samplerate
+        lasts = file.frames / file.samplerate
+    return 1 if lasts <= seconds else math.ceil(lasts / (seconds * (1 - 2 * _LEEWAY)))
+
+
+def load_windows(path: Path, rate: int, seconds: float, wanted: Collection[int]) -> Iterator[np.ndarray]:
+    """The windows of those numbers, as mono float32 at `rate`. They are about equally long, and each ends at the
+    quietest moment near its share of the sound, so that few words are cut in two."""
+    count = count_windows(path, seconds)
+    with _opened(path) as file:
+        leeway, held, done = int(_LEEWAY * seconds * file.samplerate), np.zeros(0, np.float32), 0
+        for number in range(max(wanted) + 1):  # in order, since some codecs cannot seek
+            end = file.frames * (number + 1) // count + leeway
+            held, done = np.concatenate([held, _read(file, end - done)]), end
+            cut = len(held) if number == count - 1 else _quietest(held, 2 * leeway)
+            window, held = held[:cut], held[cut:]
+            if number in wanted:
+                yield resample(_checked(window, path), file.samplerate, rate)
 
 
 def resample(sound: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
@@ -66,6 +80,25 @@ def log_mel(sound: np.ndarray, rate: int, recipe: LogMel) -> np.ndarray:
     power = np.abs(np.fft.rfft(frames * np.hanning(recipe.window + 1)[:-1])) ** 2
     level = np.log10(np.maximum(_mel_filters(rate, recipe) @ power.T, 1e-10))
     return ((np.maximum(level, level.max() - _DYNAMIC_RANGE) + 4) / 4).astype(np.float32)
+
+
+def _read(file: "SoundFile", frames: int) -> np.ndarray:
+    return file.read(frames, dtype="float32", always_2d=True).mean(axis=1)
+
+
+def _checked(sound: np.ndarray, path: Path) -> np.ndarray:
+    if not sound.size or not np.isfinite(sound).all():
+        problem = "The sound holds NaN or infinity." if sound.size else "The sound is empty, or ends before it says."
+        raise InputError(problem, "Remove or replace the file.", str(path))
+    return sound
+
+
+def _quietest(sound: np.ndarray, last: int) -> int:
+    """The middle of the quietest stretch among a sound's last samples."""
+    start = max(len(sound) - last, 0)
+    stretches = np.array_split(sound[start:], _STRETCHES)
+    quietest = int(np.argmin([np.square(each).sum() for each in stretches]))
+    return start + (len(sound) - start) * (2 * quietest + 1) // (2 * _STRETCHES)
 
 
 @contextmanager

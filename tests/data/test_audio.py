@@ -10,7 +10,7 @@ from np_cli.data.dataset import open_samples
 from np_cli.data.descriptions import DataSource
 from np_cli.data.formats import list_files
 from np_cli.data.listening import Listening, LogMel
-from np_cli.data.sound import load_sound, log_mel, resample
+from np_cli.data.sound import count_windows, load_sound, load_windows, log_mel, resample
 from np_cli.errors import InputError
 
 RECIPE = LogMel(bins=20, window=400, hop=160, samples=16_000)
@@ -65,9 +65,40 @@ def test_formats_rates_and_channels_give_the_same_sample(model, tmp_path):
     np.testing.assert_allclose(others, [first, first], atol=0.02)
 
 
-def test_only_as_much_of_a_long_sound_is_read_as_the_model_hears(tmp_path):
+@pytest.mark.parametrize(("seconds", "count"), [(1.0, 1), (1.01, 2), (7.3, 8)])
+def test_windows_hold_every_sample_of_a_sound_once(tmp_path, seconds, count):
+    sound = np.random.default_rng(0).uniform(-1, 1, round(16_000 * seconds)).astype("f")
+    soundfile.write(path := tmp_path / "long.wav", sound, 16_000, "FLOAT")
+    assert count_windows(path, 1) == count
+    windows = list(load_windows(path, 16_000, 1, range(count)))
+    assert np.array_equal(np.concatenate(windows), sound)
+    assert all(7_000 < len(window) <= 16_000 for window in windows)
+    assert np.array_equal(next(load_windows(path, 16_000, 1, [count - 1])), windows[-1])
+
+
+def test_a_long_sound_is_cut_in_a_pause_and_each_window_is_a_sample(model, tmp_path):
+    noise = np.random.default_rng(0).uniform(-1, 1, 24_000).astype("f")
+    noise[12_300:12_420] = 0
+    soundfile.write(path := tmp_path / "long.wav", noise, 16_000, "FLOAT")
+    cut = len(next(load_windows(path, 16_000, 1, [0])))
+    assert 12_300 < cut < 12_420
+    (batch,) = open_samples(DataSource(path), model, batch_size=2).batches()
+    expected = [log_mel(part, 16_000, RECIPE) for part in np.split(noise, [cut])]
+    np.testing.assert_array_equal(batch.inputs["input_features"], expected)
+
+
+def test_an_extractor_of_transformers_that_would_cut_a_sound_is_given_windows(tmp_path):
+    from transformers import ASTFeatureExtractor
+
+    ASTFeatureExtractor(num_mel_bins=16, max_length=100).save_pretrained(tmp_path)
+    ports = (Port("input_values", "float32", ("batch", 100, 16)),)
+    write_card(ModelCard(ports, (), audio=Listening(16_000)), tmp_path)
+    soundfile.write(tmp_path / "a.wav", chord(16_000, seconds=2.5), 16_000)
+    assert len(list(open_samples(DataSource(tmp_path / "a.wav"), tmp_path).batches())) == 3
+
+
+def test_a_model_that_hears_a_sound_whole_is_not_given_an_endless_one(tmp_path):
     soundfile.write(tmp_path / "long.wav", np.zeros(700 * 100, "int16"), 100)
-    assert len(load_sound(tmp_path / "long.wav", 16_000, 16_000)) == 16_000
     with pytest.raises(InputError, match="lasts 700 s"):
         load_sound(tmp_path / "long.wav", 16_000)
 

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import soundfile
 import torch
 from transformers import AutoTokenizer
 
@@ -7,6 +8,7 @@ from np_cli.config.steps.graph_optimize import OptimizeSettings
 from np_cli.data.card import read_card
 from np_cli.data.dataset import open_samples
 from np_cli.data.descriptions import DataSource
+from np_cli.data.sound import load_windows
 from np_cli.engines.components.answer import answer
 from np_cli.engines.components.loading import ComponentSamples, open_pipeline
 from np_cli.engines.graph.files import load_graph
@@ -79,6 +81,20 @@ def test_other_families_export_generate_and_quantize(tmp_path, family):
     model, data = exported(tmp_path, family)
     assert_generates_as_transformers(model, tmp_path / "optimized", data)
     assert quantized(tmp_path / "optimized", data, tmp_path / "quantized").summary["check"]["outputs"]["logits"] > 15
+    if family == "whisper":
+        assert_transcribes_every_window(tmp_path / "optimized", tmp_path / "long.wav")
+
+
+def assert_transcribes_every_window(folder, path):
+    """The tiny Whisper hears one second at a time."""
+    time = np.arange(40_000) / 16_000
+    soundfile.write(path, np.sin(2 * np.pi * 600 * time**2) * 0.3, 16_000, "FLOAT")
+    whole, parts = answer(folder, str(path), 5, "cpu"), []
+    for window in list(load_windows(path, 16_000, 1, range(3))):
+        soundfile.write(path, window, 16_000, "FLOAT")
+        parts.append(answer(folder, str(path), 5, "cpu"))
+    assert whole.text.split() == [word for part in parts for word in part.text.split()]
+    assert whole.tokens == sum(part.tokens for part in parts) > parts[0].tokens
 
 
 def test_cross_attention_keys_are_computed_once_in_the_encoder(t5):
