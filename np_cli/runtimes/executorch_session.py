@@ -15,6 +15,7 @@ from np_cli.data.card import Port
 from np_cli.data.samples import TensorSpec
 from np_cli.errors import InputError, StepError, first_line
 from np_cli.runtimes.devices import cpu_threads
+from np_cli.runtimes.session import FAILED_RUN_FIX
 
 with warnings.catch_warnings(action="ignore"):  # it calls itself experimental
     from executorch.extension.pybindings import portable_lib as runtime
@@ -72,7 +73,7 @@ class PteSession:
             results = self._method(tensors)
         except RuntimeError as error:
             shapes = ", ".join(f"{name} {list(np.shape(array))}" for name, array in inputs.items())
-            fix = "Check the data, and pin with the model's `shapes` any axis that cannot really vary."
+            fix = FAILED_RUN_FIX
             raise StepError(f"The model failed on {shapes}: {first_line(error)}", fix, self._where) from error
         return {spec.name: result.numpy() for spec, result in zip(self.outputs, results, strict=True)}
 

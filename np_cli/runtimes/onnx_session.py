@@ -10,6 +10,7 @@ import numpy as np
 from np_cli.data.samples import TensorSpec
 from np_cli.errors import InputError, StepError
 from np_cli.runtimes.devices import CHOOSE_CPU, CPU, INSTALL_GPU_RUNTIME, cpu_threads
+from np_cli.runtimes.session import FAILED_RUN_FIX
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -77,8 +78,7 @@ class OnnxSession:
             return dict(zip(names, self._session.run(names, dict(inputs)), strict=True))
         except Exception as error:
             shapes = ", ".join(f"{name} {list(np.shape(array))}" for name, array in inputs.items())
-            fix = "Check the data, and pin with the model's `shapes` any axis that cannot really vary."
-            raise StepError(f"The model failed on {shapes}: {_reason(error)}", fix, self._where) from error
+            raise StepError(f"The model failed on {shapes}: {_reason(error)}", FAILED_RUN_FIX, self._where) from error
 
     def end_trace(self) -> Path:
         return Path(self._session.end_profiling())

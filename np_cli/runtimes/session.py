@@ -9,6 +9,10 @@ import numpy as np
 from np_cli.data.samples import TensorSpec
 
 PTE_FILE = "model.pte"
+FAILED_RUN_FIX = (
+    "Pin with the model's `shapes` any axis that cannot really vary. "
+    "If it takes only certain values, give it samples that have them."
+)
 
 
 class Runnable(Protocol):
