@@ -12,6 +12,7 @@ from np_cli.engines.graph.handlers.catalog import PROGRAM_HANDLERS
 from np_cli.engines.models.source import ModelKind, ModelSource, model_kind
 from np_cli.errors import InputError
 from np_cli.runner.environment import machine_identity
+from np_cli.runner.graph_device import graph_device
 from np_cli.runner.routes import Route
 from np_cli.runner.tasks import Builder, Locate, Task
 from np_cli.runtimes.devices import passed_over_gpu, resolve_devices
@@ -98,7 +99,12 @@ class Chain:
         asked = self._experiment.device
         with pointing_at(self._experiment.device_where):
             self._torch_devices = resolve_devices(asked, for_torch=True) if runs_torch else ()
-            self.device = self._route.device(asked) if runs_graphs else self._torch_devices[0]
+            if runs_graphs:
+                settings = [step.resolved.settings for step in self._experiment.recipe.steps]
+                self.device, notes = graph_device(asked, self._route, [self._source], settings)
+                self.notes += notes
+            else:
+                self.device = self._torch_devices[0]
         if len(self._torch_devices) > 1 and all(step.kind.passes_on for step in self._experiment.recipe.steps):
             problem = "No step of this experiment shares the model between GPUs."
             raise InputError(problem, "Name one device.", self._experiment.device_where)
