@@ -25,8 +25,13 @@ def fits_in_memory(path: Path) -> bool:
     return sum(map(_loaded_bytes, weights)) < available_memory()
 
 
-def open_graph(path: Path, device: str = CPU, *, optimize: bool = True) -> "OnnxSession | BlockSession":
-    return (OnnxSession if fits_in_memory(path) else BlockSession)(path, device, optimize=optimize)
+def open_graph(
+    path: Path, device: str = CPU, *, optimize: bool = True, block_bytes: int | None = None
+) -> "OnnxSession | BlockSession":
+    """With `block_bytes`, it runs in blocks whose loaded weights take about that much, even if it would fit whole."""
+    if block_bytes is None and fits_in_memory(path):
+        return OnnxSession(path, device, optimize=optimize)
+    return BlockSession(path, device, optimize=optimize, block_bytes=block_bytes)
 
 
 def run_batches(session: "OnnxSession | BlockSession", batches: Iterable[Tensors]) -> Iterator[dict[str, np.ndarray]]:
@@ -39,11 +44,11 @@ def run_batches(session: "OnnxSession | BlockSession", batches: Iterable[Tensors
 class BlockSession:
     """Holds one block's weights at a time. They are read from the model's own files, and never copied."""
 
-    def __init__(self, path: Path, device: str = CPU, *, optimize: bool = True) -> None:
+    def __init__(self, path: Path, device: str = CPU, *, optimize: bool = True, block_bytes: int | None = None) -> None:
         self._path, self._device, self._optimize = path, device, optimize
         self._model = ir.load(path)
         self._model.graph.sort()
-        self._blocks = _cut(self._model.graph, available_memory() // _BLOCKS_IN_MEMORY)
+        self._blocks = _cut(self._model.graph, block_bytes or available_memory() // _BLOCKS_IN_MEMORY)
 
     def __len__(self) -> int:
         return len(self._blocks)

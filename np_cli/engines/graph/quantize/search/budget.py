@@ -66,9 +66,8 @@ class Examiner:
             self._budget, whole.results(len(self.samples), 0), *by_fold, strict=True
         ):
             margin = standard_errors * _standard_error(folds) * (1 if requirement.metric.higher_is_better else -1)
-            verdicts.append(
-                judge(requirement, None if result.value is None else result.value - margin, result.source_value)
-            )
+            value = None if result.value is None else result.value - margin
+            verdicts.append(judge(requirement, value, result.source_value, near_chance=result.near_chance))
         return verdicts
 
     def _expected(self, place: tuple[int, int], batch: Batch) -> Tensors:
