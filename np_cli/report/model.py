@@ -109,6 +109,7 @@ class MetricReport(Entry):
     task: str | None = None  # lm-eval's, whose questions are then the samples
     task_metric: str | None = None
     higher_is_better: bool | None = None  # of the task's metric
+    near_chance: str | None = None  # why the source's own score says nothing
 
     @property
     def label(self) -> str:
@@ -151,6 +152,7 @@ class Environment(Entry):
     files: dict[str, str]  # hashes of the YAML files
     settings_sha256: str = ""  # of what run.yaml, run.detail.yaml and the assignments resolve to
     assignments: list[str]
+    hash_version: int = 1  # of `settings_sha256`, and of the lists of files behind `inputs`
 
 
 class Report(Entry):

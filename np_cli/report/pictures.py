@@ -23,7 +23,7 @@ class Pictures:
 
     def svg(self, chart: Chart) -> str:
         key = hashlib.sha256(ascii((self._source, len(self._used), chart)).encode()).hexdigest()
-        if key in self._known:
+        if str(self._known.get(key)).rstrip().endswith("</svg>"):
             self._used[key] = self._known[key]
         else:
             from np_cli.report.drawing import draw

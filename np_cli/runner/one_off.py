@@ -90,7 +90,8 @@ def evaluate_model(
     if not found:
         fix = "Compare it with another model by `--source`, or name `--metrics`."
         raise InputError("No default metric measures this model against labels.", fix, model.name)
-    return found, [*record.warnings, *entry["ruined"]]
+    doubts = dict.fromkeys(metric.near_chance for metric in found if metric.near_chance)
+    return found, [*record.warnings, *doubts, *entry["ruined"]]
 
 
 def _check_request(

@@ -27,10 +27,11 @@ from np_cli.report.tables import slowdown
 from np_cli.runner.configuration import configuration
 from np_cli.runner.default_requirement import is_accepted_in_evaluation, is_accepted_in_step
 from np_cli.runner.environment import device_descriptions, library_versions, source_digest
-from np_cli.runner.freshness import settings_digest
+from np_cli.runner.inputs import hashed_step_inputs
 from np_cli.runner.keys import Hasher, digest
 from np_cli.runner.plan import Plan
 from np_cli.runner.plan_steps import Model
+from np_cli.runner.settings_digest import HASH_VERSION, settings_digest
 from np_cli.runner.tasks import Done, Task
 from np_cli.runtimes.devices import cpu_threads
 from np_cli.runtimes.instruction_set import this_instruction_set
@@ -67,7 +68,7 @@ def make_report(
         experiment=plan.experiment.name,
         error=str(stop) if stop and ending is Status.FAILED else None,
         notes=[*plan.notes, *_sample_counts(plan, done)],
-        warnings=warnings,
+        warnings=[*warnings, *_near_chance(evaluations)],
         steps=[task_report(task, step) for task, step in zip(plan.steps, recipe.steps, strict=True)],
         profile=[
             ProfileReport(id=entry.id, model=entry.checkpoint.name, **result)
@@ -131,12 +132,20 @@ def _evaluations(plan: Plan, results: Sequence[Mapping[str, Any]]) -> tuple[list
     return reports, warnings
 
 
+def _near_chance(evaluations: Sequence[EvaluationReport]) -> list[str]:
+    """Each label mapping once, unless a requirement's verdict shows it."""
+    verdicts = " ".join(verdict.message for entry in evaluations for verdict in entry.requirements)
+    doubts = dict.fromkeys(metric.near_chance for entry in evaluations for metric in entry.metrics)
+    return [doubt for doubt in doubts if doubt and doubt not in verdicts]
+
+
 def _verdicts(entry: Evaluation, metrics: Sequence[MetricReport]) -> list[RequirementReport]:
     return [_verdict(each, metric) for each in entry.requirements for metric in metrics if metric.name == each.metric]
 
 
 def _verdict(required: Requirement, metric: MetricReport) -> RequirementReport:
-    verdict = judge(required.limit.on(required.metric), metric.value, metric.source_value, metric.higher_is_better)
+    limit = required.limit.on(required.metric)
+    verdict = judge(limit, metric.value, metric.source_value, metric.higher_is_better, near_chance=metric.near_chance)
     verdict = replace(verdict, message=verdict.message.replace(metric.name, metric.label, 1))
     return RequirementReport(
         name=metric.name, target_model=metric.target_model, where=required.where, **asdict(verdict)
@@ -160,6 +169,7 @@ def _checkpoint(model: Model, hasher: Hasher) -> CheckpointReport:
 
 
 def _environment(plan: Plan, hasher: Hasher, files: Mapping[str, str]) -> Environment:
+    inputs = {role: {"name": named.name, **hasher.contents(named.source)} for role, named in plan.inputs.items()}
     return Environment(
         np=metadata.version("np-cli"),
         source_sha256=source_digest(),
@@ -171,8 +181,9 @@ def _environment(plan: Plan, hasher: Hasher, files: Mapping[str, str]) -> Enviro
         instruction_set=this_instruction_set(),
         threads=cpu_threads(),
         seed=SEED,
-        inputs={role: {"name": named.name, **hasher.contents(named.source)} for role, named in plan.inputs.items()},
+        inputs=inputs | hashed_step_inputs(plan.experiment, hasher),
         files=dict(files),
         settings_sha256=settings_digest(plan.experiment),
         assignments=list(plan.experiment.assignments),
+        hash_version=HASH_VERSION,
     )

@@ -13,17 +13,17 @@ from np_cli.report.model import REPORT_FILE, Report, Status, TrialReport
 from np_cli.report.page import PAGE_FILE, render_page
 from np_cli.report.trials import pareto_flags, sweep_status, trial_warnings
 from np_cli.runner.executors import ExecutorChoice, open_executor
-from np_cli.runner.freshness import settings_digest
 from np_cli.runner.keys import digest
 from np_cli.runner.plan import make_plan
 from np_cli.runner.preview import remember_ingredients
 from np_cli.runner.results import make_report, refused_report
 from np_cli.runner.schedule import Attempt, Schedule
+from np_cli.runner.settings_digest import settings_digest
 from np_cli.runner.space import explaining_lack_of_space
 from np_cli.runner.tasks import Builder, Observer, Quiet
 from np_cli.workspace.experiment import Experiment
-from np_cli.workspace.layout import write_whole
 from np_cli.workspace.store import TRIALS_FOLDER, link_artifacts
+from np_cli.writing import write_whole
 
 _PICTURES = "pictures-1"
 

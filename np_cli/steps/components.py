@@ -31,7 +31,7 @@ from np_cli.engines.measure.metrics import default_metrics
 from np_cli.engines.measure.profile import ProfileRequest
 from np_cli.errors import InputError
 from np_cli.progress import Progress
-from np_cli.runtimes.instruction_set import this_instruction_set
+from np_cli.runtimes.instruction_set import required_instruction_set
 from np_cli.steps import prepare_model
 from np_cli.steps.check_inputs import check_sets
 from np_cli.steps.checkpoints import model_folder, stored_folder
@@ -149,7 +149,7 @@ def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
         lines.append(f"The pipeline chooses {proof.token_agreement:.1%} of its source's tokens on {inputs}")
     summary = {
         "scheme": job.settings.scheme,
-        "instruction_set": job.settings.instruction_set or this_instruction_set(),
+        "instruction_set": required_instruction_set(each["instruction_set"] for each in summaries.values()),
         "components": summaries,
         "check": asdict(proof),
         "automatic": {"modules": searched} if searched else None,

@@ -74,7 +74,8 @@ class LayerPrecisions(Settings):
 
 class FfnDetail(FfnChoices):
     instruction_set: Annotated[InstructionSet, OneOf(InstructionSet, "instruction set")] | None = Field(
-        default=None, description="That of the processor that will run the model."
+        default=None,
+        description="AVX2 is right on every processor. VNNI and ARM are a little more exact, and wrong on older x86.",
     )
     parameters: Parameters = Field(default_factory=Parameters)
     mixed_precision: LayerPrecisions = Field(default_factory=LayerPrecisions)

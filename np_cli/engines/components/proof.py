@@ -39,7 +39,10 @@ def prove_pipeline(
         progress=lambda _, done, total: progress("Checking the whole pipeline", done, total),
     )
     snr, agreement, *limited = evaluation.metrics
-    verdicts = [judge(limit, each.value, each.source_value) for limit, each in zip(budget, limited, strict=True)]
+    verdicts = [
+        judge(limit, each.value, each.source_value, near_chance=each.near_chance)
+        for limit, each in zip(budget, limited, strict=True)
+    ]
     tokens = agreement.value if read_card(source).generation else None
     unmet = [f"For the whole pipeline, {verdict.message}" for verdict in verdicts if not verdict.met]
 

@@ -156,7 +156,8 @@ def _example(port: Port, given: torch.Tensor, bounds: Mapping[int, int]) -> torc
     )
     if all(isinstance(size, int) and size <= own for size, own in zip(shape, given.shape, strict=True)):
         return given.detach()[tuple(slice(size) for size in shape)].clone(memory_format=torch.contiguous_format)
-    made = random_samples([TensorSpec(port.name, np.dtype(port.dtype), shape)], 1)
+    limit = None if given.is_floating_point() else int(given.max()) + 1
+    made = random_samples([TensorSpec(port.name, np.dtype(port.dtype), shape, limit)], 1)
     return torch.from_numpy(next(made.batches()).inputs[port.name])
 
 

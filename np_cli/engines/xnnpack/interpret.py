@@ -57,7 +57,7 @@ class Interpreter:
             with torch.no_grad():
                 return node.target(*args, **kwargs)
         except (RuntimeError, IndexError) as error:
-            fix = "Check the data, and pin with the model's `shapes` any axis that cannot really vary."
+            fix = "Pin with the model's `shapes` any axis that cannot vary. If it takes only certain values, give data."
             raise StepError(f"The model failed in `{operator(node) or node.name}`: {first_line(error)}", fix) from error
 
 

@@ -7,14 +7,16 @@ import onnx_ir as ir
 
 from np_cli.data.random_inputs import random_samples
 from np_cli.data.samples import Samples
-from np_cli.engines.graph.files import input_specs, load_graph, save_graph
+from np_cli.engines.graph.blocks import open_graph
+from np_cli.engines.graph.files import EXTERNAL_DATA_THRESHOLD, input_specs, load_graph, save_graph
 from np_cli.engines.graph.quantize.proof import PRODUCT_KERNELS, Proof, prove
 from np_cli.engines.measure.causes import outlier_sample
 from np_cli.engines.measure.ruin import Findings
+from np_cli.engines.measure.sizes import model_size
 from np_cli.errors import NpError
 from np_cli.progress import Progress
-from np_cli.runtimes.onnx_session import OnnxSession
 
+_BLOCK_BYTES = 2**28  # so that checking a huge model takes little more memory than converting it
 _CURE = "Leave `residual` at auto, calibrate on real data, or give the most sensitive layers bf16."
 
 
@@ -34,15 +36,18 @@ def check_result(
             save_graph(before, reference := Path(folder, "reference.onnx"))
         if _is_text(result):
             save_graph(model, result := Path(folder, "result.onnx"))
+        is_huge = model_size(reference) >= EXTERNAL_DATA_THRESHOLD
+        block_bytes = _BLOCK_BYTES if is_huge else None
         try:
             samples = samples or random_samples(input_specs(model))
-            OnnxSession(reference, device).run(next(samples.batches()).inputs)
+            open_graph(reference, device, block_bytes=block_bytes).run(next(samples.batches()).inputs)
         except NpError as error:  # such as an operator that only Vitis AI has
             unchecked = f"The result was not checked, because the input model does not run here. {error.problem}"
             return None, Findings(warnings=[unchecked])
-        proof, findings = prove(reference, result, samples, device, progress, _CURE)
+        proof, findings = prove(reference, result, samples, device, progress, _CURE, block_bytes)
     findings = findings.explained(lambda: outlier_sample(samples) or _CURE)
-    if (ran := sum(proof.integer_kernels.get(name, 0) for name in PRODUCT_KERNELS)) < integer_layers:
+    ran = sum(proof.integer_kernels.get(name, 0) for name in PRODUCT_KERNELS)
+    if proof.lists_kernels and ran < integer_layers:
         slow = f"ONNX Runtime runs only {ran} of {integer_layers} INT8 FFNs on integer kernels, so expect no speed-up"
         findings += Findings(warnings=[f"{slow} there. graph_quantize is the step that writes for its kernels."])
     return proof, findings

@@ -45,5 +45,5 @@ class FfnSettings:
     residual: Residual = Residual.AUTO
     residual_filter: str | None = None
     external_data: ExternalData = ExternalData.AUTO
-    instruction_set: InstructionSet | None = None  # of the machine that will run the model; by default this one
+    instruction_set: InstructionSet | None = None  # of the machine that will run the model; by default any
     rules: tuple[LayerRule, ...] = ()  # the last match wins

@@ -27,6 +27,7 @@ from np_cli.engines.graph.quantize.search.automatic import (
 from np_cli.engines.graph.quantize.search.sensitivity import Sensitivity, own_precisions, rank_modules
 from np_cli.engines.graph.quantize.search.trials import Damage, Trial, measure_damage
 from np_cli.engines.graph.quantize.settings import AutomaticSettings, DamageMetric, Operator, QuantizeSettings, RuleKind
+from np_cli.engines.measure.ruin import Findings
 from np_cli.errors import InputError
 from np_cli.numerics.schemes import ActivationMode
 from np_cli.progress import Progress, silent
@@ -91,18 +92,19 @@ def quantize_graph(
         return measure_damage(quantizer, own_precisions(quantizer.layers, assignments), tried_on, device, progress)
 
     proof, findings = prove(source, destination, samples, device, progress)
+    instruction_set = settings.quantized_for
+    if this_instruction_set().saturates and not instruction_set.saturates:
+        overflow = (
+            f"These weights are for {instruction_set}. This machine's kernels overflow on them, "
+            "so the model measures as less accurate here than it is there."
+        )
+        findings = Findings(warnings=[*findings.ruined, *findings.warnings, overflow])
     findings = findings.explained(lambda: likely_cause(samples, errors_by_layer))
     warnings = [*findings.warnings, *_speed_warnings(quantizer.layers, assignments, proof, quantizer.model.graph)]
     warnings += idle_rules(quantizer, assignments)
     warnings += found.warnings if found else []
     if lowered.opset_imports.get("") != source_opset:
         warnings.append(f"The opset was raised from {source_opset} to {lowered.opset_imports['']}, for these weights.")
-    instruction_set = settings.instruction_set or this_instruction_set()
-    if this_instruction_set().saturates and not instruction_set.saturates:
-        warnings.append(
-            f"These weights are for {instruction_set}. This machine's kernels overflow on them, "
-            "so the model measures as less accurate here than it is there."
-        )
     rows: Sequence[ModuleRow] = module_rows(quantizer, mix, search_pending=False)
     if trace_errors:
         rows = with_errors(rows, quantizer, lowered, samples, device, progress)
@@ -222,7 +224,7 @@ def _speed_warnings(layers: Sequence[Layer], assignments: Assignments, proof: Pr
         ("linear layers", products, PRODUCT_KERNELS),
         ("convolutions", planned[Kernel.INTEGER_CONVOLUTION], CONVOLUTION_KERNELS),
     ):
-        if (ran := sum(proof.integer_kernels.get(name, 0) for name in names)) < expected:
+        if proof.lists_kernels and (ran := sum(proof.integer_kernels.get(name, 0) for name in names)) < expected:
             warnings.append(
                 f"The runtime runs only {ran} of {expected} {kind} on integer kernels: expect it to be slow."
             )

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from np_cli.data.samples import Samples
+from np_cli.engines.graph.blocks import BlockSession, fits_in_memory, open_graph, run_batches
 from np_cli.engines.measure.fidelity import Fidelity
-from np_cli.engines.measure.quality import RUINED_BELOW_DB, describe_snr
+from np_cli.engines.measure.quality import describe_snr
 from np_cli.engines.measure.ruin import Findings, final_outputs, find_ruin
 from np_cli.errors import InputError, StepError
 from np_cli.progress import Progress
 from np_cli.runtimes.onnx_session import OnnxSession
-from np_cli.runtimes.placement import summarize_placement, trace_kernels
+from np_cli.runtimes.placement import Placement, summarize_placement, trace_kernels
 
 CHECKED_SAMPLES = 8
-DAMAGED_BELOW_DB = RUINED_BELOW_DB
 CURE = "Try a gentler scheme or calibration method, or leave the last layers in float under `mixed_precision`."
 CONVOLUTION_KERNELS = ("QLinearConv",)
 PRODUCT_KERNELS = (
@@ -49,25 +49,44 @@ class Proof(OutputChecks):
     integer_kernels: dict[str, int]  # as the runtime ran them, after its own optimizations
     float_kernels: dict[str, int]
 
+    @property
+    def lists_kernels(self) -> bool:
+        """A model that ran a block at a time was not traced."""
+        return bool(self.integer_kernels or self.float_kernels)
+
 
 def prove(
-    source: Path, result: Path, samples: Samples, device: str, progress: Progress, cure: str = CURE
+    source: Path,
+    result: Path,
+    samples: Samples,
+    device: str,
+    progress: Progress,
+    cure: str = CURE,
+    block_bytes: int | None = None,
 ) -> tuple[Proof, Findings]:
-    """Raises StepError if the result cannot be used at all."""
-    checked, fidelity, done = samples.take(CHECKED_SAMPLES), Fidelity(), 0
-    progress("Checking the result", done, len(checked))
+    """Raises StepError if the result cannot be used at all.
+
+    A model runs a block at a time if it does not fit in memory, or if `block_bytes` limits the size of a block.
+    """
+    checked, fidelity = samples.take(CHECKED_SAMPLES), Fidelity()
+    batches = list(checked.batches())
+    progress("Checking the result", 0, len(checked))
+    original = open_graph(source, device, block_bytes=block_bytes)
+    expected = list(run_batches(original, (batch.inputs for batch in batches)))
     try:
-        kernels = trace_kernels(result, next(checked.batches()).inputs, device)
+        is_traced = block_bytes is None and fits_in_memory(result)
+        kernels = trace_kernels(result, batches[0].inputs, device) if is_traced else []
+        quantized = OnnxSession(result, device) if is_traced else BlockSession(result, device, block_bytes=block_bytes)
+        found = run_batches(quantized, (batch.inputs for batch in batches))
     except InputError as error:
         raise StepError(f"The quantized model was discarded. {error.problem}", "This is a fault in np.") from error
-    before, after = final_outputs(OnnxSession(source, device)), final_outputs(OnnxSession(result, device))
-    for batch in checked.batches():
-        fidelity.update(before(batch), after(batch), batch)
-        progress("Checking the result", done := done + batch.size, len(checked))
+    for batch, reference, actual in zip(batches, expected, found, strict=True):
+        fidelity.update(batch.judged(reference), batch.judged(actual), batch)
+    progress("Checking the result", len(checked), len(checked))
 
     outputs = output_checks(fidelity, samples.is_random, cure)
-    findings = find_ruin(fidelity, before, after, checked, [source])
-    placement = summarize_placement(kernels, device)
+    findings = find_ruin(fidelity, final_outputs(original), final_outputs(quantized), checked, [source])
+    placement = summarize_placement(kernels, device) if is_traced else Placement(device)
     if placement.device != device:
         operators = ", ".join(placement.cpu_operators)
         findings += Findings(warnings=[f"{device} has no kernel for {operators}: these ran on the CPU."])
