@@ -13,11 +13,12 @@ from typing import IO
 import numpy as np
 
 from np_cli.data.card import ModelCard, Port
+from np_cli.data.class_names import ModelClasses, model_classes
 from np_cli.data.descriptions import DataSource
 from np_cli.data.formats import LABEL_ARRAY
-from np_cli.data.labels import Labeller, model_classes
+from np_cli.data.label_vectors import VectorLabeller, are_vectors
+from np_cli.data.labels import Labeller
 from np_cli.data.reader import Sample, describe, fits
-from np_cli.data.samples import IGNORED_LABEL
 from np_cli.data.texts import text_roles
 from np_cli.errors import InputError
 
@@ -53,13 +54,22 @@ class _Shard:
     count: int
     whole_runs: bool
 
+    def place(self, index: int) -> str:
+        return f"{self.where}, sample {index}"
+
+    def label_rows(self, indices: Sequence[int]) -> Iterator[np.ndarray]:
+        for labels in self.labels.rows(indices) if self.labels else ():
+            is_one_row = not self.whole_runs and labels.size == max(labels.shape, default=1)
+            yield labels.squeeze() if is_one_row or labels.size == 1 else labels
+
 
 class ArrayReader:
-    def __init__(self, source: DataSource, files: list[Path], card: ModelCard, labelled: bool) -> None:
+    def __init__(self, source: DataSource, files: list[Path], card: ModelCard, folder: Path, labelled: bool) -> None:
         self._ports = card.inputs
-        self._labeller = Labeller(source.label_map, model_classes(card.labels), card.class_count)
         self._shards = [_shard(where, arrays, card.inputs, labelled) for where, arrays in _groups(files, card.inputs)]
         self._mask = next((name for name, role in (text_roles(card.inputs) or {}).items() if role == "mask"), None)
+        self._labeller = self._open_labels(source, model_classes(card, folder)) if labelled else None
+        self.warnings = self._labeller.warnings if self._labeller else []
 
     def __len__(self) -> int:
         return sum(shard.count for shard in self._shards)
@@ -73,23 +83,31 @@ class ArrayReader:
 
     def _read_shard(self, shard: _Shard, indices: list[int]) -> Iterator[Sample]:
         columns = {name: array.rows(indices) for name, array in shard.inputs.items()}
-        labels = shard.labels.rows(indices) if shard.labels else None
+        labels = shard.label_rows(indices)
         for index in indices:
-            where = f"{shard.where}, sample {index}"
+            where = shard.place(index)
             inputs = {port.name: _cast(next(columns[port.name]), port, where) for port in self._ports}
-            label = self._label(next(labels), where) if labels else None
+            label, mapping = self._labeller.read(next(labels), where) if self._labeller else (None, {})
             mask = inputs[self._mask] != 0 if self._mask else None
             # An additive mask, or one of another meaning, says nothing about which tokens are real.
             usable = self._mask and np.isin(inputs[self._mask], (0, 1)).all()
-            yield Sample(where, inputs, label, mask if usable else None, shard.whole_runs)
+            yield Sample(where, inputs, label, mask if usable else None, shard.whole_runs, mapping)
 
-    def _label(self, labels: np.ndarray, where: str) -> np.ndarray:
-        values = labels.astype(str) if labels.dtype.kind == "S" else labels
-        numbers = [
-            IGNORED_LABEL if labels.size > 1 and value == IGNORED_LABEL else self._labeller.number(value, where)
-            for value in values.ravel().tolist()
-        ]
-        return np.array(numbers, np.int64).reshape(labels.shape if labels.size > 1 else ())
+    def _open_labels(self, source: DataSource, model: ModelClasses) -> Labeller | VectorLabeller:
+        shard = next((shard for shard in self._shards if shard.count), None)
+        if shard and shard.labels and shard.labels.dtype.kind in "biuf":
+            shape = shard.labels.shape[2 if shard.whole_runs else 1 :]
+            if are_vectors([size for size in shape if size != 1], model):
+                return VectorLabeller(model, source.label_map, self._all_labels())
+        values = (value for _, labels in self._all_labels() for value in labels.ravel().tolist())
+        labeller = Labeller(model, source.label_map, values)
+        labeller.require_labels(str(source.path))
+        return labeller
+
+    def _all_labels(self) -> Iterator[tuple[str, np.ndarray]]:
+        for shard in self._shards:
+            for index, labels in enumerate(shard.label_rows(range(shard.count))):
+                yield shard.place(index), labels
 
 
 @contextmanager
@@ -168,16 +186,16 @@ def _shard(where: Path, arrays: dict[str, _Array], ports: Sequence[Port], labell
             problem = (
                 f"'{port.name}' has the shape {list(arrays[port.name].shape)}, and the model takes {describe(port)}."
             )
-            raise InputError(
-                problem, "Put samples along the first axis, and the model's other axes after it.", str(where)
-            )
+            fix = "Put samples first, then the model's other axes. Move an axis with numpy.transpose, never reshape."
+            raise InputError(problem, fix, str(where))
         whole_runs = reading[1] == 0
         if reading[0] == 0:
             arrays = {name: replace(array, shape=(1, *array.shape)) for name, array in arrays.items()}
     counts = {name: array.shape[0] if array.shape else 1 for name, array in arrays.items()}
     if len(set(counts.values())) != 1:
         listed = ", ".join(f"{name} has {count}" for name, count in counts.items())
-        raise InputError(f"The arrays differ in their samples: {listed}.", "Give each as many.", str(where))
+        fix = "Save the same samples, in the same order, along the first axis of every array."
+        raise InputError(f"The arrays differ in their samples: {listed}.", fix, str(where))
     inputs = {port.name: arrays[port.name] for port in ports}
     return _Shard(where, inputs, arrays[LABEL_ARRAY] if labelled else None, counts[wanted[0]], whole_runs)
 
@@ -192,5 +210,6 @@ def _cast(values: np.ndarray, port: Port, where: str) -> np.ndarray:
     kept = np.isfinite(cast) == np.isfinite(values) if cast.dtype.kind == "f" else cast == values
     if not kept.all():
         problem = f"'{port.name}' holds {values.dtype} values that the model's {port.dtype} cannot."
-        raise InputError(problem, f"Save it as {port.dtype}.", where)
+        fix = f"Preprocess it as for the model's training, to values that fit {port.dtype}. A cast would change them."
+        raise InputError(problem, fix, where)
     return cast

@@ -37,17 +37,17 @@ def open_samples(
     if labelled and (card.generation or card.task is Task.OBJECT_DETECTION or kind is DataFormat.AUDIO):
         fix = "Use metrics that compare the model with its source, such as SNR."
         raise InputError("np reads no boxes, transcripts or target texts as labels.", fix)
-    reader: Reader
+    reader: ImageReader | AudioReader | ArrayReader | TextReader
     encoder = None
     if kind is DataFormat.IMAGES:
         reader = ImageReader(source, files, card, model_folder, labelled)
     elif kind is DataFormat.AUDIO:
         reader = AudioReader(files, card, model_folder)
     elif kind is DataFormat.ARRAYS:
-        reader = ArrayReader(source, files, card, labelled)
+        reader = ArrayReader(source, files, card, model_folder, labelled)
     else:
         encoder = Encoder(card.inputs, card.text, model_folder)
-        reader = TextReader(source, card, encoder, labelled)
+        reader = TextReader(source, card, model_folder, encoder, labelled)
     if not len(reader):
         raise InputError("The data set holds no samples.", "Add some, or check the path.", str(source.path))
 
@@ -57,7 +57,9 @@ def open_samples(
         fix = f"Set `batch_size: {fixed or 1}`, or use a model with a dynamic batch axis."
         raise SettingError(f"{problem}, so `batch_size` cannot be {batch_size}.", fix, key=("batch_size",))
     padder = encoder if card.text and card.text.padding_is_exact else None
-    return DataSet(source.path, card, reader, range(len(reader)), batch_size or fixed or 1, fixed, padder, seed)
+    warnings = () if isinstance(reader, AudioReader) else tuple(reader.warnings)
+    size = batch_size or fixed or 1
+    return DataSet(source.path, card, reader, range(len(reader)), size, fixed, padder, seed, warnings)
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class DataSet:
     fixed_batch: int | None
     padder: Encoder | None  # None where padding could change results; then only samples of one shape share a batch
     seed: int
+    warnings: tuple[str, ...] = ()  # about how the data was read
 
     @property
     def is_random(self) -> bool:
@@ -144,6 +147,7 @@ class DataSet:
             labels=np.stack(labels) if labels else None,
             token_mask=token_mask,
             token_outputs=frozenset(self.card.text.token_outputs) if self.card.text else None,
+            label_mapping={name: number for sample in samples for name, number in sample.label_mapping.items()},
         )
 
     def _whole_run(self, sample: Sample) -> Batch:
@@ -152,7 +156,7 @@ class DataSet:
             raise SettingError(problem, "Set `batch_size: 1`.", sample.where, key=("batch_size",))
         rows = next((len(array) for array in sample.inputs.values() if array.ndim), 1)
         labels = None if sample.label is None else np.atleast_1d(sample.label)
-        return Batch(sample.inputs, rows, labels, sample.token_mask)
+        return Batch(sample.inputs, rows, labels, sample.token_mask, label_mapping=sample.label_mapping)
 
 
 def _bytes(sample: Sample) -> int:

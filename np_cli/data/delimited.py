@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import TextIO
+from unicodedata import normalize
 
 from np_cli.errors import InputError
 
@@ -28,7 +29,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 def fold(name: str) -> str:
     """A column's or label's name without the differences that people do not mean."""
-    return " ".join(name.replace("_", " ").split()).casefold()
+    return normalize("NFC", " ".join(name.replace("_", " ").split()).casefold())
 
 
 @dataclass(frozen=True)

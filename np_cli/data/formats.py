@@ -4,19 +4,20 @@ import os
 import zipfile
 from enum import StrEnum
 from pathlib import Path
+from unicodedata import normalize
 
 from np_cli.data.descriptions import DataSource
+from np_cli.data.image_files import is_image, is_unreadable_image
 from np_cli.data.tables import TABLE_SUFFIXES, open_table
 from np_cli.errors import InputError, NpError
 
 LABEL_ARRAY = "label"
 CLASSES_FILE = "classes.txt"
-# Each last row are formats that may lack a decoder: better an error than a sample silently left out.
-_IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
-_IMAGE_SUFFIXES |= {".avif", ".heic", ".heif"}
+# The last row are formats that may lack a decoder: better an error than a sample silently left out.
 _AUDIO_SUFFIXES = {".wav", ".wave", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".sph"}
 _AUDIO_SUFFIXES |= {".m4a", ".aac", ".wma", ".amr"}
 _ARRAY_SUFFIXES = {".npy", ".npz"}
+_OTHER_SUFFIXES = _AUDIO_SUFFIXES | _ARRAY_SUFFIXES | TABLE_SUFFIXES
 _FORMATS = "Give a folder of images or audio, a .csv, .tsv, .jsonl, .parquet or .txt file, or .npy or .npz arrays."
 
 
@@ -37,9 +38,10 @@ def list_files(path: Path) -> tuple[DataFormat, list[Path]]:
         raise InputError("There is no such data set.", "Check the path.", str(path))
     files = _visible_files(path) if path.is_dir() else [path]
     audio = [file for file in files if file.suffix.lower() in _AUDIO_SUFFIXES]
-    images = [file for file in files if file.suffix.lower() in _IMAGE_SUFFIXES]
     arrays = [file for file in files if file.suffix.lower() in _ARRAY_SUFFIXES]
     tables = [file for file in files if file.suffix.lower() in TABLE_SUFFIXES and file.name != CLASSES_FILE]
+    others = [file for file in files if file.suffix.lower() not in _OTHER_SUFFIXES]
+    images = [file for file in others if (is_unreadable_image(file) and not arrays) or is_image(file)]
     if audio and len(audio) >= max(len(images), len(arrays)):
         return DataFormat.AUDIO, audio  # whatever lies beside it: transcripts, cover pictures
     if images and arrays:
@@ -51,7 +53,12 @@ def list_files(path: Path) -> tuple[DataFormat, list[Path]]:
         if tables:
             return DataFormat.TABLE, tables
         raise InputError("np does not know this kind of data file.", _FORMATS, str(path))
-    fix = f"Name one file, such as {tables[0]}" if tables else _FORMATS
+    listed = ", ".join(str(file.relative_to(path)) for file in tables[:5]) + ", ..." * (len(tables) > 5)
+    fix = (
+        f"Name the one file that holds the samples, or join its parts into one. It has {listed}."
+        if tables
+        else _FORMATS
+    )
     raise InputError("The folder holds no images, sounds or arrays.", fix, str(path))
 
 
@@ -75,7 +82,7 @@ def has_labels(source: DataSource) -> bool:
     try:
         kind, files = list_files(source.path)
         if kind is DataFormat.IMAGES:
-            return source.path.is_dir() and all(file.parent != source.path for file in files)
+            return source.path.is_dir() and 2 * sum(file.parent != source.path for file in files) > len(files)
         if kind is DataFormat.AUDIO:
             return False
         if kind is DataFormat.TABLE:
@@ -96,7 +103,7 @@ def _visible_files(folder: Path) -> list[Path]:
         above = {each.resolve() for each in (here, *here.parents)} if folders else set()
         folders[:] = [name for name in folders if _is_visible(name) and (here / name).resolve() not in above]
         files.extend(here / name for name in names if _is_visible(name))
-    return sorted(files, key=lambda file: file.parts)
+    return sorted(files, key=lambda file: ([normalize("NFC", part) for part in file.parts], file.parts))
 
 
 def _is_visible(name: str) -> bool:

@@ -7,12 +7,14 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from np_cli.data.card import ModelCard, Port
+from np_cli.data.class_names import Names, model_classes, read_classes
+from np_cli.data.decoding import WhiteLevels, load_image
 from np_cli.data.descriptions import Color, DataSource, ImagePreprocess, Layout, Resize
 from np_cli.data.formats import find_classes_file
-from np_cli.data.labels import Labeller, model_classes, read_classes
+from np_cli.data.labels import Labeller, NoLabelsError, spelt
 from np_cli.data.pixels import preprocess_image
 from np_cli.data.reader import Sample, describe, fits, fixed_size
 from np_cli.errors import InputError
@@ -20,10 +22,11 @@ from np_cli.errors import InputError
 
 class ImageReader:
     def __init__(self, source: DataSource, files: list[Path], card: ModelCard, folder: Path, labelled: bool) -> None:
-        self._files = files
+        self._root, self._files, self._whites = source.path, files, WhiteLevels(files)
         self._port = image_input(card.inputs)
         self._to_pixels = _transform(card, self._port, folder)
-        self._labels = _labels(source, files, card) if labelled else None
+        self._labeller = _folder_labeller(source, files, card, folder) if labelled else None
+        self.warnings = self._labeller.warnings if self._labeller else []
 
     def __len__(self) -> int:
         return len(self._files)
@@ -31,7 +34,7 @@ class ImageReader:
     def read(self, indices: Sequence[int]) -> Iterator[Sample]:
         for index in indices:
             where = str(self._files[index])
-            pixels = self._to_pixels(load_image(self._files[index]))
+            pixels = self._to_pixels(load_image(self._files[index], self._whites))
             if self._port.shape is not None and not fits(pixels.shape, self._port.shape[1:]):
                 problem = f"The image becomes {list(pixels.shape)}, and the model takes {describe(self._port)}."
                 raise InputError(problem, "Correct `size` or `resize` under the model's `preprocess`.", where)
@@ -40,20 +43,12 @@ class ImageReader:
                 if pixels.min() < limits.min or pixels.max() > limits.max:
                     problem = f"The preprocessed pixels do not fit the model's input {describe(self._port)}."
                     raise InputError(problem, "Correct `scale`, `mean` and `std` under `preprocess`.", where)
-            label = None if self._labels is None else np.array(self._labels[index])
-            yield Sample(where, {self._port.name: pixels.astype(self._port.dtype, copy=False)}, label)
-
-
-def load_image(path: Path) -> Image.Image:
-    """Upright and in RGB, as transformers' own loader gives it. Sixteen-bit grey is scaled, where that would clip."""
-    try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-            if image.mode.startswith("I;16"):
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            return (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"Cannot read the image: {error}", "Remove or replace the file.", str(path)) from error
+            sample = Sample(where, {self._port.name: pixels.astype(self._port.dtype, copy=False)})
+            if self._labeller:
+                name = self._files[index].relative_to(self._root).parts[0]
+                label, mapping = self._labeller.read(np.array(name), where)
+                sample = replace(sample, label=label, label_mapping=mapping)
+            yield sample
 
 
 def image_input(inputs: Sequence[Port]) -> Port:
@@ -114,18 +109,32 @@ def _transform(card: ModelCard, port: Port, folder: Path) -> Callable[[Image.Ima
     )
 
 
-def _labels(source: DataSource, files: list[Path], card: ModelCard) -> list[int]:
+def _folder_labeller(source: DataSource, files: list[Path], card: ModelCard, folder: Path) -> Labeller:
     if loose := next((file for file in files if source.path in (file, file.parent)), None):
         fix = "Put each image in a sub-folder named after its class, or use metrics that need no labels, such as SNR."
         raise InputError("The image has no label.", fix, str(loose))
     names = [file.relative_to(source.path).parts[0] for file in files]
-    folders = list(dict.fromkeys(names))
-    classes = model_classes(card.labels)
-    named_by_model = all(classes.find(name) is not None or name in (source.label_map or ()) for name in folders)
-    if not named_by_model and (file := find_classes_file(source.path)):
-        classes = read_classes(file, card.class_count)
-    labeller = Labeller(source.label_map, classes, card.class_count)
-    if unknown := [name for name in folders if not labeller.knows(name)]:
-        raise labeller.unknown([*unknown, *folders], str(source.path / unknown[0]))
-    numbers = {name: labeller.number(name, str(source.path / name)) for name in folders}
-    return [numbers[name] for name in names]
+    folders, model = list(dict.fromkeys(names)), model_classes(card, folder)
+    mapped = Names.of((spelt(name), number) for name, number in (source.label_map or {}).items())
+    are_named = all(model.names.find(name) is not None or mapped.find(name) is not None for name in folders)
+    listing = None if are_named else find_classes_file(source.path)
+    labeller = Labeller(model, source.label_map, names, read_classes(listing, model.count) if listing else None)
+    is_unknown = not any(map(labeller.knows, folders))
+    is_classifier = bool(card.task or card.labels or listing)
+    if (
+        is_unknown
+        and is_classifier
+        and (deeper := next((file for file in files if labeller.knows(file.parent.name)), None))
+    ):
+        problem = f"The sub-folders ({', '.join(folders[:5])}) are not classes, but the folders inside them are."
+        fix = f"Set `path` to the folder of classes that you mean, such as {deeper.parents[1]}."
+        raise InputError(problem, fix, str(source.path))
+    try:
+        for name in folders:
+            labeller.number(name, str(source.path / name))
+    except InputError as error:
+        # A lone `images` folder is no class, and a model that says nothing of classes may be no classifier.
+        if is_unknown and not source.label_map and (len(folders) == 1 or not is_classifier):
+            raise NoLabelsError(error.problem, error.fix, error.where) from error
+        raise
+    return labeller

@@ -1,7 +1,7 @@
 """What each format's reader gives to the batcher, and what a model's ports ask of it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -14,9 +14,11 @@ from np_cli.data.samples import TensorSpec
 class Sample:
     where: str
     inputs: Mapping[str, np.ndarray]  # without the batch axis
-    label: np.ndarray | None = None  # one class, or one for each token
+    label: np.ndarray | None = None  # one class, or one for each token, or a yes or no for each class
     token_mask: np.ndarray | None = None
     is_whole_run: bool = False  # the inputs already have every axis, so the sample cannot join others
+    label_mapping: Mapping[str, int] = field(default_factory=dict)  # as in Batch
+    is_labelled_by_token: bool = False  # so the label is padded with the text
 
 
 class Reader(Protocol):

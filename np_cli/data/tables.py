@@ -1,8 +1,9 @@
 """Files with one text sample a row: CSV, TSV, JSONL, Parquet and plain text. Nothing heavy is imported."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -21,10 +22,20 @@ _PAIR_NAMES = {
     "question1": "question2",
     "premise": "hypothesis",
     "question": "sentence",
+    "sentence_a": "sentence_b",
+    "sentence_1": "sentence_2",
+    "prompt": "completion",
 }
 _LABEL_NAMES = ("label", "labels", "ner_tags", "tags")
 _ROW_NUMBER_NAMES = ("", "id", "idx", "index")
 _ROWS_SEEN = 100
+# Columns that are usually one side of a pair, though not of which pair.
+_FIRST_ROLES = {"query", "question", "premise", "prompt", "instruction", "anchor"}
+_PAIR_ROLES = _FIRST_ROLES | {"passage", "document", "context", "hypothesis", "answer", "response", "completion"}
+_WORD = re.compile(r"[^\W\d_]{2}")
+# Three words with only spaces and commas between them, or a run of a script that has no spaces.
+_SENTENCE = re.compile(r"[^\W\d_][ ,]+[^\W\d_]+[ ,]+[^\W\d_]|[\u0e00-\u0e7f\u3040-\u9fff]{6}")
+_OPEN = "<column>"
 
 Row = tuple[str, dict[str, object]]
 """Where it is, and its values by column."""
@@ -58,7 +69,7 @@ def open_table(path: Path, columns: Columns, text_names: Sequence[str] = _TEXT_N
         text = others[0]
     if text is None:
         problem = f"np cannot tell which column holds the text. The first row has: {_listed(names)}."
-        raise InputError(problem, columns_block(path, rows, None, label), str(path))
+        raise InputError(problem, columns_block(rows, replace(columns, label=label or columns.label)), str(path))
     partners = [second for first, second in _PAIR_NAMES.items() if fold(first) == fold(text)]
     return Table(path, names, rows, text, find(columns.text_pair, partners, [label]), label)
 
@@ -78,22 +89,106 @@ def open_rows(path: Path, known_columns: Sequence[str]) -> tuple[tuple[str, ...]
     return names, rows
 
 
-def columns_block(path: Path, rows: Callable[[], Iterator[Row]], text: str | None, label: str | None) -> str:
-    """A block to check and paste. It proposes the longest column as the text, and the least varied as the label."""
-    cells: dict[str, list[str]] = {}
-    for _, values in islice(rows(), _ROWS_SEEN):
-        for name, value in values.items():
-            if fold(name) not in _ROW_NUMBER_NAMES:
-                cells.setdefault(name, []).append(str(value))
-    longest = sorted(cells, key=lambda name: -sum(map(len, cells[name])))
-    text = text or next((name for name in longest if name != label), "<column>")
-    least_varied = sorted(cells, key=lambda name: len(set(cells[name])))
-    label = label or next((name for name in least_varied if name != text), "<column>")
-    columns = f"{{text: {json.dumps(text, ensure_ascii=False)}, label: {json.dumps(label, ensure_ascii=False)}}}"
-    return (
-        "The first row must name the columns. If it does, check this block, and describe the data set with it:\n"
-        f"    path: {json.dumps(str(path), ensure_ascii=False)}\n    columns: {columns}"
+def check_second_text(table: Table, columns: Columns, *, by_name_only: bool = False) -> list[str]:
+    """Refuses to choose between two columns of text. If the user chose, it returns a warning that names the other."""
+    if table.text_pair or columns.text_pair is not None:
+        return []
+    cells = _first_cells(table.rows)
+    if not any(cells.get(table.text, ())):  # a conversation or a list of words, which other columns repeat
+        return []
+    others = [
+        name
+        for name in _text_columns(cells)
+        if name not in (table.text, table.label)
+        and (fold(name) in _PAIR_ROLES or not by_name_only)
+        and not all(cell.strip() in text for cell, text in zip(cells[name], cells[table.text], strict=True))
+    ]
+    if not others:
+        return []
+    if columns.text:
+        advice = "Name it as `text_pair` under `columns` if the model takes a pair, or else set `text_pair: null`."
+        return [f"{table.path}: The column '{others[0]}' holds text too, and the model is not given it. {advice}"]
+    problem = f"Besides '{table.text}', there is text under {_listed(others)}. np cannot tell if the model reads it."
+    raise InputError(problem, columns_block(table.rows, replace(columns, label=table.label)), str(table.path))
+
+
+def columns_block(rows: Callable[[], Iterator[Row]], known: Columns, needs_label: bool = False) -> str:
+    """A block to check and paste. Where several columns would fit, it leaves the choice open."""
+    cells = _first_cells(rows)
+    free = {name: column for name, column in cells.items() if name not in astuple(known)}
+    texts = _text_columns(free)
+    if known.text:
+        texts = [known.text, *filter(None, [known.text_pair])] if known.text_pair is not None else [known.text, *texts]
+    elif known.text_pair:
+        texts = [texts[0] if len(texts) == 1 else _OPEN, known.text_pair]
+    elif not texts:
+        texts = sorted(free, key=lambda name: -sum(map(len, free[name])))[:1] or [_OPEN]
+    else:
+        texts = [name for name in cells if name in texts or fold(name) in _TEXT_NAMES]
+        texts.sort(key=lambda name: fold(name) not in _FIRST_ROLES)
+    block: dict[str, str | None] = {"text": texts[0] if len(texts) <= 2 else _OPEN}
+    if len(texts) > 1:
+        block["text_pair"] = texts[1] if len(texts) == 2 else _OPEN
+    if known.text_pair == NO_COLUMN:
+        block = {"text": texts[0] if len(texts) == 1 else _OPEN, "text_pair": None}
+    candidates = [name for name in free if name not in texts]
+    if known.label or (needs_label and len(candidates) != 1):
+        block["label"] = known.label or _OPEN
+    elif len(candidates) == 1 and (needs_label or (known.label is None and _repeats(free[candidates[0]]))):
+        block["label"] = candidates[0]
+    entries = (
+        f"{key}: {name if name == _OPEN else json.dumps(name, ensure_ascii=False)}" for key, name in block.items()
     )
+    single = " For a model that reads one text, set `text_pair: null`." * bool(block.get("text_pair"))
+    return (
+        f"The first row must name the columns.{single} Check this line, and put it beside the data set's `path`:\n"
+        f"    columns: {{{', '.join(entries)}}}"
+    )
+
+
+def class_label_names(table: Table) -> list[str]:
+    """The names that the datasets library stores in a Parquet file for a ClassLabel column, or a list of them."""
+    if table.path.suffix.lower() != ".parquet":
+        return []
+    import pyarrow.parquet
+
+    metadata = pyarrow.parquet.read_schema(table.path).metadata or {}
+    try:
+        feature = json.loads(metadata[b"huggingface"])["info"]["features"][table.label]
+        while isinstance(feature, list) or "feature" in feature:
+            feature = feature[0] if isinstance(feature, list) else feature["feature"]
+        return [str(name) for name in feature["names"]]
+    except (LookupError, TypeError, ValueError):  # another kind of column, or another writer
+        return []
+
+
+def _first_cells(rows: Callable[[], Iterator[Row]]) -> dict[str, list[str]]:
+    """The first rows by column, as text, without the columns that number the rows."""
+    first = [values for _, values in islice(rows(), _ROWS_SEEN)]
+    names = dict.fromkeys(name for values in first for name in values if fold(name) not in _ROW_NUMBER_NAMES)
+    return {name: [_cell_text(values.get(name)) for values in first] for name in names}
+
+
+def _cell_text(value: object) -> str:
+    return str(value) if isinstance(value, str | int | float) else ""
+
+
+def _text_columns(cells: dict[str, list[str]]) -> list[str]:
+    """Those that are named as a part of a pair and hold words, and those that mostly hold sentences."""
+
+    def is_text(name: str, column: list[str]) -> bool:
+        filled = [cell.strip() for cell in column if cell.strip()]
+        if fold(name) in _PAIR_ROLES:  # an answer of one word, such as "yes", is a label
+            is_label = fold(name) in ("answer", "response") and not any(" " in cell for cell in filled)
+            if not is_label and any(map(_WORD.search, filled)):
+                return True
+        return 2 * sum(bool(_SENTENCE.search(cell)) for cell in filled) > len(filled)
+
+    return [name for name, column in cells.items() if not fold(name).startswith("label") and is_text(name, column)]
+
+
+def _repeats(column: list[str]) -> bool:
+    return len(set(column)) < len(column)
 
 
 def _listed(names: Sequence[str]) -> str:

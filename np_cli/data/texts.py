@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -11,11 +12,13 @@ import numpy as np
 from tokenizers import Encoding, Tokenizer
 
 from np_cli.data.card import TOKENIZER_FILE, ModelCard, Port, Tokenizing
+from np_cli.data.class_names import ClassList, ModelClasses, model_classes
 from np_cli.data.descriptions import DataSource, Task
-from np_cli.data.labels import Labeller, model_classes
+from np_cli.data.label_vectors import VectorLabeller, are_vectors
+from np_cli.data.labels import Labeller
 from np_cli.data.reader import Sample, describe, fixed_size
 from np_cli.data.samples import IGNORED_LABEL
-from np_cli.data.tables import columns_block, open_table
+from np_cli.data.tables import check_second_text, class_label_names, columns_block, open_table
 from np_cli.errors import InputError
 
 # What an input holds, by its name; the first match wins.
@@ -60,16 +63,16 @@ class Encoder:
         if limits := [limit for limit in (settings.max_length, self.fixed_length) if limit]:
             self._tokenizer.enable_truncation(min(limits), direction="left" if settings.truncate_left else "right")
 
-    def encode(self, text: str | list[str], pair: str | None = None) -> Encoding:
+    def encode(self, text: str | list[str], pair: str | list[str] | None = None) -> Encoding:
         if self._settings.lower_case and isinstance(text, str):
-            text, pair = text.lower(), pair and pair.lower()
+            text, pair = text.lower(), pair.lower() if isinstance(pair, str) else pair
         return self._tokenizer.encode(text, pair, is_pretokenized=isinstance(text, list))
 
-    def sample(self, encoding: Encoding, where: str, label: np.ndarray | None = None) -> Sample:
+    def sample(self, encoding: Encoding, where: str, label: np.ndarray | None = None, by_token: bool = False) -> Sample:
         count = len(encoding.ids)
         values = {"ids": encoding.ids, "mask": [1] * count, "segments": encoding.type_ids, "positions": range(count)}
         inputs = {port.name: np.array(values[self._roles[port.name]], port.dtype) for port in self._inputs}
-        sample = Sample(where, inputs, label, np.ones(count, bool))
+        sample = Sample(where, inputs, label, np.ones(count, bool), is_labelled_by_token=by_token)
         return self.padded(sample, self.fixed_length) if self.fixed_length else sample
 
     def padded(self, sample: Sample, length: int) -> Sample:
@@ -77,27 +80,35 @@ class Encoder:
         missing = length - len(sample.token_mask)
 
         def pad(array: np.ndarray, value: int) -> np.ndarray:
-            return np.pad(array, (missing, 0) if self._settings.pad_left else (0, missing), constant_values=value)
+            ends = (missing, 0) if self._settings.pad_left else (0, missing)
+            return np.pad(array, [ends, *[(0, 0)] * (array.ndim - 1)], constant_values=value)
 
         inputs = {
             name: pad(array, self._settings.pad_id if self._roles[name] == "ids" else 0)
             for name, array in sample.inputs.items()
         }
-        label = pad(sample.label, IGNORED_LABEL) if sample.label is not None and sample.label.ndim else sample.label
-        return Sample(sample.where, inputs, label, pad(sample.token_mask, False))
+        label = (
+            pad(sample.label, IGNORED_LABEL)
+            if sample.label is not None and sample.is_labelled_by_token
+            else sample.label
+        )
+        return replace(sample, inputs=inputs, label=label, token_mask=pad(sample.token_mask, False))
 
 
 class TextReader:
-    def __init__(self, source: DataSource, card: ModelCard, encoder: Encoder, labelled: bool) -> None:
+    def __init__(self, source: DataSource, card: ModelCard, folder: Path, encoder: Encoder, labelled: bool) -> None:
         self._table = table = open_table(source.path, source.columns)
         self._encoder = encoder
         self._count = sum(1 for _ in table.rows())
-        self._labeller = Labeller(source.label_map, model_classes(card.labels), card.class_count) if labelled else None
         by_token = card.text is not None and bool(card.text.token_outputs)
         self._by_word = card.task is Task.TOKEN_CLASSIFICATION or (card.task is None and by_token)
+        self.warnings = [] if self._by_word else check_second_text(table, source.columns)
         if labelled and table.label is None:
             problem = f"A metric needs labels, and np cannot tell which column holds them: {', '.join(table.names)}."
-            raise InputError(problem, columns_block(source.path, table.rows, table.text, None), str(source.path))
+            fix = columns_block(table.rows, replace(source.columns, text=table.text, text_pair=table.text_pair), True)
+            raise InputError(problem, fix, str(source.path))
+        self._labeller = self._open_labels(source, model_classes(card, folder)) if labelled else None
+        self.warnings += self._labeller.warnings if self._labeller else []
 
     def __len__(self) -> int:
         return self._count
@@ -113,36 +124,62 @@ class TextReader:
         table = self._table
         text = _text(values, table.text, where)
         pair = None if table.text_pair is None else _text(values, table.text_pair, where)
-        if pair is not None and (isinstance(text, list) or isinstance(pair, list) or self._by_word):
-            raise InputError("Words with a label each cannot have a second text.", "Set `text_pair: null`.", where)
+        if pair is not None and self._by_word:
+            fix = "Put all the words that the model reads in one column, and set `text_pair: null`."
+            raise InputError("Words with a label each cannot have a second text.", fix, where)
+        if pair is not None and isinstance(text, list) != isinstance(pair, list):
+            raise InputError("One text of the pair is a list, and the other is not.", "Write both as text.", where)
         if self._by_word and table.label and isinstance(text, str):
             text = [str(word) for word in _as_list(text)]
-        encoding = self._encoder.encode(text, pair if isinstance(pair, str) else None)
-        if self._labeller is None or table.label is None:
+        encoding = self._encoder.encode(text, pair)
+        if self._labeller is None:
             return self._encoder.sample(encoding, where)
-        label = values.get(table.label)
-        if not self._by_word:
-            return self._encoder.sample(encoding, where, np.array(self._number(label, where)))
-        tags = _as_list(label)
-        if len(tags) != len(text):
-            problem = f"The sample has {len(text)} words and {len(tags)} labels."
+        cell = self._label_cell(values)
+        if self._by_word and len(cell) != len(text):
+            problem = f"The sample has {len(text)} words and {len(cell)} labels."
             raise InputError(problem, "Give one label for each word.", where)
-        numbers = [IGNORED_LABEL if str(tag) == str(IGNORED_LABEL) else self._number(tag, where) for tag in tags]
-        words = encoding.word_ids
-        starts = (word if word != before else None for word, before in zip(words, [None, *words], strict=False))
-        token_labels = np.array([IGNORED_LABEL if word is None else numbers[word] for word in starts])
-        return self._encoder.sample(encoding, where, token_labels)
+        if isinstance(self._labeller, Labeller) and cell.ndim and not self._by_word:
+            raise InputError(
+                f"The label is a list of {len(cell)}, which is neither one class nor one value for each class.",
+                "Give each sample its class, or a 0 or 1 for each of the model's classes. If the model gives a class "
+                "for each word, set its `task: token-classification`.",
+                where,
+            )
+        label, mapping = self._labeller.read(cell, where)
+        if self._by_word:
+            label = _by_token(label, encoding.word_ids)
+        return replace(self._encoder.sample(encoding, where, label, self._by_word), label_mapping=mapping)
 
-    def _number(self, label: object, where: str) -> int:
-        assert self._labeller and self._table.label
-        if isinstance(label, list):
-            fix = "Give one class a sample. For a label a word, set the model's `task: token-classification`."
-            raise InputError("The label is a list.", fix, where)
-        if label is not None and str(label).strip() and not self._labeller.knows(label):
-            column = (values.get(self._table.label) for _, values in islice(self._table.rows(), 10_000))
-            others = (each for cell in column if cell for each in (_as_list(cell) if self._by_word else [cell]))
-            raise self._labeller.unknown([label, *others], where)
-        return self._labeller.number(label, where)
+    def _open_labels(self, source: DataSource, model: ModelClasses) -> Labeller | VectorLabeller:
+        def cells() -> Iterator[tuple[str, np.ndarray]]:
+            return ((where, self._label_cell(values)) for where, values in self._table.rows())
+
+        names = class_label_names(self._table)
+        model = replace(model, score_axes=2 if self._by_word else 1)
+        if not names and any(are_vectors(cell.shape, model) for _, cell in islice(cells(), 1)):
+            return VectorLabeller(model, source.label_map, cells())
+        own = ClassList("the file's class names", [(name,) for name in names]) if names else None
+        values = (value for _, cell in cells() for value in cell.ravel().tolist())
+        labeller = Labeller(model, source.label_map, values, own, numbered_by_list=own is not None)
+        labeller.require_labels(str(source.path))
+        return labeller
+
+    def _label_cell(self, values: dict[str, object]) -> np.ndarray:
+        label = values.get(self._table.label or "")
+        if self._by_word:
+            return np.array(_as_list(label), object)
+        if isinstance(label, str) and re.fullmatch(r"\s*\[[-+\d.eE,\s]+\]\s*", label):  # as pandas writes a vector
+            label = re.findall(r"[^][,\s]+", label)
+        return np.array(label, object).squeeze()
+
+
+def _by_token(labels: np.ndarray, words: Sequence[int | None]) -> np.ndarray:
+    """Each word's label at its first token."""
+    by_token = np.full((len(words), *labels.shape[1:]), IGNORED_LABEL)
+    for token, (word, before) in enumerate(zip(words, [None, *words], strict=False)):
+        if word is not None and word != before:
+            by_token[token] = labels[word]
+    return by_token
 
 
 def _text(values: dict[str, object], column: str, where: str) -> str | list[str]:

@@ -11,7 +11,7 @@ import numpy as np
 from np_cli.data.delimited import open_text
 from np_cli.data.descriptions import Columns, DataSource
 from np_cli.data.formats import DataFormat, data_format
-from np_cli.data.tables import open_table
+from np_cli.data.tables import check_second_text, open_table
 from np_cli.data.tokens import TextTokenizer
 from np_cli.errors import InputError
 
@@ -85,6 +85,7 @@ def _pieces(source: DataSource, tokenizer: TextTokenizer) -> Iterator[str]:
             yield from iter(partial(file.read, _READ_CHARACTERS), "")
         return
     table, gap = open_table(path, source.columns, _TEXT_NAMES), ""
+    check_second_text(table, source.columns, by_name_only=True)  # a corpus has titles and other notes beside its text
     for where, values in table.rows():
         if table.text not in values:
             raise InputError(f"The row has no '{table.text}'.", "Fill it in, or remove the row.", where)

@@ -4,11 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from np_cli.config.values import ALL_SAMPLES
+from np_cli.data.card import read_card
 from np_cli.data.dataset import DataSet, open_samples
 from np_cli.data.formats import has_labels
+from np_cli.data.labels import NoLabelsError
 from np_cli.data.random_inputs import model_samples
 from np_cli.data.samples import Samples
-from np_cli.errors import InputError
+from np_cli.engines.measure.metrics import default_metrics
 from np_cli.steps.jobs import SEED, Data, Labels, Part, StepJob
 
 
@@ -22,16 +24,22 @@ def open_data(data: Data, model: Path, *, labelled: bool = False) -> DataSet:
 
 
 def open_with_labels(data: Data, model: Path, labels: Labels) -> tuple[DataSet, bool, list[str]]:
-    """The samples, whether they are labelled, and a warning if labels that nobody asked for could not be used."""
+    """The samples, whether they are labelled, and warnings. Labels that a default metric would use must be valid."""
     warnings = []
-    if labels is Labels.NEEDED or (labels is Labels.WELCOME and has_labels(data.source)):
+    if labels is Labels.NEEDED or (labels is Labels.WELCOME and _scores_labels(model) and has_labels(data.source)):
         try:
-            return open_data(data, model, labelled=True), True, []
-        except InputError as error:
+            samples = open_data(data, model, labelled=True)
+            return samples, True, list(samples.warnings)
+        except NoLabelsError as error:
             if labels is Labels.NEEDED:
                 raise
             warnings.append(f"Accuracy is not measured, since the labels cannot be used. {error}")
-    return open_data(data, model), False, warnings
+    samples = open_data(data, model)
+    return samples, False, [*warnings, *samples.warnings]
+
+
+def _scores_labels(model: Path) -> bool:
+    return any(metric.needs_labels for metric in default_metrics(read_card(model).task, labelled=True))
 
 
 def random_data(model: Path) -> Samples:

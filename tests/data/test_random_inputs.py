@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
 
-from np_cli.data.random_inputs import random_samples
+from np_cli.data.card import MODEL_FILE
+from np_cli.data.random_inputs import model_samples, random_samples
 from np_cli.data.samples import TensorSpec
 from np_cli.errors import InputError
+from np_cli.runtimes.onnx_session import OnnxSession
+from tests.tiny_models import prepared, write_graph
 
 TEXT = [TensorSpec(name, np.dtype("int64"), ("b", "t")) for name in ("input_ids", "attention_mask", "token_type_ids")]
 
@@ -29,3 +32,15 @@ def test_images_scalars_and_fixed_axes():
 def test_an_input_of_unknown_rank_is_refused():
     with pytest.raises(InputError, match="shapes"):
         random_samples([TensorSpec("x", np.dtype("float32"), None)])
+
+
+@pytest.mark.parametrize("rows", [1, 2, 8, 100])
+@pytest.mark.parametrize("name", ["input_ids", "category", "position_ids"])
+def test_indices_stay_inside_their_table(tmp_path, name, rows):
+    text = f"""g (int32[N,T] {name}) => (float[N,T,1] y) {{
+        wide = Cast<to=7>({name})  moved = Add(wide, one)  y = Gather(table, moved) }}"""
+    path = write_graph(tmp_path / "m.onnx", text, table=np.arange(rows + 1, dtype="f4")[:, None], one=np.array(1))
+    folder = prepared(path)
+    session = OnnxSession(folder / MODEL_FILE)
+    read = np.unique([session.run(batch.inputs)["y"] for batch in model_samples(folder).batches()])
+    assert min(rows - 1, 16) <= len(read) and read.max() <= rows
