@@ -14,6 +14,7 @@ from np_cli.engines.models.source import ModelKind, ModelSource, guess_task, mod
 from np_cli.errors import InputError, StepError
 from np_cli.report.model import MetricReport, ProfileReport
 from np_cli.runner.environment import machine_identity
+from np_cli.runner.graph_device import graph_device
 from np_cli.runner.results import metric_reports
 from np_cli.runner.routes import GRAPH, Route, choose_route
 from np_cli.runner.tasks import Builder, Observer
@@ -46,7 +47,7 @@ def profile_model(
     route, samples = choose_route(model.source), Data(data.source) if data else None
     if (detail.prompt_tokens or detail.new_tokens) and not route.measures_checkpoints:
         raise only_for_language_models("--prompt-tokens" if detail.prompt_tokens else "--new-tokens")
-    device = _device(device, route, [model])
+    device = _device(builder, device, route, [model])
     prepared = _prepared(builder, route, model, samples, Labels.UNUSED, device)
     timing = Timing(prepared, detail.num_executions, detail.timeout, detail.prompt_tokens, detail.new_tokens)
     task = builder.task("profile", route.profile, ProfileJob((timing,), samples, device, machine_identity()))
@@ -74,7 +75,7 @@ def evaluate_model(
         metrics = [Metric.PERPLEXITY]
     needs_labels = source is None or any(metric.needs_labels for metric in metrics)
     labels = Labels.NEEDED if needs_labels else Labels.UNUSED if metrics else Labels.WELCOME
-    device = _device(device, route, [first, model])
+    device = _device(builder, device, route, [first, model])
     reference = _prepared(builder, route, first, samples, labels, device)
     target = _prepared(builder, choose_route(model.source), model, None, labels, device) if source else reference
     pair = Pair(
@@ -116,14 +117,20 @@ def _check_request(
         raise only_for_language_models("--sequence-length" if windows.sequence_length else "--num-samples")
 
 
-def _device(asked: str, route: Route, models: Sequence[Named[ModelSource]]) -> str:
-    """`auto` is a GPU only if every model's runtime can use it."""
-    kinds = {model_kind(model.source.path): choose_route(model.source) for model in models}
+def _device(builder: Builder, asked: str, route: Route, models: Sequence[Named[ModelSource]]) -> str:
+    """`auto` is a GPU only if every model's runtime can use it, and has its kernels there."""
+    found, notes = set(), list[str]()
     with pointing_at("--gpu-device"):
-        found = {
-            own.device(asked, for_torch=route.measures_checkpoints and kind is ModelKind.HUGGING_FACE)
-            for kind, own in kinds.items()
-        }
+        for model in models:
+            own = choose_route(model.source)
+            if route.measures_checkpoints and model_kind(model.source.path) is ModelKind.HUGGING_FACE:
+                found.add(own.device(asked, for_torch=True))
+            else:
+                device, why = graph_device(asked, own, [model.source])
+                found.add(device)
+                notes += why
+    for note in dict.fromkeys(notes):
+        builder.observer.noted(note)
     return found.pop() if len(found) == 1 else CPU
 
 
