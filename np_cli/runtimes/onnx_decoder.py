@@ -18,6 +18,8 @@ GENAI_FILE = "genai_config.json"
 TOKENS, MASK, LOGITS = "input_ids", "attention_mask", "logits"
 LOGITS_TO_KEEP = "logits_to_keep"  # optional: only the last so many tokens get logits. Its default, 0, is all
 PAST, PRESENT = "past_key_values", "present"
+# The name of a node that fails, which the runtime's error quotes. LongRoPE changes every angle past some length.
+STALE_CACHE = "the text has outgrown the rotary angles of its cache, so read all of it again with an empty cache"
 
 
 class DecoderSession(OnnxSession):
@@ -56,10 +58,19 @@ class DecoderSession(OnnxSession):
         return Cache(self, self._buffers(rows, capacity), rows, capacity)
 
     def greedy(self, tokens: Sequence[int], max_tokens: int) -> Iterator[int]:
-        cache, new = self.start(len(tokens) + max(max_tokens - 1, 0)), np.array([tokens], np.int64)
+        text, capacity = list(tokens), len(tokens) + max(max_tokens - 1, 0)
+        cache, cached = self.start(capacity), 0
         for _ in range(max_tokens):
-            new = cache.feed(new).argmax(axis=-1)
-            yield new.item()
+            try:
+                logits = cache.feed(np.array([text[cached:]]))
+            except StepError as error:
+                if STALE_CACHE not in error.problem:
+                    raise
+                cache = self.start(capacity)
+                logits = cache.feed(np.array([text]))
+            cached = len(text)
+            text.append(int(logits.argmax()))
+            yield text[-1]
 
     def _buffers(self, rows: int, length: int) -> dict[str, np.ndarray]:
         return {name: np.zeros((rows, heads, length, size), np.float32) for name, (heads, size) in self._cache.items()}

@@ -4,11 +4,19 @@ import torch
 import transformers
 
 from np_cli.engines.checkpoint.integers import LayerFormat, dequantized_model
+from np_cli.engines.decoder.integers import CheckpointLayer, Quantized, store_integers
 from np_cli.engines.decoder.tracing import operators as table
 from np_cli.engines.graph import files
-from np_cli.engines.graph.modules import parts
-from np_cli.errors import InputError
-from np_cli.numerics.schemes import ActivationGranularity, ActivationMode, WeightGranularity
+from np_cli.engines.graph.modules import label_modules, parts
+from np_cli.errors import InputError, StepError
+from np_cli.numerics.integers import IntegerWeight, WeightFormat
+from np_cli.numerics.schemes import (
+    ActivationGranularity,
+    ActivationMode,
+    CalibrationMethod,
+    RangeMethod,
+    WeightGranularity,
+)
 from np_cli.runtimes.onnx_decoder import DecoderSession
 from tests.engines.decoder.harness import (
     TOKENS,
@@ -20,6 +28,7 @@ from tests.engines.decoder.harness import (
     size,
     transformers_logits,
 )
+from tests.engines.graph.quantize.harness import run, write_model
 from tests.tiny_language_models import FAMILIES, save_tiny_model, tiny_tokenizer
 
 GROUP, CHANNEL, TENSOR = WeightGranularity.GROUP, WeightGranularity.CHANNEL, WeightGranularity.TENSOR
@@ -83,6 +92,12 @@ def test_long_rope_changes_its_angles_where_the_model_does(tmp_path):
     session = DecoderSession(exported(checkpoint)[0])
     for tokens in (TOKENS[:, :32], TOKENS[:, :33]):
         assert relative_error(session.logits(tokens), transformers_logits(checkpoint, tokens)) < 1e-4
+    with pytest.raises(StepError, match="read all of it again"):
+        session.decode([TOKENS[:, :32], TOKENS[:, 32:33]])
+    text = np.array([[*TOKENS[0, :30], *session.greedy(TOKENS[0, :30].tolist(), 6)]])
+    assert text[0, 30:].tolist() == [
+        transformers_logits(checkpoint, text[:, :end])[0, -1].argmax() for end in range(30, 36)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -135,6 +150,21 @@ def test_a_quantized_checkpoint_computes_what_compressed_tensors_does(tmp_path, 
     assert result.summary.quantized_modules == {str(format): 14}
     rounded = result.summary.check_with_integer_activations
     assert rounded is None if format.activations is ActivationMode.FLOAT else rounded.error > 1e-3
+
+
+@pytest.mark.parametrize("activations", [STATIC, DYNAMIC], ids=["static", "dynamic"])
+def test_a_checkpoints_full_range_integers_do_not_overflow_x86_without_vnni(tmp_path, activations):
+    """The largest inputs meet the largest weights, all of one sign."""
+    text = "g (float[N, T, 128] x) => (float[N, T, 32] y) { y = MatMul(x, w) }"
+    model = files.load_graph(write_model(tmp_path, text, w=np.ones((128, 32), "f")))
+    label_modules(model)
+    format = WeightFormat(8, CHANNEL, None, RangeMethod(CalibrationMethod.MINMAX))
+    weight = IntegerWeight(np.full((32, 128), 127, np.int8), np.full((32, 1), 1 / 127, "f"), format)
+    layer = Quantized(weight, activations[0], np.float32(1 / 127) if activations is STATIC else None)
+    assert store_integers(model, {"y": CheckpointLayer(None, lambda: layer)}) == ["y"]
+    files.save_graph(model, tmp_path / "integers.onnx")
+    for tokens in (1, 9):
+        np.testing.assert_allclose(run(tmp_path / "integers.onnx", {"x": np.ones((1, tokens, 128), "f")})[0], 128, 1e-3)
 
 
 def test_the_graph_holds_the_very_integers_under_the_same_ids(tmp_path):

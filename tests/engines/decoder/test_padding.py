@@ -82,6 +82,13 @@ def test_padding_does_not_make_a_short_text_long(tmp_path):
     assert_right(checkpoint, exported(checkpoint)[0], TOKENS[:1], MASK[:1])
 
 
+def test_a_graph_that_keeps_all_its_logits_is_right_too(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.LlamaForCausalLM.get_output_embeddings", lambda model: None)
+    export.export_decoder(llama[0], tmp_path)
+    assert not DecoderSession(tmp_path)._can_keep
+    assert_right(llama[0], tmp_path)
+
+
 def test_a_padded_piece_may_follow_the_cache(llama):
     assert_right(*llama, TOKENS[3:4], MASK[3:4], cuts=[2, 8])
 

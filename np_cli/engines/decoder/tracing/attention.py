@@ -15,6 +15,7 @@ from np_cli.engines.decoder.tracing.traced import Traced, unexportable
 from np_cli.engines.decoder.tracing.tracer import Tracer
 from np_cli.engines.decoder.tracing.writer import Writer
 from np_cli.engines.graph.quantize.splice import MICROSOFT, integers
+from np_cli.runtimes.onnx_decoder import STALE_CACHE
 
 _KERNEL_HEAD_SIZE = 16  # the kernel takes multiples of it
 _HANDLED = ("position_ids", "cache_position")  # tensors that transformers' own attention functions ignore too
@@ -166,4 +167,11 @@ def _angles(w: Writer, rotation: Rotation, context: int) -> list[ir.Value | None
         return [cos, sin, None]
     longest = w.op("ReduceMax", w.op("CumSum", w.mask, 1), keepdims=0)  # `_lengths` counts the new padding too
     is_long = w.op("Greater", longest, short)
-    return [cos, sin, w.op("Add", positions(w), w.op("Where", is_long, short, 0))]
+    cached = w.op("Sub", w.op("ReduceMax", _lengths(w)), w.size(w.length))
+    was_short = w.op("And", w.op("Greater", cached, 0), w.op("LessOrEqual", cached, short))
+    is_stale = w.op("Cast", w.op("And", is_long, was_short), to=ir.DataType.INT64)
+    offset = w.op("Gather", integers([short]), is_stale)  # an error, unless the index is 0
+    guard = offset.producer()
+    assert guard is not None
+    guard.name = f"{guard.name}: {STALE_CACHE}"
+    return [cos, sin, w.op("Add", positions(w), w.op("Where", is_long, offset, 0))]
