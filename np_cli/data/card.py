@@ -2,19 +2,20 @@
 
 import json
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from np_cli.data.descriptions import Color, ImagePreprocess, Interpolation, Layout, Resize, Task
 from np_cli.data.generation import Generation
 from np_cli.data.listening import Listening, LogMel
+from np_cli.data.side_files import CARD_FILE as CARD_FILE
+from np_cli.data.side_files import PROCESSOR_FILE as PROCESSOR_FILE
+from np_cli.data.side_files import ModelFolder, side_files
 from np_cli.errors import InputError
 
 MODEL_FILE = "model.onnx"
-CARD_FILE = "np_model.json"
 TOKENIZER_FILE = "tokenizer.json"
-PROCESSOR_FILE = "preprocessor_config.json"
 CARD_VERSION = 1
 COMPANION_FILES = (
     CARD_FILE,
@@ -64,6 +65,8 @@ class Tokenizing:
     lower_case: bool = False
     padding_is_exact: bool = False  # measured: padding a text leaves its results as they were
     token_outputs: tuple[str, ...] = ()  # measured: the outputs that are shaped [batch, tokens, ...]
+    # The limit in the tokenizer's files, or 0 for none, by which an edit to them is told from a chosen `max_length`.
+    stated_length: int | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -117,10 +120,10 @@ def read_card(folder: Path) -> ModelCard:
 
 
 def copy_companions(source: Path, destination: Path) -> None:
-    """Copies all that a model folder holds besides the model."""
-    for name in COMPANION_FILES:
-        if (source / name).is_file():
-            shutil.copyfile(source / name, destination / name)
+    """Copies the side files of the model in `source`, config.json and the card among them."""
+    for name, file in side_files(ModelFolder(source)).items():
+        (destination / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, destination / name)
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from typing import Any
 from np_cli.data.descriptions import DataSource, TextPreprocess
 from np_cli.data.formats import data_files
 from np_cli.engines.measure.harness.files import LmTask, task_files
-from np_cli.engines.models.source import ModelSource, locate_model
+from np_cli.engines.measure.harness.hub_data import data_commits
+from np_cli.engines.models.source import LocatedModel, ModelSource, locate_model
 from np_cli.runner.environment import device_descriptions, library_versions, source_digest
 from np_cli.runtimes.devices import CPU
 from np_cli.runtimes.instruction_set import this_instruction_set
@@ -20,6 +21,7 @@ from np_cli.workspace.digests import Digests
 Ingredients = Mapping[str, str]
 Source = ModelSource | DataSource | LmTask
 Contents = dict[str, str | None]
+Input = tuple[Source, Contents]
 
 
 def digest(plain: object) -> str:
@@ -32,7 +34,8 @@ class Hasher:
     def __init__(self, digests: Digests, *, trust_code: bool) -> None:
         self._digests = digests
         self._trust_code = trust_code
-        self._contents: dict[str, Contents] = {}
+        self._found: dict[str, Input] = {}
+        self._models: dict[str, LocatedModel] = {}
 
     def ingredients(self, job: Any) -> Ingredients:
         own = self._fields(job)
@@ -41,26 +44,37 @@ class Hasher:
 
     def contents(self, source: Source) -> Contents:
         """A hub model is downloaded here, unless it is in the hub's cache."""
-        if repr(source) not in self._contents:
-            if isinstance(source, DataSource):
-                found: Contents = {"sha256": self._digests.of_files(data_files(source))}
-            elif isinstance(source, LmTask):
-                found = {"sha256": self._digests.of_files(task_files(source))}
-            else:
-                model = locate_model(source, trust_code=self._trust_code)
-                found = {"sha256": self._digests.of_files(model.files), "commit": model.commit}
-            self._contents[repr(source)] = found
-            self._digests.save()
-        return self._contents[repr(source)]
+        return self._input(source)[1]
 
-    def inputs(self, value: Any) -> list[tuple[Source, Contents]]:
-        """The user's files that a job reads, with their hashes."""
+    def located(self, source: ModelSource) -> LocatedModel:
+        if repr(source) not in self._models:
+            self._models[repr(source)] = locate_model(source, trust_code=self._trust_code)
+        return self._models[repr(source)]
+
+    def inputs(self, value: Any) -> list[Input]:
+        """The user's files that a job reads, held to the hub commits that were hashed, with their hashes."""
         if isinstance(value, Source):
-            return [(value, self.contents(value))]
+            return [self._input(value)]
         if is_dataclass(value):
             value = [getattr(value, field.name) for field in fields(value)]
         items = value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple | list) else ()
         return [found for item in items for found in self.inputs(item)]
+
+    def _input(self, source: Source) -> Input:
+        if repr(source) not in self._found:
+            self._found[repr(source)] = self._hash(source)
+            self._digests.save()
+        return self._found[repr(source)]
+
+    def _hash(self, source: Source) -> Input:
+        if isinstance(source, DataSource):
+            return source, {"sha256": self._digests.of_files(data_files(source))}
+        if isinstance(source, LmTask):
+            files, commits = task_files(source), source.commits or data_commits(source)
+            return replace(source, commits=commits), {"sha256": self._digests.of_files(files), **commits}
+        model = self.located(source)
+        contents = {"sha256": self._digests.of_files(model.files), "commit": model.commit}
+        return replace(source, commits=model.commits), contents
 
     def _fields(self, value: Any) -> dict[str, object]:
         plain = {field.name: self._plain(getattr(value, field.name)) for field in fields(value)}
@@ -79,7 +93,8 @@ class Hasher:
             preprocess = value.preprocess
             if isinstance(preprocess, TextPreprocess):
                 preprocess = replace(preprocess, tokenizer=None)  # its files are among the model's
-            described = (value.task, value.shapes, preprocess, list(value.components), value.weights)
+            runs_own_code = self._trust_code and any(name.endswith(".py") for name in self.located(value).files)
+            described = (value.task, value.shapes, preprocess, list(value.components), value.weights, runs_own_code)
             return [self.contents(value), self._plain(described)]
         if isinstance(value, DataSource):
             return [self.contents(value), self._plain((value.columns, value.label_map))]

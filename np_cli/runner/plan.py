@@ -85,7 +85,8 @@ def make_plan(experiment: Experiment, builder: Builder) -> Plan:
         timed = profile_job(recipe, measured, one_at_a_time(evaluation or calibration), device)
         profile = builder.task("profile", route.profile, timed, locate)
     if recipe.evaluations:
-        evaluate = builder.task("evaluate", route.evaluate, evaluate_job(recipe, measured, evaluation, device), locate)
+        judged = evaluate_job(recipe, measured, evaluation, device, calibration if recipe.steps else None)
+        evaluate = builder.task("evaluate", route.evaluate, judged, locate)
     tasks = [task for task in (check, *chain.tasks, profile, evaluate) if task]
     return Plan(
         experiment,

@@ -2,21 +2,27 @@
 
 from collections.abc import Callable
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 from np_cli.config.problems import shown
+from np_cli.engines.models.hub import start_run
+from np_cli.engines.models.source import ModelSource
 from np_cli.errors import InputError, NpError
 from np_cli.progress import Progress
 from np_cli.runner.child import Order, run_in_child
 from np_cli.runner.environment import thread_settings
 from np_cli.runner.keys import Hasher, Ingredients, digest
 from np_cli.runner.space import blaming_a_full_disk, explaining_lack_of_space
+from np_cli.runner.task_inputs import TaskInputs
+from np_cli.steps.checkpoints import MergeJob
 from np_cli.steps.jobs import PrepareJob
 from np_cli.workspace.claims import Claim
 from np_cli.workspace.store import Record, Store
+
+_MERGE = "checkpoints.merge"
 
 Locate = Callable[[InputError], InputError]
 
@@ -63,6 +69,7 @@ class Builder:
     """Makes tasks, and brings each up to date in one store."""
 
     def __init__(self, state: Path, observer: Observer, *, trust_code: bool = False, experiment: str = "") -> None:
+        start_run()
         self.store = Store(state)
         self.hasher = Hasher(self.store.digests, trust_code=trust_code)
         self.claim = Claim(self.store, experiment)
@@ -87,10 +94,13 @@ class Builder:
         return done
 
     def order(self, task: Task, logs: Path, *, force: bool) -> Order:
-        self.claim.add([task.key])
         log = logs / f"{task.id.replace('[', '_').replace(']', '')}.log"
         inputs = self.hasher.inputs(task.job)
-        return Order(task.id, task.adapter, task.job, task.key, inputs, log, force, self._trust_code, thread_settings())
+        order = Order(
+            task.id, task.adapter, task.job, task.key, inputs, log, force, self._trust_code, thread_settings()
+        )
+        self.claim.add([task.key, *(merge.key for merge in _merges(order, self.hasher).values())])
+        return order
 
     def explain(self, error: NpError, task: Task, log: Path) -> NpError:
         """A task's error in the user's terms: their file and line, and no path in the store."""
@@ -111,11 +121,32 @@ def fulfil(order: Order, store: Store, progress: Progress) -> Done:
             return Done(record, is_cached=True)
         progress("Starting", 0, 0)
         order.log.parent.mkdir(parents=True, exist_ok=True)
+        hasher = Hasher(store.digests, trust_code=order.trust_code)
+        merges = _merges(order, hasher)
+        for merge in merges.values():
+            fulfil(merge, store, progress)
+        merged = {path: store.artifacts(merge.key) for path, merge in merges.items()}
         with store.staging(order.key) as staged, blaming_a_full_disk(staged):
-            record = run_in_child(order, staged, store.resume(order.key), lock.fileno(), progress)
+            inputs = TaskInputs(order.inputs, hasher, merged, staged / "inputs")
+            with inputs.names.in_errors():
+                job = inputs.placed_in(order.job)
+                record = run_in_child(replace(order, job=job), staged, store.resume(order.key), lock.fileno(), progress)
+            record = Record(**inputs.names.restore(asdict(record)))
             hasher = Hasher(store.digests, trust_code=order.trust_code)
             if any(hasher.contents(source) != contents for source, contents in order.inputs):
                 store.forget_progress(order.key)
                 raise InputError("The model or the data changed during the run.", "Run it again.", order.id)
             store.commit(order.key, staged, record, order.id)
         return Done(record, is_cached=False)
+
+
+def _merges(order: Order, hasher: Hasher) -> dict[str, Order]:
+    """For each model with an adapter, by its path: the task that merges it, once for all the tasks that read it."""
+    merges = {}
+    for source, _ in order.inputs if order.adapter != _MERGE else ():
+        if isinstance(source, ModelSource) and hasher.located(source).has_adapter:
+            job = MergeJob(ModelSource(source.path, revision=source.revision, commits=source.commits))
+            key, log = digest([_MERGE, hasher.ingredients(job)]), order.log.with_name("merge_adapter.log")
+            merge = replace(order, id="merge_adapter", adapter=_MERGE, job=job, key=key, log=log, force=False)
+            merges[source.path] = replace(merge, inputs=hasher.inputs(job))
+    return merges

@@ -1,18 +1,34 @@
-"""Finding the files of the model that a job names."""
+"""Finding the files of the model that a job names, and merging its adapter."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from np_cli.data.card import MODEL_FILE
-from np_cli.engines.models.source import ModelSource, locate_model
+from np_cli.engines.models.source import ModelSource
 from np_cli.runtimes.session import PTE_FILE
-from np_cli.steps.jobs import Context, Mixed, ModelInput
+from np_cli.steps.jobs import Context, Mixed, ModelInput, Outcome
+
+
+@dataclass(frozen=True)
+class MergeJob:
+    model: ModelSource  # with a LoRA adapter
+
+
+def merge(job: MergeJob, context: Context) -> Outcome:
+    from np_cli.engines.checkpoint.merging import merge_adapter  # it imports PyTorch
+
+    merge_adapter(Path(job.model.path), context.output, trust_code=context.trust_code, progress=context.progress)
+    return Outcome()
 
 
 def model_folder(model: ModelInput, context: Context) -> Path:
     """For a search's result, the checkpoint that was searched."""
     if isinstance(model, Mixed):
         return model_folder(model.model, context)
-    return locate_model(model, trust_code=context.trust_code).folder if isinstance(model, ModelSource) else model
+    if not isinstance(model, ModelSource):
+        return model
+    path = Path(model.path)  # the runner has put a folder in place of a hub id
+    return path.parent if path.is_file() else path
 
 
 def stored_folder(model: ModelInput) -> Path:

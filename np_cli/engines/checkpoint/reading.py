@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from np_cli.data.side_files import ModelFolder
+from np_cli.engines.models.weight_files import COPY_AGAIN, is_index, is_pickled, weight_names
+from np_cli.engines.models.weight_files import INDEX_FILE as INDEX_FILE
+from np_cli.engines.models.weight_files import SINGLE_FILE as SINGLE_FILE
 from np_cli.errors import InputError
 
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -28,7 +30,6 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-_COPY_AGAIN = "Download or copy the model's folder again."
 
 
 @dataclass(frozen=True)
@@ -56,17 +57,11 @@ def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (folder / SINGLE_FILE).exists():
-        return [folder / SINGLE_FILE]
-    if not (folder / INDEX_FILE).exists():
+    names = weight_names(ModelFolder(folder))
+    if not names or any(map(is_pickled, names)):
         fix = "Load the model in transformers and call `save_pretrained`, which writes safetensors."
         raise InputError(f"The folder has neither {SINGLE_FILE} nor {INDEX_FILE}.", fix, str(folder))
-    try:
-        return [
-            folder / name for name in sorted(set(json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values()))
-        ]
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise InputError("This is not an index of weight files.", _COPY_AGAIN, str(folder / INDEX_FILE)) from error
+    return [folder / name for name in names if not is_index(name)]
 
 
 def tensors_in(path: Path) -> dict[str, StoredTensor]:
@@ -75,7 +70,7 @@ def tensors_in(path: Path) -> dict[str, StoredTensor]:
             length = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(length))
     except (SafetensorError, OSError) as error:
-        raise InputError(f"Cannot read the weights: {error}", _COPY_AGAIN, str(path)) from error
+        raise InputError(f"Cannot read the weights: {error}", COPY_AGAIN, str(path)) from error
     header.pop("__metadata__", None)
     if unknown := {entry["dtype"] for entry in header.values()} - DTYPES.keys():
         raise InputError(f"np cannot read {min(unknown)} tensors.", "Use the model's float checkpoint.", str(path))

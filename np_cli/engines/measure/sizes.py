@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+from np_cli.data.side_files import ModelFolder
 from np_cli.engines.models.external_data import external_data_files
+from np_cli.engines.models.weight_files import is_index, weight_names
 
 
 def model_size(path: Path) -> int:
@@ -15,7 +17,7 @@ def stored_bytes(folder: Path) -> int:
 
 
 def checkpoint_bytes(folder: Path) -> int:
-    return _first_found(folder, "model*.safetensors", "pytorch_model*.bin")
+    return sum((folder / name).stat().st_size for name in weight_names(ModelFolder(folder)) if not is_index(name))
 
 
 def _first_found(folder: Path, *patterns: str) -> int:

@@ -11,6 +11,7 @@ from np_cli.data.card import CARD_FILE, PROCESSOR_FILE, ModelCard, Port, Tokeniz
 from np_cli.data.descriptions import ENCODER_DECODER_TASKS, ImagePreprocess, Task, TextPreprocess
 from np_cli.data.images import complete, image_input
 from np_cli.data.reader import describe, fits, fixed_size
+from np_cli.data.side_files import SENTENCE_FILE
 from np_cli.data.texts import text_roles
 from np_cli.engines.models.processors import (
     position_limit,
@@ -58,14 +59,15 @@ def describe_graph(
     task = None if task in ENCODER_DECODER_TASKS else task  # one graph of such a model does not generate
     card = pinned(replace(card, task=task, labels=_label_names(beside)), source)
     if CARD_FILE in located.files and _names((own := read_card(beside)).inputs) == _names(card.inputs):
-        copy_companions(beside, folder)
-        card = replace(own, inputs=card.inputs, outputs=card.outputs, task=card.task, components=(), generation=None)
+        own = replace(own, inputs=card.inputs, outputs=card.outputs, task=card.task, components=(), generation=None)
+        card = with_edits(own, source, located, folder, trust_code)
     elif card.labels:
         shutil.copyfile(beside / "config.json", folder / "config.json")
 
     reads_text = text_roles(card.inputs) is not None
     has_tokenizer = any(name.startswith("tokenizer") for name in located.files)
     if isinstance(source.preprocess, ImagePreprocess):
+        (folder / PROCESSOR_FILE).unlink(missing_ok=True)  # it no longer describes this model
         return replace(card, image=complete(source.preprocess, image_input(card.inputs)), uses_processor=False)
     if source.preprocess and not reads_text:
         problem = f"`preprocess` describes text, and the model takes {', '.join(map(describe, card.inputs))}."
@@ -82,6 +84,43 @@ def describe_graph(
         audio, features = _call(located, save_feature_extractor, beside, folder, trust_code)
         return replace(card, audio=audio) if set(_names(card.inputs)) <= set(_names(features)) else card
     return card
+
+
+def with_edits(
+    card: ModelCard, source: ModelSource, located: LocatedModel, folder: Path, trust_code: bool
+) -> ModelCard:
+    """The card of one of np's exports, as the files beside it now have it. They are copied to `folder`."""
+    beside = located.folder
+    copy_companions(beside, folder)
+    if card.task is not Task.EMBEDDINGS:
+        card = replace(card, labels=_label_names(beside) or card.labels)
+    if source.preprocess:
+        return card
+    if card.text:
+        return replace(card, text=_edited_text(card.text, tokenizing(source, located, folder, trust_code)[0], beside))
+    if (card.image or card.uses_processor) and PROCESSOR_FILE in located.files:
+        recipe, _ = _call(located, save_image_processor, beside, folder, trust_code)
+        if recipe and card.image:
+            recipe = replace(recipe, layout=card.image.layout)
+        return replace(card, image=recipe, uses_processor=recipe is None)
+    if card.audio and PROCESSOR_FILE in located.files:
+        return replace(card, audio=_call(located, save_feature_extractor, beside, folder, trust_code)[0])
+    return card
+
+
+def _edited_text(before: Tokenizing, now: Tokenizing, beside: Path) -> Tokenizing:
+    """`now` is what the tokenizer's files say. A length that the user chose stays until they state another."""
+    if before.stated_length is None:  # such a card does not say where its length came from
+        length = min(filter(None, (before.max_length, now.max_length)), default=None)
+    else:
+        length = before.max_length if now.stated_length == before.stated_length else now.max_length
+    return replace(
+        now,
+        max_length=length,
+        lower_case=now.lower_case if (beside / SENTENCE_FILE).is_file() else before.lower_case,
+        padding_is_exact=before.padding_is_exact and now.pad_left == before.pad_left,
+        token_outputs=before.token_outputs,
+    )
 
 
 def _pretrained_for_images(
@@ -122,7 +161,7 @@ def tokenizing(source: ModelSource, located: LocatedModel, folder: Path, trust_c
         problem = f"The model has positions for {limit} tokens, not {longest}."
         raise InputError(problem, "Lower `max_length`, or the length under `shapes`.", source.path)
     own = min(filter(None, (text.max_length, limit)), default=None)
-    return replace(text, max_length=wanted or own), has_segments
+    return replace(text, max_length=wanted or own, stated_length=own or 0), has_segments
 
 
 def _call(located: LocatedModel, save: Callable[[Path, Path, bool], Saved], *arguments: Path | bool) -> Saved:

@@ -1,33 +1,174 @@
-"""Files from the Hugging Face hub. What is already cached is used without the network."""
+"""Files from the Hugging Face hub. A branch is followed, once a run; without the network, the local copy serves."""
 
+import glob
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
+from np_cli.data.side_files import CONFIG_FILE, UNREAD_FILES, ModelFolder, matches
 from np_cli.errors import InputError, first_line
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
+_SECONDS_WITH_COPY, _SECONDS_WITHOUT_COPY = 3, 20  # how long the hub has to say where a branch is
 
-def fetch(repository: str, revision: str | None, patterns: Sequence[str]) -> Path:
-    """The snapshot folder, named after its commit, with all the repository's files that match."""
-    from huggingface_hub import errors, get_cached_repo_tree, snapshot_download
 
+@dataclass(frozen=True)
+class Reference:
+    """A repository at a branch, tag or commit."""
+
+    repository: str
+    revision: str = "main"
+    kind: str = "model"  # or "dataset"
+
+    @property
+    def cache_folder(self) -> Path:
+        from huggingface_hub import constants
+
+        return Path(constants.HF_HUB_CACHE).expanduser() / "--".join((f"{self.kind}s", *self.repository.split("/")))
+
+
+Commits = Mapping[Reference, str]
+
+_commits: dict[Reference, str] = {}  # as this run found them
+_unreachable: dict[Reference, Exception] = {}
+
+
+@dataclass(frozen=True)
+class HubFolder(ModelFolder):
+    """A snapshot in the hub's cache, which is filled as its files are asked for."""
+
+    reference: Reference
+    names: frozenset[str]  # of the whole repository
+
+    @property
+    def commit(self) -> str:
+        return self.path.name
+
+    def names_in(self, subfolder: str = "") -> list[str]:
+        return [name for name in self.names if name.rpartition("/")[0] == subfolder]
+
+    def has(self, name: str) -> bool:
+        return name in self.names
+
+    def get(self, names: Iterable[str]) -> dict[str, Path]:
+        files = super().get(names)
+        if missing := [name for name, file in files.items() if not file.is_file()]:
+            _download(self.reference, self.commit, missing)
+        return files
+
+
+def start_run() -> None:
+    """The hub is asked again where each branch is."""
+    _commits.clear()
+    _unreachable.clear()
+
+
+def open_repository(reference: Reference, pinned: Commits) -> HubFolder:
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    with _explaining(reference):
+        commit = pinned.get(reference) or resolve(reference)
+    snapshot = reference.cache_folder / "snapshots" / commit
+    if not (snapshot.is_dir() and (reference in _unreachable or _is_listed(reference, commit))):
+        try:
+            _download(reference, commit, [CONFIG_FILE, "adapter_config.json", "tokenizer_config.json"])  # and lists it
+        except InputError as error:
+            if not snapshot.is_dir():
+                raise
+            _unreachable[reference] = error
+    present = {file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if file.is_file()}
     try:
-        # Only with the repository's listing can the cache tell a file that is absent from one never fetched.
-        with suppress(errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError):
-            get_cached_repo_tree(repository, revision=revision)
-            return Path(
-                snapshot_download(repository, revision=revision, allow_patterns=list(patterns), local_files_only=True)
+        listed = {file.path for file in get_cached_repo_tree(reference.repository, revision=commit)}
+    except errors.CachedRepoTreeNotFoundError:  # another library made the copy
+        listed = present
+    if reference in _unreachable:  # a copy without these is still the model
+        listed = {name for name in listed if name in present or not matches(name, (*UNREAD_FILES, "*.py"))}
+    if _local_commit(reference) is None:
+        remember(reference, commit)
+    return HubFolder(snapshot, reference, frozenset(listed))
+
+
+def resolve(reference: Reference) -> str:
+    """The commit that the hub names or, if it cannot be asked, that of the local copy."""
+    from huggingface_hub import HfApi, constants, errors
+
+    if _is_commit(reference.revision):
+        if constants.HF_HUB_OFFLINE:
+            _unreachable[reference] = errors.OfflineModeIsEnabled("HF_HUB_OFFLINE is set.")
+        return reference.revision
+    if reference not in _commits:
+        local = _local_commit(reference)
+        seconds = _SECONDS_WITH_COPY if local else _SECONDS_WITHOUT_COPY
+        try:
+            found = HfApi().repo_info(
+                reference.repository, revision=reference.revision, repo_type=reference.kind, timeout=seconds
             )
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=list(patterns)))
+            _commits[reference] = str(found.sha)
+        except Exception as error:  # its HTTP client's errors come through too
+            if local is None or isinstance(error, errors.RevisionNotFoundError):
+                raise
+            _commits[reference], _unreachable[reference] = local, error
+    return _commits[reference]
+
+
+def remember(reference: Reference, commit: str) -> None:
+    """Makes a commit the local copy of its branch, for np and for transformers."""
+    if _is_commit(reference.revision) or _local_commit(reference) == commit:
+        return
+    path = reference.cache_folder / "refs" / reference.revision
+    with suppress(OSError):  # the cache may be read-only
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = reference.cache_folder / f".ref-{os.getpid()}"
+        partial.write_text(commit)
+        partial.replace(path)
+
+
+def _is_commit(revision: str) -> bool:
+    return bool(re.fullmatch(r"[0-9a-f]{40}", revision))
+
+
+def _local_commit(reference: Reference) -> str | None:
+    with suppress(OSError, ValueError):
+        commit = (reference.cache_folder / "refs" / reference.revision).read_text().strip()
+        return commit if _is_commit(commit) else None
+    return None
+
+
+def _is_listed(reference: Reference, commit: str) -> bool:
+    """Only with the repository's listing can the cache tell a file that is absent from one never fetched."""
+    from huggingface_hub import errors, get_cached_repo_tree
+
+    with suppress(errors.CachedRepoTreeNotFoundError):
+        return bool(get_cached_repo_tree(reference.repository, revision=commit))
+    return False
+
+
+def _download(reference: Reference, commit: str, names: list[str]) -> None:
+    from huggingface_hub import snapshot_download
+
+    with _explaining(reference):
+        if reference in _unreachable:
+            raise ConnectionError(f"the local copy lacks {names[0]}, and: {first_line(_unreachable[reference])}")
+        snapshot_download(reference.repository, revision=commit, allow_patterns=list(map(glob.escape, names)))
+
+
+@contextmanager
+def _explaining(reference: Reference) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    repository = reference.repository
+    try:
+        yield
     except errors.GatedRepoError as error:
         fix = "Accept its terms on the hub, then run `hf auth login`."
         raise InputError(f"The hub model '{repository}' is gated.", fix) from error
     except errors.RevisionNotFoundError as error:
         fix = "Give a branch, tag or commit of that repository, or leave `revision` out."
-        raise InputError(f"The hub model '{repository}' has no revision '{revision}'.", fix) from error
+        raise InputError(f"The hub model '{repository}' has no revision '{reference.revision}'.", fix) from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         fix = "Check the spelling. For a private model, run `hf auth login`."
         raise InputError(f"'{repository}' is neither a file or folder here nor a model on the hub.", fix) from error

@@ -1,6 +1,7 @@
 """Saving a model's own tokenizer or image processor in a form that np can apply without transformers."""
 
 import json
+import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from np_cli.data.card import PROCESSOR_FILE, TOKENIZER_FILE, Port, Tokenizing
 from np_cli.data.descriptions import Color, ImagePreprocess, Interpolation, Resize
 from np_cli.data.listening import Listening, LogMel
 from np_cli.data.pixels import preprocess_image
+from np_cli.data.side_files import SENTENCE_FILE
 from np_cli.data.sound import log_mel
 from np_cli.engines.models.loading import loading
 from np_cli.engines.models.source import read_settings
@@ -39,7 +41,9 @@ def save_tokenizer(source: Path, folder: Path, trust_code: bool) -> tuple[Tokeni
     if not (folder / TOKENIZER_FILE).is_file() or len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         fix = "Save it there with `tokenizer.save_pretrained`, or name one with `preprocess: {tokenizer: ...}`."
         raise InputError("There is no tokenizer here that the tokenizers library can run.", fix, str(source))
-    config, sentence = read_settings(source / "config.json"), read_settings(source / "sentence_bert_config.json")
+    config, sentence = read_settings(source / "config.json"), read_settings(source / SENTENCE_FILE)
+    if sentence:
+        shutil.copyfile(source / SENTENCE_FILE, folder / SENTENCE_FILE)
     stated = sentence.get("max_seq_length") or tokenizer.model_max_length
     limits = [int(limit) for limit in (stated, position_limit(config)) if limit and limit < _NO_LIMIT]
     pad_ids = (tokenizer.pad_token_id, config.get("pad_token_id"), 0)

@@ -1,33 +1,34 @@
 """What users say about a model, and where its files are. Nothing heavy is imported."""
 
-import json
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
 
-from np_cli.data.card import CARD_FILE, COMPANION_FILES, PROCESSOR_FILE, read_card
+from np_cli.data.card import read_card
 from np_cli.data.descriptions import ENCODER_DECODER_TASKS, Preprocess, Task, TextPreprocess
+from np_cli.data.side_files import (
+    ARCHITECTURE_FILES,
+    CARD_FILE,
+    CONFIG_FILE,
+    MODULES_FILE,
+    SIDE_FILES,
+    TOKENIZER_FILES,
+    VOCABULARY_FILES,
+    ModelFolder,
+    code_references,
+    matches,
+    side_files,
+)
+from np_cli.data.side_files import read_settings as read_settings
 from np_cli.engines.models.external_data import external_data_files
-from np_cli.engines.models.hub import fetch
-from np_cli.errors import InputError, NpError
+from np_cli.engines.models.hub import Commits, HubFolder, Reference, open_repository, remember
+from np_cli.engines.models.weight_files import ADAPTER_CONFIG_FILE, adapter_names, entry_file, is_pickled, weight_names
+from np_cli.errors import InputError
 
 TRUST_CODE = "If you trust its author, pass --trust-code."
-TOKENIZER_FILES = ("tokenizer*.json", "vocab.*", "merges.txt", "*.model", "*_tokens*.json")
-_CONFIG_FILES = ("config.json", "modules.json")
-_SETTINGS_FILES = (
-    *_CONFIG_FILES,
-    PROCESSOR_FILE,
-    "processor_config.json",
-    "generation_config.json",
-    "chat_template.*",
-    "sentence_bert_config.json",
-    "[0-9]_*/config.json",
-)
-_SAFE_WEIGHTS = ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json")
-_PICKLED_WEIGHTS = ("pytorch_model*.bin", "pytorch_model.bin.index.json")
+_TASKS_BY_ADAPTER = {"SEQ_CLS": Task.TEXT_CLASSIFICATION, "TOKEN_CLS": Task.TOKEN_CLASSIFICATION}  # they add a head
 _TASKS_BY_ARCHITECTURE = {
     "ForImageClassification": Task.IMAGE_CLASSIFICATION,
     "ForSequenceClassification": Task.TEXT_CLASSIFICATION,
@@ -65,20 +66,35 @@ class ModelSource:
     shapes: Mapping[str, tuple[int | str, ...]] = field(default_factory=dict)  # a name or -1 leaves an axis dynamic
     preprocess: Preprocess | None = None
     components: Mapping[str, str] = field(default_factory=dict)  # ONNX files by name; `path` is then the first
-    weights: bool = True  # without them, config.json is all that is fetched and hashed
+    weights: bool = True  # without them, only what describes the architecture is fetched and hashed
+    # The runner sets these two for a task.
+    commits: Commits = field(default_factory=dict, repr=False, compare=False)  # where the run found each hub branch
+    side_folder: str | None = field(default=None, repr=False)  # a graph's side files, if they are not beside it
 
 
 @dataclass(frozen=True)
 class LocatedModel:
+    """The one list of a model's files. They are what is downloaded, hashed, shown to a task and exported."""
+
     kind: ModelKind
     path: Path  # a file, or a Hugging Face folder
-    commit: str | None
-    files: Mapping[str, Path]  # all that shapes the result, by a name that holds no absolute path
+    folder: Path
+    folder_files: Mapping[str, Path]  # a Hugging Face model's files, or a graph's side files, by their names there
+    other_files: Mapping[str, Path] = field(default_factory=dict)  # graphs and their data, and other models' code
     tokenizer: Path | None = None  # the folder or tokenizer.json that `preprocess` names
+    tokenizer_files: Mapping[str, Path] = field(default_factory=dict)
+    commit: str | None = None
+    commits: Commits = field(default_factory=dict)  # of every hub repository that was read
 
     @property
-    def folder(self) -> Path:
-        return self.path if self.kind is ModelKind.HUGGING_FACE else self.path.parent
+    def files(self) -> dict[str, Path]:
+        """All of them, by names that hold no absolute path."""
+        tokenizer = {f"tokenizer/{name}": file for name, file in self.tokenizer_files.items()}
+        return {**self.folder_files, **self.other_files, **tokenizer}
+
+    @property
+    def has_adapter(self) -> bool:
+        return ADAPTER_CONFIG_FILE in self.folder_files
 
 
 def is_hub_id(path: str) -> bool:
@@ -89,7 +105,7 @@ def is_hub_id(path: str) -> bool:
 def model_kind(path: str) -> ModelKind:
     """From the name alone, without the network."""
     file = Path(path)
-    if is_hub_id(path) or (file / "config.json").is_file():
+    if is_hub_id(path) or (file / CONFIG_FILE).is_file() or (file / ADAPTER_CONFIG_FILE).is_file():
         return ModelKind.HUGGING_FACE
     if not file.exists():
         raise InputError("There is no such model file or folder.", "Check the path.", path)
@@ -106,49 +122,33 @@ def model_kind(path: str) -> ModelKind:
 
 
 def locate_model(source: ModelSource, *, trust_code: bool = False) -> LocatedModel:
-    """Finds the model's files, and downloads those that are not yet cached."""
-    kind, path, on_hub = model_kind(source.path), Path(source.path), is_hub_id(source.path)
-    if source.revision and not on_hub:
+    """Lists the model's files, and downloads those that are not yet cached."""
+    kind, path = model_kind(source.path), Path(source.path)
+    if source.revision and not is_hub_id(source.path):
         raise InputError("`revision` applies only to a model on the hub.", "Remove it.", source.path)
-    code = ("*.py",) if trust_code else ()
-    if kind is ModelKind.HUGGING_FACE and not source.weights:
-        path = fetch(source.path, source.revision, ("config.json", *code)) if on_hub else path
-        files = _matching(path, ("config.json", *code))
-    elif kind is ModelKind.HUGGING_FACE:
-        patterns = (*_SETTINGS_FILES, *TOKENIZER_FILES, *_SAFE_WEIGHTS, *code)
-        path = fetch(source.path, source.revision, patterns) if on_hub else path
-        files = _matching(path, patterns)
-        if not _matching(path, _SAFE_WEIGHTS):
-            files |= _pickled_weights(source, path, trust_code)
+    commits = dict(source.commits)
+    if kind is ModelKind.HUGGING_FACE:
+        located = _locate_pretrained(source, commits, trust_code)
     else:
-        files = {"model": path} | _matching(path.parent, (*COMPANION_FILES, *TOKENIZER_FILES, *code))
-        files |= external_data_files(path) if kind is ModelKind.ONNX else {}
-        for component, graph in source.components.items():
-            files[f"components/{component}"] = Path(graph)
-            files |= {f"components/{component}/{key}": file for key, file in external_data_files(Path(graph)).items()}
-
-    tokenizer = None
+        folder = Path(source.side_folder or path.parent)
+        located = LocatedModel(kind, path, folder, side_files(ModelFolder(folder)), _graph_files(source, kind))
     if isinstance(source.preprocess, TextPreprocess) and (name := source.preprocess.tokenizer):
-        patterns = ("config.json", *TOKENIZER_FILES, *code)
-        tokenizer = fetch(name, None, patterns) if is_hub_id(name) else Path(name)
-        found = {"file": tokenizer} if tokenizer.is_file() else _matching(tokenizer, patterns)
-        if not found.keys() - {"config.json"}:
-            raise InputError("There is no tokenizer here.", "Give a hub id, a folder or a tokenizer.json.", name)
-        files |= {f"tokenizer/{key}": file for key, file in found.items()}
-    return LocatedModel(kind, path, path.name if on_hub else None, files, tokenizer)
+        tokenizer, files = _locate_tokenizer(name, commits)
+        located = replace(located, tokenizer=tokenizer, tokenizer_files=files)
+    borrowed = _borrowed_code(located.files, commits) if trust_code else {}
+    return replace(located, other_files={**located.other_files, **borrowed}, commits=commits)
 
 
 def guess_task(source: ModelSource) -> Task | None:
     """The stated task, or the one that the model's own files name. No weights are fetched."""
     if source.task:
         return source.task
-    try:
-        if is_hub_id(source.path):
-            return task_of(fetch(source.path, source.revision, _CONFIG_FILES))
-        path = Path(source.path)
-        return task_of(path if path.is_dir() else path.parent)
-    except NpError:
-        return None
+    path = Path(source.path)
+    if not is_hub_id(source.path) and not path.is_dir():
+        return task_of(Path(source.side_folder or path.parent))
+    own, base = _folders(source, dict(source.commits))
+    side_files(base, ARCHITECTURE_FILES)
+    return _TASKS_BY_ADAPTER.get(str(own.settings(ADAPTER_CONFIG_FILE).get("task_type"))) or task_of(base.path)
 
 
 def component_names(source: ModelSource) -> tuple[str, ...]:
@@ -161,40 +161,110 @@ def component_names(source: ModelSource) -> tuple[str, ...]:
 def task_of(folder: Path) -> Task | None:
     if (folder / CARD_FILE).is_file():
         return read_card(folder).task
-    config = read_settings(folder / "config.json")
+    config = read_settings(folder / CONFIG_FILE)
     architecture = " ".join(config.get("architectures") or ())
     named = next((task for pattern, task in _TASKS_BY_ARCHITECTURE.items() if re.search(pattern, architecture)), None)
     if named is Task.TEXT_GENERATION and config.get("is_encoder_decoder"):
         hears = config.keys() & {"num_mel_bins", "input_feat_per_channel"} or config.get("model_type") == "moonshine"
         named = Task.SPEECH_TO_TEXT if hears else Task.TEXT_TO_TEXT
-    is_sentence_model = (folder / "modules.json").is_file() and named is not Task.TEXT_CLASSIFICATION
+    is_sentence_model = (folder / MODULES_FILE).is_file() and named is not Task.TEXT_CLASSIFICATION
     return Task.EMBEDDINGS if is_sentence_model else named
 
 
-def read_settings(path: Path) -> dict[str, Any]:
-    """One of Hugging Face's JSON files; empty if it is absent."""
-    try:
-        settings = json.loads(path.read_bytes()) if path.is_file() else {}
-    except ValueError as error:
-        raise InputError(f"This is not valid JSON: {error}.", "Correct it, or fetch it again.", str(path)) from error
-    return settings if isinstance(settings, dict) else {}
+def _open(name: str, revision: str | None, commits: dict[Reference, str]) -> ModelFolder:
+    """A hub repository's commit is taken from `commits`, or added to it."""
+    if not is_hub_id(name):
+        return ModelFolder(Path(name))
+    folder = open_repository(Reference(name, revision or "main"), commits)
+    commits[folder.reference] = folder.commit
+    return folder
 
 
-def _matching(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
-    files = sorted(file for pattern in patterns for file in folder.glob(pattern) if file.is_file())
-    return {file.relative_to(folder).as_posix(): file for file in files}
+def _folders(source: ModelSource, commits: dict[Reference, str]) -> tuple[ModelFolder, ModelFolder]:
+    """The model's folder, and the one with its weights: the same, unless it holds only an adapter."""
+    own = _open(source.path, source.revision, commits)
+    if not own.has(ADAPTER_CONFIG_FILE) or entry_file(own):
+        return own, own
+    adapter = own.settings(ADAPTER_CONFIG_FILE)
+    name = str(adapter.get("base_model_name_or_path") or "")
+    if name and not isinstance(own, HubFolder) and (own.path / name).is_dir():
+        name = str(own.path / name)
+    base = _open(name, adapter.get("revision"), commits) if name else None
+    if base is None or not base.has(CONFIG_FILE):
+        problem = f"The adapter's base model '{name}' is neither a hub id nor a folder with {CONFIG_FILE}."
+        fix = "Correct `base_model_name_or_path`, or put the adapter's two files beside the base model's weights."
+        raise InputError(problem, fix, str(own.path / ADAPTER_CONFIG_FILE))
+    if base.has(ADAPTER_CONFIG_FILE):
+        fix = "Merge that adapter into its weights first, and name the result."
+        raise InputError(f"The adapter's base model '{name}' has an adapter of its own.", fix, source.path)
+    return own, base
 
 
-def _pickled_weights(source: ModelSource, folder: Path, trust_code: bool) -> dict[str, Path]:
-    on_hub = is_hub_id(source.path)
-    if trust_code and on_hub:
-        fetch(source.path, folder.name, _PICKLED_WEIGHTS)  # at the same commit
-    weights = _matching(folder, _PICKLED_WEIGHTS)
-    if not trust_code and (weights or on_hub):
-        problem = "The model has no safetensors weights, and loading pickled ones can run code."
-        raise InputError(problem, TRUST_CODE, source.path)
-    if not weights:
-        graphs = sorted(folder.glob("*.onnx"))
-        fix = f"Name the ONNX file itself: {graphs[0]}" if graphs else "Put model.safetensors beside config.json."
-        raise InputError("The model has no PyTorch weights.", fix, source.path)
-    return weights
+def _locate_pretrained(source: ModelSource, commits: dict[Reference, str], trust_code: bool) -> LocatedModel:
+    own, base = _folders(source, commits)
+    patterns = SIDE_FILES if source.weights else ARCHITECTURE_FILES
+    files = side_files(base, patterns)
+    if own is not base:  # a tokenizer that was saved with the adapter replaces the base model's
+        saved = side_files(own, patterns)
+        if any(matches(name, VOCABULARY_FILES) for name in saved.keys() - {"tokenizer_config.json"}):
+            files = {name: file for name, file in files.items() if not matches(name, VOCABULARY_FILES)}
+        files |= saved
+    if CONFIG_FILE not in files:
+        fix = "Give a model that transformers loads, or download its .onnx file and name that."
+        raise InputError(f"The model has no {CONFIG_FILE}.", fix, source.path)
+    if source.weights:
+        weights, adapter = weight_names(base), adapter_names(own)
+        if not weights:
+            graphs = sorted(name for name in base.names_in() if name.endswith(".onnx"))
+            fix = "Put model.safetensors beside config.json."
+            if isinstance(base, HubFolder):
+                fix = "Name a model that has them. For an ONNX model, download the file and name that."
+            elif graphs:
+                fix = f"Name the ONNX file itself: {base.path / graphs[0]}"
+            raise InputError("The model has no PyTorch weights.", fix, source.path)
+        if not trust_code and any(map(is_pickled, (*weights, *adapter))):
+            problem = "The model has no safetensors weights, and loading pickled ones can run code."
+            raise InputError(problem, TRUST_CODE, source.path)
+        files |= base.get(weights) | own.get(adapter)
+        _keep_as_local_copies(own, base)
+    commit = own.commit if isinstance(own, HubFolder) else None
+    return LocatedModel(ModelKind.HUGGING_FACE, base.path, base.path, files, commit=commit)
+
+
+def _keep_as_local_copies(*folders: ModelFolder) -> None:
+    """Only once their files are here, so that a download that fails leaves the older copy in use offline."""
+    for folder in folders:
+        if isinstance(folder, HubFolder):
+            remember(folder.reference, folder.commit)
+
+
+def _graph_files(source: ModelSource, kind: ModelKind) -> dict[str, Path]:
+    path = Path(source.path)
+    files = {"model": path} | (external_data_files(path) if kind is ModelKind.ONNX else {})
+    for component, graph in source.components.items():
+        files[f"components/{component}"] = Path(graph)
+        files |= {f"components/{component}/{key}": file for key, file in external_data_files(Path(graph)).items()}
+    return files
+
+
+def _locate_tokenizer(name: str, commits: dict[Reference, str]) -> tuple[Path, dict[str, Path]]:
+    if Path(name).is_file():
+        return Path(name), {"file": Path(name)}
+    folder = _open(name, None, commits)
+    files = side_files(folder, TOKENIZER_FILES)
+    if not any(matches(each, VOCABULARY_FILES) for each in files):
+        raise InputError("There is no tokenizer here.", "Give a hub id, a folder or a tokenizer.json.", name)
+    _keep_as_local_copies(folder)
+    return folder.path, files
+
+
+def _borrowed_code(files: Mapping[str, Path], commits: dict[Reference, str]) -> dict[str, Path]:
+    """An `auto_map` may name code in another repository, which transformers fetches from there."""
+    settings = (read_settings(file) for name, file in files.items() if name.endswith("config.json"))
+    found = {}
+    for reference in sorted({reference for each in settings for reference in code_references(each)}):
+        repository, _, module = reference.rpartition("--")
+        if repository:
+            code = side_files(_open(repository, None, commits), [f"{module}.py"])
+            found |= {f"code/{repository}/{name}": file for name, file in code.items()}
+    return found

@@ -1,14 +1,19 @@
 import json
+import re
 import subprocess
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
-import huggingface_hub
 import numpy as np
 import pytest
 
 from np_cli.data.descriptions import Task
+from np_cli.data.side_files import SIDE_FILES, matches
+from np_cli.engines.checkpoint.reading import stored_tensors
 from np_cli.engines.graph.files import load_graph, save_graph
 from np_cli.engines.models.source import ModelKind, ModelSource, guess_task, locate_model, model_kind
+from np_cli.engines.models.view import model_view
 from np_cli.errors import InputError
 from tests.tiny_models import write_linear
 
@@ -56,9 +61,72 @@ def test_a_models_files_include_its_external_data(tmp_path, name):
     assert set(files.values()) == {tmp_path / name, tmp_path / f"{name}.data"}
 
 
-def test_an_uncached_model_offline_is_a_clear_error(tmp_path, monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    with pytest.raises(InputError, match="Cannot fetch 'some/model'"):
-        locate_model(ModelSource("some/model"))
-    assert guess_task(ModelSource("some/model")) is None
+def write_files(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    return folder
+
+
+def listed(path, **description):
+    return set(locate_model(ModelSource(str(path), **description)).files)
+
+
+UNRELATED = ["notes.txt", "api_tokens.json", "db_config.json", "train.py", ".env", "report.json", "optimizer.pt"]
+UNRELATED += ["pytorch_model.bin", "model-old.safetensors", "other.onnx", "checkpoint-500/config.json"]
+
+
+def test_a_models_files_are_those_that_its_own_files_name(tmp_path):
+    shard = "model.safetensors-00001-of-00001.safetensors"
+    own = {
+        "config.json": {"auto_map": {"AutoModel": "net.Net"}, "_name_or_path": "checkpoint-500"},
+        "net.py": "from .layers import Block\nfrom . import rotary\nSCALES = os.path.join(folder, 'scales.dat')",
+        "layers.py": "",
+        "rotary.py": "",
+        "scales.dat": "",
+        "model.safetensors.index.json": {"weight_map": {"a": shard, "b": "extra/mtp.safetensors"}},
+        shard: "",
+        "extra/mtp.safetensors": "",
+        "tokenizer_config.json": {"vocab_file": "words.list"},
+        "words.list": "",
+        "modules.json": [{"path": ""}, {"path": "pooling"}],
+        "pooling/config.json": {},
+        "sentence_bert_config.json": {},
+        "additional_chat_templates/tools.jinja": "",
+    }
+    write_files(tmp_path, own | dict.fromkeys(UNRELATED, "{}"))
+    assert listed(tmp_path) == own.keys()
+    assert listed(tmp_path, weights=False) >= {"config.json", "modules.json", "net.py", "layers.py"}
+    assert shard not in listed(tmp_path, weights=False)
+    with model_view(ModelSource(str(tmp_path))) as view:
+        assert {file.relative_to(view).as_posix() for file in view.rglob("*") if file.is_file()} == own.keys()
+
+
+def test_config_json_may_name_the_weights(tmp_path):
+    files = {"config.json": {"transformers_weights": "best.safetensors"}, "best.safetensors": ""}
+    write_files(tmp_path, files | {"model.safetensors": ""})
+    assert listed(tmp_path) == files.keys()
+
+
+@pytest.mark.parametrize("shard", ["absent.safetensors", "../outside.safetensors"])
+def test_a_shard_that_is_not_in_the_folder_is_named(tmp_path, shard):
+    index = {"weight_map": {"a": shard}}
+    write_files(tmp_path, {"m/config.json": {}, "m/model.safetensors.index.json": index, "outside.safetensors": ""})
+    with pytest.raises(InputError, match=f"The index names {shard}"):
+        listed(tmp_path / "m")
+
+
+def test_every_file_that_a_tokenizer_of_transformers_declares_is_listed():
+    models = Path(find_spec("transformers").origin).parent / "models"
+    sources = (file.read_text(encoding="utf-8") for file in models.glob("*/tokenization_*.py"))
+    tables = (table for source in sources for table in re.findall(r"(?m)^VOCAB_FILES_NAMES = (\{[^}]*\})", source))
+    declared = {name for table in tables for name in re.findall(r': "([^"]+)"', table)}
+    assert {"vocab.txt", "source.spm", "bpe.codes"} < declared
+    assert [name for name in declared if not matches(name, SIDE_FILES)] == []
+
+
+def test_an_error_about_a_view_names_the_users_own_file(tmp_path):
+    write_files(tmp_path, {"config.json": {}, "model.safetensors": "not weights"})
+    with pytest.raises(InputError) as raised, model_view(ModelSource(str(tmp_path))) as view:
+        stored_tensors(view)
+    assert raised.value.where == str(tmp_path / "model.safetensors")

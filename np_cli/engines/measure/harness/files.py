@@ -3,8 +3,8 @@
 import glob
 import os
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,6 +18,7 @@ from np_cli.errors import InputError, did_you_mean
 TASK_SUFFIXES = (".yaml", ".yml")
 MAX_TASK_FILE_BYTES = 2**20
 MAX_INCLUDES = 32
+DATA_BUILDERS = ("json", "csv", "parquet", "text", "arrow")  # as a `dataset_path`, these name no data set
 _TEST_NAMES = ("test", "validation", "valid", "dev")
 
 
@@ -31,6 +32,8 @@ class LmTask:
     filter: str | None = None
     max_tokens: int | None = None  # of a generated answer
     apply_chat_template: bool = False
+    # The runner sets this for a task: the commit at which it found each data set on the hub.
+    commits: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def is_file(self) -> bool:
@@ -110,7 +113,7 @@ def local_data(file: TaskFile) -> dict[str, Any]:
 
     found = {}
     options, name = file.settings.get("dataset_kwargs"), file.settings.get("dataset_path")
-    is_builder = name in ("json", "csv", "parquet", "text", "arrow")
+    is_builder = name in DATA_BUILDERS
     if isinstance(options, dict) and (is_builder or name is None):
         found["dataset_kwargs"] = options | {
             key: placed(options[key]) for key in ("data_files", "data_dir") if options.get(key)

@@ -28,6 +28,7 @@ from np_cli.engines.measure.harness.files import (
     stock_folder,
     tagged_files,
 )
+from np_cli.engines.measure.harness.hub_data import data_name
 from np_cli.engines.measure.harness.own_data import RENAME_COLUMNS, with_own_data
 from np_cli.engines.models.source import TRUST_CODE
 from np_cli.errors import InputError, NpError, first_line
@@ -42,7 +43,7 @@ def load_tasks(task: LmTask, *, trust_code: bool) -> list[Task]:
     chain = file_chain(path) if path else []
     if not trust_code:
         _refuse_code(chain)
-    with explaining(task, trust_code=trust_code), TemporaryDirectory(prefix="np-") as scratch:
+    with explaining(task, trust_code=trust_code), _at_commits(task), TemporaryDirectory(prefix="np-") as scratch:
         settings = _merged(chain, scratch)
         if not chain or isinstance(settings.get("task"), list):
             tasks = _group(task, path)
@@ -85,6 +86,23 @@ def explaining(task: LmTask, *, trust_code: bool) -> Iterator[None]:
         raise InputError(f"lm-eval cannot prepare {task.name}: {cause}", fix, where) from error
     finally:
         utils.env = original
+
+
+@contextmanager
+def _at_commits(task: LmTask) -> Iterator[None]:
+    """Has lm-eval read each data set at the commit that is in the key. It takes no settings for a group's tasks."""
+    original = datasets.load_dataset
+
+    def load_dataset(path: str, *arguments: Any, **options: Any) -> Any:
+        if commit := task.commits.get(data_name(path, options.get("revision"))):
+            options["revision"] = commit
+        return original(path, *arguments, **options)
+
+    datasets.load_dataset = load_dataset
+    try:
+        yield
+    finally:
+        datasets.load_dataset = original
 
 
 def _is_about_the_hub(error: BaseException) -> bool:

@@ -52,6 +52,13 @@ class Questions:
     def __len__(self) -> int:
         return len(self._questions)
 
+    def first(self, limit: int | None) -> list[int]:
+        """The numbers of the questions that a task with this `limit` has: the first of each task of a group."""
+        by_task: dict[Any, list[int]] = defaultdict(list)
+        for number, (task, _) in enumerate(self._questions):
+            by_task[task].append(number)
+        return [number for numbers in by_task.values() for number in numbers[:limit]]
+
     def scores(self, model: LanguageModel, indices: Sequence[int] | None = None, progress: Progress = silent) -> Scores:
         """The main metric on these questions, in this order."""
         if (scores := self.marks(model, indices, progress).by_question.get(self.main)) is None:
