@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from np_cli.data.card import CARD_FILE, Component, ModelCard, Port, copy_companions, read_card, write_card
+from np_cli.data.card import CARD_FILE, Component, ModelCard, Port, read_card, write_card
 from np_cli.data.dataset import DataSet, open_samples
 from np_cli.data.descriptions import ENCODER_DECODER_TASKS, DataSource, ImagePreprocess, Task
 from np_cli.data.reader import ports_of
 from np_cli.engines.components.decoding import GENERATION_FILE, read_generation
 from np_cli.engines.components.wiring import wire
 from np_cli.engines.graph.files import input_specs, load_graph, output_specs
-from np_cli.engines.models.describe import describe_graph, pinned, tokenizing
+from np_cli.engines.models.describe import describe_graph, pinned, tokenizing, with_edits
 from np_cli.engines.models.processors import save_feature_extractor, save_tokenizer
 from np_cli.engines.models.source import LocatedModel, ModelSource, locate_model, task_of
 from np_cli.errors import InputError
@@ -58,8 +58,10 @@ def _describe_files(source: ModelSource, located: LocatedModel, folder: Path, tr
         components.append(Component(name, ports_of(input_specs(model)), ports_of(output_specs(model))))
     own = read_card(located.folder) if CARD_FILE in located.files else None
     if own and own.generation and port_names(own.components) == port_names(components) and not source.preprocess:
-        copy_companions(located.folder, folder)  # np's own export, given back to it
-        return pinned(own, source)
+        edited = with_edits(own, source, located, folder, trust_code)  # np's own export, given back to it
+        if (located.folder / GENERATION_FILE).is_file():
+            edited = replace(edited, generation=read_generation(located.folder))
+        return pinned(edited, source)
     if source.task in ENCODER_DECODER_TASKS:
         fix = "Give the Hugging Face model instead. Or remove `task`: each graph then runs once, fed by names."
         raise InputError("np generates only with the encoder and decoder that it exported itself.", fix, source.path)

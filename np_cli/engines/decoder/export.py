@@ -12,9 +12,9 @@ import onnx_ir as ir
 import torch
 from transformers import AutoTokenizer, GenerationConfig
 
-from np_cli.data.card import MODEL_FILE, TOKENIZER_FILE
+from np_cli.data.card import MODEL_FILE, TOKENIZER_FILE, copy_companions
 from np_cli.engines.checkpoint.reading import read_config
-from np_cli.engines.checkpoint.writing import copy_companions, write_json
+from np_cli.engines.checkpoint.writing import write_json
 from np_cli.engines.decoder.cache import attach_cache, attention_nodes
 from np_cli.engines.decoder.folder import Generation, describe_graph
 from np_cli.engines.decoder.integers import CheckpointLayer, Quantized, quantized_modules, store_integers
@@ -66,8 +66,8 @@ def export_decoder(
     accept_any_padding(plain)
 
     progress("Writing the graph", 0, 0)
+    warnings += _copy_tokenizer(checkpoint, destination, trust_code)  # first, so that the graph's own card wins
     model = _write(plain, layers, generation, destination)
-    warnings += _copy_tokenizer(checkpoint, destination, trust_code)
     schemes = Counter(module.scheme for module in quantized_modules(model).values())
     progress("Comparing the graph with the checkpoint", 0, 0)
     tokens = random_text(generation.vocabulary, generation.context)

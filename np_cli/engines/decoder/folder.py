@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from np_cli.data.card import COMPANION_FILES, MODEL_FILE, ModelCard, write_card
+from np_cli.data.card import MODEL_FILE, ModelCard, copy_companions, write_card
 from np_cli.data.descriptions import Task
 from np_cli.data.reader import ports_of
 from np_cli.engines.decoder.cache import attention_nodes
@@ -78,9 +78,7 @@ def adopt(graph: Path, folder: Path) -> None:
     model = load_graph(graph)
     accept_any_padding(model)
     save_graph(model, folder / MODEL_FILE)
-    for name in {*COMPANION_FILES, GENAI_FILE, "generation_config.json", "chat_template.jinja"}:
-        if (graph.parent / name).is_file():
-            shutil.copyfile(graph.parent / name, folder / name)
+    copy_companions(graph.parent, folder)
 
 
 def start_token(folder: Path) -> int:

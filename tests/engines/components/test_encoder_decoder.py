@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import numpy as np
 import pytest
 import soundfile
@@ -199,3 +202,10 @@ def test_an_export_given_back_as_components_still_generates(t5, tmp_path):
     source = ModelSource(str(given / FILES[0]), components={file[:-5]: str(given / file) for file in FILES})
     components.prepare(PrepareJob(source, "cpu"), context(tmp_path / "out"))
     assert read_card(tmp_path / "out") == read_card(given)
+
+    edited = shutil.copytree(given, tmp_path / "edited")
+    rules = json.loads((edited / "generation_config.json").read_text())
+    (edited / "generation_config.json").write_text(json.dumps(rules | {"max_length": 7}))
+    source = ModelSource(str(edited / FILES[0]), components={file[:-5]: str(edited / file) for file in FILES})
+    components.prepare(PrepareJob(source, "cpu"), context(tmp_path / "again"))
+    assert read_card(tmp_path / "again").generation.max_length == 7
