@@ -90,7 +90,7 @@ class ArrayReader:
             label, mapping = self._labeller.read(next(labels), where) if self._labeller else (None, {})
             mask = inputs[self._mask] != 0 if self._mask else None
             # An additive mask, or one of another meaning, says nothing about which tokens are real.
-            usable = self._mask and np.isin(inputs[self._mask], (0, 1)).all()
+            usable = self._mask and np.isin(inputs[self._mask], (0, 1)).all() and inputs[self._mask].any()
             yield Sample(where, inputs, label, mask if usable else None, shard.whole_runs, mapping)
 
     def _open_labels(self, source: DataSource, model: ModelClasses) -> Labeller | VectorLabeller:

@@ -1,15 +1,13 @@
 """Seeded inputs for a model that comes with no data."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
 from np_cli.data.card import MODEL_FILE, read_card
-from np_cli.data.index_limits import index_limit
 from np_cli.data.json_file import read_json
 from np_cli.data.samples import Batch, Samples, TensorSpec
 from np_cli.errors import InputError
@@ -23,7 +21,9 @@ _IMAGE_SIDE = 224
 def card_inputs(folder: Path) -> tuple[TensorSpec, ...]:
     card = read_card(folder)
     specs = [TensorSpec(port.name, np.dtype(port.dtype), port.shape) for port in card.inputs]
-    return with_index_limits(specs, folder / (card.components[0].file if card.components else MODEL_FILE))
+    graph = folder / (card.components[0].file if card.components else MODEL_FILE)
+    has_indices = any(spec.dtype.kind in "iu" for spec in specs)
+    return with_index_limits(specs, read_index_limits(graph) if has_indices else {}, folder)
 
 
 def model_samples(folder: Path, seed: int = 0) -> Samples:
@@ -33,16 +33,22 @@ def model_samples(folder: Path, seed: int = 0) -> Samples:
     return random_samples(card_inputs(folder), dynamic_size=length, seed=seed)
 
 
-def with_index_limits(inputs: Sequence[TensorSpec], model: Path) -> tuple[TensorSpec, ...]:
-    """The inputs with the sizes of the tables that they index, from the graph or else the config.json beside it."""
-    if not any(spec.dtype.kind in "iu" for spec in inputs):
-        return tuple(inputs)
-    graph_inputs = ir.load(model).graph.inputs if model.suffix == ".onnx" and model.is_file() else ()
-    limits = {value.name: index_limit(value) for value in graph_inputs}
-    vocabulary = read_json(model.with_name("config.json")).get("vocab_size") or _SMALLEST_TABLE
+def read_index_limits(model: Path) -> dict[str, int]:
+    """The size of the table that each input indexes, if the model is an ONNX file."""
+    if model.suffix != ".onnx" or not model.is_file():
+        return {}
+    import onnx_ir as ir  # a profile's worker never needs it, and its memory is measured
+
+    from np_cli.data.index_limits import index_limit
+
+    return {value.name: limit for value in ir.load(model).graph.inputs if value.name and (limit := index_limit(value))}
+
+
+def with_index_limits(inputs: Sequence[TensorSpec], limits: Mapping[str, int], folder: Path) -> tuple[TensorSpec, ...]:
+    """Token ids that have none of these limits get the vocabulary in the folder's config.json."""
+    vocabulary = read_json(folder / "config.json").get("vocab_size") or _SMALLEST_TABLE
     return tuple(
-        replace(spec, index_limit=limits.get(spec.name) or (vocabulary if _holds_tokens(spec) else None))
-        for spec in inputs
+        replace(spec, index_limit=limits.get(spec.name, vocabulary if _holds_tokens(spec) else None)) for spec in inputs
     )
 
 

@@ -1,15 +1,15 @@
-"""Files with one text sample a row: CSV, TSV, JSONL, Parquet and plain text. Nothing heavy is imported."""
+"""Which columns of a table hold the text, a second text and the label. Nothing heavy is imported."""
 
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple, dataclass, replace
-from functools import partial
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from np_cli.data.delimited import Delimited, fold, open_delimited, open_text
+from np_cli.data.delimited import fold
 from np_cli.data.descriptions import NO_COLUMN, Columns
+from np_cli.data.rows import ROWS_SEEN, Row, open_rows
 from np_cli.errors import InputError, did_you_mean
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".txt"}
@@ -28,7 +28,6 @@ _PAIR_NAMES = {
 }
 _LABEL_NAMES = ("label", "labels", "ner_tags", "tags")
 _ROW_NUMBER_NAMES = ("", "id", "idx", "index")
-_ROWS_SEEN = 100
 # Columns that are usually one side of a pair, though not of which pair.
 _FIRST_ROLES = {"query", "question", "premise", "prompt", "instruction", "anchor"}
 _PAIR_ROLES = _FIRST_ROLES | {"passage", "document", "context", "hypothesis", "answer", "response", "completion"}
@@ -36,9 +35,6 @@ _WORD = re.compile(r"[^\W\d_]{2}")
 # Three words with only spaces and commas between them, or a run of a script that has no spaces.
 _SENTENCE = re.compile(r"[^\W\d_][ ,]+[^\W\d_]+[ ,]+[^\W\d_]|[\u0e00-\u0e7f\u3040-\u9fff]{6}")
 _OPEN = "<column>"
-
-Row = tuple[str, dict[str, object]]
-"""Where it is, and its values by column."""
 
 
 @dataclass(frozen=True)
@@ -74,21 +70,6 @@ def open_table(path: Path, columns: Columns, text_names: Sequence[str] = _TEXT_N
     return Table(path, names, rows, text, find(columns.text_pair, partners, [label]), label)
 
 
-def open_rows(path: Path, known_columns: Sequence[str]) -> tuple[tuple[str, ...], Callable[[], Iterator[Row]]]:
-    """The columns' names, and a way to walk the rows. `known_columns` tell a header from a title above it."""
-    suffix = path.suffix.lower()
-    rows: Callable[[], Iterator[Row]]
-    if suffix in (".csv", ".tsv"):
-        file = open_delimited(path, known_columns)
-        rows, names = partial(_delimited_rows, file), file.header
-    else:
-        rows = partial({".parquet": _parquet_rows, ".txt": _plain_rows}.get(suffix, _json_rows), path)
-        names = tuple(dict.fromkeys(name for _, values in islice(rows(), _ROWS_SEEN) for name in values))
-    if not names:
-        raise InputError("The file holds no samples.", "Write one sample a line.", str(path))
-    return names, rows
-
-
 def check_second_text(table: Table, columns: Columns, *, by_name_only: bool = False) -> list[str]:
     """Refuses to choose between two columns of text. If the user chose, it returns a warning that names the other."""
     if table.text_pair or columns.text_pair is not None:
@@ -113,58 +94,40 @@ def check_second_text(table: Table, columns: Columns, *, by_name_only: bool = Fa
 
 
 def columns_block(rows: Callable[[], Iterator[Row]], known: Columns, needs_label: bool = False) -> str:
-    """A block to check and paste. Where several columns would fit, it leaves the choice open."""
-    cells = _first_cells(rows)
-    free = {name: column for name, column in cells.items() if name not in astuple(known)}
-    texts = _text_columns(free)
-    if known.text:
-        texts = [known.text, *filter(None, [known.text_pair])] if known.text_pair is not None else [known.text, *texts]
-    elif known.text_pair:
-        texts = [texts[0] if len(texts) == 1 else _OPEN, known.text_pair]
-    elif not texts:
-        texts = sorted(free, key=lambda name: -sum(map(len, free[name])))[:1] or [_OPEN]
-    else:
-        texts = [name for name in cells if name in texts or fold(name) in _TEXT_NAMES]
-        texts.sort(key=lambda name: fold(name) not in _FIRST_ROLES)
-    block: dict[str, str | None] = {"text": texts[0] if len(texts) <= 2 else _OPEN}
-    if len(texts) > 1:
-        block["text_pair"] = texts[1] if len(texts) == 2 else _OPEN
-    if known.text_pair == NO_COLUMN:
-        block = {"text": texts[0] if len(texts) == 1 else _OPEN, "text_pair": None}
-    candidates = [name for name in free if name not in texts]
-    if known.label or (needs_label and len(candidates) != 1):
-        block["label"] = known.label or _OPEN
-    elif len(candidates) == 1 and (needs_label or (known.label is None and _repeats(free[candidates[0]]))):
+    """A line to check and paste. Where several columns would fit, it leaves the choice open."""
+    free = {name: column for name, column in _first_cells(rows).items() if name != known.label}
+    block = _proposed_texts(free, known)
+    candidates = [name for name in free if name not in block.values()]
+    if known.label:
+        block["label"] = known.label
+    elif needs_label:
+        block["label"] = candidates[0] if len(candidates) == 1 else _OPEN
+    elif known.label is None and len(candidates) == 1 and _repeats(free[candidates[0]]):
         block["label"] = candidates[0]
-    entries = (
-        f"{key}: {name if name == _OPEN else json.dumps(name, ensure_ascii=False)}" for key, name in block.items()
-    )
-    single = " For a model that reads one text, set `text_pair: null`." * bool(block.get("text_pair"))
+    spelt = {key: name if name == _OPEN else json.dumps(name, ensure_ascii=False) for key, name in block.items()}
+    single = " For a model that reads one text, set `text_pair: null`." if block.get("text_pair") else ""
     return (
         f"The first row must name the columns.{single} Check this line, and put it beside the data set's `path`:\n"
-        f"    columns: {{{', '.join(entries)}}}"
+        f"    columns: {{{', '.join(f'{key}: {name}' for key, name in spelt.items())}}}"
     )
 
 
-def class_label_names(table: Table) -> list[str]:
-    """The names that the datasets library stores in a Parquet file for a ClassLabel column, or a list of them."""
-    if table.path.suffix.lower() != ".parquet":
-        return []
-    import pyarrow.parquet
-
-    metadata = pyarrow.parquet.read_schema(table.path).metadata or {}
-    try:
-        feature = json.loads(metadata[b"huggingface"])["info"]["features"][table.label]
-        while isinstance(feature, list) or "feature" in feature:
-            feature = feature[0] if isinstance(feature, list) else feature["feature"]
-        return [str(name) for name in feature["names"]]
-    except (LookupError, TypeError, ValueError):  # another kind of column, or another writer
-        return []
+def _proposed_texts(cells: dict[str, list[str]], known: Columns) -> dict[str, str | None]:
+    """`text`, and `text_pair` if there is more than one column of text. A query goes before its passage."""
+    found = _text_columns(cells)
+    texts = [name for name in cells if name in found or name == known.text or fold(name) in _TEXT_NAMES]
+    texts = texts or sorted(cells, key=lambda name: -sum(map(len, cells[name])))[:1]
+    texts = sorted((name for name in texts if name != known.text_pair), key=lambda name: fold(name) not in _FIRST_ROLES)
+    if known.text_pair is not None:
+        return {"text": known.text or (texts[0] if len(texts) == 1 else _OPEN), "text_pair": known.text_pair or None}
+    if len(texts) > 2:
+        return {"text": known.text or _OPEN, "text_pair": _OPEN}
+    return dict(zip(("text", "text_pair"), texts or [_OPEN], strict=False))
 
 
 def _first_cells(rows: Callable[[], Iterator[Row]]) -> dict[str, list[str]]:
     """The first rows by column, as text, without the columns that number the rows."""
-    first = [values for _, values in islice(rows(), _ROWS_SEEN)]
+    first = [values for _, values in islice(rows(), ROWS_SEEN)]
     names = dict.fromkeys(name for values in first for name in values if fold(name) not in _ROW_NUMBER_NAMES)
     return {name: [_cell_text(values.get(name)) for values in first] for name in names}
 
@@ -207,40 +170,3 @@ def _stated_column(path: Path, names: Sequence[str], wanted: str) -> str:
         return name
     fix = f"{did_you_mean(wanted, names)}Name one of them under `columns`."
     raise InputError(f"There is no column '{wanted}'. The columns are {_listed(names)}.", fix, str(path))
-
-
-def _delimited_rows(file: Delimited) -> Iterator[Row]:
-    for line, cells in file.rows():
-        yield f"{file.path}:{line}", dict(zip(file.header, cells, strict=True))
-
-
-def _lines(path: Path) -> Iterator[tuple[str, str]]:
-    with open_text(path) as file:
-        yield from ((f"{path}:{number}", line.strip()) for number, line in enumerate(file, 1) if line.strip())
-
-
-def _plain_rows(path: Path) -> Iterator[Row]:
-    return ((where, {"text": line}) for where, line in _lines(path))
-
-
-def _json_rows(path: Path) -> Iterator[Row]:
-    fix = 'Write one JSON object a line, such as {"text": "good", "label": 1}.'
-    for where, line in _lines(path):
-        try:
-            values = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"The line is not valid JSON: {getattr(error, 'msg', error)}.", fix, where) from error
-        if not isinstance(values, dict):
-            raise InputError("The line is not a JSON object.", fix, where)
-        yield where, values
-
-
-def _parquet_rows(path: Path) -> Iterator[Row]:
-    import pyarrow.parquet
-
-    try:
-        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
-            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
-    except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"Cannot read it as Parquet: {error}", "Copy or write the file again.", str(path)) from error

@@ -17,8 +17,9 @@ from np_cli.data.descriptions import DataSource, Task
 from np_cli.data.label_vectors import VectorLabeller, are_vectors
 from np_cli.data.labels import Labeller
 from np_cli.data.reader import Sample, describe, fixed_size
+from np_cli.data.rows import class_label_names
 from np_cli.data.samples import IGNORED_LABEL
-from np_cli.data.tables import check_second_text, class_label_names, columns_block, open_table
+from np_cli.data.tables import check_second_text, columns_block, open_table
 from np_cli.errors import InputError
 
 # What an input holds, by its name; the first match wins.
@@ -105,7 +106,8 @@ class TextReader:
         self.warnings = [] if self._by_word else check_second_text(table, source.columns)
         if labelled and table.label is None:
             problem = f"A metric needs labels, and np cannot tell which column holds them: {', '.join(table.names)}."
-            fix = columns_block(table.rows, replace(source.columns, text=table.text, text_pair=table.text_pair), True)
+            known = replace(source.columns, text=table.text, text_pair=table.text_pair or source.columns.text_pair)
+            fix = columns_block(table.rows, known, needs_label=True)
             raise InputError(problem, fix, str(source.path))
         self._labeller = self._open_labels(source, model_classes(card, folder)) if labelled else None
         self.warnings += self._labeller.warnings if self._labeller else []
@@ -154,7 +156,7 @@ class TextReader:
         def cells() -> Iterator[tuple[str, np.ndarray]]:
             return ((where, self._label_cell(values)) for where, values in self._table.rows())
 
-        names = class_label_names(self._table)
+        names = class_label_names(self._table.path, self._table.label)
         model = replace(model, score_axes=2 if self._by_word else 1)
         if not names and any(are_vectors(cell.shape, model) for _, cell in islice(cells(), 1)):
             return VectorLabeller(model, source.label_map, cells())

@@ -117,3 +117,11 @@ def test_a_file_is_never_read_whole(tmp_path, save):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 4_000_000  # a tenth of the array
+
+
+def test_an_additive_mask_with_no_padding_hides_no_token(tmp_path):
+    ports = (Port("ids", "int64", ("N", "T")), Port("mask", "float32", ("N", "T")))
+    write_card(ModelCard(ports, ()), tmp_path)
+    np.savez(tmp_path / "a.npz", ids=np.ones((2, 3), int), mask=[[0, 0, 0], [1, 1, 0]])
+    additive, plain = open_samples(DataSource(tmp_path / "a.npz"), tmp_path).batches()
+    assert additive.token_mask is None and plain.token_mask.tolist() == [[True, True, False]]

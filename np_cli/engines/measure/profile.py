@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from np_cli.data.random_inputs import random_samples, with_index_limits
+from np_cli.data.random_inputs import random_samples, read_index_limits, with_index_limits
 from np_cli.data.samples import Samples
 from np_cli.engines.measure.sizes import model_size
 from np_cli.progress import Progress, silent
@@ -111,10 +111,13 @@ def profile(
     """Times each model on one sample of median size, or without samples on random inputs."""
     inputs = None if samples is None else typical_inputs(samples)
     total = sum(request.num_executions for request in requests)
+    limits = {} if inputs else {request.model: read_index_limits(request.model) for request in requests}
     with ExitStack() as stack:
         progress("Profiling", 0, total)
         workers = [
-            stack.enter_context(Worker(_GraphTimer, request, inputs, seed, torch=is_pte(request.model)))
+            stack.enter_context(
+                Worker(_GraphTimer, request, inputs, limits.get(request.model, {}), seed, torch=is_pte(request.model))
+            )
             for request in requests
         ]
         take_turns(workers, total, progress)
@@ -144,10 +147,16 @@ def typical_inputs(samples: Samples) -> Mapping[str, np.ndarray]:
 
 
 class _GraphTimer(Timer):
-    def __init__(self, request: ProfileRequest, inputs: Mapping[str, np.ndarray] | None, seed: int) -> None:
+    def __init__(
+        self,
+        request: ProfileRequest,
+        inputs: Mapping[str, np.ndarray] | None,
+        index_limits: Mapping[str, int],
+        seed: int,
+    ) -> None:
         self._session = load_session(request.model, request.device)
         if not inputs:
-            specs = with_index_limits(self._session.inputs, request.model)
+            specs = with_index_limits(self._session.inputs, index_limits, request.model.parent)
             inputs = next(random_samples(specs, 1, seed=seed).batches()).inputs
         self._inputs = inputs
         super().__init__(request, lambda: self._session.run(self._inputs))

@@ -1,0 +1,83 @@
+"""The rows of a CSV, TSV, JSONL, Parquet or plain text file. Nothing heavy is imported."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from np_cli.data.delimited import Delimited, open_delimited, open_text
+from np_cli.errors import InputError
+
+ROWS_SEEN = 100  # to learn what the columns are
+
+Row = tuple[str, dict[str, object]]
+"""Where it is, and its values by column."""
+
+
+def open_rows(path: Path, known_columns: Sequence[str]) -> tuple[tuple[str, ...], Callable[[], Iterator[Row]]]:
+    """The columns' names, and a way to walk the rows. `known_columns` tell a header from a title above it."""
+    suffix = path.suffix.lower()
+    rows: Callable[[], Iterator[Row]]
+    if suffix in (".csv", ".tsv"):
+        file = open_delimited(path, known_columns)
+        rows, names = partial(_delimited_rows, file), file.header
+    else:
+        rows = partial({".parquet": _parquet_rows, ".txt": _plain_rows}.get(suffix, _json_rows), path)
+        names = tuple(dict.fromkeys(name for _, values in islice(rows(), ROWS_SEEN) for name in values))
+    if not names:
+        raise InputError("The file holds no samples.", "Write one sample a line.", str(path))
+    return names, rows
+
+
+def class_label_names(path: Path, column: str | None) -> list[str]:
+    """The names that the datasets library stores in a Parquet file for a ClassLabel column, or a list of them."""
+    if path.suffix.lower() != ".parquet":
+        return []
+    import pyarrow.parquet
+
+    metadata = pyarrow.parquet.read_schema(path).metadata or {}
+    try:
+        feature = json.loads(metadata[b"huggingface"])["info"]["features"][column]
+        while isinstance(feature, list) or "feature" in feature:
+            feature = feature[0] if isinstance(feature, list) else feature["feature"]
+        return [str(name) for name in feature["names"]]
+    except (LookupError, TypeError, ValueError):  # another kind of column, or another writer
+        return []
+
+
+def _delimited_rows(file: Delimited) -> Iterator[Row]:
+    for line, cells in file.rows():
+        yield f"{file.path}:{line}", dict(zip(file.header, cells, strict=True))
+
+
+def _lines(path: Path) -> Iterator[tuple[str, str]]:
+    with open_text(path) as file:
+        yield from ((f"{path}:{number}", line.strip()) for number, line in enumerate(file, 1) if line.strip())
+
+
+def _plain_rows(path: Path) -> Iterator[Row]:
+    return ((where, {"text": line}) for where, line in _lines(path))
+
+
+def _json_rows(path: Path) -> Iterator[Row]:
+    fix = 'Write one JSON object a line, such as {"text": "good", "label": 1}.'
+    for where, line in _lines(path):
+        try:
+            values = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"The line is not valid JSON: {getattr(error, 'msg', error)}.", fix, where) from error
+        if not isinstance(values, dict):
+            raise InputError("The line is not a JSON object.", fix, where)
+        yield where, values
+
+
+def _parquet_rows(path: Path) -> Iterator[Row]:
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            rows = (row for batch in file.iter_batches(256) for row in batch.to_pylist())
+            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+    except (pyarrow.ArrowException, OSError) as error:
+        raise InputError(f"Cannot read it as Parquet: {error}", "Copy or write the file again.", str(path)) from error
