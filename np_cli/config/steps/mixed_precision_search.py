@@ -51,7 +51,10 @@ class SearchChoices(RooflineChoices):
         default=None, description="A task's questions, or the text for ppl and kld; else the project's calibration set."
     )
     limit: int | None = Field(
-        default=None, ge=1, description=f"The first questions or windows; all questions, or {DEFAULT_WINDOWS} windows."
+        default=None,
+        ge=1,
+        description=f"The first questions or windows; all questions, or {DEFAULT_WINDOWS} windows. "
+        "A winner whose verdict is uncertain gets more.",
     )
     num_fewshot: int | None = Field(default=None, ge=0, le=1000, description="Examples in a task's prompt.")
     max_tokens: int | None = Field(default=None, ge=1, le=100_000, description="The most in a generated answer.")

@@ -1,7 +1,6 @@
 """The walk's finished blocks on disk. A block's folder appears whole or not at all, so a crash costs one block."""
 
 import json
-import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -10,6 +9,7 @@ from pathlib import Path
 import torch
 
 from np_cli.engines.checkpoint.reading import StoredTensor, stored_tensors
+from np_cli.engines.checkpoint.seals import discard, is_intact, seal
 from np_cli.engines.checkpoint.writing import ShardWriter, write_json
 
 _RECORD = "record.json"
@@ -48,29 +48,38 @@ class Entry:
             for name, tensor in tensors:
                 writer.add(name, tensor)
 
-    def streams_writer(self) -> ShardWriter:
-        return ShardWriter(self.folder / _STREAMS)
+    @contextmanager
+    def streams_writer(self) -> Iterator[ShardWriter]:
+        with ShardWriter(self.folder / _STREAMS) as writer:
+            yield writer
+        seal(self.folder / _STREAMS)
+
+    def has_streams(self) -> bool:
+        return is_intact(self.folder / _STREAMS)
 
     def drop_streams(self) -> None:
-        shutil.rmtree(self.folder / _STREAMS, ignore_errors=True)
+        discard(self.folder / _STREAMS)
 
 
 class Journal:
     def __init__(self, folder: Path, fingerprint: str) -> None:
         """What was written under another fingerprint of the model, settings and samples is never read."""
         self._folder = folder / fingerprint
+        if self._folder.is_file():
+            discard(self._folder)
 
     def entry(self, name: str) -> Entry:
         return Entry(self._folder / name)
 
     def __contains__(self, name: str) -> bool:
-        return (self._folder / name).is_dir()
+        return is_intact(self._folder / name)
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Entry]:
         draft = self._folder / "draft"
-        shutil.rmtree(draft, ignore_errors=True)
+        discard(draft)
         draft.mkdir(parents=True)
         yield Entry(draft)
-        shutil.rmtree(self._folder / name, ignore_errors=True)
+        seal(draft)
+        discard(self._folder / name)
         draft.rename(self._folder / name)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 
 import torch
 
@@ -52,7 +53,7 @@ class Walk:
         blocks = [name for stack in stacks for name in stack.blocks]
         outside = [name for name in layers if name not in blocks]
         for number, stack in enumerate(stacks):
-            left = [index for index, name in enumerate(stack.blocks) if name not in self.journal]
+            left = range(self._finished(stack), len(stack.blocks))
             caught = self._catch(stacks[: number + 1]) if left and self.samples else None
             for index in left:
                 name = stack.blocks[index]
@@ -65,6 +66,13 @@ class Walk:
                 self._finish(name, layers[name], None, outside=True)
         progress("Quantizing blocks", len(blocks), len(blocks))
         return [self.journal.entry(name) for name in blocks + outside]
+
+    def _finished(self, stack: Stack) -> int:
+        """How many of its blocks need not be done again. The next one needs the last one's activations."""
+        count = len(list(takewhile(self.journal.__contains__, stack.blocks)))
+        if self.samples and 0 < count < len(stack.blocks):
+            return count if self.journal.entry(stack.blocks[count - 1]).has_streams() else 0
+        return count
 
     def _catch(self, stacks: list[Stack]) -> _Caught:
         """A decoder is given the float encoder's output, so that one component's settings never change another."""

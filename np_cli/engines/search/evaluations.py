@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from np_cli.engines.checkpoint.seals import discard, is_intact, seal
 from np_cli.engines.measure.scores import Scores
 from np_cli.engines.search.emulation.taps import with_scales
 from np_cli.engines.search.layout import Layout
@@ -38,19 +39,22 @@ class Emulator(Protocol):
 
 
 class Saved:
-    """JSON values in a folder. Each appears whole or not at all."""
+    """JSON values in a folder. One that is damaged is as good as missing."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def get(self, name: str) -> Any:
         path = self._folder / f"{name}.json"
-        return json.loads(path.read_bytes()) if path.exists() else None
+        return json.loads(path.read_bytes()) if is_intact(path) else None
 
     def put(self, name: str, value: object) -> None:
-        partial = self._folder / f"{name}.partial"
+        path, partial = self._folder / f"{name}.json", self._folder / f"{name}.partial"
+        discard(partial)
         partial.write_text(json.dumps(value), encoding="utf-8")
-        partial.replace(self._folder / f"{name}.json")
+        discard(path)
+        partial.replace(path)
+        seal(path)
 
     def kept(self, name: str, make: Callable[[], object]) -> Any:
         if self.get(name) is None:
@@ -80,6 +84,16 @@ class Evaluator:
                 break
         return verdict
 
+    def settled(self, mix: Mix, indices: Sequence[int], budget: Budget, title: str) -> Verdict:
+        """The verdict on these samples, doubled from the reserve until it is certain or the reserve is spent."""
+        available, count = (*indices, *self.samples.reserve), len(indices)
+        while True:
+            baseline = self._scores(None, available[:count], count, "Baseline")
+            verdict = judge(baseline, self._scores(mix, available[:count], count, title), budget)
+            if verdict.is_certain or count == len(available):
+                return verdict
+            count = min(2 * count, len(available))
+
     def calibrated(self, mix: Mix) -> Mix:
         return with_scales(mix, self._layout, self._largest) if mix.calibrates else mix
 
@@ -102,6 +116,8 @@ class Evaluator:
         known = None
         if stored := self._saved.get(name):
             known = Scores(**stored | {key: tuple(stored[key]) for key in ("values", "weights")})
+        if known and not mix and not all(map(self.samples.has_reference, indices[: len(known)])):
+            known = None
         done = len(known or ())
         if known and done >= count:
             return known[:count]

@@ -58,21 +58,29 @@ def search(checkpoint: Path, settings: SearchSettings, texts: Texts, around: Sur
             indices = samples.held_back if stage is Stage.CONFIRM else samples.chosen_on
             title = f"Evaluation {len(trials) + 1} ({stage}), {mix.label}"
             verdict = evaluator.verdict(mix, indices, budget, title)
+            if stage is Stage.CONFIRM and verdict.passed:
+                verdict = evaluator.settled(mix, indices, budget, title)
             trials.append(Trial(stage, roofline.estimate(mix), verdict, stopped_early=verdict.samples < len(indices)))
             return trials[-1]
+
+        def settle(winner: Trial) -> Trial:
+            position, mix = trials.index(winner), winner.estimate.mix
+            title = f"Evaluation {position + 1} (more samples), {mix.label}"
+            trials[position] = replace(winner, verdict=evaluator.settled(mix, samples.chosen_on, budget, title))
+            return trials[position]
 
         baseline, best = evaluator.baseline(samples.chosen_on), None
         parts = filter(None, (samples.chosen_on, samples.held_back)) if budget.is_relative else ()
         unusable = next(filter(None, (why_unusable(evaluator.baseline(part)) for part in parts)), None)
         if not unusable:
-            best = _walk(candidates, _anchor(candidates, roofline, usable), settings, try_mix)
+            best = _walk(candidates, _anchor(candidates, roofline, usable), settings, try_mix, settle)
         if not unusable and settings.refine:
             frontier = frontier_of(layout, roofline, damages, settings.export_format)
             best = refine(layout, roofline, frontier, best, budget, try_mix)
         mix = evaluator.calibrated(best.estimate.mix) if best else None
     warnings += filter(None, [samples.shortfall, None if unusable else why_coarse(baseline, budget)])
     native = roofline.estimate(NATIVE)
-    warnings += _doubts(best, native, budget, samples, usable) if best else ()
+    warnings += _doubts(best, native, usable) if best else ()
     unmet = unusable or (None if best else _why_none(trials, len(candidates), budget))
     found = (native, tuple(candidates), tuple(trials), best, mix, tuple(warnings), unmet)
     return SearchResult(settings, budget, baseline, *found)
@@ -97,7 +105,7 @@ def _damages(
     source: SourceCheckpoint, samples: Samples, usable: RooflineSettings, around: Surroundings
 ) -> dict[str, dict[str, float]]:
     if (windows := samples.calibration) is None:
-        problem = "Refining measures sensitivity on calibration text, and the task has no training text."
+        problem = "Refining measures sensitivity on calibration text, and the data has none to spare."
         raise SettingError(problem, "Name a text as `calibration`.", key=("refine",))
 
     def measure() -> dict[str, dict[str, float]]:
@@ -142,16 +150,27 @@ def _anchor(candidates: Sequence[Estimate], roofline: Roofline, usable: Roofline
 
 
 def _walk(
-    candidates: Sequence[Estimate], anchor: int, settings: SearchSettings, try_mix: Callable[[Stage, Mix], Trial]
+    candidates: Sequence[Estimate],
+    anchor: int,
+    settings: SearchSettings,
+    try_mix: Callable[[Stage, Mix], Trial],
+    settle: Callable[[Trial], Trial],
 ) -> Trial | None:
+    """The fastest certain pass. A winner that more samples leave uncertain counts as a fail, and the walk goes on."""
     trials: dict[int, Trial] = {}
     passed: dict[int, bool] = {}
-    while len(trials) != settings.max_configs:
-        if (index := next_candidate(passed, len(candidates), anchor, exhaustive=settings.exhaustive)) is None:
-            break
-        trials[index] = try_mix(Stage.WALK, candidates[index].mix)
-        passed[index] = trials[index].verdict.passed
-    return None if (best := best_candidate(passed)) is None else trials[best]
+    while True:
+        index = next_candidate(passed, len(candidates), anchor, exhaustive=settings.exhaustive)
+        if index is not None and len(trials) != settings.max_configs:
+            trials[index] = try_mix(Stage.WALK, candidates[index].mix)
+            passed[index] = trials[index].verdict.passed
+        elif (best := best_candidate(passed)) is None:
+            return None
+        elif settings.refine or trials[best].verdict.is_certain_pass:  # refining confirms it on other samples
+            return trials[best]
+        else:
+            trials[best] = settle(trials[best])
+            passed[best] = trials[best].verdict.is_certain_pass
 
 
 @contextmanager
@@ -174,32 +193,38 @@ def _evaluating(
         yield Evaluator(source.layout, samples, start, Saved(around.saved), around.progress)
 
 
-def _doubts(best: Trial, native: Estimate, budget: Budget, samples: Samples, usable: RooflineSettings) -> Iterator[str]:
-    mix, verdict = best.estimate.mix, best.verdict
+def _doubts(best: Trial, native: Estimate, usable: RooflineSettings) -> Iterator[str]:
+    mix = best.estimate.mix
     if best.estimate.decode_tokens_per_second <= native.decode_tokens_per_second:
         yield "By the estimate, the best mix decodes no faster than the model as it is stored."
-    if verdict.samples == 1:
-        yield "The best mix passes on a single sample, which gives no interval. More samples would tell."
-    elif not verdict.is_certain:
-        yield (
-            f"The best mix passes, but its drop may be as large as {budget.show(verdict.drop_interval[1])}. "
-            "More samples would tell."
-        )
     if Mode.MXFP6_E2M3 in mix.used_modes:
         yield EMULATED_BY_VLLM
-    if samples.calibrates_on_judged and (mix.calibrates or best.stage is Stage.CONFIRM):
-        yield "The text is so short that calibration read the windows that are judged, which may flatter the result."
     if not best.estimate.fits:
         yield f"The best mix leaves room for {best.estimate.largest_batch} requests at once, not {usable.batch}."
 
 
 def _why_none(trials: Sequence[Trial], candidates: int, budget: Budget) -> str:
     limit = budget.show(budget.max_drop)
-    if confirming := [trial.verdict.drop for trial in trials if trial.stage is Stage.CONFIRM]:
-        least = budget.show(min(confirming))
+    confirming = [trial for trial in trials if trial.stage is Stage.CONFIRM]
+    finalists = confirming or [trial for trial in trials if trial.stage is Stage.WALK]
+    if uncertain := [trial for trial in finalists if trial.verdict.passed]:
+        return _why_uncertain(min(uncertain, key=lambda trial: trial.verdict.drop_interval[1]), budget)
+    if confirming:
+        least = budget.show(min(trial.verdict.drop for trial in confirming))
         return f"No candidate passes on the held-back samples: the least drop is {least}, and {limit} is allowed."
     nearest, walked = min(trials, key=lambda trial: trial.verdict.drop), sum(t.stage is Stage.WALK for t in trials)
     return (
         f"No candidate passes, of the {walked} evaluated among {candidates}. "
         f"The nearest, {nearest.estimate.mix.label}, drops {budget.show(nearest.verdict.drop)}, and {limit} is allowed."
+    )
+
+
+def _why_uncertain(nearest: Trial, budget: Budget) -> str:
+    verdict, show = nearest.verdict, budget.show
+    found = f"No candidate is certain to be within {show(budget.max_drop)}. {nearest.estimate.mix.label} drops "
+    if verdict.samples == 1:
+        return f"{found}{show(verdict.drop)} on a single sample, which gives no interval. Give more data."
+    return (
+        f"{found}{show(verdict.drop)} on {verdict.samples} samples, but the drop may be as large as "
+        f"{show(verdict.drop_interval[1])}. Give more data, or raise `max_drop`."
     )

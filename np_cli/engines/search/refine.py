@@ -41,7 +41,7 @@ def frontier_of(
 def refine(
     layout: Layout, roofline: Roofline, frontier: Frontier, incumbent: Trial | None, budget: Budget, try_mix: Try
 ) -> Trial | None:
-    """The fastest finalist that passes on the held-back samples. All are fixed before the first sees those.
+    """The fastest finalist that certainly passes on the held-back samples. All are fixed before the first sees those.
 
     `incumbent` is the best mix of whole partitions, whose KV cache is kept.
     """
@@ -54,7 +54,7 @@ def refine(
     positions = dict.fromkeys(frontier.within(damage * share) for share in _RETREATS)
     finalists = [_mix(layout, frontier, position, kv_cache) for position in positions if position and damage]
     for estimate in roofline.rank(filter(None, (known, *finalists))):
-        if (trial := try_mix(Stage.CONFIRM, estimate.mix)).verdict.passed:
+        if (trial := try_mix(Stage.CONFIRM, estimate.mix)).verdict.is_certain_pass:
             return trial
     return None
 

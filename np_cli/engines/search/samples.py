@@ -11,6 +11,7 @@ import numpy as np
 from np_cli.data.descriptions import DataSource
 from np_cli.data.tokens import TextTokenizer
 from np_cli.data.windows import Share, cut_windows, token_windows
+from np_cli.engines.checkpoint.seals import discard, is_intact, seal
 from np_cli.engines.measure.harness.files import LmTask
 from np_cli.engines.measure.metrics import Metric
 from np_cli.engines.measure.perplexity import divergence, perplexity, window_logits
@@ -23,6 +24,7 @@ from np_cli.runtimes.vllm_model import SPARE_POSITIONS
 
 _FEWEST_WINDOWS = 4
 _FEWEST_QUESTIONS = 32
+_MOST_WINDOWS = 8 * DEFAULT_WINDOWS  # held in reserve, unless more are judged: a text may be all but endless
 _TASK_LENGTH = 4096  # room for a few-shot prompt and its answer; lm-eval cuts a longer one from the left
 
 Score = Callable[[LanguageModel, Sequence[int], Progress], Scores]
@@ -34,11 +36,12 @@ class Samples:
     score_baseline: Score
     chosen_on: tuple[int, ...]  # shuffled, so that the first few stand for all
     held_back: tuple[int, ...]  # with `refine`: only finalists see them
+    reserve: tuple[int, ...]  # the rest of the data, for a winner whose verdict is uncertain
     fewest: int  # on which a candidate may be stopped
     max_length: int
     calibration: np.ndarray | None  # windows of tokens
-    calibrates_on_judged: bool = False
     shortfall: str | None = None  # a warning, if there is less to judge on than was asked for
+    has_reference: Callable[[int], bool] = lambda index: True  # whether what `score_baseline` saved for it is there
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Text:
 
 @dataclass(frozen=True)
 class Texts:
-    """If the two are one, or only the first is given, the windows after those that are judged calibrate."""
+    """If the two are one, or only the first is given, the windows after those that are judged first calibrate."""
 
     judged: Text | None = None  # for a text metric
     calibration: Text | None = None
@@ -72,62 +75,79 @@ def load_samples(
     if isinstance(settings.metric, LmTask):
         from np_cli.engines.measure.harness.questions import Questions
 
-        task = replace(settings.metric, limit=settings.limit and settings.limit * parts)
-        questions = Questions(task, tokenizer, trust_code=trust_code)
+        questions = Questions(replace(settings.metric, limit=None), tokenizer, trust_code=trust_code)
         if calibration is None:
             calibration = cut_windows(questions.training_text(), tokenizer, length, count)
-        order, longest = _divide(len(questions), parts), max(length, _TASK_LENGTH)
-        shortfall = f"The task has only {len(questions)} questions." if len(questions) < (task.limit or 0) else None
-        score = questions.scores
-        return Samples(score, score, *order, _FEWEST_QUESTIONS, longest, calibration, shortfall=shortfall)
+        wanted = settings.limit and settings.limit * parts
+        asked = questions.first(wanted)
+        order = _divide(asked, sorted(set(range(len(questions))) - set(asked)), parts)
+        shortfall = f"The task has only {len(asked)} questions." if len(asked) < (wanted or 0) else None
+        score, longest = questions.scores, max(length, _TASK_LENGTH)
+        return Samples(score, score, *order, _FEWEST_QUESTIONS, longest, calibration, shortfall)
 
     if judged is None:
         raise SettingError(f"`{settings.metric}` needs a text.", "Name one, such as a .txt file.", key=("eval_data",))
     wanted = (settings.limit or DEFAULT_WINDOWS) * parts
-    windows, later = np.split(read(judged, wanted + count), [wanted])
-    overlaps = calibration is None and not len(later)
-    if calibration is None:
-        calibration = windows[:count] if overlaps else later
-    if settings.metric is TextMetric.KLD:
-        score, baseline = partial(_divergence, windows, saved), partial(_keep_reference, windows, saved)
-    else:
-        score = baseline = partial(_perplexity, windows)
-    order, shortfall = _divide(len(windows), parts), None
-    if windows.size < wanted * settings.sequence_length:
-        found = " windows of ".join(map(str, windows.shape))
+    count *= calibration is None and settings.needs_calibration
+    windows = read(judged, wanted + count + max(wanted, _MOST_WINDOWS))
+    first = windows[:wanted]
+    if count and 1 < len(windows) <= wanted:  # calibrating on windows that are judged would flatter the result
+        first = windows[: -min(count, max(len(windows) // 4, 1))]
+    if len(later := windows[len(first) : len(first) + count]):
+        calibration = later
+    order, shortfall = _divide(range(len(first)), range(len(first) + count, len(windows)), parts), None
+    if first.size < wanted * settings.sequence_length:
+        found = " windows of ".join(map(str, first.shape))
         shortfall = f"The text and the model allow {found} tokens, not {wanted} of {settings.sequence_length}."
-    return Samples(score, baseline, *order, _FEWEST_WINDOWS, length, calibration, overlaps, shortfall)
+    score = partial(_perplexity, windows)
+    samples = Samples(score, score, *order, _FEWEST_WINDOWS, length, calibration, shortfall)
+    if settings.metric is not TextMetric.KLD:
+        return samples
+    reference = _Reference(windows, saved)
+    return replace(samples, score=reference.divergence, score_baseline=reference.keep, has_reference=reference.has)
 
 
-def _divide(count: int, parts: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    if count < parts:
+def _divide(
+    judged: Sequence[int], reserve: Sequence[int], parts: int
+) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
+    """The samples to choose on, those held back and the reserve, each shuffled."""
+    if len(judged) < parts:
         problem = "The data is too short: a second sample is needed, to confirm the choice on."
         raise SettingError(problem, "Give more data.", key=("refine",))
-    order, kept = random.Random(0).sample(range(count), count), -(-count // parts)
-    return tuple(order[:kept]), tuple(order[kept:])
+    order, kept = random.Random(0).sample(judged, len(judged)), -(-len(judged) // parts)
+    return tuple(order[:kept]), tuple(order[kept:]), tuple(random.Random(0).sample(reserve, len(reserve)))
 
 
 def _perplexity(windows: np.ndarray, model: LanguageModel, indices: Sequence[int], progress: Progress) -> Scores:
     return perplexity(model, windows[list(indices)], progress)
 
 
-def _keep_reference(
-    windows: np.ndarray, saved: Path, model: LanguageModel, indices: Sequence[int], progress: Progress
-) -> Scores:
-    """Counted from each row's largest, logits lose nothing that matters in float16."""
-    for done, logits in enumerate(window_logits(model, windows[list(indices)])):
-        shifted = (logits - logits.max(axis=-1, keepdims=True)).clip(min=float(np.finfo(np.float16).min))
-        np.save(_reference(saved, indices[done]), shifted.astype(np.float16))
-        progress("Scoring", done + 1, len(indices))
-    return Scores(Metric.KLD, (0.0,) * len(indices), (windows.shape[1] - 1,) * len(indices), higher_is_better=False)
+class _Reference:
+    """The baseline's logits for each window, on disk."""
 
+    def __init__(self, windows: np.ndarray, saved: Path) -> None:
+        self._windows, self._saved = windows, saved
+        self._intact: set[int] = set()
 
-def _divergence(
-    windows: np.ndarray, saved: Path, model: LanguageModel, indices: Sequence[int], progress: Progress
-) -> Scores:
-    reference = (np.load(_reference(saved, index)) for index in indices)
-    return divergence(reference, window_logits(model, windows[list(indices)]))
+    def has(self, index: int) -> bool:
+        if index not in self._intact and is_intact(self._path(index)):
+            self._intact.add(index)
+        return index in self._intact
 
+    def keep(self, model: LanguageModel, indices: Sequence[int], progress: Progress) -> Scores:
+        """Counted from each row's largest, logits lose nothing that matters in float16."""
+        for done, logits in enumerate(window_logits(model, self._windows[list(indices)])):
+            shifted = (logits - logits.max(axis=-1, keepdims=True)).clip(min=float(np.finfo(np.float16).min))
+            discard(path := self._path(indices[done]))
+            np.save(path, shifted.astype(np.float16))
+            seal(path)
+            progress("Scoring", done + 1, len(indices))
+        predicted = self._windows.shape[1] - 1
+        return Scores(Metric.KLD, (0.0,) * len(indices), (predicted,) * len(indices), higher_is_better=False)
 
-def _reference(saved: Path, window: int) -> Path:
-    return saved / f"logits-{window}.npy"
+    def divergence(self, model: LanguageModel, indices: Sequence[int], progress: Progress) -> Scores:
+        reference = (np.load(self._path(index)) for index in indices)
+        return divergence(reference, window_logits(model, self._windows[list(indices)]))
+
+    def _path(self, index: int) -> Path:
+        return self._saved / f"logits-{index}.npy"

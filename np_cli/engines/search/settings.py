@@ -37,6 +37,11 @@ class SearchSettings:
     file2file_quantization: bool = False
     export_format: ExportFormat = ExportFormat.QUARK
 
+    @property
+    def needs_calibration(self) -> bool:
+        usable, _ = self.narrowed()
+        return self.refine or usable.kv_cache_quant or any(mode.calibrates for mode in usable.modes)
+
     def narrowed(self, *, has_calibration: bool = True) -> tuple[RooflineSettings, list[str]]:
         """The Roofline's settings without the modes that this search cannot use, and a warning that names them."""
         modes, kv_cache_quant, warnings = self.roofline.modes, self.roofline.kv_cache_quant, []
@@ -47,7 +52,9 @@ class SearchSettings:
             modes = tuple(mode for mode in modes if mode not in unheld)
         calibrating = [*(mode for mode in modes if mode.calibrates), *["kv_cache=fp8"] * kv_cache_quant]
         if calibrating and (self.file2file_quantization or not has_calibration):
-            why = "file-to-file quantization has none" if has_calibration else "there is no text to calibrate on"
+            why = "there is no text to calibrate on"
+            if self.file2file_quantization:
+                why = "file-to-file quantization has none"
             warnings.append(
                 f"Candidates with {' or '.join(calibrating)} are removed: they need calibration, and {why}."
             )

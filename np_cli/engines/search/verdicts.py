@@ -32,6 +32,10 @@ class Verdict:
     passed: bool
     is_certain: bool  # the whole interval is on one side of the budget
 
+    @property
+    def is_certain_pass(self) -> bool:
+        return self.passed and self.is_certain
+
 
 def judge(baseline: Scores, candidate: Scores, budget: Budget) -> Verdict:
     """The candidate may have answered only the first of the baseline's samples."""

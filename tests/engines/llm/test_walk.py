@@ -183,3 +183,21 @@ def test_an_override_on_one_component_changes_only_that_one(saved, tmp_path, fam
         for name, layer in integer_layers(tmp_path / component).items():
             assert (layer.format.bits == 8) == (component_of[name] == component)
             assert torch.equal(layer.read(), plain[name].read()) == (component_of[name] != component)
+
+
+@pytest.mark.parametrize("damaged", ["0/record.json", "0/model.safetensors", "1/streams/model.safetensors"])
+def test_damaged_saved_blocks_are_done_again(saved, tmp_path, damaged):
+    source, work = saved("llama", num_hidden_layers=3), tmp_path / "work"
+    settings = LlmSettings(RtnParameters(), precision("W8-A8"))
+
+    def stop_before_the_last(activity, done, total):
+        if done == 2:
+            raise Crash
+
+    quantize_checkpoint(source, tmp_path / "whole", settings, SAMPLES[:1])
+    with pytest.raises(Crash):
+        quantize_checkpoint(source, tmp_path / "out", settings, SAMPLES[:1], resume=work, progress=stop_before_the_last)
+    (path,) = work.glob(f"*/model.layers.{damaged}")
+    path.write_bytes(path.read_bytes()[:-40] + b"\x7e" * 40)
+    quantize_checkpoint(source, tmp_path / "out", settings, SAMPLES[:1], resume=work)
+    torch.testing.assert_close(tensors(tmp_path / "out"), tensors(tmp_path / "whole"), atol=0, rtol=0)

@@ -116,7 +116,6 @@ def test_refining_beats_whole_partitions_and_is_confirmed_on_other_samples(root,
     assert result.best.estimate.decode_tokens_per_second > max(t.estimate.decode_tokens_per_second for t in walked)
     samples = load_samples(asked, root / "model", texts(root), tmp_path)
     assert sorted(samples.chosen_on + samples.held_back) == list(range(16))
-    assert not samples.calibrates_on_judged
 
 
 def test_a_model_that_cannot_be_exported_is_searched_with_a_warning_or_refused(root, tmp_path):
@@ -125,3 +124,62 @@ def test_a_model_that_cannot_be_exported_is_searched_with_a_warning_or_refused(r
     assert "Conv1D" in find(root, tmp_path, asked, model="gpt2").warnings[0]
     with pytest.raises(Exception, match=r"No candidate is left.*Conv1D"):
         find(root, tmp_path, replace(asked, export_best_model=True), model="gpt2")
+
+
+@pytest.fixture(scope="module")
+def borderline(root):
+    """Settings whose budget the fastest candidate only just meets on the first samples."""
+    asked = settings(modes=[Mode.PTPC_FP8], max_drop=9, limit=4)
+    first = find(root, root / "borderline", asked).best.verdict
+    return replace(asked, max_drop=(first.drop + first.drop_interval[1]) / 2)
+
+
+def test_an_uncertain_winner_gets_more_samples_until_it_is_certain(root, tmp_path, borderline):
+    result = find(root, tmp_path, borderline)
+    verdict = result.best.verdict
+    assert result.best.estimate == result.candidates[0]
+    assert verdict.samples > 4 and verdict.drop_interval[1] <= borderline.max_drop
+    assert [trial.verdict.samples for trial in result.trials if trial != result.best] == [4] * (len(result.trials) - 1)
+
+
+def with_text_of(root, tmp_path, windows):
+    (tmp_path / "model").symlink_to(root / "model")
+    (tmp_path / "text.txt").write_text((root / "text.txt").read_text()[: 32 * windows])
+    return tmp_path
+
+
+def test_without_more_data_an_uncertain_winner_gives_way_to_the_next_certain_one(root, tmp_path, borderline):
+    result = find(with_text_of(root, tmp_path, 4), tmp_path / "saved", borderline)
+    (fastest,) = (trial.verdict for trial in result.trials if trial.estimate == result.candidates[0])
+    assert fastest.passed and not fastest.is_certain
+    assert result.best.estimate != result.candidates[0] and result.best.verdict.is_certain_pass
+
+
+@pytest.mark.parametrize(("windows", "judged", "calibrating"), [(30, 26, 4), (10, 8, 2), (8, 6, 2), (1, 1, 0)])
+def test_no_window_both_calibrates_and_is_judged(root, tmp_path, windows, judged, calibrating):
+    folder = with_text_of(root, tmp_path, windows)
+    samples = load_samples(settings(calibration_windows=4), folder / "model", texts(folder), tmp_path)
+    whole = token_windows(DataSource(folder / "text.txt"), TextTokenizer(folder / "model"), 32, -1).tolist()
+    left = [window for index, window in enumerate(whole) if index not in samples.chosen_on + samples.reserve]
+    assert (len(samples.chosen_on + samples.reserve), len(left)) == (judged, calibrating)
+    assert left == ([] if samples.calibration is None else samples.calibration.tolist())
+
+
+@pytest.mark.parametrize(("refine", "windows"), [(False, 1), (True, 3)])
+def test_if_no_pass_is_certain_the_budget_is_not_met(root, tmp_path, refine, windows):
+    asked = settings(modes=[Mode.PTPC_FP8], max_drop=9, limit=1, refine=refine)
+    result = find(with_text_of(root, tmp_path, windows), tmp_path / "saved", asked)
+    assert (result.best, result.mix) == (None, None)
+    assert result.unmet.startswith("No candidate is certain")
+
+
+@pytest.mark.parametrize("pattern", ["*.json", "*.npy", "*.sha256"])
+def test_damaged_saved_work_is_done_again(root, tmp_path, pattern):
+    asked = settings(modes=[Mode.PTPC_FP8], max_drop=9, limit=4)
+    whole = find(root, tmp_path, asked)
+    first, *others = sorted(tmp_path.glob(pattern))
+    first.unlink()
+    first.mkdir()
+    for path in others:
+        path.write_text("[1]")
+    assert find(root, tmp_path, asked) == whole

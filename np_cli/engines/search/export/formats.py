@@ -9,7 +9,11 @@ from np_cli.engines.search.modes import Mode
 from np_cli.errors import SettingError
 
 # vLLM's quark reader looks up no settings for a layer that the files hold fused: it takes the global ones.
-FUSED_IN_FILES = (".qkv_proj", ".gate_up_proj", ".query_key_value", ".in_proj_qkvz")
+FUSED_IN_FILES = (
+    *(".qkv_proj", ".query_key_value", ".qkv", ".wqkv", ".Wqkv"),
+    *(".gate_up_proj", ".up_gate_proj", ".input_linear"),
+    *(".in_proj", ".in_proj_qkvz"),
+)
 
 
 class ExportFormat(StrEnum):

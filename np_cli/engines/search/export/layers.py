@@ -91,12 +91,6 @@ def rows_of(tensor: StoredTensor, span: slice) -> StoredTensor:
     return replace(tensor, shape=shape, offset=tensor.offset + span.start * row_bytes)
 
 
-def raw_pieces(tensor: StoredTensor) -> Iterator[torch.Tensor]:
-    """Its values in order, whatever its shape."""
-    flat = replace(tensor, shape=(math.prod(tensor.shape),))
-    return (rows_of(flat, span).read() for span in _spans(flat))
-
-
 def _spans(tensor: StoredTensor) -> Iterator[slice]:
     """Whole blocks of rows, so that none splits an FP8 block."""
     rows, step = tensor.shape[0], FP8_BLOCK * max(1, _PIECE_VALUES // (FP8_BLOCK * math.prod(tensor.shape[1:])))

@@ -52,6 +52,8 @@ class SourceCheckpoint:
         weights = self.plain | {f"{name}.weight": layer.weight for name, layer in self.encoded.items()}
         self._weights = ModelWeights(model, weights, str(folder))
         self._weights.require(name for name, _ in model.named_parameters())
+        self.unloaded = set(self._weights.unloaded())
+        """The weights that transformers does not load, such as multi-token prediction layers, and a cache's scales."""
 
     def stored_keys(self, group: Group) -> list[str]:
         """The weight tensors in the files."""

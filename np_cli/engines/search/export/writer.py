@@ -1,25 +1,27 @@
 """Applies a mix from file to file. It holds a few rows of one tensor at a time, never the model."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import torch
 
+from np_cli.engines.checkpoint.reading import stored_tensors
+from np_cli.engines.checkpoint.unloaded import module_patterns
 from np_cli.engines.checkpoint.writing import ShardWriter, copy_companions, write_json
 from np_cli.engines.models.source import read_settings
 from np_cli.engines.search.export import compressed, quark
 from np_cli.engines.search.export.contents import Contents, container_of
 from np_cli.engines.search.export.formats import ExportFormat, refusal
-from np_cli.engines.search.export.layers import EncodedLayer, Layer, raw_pieces
+from np_cli.engines.search.export.layers import EncodedLayer, Layer, encoded_layers
 from np_cli.engines.search.export.source import Product, SourceCheckpoint
 from np_cli.engines.search.layout import AttentionKind, Split
 from np_cli.engines.search.mix import Mix, write_mix
 from np_cli.engines.search.modes import EMULATED_BY_VLLM, SCHEMES, Mode, Partition, Scaling, Scheme
 from np_cli.engines.search.quantizers import quantize_weight
-from np_cli.errors import InputError
+from np_cli.errors import InputError, StepError
 from np_cli.progress import Progress, silent
 
 _CACHE_SCALE = re.compile(r"\.([qkv]_scale|kv_scale|(prob_)?output_scale)$")
@@ -51,7 +53,7 @@ def export_mix(
     products = [(product, mix.mode_of(group)) for group in groups for product in source.products(group)]
     replaced = {key for group in groups for key in source.stored_keys(group)}
     kept = [layer for name, layer in source.encoded.items() if f"{name}.weight" not in replaced]
-    copied = [key for key in source.plain if key not in replaced and not _CACHE_SCALE.search(key)]
+    copied = [key for key in source.plain if key not in replaced and not _is_cache_scale(source, key)]
 
     with ShardWriter(destination) as shards:
         writer = _Writer(source, mix, format, shards)
@@ -65,13 +67,36 @@ def export_mix(
             progress("exporting", done, len(work))
         quantization = writer.finish()
 
+    _check_complete(source, destination, [layer.name for product, _ in products for layer in product.layers], replaced)
     copy_companions(checkpoint, destination)
     write_mix(mix, destination)
     config = read_settings(checkpoint / "config.json")
     config.pop("quantization_config", None)
+    config.pop("transformers_weights", None)  # the source's file
     write_json(destination / "config.json", config | quantization)
     flags = ("--kv-cache-dtype", "fp8") if mix.kv_cache is Mode.FP8 else ()
     return Exported(shards.size_bytes, flags, (EMULATED_BY_VLLM,) if Mode.MXFP6_E2M3 in mix.used_modes else ())
+
+
+def _is_cache_scale(source: SourceCheckpoint, key: str) -> bool:
+    """Those of an FP8 source belong to its `quantization_config`, which the mix's replaces."""
+    return source.storage.scheme is not None and key in source.unloaded and bool(_CACHE_SCALE.search(key))
+
+
+def _check_complete(
+    source: SourceCheckpoint, folder: Path, quantized: Iterable[str], replaced: Collection[str]
+) -> None:
+    """Each tensor of the source is in the written files, as it was or as a quantized layer."""
+    written = stored_tensors(folder)
+    missing = {*quantized, *source.encoded} - encoded_layers(written).keys()
+    for key, tensor in source.plain.items():
+        is_copied = key in written and (written[key].shape, written[key].dtype) == (tensor.shape, tensor.dtype)
+        if not (is_copied or key in replaced or _is_cache_scale(source, key)):
+            missing.add(key)
+    if missing:
+        raise StepError(
+            f"{min(missing)} is missing from the export.", "Please report this, with the model's config.json."
+        )
 
 
 class _Writer:
@@ -85,7 +110,7 @@ class _Writer:
 
     def copy(self, key: str) -> None:
         tensor = self._source.stored[key]
-        self._shards.add_pieces(key, tensor.dtype, tensor.shape, raw_pieces(tensor))
+        self._shards.copy(key, tensor)
         name = key.removesuffix(".weight")
         if (len(tensor.shape) == 2 and name != key) or container_of(name) != name:
             self._native.add(container_of(name))
@@ -94,9 +119,7 @@ class _Writer:
         """A layer that is stored as FP8 keeps its numbers, under the format's names."""
         scheme = self._source.storage.scheme
         assert scheme is not None
-        self._shards.add_pieces(
-            f"{layer.name}.weight", layer.weight.dtype, layer.weight.shape, raw_pieces(layer.weight)
-        )
+        self._shards.copy(f"{layer.name}.weight", layer.weight)
         self._add_scale(f"{layer.name}.weight_scale", layer.scale.read().float(), scheme.weights.scaling)
         if scheme.calibrates:
             if (key := f"{layer.name}.input_scale") not in self._source.stored:
@@ -127,7 +150,10 @@ class _Writer:
         writers = tuple(self._add_cache_scales()) if has_fp8_cache else ()
         if not self._quantized and not has_fp8_cache:
             return {}
-        native = tuple(sorted(self._native))
+        source = self._source
+        floats = {key for key in source.unloaded if key in source.plain}
+        matrices = [key for key in floats if len(source.plain[key].shape) > 1]
+        native = (*sorted(self._native), *module_patterns(matrices, source.stored.keys() - floats))
         contents = Contents(self._source.layout.model_type, self._quantized, native, has_fp8_cache, writers)
         return {"quantization_config": self._format.describe(contents)}
 

@@ -1,15 +1,17 @@
 import json
+import re
 import shutil
 
 import numpy
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from np_cli.engines.checkpoint.integers import filled
 from np_cli.engines.checkpoint.reading import stored_tensors
 from np_cli.engines.checkpoint.skeleton import empty_model
+from np_cli.engines.checkpoint.writing import ShardWriter
 from np_cli.engines.search.discovery import read_layout
 from np_cli.engines.search.export import layers
 from np_cli.engines.search.export.formats import ExportFormat, check_format, held_modes, refusal
@@ -19,9 +21,10 @@ from np_cli.engines.search.export.writer import export_mix
 from np_cli.engines.search.mix import Mix, read_mix
 from np_cli.engines.search.modes import Mode, Partition
 from np_cli.engines.search.quantizers import quantize_weight, weight_amax
-from np_cli.errors import InputError
+from np_cli.errors import InputError, StepError
 from tests.engines.search.export.checkpoints import CONFIGS, WIDE, mix_for, save, store_as_block_fp8, tensors
 from tests.engines.search.reference import decoded, expected_weight
+from tests.tiny_language_models import save_tiny_model
 
 QUARK, COMPRESSED = ExportFormat
 DOWN = "model.layers.0.mlp.down_proj"
@@ -171,3 +174,22 @@ def test_nothing_is_overwritten_and_damaged_weights_give_no_checkpoint(tmp_path)
     with pytest.raises(InputError, match=f"{DOWN} holds NaN"):
         export_mix(folder, mix, tmp_path / "export", QUARK)
     assert not (tmp_path / "export" / "config.json").exists()
+
+
+@pytest.mark.parametrize("format", ExportFormat)
+def test_tensors_that_transformers_does_not_load_are_kept_in_float(tmp_path, format):
+    source = save_tiny_model(tmp_path / "source")
+    extra = {"mtp.fc.weight": torch.eye(64), "mtp.layers.0.attn.q_scale": torch.ones(1)}
+    save_file(load_file(source / "model.safetensors") | extra, source / "model.safetensors")
+    export_mix(source, Mix({Partition.MLP: Mode.PTPC_FP8}), tmp_path / "export", format)
+    written = load_file(tmp_path / "export/model.safetensors")
+    torch.testing.assert_close({key: written[key] for key in extra}, extra, rtol=0, atol=0)
+    config = json.loads((tmp_path / "export/config.json").read_text())["quantization_config"]
+    patterns = [each[3:] for each in config["exclude" if format is QUARK else "ignore"] if each.startswith("re:")]
+    assert [any(re.match(each, name) for each in patterns) for name in ("mtp.fc", DOWN)] == [True, False]
+
+
+def test_an_export_that_lacks_a_tensor_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.setattr(ShardWriter, "copy", lambda *args: None)
+    with pytest.raises(StepError, match=r"embed_tokens\.weight is missing"):
+        export_mix(save_tiny_model(tmp_path / "source"), Mix({Partition.MLP: Mode.PTPC_FP8}), tmp_path / "out", QUARK)
