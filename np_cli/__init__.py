@@ -86,9 +86,10 @@ def export(
     checkpoint: str = "OUTPUT_MODEL",
     trial: int | None = None,
     force: bool = False,
+    anyway: bool = False,
 ) -> list[Path]:
     """Copies a checkpoint of the last run into a folder, and returns the files."""
-    exported = _open(experiment).export(output, checkpoint=checkpoint, trial=trial, force=force)
+    exported = _open(experiment).export(output, checkpoint=checkpoint, trial=trial, force=force, anyway=anyway)
     return [exported.output / file for file in exported.files]
 
 

@@ -126,14 +126,25 @@ class Experiment:
         checkpoint: str = "OUTPUT_MODEL",
         trial: int | None = None,
         force: bool = False,
+        anyway: bool = False,
         trust_code: bool = False,
         progress: Progress = silent,
     ) -> Export:
-        """Copies a checkpoint of the last run into a folder. A file with other contents is replaced only by `force`."""
+        """Copies a checkpoint of the last run into a folder. A file with other contents is replaced only by `force`.
+
+        A result that is unfinished, out of date or misses a requirement is refused, unless `anyway`.
+        """
         from np_cli.runner.export import export_checkpoint
 
         return export_checkpoint(
-            self.folder, Path(output), checkpoint, trial=trial, force=force, trust_code=trust_code, progress=progress
+            self.folder,
+            Path(output),
+            checkpoint,
+            trial=trial,
+            force=force,
+            anyway=anyway,
+            trust_code=trust_code,
+            progress=progress,
         )
 
 

@@ -1,15 +1,16 @@
 """Where the files of a run's checkpoint are: in the store, in the user's own folder, or yet to be made from a mix."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from np_cli.config.measures import INPUT_MODEL
 from np_cli.config.problems import shown
-from np_cli.engines.models.source import ModelSource, locate_model
+from np_cli.engines.models.source import ModelSource, is_hub_id, locate_model
 from np_cli.errors import InputError
-from np_cli.report.model import Report, TaskReport, TrialReport
-from np_cli.runner.keys import Hasher
+from np_cli.report.model import Report, TaskReport
+from np_cli.runner.freshness import is_same_input, matching_trial
 from np_cli.workspace.experiment import load_trials
 from np_cli.workspace.store import Store, files_in
 
@@ -32,11 +33,24 @@ class LastRun:
         name = earlier[-1].id.upper() if earlier else INPUT_MODEL
         return ModelSource(str(self.store.artifacts(key))) if (key := self.stored_key(name)) else self._own_model()
 
-    def files(self, checkpoint: str) -> Mapping[str, Path]:
+    def is_empty(self, checkpoint: str) -> bool:
+        """Whether it is the result of a search that found no mix."""
+        steps = self.steps_behind(checkpoint)
+        return bool(steps and steps[-1].unmet) and not files_in(self.store.artifacts(self.stored_key(checkpoint) or ""))
+
+    @contextmanager
+    def files(self, checkpoint: str, scratch: Path) -> Iterator[Mapping[str, Path]]:
         if key := self.stored_key(checkpoint):
-            return files_in(self.store.artifacts(key))
+            yield files_in(self.store.artifacts(key))
+            return
         located = locate_model(self._own_model(), trust_code=self.trust_code)
-        return {name: file for name, file in located.files.items() if file == located.folder / name}
+        yield {name: file for name, file in located.files.items() if file == located.folder / name}
+
+    def verify(self, checkpoint: str, hashes: Mapping[str, str]) -> None:
+        """`hashes` are of every byte, which also finds damage that left a file's size and times as they were."""
+        if (key := self.stored_key(checkpoint)) and self.store.recorded_hashes(key) not in ({}, hashes):
+            self.store.discard(key)
+            raise self.lost(checkpoint)
 
     def stored_key(self, checkpoint: str) -> str | None:
         """None for the user's own checkpoint, which is never copied into the store."""
@@ -66,11 +80,10 @@ class LastRun:
         if not self.report.checkpoints[INPUT_MODEL].size_bytes:
             raise InputError("This experiment makes no model.", "Add a step that does.", shown(self.folder))
         trials = load_trials(self.folder, environment.assignments)
-        settings = self.report.settings if isinstance(self.report, TrialReport) else {}
-        source = next((trial for trial in trials if trial.settings == settings), trials[0]).project.model.source
-        then = environment.inputs["model"]
-        source = replace(source, revision=then["commit"]) if then.get("commit") else source
-        if Hasher(self.store.digests, trust_code=self.trust_code).contents(source)["sha256"] != then["sha256"]:
-            fix = "`np run` brings the result up to date. Pass `--trust-code` here if, and only if, the run had it."
-            raise InputError("The model's files are not those that the last run read.", fix, source.path)
+        source = (matching_trial(self.report, trials) or trials[0]).project.model.source
+        if (commit := environment.inputs["model"].get("commit")) and is_hub_id(source.path):
+            return replace(source, revision=commit)
+        if not is_same_input(self.report, "model", source, self.store.digests):
+            problem = "The model's files are not those that the last run read, and np keeps no copy of them."
+            raise InputError(problem, "`np run` brings the result up to date.", source.path)
         return source

@@ -9,11 +9,16 @@ from tempfile import TemporaryDirectory
 from np_cli.config.values import ALL_SAMPLES
 from np_cli.data.card import MODEL_FILE
 from np_cli.data.descriptions import DataSource
+from np_cli.data.samples import Samples
+from np_cli.engines.graph.ffn.destination import Output
 from np_cli.engines.graph.ffn.pipeline import FfnResult, quantize_ffns
 from np_cli.engines.graph.ffn.settings import FfnSettings
 from np_cli.engines.models.prepare import describe_model
 from np_cli.engines.models.source import ModelKind, ModelSource, model_kind
+from np_cli.errors import RequirementError
+from np_cli.progress import Progress
 from np_cli.runner.one_off import one_off_builder
+from np_cli.runner.space import explaining_lack_of_space
 from np_cli.runner.tasks import Observer
 from np_cli.runtimes.devices import CPU
 from np_cli.steps.jobs import Data, PrepareJob
@@ -36,7 +41,7 @@ def graph_file(model: ModelSource, workspace: Workspace | None, observer: Observ
 def quantize_file(
     model: ModelSource,
     graph: Path,
-    output: Path,
+    output: Output,
     settings: FfnSettings,
     calibration: DataSource | None,
     num_samples: int,
@@ -45,11 +50,28 @@ def quantize_file(
     trust_code: bool,
 ) -> FfnResult:
     progress = partial(observer.progressed, "ffn_quantize")
+    with (
+        explaining_lack_of_space(),
+        _samples(model, calibration, num_samples, progress, trust_code) as samples,
+        output.staged() as path,
+    ):
+        result = quantize_ffns(graph, path, settings, samples, device, progress)
+        if result.ruined and output.is_in_place:
+            fix = "Change the settings, or name another `--output` to look at the result."
+            raise RequirementError(" ".join((*result.ruined, "The model is left as it was.")), fix, str(output.path))
+    return result
+
+
+@contextmanager
+def _samples(
+    model: ModelSource, calibration: DataSource | None, num_samples: int, progress: Progress, trust_code: bool
+) -> Iterator[Samples | None]:
     if calibration is None:
-        return quantize_ffns(graph, output, settings, None, device, progress)
+        yield None
+        return
     with TemporaryDirectory(prefix="np-") as folder:
         describe_model(model, Path(folder), trust_code=trust_code)
         samples = open_data(Data(calibration), Path(folder))
         samples = samples if num_samples == ALL_SAMPLES else samples.take(num_samples)
         samples.check(progress)
-        return quantize_ffns(graph, output, settings, samples, device, progress)
+        yield samples

@@ -1,11 +1,9 @@
 """The search on its own. It is a stored task, so it resumes; its export goes straight to the user's folder."""
 
-import filecmp
 import os
 import shlex
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,19 +16,23 @@ from np_cli.engines.search.export.formats import ExportFormat
 from np_cli.engines.search.mix import MIX_FILE, read_mix
 from np_cli.engines.search.record import RECORD_FILE, copy_record, recorded_format
 from np_cli.engines.search.settings import SearchSettings
-from np_cli.errors import InputError
 from np_cli.progress import Progress, silent
+from np_cli.runner.destination import Destination
+from np_cli.runner.manifest import SEARCH_MANIFEST
+from np_cli.runner.space import explaining_lack_of_space
 from np_cli.runner.tasks import Builder, Observer
 from np_cli.steps.jobs import CheckpointJob
+from np_cli.workspace.digests import folder_hashes
 from np_cli.workspace.layout import Workspace
-from np_cli.workspace.store import Record, files_in
+from np_cli.workspace.state import prepare_state
+from np_cli.workspace.store import Record
+from np_cli.writing import differs, staging
 
 if TYPE_CHECKING:
     from np_cli.engines.search.export.writer import Exported
 
-_STAGING = ".np-export"
 _MIX_FILES = (MIX_FILE, RECORD_FILE)
-_REPLACE = "Choose another `--output-dir`, or replace them with `--force`."
+_COPIED = ("tokenizer", "vocab", "merges", "chat_template", "generation_config")  # into every export, as they are
 
 
 @dataclass(frozen=True)
@@ -38,54 +40,6 @@ class Delivery:
     folder: Path
     serve: str | None = None  # the command that serves it, if it is an export
     warnings: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Destination:
-    folder: Path
-    force: bool
-
-    def check(self, model: ModelSource, trust_code: bool) -> None:
-        """Before hours of work. An earlier search's result may turn out to be the same, so it is let be."""
-        folder = self.folder.resolve()
-        if folder == locate_model(model, trust_code=trust_code).folder.resolve():
-            raise InputError("This is the model's own folder.", "Choose another `--output-dir`.", str(self.folder))
-        existing = next(each for each in (folder, *folder.parents) if each.exists())
-        if not existing.is_dir() or not os.access(existing, os.W_OK):
-            raise InputError("np cannot write a folder here.", "Choose another `--output-dir`.", str(self.folder))
-        if not self.force and not (folder / MIX_FILE).exists() and self._checkpoint_files():
-            raise InputError("The folder holds another model's files.", _REPLACE, str(self.folder))
-
-    @contextmanager
-    def staging(self) -> Iterator[Path]:
-        """What is put in it moves to the folder, config.json last. A mix that was never exported is replaced freely."""
-        staged, is_new = self.folder / _STAGING, not self.folder.exists()
-        shutil.rmtree(staged, ignore_errors=True)
-        staged.mkdir(parents=True)
-        try:
-            yield staged
-            self._take(dict(sorted(files_in(staged).items(), key=lambda item: item[0] == "config.json")))
-        finally:
-            shutil.rmtree(staged, ignore_errors=True)
-            if is_new:
-                with suppress(OSError):
-                    self.folder.rmdir()
-
-    def _take(self, files: Mapping[str, Path]) -> None:
-        earlier = self._checkpoint_files()
-        free = {RECORD_FILE} if earlier else set(_MIX_FILES)
-        clashes = [name for name, file in files.items() if name not in free and _differs(file, self.folder / name)]
-        if clashes and not self.force:
-            problem = f"The folder holds other files of the same names: {', '.join(clashes)}."
-            raise InputError(problem, _REPLACE, str(self.folder))
-        for file in earlier if clashes else ():  # or they would be read with the new ones
-            file.unlink()
-        for name, file in files.items():
-            (self.folder / name).parent.mkdir(exist_ok=True)
-            file.replace(self.folder / name)
-
-    def _checkpoint_files(self) -> list[Path]:
-        return [*self.folder.glob("config.json"), *self.folder.glob("model*.safetensors*")]
 
 
 def search_job(
@@ -104,23 +58,46 @@ def check_export(model: ModelSource, settings: SearchSettings, trust_code: bool)
     check_exportable(locate_model(model, trust_code=trust_code).folder, settings, trust_code)
 
 
+def check_destination(destination: Destination, model: ModelSource, trust_code: bool) -> None:
+    destination.check([locate_model(model, trust_code=trust_code).folder])
+
+
+def check_for_export(destination: Destination, model: ModelSource, mix: Path | None, trust_code: bool) -> None:
+    """Refuses before the work whatever is sure to clash after it."""
+    destination.check_for_mix(mix)
+    destination.refuse_adapter()
+    located = locate_model(model, trust_code=trust_code)
+    companions = (name for name in located.files if name.startswith(_COPIED))
+    destination.check_files({name: file for name in companions if (file := located.folder / name).is_file()})
+
+
 def run_search(
-    job: CheckpointJob[SearchSettings], workspace: Workspace | None, observer: Observer, trust_code: bool
+    job: CheckpointJob[SearchSettings],
+    workspace: Workspace | None,
+    observer: Observer,
+    trust_code: bool,
+    check: Callable[[Path | None], None],
 ) -> tuple[Record, Path]:
-    """The result, and the folder with its mix. Outside a workspace, both are kept in the user's cache."""
-    if workspace:
-        workspace.ensure_state()
+    """The result, and the folder with its mix. Outside a workspace, both are kept in the user's cache.
+
+    `check` is called before any work, with the mix if an earlier search has found it.
+    """
     state = workspace.state if workspace else Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "np"
-    state.mkdir(parents=True, exist_ok=True)
+    prepare_state(state)
     builder = Builder(state, observer, trust_code=trust_code)
     task = builder.task("search", "mixed_precision_search.run", job)
+    if (found := builder.store.find(task.key)) is None:
+        check(None)
+    elif not found.unmet:
+        check(task.output / MIX_FILE)
     return builder.build(task).record, task.output
 
 
 def deliver_mix(folder: Path, destination: Destination) -> Delivery:
-    with destination.staging() as staged:
+    with explaining_lack_of_space(), staging(destination.folder) as staged:
         for name in _MIX_FILES:
-            shutil.copyfile(folder / name, staged / name)
+            shutil.copyfile(folder / name, staged.new / name)
+        destination.take_mix(staged)
     return Delivery(destination.folder)
 
 
@@ -132,8 +109,16 @@ def deliver_export(
     observer: Observer,
     trust_code: bool,
 ) -> Delivery:
-    with destination.staging() as staged:
-        exported = apply_mix(model, mix, staged, format, partial(observer.progressed, "export"), trust_code)
+    read_mix(mix)  # its errors come first
+    mix_file = mix if mix.is_file() else mix / MIX_FILE
+    check_for_export(destination, model, mix_file, trust_code)
+    inputs = {MIX_FILE: mix_file, RECORD_FILE: mix_file.with_name(RECORD_FILE)}
+    rewritten = [
+        name for name, file in inputs.items() if file.exists() and not differs(file, destination.folder / name)
+    ]
+    with explaining_lack_of_space(), staging(destination.folder) as staged:
+        exported = apply_mix(model, mix, staged.new, format, partial(observer.progressed, "export"), trust_code)
+        destination.take_export(staged, SEARCH_MANIFEST, folder_hashes(staged.new), rewritten)
     serve = shlex.join(("vllm", "serve", str(destination.folder), *exported.serve_flags))
     return Delivery(destination.folder, serve, exported.warnings)
 
@@ -154,7 +139,3 @@ def apply_mix(
     exported = export_mix(locate_model(model, trust_code=trust_code).folder, mix, empty, format, progress, trust_code)
     copy_record(folder, empty, format)
     return exported
-
-
-def _differs(new: Path, old: Path) -> bool:
-    return old.is_symlink() or (old.exists() and not filecmp.cmp(new, old, shallow=False))

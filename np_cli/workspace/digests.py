@@ -20,6 +20,11 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def folder_hashes(folder: Path) -> dict[str, str]:
+    files = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    return {file.relative_to(folder).as_posix(): file_digest(file) for file in files}
+
+
 class Digests:
     def __init__(self, state: Path) -> None:
         self._path = state / "digests-1.json"

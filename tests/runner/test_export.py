@@ -5,7 +5,6 @@ import shutil
 import pytest
 
 import np_cli
-from np_cli.runtimes.instruction_set import this_instruction_set
 from tests.experiments import edit, make_experiment, np
 from tests.processes import contents
 
@@ -20,7 +19,7 @@ def test_an_export_is_a_copy_that_its_manifest_describes(finished, tmp_path):
     assert (output / "model.onnx").stat().st_mode & 0o200
     assert manifest["files"]["model.onnx"] == hashlib.sha256(model).hexdigest()
     assert {path.name for path in output.iterdir()} == {*manifest["files"], "manifest.json"}
-    assert manifest["instruction_set"] == this_instruction_set()
+    assert (manifest["instruction_set"], manifest["safe_on"]) == ("AVX2", ["AVX2", "VNNI", "ARM"])
     assert [metric["name"] for metric in manifest["metrics"]] == ["SNR", "TOP1_ACCURACY"]
 
 
@@ -51,9 +50,10 @@ def test_other_files_are_replaced_only_when_asked(finished, tmp_path):
 def test_a_result_is_outdated_by_another_meaning_not_another_spelling(finished, tmp_path, file, old, new, is_outdated):
     assert np(finished, "experiments", "detail").status == 0
     edit(finished / file, old, new)
-    for command in (["export", "--output", tmp_path / "out"], ["report"], ["experiments", "ls"]):
+    for command in (["report"], ["status"], ["experiments", "ls"]):
         result = np(finished, *command)
         assert (result.status, "have changed" in result.out + result.err) == (0, is_outdated)
+    assert np(finished, "export", "--output", tmp_path / "out").status == (2 if is_outdated else 0)
 
 
 @pytest.mark.parametrize(

@@ -24,14 +24,25 @@ def command(
         str, typer.Option(help="INPUT_MODEL, OUTPUT_MODEL or a step's name.", autocompletion=lambda: _CHECKPOINTS)
     ] = OUTPUT_MODEL,
     trial: TrialOption = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace other files of the same names.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace files of the same names, and np's earlier export.")
+    ] = False,
+    anyway: Annotated[
+        bool, typer.Option("--anyway", help="Export a result that is unfinished, out of date or misses a requirement.")
+    ] = False,
     trust_code: TrustCode = False,
     format: FormatOption = Format.TABLE,
 ) -> None:
     with ProgressDisplay() as display:
         progress = partial(display.progressed, "export")
         exported = Experiment(folder).export(
-            output, checkpoint=checkpoint, trial=trial, force=force, trust_code=trust_code, progress=progress
+            output,
+            checkpoint=checkpoint,
+            trial=trial,
+            force=force,
+            anyway=anyway,
+            trust_code=trust_code,
+            progress=progress,
         )
     warn(*exported.warnings)
     if format is Format.JSON:

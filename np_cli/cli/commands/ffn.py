@@ -2,20 +2,24 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from np_cli.cli.options import DeviceOption, Format, FormatOption, TrustCode
-from np_cli.cli.output import show, show_json, warn
+from np_cli.cli.output import say, show, show_json, warn
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import as_text, show_table
 from np_cli.config.steps.ffn_quantize import FfnChoices, FfnDetail, resolve_ffn
 from np_cli.config.steps.graph_quantize import Calibration
-from np_cli.errors import InputError
+from np_cli.engines.models.external_data import external_data_files
+from np_cli.errors import InputError, RequirementError
 from np_cli.report.tables import Table
 from np_cli.workspace.arguments import dataset_argument, device_argument, flag_values, model_argument, naming_flags
 from np_cli.workspace.layout import find_workspace
+
+if TYPE_CHECKING:
+    from np_cli.engines.graph.ffn.pipeline import FfnResult
 
 app = typer.Typer()
 
@@ -72,9 +76,10 @@ def quantize(
         str | None, typer.Option(metavar="auto|on|off", help="Whether weights go in a file beside the model.")
     ] = None,
     instruction_set: Annotated[
-        str | None, typer.Option(metavar="AVX2|VNNI|ARM", help="Where the model will run; by default here.")
+        str | None, typer.Option(metavar="AVX2|VNNI|ARM", help="AVX2, the default, is right on every processor.")
     ] = None,
     gpu_device: DeviceOption = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the output, and its data file.")] = False,
     trust_code: TrustCode = False,
     format: FormatOption = Format.TABLE,
 ) -> None:
@@ -100,20 +105,32 @@ def quantize(
         raise InputError("No output is named.", "Add `--output FILE.onnx`, or `--list-only`.", "--output")
     if num_samples is not None and calibration is None:
         raise InputError("There is no data to take samples of.", "Add `--calibration`.", "--num-samples")
+    from np_cli.engines.graph.ffn.destination import Output
     from np_cli.runner.ffn import graph_file, quantize_file
 
     count, workspace = flag_values(Calibration, num_samples=num_samples).num_samples, find_workspace(Path.cwd())
     source, device = model_argument(model, workspace, None, ()).source, device_argument(gpu_device)
     data = None if calibration is None else dataset_argument(calibration, workspace).source
+    target = Output(output := output.expanduser(), Path(source.path), force)
+    target.check(resolved.settings.external_data)
     with naming_flags(), ProgressDisplay() as display, graph_file(source, workspace, display, trust_code) as graph:
-        result = quantize_file(source, graph, output, resolved.settings, data, count, device, display, trust_code)
+        result = quantize_file(source, graph, target, resolved.settings, data, count, device, display, trust_code)
     warn(*result.warnings)
     if format is Format.JSON:
-        show_json({"output": output, **asdict(result.summary), "warnings": result.warnings})
-        return
+        show_json({"output": output, **asdict(result.summary), "warnings": result.warnings, "ruined": result.ruined})
+    else:
+        _show_result(result, output)
+    for text in result.ruined:
+        say(f"Error: {text}")
+    if result.ruined:
+        raise typer.Exit(RequirementError.exit_status)
+
+
+def _show_result(result: "FfnResult", output: Path) -> None:
     if rows := [row for row in result.summary.residual_adds if row.largest is not None]:
         cells = [(row.name, f"{row.largest:.4g}", row.carry or "", row.norm or "") for row in rows]
         show_table(Table("", ("Residual Add", "Largest value", "Carried on as", "Into the norm as"), cells))
         show()
     show("\n".join(result.summary.highlights()))
-    show(f"Wrote {output}" + (f" and {output.name}.data." if result.summary.external_data else "."))
+    data = external_data_files(output).values() if result.summary.external_data else ()
+    show(f"Wrote {' and '.join([str(output), *(file.name for file in data)])}.")

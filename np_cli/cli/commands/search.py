@@ -1,5 +1,6 @@
 """np search"""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -31,10 +32,12 @@ from np_cli.engines.search.hardware import HARDWARE
 from np_cli.engines.search.settings import DEFAULT_WINDOWS, SearchSettings
 from np_cli.errors import InputError
 from np_cli.report.tables import Table, show_bytes
+from np_cli.runner.destination import Destination
 from np_cli.runner.search import (
     Delivery,
-    Destination,
+    check_destination,
     check_export,
+    check_for_export,
     deliver_export,
     deliver_mix,
     run_search,
@@ -90,7 +93,7 @@ def command(
     ] = None,
     output_dir: Annotated[Path | None, flag("output_dir", help="By default <model>-mixed, in this folder.")] = None,
     from_mix: Annotated[Path | None, flag("from_mix", help="Export an earlier mix.json, and search nothing.")] = None,
-    force: Annotated[bool, flag("force", help="Replace other files in the output folder.")] = False,
+    force: Annotated[bool, flag("force", help="Replace files of the same names, and np's earlier export.")] = False,
     trust_code: TrustCodeFlag = False,
     format: FormatOption = Format.TABLE,
 ) -> None:
@@ -99,11 +102,13 @@ def command(
     if listed := listed_modes(modes, more_modes):
         flags["modes"] = listed
     model, workspace = checkpoint_argument(model_dir), find_workspace(Path.cwd())
-    destination = Destination((output_dir or Path(f"{Path(model.path).name}-mixed")).expanduser(), force)
+    destination = Destination(
+        (output_dir or Path(f"{Path(model.path).name}-mixed")).expanduser(), force, "--output-dir"
+    )
     if from_mix:
         chosen_format = _format_alone(flags | ({"gpu_device": gpu_device} if gpu_device else {}))
         with naming_flags(), ProgressDisplay() as display:
-            destination.check(model, trust_code)
+            check_destination(destination, model, trust_code)
             delivery: Delivery | None = deliver_export(model, from_mix, chosen_format, destination, display, trust_code)
         _conclude({}, [], delivery, format)
         return
@@ -114,10 +119,12 @@ def command(
         job = search_job(model, settings, texts, _devices(gpu_device))
         early = settings.narrowed()[1]
         warn(*early)
-        destination.check(model, trust_code)
+        check_destination(destination, model, trust_code)
         if export_best_model:
             check_export(model, settings, trust_code)
-        record, folder = run_search(job, workspace, display, trust_code)
+        for_export = partial(check_for_export, destination, model, trust_code=trust_code)
+        check = for_export if export_best_model else destination.check_for_mix
+        record, folder = run_search(job, workspace, display, trust_code, check)
     warn(*(warning for warning in record.warnings if warning not in early))
     if format is Format.TABLE:
         _show(record.summary)

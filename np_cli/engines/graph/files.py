@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
+from np_cli.data.index_limits import index_limit
 from np_cli.data.samples import TensorSpec
 from np_cli.errors import InputError
 
@@ -66,7 +68,8 @@ def weight_bytes(model: ir.Model) -> int:
 
 def input_specs(model: ir.Model) -> tuple[TensorSpec, ...]:
     """The inputs that a caller must give, so not those that have a default."""
-    return tuple(_spec(value) for value in model.graph.inputs if not value.is_initializer())
+    given = (value for value in model.graph.inputs if not value.is_initializer())
+    return tuple(replace(_spec(value), index_limit=index_limit(value)) for value in given)
 
 
 def output_specs(model: ir.Model) -> tuple[TensorSpec, ...]:

@@ -10,7 +10,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass, RemoveUnusedOpsetsPass
 from np_cli.data.samples import Samples
 from np_cli.engines.graph.ffn.check import check_result
 from np_cli.engines.graph.ffn.decide import EdgePlan, choose_joins, choose_layers, recorded_range
-from np_cli.engines.graph.ffn.destination import check_destination, needs_external_data, staged
+from np_cli.engines.graph.ffn.destination import Output, check_destination, needs_external_data
 from np_cli.engines.graph.ffn.layers import Linear, Products, find_products
 from np_cli.engines.graph.ffn.measure import Spread, measure, unrounded
 from np_cli.engines.graph.ffn.pairs import arrival, choose_domains, set_rounding
@@ -21,14 +21,13 @@ from np_cli.engines.graph.ffn.stream import Join, find_joins
 from np_cli.engines.graph.ffn.summary import FfnResult, FfnSummary, ResidualRow
 from np_cli.engines.graph.ffn.weights import convert_weights, growth
 from np_cli.engines.graph.ffn.wiring import Edge
-from np_cli.engines.graph.files import EXTERNAL_DATA_THRESHOLD, load_graph, save_graph, weight_bytes
+from np_cli.engines.graph.files import load_graph, save_graph, weight_bytes
 from np_cli.engines.graph.quantize.prepare import modernize
 from np_cli.engines.graph.quantize.splice import Splicer
-from np_cli.engines.measure.ruin import Findings
 from np_cli.errors import SettingError
 from np_cli.numerics.ranges import Range
 from np_cli.progress import Progress, silent
-from np_cli.runtimes.instruction_set import this_instruction_set
+from np_cli.runtimes.instruction_set import DEFAULT_INSTRUCTION_SET
 
 
 def quantize_ffns(
@@ -60,7 +59,7 @@ def quantize_ffns(
     scaffolding += restore_clamps(model, splicer)
     # A model that needs repair is no standard to hold the result to.
     reference = unrounded(model) if any(recorded_range(join) for join in plan.joins) else None
-    instruction_set = settings.instruction_set or this_instruction_set()
+    instruction_set = settings.instruction_set or DEFAULT_INSTRUCTION_SET
     with_integers = {
         layer
         for layer in precisions
@@ -78,13 +77,10 @@ def quantize_ffns(
     if model.opset_imports.get("") != source_opset:
         warnings.append(f"The opset was raised from {source_opset} to {model.opset_imports['']}, for these precisions.")
 
-    with staged(destination) as path:
+    with Output(destination, source, force=True).staged() as path:
         progress("Writing the model", 0, 0)
         save_graph(model, path, external_data=external_data)
-        if size >= EXTERNAL_DATA_THRESHOLD:
-            proof, findings = None, Findings(warnings=["The result was not run: at this size that takes gigabytes."])
-        else:
-            proof, findings = check_result(reference or source, path, model, inputs["int8"], samples, device, progress)
+        proof, findings = check_result(reference or source, path, model, inputs["int8"], samples, device, progress)
     summary = FfnSummary(
         dict(Counter(precision.value for precision in precisions.values())),
         converted,

@@ -1,0 +1,56 @@
+"""manifest.json, which describes an export, and so says which files of a folder are np's own."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from np_cli.report.model import Report, TaskReport, TrialReport
+from np_cli.runtimes.instruction_set import required_instruction_set
+
+MANIFEST_FILE = "manifest.json"
+MANIFEST_VERSION = "1.0"
+SEARCH_MANIFEST: Mapping[str, object] = {"command": "np search"}
+
+
+def describe_checkpoint(
+    report: Report, checkpoint: str, steps: Sequence[TaskReport], overridden: Sequence[str]
+) -> dict[str, object]:
+    """`overridden` are the reasons for which the export would have been refused without `--anyway`."""
+    required = required_instruction_set(
+        step.summary["instruction_set"] for step in steps if "instruction_set" in step.summary
+    )
+    entries = report.model_dump(mode="json")
+    return {
+        "experiment": report.experiment,
+        "checkpoint": checkpoint,
+        **({"trial": report.trial, "settings": report.settings} if isinstance(report, TrialReport) else {}),
+        "status": report.status,
+        **({"anyway": True, "anyway_reasons": list(overridden)} if overridden else {}),
+        "instruction_set": required,
+        "safe_on": list(required.safe_on),
+        "steps": [step.model_dump(mode="json", include={"id", "key", "summary", "warnings"}) for step in steps],
+        "profile": [entry for entry in entries["profile"] if report.is_same(entry["model"], checkpoint)],
+        "metrics": [
+            metric
+            for entry in entries["evaluate"]
+            for metric in entry["metrics"]
+            if report.is_same(metric["target_model"], checkpoint)
+        ],
+        "environment": entries["environment"],
+    }
+
+
+def write_manifest(folder: Path, description: Mapping[str, object], hashes: Mapping[str, str]) -> None:
+    manifest = {"version": MANIFEST_VERSION, **description, "files": hashes}
+    (folder / MANIFEST_FILE).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+
+
+def exported_hashes(folder: Path) -> dict[str, str] | None:
+    """The files of np's earlier export to a folder. None if it has no manifest, or another tool's."""
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        manifest = json.loads((folder / MANIFEST_FILE).read_bytes())
+        is_of_search = SEARCH_MANIFEST.items() <= manifest.items()
+        if is_of_search or ({"experiment", "checkpoint"} <= manifest.keys() and manifest["environment"]["np"]):
+            return dict(manifest["files"].items())
+    return None
