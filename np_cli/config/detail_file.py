@@ -88,7 +88,7 @@ def _field_lines(
 ) -> Iterator[str]:
     field, key = section.model_fields[name], (*parent, name)
     choices, present = choices_of(section, name), defaults.get(key)
-    comment = f"Available: {', '.join(choices)}" if choices else (field.description or "").partition(". ")[0]
+    comment = generated_comment(section, (name,))
     if inner := section_type(field.annotation):
         if lines := _section_lines(inner, defaults, hidden, key):
             yield from (f"{name}:", *_indented(lines))
@@ -97,9 +97,18 @@ def _field_lines(
         listed = (choice for choice in choices if (*key, choice) not in hidden)
         yield from (f"  - {choice}" if choice in present else f"  # - {choice}" for choice in listed)
     elif present is not None or field.default is None:
-        yield f"{name}: {DEFAULT}  # {comment.rstrip('.')}" + (f" (now {present})" if present else "")
+        yield f"{name}: {DEFAULT}  # {comment}" + (f" (now {present})" if present else "")
     elif not isinstance(field.default, dict):
-        yield f"{name}: {spell(field.default)}  # {comment.rstrip('.')}"
+        yield f"{name}: {spell(field.default)}  # {comment}"
+
+
+def generated_comment(section: type[Section], key: tuple[str, ...]) -> str:
+    """What np writes beside a key, before its present value."""
+    if key[1:] and (inner := section_type(section.model_fields[key[0]].annotation)):
+        return generated_comment(inner, key[1:])
+    if choices := choices_of(section, key[0]):
+        return f"Available: {', '.join(choices)}"
+    return (section.model_fields[key[0]].description or "").partition(". ")[0].rstrip(".")
 
 
 def _evaluation_lines(evaluation: Evaluation) -> list[str]:

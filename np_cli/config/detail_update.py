@@ -1,21 +1,19 @@
 """Bringing run.detail.yaml up to date as text, so that the user's own lines stay as they are."""
 
-import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from operator import getitem
 from textwrap import dedent
 
-from ruamel.yaml import YAML
+import yaml
 
 from np_cli.config.declaration import DEFAULT
-from np_cli.config.detail_file import fresh_detail
+from np_cli.config.detail_file import fresh_detail, generated_comment
 from np_cli.config.document import Document, Key, Value, parse_document
 from np_cli.config.problems import Problems
 from np_cli.config.run_files import INDEXED
 from np_cli.config.steps import STEP_KINDS
+from np_cli.config.yaml_text import as_block, find_comments, is_alias
 from np_cli.errors import InputError
 
 _PRESENT_VALUE = re.compile(rf"(:\s+{DEFAULT}\s+#.*?\(now )[^)]*(\))")
@@ -37,41 +35,48 @@ def update_detail(text: str, name: str, blocks: Mapping[str, Sequence[str]]) -> 
     if "detail" not in original.at().names() or isinstance(original.at("detail").value, str | list):
         fix = "Put every setting under the key `detail:`, or start afresh with `--force`."
         raise original.at().error("The file has no `detail` mapping.", fix)
-    if not _opens_a_block(text.split("\n")[_line(original, "detail")]):
-        text = _in_block_style(text, ("detail",))
     stale, missing = _changed_keys(original, blocks)
-    for path in [*stale, *missing]:
-        text = _opened(text, ("detail", *path[:-1]))
-    lines, present = text.rstrip("\n").split("\n"), original.at("detail").names()
-    _refresh_present_values(lines, _read(text, name), blocks)
+    switched_off, switched_on = _switched_keys(original, blocks)
+    present = original.at("detail").names()
     retired: list[Keys] = [(key,) for key in present if key not in blocks and INDEXED.fullmatch(key)]
     added: dict[Keys, Sequence[str]] = {(key,): block for key, block in blocks.items() if key not in present}
-    for id in (key for key in present if key in blocks):
-        kind = STEP_KINDS.get(id.partition("[")[0])
-        for key in kind.switched if kind and _opens_a_block(lines[_line(_reread(lines), "detail", id)]) else ():
-            wanted, is_written = _inner_block(blocks[id], (key,)), key in original.at("detail", id).names()
-            if wanted and not is_written:
-                added[id, key] = wanted
-            elif is_written and not wanted:
-                retired.append((id, key))
-    added |= missing
-    untouched = [path for path in stale if original.at("detail", *path).value == DEFAULT]
-    retired += [path for path in stale if path not in untouched]
+    added |= {path: new for path, new in (switched_on | missing).items() if not is_alias(text, ("detail", *path[:-1]))}
     try:
-        for path in untouched:
-            del lines[_line(_reread(lines), "detail", *path)]
-        for path in retired:
-            _comment_out(lines, ("detail", *path))
-        for path, block in added.items():
-            _append(lines, ("detail", *path[:-1]), block)
-        gone = [("detail", *path) for path in (*untouched, *retired)]
-        is_whole = _holds(_reread(lines).root, original.root, (), gone)
-    except InputError:
-        is_whole = False
-    if not is_whole:
+        lines, retired = _edited_lines(text, original, blocks, [*retired, *switched_off], stale, added)
+    except (InputError, yaml.YAMLError) as error:
         fix = "Add the new blocks by hand, or start afresh with `--force`."
-        raise InputError("np cannot add to this file's layout, and has left it as it is.", fix, name)
-    return Update("\n".join(lines) + "\n", [".".join(path) for path in added], [".".join(path) for path in retired])
+        raise InputError("np cannot add to this file's layout, and has left it as it is.", fix, name) from error
+    return Update("\n".join(lines), [".".join(path) for path in added], [".".join(path) for path in retired])
+
+
+def _edited_lines(
+    text: str,
+    original: Document,
+    blocks: Mapping[str, Sequence[str]],
+    retired: Sequence[Keys],
+    stale: Sequence[Keys],
+    added: Mapping[Keys, Sequence[str]],
+) -> tuple[list[str], list[Keys]]:
+    """The new lines, and the keys that were commented out. Raises InputError if a value or a comment would be lost."""
+    comments = list(find_comments(text).values())
+    for parent in dict.fromkeys(path[:-1] for path in (*retired, *stale, *added)):
+        text = as_block(text, ("detail", *parent))
+    lines = (text + "\n" * bool(added and not text.endswith("\n"))).split("\n")
+    own_lines, commented = [], list(retired)
+    for path in stale:
+        if _is_generated(lines[at := _line(_reread(lines), "detail", *path)], path):
+            own_lines.append(lines.pop(at))
+        else:
+            commented.append(path)
+    for path in commented:
+        _comment_out(lines, ("detail", *path))
+    for path, block in added.items():
+        _append(lines, ("detail", *path[:-1]), block)
+    gone = [("detail", *path) for path in (*retired, *stale)]
+    if not (_holds(_reread(lines).root, original.root, (), gone) and _keeps_comments([*lines, *own_lines], comments)):
+        raise InputError("A value or a comment would be lost.")
+    _refresh_present_values(lines, _reread(lines), blocks)
+    return lines, commented
 
 
 def _changed_keys(original: Document, blocks: Mapping[str, Sequence[str]]) -> tuple[list[Keys], dict[Keys, list[str]]]:
@@ -85,19 +90,34 @@ def _changed_keys(original: Document, blocks: Mapping[str, Sequence[str]]) -> tu
         for key in () if written.intersection(wanted) else wanted:  # if one is there, the user deleted the others
             starts = (key[:length] for length in range(1, len(key) + 1))
             absent = next(start for start in starts if ("detail", id, *start) not in original.places)
-            missing[id, *absent] = _inner_block(blocks[id], absent)
+            if absent[-1] not in original.at("detail", id, *absent[:-1]).names():  # else it is merged in
+                missing[id, *absent] = _inner_block(blocks[id], absent)
     return sorted(stale), missing
 
 
-def _opened(text: str, key: Keys) -> str:
-    for length in range(2, len(key) + 1):
-        if not _opens_a_block(text.split("\n")[_line(_read(text, ""), *key[:length])]):
-            text = _in_block_style(text, key[:length])
-    return text
+def _switched_keys(original: Document, blocks: Mapping[str, Sequence[str]]) -> tuple[list[Keys], dict[Keys, list[str]]]:
+    """Of the blocks that run.yaml switches on: those that must go, and those to add."""
+    stale, missing = list[Keys](), dict[Keys, list[str]]()
+    for id in (key for key in original.at("detail").names() if key in blocks):
+        kind = STEP_KINDS.get(id.partition("[")[0])
+        for key in kind.switched if kind else ():
+            wanted = _inner_block(blocks[id], (key,))
+            if wanted and key not in original.at("detail", id).names():
+                missing[id, key] = wanted
+            elif not wanted and ("detail", id, key) in original.places:
+                stale.append((id, key))
+    return stale, missing
 
 
-def _opens_a_block(line: str) -> bool:
-    return re.match(r"[^{:#]+:\s*(&\w+\s*)?(#|$)", line) is not None
+def _is_generated(line: str, path: Keys) -> bool:
+    """Whether a line holds nothing of the user's: no value but `default`, and no comment but np's own."""
+    own = re.escape(generated_comment(STEP_KINDS[path[0].partition("[")[0]].detail, path[1:]))
+    return re.fullmatch(rf" *{path[-1]}: +{DEFAULT}( +# {own}( \(now [^)]*\))?)? *", line) is not None
+
+
+def _keeps_comments(lines: Sequence[str], comments: Iterable[str]) -> bool:
+    text = "\n".join(lines)
+    return all(comment.rstrip() in text for comment in comments)
 
 
 def _inner_block(block: Sequence[str], key: Keys) -> list[str]:
@@ -113,11 +133,15 @@ def _end(document: Document, key: Key, lines: Sequence[str]) -> int:
     start = _line(document, *key)
     later = (_line(document, *other) for other in document.places if other[: len(key)] != key)
     end = min((line for line in later if line > start), default=len(lines))
-    while end > start + 1 and (
-        not lines[end - 1].strip() or len(_indent(lines[end - 1])) <= len(_indent(lines[start]))
-    ):
+    while end > start + 1 and _is_outside(lines[end - 1], lines[start]):
         end -= 1
     return end
+
+
+def _is_outside(line: str, key_line: str) -> bool:
+    """For the lines that follow a key's value."""
+    is_value = not line.lstrip().startswith(("#", "...", "---"))
+    return not line.strip() or (not is_value and len(_indent(line)) <= len(_indent(key_line)))
 
 
 def _comment_out(lines: list[str], key: Key) -> None:
@@ -138,7 +162,7 @@ def _append(lines: list[str], parent: Key, block: Sequence[str]) -> None:
 def _holds(after: Value, before: Value, key: Key, gone: Sequence[Key]) -> bool:
     """Whether every value of the user's is still there."""
     if not isinstance(before, dict):
-        return before is None or after == before
+        return before is None or after == before or (before == DEFAULT and isinstance(after, dict))
     found = after if isinstance(after, dict) else {}
     kept = (name for name in before if (*key, name) not in gone)
     return all(name in found and _holds(found[name], before[name], (*key, name), gone) for name in kept)
@@ -170,20 +194,5 @@ def _refresh_present_values(lines: list[str], document: Document, blocks: Mappin
     for key in shared:
         at = _line(document, *key)
         old, new = _PRESENT_VALUE.search(lines[at]), _PRESENT_VALUE.search(fresh_lines[_line(fresh_document, *key)])
-        if old and new:
+        if old and new and old[1].partition("#")[2] == new[1].partition("#")[2]:  # else the comment is the user's
             lines[at] = old.string[: old.end(1)] + new.string[new.end(1) : new.start(2)] + old.string[old.start(2) :]
-
-
-def _in_block_style(text: str, key: Keys) -> str:
-    """A mapping such as `detail: {...}` written as a block, to which lines can be added."""
-    round_trip, output = YAML(), io.StringIO()
-    round_trip.preserve_quotes = True
-    root = round_trip.load(text)
-    root.fa.set_block_style()
-    parent = reduce(getitem, key[:-1], root)
-    if isinstance(parent[key[-1]], dict) and parent[key[-1]]:
-        parent[key[-1]].fa.set_block_style()
-    else:
-        parent[key[-1]] = None
-    round_trip.dump(root, output)
-    return output.getvalue()

@@ -16,6 +16,7 @@ from np_cli.config.recipe import resolve_recipe
 from np_cli.config.run_files import DETAIL_FILE, PROJECT_FILE, RUN_FILE
 from np_cli.config.scaffold import project_text, run_text, steps_named
 from np_cli.config.sweep import apply_point, take_grid
+from np_cli.config.yaml_text import styled_like
 from np_cli.data.formats import has_labels
 from np_cli.engines.models.source import component_names, guess_task
 from np_cli.errors import InputError
@@ -117,7 +118,9 @@ def write_detail(given: Path, *, force: bool = False) -> tuple[Path, Update]:
     else:
         update = Update(fresh_detail(blocks), list(blocks), [])
     workspace.ensure_state()
-    write_whole(path, update.text)
+    original = path.read_bytes().decode(errors="replace") if path.is_file() else ""
+    if (text := styled_like(update.text, original)) != original:
+        write_whole(path, text)
     return path, update
 
 

@@ -78,6 +78,7 @@ def test_the_block_of_a_removed_step_is_commented_out(tmp_path):
         ("# mine\ndetail:", 1),
         ("# mine\ndetail: {}\n", 1),
         ("# mine\ndetail: {batch_size: 2}\n", 2),
+        ("# mine\ndetail:\n  {batch_size: 2}\n", 2),
         ("# mine\n{detail: {batch_size: 2}}\n", 2),
         ("detail:\n    batch_size: 2  # mine\nversion: '1.0'\n", 2),
     ],
@@ -90,7 +91,7 @@ def test_a_file_written_by_hand_is_completed(tmp_path, text, batch_size):
     assert load_experiment(folder).recipe.batch_size == batch_size
 
 
-@pytest.mark.parametrize("text", ["detail:\n\tbatch_size: 2\n", "batch_size: 2\n", "detail:\n  {batch_size: 2}\n"])
+@pytest.mark.parametrize("text", ["detail:\n\tbatch_size: 2\n", "batch_size: 2\n", "detail: [batch_size]\n"])
 def test_a_file_that_cannot_be_completed_is_left_alone(tmp_path, text):
     folder = make_experiment(tmp_path, detail=text)
     assert np(folder, "experiments", "detail").status == 2
