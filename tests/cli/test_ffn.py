@@ -1,9 +1,13 @@
+import shutil
+
 import numpy
 import onnx
 import pytest
 
+from np_cli.runner import ffn
 from tests.engines.graph.ffn.harness import Converted, encoder
 from tests.experiments import keys, np
+from tests.processes import contents
 
 PROJECT = 'version: "1.0"\nmodel: ../../float.onnx\ngpu_device: cpu\n'
 
@@ -24,9 +28,9 @@ def experiment(root, body, detail=None, project=PROJECT + "calibration: ../../da
     return folder
 
 
-def step_of(folder):
+def step_of(folder, status=0):
     result = np(folder, "run", "--format", "json")
-    assert result.status == 0, result.err
+    assert result.status == status, result.err
     return result.json["steps"][-1]
 
 
@@ -56,7 +60,7 @@ def test_every_flag_reaches_the_model(folder):
     flags = "--precision INT8 --layer-filter up|down --calibration data.npz --num-samples 3 --residual int16"
     flags += " --residual-filter mlp_add1 --external-data on --output out/model.onnx"
     result = np(folder, "ffn", "quantize", "--model", "float.onnx", *flags.split())
-    assert result.status == 0, result.err
+    assert result.status == 3, result.err  # the filter leaves most of the stream in INT8, which ruins this model
     assert "on 3 samples" in result.out and "model.onnx.data" in result.out
     model = Converted(folder / "out" / "model.onnx")
     readers = ("up0", "qkv0", "attention_add1", "attention_add2")
@@ -89,7 +93,7 @@ def test_bad_usage_is_explained_and_writes_nothing(folder, flags, message):
 def test_the_step_takes_settings_from_both_files(folder):
     detail = "{residual: fp32, mixed_precision: {by_name: {qkv: bf16, proj0: null, proj1: {weight: {dtype: BF16}}}}}"
     place = experiment(folder, "external_data: on", detail)
-    step = step_of(place)
+    step = step_of(place, status=3)  # INT8 on the way into the norms ruins this model
     assert step["summary"]["ffns"] == step["summary"]["inputs"] == {"int8": 7, "bf16": 4, "fp32": 1}
     assert {row["carry"] for row in step["summary"]["residual_adds"]} == {"fp32", None}
     assert (place / step["artifacts"] / "model.onnx.data").exists()
@@ -127,3 +131,39 @@ def test_the_generated_detail_file_changes_nothing(folder):
     assert np(place, "experiments", "detail").status == 0
     assert "(now bf16)" in (place / "run.detail.yaml").read_text()
     assert keys(place) == before
+
+
+def save_with_data(folder, name):
+    onnx.save(onnx.load(folder / "float.onnx"), folder / name, save_as_external_data=True, location=f"{name}.data")
+
+
+@pytest.mark.parametrize("existing", ["o.onnx", "o.onnx.data"])
+def test_another_file_is_replaced_only_by_force_and_refused_before_any_work(folder, monkeypatch, existing):
+    command = ["ffn", "quantize", "--model", "float.onnx", "--output", "o.onnx", "--external-data", "on"]
+    (folder / existing).write_text("mine")
+    with monkeypatch.context() as patch:
+        patch.delattr(ffn, "quantize_ffns")
+        result = np(folder, *command)
+    assert (result.status, "--force" in result.err, (folder / existing).read_text()) == (2, True, "mine")
+    assert np(folder, *command, "--force").status == 0
+    assert sorted(contents(folder, "o.*")) == ["o.onnx", "o.onnx.data"]
+    onnx.checker.check_model(folder / "o.onnx")
+
+
+@pytest.mark.parametrize("flags", [("--model", "o.onnx"), ("--model", "float.onnx", "--force")])
+def test_the_weights_of_a_backup_are_never_replaced(folder, flags):
+    save_with_data(folder, "o.onnx")
+    backup = shutil.copy(folder / "o.onnx", folder / "backup.onnx")
+    before = onnx.load(backup)
+    result = np(folder, "ffn", "quantize", *flags, "--output", "o.onnx", "--external-data", "on")
+    assert result.status == 0 and "and o.1.onnx.data" in result.out, result.err
+    assert onnx.load(backup) == before
+    assert onnx.TensorProto.INT8 in {tensor.data_type for tensor in onnx.load(folder / "o.onnx").graph.initializer}
+
+
+def test_a_ruined_result_ends_with_status_3_and_never_replaces_its_input(folder):
+    before = contents(folder)
+    command = ["ffn", "quantize", "--model", "float.onnx", "--calibration", "data.npz", "--residual", "keep"]
+    assert (np(folder, *command, "--output", "float.onnx").status, contents(folder)) == (3, before)
+    result = np(folder, *command, "--output", "o.onnx", "--format", "json")
+    assert (result.status, bool(result.json["ruined"]), (folder / "o.onnx").exists()) == (3, True, True)

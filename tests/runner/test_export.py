@@ -2,9 +2,14 @@ import hashlib
 import json
 import shutil
 
+import numpy
+import onnx
 import pytest
 
 import np_cli
+from np_cli.errors import RequirementError
+from np_cli.workspace.jobs import Jobs
+from np_cli.workspace.layout import find_experiment
 from tests.experiments import edit, make_experiment, np
 from tests.processes import contents
 
@@ -94,3 +99,66 @@ def test_a_result_never_replaces_the_model_that_it_was_made_from(finished):
     original, result = (root / "model.onnx").read_bytes(), np(finished, "export", "--force", "--output", root)
     assert (result.status, "own folder" in result.err) == (2, True)
     assert (root / "model.onnx").read_bytes() == original
+
+
+def retrain(root):
+    model = onnx.load(root / "model.onnx")
+    model.graph.initializer[1].raw_data = model.graph.initializer[1].raw_data[::-1]
+    onnx.save(model, root / "model.onnx")
+
+
+def end_as(status):
+    return lambda folder: edit(folder / "report.json", '"status": "succeeded"', f'"status": "{status}"')
+
+
+def kill_a_later_job(folder):
+    Jobs(find_experiment(folder)[0]).create(folder, ["--force"], is_detached=False)[1].close()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (lambda folder: retrain(folder.parents[2]), "The files of the model have changed"),
+        (lambda folder: (folder.parents[2] / "config.json").write_text("{}"), "The files of the model have changed"),
+        (lambda folder: numpy.savez(folder.parents[2] / "calibration.npz", x=[0]), "the calibration data have changed"),
+        (lambda folder: (folder.parents[2] / "evaluation.npz").unlink(), "no such data set"),
+        (lambda folder: edit(folder / "run.yaml", "W8-A8", "W8-A16"), "settings have changed"),
+        (end_as("failed"), "The last run failed"),
+        (end_as("cancelled"), "The last run was cancelled"),
+        (kill_a_later_job, "Job 2 failed"),
+    ],
+)
+def test_a_doubtful_result_is_exported_only_anyway_and_its_manifest_says_why(finished, tmp_path, spoil, reason):
+    spoil(finished)
+    result = np(finished, "export", "--force", "--output", output := tmp_path / "out")
+    assert (result.status, reason in result.err, output.exists()) == (2, True, False)
+    assert np(finished, "export", "--anyway", "--output", output).status == 0
+    manifest = json.loads((output / "manifest.json").read_text())
+    [recorded] = manifest["anyway_reasons"]
+    assert manifest["anyway"] is True and reason in recorded
+    assert (output / "model.onnx").read_bytes() == (finished / "02_graph_quantize/artifacts/model.onnx").read_bytes()
+
+
+def test_a_result_that_misses_a_requirement_is_refused_with_status_3(finished, tmp_path):
+    assert np(finished, "run", "--set", "evaluate[0].require.SNR=150").status == 3
+    assert np(finished, "export", "--output", tmp_path / "out").status == 3
+    with pytest.raises(RequirementError, match="SNR"):
+        np_cli.export(finished, tmp_path / "out")
+    assert tmp_path / "out/model.onnx" in np_cli.export(finished, tmp_path / "out", anyway=True)
+
+
+def test_a_changed_model_is_known_to_every_view_until_it_is_put_back(finished, tmp_path):
+    root = finished.parents[2]
+    original = (root / "model.onnx").read_bytes()
+    views = (["report"], ["status"], ["experiments", "ls"])
+    retrain(root)
+    assert all("have changed" in (result := np(finished, *view)).out + result.err for view in views)
+    (root / "model.onnx").write_bytes(original)
+    assert np(finished, "export", "--anyway", "--output", tmp_path / "out").status == 0
+    assert "anyway" not in json.loads((tmp_path / "out/manifest.json").read_text())
+
+
+def test_a_trial_is_judged_alone(swept, tmp_path):
+    edit(swept / "run.yaml", "hidden", "relu")
+    statuses = [np(swept, "export", "--trial", trial, "--output", tmp_path / str(trial)).status for trial in (0, 2)]
+    assert statuses == [0, 2]
