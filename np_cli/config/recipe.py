@@ -1,6 +1,6 @@
 """run.yaml and run.detail.yaml, resolved into indexed steps and measurements with every default filled in."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -55,6 +55,7 @@ class Step:
     kind: StepKind[Any, Any, Any]
     choices: Section
     detail: Section
+    resolve: Callable[[Any, Any, str], Resolved[Any]]  # its kind's, for its place in the list
     resolved: Resolved[Any]
     body: Place  # in run.yaml
     block: Place  # in run.detail.yaml
@@ -139,7 +140,10 @@ def resolve_recipe(run: Document, detail: Document, target: str, problems: Probl
     evaluations = {f"evaluate[{index}]": item for index, item in enumerate(run.at("evaluate").items())}
     settings = _global_detail(detail, [*(entry.id for entry in entries), *profiles, *evaluations], problems)
     blocks = detail.at("detail")
-    steps = [_step(entry, at, blocks.at(entry.id), target, problems) for at, entry in enumerate(entries, 1)]
+    steps = [
+        _step(entry, at, blocks.at(entry.id), target, problems, is_last=at == len(entries))
+        for at, entry in enumerate(entries, 1)
+    ]
     known = [(STEP_KINDS[entry.name], entry.body) for entry in entries if entry.name in STEP_KINDS]
     for at, (kind, body) in enumerate(known):
         if error := order.misplaced(kind, [before for before, _ in known[:at]], target):
@@ -191,7 +195,9 @@ def _global_detail(detail: Document, ids: Sequence[str], problems: Problems) -> 
     return parse(GlobalDetail, blocks, problems, without=known, also_suggest=ids) or GlobalDetail()
 
 
-def _step(entry: StepEntry, position: int, block: Place, target: str, problems: Problems) -> Step | None:
+def _step(
+    entry: StepEntry, position: int, block: Place, target: str, problems: Problems, *, is_last: bool
+) -> Step | None:
     if not (kind := STEP_KINDS.get(entry.name)):
         return None
     choices = _parse_own(
@@ -200,7 +206,8 @@ def _step(entry: StepEntry, position: int, block: Place, target: str, problems: 
     detail = _parse_own(kind.detail, block, kind.choices, entry.id, f"{RUN_FILE}, under `{entry.name}`", problems)
     if choices is None or detail is None:
         return None
-    step = Step(entry.id, position, kind, choices, detail, kind.resolve(choices, detail, target), entry.body, block)
+    resolve = (kind.resolve_last if is_last else None) or kind.resolve
+    step = Step(entry.id, position, kind, choices, detail, resolve, resolve(choices, detail, target), entry.body, block)
     for error in step.resolved.errors:
         problems.add(step.locate(error))
     return step

@@ -7,8 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from np_cli.data.side_files import CONFIG_FILE, read_settings
 from np_cli.engines.graph.neighbours import readers_of
-from np_cli.engines.models.source import read_settings
+from np_cli.engines.models.weight_files import ADAPTER_CONFIG_FILE, INDEX_FILE, SINGLE_FILE
 from np_cli.engines.search.mix import MIX_FILE, read_mix
 from np_cli.engines.search.record import RECORD_FILE, recorded_format
 from np_cli.errors import InputError
@@ -16,11 +17,6 @@ from np_cli.runner.manifest import MANIFEST_FILE, exported_hashes, write_manifes
 from np_cli.workspace.digests import file_digest
 from np_cli.workspace.layout import find_workspace
 from np_cli.writing import Staging, check_folder, check_places, clash_error, differs
-
-CONFIG_FILE = "config.json"
-_SINGLE_FILE = "model.safetensors"
-_INDEX_FILE = "model.safetensors.index.json"
-_ADAPTER_FILE = "adapter_config.json"
 
 
 @dataclass(frozen=True)
@@ -49,7 +45,7 @@ class Destination:
 
     def check_for_mix(self, mix: Path | None) -> None:
         """What the same mix made there earlier may stay. Without `mix`, it is yet to be searched for."""
-        present = [name for name in (MIX_FILE, RECORD_FILE, CONFIG_FILE, _SINGLE_FILE) if self._holds(name)]
+        present = [name for name in (MIX_FILE, RECORD_FILE, CONFIG_FILE, SINGLE_FILE) if self._holds(name)]
         if not (mix and self._holds(MIX_FILE) and not differs(mix, self.folder / MIX_FILE)):
             if CONFIG_FILE in present and not self.force:
                 raise InputError("The folder holds another model's files.", self._replace_fix, str(self.folder))
@@ -61,7 +57,9 @@ class Destination:
             raise clash_error(self.folder, names, self._replace_fix)
 
     def refuse_adapter(self) -> None:
-        self._refuse_read_instead([_ADAPTER_FILE] if _ADAPTER_FILE not in (exported_hashes(self.folder) or ()) else [])
+        self._refuse_read_instead(
+            [ADAPTER_CONFIG_FILE] if ADAPTER_CONFIG_FILE not in (exported_hashes(self.folder) or ()) else []
+        )
 
     def take_mix(self, staged: Staging) -> None:
         """An earlier export of another mix goes, since the new mix would pass for its description."""
@@ -73,15 +71,15 @@ class Destination:
         self, staged: Staging, description: Mapping[str, object], hashes: Mapping[str, str], rewritten: Collection[str]
     ) -> list[str]:
         """Adds the manifest, and returns the files. `rewritten` are files here that the export was made from."""
-        is_checkpoint = _SINGLE_FILE in hashes or _INDEX_FILE in hashes
+        is_checkpoint = SINGLE_FILE in hashes or INDEX_FILE in hashes
         earlier = self._earlier_export() or (self._unlisted_search_export() if is_checkpoint else [])
         outdated = [name for name in earlier if name not in hashes]
         if is_checkpoint:
-            entries = (_ADAPTER_FILE, _SINGLE_FILE, _INDEX_FILE)
+            entries = (ADAPTER_CONFIG_FILE, SINGLE_FILE, INDEX_FILE)
             others = {file.name for file in self.folder.glob("*.safetensors")} - {*hashes, *outdated}
-            if others and _INDEX_FILE not in hashes and (_INDEX_FILE in outdated or not self._holds(_INDEX_FILE)):
-                hashes = {**hashes, _INDEX_FILE: file_digest(_write_index(staged.new))}
-                outdated = [name for name in outdated if name != _INDEX_FILE]
+            if others and INDEX_FILE not in hashes and (INDEX_FILE in outdated or not self._holds(INDEX_FILE)):
+                hashes = {**hashes, INDEX_FILE: file_digest(_write_index(staged.new))}
+                outdated = [name for name in outdated if name != INDEX_FILE]
             self._refuse_read_instead([name for name in entries if name not in (*hashes, *outdated)])
         write_manifest(staged.new, description, hashes)
         self._take(staged, outdated, rewritten)
@@ -116,8 +114,8 @@ class Destination:
             read_mix(self.folder / MIX_FILE)
             method = read_settings(self.folder / CONFIG_FILE)["quantization_config"]["quant_method"]
             if method == recorded_format(self.folder) and not self._holds(MANIFEST_FILE):
-                shards = read_settings(self.folder / _INDEX_FILE).get("weight_map", {}).values()
-                return list(filter(self._is_inside, {_INDEX_FILE, *shards} if shards else {_SINGLE_FILE}))
+                shards = read_settings(self.folder / INDEX_FILE).get("weight_map", {}).values()
+                return list(filter(self._is_inside, {INDEX_FILE, *shards} if shards else {SINGLE_FILE}))
         return []
 
     def _is_inside(self, name: str) -> bool:
@@ -137,7 +135,7 @@ def _write_index(folder: Path) -> Path:
     """Without an index, vLLM loads every .safetensors file of a folder, and so the user's own too."""
     from safetensors import safe_open
 
-    with safe_open(folder / _SINGLE_FILE, "numpy") as weights:
-        weight_map = dict.fromkeys(weights.keys(), _SINGLE_FILE)
-    (path := folder / _INDEX_FILE).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}, indent=2) + "\n")
+    with safe_open(folder / SINGLE_FILE, "numpy") as weights:
+        weight_map = dict.fromkeys(weights.keys(), SINGLE_FILE)
+    (path := folder / INDEX_FILE).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}, indent=2) + "\n")
     return path

@@ -7,12 +7,13 @@ from pathlib import Path
 
 from np_cli.config.measures import OUTPUT_MODEL
 from np_cli.config.problems import shown, suggest
+from np_cli.data.side_files import CONFIG_FILE
 from np_cli.engines.search.mix import MIX_FILE
 from np_cli.errors import InputError, RequirementError
 from np_cli.progress import Progress, silent
 from np_cli.report.model import Report, Status, TrialReport, read_report
 from np_cli.report.trials import find_trial
-from np_cli.runner.destination import CONFIG_FILE, Destination
+from np_cli.runner.destination import Destination
 from np_cli.runner.export_sources import LastRun
 from np_cli.runner.freshness import changes, describe_later_job, later_job
 from np_cli.runner.manifest import describe_checkpoint

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from np_cli.config.measures import INPUT_MODEL
 from np_cli.config.problems import shown
-from np_cli.engines.models.source import ModelSource, is_hub_id, locate_model
+from np_cli.engines.models.source import ModelSource, is_hub_id
+from np_cli.engines.models.view import model_view
 from np_cli.errors import InputError
 from np_cli.report.model import Report, TaskReport
 from np_cli.runner.freshness import is_same_input, matching_trial
@@ -43,8 +44,8 @@ class LastRun:
         if key := self.stored_key(checkpoint):
             yield files_in(self.store.artifacts(key))
             return
-        located = locate_model(self._own_model(), trust_code=self.trust_code)
-        yield {name: file for name, file in located.files.items() if file == located.folder / name}
+        with model_view(self._own_model(), trust_code=self.trust_code, scratch=scratch) as folder:
+            yield files_in(folder)
 
     def verify(self, checkpoint: str, hashes: Mapping[str, str]) -> None:
         """`hashes` are of every byte, which also finds damage that left a file's size and times as they were."""

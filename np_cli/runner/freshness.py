@@ -7,14 +7,15 @@ from pathlib import Path
 
 from np_cli.data.descriptions import DataSource, TextPreprocess
 from np_cli.engines.measure.harness.files import LmTask
+from np_cli.engines.models.hub import start_run
 from np_cli.engines.models.source import ModelSource, is_hub_id, locate_model
+from np_cli.engines.models.weight_files import ADAPTER_CONFIG_FILE
 from np_cli.errors import InputError, first_line
 from np_cli.report.model import Report, TrialReport
 from np_cli.runner import released_reports
 from np_cli.runner.inputs import Input, contents_of, inputs_of
-from np_cli.runner.keys import Hasher
-from np_cli.runner.settings_digest import HASH_VERSION
-from np_cli.runner.settings_digest import settings_digest as settings_digest
+from np_cli.runner.keys import Contents, Hasher
+from np_cli.runner.settings_digest import HASH_VERSION, settings_digest
 from np_cli.workspace.digests import Digests, QuickDigests, TooMuchToRead
 from np_cli.workspace.experiment import Experiment, load_trials
 from np_cli.workspace.jobs import CANCELLED, DIED, RUNNING, Job, Jobs
@@ -53,6 +54,8 @@ def changes(folder: Path, report: Report, *, thorough: bool = False, of_inputs: 
     except InputError as error:
         cause = first_line(getattr(error, "errors", (error,))[0])
         return [f"The experiment's files have changed since this result was made, and now hold an error: {cause}"]
+    if thorough:
+        start_run()
     state = trials[0].workspace.state
     checker = _InputChecker(Digests(state) if thorough else QuickDigests(state), thorough)
     found = [_SETTINGS_CHANGED] if report.trials and len(report.trials) != len(trials) else []
@@ -78,7 +81,7 @@ def is_same_input(run: Report, role: str, source: Input, digests: Digests) -> bo
 
 
 def _is_released(run: Report) -> bool:
-    return getattr(run.environment, "hash_version", 1) < HASH_VERSION
+    return run.environment.hash_version < HASH_VERSION
 
 
 def _has_same_settings(run: Report, trial: Experiment) -> bool:
@@ -98,7 +101,7 @@ class _InputChecker:
     thorough: bool
 
     def __post_init__(self) -> None:
-        # A model's code is among its files only under `--trust-code`. Hashing runs none of it.
+        # Some of a model's files are listed only under `--trust-code`. Hashing runs none of them.
         self._hashers = [Hasher(self.digests, trust_code=trusted) for trusted in (False, True)]
 
     def changed_roles(self, run: Report, trial: Experiment) -> Iterator[str]:
@@ -112,7 +115,7 @@ class _InputChecker:
         then: Mapping[str, str | None] = run.environment.inputs[role]
         if isinstance(source, ModelSource) and is_hub_id(source.path):
             return self._is_same_on_hub(source, then)
-        if then["sha256"] in self._hashes(source):
+        if any(now.items() <= then.items() for now in self._hashes(source)):
             return True
         if not (_is_released(run) and isinstance(source, ModelSource | DataSource)):
             return False
@@ -127,17 +130,18 @@ class _InputChecker:
         except InputError:
             return True
 
-    def _hashes(self, source: Input) -> Iterator[str | None]:
+    def _hashes(self, source: Input) -> Iterator[Contents]:
         """Each hash that a run may have recorded. One that only reads a model's settings hashes no weights."""
         variants = [replace(source, weights=False), source] if isinstance(source, ModelSource) else [source]
         for hasher in self._hashers:
             for variant in variants:
                 with suppress(InputError):
-                    yield contents_of(variant, hasher)["sha256"]
+                    yield contents_of(variant, hasher)
 
 
 def _may_need_hub(source: Input) -> bool:
     if not isinstance(source, ModelSource):
         return isinstance(source, LmTask) and source.data is None
     tokenizer = source.preprocess.tokenizer if isinstance(source.preprocess, TextPreprocess) else None
-    return is_hub_id(source.path) or bool(tokenizer and is_hub_id(tokenizer))
+    has_adapter = Path(source.path, ADAPTER_CONFIG_FILE).is_file()  # its base model may be on the hub
+    return is_hub_id(source.path) or has_adapter or bool(tokenizer and is_hub_id(tokenizer))

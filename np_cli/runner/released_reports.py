@@ -35,7 +35,7 @@ _CLASSES = "classes.txt"
 
 
 def has_same_settings(report: Report, trial: Experiment) -> bool:
-    then, now = _comparable(report.configuration), _comparable(configuration(trial))
+    then, now = _comparable(report.configuration), _comparable(configuration(_as_released(trial)))
     if report.environment.files == {name: digest for name, digest in trial.files.items() if "/" not in name}:
         # Only a registration can have changed, and a default of np's that has changed since is not the user's doing.
         return not then or _of_inputs(then) == _of_inputs(now)
@@ -56,6 +56,15 @@ def file_lists(source: ModelSource | DataSource) -> Iterator[dict[str, Path]]:
         weights = _matching(path, *_SAFE_WEIGHTS) or _matching(path, *_PICKLED_WEIGHTS)
         yield _matching(path, "config.json", *code) | tokenizer
         yield _matching(path, *_IN_A_FOLDER, *code) | weights | tokenizer
+
+
+def _as_released(trial: Experiment) -> Experiment:
+    """A step's defaults did not depend on whether it is the last."""
+    target = trial.project.target
+    steps = (
+        replace(step, resolved=step.kind.resolve(step.choices, step.detail, target)) for step in trial.recipe.steps
+    )
+    return replace(trial, recipe=replace(trial.recipe, steps=tuple(steps)))
 
 
 def _comparable(settings: Mapping[str, Any]) -> dict[str, object]:

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING
 
 from np_cli.config.values import ALL_SAMPLES
 from np_cli.data.descriptions import DataSource
+from np_cli.data.side_files import CONFIG_FILE, SIDE_FILES, matches
 from np_cli.engines.models.source import ModelSource, locate_model
+from np_cli.engines.models.view import model_view
 from np_cli.engines.search.export.formats import ExportFormat
 from np_cli.engines.search.mix import MIX_FILE, read_mix
 from np_cli.engines.search.record import RECORD_FILE, copy_record, recorded_format
@@ -32,7 +34,6 @@ if TYPE_CHECKING:
     from np_cli.engines.search.export.writer import Exported
 
 _MIX_FILES = (MIX_FILE, RECORD_FILE)
-_COPIED = ("tokenizer", "vocab", "merges", "chat_template", "generation_config")  # into every export, as they are
 
 
 @dataclass(frozen=True)
@@ -55,20 +56,21 @@ def search_job(
 def check_export(model: ModelSource, settings: SearchSettings, trust_code: bool) -> None:
     from np_cli.engines.search.pipeline import check_exportable
 
-    check_exportable(locate_model(model, trust_code=trust_code).folder, settings, trust_code)
+    with model_view(model, trust_code=trust_code) as folder:
+        check_exportable(folder, settings, trust_code)
 
 
 def check_destination(destination: Destination, model: ModelSource, trust_code: bool) -> None:
-    destination.check([locate_model(model, trust_code=trust_code).folder])
+    destination.check([Path(model.path), locate_model(model, trust_code=trust_code).folder])
 
 
 def check_for_export(destination: Destination, model: ModelSource, mix: Path | None, trust_code: bool) -> None:
     """Refuses before the work whatever is sure to clash after it."""
     destination.check_for_mix(mix)
     destination.refuse_adapter()
-    located = locate_model(model, trust_code=trust_code)
-    companions = (name for name in located.files if name.startswith(_COPIED))
-    destination.check_files({name: file for name in companions if (file := located.folder / name).is_file()})
+    files = locate_model(model, trust_code=trust_code).folder_files
+    copied = (name for name in files if name != CONFIG_FILE and matches(name, SIDE_FILES))
+    destination.check_files({name: files[name] for name in copied})
 
 
 def run_search(
@@ -136,6 +138,7 @@ def apply_mix(
     format = format or recorded_format(folder)
     from np_cli.engines.search.export.writer import export_mix
 
-    exported = export_mix(locate_model(model, trust_code=trust_code).folder, mix, empty, format, progress, trust_code)
+    with model_view(model, trust_code=trust_code, scratch=empty.parent) as source:
+        exported = export_mix(source, mix, empty, format, progress, trust_code)
     copy_record(folder, empty, format)
     return exported

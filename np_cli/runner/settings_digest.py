@@ -100,7 +100,7 @@ def _evaluation(entry: Evaluation) -> dict[str, object]:
 
 def _stated(description: Any) -> dict[str, object]:
     """The values that are not defaults, of a dataclass that is built from a file's keys by their names."""
-    values = ((each, getattr(description, each.name)) for each in fields(description))
+    values = ((each, getattr(description, each.name)) for each in fields(description) if each.compare)
     return {each.name: value for each, value in values if value != each.default}
 
 
@@ -109,7 +109,7 @@ def _step(step: Step, target: str) -> dict[str, object]:
     effect = _effect(step.resolved)
 
     def is_same(choices: Section, detail: Section) -> bool:
-        return _effect(step.kind.resolve(choices, detail, target)) == effect
+        return _effect(step.resolve(choices, detail, target)) == effect
 
     detail = _shortest(step.detail, partial(is_same, step.choices))
     choices = _shortest(step.choices, lambda shorter: is_same(shorter, detail))

@@ -19,6 +19,8 @@ from np_cli.workspace.listing import written_path
 
 app = typer.Typer()
 
+_SET_BY_A_RUN = ("weights", "commits", "side_folder")
+
 
 @app.command()
 def create(
@@ -76,8 +78,7 @@ def info(
     facts = {
         "name": folder.name,
         "folder": str(folder),
-        # `weights` is a plan's choice.
-        "model": {key: value for key, value in asdict(loaded.model.source).items() if key != "weights"},
+        "model": {key: value for key, value in asdict(loaded.model.source).items() if key not in _SET_BY_A_RUN},
         "calibration": loaded.calibration and asdict(loaded.calibration.source),
         "evaluation": loaded.evaluation and asdict(loaded.evaluation.source),
         "gpu_device": loaded.gpu_device,
