@@ -11,11 +11,11 @@ from benchmarks import harness, peers, speech
 from np_cli.data.card import copy_companions, read_card
 from np_cli.data.dataset import DataSet, open_samples
 from np_cli.data.descriptions import DataSource
-from np_cli.engines.components.evaluate import evaluate_pipelines
-from np_cli.engines.components.profile import profile_pipelines
-from np_cli.engines.measure.evaluate import Comparison
-from np_cli.engines.measure.metrics import Metric
-from np_cli.engines.measure.profile import ProfileRequest
+from np_cli.measure.components.evaluate import evaluate_pipelines
+from np_cli.measure.components.profile import profile_pipelines
+from np_cli.measure.evaluate import Comparison
+from np_cli.measure.metrics import Metric
+from np_cli.measure.profile import ProfileRequest
 
 MODELS = {"t5": "google-t5/t5-small", "whisper": speech.MODEL}
 SAMPLES = {"t5": (48, 48), "whisper": (32, 32)}  # for calibration and for evaluation

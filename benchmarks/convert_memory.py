@@ -9,10 +9,10 @@ import torch
 import transformers
 
 from benchmarks import harness
-from np_cli.engines.checkpoint.reading import stored_tensors
-from np_cli.engines.checkpoint.skeleton import empty_model
-from np_cli.engines.checkpoint.writing import ShardWriter
-from np_cli.engines.search.export.layers import encoded_layers
+from np_cli.models.checkpoint.reading import stored_tensors
+from np_cli.models.checkpoint.skeleton import empty_model
+from np_cli.models.checkpoint.writing import ShardWriter
+from np_cli.search.export.layers import encoded_layers
 
 MEMORY_LIMIT = 1e9
 # Nine layers of Llama-3.1-8B, whose embedding table and head are each larger than the limit.
@@ -20,10 +20,10 @@ CONFIG = {"num_hidden_layers": 9, "intermediate_size": 14336, "num_key_value_hea
 CONVERT = """
 import sys
 from pathlib import Path
-from np_cli.engines.search.export.formats import ExportFormat
-from np_cli.engines.search.export.writer import export_mix
-from np_cli.engines.search.mix import Mix
-from np_cli.engines.search.modes import Mode, Partition
+from np_cli.search.export.formats import ExportFormat
+from np_cli.search.export.writer import export_mix
+from np_cli.search.mix import Mix
+from np_cli.search.modes import Mode, Partition
 
 mix = Mix({Partition.SELF_ATTN: Mode.PTPC_FP8, Partition.MLP: Mode.MXFP4})
 export_mix(Path(sys.argv[1]), mix, Path(sys.argv[2]), ExportFormat.QUARK)

@@ -21,12 +21,12 @@ from benchmarks.headlines import Comparison
 from np_cli.data.descriptions import DataSource
 from np_cli.data.tokens import TextTokenizer
 from np_cli.data.windows import token_windows
-from np_cli.engines.graph.files import load_graph
-from np_cli.engines.measure.perplexity import summed_divergence
-from np_cli.engines.models.source import ModelSource, locate_model
-from np_cli.runtimes.devices import cpu_threads
-from np_cli.runtimes.language import likelihood
-from np_cli.runtimes.onnx_decoder import DecoderSession
+from np_cli.machine.devices import cpu_threads
+from np_cli.measure.perplexity import summed_divergence
+from np_cli.models.language import likelihood
+from np_cli.models.onnx.files import load_graph
+from np_cli.models.source import ModelSource, locate_model
+from np_cli.targets.onnxruntime.decoder.session import DecoderSession
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEER, FLOAT = "onnxruntime-genai INT4", "float"

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks import harness, peers
 from benchmarks.harness import Inputs
-from np_cli.runtimes.onnx_session import OnnxSession
+from np_cli.models.onnx.session import OnnxSession
 
 MODEL = {
     "path": "facebook/detr-resnet-50",

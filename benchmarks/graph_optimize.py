@@ -27,11 +27,12 @@ from benchmarks.harness import (
     snr,
 )
 from np_cli.data.random_inputs import random_samples
-from np_cli.engines.graph.files import input_specs, load_graph, save_graph
-from np_cli.engines.graph.handlers.catalog import PREFIX, TARGET_DEPENDENT, default_handlers
-from np_cli.engines.graph.optimize import count_nodes, rewrite_graph
+from np_cli.models.onnx.files import input_specs, load_graph, save_graph
+from np_cli.optimize.graph import count_nodes, rewrite_graph
+from np_cli.optimize.handlers.catalog import PREFIX, TARGET_DEPENDENT
+from np_cli.targets.lookup import graph_support
 
-HANDLERS = default_handlers("onnxruntime")
+HANDLERS = graph_support("onnxruntime").default_handlers
 MODELS = {
     "vit": (SUBJECTS["vit"].model, "AutoModelForImageClassification"),
     "resnet": (SUBJECTS["resnet"].model, "AutoModelForImageClassification"),

@@ -11,9 +11,9 @@ from benchmarks import harness, peers, speech
 from benchmarks.harness import SUBJECTS, Inputs
 from benchmarks.headlines import Comparison
 from np_cli.data.samples import Batch
-from np_cli.engines.graph.quantize.proof import CONVOLUTION_KERNELS, PRODUCT_KERNELS
-from np_cli.runtimes.onnx_session import ort
-from np_cli.runtimes.placement import trace_kernels
+from np_cli.models.onnx.placement import trace_kernels
+from np_cli.models.onnx.session import ort
+from np_cli.quantize.graph.check import CONVOLUTION_KERNELS, PRODUCT_KERNELS
 
 STEPS = "steps: [graph_optimize, graph_quantize]"
 TOKENS = 128

@@ -17,9 +17,9 @@ from benchmarks import headlines
 from benchmarks.headlines import Comparison
 from np_cli.data.dataset import DataSet, open_samples
 from np_cli.data.descriptions import DataSource
-from np_cli.runtimes.devices import cpu_threads, list_devices
-from np_cli.runtimes.instruction_set import this_instruction_set
-from np_cli.runtimes.onnx_session import OnnxSession, ort
+from np_cli.machine.devices import cpu_threads, list_devices
+from np_cli.machine.instruction_set import this_instruction_set
+from np_cli.models.onnx.session import OnnxSession, ort
 
 Inputs = Mapping[str, np.ndarray]
 

@@ -31,8 +31,8 @@ def generate(folder: Path) -> None:
     import torch
     import transformers
 
-    from np_cli.engines.checkpoint.skeleton import empty_model
-    from np_cli.engines.checkpoint.writing import ShardWriter
+    from np_cli.models.checkpoint.skeleton import empty_model
+    from np_cli.models.checkpoint.writing import ShardWriter
 
     transformers.LlamaConfig(**CONFIG).save_pretrained(folder)
     shapes = {name: parameter.shape for name, parameter in empty_model(folder).named_parameters()}
@@ -47,10 +47,10 @@ def generate(folder: Path) -> None:
 def quantize(folder: str, algorithm: str, blocks: str) -> None:
     import torch
 
-    from np_cli.engines.llm.pipeline import quantize_checkpoint
-    from np_cli.engines.llm.precision import Choices, precision_of
-    from np_cli.engines.llm.settings import PARAMETERS, Algorithm, LlmSettings
-    from np_cli.numerics.schemes import Scheme
+    from np_cli.formats.schemes import Scheme
+    from np_cli.quantize.llm.pipeline import quantize_checkpoint
+    from np_cli.quantize.llm.precision import Choices, precision_of
+    from np_cli.quantize.llm.settings import PARAMETERS, Algorithm, LlmSettings
 
     def stop_early(activity: str, done: int, total: int) -> None:
         if int(blocks) <= done < total:

@@ -7,13 +7,13 @@ from benchmarks import harness, peers
 from benchmarks.graph_quantize import DYNAMIC, STEPS, TIMED_RUNS, outputs_of, score
 from benchmarks.harness import SUBJECTS
 from benchmarks.headlines import Comparison
-from np_cli.engines.graph.files import load_graph, save_graph
-from np_cli.engines.graph.quantize.prepare import prepare
-from np_cli.engines.graph.quantize.quantizer import Quantizer
-from np_cli.engines.graph.quantize.search.automatic import precisions_to_try
-from np_cli.engines.graph.quantize.settings import AutomaticSettings, Candidate, QuantizeSettings
-from np_cli.numerics.schemes import Scheme
+from np_cli.formats.schemes import Scheme
+from np_cli.models.onnx.files import load_graph, save_graph
 from np_cli.progress import silent
+from np_cli.quantize.graph.quantizer import Quantizer
+from np_cli.quantize.graph.settings import AutomaticSettings, Candidate, QuantizeSettings
+from np_cli.search.graph.automatic import precisions_to_try
+from np_cli.targets.onnxruntime.prepare import prepare
 
 GREEDY = "graph_quantize[0].automatic_mixed_precision"
 AUTOMATIC_STEPS = "steps: [graph_optimize, graph_quantize: {automatic_mixed_precision: GREEDY}]"

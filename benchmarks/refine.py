@@ -13,14 +13,14 @@ from pathlib import Path
 
 from benchmarks import harness
 from np_cli.data.descriptions import DataSource
-from np_cli.engines.models.source import ModelSource, locate_model
-from np_cli.engines.search.discovery import read_layout
-from np_cli.engines.search.hardware import HARDWARE
-from np_cli.engines.search.pipeline import Surroundings, search
-from np_cli.engines.search.results import Stage, Trial
-from np_cli.engines.search.roofline.settings import RooflineSettings
-from np_cli.engines.search.samples import Text, Texts
-from np_cli.engines.search.settings import Engine, SearchSettings, TextMetric
+from np_cli.models.source import ModelSource, locate_model
+from np_cli.search.discovery import read_layout
+from np_cli.search.hardware import HARDWARE
+from np_cli.search.pipeline import Surroundings, search
+from np_cli.search.results import Stage, Trial
+from np_cli.search.roofline.settings import RooflineSettings
+from np_cli.search.samples import Text, Texts
+from np_cli.search.settings import Engine, SearchSettings, TextMetric
 
 SHAPING = ("model", "hardware", "windows", "calibration_windows", "length", "device")  # what is saved depends on them
 COLUMNS = (

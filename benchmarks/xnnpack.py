@@ -14,7 +14,7 @@ import numpy as np
 
 from benchmarks import harness
 from np_cli.data.card import read_card
-from np_cli.engines.models.source import ModelSource, locate_model
+from np_cli.models.source import ModelSource, locate_model
 from np_cli.workspace.digests import file_digest
 
 FLOAT = "float"
@@ -90,7 +90,7 @@ def build_with_peer(work: Path, data: Path, name: str) -> None:
     from executorch.exir import to_edge_transform_and_lower
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-    from np_cli.engines.models.pretrained import load_module
+    from np_cli.models.pretrained import load_module
 
     subject, case = harness.SUBJECTS[name], CASES[name]
     exported = np_file(work, name, FLOAT)
@@ -126,7 +126,7 @@ def files_of(work: Path, name: str) -> dict[str, Path]:
 
 def runner(file: Path):
     """The peer's files have no names for their inputs, so all are fed by position."""
-    from np_cli.runtimes.executorch_session import PteSession
+    from np_cli.targets.xnnpack.session import PteSession
 
     session = PteSession(file)
     names = [spec.name for spec in session.inputs]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from np_cli.runtimes.onnx_session import ort
+from np_cli.models.onnx.session import ort
 
 
 def _with_gpu(is_usable, reason):

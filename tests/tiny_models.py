@@ -5,8 +5,12 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from np_cli.engines.models.prepare import prepare_model
-from np_cli.engines.models.source import ModelSource
+from np_cli.measure.evaluate import Comparison
+from np_cli.models.prepare import prepare_model
+from np_cli.models.session import ModelFile
+from np_cli.models.source import ModelSource
+from np_cli.optimize.conversion import OptimizingConversion
+from np_cli.targets.onnxruntime.backend import OnnxRuntime
 
 WORDS = "the a film is was good bad very not and fox dog paris anna in lives quick brown ##s ##ly . , ! ? \" '"
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS.split()]
@@ -26,10 +30,14 @@ def write_linear(path, weight, batch="N"):
     return write_graph(path, text, w=np.asarray(weight, np.float32))
 
 
+def prepare_folder(source, folder, handlers=(), **options):
+    return prepare_model(source, folder, OptimizingConversion(handlers, folder), **options)
+
+
 def prepared(path, **description):
     """The model folder for a model file or folder."""
     folder = path.parent / f"{path.stem}-prepared"
-    prepare_model(replace(ModelSource(str(path)), **description), folder)
+    prepare_folder(replace(ModelSource(str(path)), **description), folder)
     return folder
 
 
@@ -83,3 +91,7 @@ def write_image(path, size=(40, 30), mode="RGB", seed=0, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(pixels).convert(mode).save(path, **options)
     return path
+
+
+def onnx_pair(source, target, metrics):
+    return Comparison(ModelFile(source, OnnxRuntime()), ModelFile(target, OnnxRuntime()), metrics)

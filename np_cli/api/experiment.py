@@ -173,7 +173,7 @@ def _absent_gpu(trial: Trial) -> list[str]:
     """No error, since files are often checked on one machine and run on another."""
     if trial.device in ("auto", "cpu"):
         return []
-    from np_cli.runtimes.devices import resolve_devices
+    from np_cli.machine.devices import resolve_devices
 
     try:
         resolve_devices(trial.device)

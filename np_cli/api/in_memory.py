@@ -14,7 +14,7 @@ Writer = Callable[[Path], None]
 def module_writer(module: object, example_inputs: object, dynamic_shapes: object) -> Writer:
     import torch
 
-    from np_cli.engines.models.capture import capture_module
+    from np_cli.models.program.capture import capture_module
 
     if not isinstance(module, torch.nn.Module):
         fix = "Give a hub id, a path, a mapping as in project.yaml, or an nn.Module."

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from np_cli.engines.models.source import ModelKind, ModelSource, model_kind
 from np_cli.errors import InputError
+from np_cli.models.source import ModelKind, ModelSource, model_kind
 from np_cli.workspace.arguments import flag_name, model_argument
 from np_cli.workspace.layout import find_workspace
 

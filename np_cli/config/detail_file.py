@@ -70,7 +70,7 @@ def _step_lines(step: Step, target: str, components: Sequence[str], hidden: Hidd
     kind = step.kind
     off: list[tuple[str, ...]] = [(name,) for name in kind.switched if not getattr(step.choices, name)]
     off += [key for key, exists in kind.conditional.items() if not exists(step.choices)]
-    off += kind.foreign.get(target, ())
+    off += kind.foreign(target)
     lines = _section_lines(kind.detail, kind.defaults(step.choices, target), [*hidden, *off], ())
     if components and _COMPONENTS in kind.detail.model_fields:
         lines.append(f"{_COMPONENTS}:  # What is written under one beats the above, as in `scheme: FLOAT`")

@@ -10,8 +10,8 @@ from np_cli.config.declaration import FORMAT_VERSION, Accepts, OneOf, Refusal, S
 from np_cli.config.document import Place, Value, load_document
 from np_cli.config.parsing import describe, parse
 from np_cli.config.problems import Problems, suggest
-from np_cli.engines.search.hardware import HARDWARE, Constants, Hardware
-from np_cli.engines.search.modes import SCHEMES, Mode
+from np_cli.search.hardware import HARDWARE, Constants, Hardware
+from np_cli.search.modes import SCHEMES, Mode
 
 _MODES = OneOf(Mode, "mode")
 _DEFAULT_KIN = "h200"  # it has the most measurements

@@ -6,13 +6,12 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, Posi
 
 from np_cli.config.declaration import OneOf, Refusal, Section, Settings, distinct_keys
 from np_cli.config.values import SampleCount
-from np_cli.engines.measure.metrics import Metric, Requirement
 from np_cli.errors import SettingError
+from np_cli.measure.metrics import NEW_TOKENS, NUM_WINDOWS, PROMPT_TOKENS, SEQUENCE_LENGTH, Metric, Requirement
 
 INPUT_MODEL = "INPUT_MODEL"
 OUTPUT_MODEL = "OUTPUT_MODEL"
 LANGUAGE_KEYS = ("prompt_tokens", "new_tokens", "sequence_length", "num_samples")
-PROMPT_TOKENS, NEW_TOKENS, SEQUENCE_LENGTH, NUM_WINDOWS = 128, 32, 512, 16  # where the model reads that many
 METRICS = OneOf(Metric, "metric")
 MetricName = Annotated[Metric, METRICS]
 

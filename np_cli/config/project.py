@@ -20,8 +20,9 @@ from np_cli.data.descriptions import (
     Task,
     TextPreprocess,
 )
+from np_cli.targets import table
 
-TARGETS = OneOf(["onnxruntime", "xnnpack", "vllm"], "target")
+TARGETS = OneOf(table.TARGETS, "target")
 TASKS = OneOf(Task, "task")
 _IMAGE = ImagePreprocess()
 
@@ -147,7 +148,7 @@ class ProjectOptions(Section):
         examples=["auto", "cpu", "cuda:0"],
     )
     target: Annotated[str, TARGETS] = Field(
-        default="onnxruntime", description="The runtime that the result is made for."
+        default=table.DEFAULT_TARGET, description="The runtime that the result is made for."
     )
 
 

@@ -34,10 +34,10 @@ from np_cli.config.run_files import (
 )
 from np_cli.config.steps import STEP_KINDS, order
 from np_cli.config.steps.kind import Resolved, StepKind
-from np_cli.engines.llm.settings import LlmSettings
-from np_cli.engines.measure.harness.files import LmTask, check_task
-from np_cli.engines.measure.metrics import Metric
 from np_cli.errors import InputError, SettingError, nearest
+from np_cli.measure.harness.files import LmTask, check_task
+from np_cli.measure.metrics import Metric
+from np_cli.quantize.llm.settings import LlmSettings
 
 S = TypeVar("S", bound=Section)
 

@@ -17,8 +17,8 @@ from np_cli.config.steps import STEP_KINDS
 from np_cli.config.steps.kind import Form, StepKind
 from np_cli.config.steps.order import misplaced
 from np_cli.data.descriptions import Task
-from np_cli.engines.measure.metrics import default_metrics, metrics_for
 from np_cli.errors import InputError
+from np_cli.measure.metrics import default_metrics, metrics_for
 
 
 class _Dumper(yaml.SafeDumper):

@@ -3,22 +3,24 @@
 from np_cli.config.problems import Problems
 from np_cli.config.recipe import Recipe
 from np_cli.data.descriptions import GENERATING_TASKS, Task
-from np_cli.engines.graph.quantize.settings import XNNPACK
-from np_cli.engines.measure.metrics import Metric, metrics_for
-from np_cli.engines.models.source import ModelKind, ModelSource, model_kind
 from np_cli.errors import InputError
+from np_cli.measure.metrics import Metric, metrics_for
+from np_cli.models.source import ModelKind, ModelSource, model_kind
+from np_cli.targets.lookup import graph_support
+from np_cli.targets.table import DEFAULT_TARGET
 
 
 def check_target(model: ModelSource, target: str, task: Task | None) -> None:
-    if target != XNNPACK or model_kind(model.path) is ModelKind.PTE:
+    graphs, kind = graph_support(target), model_kind(model.path)
+    if not graphs.lowers_programs or kind is ModelKind.LOWERED:
         return
-    if model_kind(model.path) is ModelKind.ONNX:
-        problem = "The target xnnpack cannot take an ONNX model: ExecuTorch lowers from a PyTorch program alone."
-        fix = "Name the hub id, Hugging Face folder or .pt2 file that it came from, or set `target: onnxruntime`."
+    if kind is ModelKind.ONNX:
+        problem = f"The target {target} cannot take an ONNX model: it lowers from a PyTorch program alone."
+        fix = f"Name the hub id, Hugging Face folder or .pt2 file that it came from, or set `target: {DEFAULT_TARGET}`."
         raise InputError(problem, fix)
     if task in GENERATING_TASKS:
-        problem = f"The target xnnpack cannot take a model for {task}: np writes no .pte that keeps a KV cache."
-        raise InputError(problem, "Set `target: onnxruntime`.")
+        problem = f"The target {target} cannot take a model for {task}: np writes no {graphs.file} with a KV cache."
+        raise InputError(problem, f"Set `target: {DEFAULT_TARGET}`.")
 
 
 def check_measures(recipe: Recipe, task: Task | None, *, has_data: bool) -> None:

@@ -9,8 +9,7 @@ from pydantic import AfterValidator
 from np_cli.config.declaration import Accepts, Refusal
 from np_cli.config.document import Value
 from np_cli.config.parsing import describe
-
-ALL_SAMPLES = -1
+from np_cli.data.descriptions import ALL_SAMPLES
 
 
 def read_device(value: Value) -> str:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 
+ALL_SAMPLES = -1  # as a number of samples
+
 
 class Task(StrEnum):
     IMAGE_CLASSIFICATION = "image-classification"

@@ -9,8 +9,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
 from np_cli.config.problems import shown
-from np_cli.engines.measure.metrics import Metric
 from np_cli.errors import InputError
+from np_cli.measure.metrics import Metric
 
 REPORT_FILE = "report.json"
 REPORT_VERSION = "1.0"

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
-from np_cli.engines.measure.metrics import Metric
-from np_cli.engines.measure.quality import describe_kld, describe_snr
+from np_cli.measure.metrics import Metric
+from np_cli.models.quality import describe_kld, describe_snr
 from np_cli.report.model import ComponentProfile, MetricReport, ProfileReport, Report, Status, TaskReport
 from np_cli.report.summaries import Delegation, Search, estimates_of, view
 from np_cli.report.text import counted

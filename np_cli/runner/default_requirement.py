@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from np_cli.config.recipe import Checkpoint, Recipe, Step
-from np_cli.engines.graph.quantize.settings import QuantizeSettings
-from np_cli.engines.measure.metrics import judge
+from np_cli.measure.metrics import judge
+from np_cli.quantize.graph.settings import QuantizeSettings
 from np_cli.report.model import MetricReport
 
 

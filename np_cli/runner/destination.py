@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from np_cli.data.side_files import CONFIG_FILE, read_settings
-from np_cli.engines.graph.neighbours import readers_of
-from np_cli.engines.models.weight_files import ADAPTER_CONFIG_FILE, INDEX_FILE, SINGLE_FILE
-from np_cli.engines.search.mix import MIX_FILE, read_mix
-from np_cli.engines.search.record import RECORD_FILE, recorded_format
 from np_cli.errors import InputError
+from np_cli.models.onnx.neighbours import readers_of
+from np_cli.models.weight_files import ADAPTER_CONFIG_FILE, INDEX_FILE, SINGLE_FILE
 from np_cli.runner.manifest import MANIFEST_FILE, exported_hashes, write_manifest
+from np_cli.search.mix import MIX_FILE, read_mix
+from np_cli.search.record import RECORD_FILE, recorded_format
 from np_cli.workspace.digests import file_digest
 from np_cli.workspace.layout import find_workspace
 from np_cli.writing import Staging, check_folder, check_places, clash_error, differs

@@ -7,7 +7,7 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from np_cli.runtimes.devices import cpu_threads, list_devices
+from np_cli.machine.devices import cpu_threads, list_devices
 
 # Read from their metadata: importing them would take seconds.
 _LIBRARIES = (

@@ -8,7 +8,6 @@ from pathlib import Path
 from np_cli.config.measures import OUTPUT_MODEL
 from np_cli.config.problems import shown, suggest
 from np_cli.data.side_files import CONFIG_FILE
-from np_cli.engines.search.mix import MIX_FILE
 from np_cli.errors import InputError, RequirementError
 from np_cli.progress import Progress, silent
 from np_cli.report.model import Report, Status, TrialReport, read_report
@@ -19,6 +18,7 @@ from np_cli.runner.freshness import changes, describe_later_job, later_job
 from np_cli.runner.manifest import describe_checkpoint
 from np_cli.runner.search import apply_mix, check_for_export
 from np_cli.runner.space import explaining_lack_of_space
+from np_cli.search.mix import MIX_FILE
 from np_cli.workspace.digests import folder_hashes
 from np_cli.workspace.layout import find_experiment
 from np_cli.workspace.store import Store

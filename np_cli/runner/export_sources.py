@@ -7,9 +7,9 @@ from pathlib import Path
 
 from np_cli.config.measures import INPUT_MODEL
 from np_cli.config.problems import shown
-from np_cli.engines.models.source import ModelSource, is_hub_id
-from np_cli.engines.models.view import model_view
 from np_cli.errors import InputError
+from np_cli.models.source import ModelSource, is_hub_id
+from np_cli.models.view import model_view
 from np_cli.report.model import Report, TaskReport
 from np_cli.runner.freshness import is_same_input, matching_trial
 from np_cli.workspace.experiment import load_trials

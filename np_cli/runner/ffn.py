@@ -6,21 +6,20 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from np_cli.config.values import ALL_SAMPLES
 from np_cli.data.card import MODEL_FILE
-from np_cli.data.descriptions import DataSource
+from np_cli.data.descriptions import ALL_SAMPLES, DataSource
 from np_cli.data.samples import Samples
-from np_cli.engines.graph.ffn.destination import Output
-from np_cli.engines.graph.ffn.pipeline import FfnResult, quantize_ffns
-from np_cli.engines.graph.ffn.settings import FfnSettings
-from np_cli.engines.models.prepare import describe_model
-from np_cli.engines.models.source import ModelKind, ModelSource, model_kind
 from np_cli.errors import RequirementError
+from np_cli.machine.devices import CPU
+from np_cli.models.prepare import describe_model
+from np_cli.models.source import ModelKind, ModelSource, model_kind
 from np_cli.progress import Progress
+from np_cli.quantize.graph.ffn.destination import Output
+from np_cli.quantize.graph.ffn.pipeline import FfnResult, quantize_ffns
+from np_cli.quantize.graph.ffn.settings import FfnSettings
 from np_cli.runner.one_off import one_off_builder
 from np_cli.runner.space import explaining_lack_of_space
 from np_cli.runner.tasks import Observer
-from np_cli.runtimes.devices import CPU
 from np_cli.steps.jobs import Data, PrepareJob
 from np_cli.steps.samples import open_data
 from np_cli.workspace.layout import Workspace

@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from np_cli.data.descriptions import DataSource, TextPreprocess
-from np_cli.engines.measure.harness.files import LmTask
-from np_cli.engines.models.hub import start_run
-from np_cli.engines.models.source import ModelSource, is_hub_id, locate_model
-from np_cli.engines.models.weight_files import ADAPTER_CONFIG_FILE
 from np_cli.errors import InputError, first_line
+from np_cli.measure.harness.files import LmTask
+from np_cli.models.hub import start_run
+from np_cli.models.source import ModelSource, is_hub_id, locate_model
+from np_cli.models.weight_files import ADAPTER_CONFIG_FILE
 from np_cli.report.model import Report, TrialReport
 from np_cli.runner import released_reports
 from np_cli.runner.inputs import Input, contents_of, inputs_of
@@ -120,7 +120,7 @@ class _InputChecker:
         if not (_is_released(run) and isinstance(source, ModelSource | DataSource)):
             return False
         with suppress(InputError):
-            return then["sha256"] in map(self.digests.of_files, released_reports.file_lists(source))
+            return any(then["sha256"] == self.digests.of_files(files) for files in released_reports.file_lists(source))
         return False
 
     def _is_same_on_hub(self, source: ModelSource, then: Mapping[str, str | None]) -> bool:

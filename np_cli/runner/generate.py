@@ -6,11 +6,11 @@ from typing import Any
 
 from np_cli.config.recipe import find_checkpoint
 from np_cli.data.descriptions import GENERATING_TASKS
-from np_cli.engines.models.source import guess_task
 from np_cli.errors import InputError
+from np_cli.machine.devices import CPU
+from np_cli.models.source import guess_task
 from np_cli.runner.plan import Plan, make_plan
 from np_cli.runner.tasks import Builder
-from np_cli.runtimes.devices import CPU
 from np_cli.steps.jobs import ExportJob, GenerateJob, Mixed, ModelInput, PrepareJob
 from np_cli.workspace.experiment import Experiment
 

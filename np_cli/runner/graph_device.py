@@ -7,21 +7,21 @@ that take an activation as unsigned bytes, and no GroupQueryAttention in float32
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from np_cli.engines.graph.ffn import settings as ffn
-from np_cli.engines.graph.quantize.precision import (
-    Precision,
+from np_cli.formats.precision import Precision
+from np_cli.formats.schemes import ActivationMode
+from np_cli.machine.devices import CPU
+from np_cli.models.source import ModelKind, ModelSource, model_kind
+from np_cli.quantize.graph.ffn import settings as ffn
+from np_cli.quantize.graph.precision import (
     candidate_precision,
     candidates,
     is_blocked,
     resolve_precision,
     rule_precision,
 )
-from np_cli.engines.graph.quantize.settings import QuantizeSettings
-from np_cli.engines.llm.settings import LlmSettings
-from np_cli.engines.models.source import ModelKind, ModelSource, model_kind
-from np_cli.numerics.schemes import ActivationMode
+from np_cli.quantize.graph.settings import QuantizeSettings
+from np_cli.quantize.llm.settings import LlmSettings
 from np_cli.runner.routes import Route
-from np_cli.runtimes.devices import CPU
 
 # A QuantizeLinear has a CUDA kernel, but only the CPU's provider fuses it and its neighbours into integer arithmetic.
 _INT8_OPERATORS = (
@@ -55,8 +55,7 @@ def _makes_int8(settings: object) -> bool:
             rounded = (each for each in _precisions(settings) if each and not is_blocked(each))
             return any(each.scheme.activations is not ActivationMode.FLOAT for each in rounded)
         case LlmSettings():  # its dynamic schemes become MatMulNBits
-            parts = (each for part in (settings, *settings.components) for each in (part, *part.rules))
-            return any(each.precision and each.precision.is_static for each in parts)
+            return settings.has_static_activations
         case ffn.FfnSettings():
             precisions = (settings.precision, *(rule.precision for rule in settings.rules))
             return ffn.Precision.INT8 in precisions and settings.activations is not False and not settings.list_only
@@ -78,7 +77,7 @@ def _holds_int8(model: ModelSource) -> bool:
     paths = [path for path in (*model.components.values(), model.path) if model_kind(path) is ModelKind.ONNX]
     if not paths:
         return False
-    from np_cli.engines.graph.files import load_graph  # only on a machine with a GPU, so other plans stay quick
+    from np_cli.models.onnx.files import load_graph  # only on a machine with a GPU, so other plans stay quick
 
     graphs = (load_graph(Path(path)).graph for path in dict.fromkeys(paths))
     return any(node.op_type.startswith(_INT8_OPERATORS) for graph in graphs for node in graph.all_nodes())

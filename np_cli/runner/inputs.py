@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from np_cli.config.problems import Problems
-from np_cli.engines.measure.harness.files import LmTask
-from np_cli.engines.search.settings import SearchSettings
+from np_cli.measure.harness.files import LmTask
 from np_cli.runner.keys import Contents, Hasher, Source
+from np_cli.search.settings import SearchSettings
 from np_cli.workspace.digests import file_digest
 from np_cli.workspace.experiment import Experiment
 from np_cli.workspace.sources import resolve_dataset

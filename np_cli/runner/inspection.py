@@ -8,8 +8,8 @@ from typing import Any
 from np_cli.config.recipe import Step
 from np_cli.config.steps.advanced_quantize import ADVANCED_QUANTIZE
 from np_cli.config.steps.graph_quantize import GRAPH_QUANTIZE
-from np_cli.engines.graph.quantize.settings import DamageMetric, QuantizeSettings
 from np_cli.errors import InputError
+from np_cli.quantize.graph.settings import DamageMetric, QuantizeSettings
 from np_cli.runner.plan import Plan, make_plan
 from np_cli.runner.tasks import Builder, Task
 from np_cli.steps.jobs import CheckpointJob, ModulesJob, SensitivityJob, StepJob

@@ -9,12 +9,12 @@ from typing import Any
 
 from np_cli.data.descriptions import DataSource, TextPreprocess
 from np_cli.data.formats import data_files
-from np_cli.engines.measure.harness.files import LmTask, task_files
-from np_cli.engines.measure.harness.hub_data import data_commits
-from np_cli.engines.models.source import LocatedModel, ModelSource, locate_model
+from np_cli.machine.devices import CPU
+from np_cli.machine.instruction_set import this_instruction_set
+from np_cli.measure.harness.files import LmTask, task_files
+from np_cli.measure.harness.hub_data import data_commits
+from np_cli.models.source import LocatedModel, ModelSource, locate_model
 from np_cli.runner.environment import device_descriptions, library_versions, source_digest
-from np_cli.runtimes.devices import CPU
-from np_cli.runtimes.instruction_set import this_instruction_set
 from np_cli.steps.jobs import SEED
 from np_cli.workspace.digests import Digests
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from np_cli.machine.instruction_set import required_instruction_set
 from np_cli.report.model import Report, TaskReport, TrialReport
-from np_cli.runtimes.instruction_set import required_instruction_set
 
 MANIFEST_FILE = "manifest.json"
 MANIFEST_VERSION = "1.0"

@@ -8,17 +8,17 @@ from tempfile import TemporaryDirectory
 from np_cli.config.measures import ProfileDetail, Windowing
 from np_cli.config.suitability import check_metric, only_for_language_models
 from np_cli.data.descriptions import DataSource
-from np_cli.engines.measure.harness.files import LmTask
-from np_cli.engines.measure.metrics import Metric
-from np_cli.engines.models.source import ModelKind, ModelSource, guess_task, model_kind
 from np_cli.errors import InputError, StepError
+from np_cli.machine.devices import CPU
+from np_cli.measure.harness.files import LmTask
+from np_cli.measure.metrics import Metric
+from np_cli.models.source import ModelKind, ModelSource, guess_task, model_kind
 from np_cli.report.model import MetricReport, ProfileReport
 from np_cli.runner.environment import machine_identity
 from np_cli.runner.graph_device import graph_device
 from np_cli.runner.results import metric_reports
 from np_cli.runner.routes import GRAPH, Route, choose_route
 from np_cli.runner.tasks import Builder, Observer
-from np_cli.runtimes.devices import CPU
 from np_cli.steps.jobs import CheckJob, Data, EvaluateJob, Labels, ModelInput, Pair, PrepareJob, ProfileJob, Timing
 from np_cli.workspace.layout import Workspace
 from np_cli.workspace.sources import Named, pointing_at

@@ -7,8 +7,8 @@ from typing import Any
 from np_cli.config.recipe import Recipe, Step
 from np_cli.config.steps.kind import Form
 from np_cli.config.suitability import check_measures
-from np_cli.engines.models.source import guess_task
 from np_cli.errors import InputError, SettingError
+from np_cli.models.source import guess_task
 from np_cli.runner.plan_data import divide_data, one_at_a_time
 from np_cli.runner.plan_measures import (
     Comparison,

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from np_cli.config.recipe import Checkpoint, Evaluation, MetricRequest, Recipe
-from np_cli.engines.measure.harness.files import LmTask
-from np_cli.engines.measure.metrics import Metric
+from np_cli.measure.harness.files import LmTask
+from np_cli.measure.metrics import Metric
 from np_cli.runner.environment import machine_identity
 from np_cli.steps.jobs import Data, EvaluateJob, Labels, ModelInput, Pair, ProfileJob, Timing
 

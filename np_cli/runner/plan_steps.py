@@ -5,17 +5,17 @@ from pathlib import Path
 
 from np_cli.config.problems import Problems
 from np_cli.config.recipe import Step
-from np_cli.config.steps.graph_optimize import OptimizeSettings
 from np_cli.config.steps.kind import Form
 from np_cli.data.descriptions import DataSource
-from np_cli.engines.graph.handlers.catalog import PROGRAM_HANDLERS
-from np_cli.engines.models.source import ModelKind, ModelSource, model_kind
 from np_cli.errors import InputError
+from np_cli.machine.devices import passed_over_gpu, resolve_devices
+from np_cli.models.source import ModelKind, ModelSource, model_kind
+from np_cli.optimize.handlers.catalog import PROGRAM_HANDLERS
+from np_cli.optimize.settings import OptimizeSettings
 from np_cli.runner.environment import machine_identity
 from np_cli.runner.graph_device import graph_device
 from np_cli.runner.routes import Route
 from np_cli.runner.tasks import Builder, Locate, Task
-from np_cli.runtimes.devices import passed_over_gpu, resolve_devices
 from np_cli.steps.jobs import (
     CaptureJob,
     CheckpointJob,

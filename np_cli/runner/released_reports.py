@@ -11,8 +11,8 @@ from typing import Any
 
 from np_cli.data.descriptions import DataSource
 from np_cli.data.formats import data_files
-from np_cli.engines.models.external_data import external_data_files
-from np_cli.engines.models.source import ModelSource, locate_model
+from np_cli.models.onnx.external_data import external_data_files
+from np_cli.models.source import ModelSource, locate_model
 from np_cli.report.model import Report
 from np_cli.runner.configuration import configuration
 from np_cli.workspace.experiment import Experiment

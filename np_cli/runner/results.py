@@ -8,10 +8,12 @@ from importlib import metadata
 from typing import Any
 
 from np_cli.config.recipe import Evaluation, Requirement, Step
-from np_cli.engines.measure.metrics import judge
-from np_cli.engines.measure.sizes import checkpoint_bytes, stored_bytes
-from np_cli.engines.models.source import ModelSource, locate_model
 from np_cli.errors import InputError
+from np_cli.machine.devices import cpu_threads
+from np_cli.machine.instruction_set import this_instruction_set
+from np_cli.measure.metrics import judge
+from np_cli.measure.sizes import checkpoint_bytes, stored_bytes
+from np_cli.models.source import ModelSource, locate_model
 from np_cli.report.model import (
     CheckpointReport,
     Environment,
@@ -33,8 +35,6 @@ from np_cli.runner.plan import Plan
 from np_cli.runner.plan_steps import Model
 from np_cli.runner.settings_digest import HASH_VERSION, settings_digest
 from np_cli.runner.tasks import Done, Task
-from np_cli.runtimes.devices import cpu_threads
-from np_cli.runtimes.instruction_set import this_instruction_set
 from np_cli.steps.jobs import SEED, Part
 from np_cli.workspace.experiment import Experiment
 
@@ -181,7 +181,7 @@ def _environment(plan: Plan, hasher: Hasher, files: Mapping[str, str]) -> Enviro
         instruction_set=this_instruction_set(),
         threads=cpu_threads(),
         seed=SEED,
-        inputs=inputs | hashed_step_inputs(plan.experiment, hasher),
+        inputs={**inputs, **hashed_step_inputs(plan.experiment, hasher)},
         files=dict(files),
         settings_sha256=settings_digest(plan.experiment),
         assignments=list(plan.experiment.assignments),

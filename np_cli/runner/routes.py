@@ -6,10 +6,9 @@ from importlib.util import find_spec
 
 from np_cli.config.suitability import check_target
 from np_cli.data.descriptions import Task
-from np_cli.engines.graph.quantize import settings
-from np_cli.engines.models.source import ModelKind, ModelSource, component_names, guess_task, model_kind
 from np_cli.errors import InputError
-from np_cli.runtimes.devices import CHOOSE_CPU, CPU, resolve_device
+from np_cli.machine.devices import CHOOSE_CPU, CPU, resolve_device
+from np_cli.models.source import ModelKind, ModelSource, component_names, guess_task, model_kind
 
 
 @dataclass(frozen=True)
@@ -82,9 +81,9 @@ PTE = replace(GRAPH, family="a finished .pte", check="pte.check", prepare="pte.p
 
 
 def choose_route(model: ModelSource, target: str | None = None) -> Route:
-    is_pte = model_kind(model.path) is ModelKind.PTE
-    if is_pte or target == settings.XNNPACK:
-        check_target(model, settings.XNNPACK, guess_task(model))
+    is_pte = model_kind(model.path) is ModelKind.LOWERED
+    if is_pte or target == "xnnpack":
+        check_target(model, "xnnpack", guess_task(model))
         if find_spec("executorch") is None:
             problem = f"{'A .pte file' if is_pte else 'The target xnnpack'} needs ExecuTorch, which is not installed."
             raise InputError(problem, "Install np's extra: `pip install 'np-cli[executorch]'`.")

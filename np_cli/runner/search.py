@@ -9,20 +9,19 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from np_cli.config.values import ALL_SAMPLES
-from np_cli.data.descriptions import DataSource
+from np_cli.data.descriptions import ALL_SAMPLES, DataSource
 from np_cli.data.side_files import CONFIG_FILE, SIDE_FILES, matches
-from np_cli.engines.models.source import ModelSource, locate_model
-from np_cli.engines.models.view import model_view
-from np_cli.engines.search.export.formats import ExportFormat
-from np_cli.engines.search.mix import MIX_FILE, read_mix
-from np_cli.engines.search.record import RECORD_FILE, copy_record, recorded_format
-from np_cli.engines.search.settings import SearchSettings
+from np_cli.models.source import ModelSource, locate_model
+from np_cli.models.view import model_view
 from np_cli.progress import Progress, silent
 from np_cli.runner.destination import Destination
 from np_cli.runner.manifest import SEARCH_MANIFEST
 from np_cli.runner.space import explaining_lack_of_space
 from np_cli.runner.tasks import Builder, Observer
+from np_cli.search.export.formats import ExportFormat
+from np_cli.search.mix import MIX_FILE, read_mix
+from np_cli.search.record import RECORD_FILE, copy_record, recorded_format
+from np_cli.search.settings import SearchSettings
 from np_cli.steps.jobs import CheckpointJob
 from np_cli.workspace.digests import folder_hashes
 from np_cli.workspace.layout import Workspace
@@ -31,7 +30,7 @@ from np_cli.workspace.store import Record
 from np_cli.writing import differs, staging
 
 if TYPE_CHECKING:
-    from np_cli.engines.search.export.writer import Exported
+    from np_cli.search.export.writer import Exported
 
 _MIX_FILES = (MIX_FILE, RECORD_FILE)
 
@@ -54,7 +53,7 @@ def search_job(
 
 
 def check_export(model: ModelSource, settings: SearchSettings, trust_code: bool) -> None:
-    from np_cli.engines.search.pipeline import check_exportable
+    from np_cli.search.pipeline import check_exportable
 
     with model_view(model, trust_code=trust_code) as folder:
         check_exportable(folder, settings, trust_code)
@@ -136,7 +135,7 @@ def apply_mix(
     """Exports a mix, given as its file or folder, to `empty`; by default in the format that its search named."""
     mix, folder = read_mix(given), given.parent if given.is_file() else given
     format = format or recorded_format(folder)
-    from np_cli.engines.search.export.writer import export_mix
+    from np_cli.search.export.writer import export_mix
 
     with model_view(model, trust_code=trust_code, scratch=empty.parent) as source:
         exported = export_mix(source, mix, empty, format, progress, trust_code)

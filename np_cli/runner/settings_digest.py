@@ -16,12 +16,13 @@ from np_cli.config.declaration import Section
 from np_cli.config.recipe import Evaluation, Profile, Step
 from np_cli.config.steps.kind import Resolved
 from np_cli.data.descriptions import DataSource, TextPreprocess
-from np_cli.engines.graph.quantize.precision import resolve_precision
-from np_cli.engines.graph.quantize.settings import ActivationSettings, QuantizeSettings, WeightSettings
-from np_cli.engines.models.source import ModelSource, is_hub_id
-from np_cli.numerics.schemes import ActivationMode
+from np_cli.formats.schemes import ActivationMode
+from np_cli.machine.instruction_set import DEFAULT_INSTRUCTION_SET
+from np_cli.models.source import ModelSource, is_hub_id
+from np_cli.quantize.graph.precision import resolve_precision
+from np_cli.quantize.graph.settings import QuantizeSettings
+from np_cli.quantize.settings import ActivationSettings, WeightSettings
 from np_cli.runner.inputs import inputs_of
-from np_cli.runtimes.instruction_set import DEFAULT_INSTRUCTION_SET
 from np_cli.workspace.experiment import Experiment
 
 HASH_VERSION = 2  # of this digest, and of the list of files behind each hash in a report's `inputs`

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from np_cli.data.descriptions import TextPreprocess
-from np_cli.engines.measure.harness.files import LmTask
-from np_cli.engines.models.source import ModelKind, ModelSource
-from np_cli.engines.models.view import UserPaths, link_files
+from np_cli.measure.harness.files import LmTask
+from np_cli.models.source import ModelKind, ModelSource
+from np_cli.models.view import UserPaths, link_files
 from np_cli.runner.keys import Hasher, Input
 
 
@@ -27,7 +27,9 @@ class TaskInputs:
         """A job, or a part of one, with each source in it replaced."""
         if isinstance(value, ModelSource):
             if repr(value) not in self._models:
-                self._models[repr(value)] = self._view(self._pinned[repr(value)], self._root / str(len(self._models)))
+                pinned = self._pinned[repr(value)]
+                assert isinstance(pinned, ModelSource)
+                self._models[repr(value)] = self._view(pinned, self._root / str(len(self._models)))
             return self._models[repr(value)]
         if isinstance(value, LmTask):
             return self._pinned[repr(value)]

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Protocol
 
 from np_cli.config.problems import shown
-from np_cli.engines.models.hub import start_run
-from np_cli.engines.models.source import ModelSource
 from np_cli.errors import InputError, NpError
+from np_cli.models.hub import start_run
+from np_cli.models.source import ModelSource
 from np_cli.progress import Progress
 from np_cli.runner.child import Order, run_in_child
 from np_cli.runner.environment import thread_settings

@@ -12,8 +12,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from np_cli.errors import NpError, StepError, first_line
+from np_cli.machine.memory import peak_memory, peak_memory_of_children
 from np_cli.runner.space import out_of_space
-from np_cli.runtimes.memory import peak_memory, peak_memory_of_children
 from np_cli.steps.jobs import Context
 
 _PROGRESS_SECONDS = 0.1

@@ -6,17 +6,17 @@ from pathlib import Path
 
 import torch
 
-from np_cli.config.values import ALL_SAMPLES
+from np_cli.data.descriptions import ALL_SAMPLES
 from np_cli.data.tokens import TextTokenizer
 from np_cli.data.windows import token_windows
-from np_cli.engines.checkpoint.reading import read_config
-from np_cli.engines.components.describe import encoder_samples
-from np_cli.engines.llm.moments import HELD_OUT
-from np_cli.engines.llm.pipeline import quantize_checkpoint
-from np_cli.engines.llm.settings import DEFAULT_SEQUENCE_LENGTH, LlmSettings
-from np_cli.engines.llm.streams import Sample
-from np_cli.engines.llm.survey import Survey, survey
 from np_cli.errors import SettingError
+from np_cli.models.checkpoint.reading import read_config
+from np_cli.models.components.describe import encoder_samples
+from np_cli.quantize.llm.moments import HELD_OUT
+from np_cli.quantize.llm.pipeline import quantize_checkpoint
+from np_cli.quantize.llm.settings import DEFAULT_SEQUENCE_LENGTH, LlmSettings
+from np_cli.quantize.llm.streams import Sample
+from np_cli.quantize.llm.survey import Survey, survey
 from np_cli.steps.checkpoints import model_folder
 from np_cli.steps.jobs import CheckpointJob, Context, Data, Outcome, Part
 

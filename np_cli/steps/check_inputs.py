@@ -1,8 +1,8 @@
 """The plan's first task: every sample is read for the model, before anything heavy is done."""
 
 from np_cli.data.dataset import DataSet
-from np_cli.engines.models.prepare import describe_model
 from np_cli.errors import InputError, SettingError
+from np_cli.models.prepare import describe_model
 from np_cli.steps.jobs import CheckJob, Context, Data, Labels, Outcome
 from np_cli.steps.samples import open_data, open_with_labels
 

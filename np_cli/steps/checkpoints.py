@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from np_cli.data.card import MODEL_FILE
-from np_cli.engines.models.source import ModelSource
-from np_cli.runtimes.session import PTE_FILE
+from np_cli.models.session import ModelFile
+from np_cli.models.source import ModelSource
 from np_cli.steps.jobs import Context, Mixed, ModelInput, Outcome
+from np_cli.targets.lookup import model_file
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class MergeJob:
 
 
 def merge(job: MergeJob, context: Context) -> Outcome:
-    from np_cli.engines.checkpoint.merging import merge_adapter  # it imports PyTorch
+    from np_cli.models.checkpoint.merging import merge_adapter  # it imports PyTorch
 
     merge_adapter(Path(job.model.path), context.output, trust_code=context.trust_code, progress=context.progress)
     return Outcome()
@@ -37,7 +37,5 @@ def stored_folder(model: ModelInput) -> Path:
     return model
 
 
-def stored_file(model: ModelInput) -> Path:
-    """A stored model of one graph, in its target's format."""
-    folder = stored_folder(model)
-    return folder / (PTE_FILE if (folder / PTE_FILE).exists() else MODEL_FILE)
+def stored_file(model: ModelInput) -> ModelFile:
+    return model_file(stored_folder(model))

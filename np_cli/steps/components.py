@@ -6,32 +6,31 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from np_cli.config.steps.graph_optimize import OptimizeSettings
 from np_cli.data.card import copy_companions, read_card
 from np_cli.data.samples import Samples
-from np_cli.engines.components.answer import answer
-from np_cli.engines.components.describe import describe_components
-from np_cli.engines.components.evaluate import evaluate_pipelines
-from np_cli.engines.components.kept import kept_modules, result_with
-from np_cli.engines.components.loading import ComponentSamples, open_pipeline
-from np_cli.engines.components.prepare import export_checkpoint, prepare_components
-from np_cli.engines.components.profile import profile_pipelines
-from np_cli.engines.components.proof import prove_pipeline
-from np_cli.engines.components.sensitivity import rank_together
-from np_cli.engines.components.settings import Share, divide_settings
-from np_cli.engines.decoder.kept import rows_with
-from np_cli.engines.graph.files import load_graph, save_graph
-from np_cli.engines.graph.handlers.program.report import read_program_report
-from np_cli.engines.graph.optimize import optimize_graph
-from np_cli.engines.graph.quantize.pipeline import analyze_sensitivity, check_names, list_modules, quantize_graph
-from np_cli.engines.graph.quantize.search.sensitivity import NothingQuantized
-from np_cli.engines.graph.quantize.settings import QuantizeSettings
-from np_cli.engines.measure.evaluate import Comparison
-from np_cli.engines.measure.metrics import default_metrics
-from np_cli.engines.measure.profile import ProfileRequest
 from np_cli.errors import InputError
+from np_cli.machine.instruction_set import required_instruction_set
+from np_cli.measure.components.answer import answer
+from np_cli.measure.components.evaluate import evaluate_pipelines
+from np_cli.measure.components.profile import profile_pipelines
+from np_cli.measure.evaluate import Comparison
+from np_cli.measure.metrics import default_metrics
+from np_cli.measure.profile import ProfileRequest
+from np_cli.models.components.describe import describe_components
+from np_cli.models.components.loading import ComponentSamples, open_pipeline
+from np_cli.models.components.prepare import export_checkpoint, prepare_components
+from np_cli.models.onnx.files import load_graph, save_graph
+from np_cli.optimize.conversion import OptimizingConversion
+from np_cli.optimize.graph import optimize_graph
+from np_cli.optimize.handlers.program.report import read_program_report
+from np_cli.optimize.settings import OptimizeSettings
 from np_cli.progress import Progress
-from np_cli.runtimes.instruction_set import required_instruction_set
+from np_cli.quantize.graph.components.check import prove_pipeline
+from np_cli.quantize.graph.components.sensitivity import rank_together
+from np_cli.quantize.graph.components.settings import Share, divide_settings
+from np_cli.quantize.graph.pipeline import analyze_sensitivity, check_names, list_modules, quantize_graph
+from np_cli.quantize.graph.sensitivity import NothingQuantized
+from np_cli.quantize.graph.settings import QuantizeSettings
 from np_cli.steps import prepare_model
 from np_cli.steps.check_inputs import check_sets
 from np_cli.steps.checkpoints import model_folder, stored_folder
@@ -53,6 +52,8 @@ from np_cli.steps.jobs import (
 )
 from np_cli.steps.quantizing import highlights, quantizing_samples, refuse_windows, unmet_budget
 from np_cli.steps.samples import open_data, open_with_labels, random_data, step_samples
+from np_cli.targets.onnxruntime.decoder.kept import rows_with
+from np_cli.targets.onnxruntime.kept_components import kept_modules, result_with
 
 
 def check(job: CheckJob, context: Context) -> Outcome:
@@ -68,7 +69,12 @@ def prepare(job: PrepareJob, context: Context) -> Outcome:
 def export(job: ExportJob, context: Context) -> Outcome:
     source = replace(job.source, path=str(model_folder(job.model, context)), revision=None)
     prepared, kept = export_checkpoint(
-        source, context.output, job.program_handlers, job.device, context.trust_code, context.progress
+        source,
+        context.output,
+        OptimizingConversion(job.program_handlers, context.output),
+        job.device,
+        context.trust_code,
+        context.progress,
     )
     summary = asdict(prepared)
     warnings = summary.pop("warnings")

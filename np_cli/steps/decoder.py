@@ -6,26 +6,26 @@ from typing import Any
 
 import numpy as np
 
-from np_cli.config.steps.graph_optimize import OptimizeSettings
-from np_cli.config.values import ALL_SAMPLES
+from np_cli.data.descriptions import ALL_SAMPLES
 from np_cli.data.tokens import TextTokenizer
 from np_cli.data.windows import token_windows
-from np_cli.engines.decoder.folder import adopt
-from np_cli.engines.decoder.optimize import optimize_decoder
-from np_cli.engines.decoder.proof import LENGTH, WINDOWS
-from np_cli.engines.decoder.quantize.pipeline import (
+from np_cli.models.quality import describe_kld
+from np_cli.models.source import ModelKind, ModelSource, model_kind
+from np_cli.optimize.settings import OptimizeSettings
+from np_cli.quantize.graph.pipeline import names_alone
+from np_cli.quantize.graph.settings import QuantizeSettings
+from np_cli.steps.checkpoints import model_folder
+from np_cli.steps.jobs import Context, ExportJob, ModulesJob, Outcome, SensitivityJob, StepJob
+from np_cli.steps.quantizing import highlights, refuse_components, unmet_budget
+from np_cli.targets.onnxruntime.decoder.folder import adopt
+from np_cli.targets.onnxruntime.decoder.optimize import optimize_decoder
+from np_cli.targets.onnxruntime.decoder.proof import LENGTH, WINDOWS
+from np_cli.targets.onnxruntime.decoder.quantize.pipeline import (
     analyze_sensitivity,
     list_modules,
     quantize_decoder,
     refuse_unhonoured,
 )
-from np_cli.engines.graph.quantize.pipeline import names_alone
-from np_cli.engines.graph.quantize.settings import QuantizeSettings
-from np_cli.engines.measure.quality import describe_kld
-from np_cli.engines.models.source import ModelKind, ModelSource, model_kind
-from np_cli.steps.checkpoints import model_folder
-from np_cli.steps.jobs import Context, ExportJob, ModulesJob, Outcome, SensitivityJob, StepJob
-from np_cli.steps.quantizing import highlights, refuse_components, unmet_budget
 
 MOST_WINDOWS = 64  # when `num_samples` is -1: a text has no natural number of samples
 
@@ -34,7 +34,7 @@ def export(job: ExportJob, context: Context) -> Outcome:
     if isinstance(job.model, ModelSource) and model_kind(job.model.path) is ModelKind.ONNX:
         adopt(Path(job.model.path), context.output)
         return Outcome()
-    from np_cli.engines.decoder.export import export_decoder  # only this needs torch
+    from np_cli.targets.onnxruntime.decoder.export import export_decoder  # only this needs torch
 
     folder = model_folder(job.model, context)
     result = export_decoder(folder, context.output, trust_code=context.trust_code, progress=context.progress)

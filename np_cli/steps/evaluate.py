@@ -7,10 +7,10 @@ from typing import Any
 
 from np_cli.data.card import read_card
 from np_cli.data.samples import Samples
-from np_cli.engines.measure.causes import outlier_sample, unlike_sets
-from np_cli.engines.measure.evaluate import Comparison, Evaluation, evaluate
-from np_cli.engines.measure.metrics import default_metrics
-from np_cli.engines.measure.ruin import Findings
+from np_cli.measure.causes import outlier_sample, unlike_sets
+from np_cli.measure.evaluate import Comparison, Evaluation, evaluate
+from np_cli.measure.metrics import default_metrics
+from np_cli.measure.ruin import Findings
 from np_cli.steps.checkpoints import stored_file, stored_folder
 from np_cli.steps.jobs import SEED, Context, EvaluateJob, Outcome
 from np_cli.steps.samples import open_data, open_with_labels, random_data

@@ -3,11 +3,11 @@
 from dataclasses import asdict
 
 from np_cli.data.card import MODEL_FILE, copy_companions
-from np_cli.engines.graph.ffn.layer_errors import layer_rows
-from np_cli.engines.graph.ffn.listing import list_ffns
-from np_cli.engines.graph.ffn.pipeline import check_rules, quantize_ffns
-from np_cli.engines.graph.ffn.settings import FfnSettings
-from np_cli.engines.graph.files import load_graph, save_graph
+from np_cli.models.onnx.files import load_graph, save_graph
+from np_cli.quantize.graph.ffn.layer_errors import layer_rows
+from np_cli.quantize.graph.ffn.listing import list_ffns
+from np_cli.quantize.graph.ffn.pipeline import check_rules, quantize_ffns
+from np_cli.quantize.graph.ffn.settings import FfnSettings
 from np_cli.steps.jobs import Context, Outcome, StepJob
 from np_cli.steps.samples import step_samples
 

@@ -2,10 +2,10 @@
 
 from dataclasses import asdict
 
-from np_cli.config.steps.graph_optimize import OptimizeSettings
 from np_cli.data.card import MODEL_FILE, copy_companions
-from np_cli.engines.graph.handlers.program.report import read_program_report
-from np_cli.engines.graph.optimize import optimize_graph
+from np_cli.optimize.graph import optimize_graph
+from np_cli.optimize.handlers.program.report import read_program_report
+from np_cli.optimize.settings import OptimizeSettings
 from np_cli.steps.jobs import Context, Outcome, StepJob
 from np_cli.steps.samples import step_samples
 

@@ -3,14 +3,14 @@
 from dataclasses import asdict
 
 from np_cli.data.card import MODEL_FILE, copy_companions, read_card
-from np_cli.engines.graph.quantize.pipeline import (
+from np_cli.quantize.graph.check import describe_check
+from np_cli.quantize.graph.pipeline import (
     analyze_sensitivity,
     check_names,
     list_modules,
     quantize_graph,
 )
-from np_cli.engines.graph.quantize.proof import describe_check
-from np_cli.engines.graph.quantize.settings import QuantizeSettings
+from np_cli.quantize.graph.settings import QuantizeSettings
 from np_cli.steps.jobs import Context, ModulesJob, Outcome, SensitivityJob, StepJob
 from np_cli.steps.quantizing import (
     highlights,

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from np_cli.data.descriptions import DataSource
-from np_cli.engines.graph.handlers.catalog import PROGRAM_HANDLERS
-from np_cli.engines.graph.quantize.settings import DamageMetric, QuantizeSettings
-from np_cli.engines.measure.harness.files import LmTask
-from np_cli.engines.measure.metrics import Metric
-from np_cli.engines.models.source import ModelSource
+from np_cli.measure.harness.files import LmTask
+from np_cli.measure.metrics import Metric
+from np_cli.models.source import ModelSource
+from np_cli.optimize.handlers.catalog import PROGRAM_HANDLERS
 from np_cli.progress import Progress
+from np_cli.quantize.graph.settings import DamageMetric, QuantizeSettings
 
 SEED = 0
 

@@ -7,21 +7,20 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from np_cli.config.measures import NEW_TOKENS, NUM_WINDOWS, PROMPT_TOKENS, SEQUENCE_LENGTH
 from np_cli.data.card import CARD_FILE, MODEL_FILE
 from np_cli.data.descriptions import Task
 from np_cli.data.tokens import TextTokenizer
 from np_cli.data.windows import token_windows
-from np_cli.engines.measure.generate import Answer, answer
-from np_cli.engines.measure.harness.files import LmTask
-from np_cli.engines.measure.language_evaluate import LanguageComparison, evaluate_language
-from np_cli.engines.measure.language_profile import Workload, profile_language
-from np_cli.engines.measure.loading import StoredModel
-from np_cli.engines.measure.metrics import Metric, default_metrics
-from np_cli.engines.models.source import ModelKind, ModelSource, model_kind
 from np_cli.errors import InputError, SettingError
-from np_cli.runtimes.devices import CPU
-from np_cli.runtimes.language import DEFAULT_MAX_LENGTH
+from np_cli.machine.devices import CPU
+from np_cli.measure.generate import Answer, answer
+from np_cli.measure.harness.files import LmTask
+from np_cli.measure.language_evaluate import LanguageComparison, evaluate_language
+from np_cli.measure.language_profile import Workload, profile_language
+from np_cli.measure.loading import StoredModel
+from np_cli.measure.metrics import NEW_TOKENS, NUM_WINDOWS, PROMPT_TOKENS, SEQUENCE_LENGTH, Metric, default_metrics
+from np_cli.models.language import DEFAULT_MAX_LENGTH
+from np_cli.models.source import ModelKind, ModelSource, model_kind
 from np_cli.steps.checkpoints import model_folder
 from np_cli.steps.jobs import (
     SEED,
@@ -39,7 +38,7 @@ from np_cli.steps.jobs import (
 )
 
 if TYPE_CHECKING:
-    from np_cli.engines.measure.harness.questions import Questions
+    from np_cli.measure.harness.questions import Questions
 
 
 def check(job: CheckJob, context: Context) -> Outcome:
@@ -119,7 +118,7 @@ def _check_length(tokens: int, tokenizer: TextTokenizer) -> None:
 def _questions(tasks: Iterable[LmTask], tokenizer: TextTokenizer, context: Context) -> dict[LmTask, "Questions"]:
     found = {}
     for task in dict.fromkeys(tasks):
-        from np_cli.engines.measure.harness.questions import Questions
+        from np_cli.measure.harness.questions import Questions
 
         context.progress(f"Reading {task.name}", 0, 0)
         try:

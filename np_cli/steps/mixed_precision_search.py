@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from np_cli.engines.search.export.writer import export_mix
-from np_cli.engines.search.mix import write_mix
-from np_cli.engines.search.pipeline import Surroundings, search
-from np_cli.engines.search.record import write_record
-from np_cli.engines.search.samples import Text, Texts
-from np_cli.engines.search.settings import Engine, SearchSettings, TextMetric
 from np_cli.errors import SettingError
-from np_cli.runtimes.devices import CPU, list_devices
+from np_cli.machine.devices import CPU, list_devices
+from np_cli.search.export.writer import export_mix
+from np_cli.search.mix import write_mix
+from np_cli.search.pipeline import Surroundings, search
+from np_cli.search.record import write_record
+from np_cli.search.samples import Text, Texts
+from np_cli.search.settings import Engine, SearchSettings, TextMetric
 from np_cli.steps.checkpoints import model_folder
 from np_cli.steps.jobs import CheckpointJob, Context, Outcome
 

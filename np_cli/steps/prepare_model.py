@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import asdict
 
-from np_cli.engines.models.prepare import Prepared, prepare_model
+from np_cli.models.prepare import Prepared, prepare_model
+from np_cli.optimize.conversion import OptimizingConversion
 from np_cli.steps.jobs import Context, Outcome, PrepareJob
 
 
@@ -11,7 +12,7 @@ def run(job: PrepareJob, context: Context, prepare: Callable[..., Prepared] = pr
     prepared = prepare(
         job.model,
         context.output,
-        program_handlers=job.program_handlers,
+        OptimizingConversion(job.program_handlers, context.output),
         device=job.device,
         trust_code=context.trust_code,
         progress=context.progress,

@@ -4,12 +4,12 @@ import shutil
 
 from np_cli.data.card import ModelCard, write_card
 from np_cli.data.reader import ports_of
-from np_cli.engines.models.describe import describe_graph
-from np_cli.engines.models.source import ModelSource, locate_model
-from np_cli.runtimes.executorch_session import PteSession
-from np_cli.runtimes.session import PTE_FILE
+from np_cli.models.describe import describe_graph
+from np_cli.models.source import ModelSource, locate_model
 from np_cli.steps.check_inputs import check_sets
 from np_cli.steps.jobs import CheckJob, Context, Outcome, PrepareJob
+from np_cli.targets.xnnpack.backend import PTE_FILE
+from np_cli.targets.xnnpack.session import PteSession
 
 
 def check(job: CheckJob, context: Context) -> Outcome:

@@ -3,12 +3,12 @@
 from typing import Protocol
 
 from np_cli.data.samples import Samples
-from np_cli.engines.graph.quantize.pipeline import (
+from np_cli.errors import SettingError
+from np_cli.quantize.graph.pipeline import (
     LeftInFloat,
 )
-from np_cli.engines.graph.quantize.search.automatic import AutomaticReport
-from np_cli.engines.graph.quantize.settings import QuantizeSettings
-from np_cli.errors import SettingError
+from np_cli.quantize.graph.settings import QuantizeSettings
+from np_cli.search.graph.automatic import AutomaticReport
 from np_cli.steps.jobs import StepJob
 from np_cli.steps.samples import random_data, step_samples
 

@@ -1,8 +1,8 @@
 """The adapter of roofline."""
 
-from np_cli.engines.checkpoint.writing import write_json
-from np_cli.engines.search.roofline.analysis import analyze
-from np_cli.engines.search.roofline.settings import RooflineSettings
+from np_cli.models.checkpoint.writing import write_json
+from np_cli.search.roofline.analysis import analyze
+from np_cli.search.roofline.settings import RooflineSettings
 from np_cli.steps.checkpoints import model_folder
 from np_cli.steps.jobs import CheckpointJob, Context, Outcome
 

@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from np_cli.config.values import ALL_SAMPLES
 from np_cli.data.card import read_card
 from np_cli.data.dataset import DataSet, open_samples
+from np_cli.data.descriptions import ALL_SAMPLES
 from np_cli.data.formats import has_labels
 from np_cli.data.labels import NoLabelsError
 from np_cli.data.random_inputs import model_samples
 from np_cli.data.samples import Samples
-from np_cli.engines.measure.metrics import default_metrics
+from np_cli.measure.metrics import default_metrics
 from np_cli.steps.jobs import SEED, Data, Labels, Part, StepJob
 
 

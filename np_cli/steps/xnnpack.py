@@ -4,11 +4,9 @@ from dataclasses import asdict
 from typing import Any
 
 from np_cli.data.card import copy_companions
-from np_cli.engines.graph.handlers.program.report import read_program_report, write_program_report
-from np_cli.engines.graph.quantize.proof import describe_check
-from np_cli.engines.graph.quantize.settings import QuantizeSettings
-from np_cli.engines.xnnpack.pipeline import analyze_sensitivity, list_modules, lower_float, quantize_program
-from np_cli.runtimes.session import PTE_FILE
+from np_cli.optimize.handlers.program.report import read_program_report, write_program_report
+from np_cli.quantize.graph.check import describe_check
+from np_cli.quantize.graph.settings import QuantizeSettings
 from np_cli.steps.jobs import Context, LowerJob, ModulesJob, Outcome, SensitivityJob, StepJob
 from np_cli.steps.quantizing import (
     highlights,
@@ -17,6 +15,8 @@ from np_cli.steps.quantizing import (
     unmet_budget,
 )
 from np_cli.steps.samples import random_data, step_samples
+from np_cli.targets.xnnpack.backend import PTE_FILE
+from np_cli.targets.xnnpack.pipeline import analyze_sensitivity, list_modules, lower_float, quantize_program
 
 
 def prepare(job: LowerJob, context: Context) -> Outcome:

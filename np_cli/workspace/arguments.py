@@ -12,9 +12,9 @@ from np_cli.config.parsing import parse
 from np_cli.config.problems import Problems
 from np_cli.config.project import ProjectOptions
 from np_cli.data.descriptions import DataSource
-from np_cli.engines.models.source import ModelSource
 from np_cli.errors import InputError, SettingError
-from np_cli.runtimes.devices import resolve_device
+from np_cli.machine.devices import resolve_device
+from np_cli.models.source import ModelSource
 from np_cli.workspace.layout import Workspace
 from np_cli.workspace.sources import Named, pointing_at, resolve_dataset, resolve_model
 

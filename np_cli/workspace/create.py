@@ -18,8 +18,9 @@ from np_cli.config.scaffold import project_text, run_text, steps_named
 from np_cli.config.sweep import apply_point, take_grid
 from np_cli.config.yaml_text import styled_like
 from np_cli.data.formats import has_labels
-from np_cli.engines.models.source import component_names, guess_task
 from np_cli.errors import InputError
+from np_cli.models.source import component_names, guess_task
+from np_cli.targets.table import find_target
 from np_cli.workspace.arguments import flag_name, set_in_model, set_shapes
 from np_cli.workspace.experiment import DATA_ROLES, load_project, resolve_project
 from np_cli.workspace.jobs import Jobs
@@ -86,7 +87,7 @@ def create_experiment(
         texts = {file: read_text(original / file) for file in (RUN_FILE, DETAIL_FILE) if (original / file).exists()}
     else:
         project = load_project(project_folder, workspace)
-        usual = "aq" if project.target == "vllm" else "go,gq"
+        usual = find_target(project.target).usual_steps
         kinds = steps_named(usual if steps is None else steps, project.target)
         data = project.evaluation or project.calibration
         task, is_labelled = guess_task(project.model.source), data is not None and has_labels(data.source)

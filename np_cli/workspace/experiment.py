@@ -17,8 +17,8 @@ from np_cli.config.run_files import DETAIL_FILE, PROJECT_FILE, RUN_FILE
 from np_cli.config.suitability import check_measures, check_target
 from np_cli.config.sweep import apply_point, blame, take_grid
 from np_cli.data.descriptions import DataSource
-from np_cli.engines.models.source import ModelSource, guess_task, is_hub_id
 from np_cli.errors import InputError
+from np_cli.models.source import ModelSource, guess_task, is_hub_id
 from np_cli.workspace.digests import file_digest
 from np_cli.workspace.layout import Workspace, experiment_name, find_experiment
 from np_cli.workspace.sources import Named, pointing_at, resolve_dataset, resolve_model

@@ -15,8 +15,8 @@ from np_cli.config.project import DatasetEntry, DatasetRegistration, ModelEntry,
 from np_cli.data.card import CARD_FILE, MODEL_FILE, read_card
 from np_cli.data.descriptions import DataSource, TextPreprocess
 from np_cli.data.formats import data_format
-from np_cli.engines.models.source import FILE_SUFFIXES, ModelSource, model_kind
 from np_cli.errors import InputError, nearest
+from np_cli.models.source import FILE_SUFFIXES, ModelSource, model_kind
 from np_cli.workspace.layout import Workspace, is_name
 
 Source = TypeVar("Source", ModelSource, DataSource)

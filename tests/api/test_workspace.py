@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import np_cli
-from np_cli.engines.models.program import export_program, program_card
-from np_cli.engines.models.program_archive import load_program
 from np_cli.errors import InputError
+from np_cli.models.program.archive import load_program
+from np_cli.models.program.export import export_program, program_card
 from np_cli.workspace.experiment import load_experiment
 from tests.experiments import write_inputs
 

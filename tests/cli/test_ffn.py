@@ -5,9 +5,9 @@ import onnx
 import pytest
 
 from np_cli.runner import ffn
-from tests.engines.graph.ffn.harness import Converted, encoder
 from tests.experiments import keys, np
 from tests.processes import contents
+from tests.quantize.graph.ffn.harness import Converted, encoder
 
 PROJECT = 'version: "1.0"\nmodel: ../../float.onnx\ngpu_device: cpu\n'
 

@@ -69,9 +69,7 @@ def test_validate_refuses_measures_that_do_not_suit_the_model_along_with_other_e
 
 
 def test_validate_fetches_nothing_and_judges_a_hub_models_metrics_only_if_its_task_is_stated(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "np_cli.engines.models.source.open_repository", lambda *arguments: pytest.fail("It asked the hub.")
-    )
+    monkeypatch.setattr("np_cli.models.source.open_repository", lambda *arguments: pytest.fail("It asked the hub."))
     project = PROJECT.replace("../../model.onnx", "HuggingFaceTB/SmolLM2-135M-Instruct")
     folder = make_experiment(tmp_path, RUN.replace("TOP1_ACCURACY", "PERPLEXITY"), project=project)
     assert np(folder, "validate").status == 0

@@ -8,11 +8,11 @@ from importlib import import_module
 import pytest
 
 from np_cli.config.steps import mixed_precision_search as search_settings
-from np_cli.engines.search.emulation.torch_engine import TorchEmulator
-from np_cli.engines.search.settings import Engine
+from np_cli.models.checkpoint.language_model import TransformersModel
 from np_cli.progress import silent
 from np_cli.runner import tasks
-from np_cli.runtimes.language_torch import TransformersModel
+from np_cli.search.emulation.torch_engine import TorchEmulator
+from np_cli.search.settings import Engine
 from np_cli.steps.jobs import Context
 from np_cli.workspace.store import Record
 from tests.devices import DEVICES

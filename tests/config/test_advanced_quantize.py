@@ -7,10 +7,10 @@ import yaml
 
 from np_cli.config.detail_file import detail_blocks, fresh_detail
 from np_cli.data.descriptions import Task
-from np_cli.engines.llm.rules import assign
-from np_cli.engines.llm.settings import PARAMETERS, Algorithm, AwqParameters
 from np_cli.errors import SettingError
-from np_cli.numerics.schemes import Scheme
+from np_cli.formats.schemes import Scheme
+from np_cli.quantize.llm.rules import assign
+from np_cli.quantize.llm.settings import PARAMETERS, Algorithm, AwqParameters
 from np_cli.workspace.experiment import load_experiment
 from tests.experiments import edit, np
 

@@ -1,8 +1,8 @@
 import pytest
 import yaml
 
-from np_cli.engines.graph.handlers.catalog import HANDLER_NAMES
-from np_cli.numerics.schemes import Scheme
+from np_cli.formats.schemes import Scheme
+from np_cli.optimize.handlers.catalog import HANDLER_NAMES
 from np_cli.workspace.experiment import load_experiment
 from tests.experiments import RUN, edit, keys, make_experiment, np
 

@@ -3,8 +3,9 @@ import random
 import pytest
 import yaml
 
-from np_cli.engines.graph.quantize.settings import Override, Rule, RuleKind, WeightSettings
 from np_cli.errors import InputError
+from np_cli.quantize.graph.settings import Override, Rule, RuleKind
+from np_cli.quantize.settings import WeightSettings
 from np_cli.workspace.experiment import load_experiment
 from tests.experiments import PROJECT, RUN, make_experiment, np
 

@@ -5,7 +5,7 @@ from np_cli.data.card import MODEL_FILE
 from np_cli.data.random_inputs import model_samples, random_samples
 from np_cli.data.samples import TensorSpec
 from np_cli.errors import InputError
-from np_cli.runtimes.onnx_session import OnnxSession
+from np_cli.models.onnx.session import OnnxSession
 from tests.tiny_models import prepared, write_graph
 
 TEXT = [TensorSpec(name, np.dtype("int64"), ("b", "t")) for name in ("input_ids", "attention_mask", "token_type_ids")]

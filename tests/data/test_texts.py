@@ -14,7 +14,7 @@ from np_cli.data.descriptions import NO_COLUMN, Columns, DataSource, Task, TextP
 from np_cli.data.formats import has_labels
 from np_cli.data.tables import open_table
 from np_cli.errors import InputError
-from np_cli.runtimes.onnx_session import OnnxSession
+from np_cli.models.onnx.session import OnnxSession
 from tests.tiny_models import prepared, write_graph, write_tokenizer
 
 # Its mean ignores the mask, so padding changes its result.

@@ -9,8 +9,8 @@ from np_cli.progress import silent
 from np_cli.runner import tasks
 from np_cli.steps.jobs import Context
 from np_cli.workspace.store import Record
-from tests.engines.graph.ffn.harness import encoder
 from tests.experiments import RUN, copy_experiment, make_experiment, np
+from tests.quantize.graph.ffn.harness import encoder
 
 # Trial 1 misses the requirement, and trial 2 fails, since its rule matches no module.
 SWEEP = """\

@@ -4,17 +4,17 @@ from unittest.mock import Mock
 
 import pytest
 
-from np_cli.engines.graph.quantize.settings import QuantizeSettings
-from np_cli.engines.models.source import ModelSource
-from np_cli.numerics.schemes import Scheme
+from np_cli.formats.schemes import Scheme
+from np_cli.machine import devices
+from np_cli.models.source import ModelSource
+from np_cli.quantize.graph.settings import QuantizeSettings
 from np_cli.runner.graph_device import graph_device
 from np_cli.runner.plan import make_plan
 from np_cli.runner.routes import GRAPH, LANGUAGE
 from np_cli.runner.tasks import Builder
-from np_cli.runtimes import devices
 from np_cli.workspace.experiment import load_experiment
-from tests.engines.graph.quantize.harness import mlp, quantize, residual_cnn
 from tests.experiments import make_experiment
+from tests.quantize.graph.harness import mlp, quantize, residual_cnn
 
 MEASURES = "profile: [INPUT_MODEL, OUTPUT_MODEL]\nevaluate: [OUTPUT_MODEL]\n"
 

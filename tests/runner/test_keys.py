@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 import transformers
 
-from np_cli.engines.graph.files import load_graph, save_graph
+from np_cli.models.onnx.files import load_graph, save_graph
 from np_cli.runner import tasks
-from tests.engines.checkpoint.test_merging import fine_tune
 from tests.experiments import keys, np
+from tests.models.checkpoint.test_merging import fine_tune
 from tests.report.conftest import run_here
 from tests.tiny_language_models import save_tiny_model, tiny_text
 from tests.tiny_models import prepared, write_bert, write_image, write_resnet

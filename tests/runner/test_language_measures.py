@@ -6,19 +6,19 @@ import pytest
 import torch
 
 from np_cli.data.descriptions import DataSource
-from np_cli.engines.decoder.export import export_decoder
-from np_cli.engines.measure.harness.files import LmTask
-from np_cli.engines.measure.metrics import Metric
-from np_cli.engines.models.source import ModelSource
-from np_cli.engines.search.mix import Mix, write_mix
-from np_cli.engines.search.modes import Mode, Partition
 from np_cli.errors import InputError
+from np_cli.measure.harness.files import LmTask
+from np_cli.measure.metrics import Metric
+from np_cli.models.source import ModelSource
 from np_cli.progress import silent
 from np_cli.report.model import ProfileReport, read_report
 from np_cli.report.tables import EMULATED, metric_table, slowdown
 from np_cli.runner.results import metric_reports
+from np_cli.search.mix import Mix, write_mix
+from np_cli.search.modes import Mode, Partition
 from np_cli.steps import language
 from np_cli.steps.jobs import Context, Data, EvaluateJob, GenerateJob, Labels, Mixed, Pair
+from np_cli.targets.onnxruntime.decoder.export import export_decoder
 from tests.experiments import keys, make_experiment, np
 from tests.tiny_language_models import save_tiny_model, tiny_model, tiny_text, tiny_tokenizer
 

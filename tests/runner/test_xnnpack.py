@@ -3,7 +3,7 @@
 import numpy
 import pytest
 
-from np_cli.engines.graph.handlers.catalog import GRAPH_HANDLERS, PROGRAM_HANDLERS
+from np_cli.optimize.handlers.catalog import GRAPH_HANDLERS, PROGRAM_HANDLERS
 from np_cli.runner import routes
 from tests.experiments import PROJECT, RUN, edit, keys, make_experiment, np
 from tests.tiny_models import write_bert

@@ -18,7 +18,7 @@ from np_cli.cli.options import (
 from np_cli.cli.output import show, show_json
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import show_table
-from np_cli.engines.graph.quantize.settings import AutomaticSettings, DamageMetric
+from np_cli.quantize.graph.settings import AutomaticSettings, DamageMetric
 from np_cli.report.tables import Table
 from np_cli.runner.inspection import analyze_sensitivity
 from np_cli.runner.one_off import one_off_builder

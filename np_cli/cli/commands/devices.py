@@ -7,16 +7,14 @@ import typer
 from np_cli.cli.options import Format, FormatOption
 from np_cli.cli.output import show, show_json
 from np_cli.cli.tables import show_table
-from np_cli.config.project import TARGETS
-from np_cli.engines.search.hardware import HARDWARE, Hardware
+from np_cli.machine.devices import cpu_threads, list_devices, passed_over_gpu, resolve_device
+from np_cli.machine.instruction_set import this_instruction_set
 from np_cli.report.tables import Table, show_bytes
 from np_cli.runner.environment import library_versions
-from np_cli.runtimes.devices import cpu_threads, list_devices, passed_over_gpu, resolve_device
-from np_cli.runtimes.instruction_set import this_instruction_set
+from np_cli.search.hardware import HARDWARE, Hardware
+from np_cli.targets.table import TARGETS
 
 app = typer.Typer()
-
-_LIBRARIES = {"xnnpack": "executorch"}  # where a target is not named after its library
 
 
 @app.command()
@@ -24,10 +22,10 @@ def ls(format: FormatOption = Format.TABLE) -> None:
     """List this machine's CPU and GPUs, the targets that are installed, and the Roofline's GPUs."""
     devices, auto, versions = list_devices(), resolve_device("auto"), library_versions()
     targets = {
-        target: versions[name]
-        for target in TARGETS.choices
+        target.name: versions[name]
+        for target in TARGETS.values()
         for name in versions
-        if name.startswith(_LIBRARIES.get(target, target))
+        if name.startswith(target.library)
     }
     if format is Format.JSON:
         show_json(

@@ -10,12 +10,12 @@ from np_cli.cli.output import show, show_json, warn
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import show_table
 from np_cli.config.document import Document
-from np_cli.config.measures import NUM_WINDOWS, SEQUENCE_LENGTH, Comparison, EvaluateDetail
+from np_cli.config.measures import Comparison, EvaluateDetail
 from np_cli.config.recipe import resolve_task
 from np_cli.config.run_files import GlobalDetail
-from np_cli.engines.measure.harness.files import LmTask
-from np_cli.engines.measure.metrics import Metric
 from np_cli.errors import InputError
+from np_cli.measure.harness.files import LmTask
+from np_cli.measure.metrics import NUM_WINDOWS, SEQUENCE_LENGTH, Metric
 from np_cli.report.tables import Table, metric_table, show_metric, show_samples
 from np_cli.runner.one_off import evaluate_model, one_off_builder
 from np_cli.workspace.arguments import asked_device, dataset_argument, flag_values, model_argument

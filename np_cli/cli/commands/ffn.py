@@ -12,14 +12,14 @@ from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import as_text, show_table
 from np_cli.config.steps.ffn_quantize import FfnChoices, FfnDetail, resolve_ffn
 from np_cli.config.steps.graph_quantize import Calibration
-from np_cli.engines.models.external_data import external_data_files
 from np_cli.errors import InputError, RequirementError
+from np_cli.models.onnx.external_data import external_data_files
 from np_cli.report.tables import Table
 from np_cli.workspace.arguments import dataset_argument, device_argument, flag_values, model_argument, naming_flags
 from np_cli.workspace.layout import find_workspace
 
 if TYPE_CHECKING:
-    from np_cli.engines.graph.ffn.pipeline import FfnResult
+    from np_cli.quantize.graph.ffn.pipeline import FfnResult
 
 app = typer.Typer()
 
@@ -36,7 +36,7 @@ def list_layers(
     model: Model, layer_filter: LayerFilter = None, trust_code: TrustCode = False, format: FormatOption = Format.TABLE
 ) -> None:
     """List the linear layers that have a bias, with their activations, precisions and blocks."""
-    from np_cli.engines.graph.ffn.listing import list_ffns
+    from np_cli.quantize.graph.ffn.listing import list_ffns
     from np_cli.runner.ffn import graph_file
 
     pattern, workspace = flag_values(FfnChoices, layer_filter=layer_filter).layer_filter, find_workspace(Path.cwd())
@@ -105,7 +105,7 @@ def quantize(
         raise InputError("No output is named.", "Add `--output FILE.onnx`, or `--list-only`.", "--output")
     if num_samples is not None and calibration is None:
         raise InputError("There is no data to take samples of.", "Add `--calibration`.", "--num-samples")
-    from np_cli.engines.graph.ffn.destination import Output
+    from np_cli.quantize.graph.ffn.destination import Output
     from np_cli.runner.ffn import graph_file, quantize_file
 
     count, workspace = flag_values(Calibration, num_samples=num_samples).num_samples, find_workspace(Path.cwd())

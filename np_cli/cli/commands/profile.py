@@ -9,7 +9,8 @@ from np_cli.cli.options import DeviceOption, Format, FormatOption, ModelArgument
 from np_cli.cli.output import show, show_json
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import show_table
-from np_cli.config.measures import NEW_TOKENS, PROMPT_TOKENS, ProfileDetail
+from np_cli.config.measures import ProfileDetail
+from np_cli.measure.metrics import NEW_TOKENS, PROMPT_TOKENS
 from np_cli.report.tables import EMULATED, profile_table
 from np_cli.runner.one_off import one_off_builder, profile_model
 from np_cli.workspace.arguments import asked_device, dataset_argument, flag_values, model_argument

@@ -23,14 +23,14 @@ from np_cli.cli.roofline_options import (
 from np_cli.cli.tables import show_table
 from np_cli.config.problems import InvalidFiles
 from np_cli.config.steps.roofline import RooflineChoices, resolve_roofline
-from np_cli.engines.models.source import locate_model
-from np_cli.engines.search.hardware import HARDWARE
+from np_cli.models.source import locate_model
 from np_cli.report.tables import Table, show_bytes, show_milliseconds
 from np_cli.report.text import counted
+from np_cli.search.hardware import HARDWARE
 from np_cli.workspace.arguments import at_its_flag, flag_values, naming_flags
 
 if TYPE_CHECKING:
-    from np_cli.engines.search.roofline.analysis import Analysis
+    from np_cli.search.roofline.analysis import Analysis
 
 
 HardwareOption = Annotated[
@@ -69,7 +69,7 @@ def command(
         if resolved.errors:
             raise InvalidFiles(list(map(at_its_flag, resolved.errors)))
         folder = locate_model(replace(checkpoint_argument(model_dir), weights=False), trust_code=trust_code).path
-        from np_cli.engines.search.roofline.analysis import analyze
+        from np_cli.search.roofline.analysis import analyze
 
         analysis = analyze(folder, resolved.settings, trust_code)
     warn(*analysis.warnings)

@@ -27,10 +27,8 @@ from np_cli.cli.roofline_options import (
 from np_cli.cli.tables import show_table
 from np_cli.config.steps.kind import Resolved
 from np_cli.config.steps.mixed_precision_search import SearchChoices, resolve_search
-from np_cli.engines.search.export.formats import ExportFormat
-from np_cli.engines.search.hardware import HARDWARE
-from np_cli.engines.search.settings import DEFAULT_WINDOWS, SearchSettings
 from np_cli.errors import InputError
+from np_cli.machine.devices import passed_over_gpu, resolve_devices
 from np_cli.report.tables import Table, show_bytes
 from np_cli.runner.destination import Destination
 from np_cli.runner.search import (
@@ -43,7 +41,9 @@ from np_cli.runner.search import (
     run_search,
     search_job,
 )
-from np_cli.runtimes.devices import passed_over_gpu, resolve_devices
+from np_cli.search.export.formats import ExportFormat
+from np_cli.search.hardware import HARDWARE
+from np_cli.search.settings import DEFAULT_WINDOWS, SearchSettings
 from np_cli.workspace.arguments import asked_device, dataset_argument, flag_name, flag_values, naming_flags
 from np_cli.workspace.layout import find_workspace
 from np_cli.workspace.sources import pointing_at

@@ -10,9 +10,11 @@ from pydantic import Field, create_model
 from np_cli.config.declaration import KeepEmpty, OneOf, Settings, spell
 from np_cli.config.steps.kind import CalibrationNeed, Defaults, Form, Resolved, StepKind
 from np_cli.config.values import SampleCount
-from np_cli.engines.graph.quantize.settings import ActivationSettings, WeightSettings
-from np_cli.engines.llm.precision import Choices, precision_of, scheme_for
-from np_cli.engines.llm.settings import (
+from np_cli.errors import SettingError
+from np_cli.formats.format import ACTIVATION_GRANULARITIES, Granularity
+from np_cli.formats.schemes import GROUP_SIZES, CalibrationMethod, RangeMethod, Scheme, WeightType
+from np_cli.quantize.llm.precision import Choices, precision_of, scheme_for
+from np_cli.quantize.llm.settings import (
     DEFAULT_SAMPLES,
     DEFAULT_SEQUENCE_LENGTH,
     PARAMETERS,
@@ -22,19 +24,10 @@ from np_cli.engines.llm.settings import (
     Precision,
     Rule,
 )
-from np_cli.errors import SettingError
-from np_cli.numerics.schemes import (
-    GROUP_SIZES,
-    ActivationGranularity,
-    CalibrationMethod,
-    RangeMethod,
-    Scheme,
-    WeightGranularity,
-    WeightType,
-)
+from np_cli.quantize.settings import ActivationSettings, WeightSettings
 
 _FLOAT = "FLOAT"
-_GRANULARITIES = OneOf([WeightGranularity.CHANNEL, WeightGranularity.GROUP], "weight granularity")
+_GRANULARITIES = OneOf([Granularity.CHANNEL, Granularity.GROUP], "weight granularity")
 _OWNERS = {each.name: algorithm for algorithm, kind in PARAMETERS.items() for each in fields(kind)}
 _DEPENDENT_DEFAULTS: dict[str, object] = {"alpha": "searched for each input", "learning_rate": "1 / iterations"}
 
@@ -59,7 +52,7 @@ class AdvancedChoices(Settings):
 class AdvancedWeight(Settings):
     hints = {"dtype": "The scheme in run.yaml sets it. For some layers only, use `mixed_precision`."}  # noqa: RUF012
 
-    granularity: Annotated[WeightGranularity, _GRANULARITIES] | None = Field(
+    granularity: Annotated[Granularity, _GRANULARITIES] | None = Field(
         default=None, description="How many weights share a scale."
     )
     group_size: int | None = Field(default=None, description="Weights in a GROUP.", examples=list(GROUP_SIZES))
@@ -79,8 +72,8 @@ class LayerWeight(AdvancedWeight):
 
 
 class AdvancedActivation(Settings):
-    granularity: Annotated[ActivationGranularity, OneOf(ActivationGranularity, "activation granularity")] | None = (
-        Field(default=None, description="How many activations share a scale.")
+    granularity: Annotated[Granularity, OneOf(ACTIVATION_GRANULARITIES, "activation granularity")] | None = Field(
+        default=None, description="How many activations share a scale."
     )
     calibration_method: Annotated[str, OneOf([CalibrationMethod.MINMAX], "method for activations")] | None = Field(
         default=None, description="How the range of activations is chosen."

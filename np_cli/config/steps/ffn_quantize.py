@@ -8,10 +8,10 @@ from pydantic import AfterValidator, Field
 from np_cli.config.declaration import OneOf, Refusal, Settings, spell
 from np_cli.config.steps.graph_quantize import Parameters
 from np_cli.config.steps.kind import CalibrationNeed, Defaults, Resolved, StepKind
-from np_cli.engines.graph.ffn.settings import ExternalData, FfnSettings, LayerRule, Precision, Residual
-from np_cli.engines.graph.quantize.settings import RuleKind
 from np_cli.errors import SettingError
-from np_cli.runtimes.instruction_set import InstructionSet
+from np_cli.machine.instruction_set import InstructionSet
+from np_cli.quantize.graph.ffn.settings import ExternalData, FfnSettings, LayerRule, Precision, Residual
+from np_cli.quantize.graph.settings import RuleKind
 
 
 def _regular_expression(pattern: str) -> str:

@@ -1,25 +1,18 @@
 """The settings of graph_optimize."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
 from np_cli.config.declaration import KeepEmpty, OneOf, Settings
 from np_cli.config.steps.kind import Defaults, Resolved, StepKind
-from np_cli.engines.graph.handlers.catalog import GRAPH_HANDLERS, HANDLER_NAMES, PROGRAM_HANDLERS, default_handlers
-from np_cli.engines.graph.quantize.settings import XNNPACK
 from np_cli.errors import SettingError
+from np_cli.optimize.handlers.catalog import HANDLER_NAMES
+from np_cli.optimize.settings import OptimizeSettings
+from np_cli.targets.lookup import graph_support, unreachable_handlers
 
 Handler = Annotated[str, OneOf(HANDLER_NAMES, "handler")]
 _HANDLERS = ("pattern_handlers",)
-_NAMED = 5
-
-
-@dataclass(frozen=True)
-class OptimizeSettings:
-    pattern_handlers: tuple[str, ...]  # sorted, since their order in the file has no effect
 
 
 class OptimizeChoices(Settings):
@@ -34,25 +27,18 @@ class OptimizeDetail(Settings):
 
 
 def _resolve(choices: OptimizeChoices, detail: OptimizeDetail, target: str) -> Resolved[OptimizeSettings]:
-    handlers = sorted(set(_usual(target) if detail.pattern_handlers is None else detail.pattern_handlers))
-    warnings = [SettingError(text, key=_HANDLERS) for text in out_of_reach(handlers) if target == XNNPACK]
-    return Resolved(OptimizeSettings(tuple(handlers)), warnings=warnings)
-
-
-def out_of_reach(handlers: Sequence[str]) -> list[str]:
-    """A warning, if some of them cannot reach XNNPACK."""
-    listed = [name for name in handlers if name in GRAPH_HANDLERS]
-    names = ", ".join(listed[:_NAMED]) + f" and {len(listed) - _NAMED} more" * (len(listed) > _NAMED)
-    text = f"{names} cannot reach the target xnnpack, which lowers the PyTorch program and never sees ONNX."
-    return [f"{text} Remove {'them' if listed[1:] else 'it'} from `pattern_handlers`."] if listed else []
-
-
-def _usual(target: str) -> tuple[str, ...]:
-    return PROGRAM_HANDLERS if target == XNNPACK else default_handlers(target)
+    listed = graph_support(target).default_handlers if detail.pattern_handlers is None else detail.pattern_handlers
+    handlers = tuple(sorted(set(listed)))
+    warnings = [SettingError(text, key=_HANDLERS) for text in unreachable_handlers(handlers, target)]
+    return Resolved(OptimizeSettings(handlers), warnings=warnings)
 
 
 def _defaults(choices: OptimizeChoices, target: str) -> Defaults:
-    return {_HANDLERS: _usual(target)}
+    return {_HANDLERS: graph_support(target).default_handlers}
+
+
+def _foreign(target: str) -> list[tuple[str, ...]]:
+    return [(*_HANDLERS, name) for name in HANDLER_NAMES if name not in graph_support(target).handlers]
 
 
 GRAPH_OPTIMIZE = StepKind(
@@ -64,5 +50,5 @@ GRAPH_OPTIMIZE = StepKind(
     resolve=_resolve,
     defaults=_defaults,
     uses_batch_size=False,
-    foreign={XNNPACK: [(*_HANDLERS, name) for name in GRAPH_HANDLERS]},
+    foreign=_foreign,
 )

@@ -8,46 +8,32 @@ from pydantic import BeforeValidator, Field, PositiveInt, create_model
 from np_cli.config.declaration import OneOf, Settings, distinct_keys
 from np_cli.config.measures import Limits, limit_errors
 from np_cli.config.steps.kind import Budget, CalibrationNeed, Defaults, Resolved, StepKind
-from np_cli.config.values import ALL_SAMPLES, SampleCount
-from np_cli.engines.graph.quantize.precision import (
-    check_settings,
-    describe_defaults,
-    inherit_activation,
-    inherit_weight,
-    is_grouped,
-)
-from np_cli.engines.graph.quantize.settings import (
-    XNNPACK,
-    ActivationSettings,
+from np_cli.config.values import SampleCount
+from np_cli.data.descriptions import ALL_SAMPLES
+from np_cli.errors import SettingError
+from np_cli.formats.format import ACTIVATION_GRANULARITIES, WEIGHT_GRANULARITIES, Granularity
+from np_cli.formats.schemes import GROUP_SIZES, ActivationMode, CalibrationMethod, Scheme, WeightType
+from np_cli.machine.instruction_set import InstructionSet
+from np_cli.models.operators import Operator
+from np_cli.quantize.graph.precision import check_settings, describe_defaults
+from np_cli.quantize.graph.settings import (
     AutomaticSettings,
     Candidate,
     ComponentSettings,
     DamageMetric,
-    Operator,
     Override,
     QuantizeSettings,
     Rule,
     RuleKind,
     Techniques,
-    WeightSettings,
 )
-from np_cli.errors import SettingError
-from np_cli.numerics.schemes import (
-    GROUP_SIZES,
-    ActivationGranularity,
-    ActivationMode,
-    CalibrationMethod,
-    Scheme,
-    WeightGranularity,
-    WeightType,
-)
-from np_cli.runtimes.instruction_set import InstructionSet
+from np_cli.quantize.settings import ActivationSettings, WeightSettings, inherit_activation, inherit_weight, is_grouped
+from np_cli.targets.lookup import graph_support
 
 Method = Annotated[CalibrationMethod, OneOf(CalibrationMethod, "calibration method")]
 _OPERATORS = OneOf(Operator, "operator")
 _FLOAT = "FLOAT"
 _AUTOMATIC = "automatic_mixed_precision"
-_ONNX_TECHNIQUES = ("outlier_channels", "patch_convolutions", "fused_attention", "separate_norms", "padded_channels")
 
 Block = TypeVar("Block", bound=Settings)
 
@@ -64,7 +50,7 @@ class QuantizeChoices(Settings):
 class Weight(Settings):
     hints = {"dtype": "The scheme in run.yaml sets it. For some modules only, use `mixed_precision`."}  # noqa: RUF012
 
-    granularity: Annotated[WeightGranularity, OneOf(WeightGranularity, "weight granularity")] | None = Field(
+    granularity: Annotated[Granularity, OneOf(WEIGHT_GRANULARITIES, "weight granularity")] | None = Field(
         default=None, description="How many weights share a scale."
     )
     group_size: int | None = Field(default=None, description="Weights in a GROUP.", examples=list(GROUP_SIZES))
@@ -79,8 +65,8 @@ class ModuleWeight(Weight):
 
 
 class Activation(Settings):
-    granularity: Annotated[ActivationGranularity, OneOf(ActivationGranularity, "activation granularity")] | None = (
-        Field(default=None, description="How many activations share a scale.")
+    granularity: Annotated[Granularity, OneOf(ACTIVATION_GRANULARITIES, "activation granularity")] | None = Field(
+        default=None, description="How many activations share a scale."
     )
     calibration_method: Method | None = Field(default=None, description="How the range of activations is chosen.")
     percentile: float | None = Field(
@@ -271,7 +257,7 @@ def _resolve_graph(choices: QuantizeChoices, detail: GraphDetail, target: str) -
         instruction_set=detail.instruction_set,
         techniques=Techniques(**dict(detail.techniques)),
         portable=detail.portable,
-        target=XNNPACK if target == XNNPACK else QuantizeSettings.target,
+        kernels=graph_support(target).kernels,
         sequence_length=detail.parameters.calibration.sequence_length,
         automatic=_automatic(detail.automatic_mixed_precision or Automatic())
         if choices.automatic_mixed_precision
@@ -298,7 +284,12 @@ def _calibration_need(settings: QuantizeSettings) -> CalibrationNeed | None:
 
 
 def _defaults(choices: QuantizeChoices, target: str) -> Defaults:
-    return {(_AUTOMATIC, "budget"): "none", **describe_defaults(choices.scheme, target)}
+    return {(_AUTOMATIC, "budget"): "none", **describe_defaults(choices.scheme, graph_support(target).kernels)}
+
+
+def _foreign(target: str) -> list[tuple[str, ...]]:
+    kernels = graph_support(target).kernels
+    return [*((key,) for key, _ in kernels.meaningless), *(("techniques", name) for name in kernels.unused_techniques)]
 
 
 GRAPH_QUANTIZE = StepKind(
@@ -312,7 +303,7 @@ GRAPH_QUANTIZE = StepKind(
     first_choices=lambda has_data: {"scheme": Scheme.W8_A8 if has_data else Scheme.W8_A8_DYNAMIC, _AUTOMATIC: "null"},
     decoder_choices={"scheme": Scheme.W8_A8_DYNAMIC},
     switched=(_AUTOMATIC,),
-    foreign={XNNPACK: [("portable",), ("instruction_set",), *(("techniques", name) for name in _ONNX_TECHNIQUES)]},
+    foreign=_foreign,
     detail_example="""\
 mixed_precision:  # `np modules ls` shows ids, names and operators; null leaves a module in float
   by_operator: {LINEAR: {weight: {dtype: INT4}}}

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Generic, TypeVar
 
 from np_cli.config.declaration import Section
-from np_cli.config.values import ALL_SAMPLES
+from np_cli.data.descriptions import ALL_SAMPLES
 from np_cli.errors import SettingError
 
 Choices = TypeVar("Choices", bound=Section)
@@ -73,6 +73,6 @@ class StepKind(Generic[Choices, Detail, EngineSettings]):
     switched: tuple[str, ...] = ()  # blocks of the detail file that exist only if run.yaml sets the same key
     # By key of the detail file: whether it exists under run.yaml's choices.
     conditional: Mapping[tuple[str, ...], Callable[[Choices], bool]] = field(default_factory=dict)
-    # By target: the keys, and items of lists, that cannot act on it. The detail file leaves them out.
-    foreign: Mapping[str, Sequence[tuple[str, ...]]] = field(default_factory=dict)
+    # Given a target: the keys, and items of lists, that cannot act on it. The detail file leaves them out.
+    foreign: Callable[[str], Sequence[tuple[str, ...]]] = lambda target: ()
     detail_example: str = ""  # shown commented out in the detail file

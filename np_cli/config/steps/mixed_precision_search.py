@@ -11,10 +11,10 @@ from pydantic import AfterValidator, Field, ValidationInfo
 from np_cli.config.declaration import OneOf, spell
 from np_cli.config.steps.kind import CalibrationNeed, Defaults, Form, Resolved, StepKind
 from np_cli.config.steps.roofline import FIRST_HARDWARE, RooflineChoices, merged, roofline_defaults, roofline_settings
-from np_cli.engines.measure.harness.files import TASK_SUFFIXES, LmTask, check_task
-from np_cli.engines.search.export.formats import ExportFormat, check_format
-from np_cli.engines.search.settings import DEFAULT_WINDOWS, Engine, SearchSettings, TextMetric
 from np_cli.errors import InputError, SettingError
+from np_cli.measure.harness.files import TASK_SUFFIXES, LmTask, check_task
+from np_cli.search.export.formats import ExportFormat, check_format
+from np_cli.search.settings import DEFAULT_WINDOWS, Engine, SearchSettings, TextMetric
 
 _DEFAULT_TASK = "gsm8k"
 _TASK_KEYS = ("num_fewshot", "max_tokens", "apply_chat_template")

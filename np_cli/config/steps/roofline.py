@@ -9,10 +9,10 @@ from pydantic import Field
 from np_cli.config.declaration import Settings, spell
 from np_cli.config.hardware import HardwareName, Modes, find_hardware
 from np_cli.config.steps.kind import Defaults, Form, Resolved, StepKind
-from np_cli.engines.search.candidates import allowed_modes
-from np_cli.engines.search.hardware import HARDWARE
-from np_cli.engines.search.roofline.settings import RooflineSettings
 from np_cli.errors import InputError, SettingError
+from np_cli.search.candidates import allowed_modes
+from np_cli.search.hardware import HARDWARE
+from np_cli.search.roofline.settings import RooflineSettings
 
 _PLAIN_KEYS = [each.name for each in fields(RooflineSettings) if each.name not in ("hardware", "modes")]
 _MOST_TOKENS = 100_000_000

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from np_cli.errors import NpError, StepError
+from np_cli.machine.devices import CPU, list_devices
+from np_cli.machine.instruction_set import this_instruction_set
 from np_cli.progress import silent
 from np_cli.runner.child import Order
 from np_cli.runner.environment import library_versions, source_digest
 from np_cli.runner.keys import Hasher
 from np_cli.runner.tasks import Done, fulfil
-from np_cli.runtimes.devices import CPU, list_devices
-from np_cli.runtimes.instruction_set import this_instruction_set
 from np_cli.workspace.locks import is_held
 from np_cli.workspace.store import Store
 

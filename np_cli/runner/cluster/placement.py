@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from np_cli.errors import StepError
+from np_cli.machine.devices import CPU
 from np_cli.runner.child import Order
 from np_cli.runner.cluster.node import Machine, gpus_of
-from np_cli.runtimes.devices import CPU
 
 
 @dataclass(frozen=True)

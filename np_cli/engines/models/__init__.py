@@ -1,1 +1,0 @@
-"""Finding a user's model, and turning it into a folder that every later step can use."""

@@ -1,1 +1,0 @@
-"""The Roofline, and the search for the fastest precision mix that vLLM can serve."""

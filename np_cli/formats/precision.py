@@ -1,0 +1,26 @@
+"""A layer's precision: the formats of its weights and its inputs. Nothing heavy is imported."""
+
+from dataclasses import dataclass
+
+from np_cli.formats.format import Format
+from np_cli.formats.schemes import MINMAX, ActivationMode, RangeMethod, Scheme
+
+
+@dataclass(frozen=True)
+class Precision:
+    weights: Format
+    activations: Format | None = None  # None is float
+    is_static: bool = False  # the activations' scales are fixed at calibration, and not found at run time
+    weight_range: RangeMethod = MINMAX
+    activation_range: RangeMethod | None = None  # None unless static ranges were given a method
+
+    @property
+    def activation_mode(self) -> ActivationMode:
+        if self.activations is None:
+            return ActivationMode.FLOAT
+        return ActivationMode.STATIC if self.is_static else ActivationMode.DYNAMIC
+
+    @property
+    def scheme(self) -> Scheme:
+        """The name of an integer precision, such as W8-A8."""
+        return Scheme(f"W{self.weights.bits}-{self.activation_mode}")

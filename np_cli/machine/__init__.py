@@ -1,0 +1,1 @@
+"""The machine that np runs on: its processors, its memory, and worker processes."""

@@ -1,0 +1,1 @@
+"""Measuring a model of several graphs."""

@@ -1,0 +1,47 @@
+"""What an encoder-decoder model makes of one text or sound."""
+
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from np_cli.data.dataset import open_samples
+from np_cli.data.descriptions import DataSource
+from np_cli.data.samples import Batch
+from np_cli.data.texts import Encoder
+from np_cli.errors import InputError
+from np_cli.measure.components.texts import text_decoder
+from np_cli.models.components.decoding import fixed_token
+from np_cli.models.components.generator import Generator, limited_to
+from np_cli.models.components.loading import open_pipeline
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    tokens: int
+    seconds: float
+    is_cut_off: bool  # by the limit on tokens, before the model ended it
+
+
+def answer(folder: Path, prompt: str, max_tokens: int, device: str) -> Answer:
+    """A long sound is heard a window at a time, and `max_tokens` holds for each."""
+    pipeline = open_pipeline(folder, device)
+    card = limited_to(pipeline.card, max_tokens) if pipeline.card.generation else pipeline.card
+    if (rules := card.generation) is None:
+        raise InputError("These components do not generate text.", "Use `np evaluate` or `np profile`.")
+    if card.text:
+        encoder = Encoder(card.inputs, card.text, folder)
+        sample = encoder.sample(encoder.encode(prompt), "the prompt")
+        batches = [Batch({name: array[None] for name, array in sample.inputs.items()}, 1)]
+    elif os.path.isfile(prompt):  # noqa: PTH113 (a text too long for a name is no error)
+        batches = list(open_samples(DataSource(Path(prompt)), folder, batch_size=1).batches())
+    else:
+        raise InputError("The model hears, and the prompt is no file.", "Give the path of a WAV or FLAC file.")
+    start, generator = time.perf_counter(), Generator(card, pipeline.sessions)
+    rows = [generator.run(batch).tokens[0] for batch in batches]
+    seconds, decode = time.perf_counter() - start, text_decoder(folder)
+    is_ended = all(row[-1] in rules.end_tokens and fixed_token(row[:-1], rules) is None for row in rows)
+    first, *later = map(decode, rows)
+    text = " ".join([first, *filter(None, map(str.strip, later))])
+    return Answer(text, sum(len(row) - len(rules.prompt) for row in rows), seconds, not is_ended)

@@ -1,0 +1,129 @@
+"""Comparing two models of several graphs: the whole pipeline, and each component with the source's others."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from np_cli.data.samples import Batch, Samples, Tensors
+from np_cli.errors import InputError
+from np_cli.machine.devices import CPU
+from np_cli.measure.components.texts import TextAgreement, text_decoder
+from np_cli.measure.evaluate import Comparison, Evaluation, Meter
+from np_cli.measure.metrics import Metric, MetricResult
+from np_cli.measure.ruin import find_ruin
+from np_cli.models.components.describe import port_names
+from np_cli.models.components.generator import LOGITS
+from np_cli.models.components.loading import open_pipeline, pipeline_placement
+from np_cli.models.components.pipeline import Pipeline, Run
+from np_cli.models.quality import RUINED_BELOW_AGREEMENT
+from np_cli.progress import Progress, silent
+
+_TOKENS_AT_ONCE = 32  # a row of scores has the vocabulary's length, and is compared in float64
+
+
+def evaluate_pipelines(
+    comparisons: Sequence[Comparison],
+    samples: Samples,
+    *,
+    device: str = CPU,
+    seed: int = 0,
+    by_component: bool = True,
+    progress: Progress = silent,
+) -> list[Evaluation]:
+    """Each comparison names two model folders. A source runs once for all that it is compared with."""
+    pipelines = {folder: open_pipeline(folder, device) for each in comparisons for folder in (each.source, each.target)}
+    first = next(samples.batches())
+    meters = [_PipelineMeter(each, pipelines, by_component) for each in comparisons]
+    devices = {folder: pipeline_placement(folder, each, first, device).device for folder, each in pipelines.items()}
+    done = 0
+    for batch in samples.batches():
+        runs = {folder: pipelines[folder].run(batch) for folder in dict.fromkeys(each.source for each in comparisons)}
+        for comparison, meter in zip(comparisons, meters, strict=True):
+            meter.update(runs[comparison.source], batch)
+        progress("Evaluating", done := done + batch.size, len(samples))
+    return [
+        Evaluation(
+            meter.results(len(samples), seed),
+            devices[each.source],
+            devices[each.target],
+            samples.is_random,
+            meter.ruined(samples),
+        )
+        for each, meter in zip(comparisons, meters, strict=True)
+    ]
+
+
+class _PipelineMeter:
+    """A model that generates is led along the source's tokens, so that one different token does not count as many.
+    Metrics of decisions are read at the pipeline's end for a component too; the others, at its own outputs."""
+
+    def __init__(self, comparison: Comparison, pipelines: Mapping[Path, Pipeline], by_component: bool) -> None:
+        self._source, self._target = pipelines[comparison.source], pipelines[comparison.target]
+        card, self._metrics = self._source.card, comparison.metrics
+        self._graphs = [comparison.source / component.file for component in card.components]
+        if port_names(self._source.card.components) != port_names(self._target.card.components):
+            problem = "The two models differ in their components, or in those components' inputs and outputs."
+            raise InputError(problem, "Compare a model with one that was made from it.", str(comparison.target))
+        on_texts = [metric for metric in self._metrics if metric.needs_generated_text]
+        if on_texts and not card.generation:
+            raise InputError(f"{on_texts[0]} needs a model that generates text.", "Use AGREEMENT or SNR.")
+        self._on_tensors = [metric for metric in self._metrics if metric not in on_texts]
+        self._to_text = text_decoder(comparison.source) if on_texts else None
+        self._texts, self._whole = TextAgreement(), Meter(self._on_tensors, card.labels)
+        names = [component.name for component in card.components] if by_component and self._on_tensors else []
+        self._at_end = [
+            each for each in self._on_tensors if each.needs_labels or each in (Metric.AGREEMENT, Metric.KLD)
+        ]
+        self._at_own = [each for each in self._on_tensors if each not in self._at_end]
+        self._ends = {name: Meter(self._at_end, card.labels) for name in names}
+        self._owns = {name: Meter(self._at_own, ()) for name in names}
+
+    def update(self, expected: Run, batch: Batch) -> None:
+        found = self._target.run(batch, expected)
+        self._count(self._whole, expected.outputs, found.outputs, batch)
+        earlier: dict[str, Tensors] = {}
+        for name in self._ends:
+            mixed = self._source.with_component(name, self._target.sessions[name])
+            alone = mixed.run(batch, expected, earlier or {name: found.by_component[name]})
+            self._count(self._ends[name], expected.outputs, alone.outputs, batch)
+            self._count(self._owns[name], expected.by_component[name], alone.by_component[name], batch)
+            earlier[name] = expected.by_component[name]
+        if self._to_text:
+            # Where it chose each of the source's tokens when led, it generates those very tokens.
+            agrees = (expected.outputs[LOGITS].argmax(-1) == found.outputs[LOGITS].argmax(-1)).all()
+            free = expected if agrees else self._target.run(batch, known=found.by_component)
+            for source, target in zip(expected.tokens, free.tokens, strict=True):
+                self._texts.update(self._to_text(source), self._to_text(target))
+
+    def results(self, samples: int, seed: int) -> tuple[MetricResult, ...]:
+        alone = {
+            name: {each.name: each.value for meter in (end, self._owns[name]) for each in meter.results(samples, seed)}
+            for name, end in self._ends.items()
+        }
+        whole = {
+            result.name: replace(result, components={name: values[result.name] for name, values in alone.items()})
+            for result in self._whole.results(samples, seed)
+        }
+        return tuple(whole.get(metric) or self._texts.result(metric) for metric in self._metrics)
+
+    def ruined(self, samples: Samples) -> Sequence[str]:
+        def source(batch: Batch) -> Tensors:
+            return self._source.run(batch).outputs
+
+        def target(batch: Batch) -> Tensors:
+            return self._target.run(batch, self._source.run(batch)).outputs
+
+        ruined = find_ruin(self._whole.fidelity, source, target, samples, self._graphs).ruined
+        if self._source.card.generation and not samples.is_random:
+            agreement = self._whole.fidelity.results()[LOGITS].agreement
+            if agreement < RUINED_BELOW_AGREEMENT:
+                return [*ruined, f"The model is ruined: it chooses only {agreement:.0%} of its source's tokens."]
+        return ruined
+
+    def _count(self, meter: Meter, expected: Tensors, found: Tensors, batch: Batch) -> None:
+        if not self._source.card.generation or LOGITS not in expected:
+            meter.update(expected, found, batch)
+            return
+        for start in range(0, len(expected[LOGITS]), _TOKENS_AT_ONCE):
+            source, target = ({LOGITS: each[LOGITS][start : start + _TOKENS_AT_ONCE]} for each in (expected, found))
+            meter.update(source, target, Batch({}, len(source[LOGITS])))

@@ -1,0 +1,124 @@
+"""The latency of a whole pipeline, and each component's part of it."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from np_cli.data.card import read_card
+from np_cli.data.samples import Batch, Samples, Tensors
+from np_cli.machine.memory import peak_memory
+from np_cli.machine.worker import Worker
+from np_cli.measure.profile import (
+    Latency,
+    Profile,
+    ProfileRequest,
+    Timer,
+    latency_of,
+    take_turns,
+    typical_inputs,
+)
+from np_cli.measure.sizes import model_size
+from np_cli.models.components.generator import DECODER, LOGITS
+from np_cli.models.components.loading import open_pipeline, pipeline_of, pipeline_placement
+from np_cli.models.components.pipeline import Run
+from np_cli.models.onnx.placement import time_operators
+from np_cli.models.onnx.session import OnnxSession
+from np_cli.models.session import OperatorTime
+from np_cli.progress import Progress, silent
+
+
+@dataclass(frozen=True)
+class ComponentProfile:
+    latency_ms: Latency  # of all its runs in one execution of the pipeline
+    size_bytes: int
+    runs: int
+
+
+@dataclass(frozen=True)
+class PipelineProfile(Profile):
+    components: dict[str, ComponentProfile]
+    generated_tokens: int | None
+
+
+def profile_pipelines(
+    requests: Sequence[ProfileRequest], samples: Samples, *, progress: Progress = silent
+) -> list[PipelineProfile]:
+    """Each request names a model folder. All generate the first one's tokens, so that each does the same work."""
+    total = sum(request.num_executions for request in requests)
+    progress("Profiling", 0, total)
+    inputs = typical_inputs(samples)
+    batch = Batch(inputs, next((len(array) for array in inputs.values() if array.ndim), 1))
+    leader = Run({}, {}, open_pipeline(requests[0].model, requests[0].device).run(batch).tokens)
+    with ExitStack() as stack:
+        workers = [stack.enter_context(Worker(_PipelineTimer, request, batch, leader)) for request in requests]
+        take_turns(workers, total, progress)
+        return [replace(worker.call(_PipelineTimer.finish), random_inputs=samples.is_random) for worker in workers]
+
+
+@dataclass
+class _Stopwatch:
+    session: OnnxSession
+    laps: list[float] = field(default_factory=list)
+
+    def run(self, inputs: Tensors) -> dict[str, np.ndarray]:
+        start = time.perf_counter()
+        outputs = self.session.run(inputs)
+        self.laps.append(time.perf_counter() - start)
+        return outputs
+
+
+class _PipelineTimer(Timer):
+    def __init__(self, request: ProfileRequest, batch: Batch, leader: Run) -> None:
+        card = read_card(request.model)
+        self._watches = {
+            each.name: _Stopwatch(OnnxSession(request.model / each.file, request.device)) for each in card.components
+        }
+        self._pipeline, self._batch, self._leader = pipeline_of(card, self._watches), batch, leader
+        self._parts: defaultdict[str, list[float]] = defaultdict(list)
+        self._tokens: int | None = None
+        super().__init__(request, self._execute)
+
+    def counted(self) -> None:
+        for name, watch in self._watches.items():
+            self._parts[name].append(sum(watch.laps))
+
+    def finish(self) -> PipelineProfile:
+        folder, peak = self.request.model, peak_memory()
+        components = {
+            each.name: ComponentProfile(
+                latency_of(self._parts[each.name]), model_size(folder / each.file), len(self._watches[each.name].laps)
+            )
+            for each in self._pipeline.card.components
+        }
+        where = pipeline_placement(folder, self._pipeline, self._batch, self.request.device)
+        return PipelineProfile(
+            executions=len(self.seconds),
+            timed_out=self.timed_out,
+            latency_ms=latency_of(self.seconds),
+            size_bytes=sum(each.size_bytes for each in components.values()),
+            peak_memory_bytes=peak,
+            device=where.device,
+            cpu_operators=where.cpu_operators,
+            threads=next(iter(self._watches.values())).session.threads,
+            input_shapes={name: array.shape for name, array in self._batch.inputs.items()},
+            random_inputs=False,
+            operators=() if self.timed_out else tuple(self._operators()),
+            components=components,
+            generated_tokens=self._tokens,
+        )
+
+    def _operators(self) -> Iterator[OperatorTime]:
+        for each in self._pipeline.card.components:
+            inputs = self._pipeline.usual_call(each.name, self._batch).inputs
+            part = f"{each.name}, one token" if self._tokens and each.name == DECODER else each.name
+            yield from time_operators(self.request.model / each.file, inputs, self.request.device, part)
+
+    def _execute(self) -> None:
+        for watch in self._watches.values():
+            watch.laps.clear()
+        run = self._pipeline.run(self._batch, self._leader)
+        self._tokens = len(run.outputs[LOGITS]) if run.tokens else None

@@ -1,0 +1,46 @@
+"""Generated tokens as text, and how closely one model's texts follow another's."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from np_cli.data.card import TOKENIZER_FILE
+from np_cli.measure.metrics import Metric, MetricResult
+
+_SHOWN_CHARACTERS = 120
+
+
+def text_decoder(folder: Path) -> Callable[[Sequence[int]], str]:
+    tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
+    return lambda tokens: tokenizer.decode(list(tokens), skip_special_tokens=True).strip()
+
+
+class TextAgreement:
+    def __init__(self) -> None:
+        self._texts = self._equal = self._words = self._edits = 0
+        self._example: str | None = None
+
+    def update(self, source: str, target: str) -> None:
+        self._texts += 1
+        self._equal += source == target
+        self._words += len(source.split())
+        self._edits += word_edits(source.split(), target.split())
+        if source != target and self._example is None:
+            self._example = f"{source[:_SHOWN_CHARACTERS]!r} became {target[:_SHOWN_CHARACTERS]!r}"
+
+    def result(self, metric: Metric) -> MetricResult:
+        if metric is Metric.TEXT_AGREEMENT:
+            note = self._example and f"For example, {self._example}."
+            return MetricResult(metric, self._equal / self._texts, self._texts, note=note)
+        return MetricResult(metric, max(0.0, 1 - self._edits / max(self._words, 1)), self._texts)
+
+
+def word_edits(source: Sequence[str], target: Sequence[str]) -> int:
+    """The fewest insertions, deletions and substitutions that turn one into the other."""
+    row = list(range(len(target) + 1))
+    for count, word in enumerate(source, 1):
+        above, row = row, [count]
+        for place, other in enumerate(target):
+            row.append(min(above[place] + (word != other), above[place + 1] + 1, row[-1] + 1))
+    return row[-1]

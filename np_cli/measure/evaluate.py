@@ -1,0 +1,110 @@
+"""Comparing pairs of models on a data set, in one pass that runs each model once."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from np_cli.data.samples import Batch, Samples
+from np_cli.errors import InputError
+from np_cli.machine.devices import CPU
+from np_cli.measure.accuracy import Accuracy
+from np_cli.measure.metrics import Metric, MetricResult
+from np_cli.measure.ruin import final_outputs, find_ruin
+from np_cli.models.fidelity import Fidelity, OutputFidelity
+from np_cli.models.session import ModelFile
+from np_cli.progress import Progress, silent
+
+Model = TypeVar("Model")
+
+
+@dataclass(frozen=True)
+class Comparison(Generic[Model]):
+    source: Model
+    target: Model
+    metrics: tuple[Metric, ...]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    metrics: tuple[MetricResult, ...]
+    source_device: str  # where each really ran
+    target_device: str
+    random_inputs: bool
+    ruined: Sequence[str] = ()  # how the target misses the default requirement
+
+
+def evaluate(
+    comparisons: Sequence[Comparison[ModelFile]],
+    samples: Samples,
+    *,
+    device: str = CPU,
+    label_names: Sequence[str] = (),
+    seed: int = 0,
+    progress: Progress = silent,
+) -> list[Evaluation]:
+    """`label_names` tell F1 whether token labels are entity tags."""
+    files = {
+        file: replace(file, path=file.path.resolve()) for each in comparisons for file in (each.source, each.target)
+    }
+    first = next(samples.batches())
+    devices = {
+        file: file.runtime.placement(file.path, first.inputs, device).device for file in dict.fromkeys(files.values())
+    }
+    sessions = {file: file.runtime.open(file.path, device) for file in devices}
+    for file, session in sessions.items():
+        if (names := {spec.name for spec in session.inputs}) != first.inputs.keys():
+            problem = f"The model takes {', '.join(sorted(names))}, and the samples hold {', '.join(first.inputs)}."
+            raise InputError(problem, "Compare models with the same inputs.", str(file.path))
+
+    meters = [Meter(comparison.metrics, label_names) for comparison in comparisons]
+    done = 0
+    for batch in samples.batches():
+        outputs = {file: session.run(batch.inputs) for file, session in sessions.items()}
+        for comparison, meter in zip(comparisons, meters, strict=True):
+            meter.update(outputs[files[comparison.source]], outputs[files[comparison.target]], batch)
+        done += batch.size
+        progress("Evaluating", min(done, len(samples)), len(samples))
+
+    def evaluation(comparison: Comparison[ModelFile], meter: Meter) -> Evaluation:
+        source, target = files[comparison.source], files[comparison.target]
+        runs = final_outputs(sessions[source]), final_outputs(sessions[target])
+        findings = find_ruin(meter.fidelity, *runs, samples, [source.path])
+        results = meter.results(len(samples), seed)
+        return Evaluation(results, devices[source], devices[target], samples.is_random, findings.ruined)
+
+    return list(map(evaluation, comparisons, meters))
+
+
+class Meter:
+    """All the metrics of one comparison."""
+
+    def __init__(self, metrics: Sequence[Metric], label_names: Sequence[str]) -> None:
+        self._metrics = metrics
+        self._accuracies = {metric: Accuracy(metric, label_names) for metric in metrics if metric.needs_labels}
+        self.fidelity = Fidelity()
+
+    def update(self, source: Mapping[str, np.ndarray], target: Mapping[str, np.ndarray], batch: Batch) -> None:
+        self.fidelity.update(source, target, batch)
+        for accuracy in self._accuracies.values():
+            accuracy.update(source, target, batch)
+
+    def results(self, samples: int, seed: int) -> tuple[MetricResult, ...]:
+        outputs = self.fidelity.results()
+        return tuple(
+            self._accuracies[metric].result(seed) if metric.needs_labels else worst_output(metric, outputs, samples)
+            for metric in self._metrics
+        )
+
+
+def worst_output(metric: Metric, outputs: Mapping[str, OutputFidelity], samples: int) -> MetricResult:
+    """A metric between two models, for each output and for the worst of them."""
+    measured = {name: getattr(output, metric.lower()) for name, output in outputs.items() if not output.problem}
+    values = {name: measured[name] if math.isfinite(measured.get(name, math.nan)) else None for name in outputs}
+    problems = [f"{name}: {outputs[name].problem or 'it overflows'}" for name, value in values.items() if value is None]
+    if problems or not values:
+        note = "; ".join(problems) or "The model has no numeric output."
+        return MetricResult(metric, None, samples, outputs=values, note=note)
+    return MetricResult(metric, (min if metric.higher_is_better else max)(measured.values()), samples, outputs=values)

@@ -1,0 +1,83 @@
+"""Quantized mixtures of experts, whose activations transformers leaves in float."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, fake_quantize
+from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
+from compressed_tensors.utils import match_name
+from torch.overrides import TorchFunctionMode
+
+from np_cli.errors import InputError
+from np_cli.models.checkpoint.names import stored_rows
+from np_cli.models.checkpoint.reading import StoredTensor, stored_tensors
+
+Rounding = Callable[[torch.Tensor], torch.Tensor]
+
+
+def is_integer_mixture(folder: Path, config: QuantizationConfig) -> bool:
+    """transformers reads such a checkpoint only if all its experts are packed, and in one scheme."""
+    weights = [group.weights for group in config.config_groups.values() if group.weights]
+    is_integer = all(each.type == "int" and each.symmetric and not each.actorder for each in weights)
+    return is_integer and any(".experts." in name for name in stored_tensors(folder))
+
+
+def round_inputs(model: torch.nn.Module, config: QuantizationConfig, folder: Path) -> None:
+    """Of each quantized layer that compressed-tensors does not look after. The model is on its device already."""
+    if not any(group.input_activations for group in config.config_groups.values()):
+        return
+    stored = stored_tensors(folder)
+    for name, module in model.named_modules():
+        roundings: dict[int, Rounding] = {}  # by the address of a layer's or an expert's weight
+        for own, weights in () if hasattr(module, "quantization_scheme") else module.named_parameters(recurse=False):
+            for piece in stored_rows(model, f"{name}.{own}") if weights.ndim > 1 else ():
+                if f"{piece.name}.weight_scale" in stored and (inputs := _input_arguments(piece.name, config)):
+                    weight = weights if piece.expert is None else weights[piece.expert]
+                    roundings.setdefault(weight.data_ptr(), _rounding(piece.name, inputs, stored, folder))
+        if roundings:
+            module.forward = partial(_run_rounding, module.forward, roundings)
+            if not isinstance(module, torch.nn.Linear):
+                model.set_experts_implementation("eager")  # one `linear` for each expert
+
+
+def _input_arguments(name: str, config: QuantizationConfig) -> QuantizationArgs | None:
+    groups = config.config_groups.values()
+    named = (group for group in groups if any(match_name(name, target) for target in group.targets))
+    group = next(named, None) or next((group for group in groups if "Linear" in group.targets), None)
+    return group.input_activations if group else None
+
+
+def _rounding(name: str, arguments: QuantizationArgs, stored: Mapping[str, StoredTensor], folder: Path) -> Rounding:
+    if arguments.dynamic is True:
+
+        def dynamic(inputs: torch.Tensor) -> torch.Tensor:
+            tokens = inputs.reshape(1, -1, inputs.shape[-1])
+            scale, zero_point = compute_dynamic_scales_and_zp(tokens, arguments, torch.nn.Identity())
+            return fake_quantize(tokens, scale, zero_point, arguments).reshape(inputs.shape)
+
+        return dynamic
+    if arguments.dynamic or not arguments.symmetric or f"{name}.input_scale" not in stored:
+        raise InputError(f"np cannot emulate the activations of {name}.", "Measure it in vLLM.", str(folder))
+    scale = stored[f"{name}.input_scale"].read()
+    return lambda inputs: fake_quantize(inputs, scale.to(inputs), None, arguments)
+
+
+def _run_rounding(forward: Callable[..., Any], roundings: Mapping[int, Rounding], *inputs: Any, **named: Any) -> Any:
+    with _RoundingInputs(roundings):
+        return forward(*inputs, **named)
+
+
+class _RoundingInputs(TorchFunctionMode):
+    def __init__(self, roundings: Mapping[int, Rounding]) -> None:
+        super().__init__()
+        self._roundings = roundings
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if function is torch.nn.functional.linear and (rounding := self._roundings.get(args[1].data_ptr())):
+            args = (rounding(args[0]), *args[1:])
+        return function(*args, **(kwargs or {}))

@@ -1,0 +1,75 @@
+"""Which data sets on the hub an lm-eval task reads, and at which commits. lm-eval itself is not imported."""
+
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from np_cli.measure.harness.files import DATA_BUILDERS, LmTask, file_chain, local_data, stock_file, tagged_files
+from np_cli.models.hub import Reference, remember, resolve
+
+_UNKNOWN = "unknown"
+
+
+def data_commits(task: LmTask) -> dict[str, str]:
+    """By `data_name`. Data that has no commit, such as a URL's, gets a new value each time, so it is never cached."""
+    if task.data:
+        return {}
+    found = _settings(Path(task.task)) if task.is_file else _members(task.task, {})
+    commits = {}
+    for reference in dict.fromkeys(reference for settings in found for reference in _references(settings)):
+        if reference and (commit := _commit(reference)):
+            commits[data_name(reference.repository, reference.revision)] = commit
+        else:
+            commits[_UNKNOWN] = uuid.uuid4().hex
+    return commits
+
+
+def data_name(repository: str, revision: str | None) -> str:
+    return f"{repository}@{revision or 'main'}"
+
+
+def _commit(reference: Reference) -> str | None:
+    try:
+        commit = resolve(reference)
+    except Exception:  # the task says why, unless the datasets library has a copy of its own
+        return None
+    remember(reference, commit)
+    return commit
+
+
+def _references(settings: dict[str, Any]) -> list[Reference | None]:
+    """None stands for data that comes from a URL or from code."""
+    name, options = settings.get("dataset_path"), settings.get("dataset_kwargs")
+    options = options if isinstance(options, dict) else {}
+    if settings.keys() & {"custom_dataset", "class"} or "://" in str(
+        [options.get("data_files"), options.get("data_dir")]
+    ):
+        return [None]
+    if not name or name in DATA_BUILDERS or Path(str(name)).is_absolute():
+        return []
+    return [Reference(str(name), str(options.get("revision") or "main"), "dataset")]
+
+
+def _settings(path: Path, overrides: dict[str, Any] | None = None) -> Iterator[dict[str, Any]]:
+    """Of the task in a file, or of each task of the group in it."""
+    settings: dict[str, Any] = {}
+    for file in file_chain(path):
+        settings |= file.settings | ({} if file.is_stock else local_data(file))
+    if isinstance(settings.get("task"), list):
+        yield from _members(settings["task"], {})
+    else:
+        yield settings | (overrides or {})
+
+
+def _members(entry: object, overrides: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """A group lists its tasks by name or tag, or as mappings that change a task's settings or are groups in turn."""
+    if isinstance(entry, list):
+        for each in entry:
+            yield from _members(each, overrides)
+    elif isinstance(entry, dict):
+        own = {key: value for key, value in entry.items() if key not in ("task", "group")}
+        yield from list(_members(entry.get("task") or entry.get("group"), own)) or [own]
+    elif entry:
+        for file in [named] if (named := stock_file(str(entry))) else tagged_files(str(entry)):
+            yield from _settings(file, overrides)

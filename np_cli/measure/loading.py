@@ -1,0 +1,107 @@
+"""Opening a language model's folder in the runtime that suits it. A graph is opened without torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from np_cli.data.card import MODEL_FILE
+from np_cli.data.tokens import TextTokenizer
+from np_cli.errors import InputError
+from np_cli.machine.devices import CHOOSE_CPU, CPU
+from np_cli.measure.sizes import checkpoint_bytes, model_size
+from np_cli.models.language import LocalModel
+from np_cli.models.loading import loading
+from np_cli.models.source import read_settings
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """A language model on disk, and how to run it."""
+
+    folder: Path
+    is_graph: bool = False
+    mix: Path | None = None  # a search's output, which acts on the checkpoint in `folder`
+    device: str = CPU
+    batch_size: int = 1
+    trust_code: bool = False
+
+    def tokenizer(self) -> TextTokenizer:
+        return TextTokenizer(self.folder, trust_code=self.trust_code)
+
+    def open(self) -> LocalModel:
+        if self.is_graph:
+            from np_cli.targets.onnxruntime.decoder.session import OnnxDecoder
+
+            return OnnxDecoder(self.folder, self.device, self.batch_size)
+        from np_cli.models.checkpoint.language_model import TransformersModel
+
+        if self.mix:
+            from np_cli.search.loading import load_searched
+
+            module = load_searched(self.folder, self.mix, self.device, trust_code=self.trust_code)
+        else:
+            module = load_checkpoint(self.folder, self.device, trust_code=self.trust_code)
+        return TransformersModel(module, self.tokenizer(), self.batch_size)
+
+    @property
+    def is_emulated(self) -> bool:
+        """Whether low precision is computed by float kernels, which gives its results and not its speed."""
+        is_quantized = self.mix or read_settings(self.folder / "config.json").get("quantization_config")
+        return bool(is_quantized) and not self.is_graph
+
+    @property
+    def size_bytes(self) -> int:
+        """Of the weights. A mix that was not exported has only its checkpoint's."""
+        if self.is_graph:
+            return model_size(self.folder / MODEL_FILE)
+        return (self.mix and checkpoint_bytes(self.mix)) or checkpoint_bytes(self.folder)
+
+
+def load_checkpoint(folder: Path, device: str = CPU, *, trust_code: bool = False) -> "torch.nn.Module":
+    """In float32 on a CPU, and as stored on a GPU. A compressed-tensors checkpoint rounds its activations too."""
+    import torch
+
+    if device != CPU and not torch.cuda.is_available():
+        raise InputError(f"The installed torch cannot use {device}.", f"Install its GPU build. Or: {CHOOSE_CPU}")
+    settings = read_settings(folder / "config.json").get("quantization_config") or {}
+    if settings.get("quant_method") == "quark":
+        fix = "Measure it in the experiment that searched for it, or export it as compressed-tensors."
+        raise InputError("np does not run a checkpoint in the quark format.", fix, str(folder))
+    if settings.get("quant_method") != "compressed-tensors" or not settings.get("config_groups"):
+        return _from_pretrained(folder, device, trust_code)
+
+    from compressed_tensors.quantization import QuantizationConfig
+
+    from np_cli.measure.experts import is_integer_mixture, round_inputs
+    from np_cli.models.checkpoint.integers import dequantized_model
+
+    config = QuantizationConfig.model_validate({"config_groups": settings["config_groups"]})
+    if is_integer_mixture(folder, config):
+        module = dequantized_model(folder, trust_code=trust_code).to(device).eval()
+    else:
+        # `dequantize=True` would drop the activations' quantization, so a first run unpacks the weights instead.
+        module = _from_pretrained(folder, device, trust_code)
+        with torch.no_grad():
+            module(torch.zeros((1, 1), dtype=torch.int64, device=device), use_cache=False)
+    round_inputs(module, config, folder)
+    return module
+
+
+def _from_pretrained(folder: Path, device: str, trust_code: bool) -> "torch.nn.Module":
+    import transformers
+
+    with loading("the language model", folder):
+        module, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype="float32" if device == CPU else "auto",
+            trust_remote_code=trust_code,
+            use_safetensors=None if trust_code else True,
+            output_loading_info=True,
+        )
+    if missing := sorted(report["missing_keys"]):  # transformers fills them with random numbers
+        fix = "Use a causal language model, with all its files."
+        raise InputError(f"The checkpoint has no weights for {', '.join(missing[:4])}.", fix, str(folder))
+    return module.to(device).eval()

@@ -1,0 +1,1 @@
+"""Finding, reading, converting and running each kind of model."""

@@ -1,0 +1,90 @@
+"""A checkpoint's config.json, and its safetensors one at a time. Nothing is mapped, so memory goes back with each."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from np_cli.data.side_files import ModelFolder
+from np_cli.errors import InputError
+from np_cli.models.weight_files import COPY_AGAIN, is_index, is_pickled, weight_names
+from np_cli.models.weight_files import INDEX_FILE as INDEX_FILE
+from np_cli.models.weight_files import SINGLE_FILE as SINGLE_FILE
+
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    path: Path
+    offset: int
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self) -> torch.Tensor:
+        raw = torch.empty(self.size_bytes, dtype=torch.uint8)
+        with self.path.open("rb") as file:
+            file.seek(self.offset)
+            file.readinto(raw.numpy())
+        return raw.view(self.dtype).reshape(self.shape)
+
+
+def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """Every tensor of a checkpoint, by its name in the files. Only the headers are read."""
+    return {name: tensor for path in weight_files(folder) for name, tensor in tensors_in(path).items()}
+
+
+def weight_files(folder: Path) -> list[Path]:
+    names = weight_names(ModelFolder(folder))
+    if not names or any(map(is_pickled, names)):
+        fix = "Load the model in transformers and call `save_pretrained`, which writes safetensors."
+        raise InputError(f"The folder has neither {SINGLE_FILE} nor {INDEX_FILE}.", fix, str(folder))
+    return [folder / name for name in names if not is_index(name)]
+
+
+def tensors_in(path: Path) -> dict[str, StoredTensor]:
+    try:
+        with safe_open(path, "numpy"), path.open("rb") as file:  # safe_open checks the header against the file
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"Cannot read the weights: {error}", COPY_AGAIN, str(path)) from error
+    header.pop("__metadata__", None)
+    if unknown := {entry["dtype"] for entry in header.values()} - DTYPES.keys():
+        raise InputError(f"np cannot read {min(unknown)} tensors.", "Use the model's float checkpoint.", str(path))
+    return {
+        name: StoredTensor(tuple(entry["shape"]), DTYPES[entry["dtype"]], path, 8 + length + entry["data_offsets"][0])
+        for name, entry in header.items()
+    }
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(
+            f"Cannot read the model's settings: {error}", "Copy the whole model folder.", str(path)
+        ) from error

@@ -1,0 +1,1 @@
+"""ONNX graphs: their files, modules and layers, and sessions that run them."""

@@ -1,0 +1,1 @@
+"""PyTorch programs, as `torch.export` captures them."""

@@ -1,0 +1,1 @@
+"""graph_optimize: rewrites that keep a model's results."""

@@ -1,0 +1,1 @@
+"""Quantizing a model of several graphs."""

@@ -1,0 +1,52 @@
+"""A step's check of the whole pipeline, once each component has passed its own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from np_cli.data.card import read_card
+from np_cli.data.samples import Samples
+from np_cli.measure.components.evaluate import evaluate_pipelines
+from np_cli.measure.evaluate import Comparison
+from np_cli.measure.metrics import Metric, Requirement, judge
+from np_cli.measure.ruin import Findings
+from np_cli.progress import Progress
+from np_cli.quantize.graph.check import CHECKED_SAMPLES
+from np_cli.search.graph.automatic import MOST_JUDGING_SAMPLES
+
+_CURE = "`np analyze sensitivity` shows which modules cause the error."
+
+
+@dataclass(frozen=True)
+class PipelineProof:
+    samples: int
+    random_inputs: bool
+    outputs: dict[str, float | None]  # the SNR of each
+    token_agreement: float | None  # led along the source's tokens
+    unmet: list[str]  # of the step's budget
+
+
+def prove_pipeline(
+    source: Path, result: Path, samples: Samples, budget: Sequence[Requirement], device: str, progress: Progress
+) -> tuple[PipelineProof, Findings]:
+    checked = samples.take(MOST_JUDGING_SAMPLES if budget else CHECKED_SAMPLES)
+    comparison = Comparison(source, result, (Metric.SNR, Metric.AGREEMENT, *(limit.metric for limit in budget)))
+    [evaluation] = evaluate_pipelines(
+        [comparison],
+        checked,
+        device=device,
+        by_component=False,
+        progress=lambda _, done, total: progress("Checking the whole pipeline", done, total),
+    )
+    snr, agreement, *limited = evaluation.metrics
+    verdicts = [
+        judge(limit, each.value, each.source_value, near_chance=each.near_chance)
+        for limit, each in zip(budget, limited, strict=True)
+    ]
+    tokens = agreement.value if read_card(source).generation else None
+    unmet = [f"For the whole pipeline, {verdict.message}" for verdict in verdicts if not verdict.met]
+
+    inputs = " on random inputs" if samples.is_random else ""
+    warnings = [f"The pipeline could not be checked{inputs}: {snr.note}."] if snr.note else []
+    findings = Findings(evaluation.ruined, warnings).explained(lambda: _CURE)
+    return PipelineProof(len(checked), samples.is_random, snr.outputs, tokens, unmet), findings

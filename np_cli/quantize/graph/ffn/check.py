@@ -1,0 +1,57 @@
+"""Proving the result, where ONNX Runtime can run the model that it came from."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import onnx_ir as ir
+
+from np_cli.data.random_inputs import random_samples
+from np_cli.data.samples import Samples
+from np_cli.errors import NpError
+from np_cli.measure.causes import outlier_sample
+from np_cli.measure.ruin import Findings
+from np_cli.measure.sizes import model_size
+from np_cli.models.onnx.blocks import open_graph
+from np_cli.models.onnx.files import EXTERNAL_DATA_THRESHOLD, input_specs, load_graph, save_graph
+from np_cli.progress import Progress
+from np_cli.quantize.graph.check import PRODUCT_KERNELS, Proof, prove
+
+_BLOCK_BYTES = 2**28  # so that checking a huge model takes little more memory than converting it
+_CURE = "Leave `residual` at auto, calibrate on real data, or give the most sensitive layers bf16."
+
+
+def check_result(
+    reference: ir.Model | Path,
+    result: Path,
+    model: ir.Model,
+    integer_layers: int,
+    samples: Samples | None,
+    device: str,
+    progress: Progress,
+) -> tuple[Proof | None, Findings]:
+    """`model` is what `result` holds."""
+    with TemporaryDirectory(prefix="np-") as folder:
+        if isinstance(reference, ir.Model) or _is_text(reference):
+            before = reference if isinstance(reference, ir.Model) else load_graph(reference)
+            save_graph(before, reference := Path(folder, "reference.onnx"))
+        if _is_text(result):
+            save_graph(model, result := Path(folder, "result.onnx"))
+        is_huge = model_size(reference) >= EXTERNAL_DATA_THRESHOLD
+        block_bytes = _BLOCK_BYTES if is_huge else None
+        try:
+            samples = samples or random_samples(input_specs(model))
+            open_graph(reference, device, block_bytes=block_bytes).run(next(samples.batches()).inputs)
+        except NpError as error:  # such as an operator that only Vitis AI has
+            unchecked = f"The result was not checked, because the input model does not run here. {error.problem}"
+            return None, Findings(warnings=[unchecked])
+        proof, findings = prove(reference, result, samples, device, progress, _CURE, block_bytes)
+    findings = findings.explained(lambda: outlier_sample(samples) or _CURE)
+    ran = sum(proof.integer_kernels.get(name, 0) for name in PRODUCT_KERNELS)
+    if proof.lists_kernels and ran < integer_layers:
+        slow = f"ONNX Runtime runs only {ran} of {integer_layers} INT8 FFNs on integer kernels, so expect no speed-up"
+        findings += Findings(warnings=[f"{slow} there. graph_quantize is the step that writes for its kernels."])
+    return proof, findings
+
+
+def _is_text(path: Path) -> bool:
+    return path.suffix.lower() == ".onnxtxt"

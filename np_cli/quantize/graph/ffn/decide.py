@@ -1,0 +1,173 @@
+"""The precision of each FFN, and the rounding of each edge."""
+
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+from functools import cached_property
+
+import onnx_ir as ir
+
+from np_cli.errors import SettingError
+from np_cli.formats.ranges import STEPS, Range
+from np_cli.models.onnx.modules import members
+from np_cli.quantize.graph.decide import describe_rule, reaches, unmatched
+from np_cli.quantize.graph.ffn.layers import Linear, Products
+from np_cli.quantize.graph.ffn.listing import filter_layers, matching
+from np_cli.quantize.graph.ffn.measure import Spread
+from np_cli.quantize.graph.ffn.pairs import BFLOAT16, FLOAT, Rounding, arrival
+from np_cli.quantize.graph.ffn.parameters import parameter
+from np_cli.quantize.graph.ffn.settings import FfnSettings, Precision, Residual
+from np_cli.quantize.graph.ffn.stream import Join
+from np_cli.quantize.graph.ffn.wiring import TRANSPARENT, Edge, source, upstream
+from np_cli.quantize.graph.settings import Rule, RuleKind
+
+# The coarsest INT8 step that `auto` accepts, as a share of a typical value. Errors in the stream add up over
+# every later layer; those on the way into a norm reach one.
+CARRYING_STEP = 1 / 4
+NORMALIZING_STEP = 1 / 2
+# With nothing measured, the stream's narrowest tensor is taken to be bell-shaped, and typical values at most 1.
+_RANGE_OVER_TYPICAL = 16
+_WIDE = {Precision.BF16: BFLOAT16, Precision.FP32: FLOAT}
+
+
+def choose_layers(
+    layers: Sequence[Linear], settings: FfnSettings
+) -> tuple[dict[Linear, Precision], dict[str, list[str]]]:
+    """The FFNs to convert, and those that each rule matched. A rule also reaches FFNs that the filter leaves out."""
+    ffns = [layer for layer in layers if layer.bias]
+    chosen = dict.fromkeys(filter_layers(ffns, settings.layer_filter, "FFN"), settings.precision)
+    matched = {}
+    for each in sorted(settings.rules, key=lambda each: list(RuleKind).index(each.kind)):
+        rule = Rule(each.kind, each.pattern, None)
+        reached = [layer for layer in ffns if reaches(rule, None, members(layer.head))]
+        if not reached:
+            error = unmatched(rule, [], [member for layer in ffns for member in members(layer.head)])
+            fix = str(error.fix).replace("np modules ls", "np ffn list")
+            raise SettingError(f"`{rule.pattern}` under {rule.kind} matches no FFN.", fix, key=error.key)
+        chosen |= dict.fromkeys(reached, each.precision)
+        matched[describe_rule(rule)] = [layer.name for layer in reached]
+    return chosen, matched
+
+
+def choose_joins(joins: Sequence[Join], settings: FfnSettings) -> list[Join]:
+    return matching({join: join.node for join in joins}, settings.residual_filter, "residual_filter", "residual Add")
+
+
+@dataclass(frozen=True)
+class EdgePlan:
+    """`precisions` and `joins` hold only what computes in float32 in the main graph, where activations can be seen."""
+
+    products: Products
+    precisions: Mapping[Linear, Precision]
+    joins: Sequence[Join]
+    named: Sequence[Join]  # those that `residual` applies to
+    residual: Residual
+
+    def to_measure(self) -> list[ir.Value]:
+        edges = [layer.input for layer, precision in self.precisions.items() if precision is Precision.INT8]
+        edges += [edge for join in self.joins for edge in (*join.carrying, *join.normalizing)]
+        return list(dict.fromkeys(arrival(edge.value).source for edge in edges))
+
+    def decide(self, spreads: Mapping[ir.Value, Spread], *, calibrating: bool) -> dict[Edge, Rounding]:
+        """Edges that are left out stay as they are."""
+        edges: dict[Edge, Rounding] = {}
+        for join in self.joins:
+            edges |= self._stream(join, spreads)
+        if self.residual is Residual.AUTO and self.named:
+            edges |= {edge: FLOAT for edge in self._scores() if _present(edge).is_8_bit}
+        for layer, precision in self.precisions.items():
+            if precision is Precision.INT8:
+                if spread := spreads.get(arrival(layer.input.value).source):
+                    edges[layer.input] = Rounding.covering("int8", spread.for_int8)
+                continue
+            if calibrating or _present(layer.input) != FLOAT:
+                edges[layer.input] = _WIDE[precision]
+            if layer.product and _present(layer.product) != FLOAT:
+                edges[layer.product] = _WIDE[precision]
+        return edges
+
+    def _stream(self, join: Join, spreads: Mapping[ir.Value, Spread]) -> dict[Edge, Rounding]:
+        written = {self.precisions[layer] for layer in join.layers if layer in self.precisions}
+        mode = self.residual if join in self.named else Residual.KEEP
+        stays_integer = any(
+            self.precisions.get(layer, layer.weight.parameter.precision) == Precision.INT8 for layer in join.layers
+        )
+        typical = spreads[join.output].typical if join.output in spreads else self._estimated_typical(join)
+        edges = {}
+        for edge in (*join.carrying, *join.normalizing):
+            carries, spread = edge in join.carrying, spreads.get(arrival(edge.value).source)
+            rounding = _present(edge)
+            if spread and Precision.INT8 in written:
+                rounding = Rounding.covering("int8", spread.for_int8)
+            if mode is Residual.AUTO and written and not stays_integer and rounding != FLOAT:
+                rounding = BFLOAT16 if Precision.BF16 in written else FLOAT
+            elif mode is Residual.AUTO and _too_coarse(rounding, spread, typical, carries=carries):
+                rounding = BFLOAT16
+            elif carries and mode not in (Residual.AUTO, Residual.KEEP):
+                rounding = _forced(mode, edge, spread, join)
+            if mode is not Residual.KEEP or rounding != _present(edge):
+                edges[edge] = rounding
+        if mode is Residual.AUTO:  # an outlier comes in as an update, so another tool's pairs there are as coarse
+            for edge in (*_edges_into(join.update, self._ends), *(() if join.first else join.skip)):
+                if _too_coarse(_present(edge), None, typical, carries=True):
+                    edges[edge] = BFLOAT16
+        return edges
+
+    def _estimated_typical(self, join: Join) -> float:
+        stream = [each for each in self.joins if (each.first or each) is (join.first or join)]
+        widths = [span.width for each in stream if (span := recorded_range(each))]
+        return min([1.0, *(width / _RANGE_OVER_TYPICAL for width in widths)])
+
+    def _scores(self) -> list[Edge]:
+        """From the product of queries and keys, through the mask and Softmax, into the product with the values."""
+        mixing = {node.outputs[0] for node in self.products.at_run_time}
+        ends = mixing | self._ends
+        paths = [_edges_into(Edge(node, 0), ends) for node in self.products.at_run_time]
+        return [edge for path in paths if any(source(each.value) in mixing for each in path) for edge in path]
+
+    @cached_property
+    def _ends(self) -> set[ir.Value]:
+        return {layer.head.outputs[0] for layer in self.products.layers} | {join.output for join in self.joins}
+
+
+def recorded_range(join: Join) -> Range | None:
+    """Of an Add's output, from the scale of any pair that reads it."""
+    arrivals = [arrival(edge.value) for edge in (*join.normalizing, *join.carrying)]
+    return next((each.rounding.range for each in arrivals if each.rounding.range), None)
+
+
+def _too_coarse(rounding: Rounding, spread: Spread | None, typical: float, *, carries: bool) -> bool:
+    """`typical` stands in where the tensor itself was not measured."""
+    if not rounding.is_8_bit or rounding.range is None:
+        return False
+    span, typical = (spread.extremes, spread.typical) if spread else (rounding.range, typical)
+    return span.with_zero().width / STEPS > typical * (CARRYING_STEP if carries else NORMALIZING_STEP)
+
+
+def _forced(mode: Residual, edge: Edge, spread: Spread | None, join: Join) -> Rounding:
+    if mode is not Residual.INT16:
+        return _WIDE[Precision(mode.value)]
+    if spread is None and _present(edge).name == "int16":
+        return _present(edge)
+    now = arrival(edge.value)
+    siblings = [arrival(each.value) for each in (edge, *join.normalizing, *(layer.input for layer in join.layers))]
+    recorded = next(
+        (each.rounding.range for each in siblings if each.source is now.source and each.rounding.range), None
+    )
+    if (span := spread.extremes if spread else recorded) is None:
+        problem = f"INT16 needs the range of {join.name}, which the model does not record."
+        raise SettingError(problem, "Give calibration data, or choose bf16, which needs none.", key=("residual",))
+    return Rounding.covering("int16", span)
+
+
+def _edges_into(last: Edge, ends: Set[ir.Value]) -> list[Edge]:
+    """An edge and those that lead to it from the nearest of `ends`. Constants are left out."""
+    nodes = [value.producer() for value in upstream(last.value, ends.__contains__) if value not in ends]
+    inside = [node for node in nodes if node is not None and node.op_type not in TRANSPARENT]
+    return [
+        last,
+        *(Edge(node, at) for node in inside for at, each in enumerate(node.inputs) if each and not parameter(each)),
+    ]
+
+
+def _present(edge: Edge) -> Rounding:
+    return arrival(edge.value).rounding

@@ -1,0 +1,112 @@
+"""What `np ffn list` shows."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import onnx_ir as ir
+
+from np_cli.errors import SettingError, nearest
+from np_cli.models.onnx.files import load_graph
+from np_cli.models.onnx.modules import label_modules, members
+from np_cli.quantize.graph.ffn.blocks import BlockType, find_blocks
+from np_cli.quantize.graph.ffn.layers import Linear, find_products, node_names
+from np_cli.quantize.graph.ffn.stream import find_joins
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class FfnRow:
+    name: str
+    node: str | None
+    module_id: int | None
+    weight: str | None
+    bias: str | None
+    shape: tuple[int, int]  # inputs, outputs
+    activation: str | None
+    precision: str
+    block: str
+
+
+@dataclass(frozen=True)
+class BlockRow:
+    name: str
+    type: BlockType
+    ffns: list[str]
+
+
+@dataclass(frozen=True)
+class Listing:
+    ffns: list[FfnRow]
+    blocks: list[BlockRow]
+    without_bias: list[str]
+    excluded_products: int  # of two runtime tensors
+    other_products: int  # with a constant that is no plain matrix
+    residual_adds: list[str]
+
+    def highlights(self) -> list[str]:
+        blocks = Counter(block.type for block in self.blocks)
+        kinds = ", ".join(f"{blocks[kind]} {kind}" for kind in BlockType)
+        lines = [
+            f"FFNs: {len(self.ffns)}, in blocks: {kinds}",
+            f"Linear layers with no bias, which are not FFNs: {len(self.without_bias)}",
+            f"Products of two runtime tensors, excluded: {self.excluded_products}",
+            f"Residual Adds: {len(self.residual_adds)}",
+        ]
+        return lines + [f"Products whose constant is no plain matrix: {self.other_products}"] * bool(
+            self.other_products
+        )
+
+
+def list_ffns(source: Path, layer_filter: str | None = None) -> Listing:
+    model = load_graph(source)
+    label_modules(model)
+    products = find_products(model)
+    joins = find_joins(model.graph, products.layers)
+    shown = filter_layers(products.layers, layer_filter, "linear layer")
+    wanted = {layer for layer in shown if layer.bias}
+    blocks, block_of, counts = [], dict[Linear, str](), Counter[BlockType]()
+    for block in find_blocks(products, joins):
+        name = f"{block.type}_{counts[block.type]}"
+        counts[block.type] += 1
+        if inside := [layer for layer in block.layers if layer in wanted]:
+            blocks.append(BlockRow(name, block.type, [layer.name for layer in inside]))
+            block_of |= dict.fromkeys(inside, name)
+    ffns = [
+        FfnRow(
+            layer.name,
+            layer.head.name,
+            next((member.id for member in members(layer.head)), None),
+            layer.weight.parameter.source.name,
+            layer.bias.parameter.source.name,
+            layer.shape,
+            layer.activation,
+            layer.weight.parameter.precision,
+            block_of[layer],
+        )
+        for layer in shown
+        if layer.bias
+    ]
+    unbiased = [layer.name for layer in shown if not layer.bias]
+    names = [join.name for join in joins]
+    return Listing(ffns, blocks, unbiased, len(products.at_run_time), len(products.others), names)
+
+
+def filter_layers(layers: Sequence[Linear], pattern: str | None, noun: str) -> list[Linear]:
+    return matching({layer: layer.head for layer in layers}, pattern, "layer_filter", noun)
+
+
+def matching(nodes: dict[T, ir.Node], pattern: str | None, key: str, noun: str) -> list[T]:
+    """The items whose node, or whose node's module, has the pattern anywhere in its name."""
+    if pattern is None:
+        return list(nodes)
+    names = {item: node_names(node) for item, node in nodes.items()}
+    if found := [item for item in nodes if any(re.search(pattern, name) for name in names[item])]:
+        return found
+    known = [each[0] for each in names.values()]
+    hint = f"The nearest names are {', '.join(nearest(pattern, known) or known[:3])}." if known else "There are none."
+    raise SettingError(f"`{pattern}` matches no {noun}.", f"{hint} `np ffn list` shows them all.", key=(key,))

@@ -1,0 +1,116 @@
+"""Running the float graph on samples, and streaming its inner tensors into statistics."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Protocol
+
+import numpy as np
+import onnx_ir as ir
+
+from np_cli.data.samples import Batch, Samples
+from np_cli.models.onnx.blocks import open_graph
+from np_cli.models.onnx.files import save_graph
+from np_cli.models.onnx.session import OnnxSession
+from np_cli.models.session import Runnable
+from np_cli.progress import Progress
+
+WINDOWS_A_SAMPLE = 199
+
+
+class Listener(Protocol):
+    def update(self, rows: np.ndarray, /) -> None:
+        """Takes one sample as [positions, channels]."""
+
+
+@dataclass(frozen=True)
+class Tap:
+    tensor: str
+    channel_axis: int  # -1 for a linear layer's input, 1 around a convolution
+    window: tuple[int, ...] | None = None  # if given, a row is a whole window, and only some windows are taken
+
+
+@dataclass(frozen=True)
+class Observer:
+    """A session in which the tapped tensors are outputs. One batch's activations are alive at a time."""
+
+    session: Runnable
+    samples: Samples
+    progress: Progress
+
+    def run(self, listeners: Mapping[Tap, Sequence[Listener]], activity: str) -> None:
+        done = 0
+        self.progress(activity, done, len(self.samples))
+        for batch in self.samples.batches():
+            tensors = self.session.run(batch.inputs)
+            for tap, waiting in listeners.items():
+                for rows in _by_sample(tensors[tap.tensor], tap, batch):
+                    for listener in waiting:
+                        listener.update(rows)
+            del tensors
+            self.progress(activity, done := done + batch.size, len(self.samples))
+
+
+@contextmanager
+def observing(
+    model: ir.Model, taps: Sequence[Tap], samples: Samples, device: str, progress: Progress
+) -> Iterator[Observer]:
+    progress("Loading the float model", 0, 0)
+    tapped = model.clone()
+    values = ir.convenience.create_value_mapping(tapped.graph)
+    for name in dict.fromkeys(tap.tensor for tap in taps):
+        if not values[name].is_graph_output():
+            values[name].type = ir.TensorType(ir.DataType.FLOAT)
+            tapped.graph.outputs.append(values[name])
+    with _saved(tapped) as path:
+        yield Observer(open_graph(path, device), samples, progress)
+
+
+def open_session(model: ir.Model, device: str) -> OnnxSession:
+    with _saved(model) as path:
+        return OnnxSession(path, device)
+
+
+@contextmanager
+def _saved(model: ir.Model) -> Iterator[Path]:
+    """A session is opened by way of a file, which works at any size and never serializes the weights."""
+    with TemporaryDirectory(prefix="np-") as folder:
+        path = Path(folder) / "model.onnx"
+        save_graph(model.clone(), path, external_data=True)
+        yield path
+
+
+def _by_sample(tensor: np.ndarray, tap: Tap, batch: Batch) -> Iterator[np.ndarray]:
+    """Each sample as [positions, channels], without padding, so that the batch size does not shape the result."""
+    if not tensor.size:
+        return
+    if tap.channel_axis == 1 and tensor.ndim > 2:
+        tensor = np.moveaxis(tensor, 1, -1)
+    if tap.window is not None:
+        yield from (_windows(sample, tap.window) for sample in tensor[: batch.size])
+        return
+    tensor, real = np.atleast_2d(tensor), batch.token_mask
+    slots = next((len(array) for array in batch.inputs.values() if np.ndim(array)), 1)
+    if real is not None and slots != len(tensor) and tensor.shape[:2] == real.shape[::-1]:
+        tensor = tensor.swapaxes(0, 1)  # torch's own attention puts tokens first
+    if len(tensor) % slots:  # its first axis does not follow the batch
+        yield tensor.reshape(-1, tensor.shape[-1])
+        return
+    for index, rows in enumerate(tensor.reshape(slots, -1, tensor.shape[-1])[: batch.size]):
+        if real is None or len(rows) != real.shape[1] or real[index].all():
+            yield rows
+        elif real[index].any():
+            yield rows[real[index]]
+
+
+def _windows(sample: np.ndarray, window: tuple[int, ...]) -> np.ndarray:
+    """Evenly spaced windows of [*positions, channels], each flattened with its channels last."""
+    padding = [(0, max(0, size - length)) for size, length in zip(window, sample.shape, strict=False)]
+    padded = np.pad(sample, [*padding, (0, 0)]) if any(map(any, padding)) else sample
+    views = np.lib.stride_tricks.sliding_window_view(padded, (*window, sample.shape[-1]))
+    places = views.shape[: len(window)]
+    chosen = np.unique(np.linspace(0, math.prod(places) - 1, WINDOWS_A_SAMPLE).astype(int))
+    return views[np.unravel_index(chosen, places)].reshape(len(chosen), -1)

@@ -1,0 +1,100 @@
+"""AWQ: Lin et al., "Activation-aware Weight Quantization for LLM Compression and Acceleration" (2023).
+
+A weight's rounding error is multiplied by its input, so the columns with large inputs matter most. Scaling those up
+before rounding, and their inputs down, shrinks their errors at little cost to the rest.
+"""
+
+from collections.abc import Mapping
+
+import torch
+
+from np_cli.quantize.llm.block import Block
+from np_cli.quantize.llm.folds import Fold
+from np_cli.quantize.llm.linears import Linear
+from np_cli.quantize.llm.settings import AwqParameters
+
+_SKETCH_ROWS = 512
+_QUIETEST = 0.05  # of the mean size; a channel that calibration leaves silent must not be scaled away
+_SHRINKS = torch.linspace(1, 0.5, 21).tolist()
+
+
+class Inputs:
+    """What a layer was given, in flat memory.
+
+    Each token is added, with a random sign, to a random row of `sketch`. A linear map's squared output on the sketch
+    is then in expectation that on all the tokens, and unlike a sample of them it misses no rare, huge one.
+    """
+
+    def __init__(self, weight: torch.Tensor) -> None:
+        self.tokens = 0
+        self.total_size = weight.new_zeros(weight.shape[1])
+        self.sketch = weight.new_zeros(_SKETCH_ROWS, weight.shape[1])
+        self._generator = torch.Generator().manual_seed(0)
+
+    def add(self, tokens: torch.Tensor) -> None:
+        self.tokens += len(tokens)
+        self.total_size += tokens.abs().sum(dim=0)
+        for piece in tokens.split(_SKETCH_ROWS):  # distinct rows, so that a GPU adds them in a fixed order
+            rows = torch.randperm(_SKETCH_ROWS, generator=self._generator)[: len(piece)]
+            signs = torch.randint(2, (len(piece), 1), generator=self._generator) * 2 - 1
+            self.sketch.index_add_(0, rows.to(piece.device), piece * signs.to(piece))
+
+
+def quantize(block: Block, parameters: AwqParameters) -> None:
+    inputs = _observe(block)
+    for fold in block.folds:
+        if seen := {reader: inputs[reader] for reader in fold.readers if reader in inputs}:
+            scales = block.scale(fold, _best_scales(fold, seen, parameters.grid_points))
+            for shared in set(seen.values()):
+                shared.sketch /= scales[fold.channels]
+    for linear, given in inputs.items():
+        scales = linear.grid.scales(linear.weight, given.sketch.square().sum(dim=0))
+        if parameters.clip:
+            scales = _clipped(linear, scales, given.sketch)
+        block.set(linear, linear.grid.integers(linear.weight, scales), scales)
+
+
+def _observe(block: Block) -> dict[Linear, Inputs]:
+    """For each layer that is to be quantized, and that some token reached."""
+    groups = [group for stage in block.stages for group in stage if any(linear.precision for linear in group)]
+    shared = {group[0]: Inputs(group[0].weight) for group in groups}
+    for seen in block.observe(shared):
+        for linear, tokens in seen.inputs.items():
+            shared[linear].add(tokens)
+    inputs = {linear: shared[group[0]] for group in groups for linear in group if linear.precision}
+    unreached = [linear for linear, given in inputs.items() if not given.tokens]
+    block.note("Rounded to nearest, as no calibration token reached them", unreached)
+    return {linear: given for linear, given in inputs.items() if given.tokens}
+
+
+def _best_scales(fold: Fold, readers: Mapping[Linear, Inputs], grid_points: int) -> torch.Tensor:
+    """The power of the inputs' mean sizes that gives the least output error. The power 0 changes nothing."""
+    sizes = fold.pooled(torch.stack([given.total_size for given in readers.values()]).sum(dim=0))
+    sizes = (sizes / sizes.mean()).nan_to_num(1).clamp(min=_QUIETEST)
+    sizes /= (sizes.max() * sizes.min()).sqrt()
+    candidates = [sizes ** (step / grid_points) for step in range(grid_points)]
+    errors = sizes.new_zeros(grid_points)
+    for linear, given in readers.items():
+        # Relative to each layer's own output, or the queries' large weights would drown the values' small ones.
+        share = given.tokens / (given.sketch @ linear.weight.T).square().sum().clamp(min=1e-20)
+        for index, candidate in enumerate(candidates):
+            columns = candidate[fold.channels]
+            scaled = linear.weight * columns
+            error = linear.grid.rounded(scaled, linear.grid.storable(linear.grid.widest(scaled))).sub_(scaled)
+            errors[index] += share * ((given.sketch / columns) @ error.T).square().sum()
+    return candidates[int(errors.argmin())]
+
+
+def _clipped(linear: Linear, scales: torch.Tensor, sketch: torch.Tensor) -> torch.Tensor:
+    """Shrinks each scale as far as lowers the error in its own group's share of the output."""
+    grid = linear.grid
+    factors = grid.grouped(sketch).transpose(0, 1)  # [groups, sketch rows, group size]
+    if factors.shape[2] < factors.shape[1]:
+        factors = torch.linalg.qr(factors, mode="r").R  # the same lengths from fewer rows
+    best, least = scales, torch.full_like(scales, torch.inf)
+    for shrink in _SHRINKS:
+        tried = grid.storable(scales * shrink)
+        errors = grid.grouped(grid.rounded(linear.weight, tried).sub_(linear.weight)).transpose(0, 1)
+        error = (errors @ factors.mT).square_().sum(dim=2).T
+        best, least = torch.where(error < least, tried, best), torch.minimum(error, least)
+    return best

@@ -1,0 +1,108 @@
+"""Runs a float or integer checkpoint from its files, with one block's weights in memory at a time."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from np_cli.models.checkpoint.integers import StoredLayer, dequantizing_weights, integer_layers
+from np_cli.models.checkpoint.names import stored_rows
+from np_cli.models.checkpoint.skeleton import empty_model
+from np_cli.models.error_measures import snr_db
+from np_cli.quantize.llm.layers import block_lists
+from np_cli.quantize.llm.linears import Intercepting, Linear, rounded_inputs
+from np_cli.quantize.llm.loader import Loader
+from np_cli.quantize.llm.settings import ActivationSpec
+from np_cli.quantize.llm.streams import Sample, replacing_forward
+
+_KEPT_TOKENS = 32  # of each block's output
+
+
+@dataclass(frozen=True)
+class Run:
+    logits: list[torch.Tensor]  # for each window, [tokens, vocabulary]
+    block_outputs: dict[str, torch.Tensor]  # for the first window's first tokens, in the order in which they ran
+    activation_snr_db: dict[str, float]  # by layer: its outputs with rounded inputs, against those with exact ones
+
+
+@torch.no_grad()
+def run_blockwise(folder: Path, batches: Sequence[Sample], device: str, trust_code: bool = False) -> Run:
+    """The model's own forward pass, in float32. Layers round their inputs as the checkpoint says."""
+    model = empty_model(folder, trust_code=trust_code)
+    loader = Loader(model, dequantizing_weights(model, folder), device)
+    rounding = _InputRounding(loader, integer_layers(folder))
+    blocks = [f"{name}.{index}" for name, each in block_lists(model).items() for index in range(len(each))]
+    block_outputs: dict[str, torch.Tensor] = {}
+
+    def loading_forward(name: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with rounding.loaded(loader.names_in(name)):
+            output = forward(*args, **kwargs)
+        hidden = output if isinstance(output, torch.Tensor) else output[0]
+        block_outputs.setdefault(name, hidden[0, :_KEPT_TOKENS].to("cpu", copy=True))
+        return output
+
+    with ExitStack() as stack:
+        stack.enter_context(rounding.loaded(loader.names_outside(blocks)))
+        for name in blocks:
+            module = model.get_submodule(name)
+            stack.enter_context(replacing_forward(module, partial(loading_forward, name, module.forward)))
+        logits: list[torch.Tensor] = []
+        for batch in batches:
+            inputs = {name: tensor.to(device) for name, tensor in batch.items()}
+            logits += model(**inputs, use_cache=False).logits.float().cpu()
+    return Run(logits, block_outputs, rounding.snr_db())
+
+
+class _InputRounding:
+    """Rounds the inputs of the layers that have integer activations, and measures what that costs each."""
+
+    def __init__(self, loader: Loader, layers: dict[str, StoredLayer]) -> None:
+        self._loader = loader
+        self._layers = {name: layer for name, layer in layers.items() if layer.format.activation_granularity}
+        self._errors: dict[str, list[torch.Tensor]] = defaultdict(list)
+
+    @contextmanager
+    def loaded(self, names: Sequence[str]) -> Iterator[None]:
+        with (
+            self._loader.loaded(names, to_run=True),
+            Intercepting(self._linears(names if self._layers else ()), self._product),
+        ):
+            yield
+
+    def snr_db(self) -> dict[str, float]:
+        """Tokens count alike, or attention sinks would decide it."""
+        return {name: snr_db(1, float(torch.cat(errors).mean())) for name, errors in self._errors.items()}
+
+    def _linears(self, names: Iterable[str]) -> Iterator[Linear]:
+        model = self._loader.model
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        for name in (name for name in names if name in parameters and parameters[name].ndim in (2, 3)):
+            for piece in stored_rows(model, name):
+                # An expert's gate and up are one product in memory, which goes by the first's name.
+                if (layer := self._layers.get(piece.name)) and piece.rows.start == 0:
+                    weight = parameters[name].data if piece.expert is None else parameters[name].data[piece.expert]
+                    scale = layer.stored.get(f"{layer.name}.input_scale")
+                    input_scale = scale.read().to(weight) if scale else None
+                    yield Linear(
+                        layer.name, name, piece.expert, weight, None, None, weight.dtype, input_scale=input_scale
+                    )
+
+    def _product(self, linear: Linear, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        granularity = self._layers[linear.name].format.activation_granularity
+        assert granularity is not None
+        spec = ActivationSpec(granularity, dynamic=linear.input_scale is None)
+        exact = linear.apply(inputs, linear.weight, bias)
+        outputs = linear.apply(rounded_inputs(inputs, spec, linear.input_scale), linear.weight, bias)
+        if inputs.numel():
+            self._errors[linear.name].append(token_errors(outputs, exact).flatten().cpu())
+        return outputs
+
+
+def token_errors(found: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Each token's squared error, as a share of its squared size."""
+    return (found - expected).square().sum(dim=-1) / expected.square().sum(dim=-1).clamp(min=1e-30)

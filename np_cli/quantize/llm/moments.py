@@ -1,0 +1,142 @@
+"""Sums over the calibration tokens of what a block's layers are given, for the algorithms that solve least squares."""
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from np_cli.quantize.llm.block import Block, Seen
+from np_cli.quantize.llm.linears import Linear
+from np_cli.quantize.llm.structure import Group, Stage, rows
+
+_HESSIAN_BYTES = 2**30  # of the routed experts that are observed in one pass
+HELD_OUT = 4  # one sample in this many: the last ones, which are likeliest to be about something else
+_POWER_SAMPLES = 4
+_STRIP = 192
+_SINK_WEIGHT = 128  # how many ordinary tokens an attention sink counts as, at most
+
+
+@dataclass(frozen=True)
+class Moments:
+    """With X the working stream's inputs, and S what the layers' outputs on them lack of the float model's."""
+
+    linears: Group
+    tokens: int
+    hessian: torch.Tensor  # X'X
+    shortfall: torch.Tensor | None  # X'S, [inputs, all the layers' outputs]
+    fitted_hessian: torch.Tensor  # both again without the held-out samples, where there is a shortfall
+    fitted_shortfall: torch.Tensor
+
+
+def input_powers(block: Block, linears: Collection[Linear]) -> dict[Linear, torch.Tensor]:
+    """Each input channel's sum of squares over a few samples; over all, for routed experts."""
+    stride = 1 if any(linear.expert is not None for linear in linears) else max(1, block.samples // _POWER_SAMPLES)
+    samples = range(0, block.samples if linears else 0, stride)
+    powers: dict[Linear, torch.Tensor] = {}
+    for seen in block.observe(linears, samples):
+        for linear, inputs in seen.inputs.items():
+            squares = inputs.square()
+            totals = squares.sum(dim=1)
+            emphasis = (4 * totals.median() / totals).nan_to_num(1).clamp(max=1)  # or a sink token would decide
+            powers[linear] = powers.get(linear, 0) + emphasis @ squares
+    return powers
+
+
+def stage_moments(block: Block, stage: Stage, with_shortfall: bool) -> Iterator[Moments]:
+    """For each group of the stage that has layers to quantize."""
+    groups = [chosen for group in stage if (chosen := tuple(linear for linear in group if linear.precision))]
+    if not groups:
+        return
+    with_shortfall = with_shortfall and groups[0][0].expert is None
+    at_once = max(1, _HESSIAN_BYTES // (4 * groups[0][0].weight.shape[1] ** 2))
+    fitted = block.samples - math.ceil(block.samples / HELD_OUT) if with_shortfall else 0
+    for first in range(0, len(groups), at_once):
+        sums = [_Sums(group, bool(fitted)) for group in groups[first : first + at_once]]
+        watched = [each.linears[0] for each in sums]
+        for sample, seen in enumerate(block.observe(watched)):
+            for each in sums:
+                each.add(block, sample, seen)
+                if sample + 1 == fitted:
+                    each.mark_fitted()
+        while sums:
+            yield sums.pop(0).moments()
+
+
+class _Sums:
+    def __init__(self, linears: Group, with_shortfall: bool) -> None:
+        self.linears = linears
+        self._tokens = 0
+        weight = linears[0].weight
+        self._upper = weight.new_zeros(weight.shape[1], weight.shape[1])
+        self._with_shortfall = with_shortfall
+        self._by_inputs: torch.Tensor | None = None  # X'(float inputs - X), which is cheaper for layers that widen
+        self._by_outputs: torch.Tensor | None = None
+        self._fitted = (weight.new_zeros(()), weight.new_zeros(()))
+
+    def add(self, block: Block, sample: int, seen: Seen) -> None:
+        first = self.linears[0]
+        if (inputs := seen.inputs.get(first)) is None:
+            return
+        self._tokens += len(inputs)
+        narrow = inputs.to(first.product_type)
+        emphasis = _emphasis(block, sample, first, seen)
+        weighted = narrow if emphasis is None else (inputs * emphasis[:, None]).to(narrow.dtype)
+        for start in range(0, inputs.shape[1], _STRIP):
+            _accumulated(
+                self._upper[start : start + _STRIP, start:], weighted[:, start : start + _STRIP], narrow[:, start:]
+            )
+        if not self._with_shortfall:
+            return
+        original = block.observe_float(sample)
+        drift = original.inputs[first] - inputs
+        if len(self.linears) == 1 and (first in seen.residuals or len(first.weight) < inputs.shape[1]):
+            lacking = first.apply(drift, first.weight)
+            if first in seen.residuals:
+                lacking += original.residuals[first] - seen.residuals[first]
+            self._by_outputs = _accumulated(self._by_outputs, weighted, lacking)
+        else:
+            self._by_inputs = _accumulated(self._by_inputs, weighted, drift)
+
+    def mark_fitted(self) -> None:
+        self._fitted = self._hessian().clone(), self._shortfall().clone()
+
+    def moments(self) -> Moments:
+        shortfall = self._shortfall() if self._with_shortfall else None
+        return Moments(self.linears, self._tokens, self._hessian(), shortfall, *self._fitted)
+
+    def _hessian(self) -> torch.Tensor:
+        """In place, as a wide layer's is larger than its whole block."""
+        for start in range(0, len(self._upper), _STRIP):
+            strip, after = slice(start, start + _STRIP), slice(start + _STRIP, None)
+            self._upper[after, strip] = self._upper[strip, after].T
+        return self._upper
+
+    def _shortfall(self) -> torch.Tensor:
+        if self._by_outputs is not None:
+            return self._by_outputs
+        return torch.cat([self._by_inputs @ linear.weight.T for linear in self.linears], dim=1)
+
+
+def _accumulated(total: torch.Tensor | None, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    product = left.T @ right.to(left.dtype)
+    return product.float() if total is None else total.add_(product)
+
+
+def _emphasis(block: Block, sample: int, linear: Linear, seen: Seen) -> torch.Tensor | None:
+    """How much each token counts. Attention sinks are known by their residual stream, which is huge.
+
+    Every query reads a sink's key and value, so in the first stage it counts as many tokens. An error that is added
+    to its stream is divided by that stream's size in the next norm, so there it hardly counts.
+    """
+    is_first, writes = linear in block.stages[0][0], linear in seen.residuals
+    if linear.expert is not None or linear.is_foreign or not (is_first or writes):
+        return None
+    powers = rows(block.target(sample)).square().sum(dim=1)
+    if len(powers) != len(seen.inputs[linear]):
+        return None
+    if not writes:
+        return (powers / powers.median()).nan_to_num(1).clamp(1, _SINK_WEIGHT)
+    # A last block takes the sinks' huge values out again, through inputs that would drown all others.
+    powers = torch.maximum(powers, seen.residuals[linear].square().sum(dim=1))
+    return (powers.median() / powers).nan_to_num(1).clamp(max=4)

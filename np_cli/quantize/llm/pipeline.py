@@ -1,0 +1,119 @@
+"""Quantizing a checkpoint from end to end: survey it, walk its blocks, write the files, and prove them."""
+
+import hashlib
+import tempfile
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from pathlib import Path
+
+import torch
+
+from np_cli.errors import InputError
+from np_cli.models.checkpoint.integers import dequantized_model
+from np_cli.models.components.decoding import read_generation
+from np_cli.models.components.torch_model import decoder_tokens
+from np_cli.progress import Progress, silent
+from np_cli.quantize.llm.block import Block
+from np_cli.quantize.llm.journal import Journal
+from np_cli.quantize.llm.output import Output
+from np_cli.quantize.llm.proof import (
+    COMPARED_WINDOWS,
+    can_load_whole,
+    check_in_transformers,
+    check_tensors,
+    compare,
+    compared_batches,
+)
+from np_cli.quantize.llm.settings import LlmSettings
+from np_cli.quantize.llm.source import Source
+from np_cli.quantize.llm.storage import storage_of
+from np_cli.quantize.llm.streams import Sample
+from np_cli.quantize.llm.summary import OutputCheck, Result, summarize
+from np_cli.quantize.llm.survey import Survey, survey
+from np_cli.quantize.llm.walk import Walk
+
+__all__ = ["Result", "Survey", "quantize_checkpoint", "survey"]
+
+
+def quantize_checkpoint(
+    folder: Path,
+    destination: Path,
+    settings: LlmSettings,
+    samples: Sequence[Sample] = (),
+    *,
+    device: str = "cpu",
+    tensor_parallel: int = 1,
+    resume: Path | None = None,
+    trust_code: bool = False,
+    progress: Progress = silent,
+) -> Result:
+    """`samples` are `input_ids`, or an encoder's arguments. Finished blocks are kept in `resume`, and found there."""
+    if settings.needs_calibration and not samples:
+        raise InputError(f"{settings.algorithm} needs calibration data here.", "Give the project a `calibration` set.")
+    source = Source(folder, survey(folder, settings, tensor_parallel, trust_code), device)
+    output = Output(source, storage_of(source.survey, settings.for_vllm))
+    if not settings.needs_calibration:
+        samples = samples[:COMPARED_WINDOWS]  # for the output check
+    if source.model.config.is_encoder_decoder and samples:
+        samples = _with_generated_tokens(source, samples, trust_code, progress)
+    calibration = samples if settings.needs_calibration else ()
+
+    destination.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=destination) as scratch:
+        journal = Journal(resume or Path(scratch), _fingerprint(source, settings, calibration))
+        entries = Walk(source, output, _algorithm(settings), calibration, journal).run(progress)
+        progress("Writing the checkpoint", 0, 0)
+        size = output.write(destination, entries)
+        records = [entry.record() for entry in entries]
+
+    progress("Checking the checkpoint", 0, 0)
+    check_tensors(
+        destination, source, output, {name: sums for each in records for name, sums in each.checksums.items()}
+    )
+    batches = compared_batches(samples or [_random_sample(source)])
+    check = OutputCheck(compare(destination, source, batches), not samples, can_load_whole(source, output))
+    if check.in_transformers:
+        check_in_transformers(destination, source, batches[0])
+    return summarize(source, output, settings, calibration, records, size, check)
+
+
+def _algorithm(settings: LlmSettings) -> Callable[[Block], None]:
+    module = import_module(f"np_cli.quantize.llm.algorithms.{settings.algorithm.lower()}")
+    return lambda block: module.quantize(block, settings.parameters)
+
+
+@torch.no_grad()
+def _with_generated_tokens(
+    source: Source, samples: Sequence[Sample], trust_code: bool, progress: Progress
+) -> list[Sample]:
+    """What the decoder really sees. Generating reads every block for every token, so the model is loaded whole."""
+    model = dequantized_model(source.folder, trust_code=trust_code).to(source.device)
+    rules = read_generation(source.folder)
+    completed: list[Sample] = []
+    for done, sample in enumerate(samples):
+        progress("Generating for the decoder", done, len(samples))
+        tokens = decoder_tokens(model, {name: each.to(source.device) for name, each in sample.items()}, rules)
+        completed.append({**sample, "decoder_input_ids": tokens.cpu()})
+    return completed
+
+
+def _random_sample(source: Source) -> Sample:
+    model, generator = source.model, torch.Generator().manual_seed(0)
+    tokens = torch.randint(model.config.get_text_config().vocab_size, (1, 16), generator=generator)
+    if not model.config.is_encoder_decoder:
+        return {"input_ids": tokens}
+    if model.main_input_name == "input_ids":
+        return {"input_ids": tokens, "decoder_input_ids": tokens}
+    shape: tuple[int, ...] | None = {"input_values": (1, 16000)}.get(model.main_input_name)
+    shape = shape or (1, model.config.num_mel_bins, 2 * model.config.max_source_positions)
+    return {model.main_input_name: torch.randn(shape, generator=generator), "decoder_input_ids": tokens}
+
+
+def _fingerprint(source: Source, settings: LlmSettings, samples: Sequence[Sample]) -> str:
+    files = sorted({tensor.path for tensor in source.stored.values()})
+    states = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    digest = hashlib.sha256(repr((states, settings, source.device)).encode())
+    for sample in samples:
+        for name, tensor in sample.items():
+            digest.update(f"{name} {tensor.shape}".encode() + tensor.cpu().numpy().tobytes())
+    return digest.hexdigest()[:16]

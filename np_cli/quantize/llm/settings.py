@@ -1,0 +1,153 @@
+"""What the quantization of a checkpoint is asked to do. Nothing heavy is imported.
+
+A field with `about` in its metadata is a key of the algorithm's `parameters` block; the rest of the metadata bounds it.
+No two algorithms share a key, so a block that was written for one cannot pass for another's.
+"""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import TypeVar
+
+from np_cli.formats.format import Granularity
+from np_cli.formats.schemes import ActivationMode, RangeMethod, Scheme
+
+T = TypeVar("T")
+
+
+class Algorithm(StrEnum):
+    RTN = "RTN"
+    AWQ = "AWQ"
+    GPTQ = "GPTQ"
+    SMOOTHQUANT = "SMOOTHQUANT"
+    AUTOROUND = "AUTOROUND"
+
+
+@dataclass(frozen=True)
+class WeightSpec:
+    """Symmetric integers."""
+
+    bits: int
+    group_size: int | None  # None is one scale for each output channel
+    range: RangeMethod  # HISTOGRAM searches for the scale with the least error
+    signed_scales: bool = False  # a scale may be negative, so that the largest weight gets the extra negative level
+
+    def __str__(self) -> str:
+        return f"groups of {self.group_size}" if self.group_size else "by channel"
+
+
+@dataclass(frozen=True)
+class ActivationSpec:
+    """Symmetric INT8 at a layer's input, ranged by its extremes."""
+
+    granularity: Granularity
+    dynamic: bool  # if not, the range is fixed at calibration, and is the TENSOR's
+
+
+@dataclass(frozen=True)
+class Precision:
+    weight: WeightSpec
+    activation: ActivationSpec | None = None  # None is float
+
+    @property
+    def is_static(self) -> bool:
+        return self.activation is not None and not self.activation.dynamic
+
+    @property
+    def scheme(self) -> Scheme:
+        integer = ActivationMode.STATIC if self.is_static else ActivationMode.DYNAMIC
+        return Scheme(f"W{self.weight.bits}-{integer if self.activation else ActivationMode.FLOAT}")
+
+    def __str__(self) -> str:
+        return f"{self.scheme}, {self.weight}"
+
+
+@dataclass(frozen=True)
+class Rule:
+    pattern: str  # a regular expression, matched from the start of a layer's name
+    precision: Precision | None  # None leaves the layers in float
+
+
+@dataclass(frozen=True)
+class Component:
+    """What replaces the step's precision in one part of a model. Its rules come after the step's."""
+
+    name: str
+    precision: Precision | None
+    rules: tuple[Rule, ...] = ()  # the step's too, as they resolve under this component's settings
+
+
+def _parameter(default: T, about: str, **bounds: float) -> T:
+    return field(default=default, metadata={"about": about, **bounds})
+
+
+@dataclass(frozen=True)
+class RtnParameters:
+    pass
+
+
+@dataclass(frozen=True)
+class AwqParameters:
+    clip: bool = _parameter(True, "Clips each group's weights where that lowers the layer's output error.")
+    grid_points: int = _parameter(20, "How many exponents of the activations' sizes are tried as scales.", ge=2, le=200)
+
+
+@dataclass(frozen=True)
+class GptqParameters:
+    damping: float = _parameter(0.01, "The least share of the Hessian's mean diagonal that is added to it.", gt=0, le=1)
+    activation_order: bool = _parameter(True, "Rounds the columns with the largest inputs first.")
+    channel_scaling: bool = _parameter(True, "First scales up the input channels that matter most, as AWQ does.")
+    refit: bool = _parameter(True, "Fits each layer to the float model's outputs, to make up for earlier errors.")
+    sweeps: int = _parameter(2, "Passes of coordinate descent over the integers afterwards.", ge=0, le=20)
+
+
+@dataclass(frozen=True)
+class SmoothQuantParameters:
+    alpha: float | None = _parameter(
+        None, "How much of the activations' range moves into the weights, from 0 to 1.", ge=0, le=1
+    )
+
+
+@dataclass(frozen=True)
+class AutoRoundParameters:
+    iterations: int = _parameter(200, "Steps of signed gradient descent for each block.", ge=1)
+    batch_size: int = _parameter(8, "Calibration samples in each step.", ge=1)
+    learning_rate: float | None = _parameter(None, "The first step's size, which falls to 0.", gt=0, le=1)
+    learn_ranges: bool = _parameter(True, "Learns how far each scale shrinks, as well as the rounding.")
+
+
+Parameters = RtnParameters | AwqParameters | GptqParameters | SmoothQuantParameters | AutoRoundParameters
+
+PARAMETERS: dict[Algorithm, type[Parameters]] = {
+    Algorithm.RTN: RtnParameters,
+    Algorithm.AWQ: AwqParameters,
+    Algorithm.GPTQ: GptqParameters,
+    Algorithm.SMOOTHQUANT: SmoothQuantParameters,
+    Algorithm.AUTOROUND: AutoRoundParameters,
+}
+
+DEFAULT_SAMPLES = 32
+DEFAULT_SEQUENCE_LENGTH = 512
+
+
+@dataclass(frozen=True)
+class LlmSettings:
+    parameters: Parameters  # their type says which algorithm runs
+    precision: Precision | None  # of the blocks' linear layers; None, under SMOOTHQUANT, leaves them in float
+    rules: tuple[Rule, ...] = ()  # in the order written
+    components: tuple[Component, ...] = ()
+    sequence_length: int | None = None  # of a calibration window; by default, what the model takes of the default
+    for_vllm: bool = False  # a mix that vLLM would misread is refused
+
+    @property
+    def algorithm(self) -> Algorithm:
+        return next(name for name, kind in PARAMETERS.items() if isinstance(self.parameters, kind))
+
+    @property
+    def has_static_activations(self) -> bool:
+        parts: list[LlmSettings | Component] = [self, *self.components]
+        precisions = [each.precision for part in parts for each in (part, *part.rules)]
+        return any(each and each.is_static for each in precisions)
+
+    @property
+    def needs_calibration(self) -> bool:
+        return self.algorithm is not Algorithm.RTN or self.has_static_activations

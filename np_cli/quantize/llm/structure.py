@@ -1,0 +1,108 @@
+"""What a block's layers read and write, found by running it on a few tokens."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from np_cli.quantize.llm.linears import Intercepting, Linear
+
+Group = tuple[Linear, ...]
+"""Layers that read the same input."""
+
+Stage = tuple[Group, ...]
+"""Groups that do not depend on each other: one group, or one for each routed expert."""
+
+
+@dataclass(frozen=True)
+class Call:
+    inputs: torch.Tensor  # [tokens, channels], as are the outputs
+    outputs: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Trace:
+    linears: dict[Linear, Call]  # in the order of their first calls
+    norms: dict[str, Call]
+    whole: Call
+
+
+def norms_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """Whatever has a weight for each channel, and no layers of its own."""
+    return {
+        name: child
+        for name, child in module.named_modules()
+        if getattr(child._parameters.get("weight"), "ndim", 0) == 1 and not any(child.children())
+    }
+
+
+@contextmanager
+def watching_norms(norms: dict[str, torch.nn.Module], calls: dict[str, Call]) -> Iterator[None]:
+    with ExitStack() as hooks:
+        for name, norm in norms.items():
+
+            def record(_: torch.nn.Module, args: tuple[torch.Tensor, ...], output: object, name: str = name) -> None:
+                if args and isinstance(output, torch.Tensor):
+                    calls.setdefault(name, Call(rows(args[0]), rows(output)))
+
+            hooks.enter_context(norm.register_forward_hook(record))
+        yield
+
+
+def rows(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
+
+
+def trace(
+    module: torch.nn.Module,
+    linears: Sequence[Linear],
+    forward: Callable[[torch.Tensor], torch.Tensor],
+    hidden: torch.Tensor,
+) -> Trace:
+    calls: dict[Linear, Call] = {}
+    norms: dict[str, Call] = {}
+
+    def product(linear: Linear, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        outputs = torch.nn.functional.linear(inputs, linear.weight, bias)
+        if inputs.numel():
+            calls.setdefault(linear, Call(rows(inputs), rows(outputs).clone()))
+        return outputs
+
+    with watching_norms(norms_of(module), norms), Intercepting(linears, product):
+        output = forward(hidden.clone())
+    return Trace(calls, norms, Call(rows(hidden), rows(output)))
+
+
+def stages_of(seen: Trace, linears: Sequence[Linear]) -> list[Stage]:
+    """In the order in which they run. An expert that no token reached goes with the others of its parameter."""
+    stages: dict[str, list[list[Linear]]] = {}
+    for linear, call in seen.linears.items():
+        if linear.expert is not None:
+            stages.setdefault(linear.parameter, [[each] for each in linears if each.parameter == linear.parameter])
+            continue
+        groups = (group for (group, *_) in stages.values() if group[0].expert is None)
+        shared = next((group for group in groups if torch.equal(seen.linears[group[0]].inputs, call.inputs)), None)
+        if shared is None:
+            stages[linear.parameter] = [[linear]]
+        else:
+            shared.append(linear)
+    return [tuple(map(tuple, stage)) for stage in stages.values()]
+
+
+def residuals_of(seen: Trace) -> dict[Linear, str]:
+    """For each layer whose outputs are added straight to the residual stream, the norm that reads the stream before."""
+    shape = seen.whole.outputs.shape
+    streams = {name: call.inputs for name, call in seen.norms.items() if call.inputs.shape == shape}
+    later = [*streams.values(), seen.whole.outputs]
+    return {
+        linear: name
+        for linear, call in seen.linears.items()
+        if call.outputs.shape == shape and linear.expert is None
+        for name, before in streams.items()
+        if any(is_close(after - before, call.outputs) for after in later)
+    }
+
+
+def is_close(found: torch.Tensor, expected: torch.Tensor) -> bool:
+    return found.shape == expected.shape and bool((found - expected).norm() <= 2e-4 * expected.norm())

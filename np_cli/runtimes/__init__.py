@@ -1,1 +1,0 @@
-"""What executes models, and the machine it runs on."""

@@ -1,0 +1,91 @@
+"""Taking over a transformers model's products, and what it caches."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from np_cli.errors import InputError
+from np_cli.search.emulation.experts import run_experts
+from np_cli.search.emulation.taps import Taps, cache_taps
+from np_cli.search.layout import AttentionKind, Group, Layout, Matrix
+
+Product = Callable[[Group, Matrix, torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+"""Is given a matrix, and then the arguments of `experts.multiply`, whose result it stands for."""
+
+_ATTENTION = "np_tapped"
+
+
+def intercept_products(model: torch.nn.Module, layout: Layout, product: Product) -> None:
+    for group in layout.groups:
+        if group.is_routed:
+            module = model.get_submodule(group.name)
+            if len(group.matrices) != 2 or not hasattr(module, "_apply_gate"):
+                problem = f"np cannot emulate {type(module).__name__} in transformers."
+                raise InputError(problem, "Use the vllm engine, without refining.")
+            module.forward = partial(_experts, module, group, product)
+        else:
+            for matrix in group.matrices:
+                module = model.get_submodule(matrix.name)
+                module.forward = partial(_linear, module, group, matrix, product)
+
+
+def _linear(module: Any, group: Group, matrix: Matrix, product: Product, inputs: torch.Tensor) -> torch.Tensor:
+    outputs = product(group, matrix, inputs, module.weight.mT if matrix.is_transposed else module.weight, None)
+    return outputs if module.bias is None else outputs + module.bias
+
+
+def _experts(
+    module: Any, group: Group, product: Product, *routing: torch.Tensor, **named: torch.Tensor
+) -> torch.Tensor:
+    """transformers gives the tokens, their experts and their shares, in that order, by position or by name."""
+    up, down = sorted(group.matrices, key=lambda matrix: matrix.name.endswith("down_proj"))
+
+    def compute(rows: torch.Tensor, experts: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+        def project(matrix: Matrix, rows: torch.Tensor) -> torch.Tensor:
+            leaf = matrix.name.rpartition(".")[2]
+            weight = getattr(module, leaf)
+            outputs = product(group, matrix, rows, weight.mT if matrix.is_transposed else weight, ends)
+            return outputs + getattr(module, f"{leaf}_bias")[experts] if module.has_bias else outputs
+
+        rows = project(down, (module._apply_gate if module.has_gate else module.act_fn)(project(up, rows)))
+        has_norm = getattr(module, "has_post_expert_norm", False)
+        return module._apply_post_expert_norm(rows, experts) if has_norm else rows
+
+    tokens, chosen, shares = (*routing, *named.values())
+    return run_experts(tokens, chosen, shares, up.experts, compute)
+
+
+def intercept_cache(model: Any, layout: Layout, taps: Taps) -> None:
+    """Keys and values are rounded each time that they are read, which under a static scale is the same as once."""
+    for attention in layout.cached_attention:
+        module, (keys, values) = model.get_submodule(attention.name), cache_taps(attention)
+        if attention.kind is AttentionKind.LATENT:
+            module.kv_a_layernorm.register_forward_hook(lambda _, __, latent, tap=keys: taps(tap, latent))
+            module.np_cached = partial(_latent, partial(taps, keys), module.qk_nope_head_dim)
+        else:
+            module.np_cached = partial(_grouped, partial(taps, keys), partial(taps, values))
+    AttentionInterface.register(_ATTENTION, _attend)
+    AttentionMaskInterface.register(_ATTENTION, AttentionMaskInterface()["sdpa"])
+    if model.config.get_text_config()._attn_implementation != "sdpa":
+        problem = f"The torch engine cannot quantize the KV cache of a `{layout.model_type}` model."
+        raise InputError(problem, "Use the vllm engine, or leave the cache native.")
+    model.set_attn_implementation(_ATTENTION)
+
+
+def _attend(module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any, **named: Any) -> Any:
+    if hasattr(module, "np_cached"):
+        key, value = module.np_cached(key, value)
+    return ALL_ATTENTION_FUNCTIONS["sdpa"](module, query, key, value, *rest, **named)
+
+
+def _grouped(keys: Callable, values: Callable, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return keys(key), values(value)
+
+
+def _latent(keys: Callable, expanded: int, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Only a key's rotary part is cached. The rest, and the values, are expanded from the rounded latent."""
+    return torch.cat([key[..., :expanded], keys(key[..., expanded:])], dim=-1), value

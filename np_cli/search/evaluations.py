@@ -1,0 +1,145 @@
+"""Evaluating mixes. Every piece is saved as it ends, so a search that is run again goes on where it stopped."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from np_cli.measure.scores import Scores
+from np_cli.models.checkpoint.seals import discard, is_intact, seal
+from np_cli.models.language import Continuation, LanguageModel
+from np_cli.progress import Progress
+from np_cli.search.emulation.taps import with_scales
+from np_cli.search.layout import Layout
+from np_cli.search.mix import Mix
+from np_cli.search.samples import Samples
+from np_cli.search.verdicts import Budget, Verdict, is_hopeless, judge, looks
+
+NATIVE = Mix({})
+
+
+class Emulator(Protocol):
+    """One loaded model that can compute as any mix would."""
+
+    @property
+    def model(self) -> LanguageModel: ...
+
+    def apply(self, mix: Mix) -> None:
+        """Weights are made anew from the files, so no earlier mix leaves a trace."""
+
+    def start_observing(self) -> None: ...
+
+    def stop_observing(self) -> Mapping[str, float]:
+        """The largest magnitude at each tap since the start."""
+
+
+class Saved:
+    """JSON values in a folder. One that is damaged is as good as missing."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def get(self, name: str) -> Any:
+        path = self._folder / f"{name}.json"
+        return json.loads(path.read_bytes()) if is_intact(path) else None
+
+    def put(self, name: str, value: object) -> None:
+        path, partial = self._folder / f"{name}.json", self._folder / f"{name}.partial"
+        discard(partial)
+        partial.write_text(json.dumps(value), encoding="utf-8")
+        discard(path)
+        partial.replace(path)
+        seal(path)
+
+    def kept(self, name: str, make: Callable[[], object]) -> Any:
+        if self.get(name) is None:
+            self.put(name, make())
+        return self.get(name)
+
+
+class Evaluator:
+    """`start` is called when the first result that is not saved is needed."""
+
+    def __init__(
+        self, layout: Layout, samples: Samples, start: Callable[[], Emulator], saved: Saved, progress: Progress
+    ) -> None:
+        self.samples = samples
+        self._layout, self._emulator, self._saved, self._progress = layout, cache(start), saved, progress
+        self._applied = self._key(NATIVE)
+
+    def baseline(self, indices: Sequence[int]) -> Scores:
+        found = [self._scores(None, indices, count, "Baseline") for count in looks(len(indices), self.samples.fewest)]
+        return found[-1]
+
+    def verdict(self, mix: Mix, indices: Sequence[int], budget: Budget, title: str) -> Verdict:
+        baseline = self.baseline(indices)
+        for count in looks(len(indices), self.samples.fewest):
+            verdict = judge(baseline, self._scores(mix, indices, count, title), budget)
+            if is_hopeless(verdict, budget):
+                break
+        return verdict
+
+    def settled(self, mix: Mix, indices: Sequence[int], budget: Budget, title: str) -> Verdict:
+        """The verdict on these samples, doubled from the reserve until it is certain or the reserve is spent."""
+        available, count = (*indices, *self.samples.reserve), len(indices)
+        while True:
+            baseline = self._scores(None, available[:count], count, "Baseline")
+            verdict = judge(baseline, self._scores(mix, available[:count], count, title), budget)
+            if verdict.is_certain or count == len(available):
+                return verdict
+            count = min(2 * count, len(available))
+
+    def calibrated(self, mix: Mix) -> Mix:
+        return with_scales(mix, self._layout, self._largest) if mix.calibrates else mix
+
+    @cached_property
+    def _largest(self) -> Mapping[str, float]:
+        def observe() -> Mapping[str, float]:
+            windows: np.ndarray | None = self.samples.calibration
+            assert windows is not None
+            model = self._as(NATIVE, "Calibrating")
+            self._emulator().start_observing()
+            reading = [Continuation([*window, window[-1]], 1) for window in windows.tolist()]
+            model.likelihoods(reading, lambda _, done, total: self._progress("Calibrating", done, total))
+            return self._emulator().stop_observing()
+
+        return self._saved.kept("calibration", observe)
+
+    def _scores(self, mix: Mix | None, indices: Sequence[int], count: int, title: str) -> Scores:
+        """On the first `count` of the samples. No mix stands for the baseline."""
+        name = f"{self._key(mix) if mix else 'baseline'}-from-{indices[0]}"
+        known = None
+        if stored := self._saved.get(name):
+            known = Scores(**stored | {key: tuple(stored[key]) for key in ("values", "weights")})
+        if known and not mix and not all(map(self.samples.has_reference, indices[: len(known)])):
+            known = None
+        done = len(known or ())
+        if known and done >= count:
+            return known[:count]
+
+        def progress(activity: str, finished: int, total: int) -> None:
+            self._progress(title, done + (count - done) * finished // max(total, 1), len(indices))
+
+        score = self.samples.score if mix else self.samples.score_baseline
+        more = score(self._as(mix or NATIVE, title), indices[done:count], progress)
+        scores = known + more if known else more
+        self._saved.put(name, asdict(scores))
+        return scores
+
+    def _as(self, mix: Mix, title: str) -> LanguageModel:
+        emulator = self._emulator()
+        if self._key(mix) != self._applied:
+            scaled = self.calibrated(mix)
+            self._progress(title, 0, 0)
+            emulator.apply(scaled)
+            self._applied = self._key(mix)
+        return emulator.model
+
+    def _key(self, mix: Mix) -> str:
+        modes = [mix.kv_cache, *map(mix.mode_of, self._layout.groups)]
+        return hashlib.sha256(" ".join(modes).encode()).hexdigest()[:16]

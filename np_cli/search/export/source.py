@@ -1,0 +1,136 @@
+"""The checkpoint that a mix is applied to: which layers in its files belong to each group."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from np_cli.errors import InputError
+from np_cli.models.checkpoint.names import ModelWeights
+from np_cli.models.checkpoint.reading import StoredTensor, stored_tensors
+from np_cli.models.checkpoint.skeleton import empty_model
+from np_cli.search.discovery import layout_of, storage_of
+from np_cli.search.export.layers import FloatLayer, Layer, encoded_layers, plain_tensors, rows_of
+from np_cli.search.layout import Group, Matrix
+from np_cli.search.modes import SCHEMES, Mode, Scaling
+from np_cli.search.quantizers import emulate_weight, weight_amax
+
+_ONE_EXPERT = re.compile(r".*\.(\d+)\.\w+\.weight")
+_STACKED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+@dataclass(frozen=True)
+class Product:
+    """Layers that vLLM multiplies as one matrix, such as q, k and v, or one expert's gate and up."""
+
+    layers: tuple[Layer, ...]
+    matrices: tuple[Matrix, ...]  # that they are part of
+
+    def shared_amax(self, mode: Mode) -> torch.Tensor | None:
+        """With a scale each, vLLM would round per-tensor shards a second time."""
+        if SCHEMES[mode].weights.scaling is not Scaling.TENSOR:
+            return None
+        return weight_amax((piece for layer in self.layers for piece in layer.pieces()), mode)
+
+
+class SourceCheckpoint:
+    """It reads config.json and the files' headers, and weights only when they are asked for."""
+
+    def __init__(self, folder: Path, trust_code: bool = False) -> None:
+        self.folder, self.storage = folder, storage_of(folder)
+        self.stored = stored_tensors(folder)
+        self.encoded = encoded_layers(self.stored)
+        if self.encoded and not self.storage.scheme:
+            problem = f"{min(self.encoded)} is quantized, but config.json has no `quantization_config`."
+            raise InputError(problem, "Use the config.json that was saved with these weights.", str(folder))
+        self.plain = plain_tensors(self.stored, self.encoded)
+        model = empty_model(folder, trust_code=trust_code)
+        self.layout = layout_of(model, self.storage)
+        weights = self.plain | {f"{name}.weight": layer.weight for name, layer in self.encoded.items()}
+        self._weights = ModelWeights(model, weights, str(folder))
+        self._weights.require(name for name, _ in model.named_parameters())
+        self.unloaded = set(self._weights.unloaded())
+        """The weights that transformers does not load, such as multi-token prediction layers, and a cache's scales."""
+
+    def stored_keys(self, group: Group) -> list[str]:
+        """The weight tensors in the files."""
+        return [key for matrix in group.matrices for key in self._weights.stored_names(matrix.parameter)]
+
+    def stored_names(self, group: Group) -> list[str]:
+        """The layers' names in an export, which has each expert apart even if the source has them stacked."""
+        return [layer.name for product in self.products(group) for layer in product.layers]
+
+    def products(self, group: Group) -> list[Product]:
+        if group.is_routed:
+            return [Product(layers, (matrix,)) for matrix in group.matrices for layers in self._experts(matrix)]
+        return [Product(tuple(map(self._dense, group.matrices)), group.matrices)]
+
+    def emulated(self, group: Group, mode: Mode, device: str = "cpu") -> Iterator[tuple[str, torch.Tensor]]:
+        """The weights that an export would hold, as floats, by their names in the files. FP8 is read as float32."""
+        for product in self.products(group):
+            amax = None if mode is Mode.NATIVE else product.shared_amax(mode)
+            for layer in product.layers:
+                shared = None if amax is None else amax.to(device)
+                weight = torch.cat([emulate_weight(piece.to(device), mode, shared) for piece in layer.pieces()])
+                is_conv1d = product.matrices[0].is_transposed and not group.is_routed
+                yield f"{layer.name}.weight", weight.T if is_conv1d else weight
+
+    def _dense(self, matrix: Matrix) -> Layer:
+        key, *others = self._weights.stored_names(matrix.parameter)
+        shape = (matrix.inputs, matrix.outputs) if matrix.is_transposed else (matrix.outputs, matrix.inputs)
+        if others or self.stored[key].shape != shape:
+            raise self._mismatch(key, matrix)
+        if matrix.is_transposed:
+            return FloatLayer(key.removesuffix(".weight"), self.stored[key], slice(0, matrix.outputs))
+        return self._layer(key)
+
+    def _experts(self, matrix: Matrix) -> list[tuple[Layer, ...]]:
+        keys = self._weights.stored_names(matrix.parameter)
+        if len(self.stored[keys[0]].shape) == 3:
+            return self._unstacked(keys[0], matrix)
+        experts: dict[int, list[Layer]] = defaultdict(list)
+        for key in keys:
+            if not (match := _ONE_EXPERT.fullmatch(key)):
+                raise self._mismatch(key, matrix)
+            experts[int(match[1])].append(self._layer(key))
+        for number in range(matrix.experts):
+            shapes = [layer.weight.shape for layer in experts[number]]
+            if not shapes or set(shapes) != {(matrix.outputs / len(shapes), matrix.inputs)}:
+                problem = f"Expert {number} of {matrix.name} is missing, or has another shape than config.json says."
+                raise InputError(problem, "Check that the model's files are all there.", str(self.folder))
+        return [tuple(layers) for layers in experts.values()]
+
+    def _unstacked(self, key: str, matrix: Matrix) -> list[tuple[Layer, ...]]:
+        """vLLM reads quantized experts one by one. A stack with biases interleaves gate and up, and is refused."""
+        container, _, leaf = key.rpartition(".")
+        stack, plain = self.stored[key], (matrix.experts, matrix.outputs, matrix.inputs)
+        is_transposed = stack.shape != plain or (matrix.is_transposed and matrix.outputs == matrix.inputs)
+        expected = (matrix.experts, matrix.inputs, matrix.outputs) if is_transposed else plain
+        if leaf not in _STACKED or f"{key}_bias" in self.stored or stack.shape != expected:
+            raise self._mismatch(key, matrix)
+        rows = matrix.outputs // len(_STACKED[leaf])
+
+        def layer(expert: StoredTensor, name: str, span: slice) -> Layer:
+            return FloatLayer(name, expert, span) if is_transposed else FloatLayer(name, rows_of(expert, span))
+
+        experts = (replace(rows_of(stack, slice(each, each + 1)), shape=stack.shape[1:]) for each in range(plain[0]))
+        return [
+            tuple(
+                layer(expert, f"{container}.{number}.{part}", slice(index * rows, (index + 1) * rows))
+                for index, part in enumerate(_STACKED[leaf])
+            )
+            for number, expert in enumerate(experts)
+        ]
+
+    def _layer(self, key: str) -> Layer:
+        name = key.removesuffix(".weight")
+        return self.encoded.get(name) or FloatLayer(name, self.stored[key])
+
+    def _mismatch(self, key: str, matrix: Matrix) -> InputError:
+        shape = [*([matrix.experts] if matrix.experts else ()), matrix.outputs, matrix.inputs]
+        problem = f"np cannot quantize {key}, of {list(self.stored[key].shape)}, as {matrix.name}, of {shape}."
+        fix = "Check that config.json belongs to these weights. If it does, this partition has to stay native."
+        return InputError(problem, fix, str(self.folder))

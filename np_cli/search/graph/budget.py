@@ -1,0 +1,145 @@
+"""The fastest mix that meets a budget.
+
+The trials put all promotions in one order, by damage removed for time added, from the fastest mix to float. Real
+evaluations then bisect that order, and samples that took no part in any of it confirm the result.
+"""
+
+import heapq
+import statistics
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from np_cli.data.samples import Batch, Samples, Tensors
+from np_cli.formats.precision import Precision
+from np_cli.measure.evaluate import Meter
+from np_cli.measure.metrics import MetricResult, Requirement, Verdict, judge
+from np_cli.models.session import Runnable
+from np_cli.progress import Progress
+from np_cli.quantize.graph.quantizer import Mix
+from np_cli.quantize.graph.trials import AnyUnit, Options, Trial
+
+FOLDS = 8
+STANDARD_ERRORS = 2  # of margin on the search's samples, so that the budget holds on others too
+_KEPT_OUTPUT_BYTES = 2**28
+
+
+@dataclass(frozen=True)
+class BudgetReport:
+    met: bool
+    verdicts: list[str]  # on the confirmation samples
+    search_samples: int
+    confirmation_samples: int
+    confirmed: bool  # False if the first choice failed on the confirmation samples, which then helped to choose
+
+
+class Examiner:
+    """Judges mixes against the source on one set of samples, each as `open_mix` builds it."""
+
+    def __init__(
+        self,
+        source: Runnable,
+        open_mix: Callable[[Mix], Runnable],
+        samples: Samples,
+        budget: Sequence[Requirement],
+        label_names: Sequence[str],
+    ) -> None:
+        self.samples, self._open_mix = samples, open_mix
+        self._source, self._budget, self._label_names = source, budget, label_names
+        self._folds = [fold for fold in samples.deal(FOLDS) if len(fold)]
+        self._kept: dict[tuple[int, int], Tensors] = {}
+        self._room = _KEPT_OUTPUT_BYTES
+
+    def verdicts(self, mix: Mix, standard_errors: float = 0) -> list[Verdict]:
+        model, metrics = self._open_mix(mix), [requirement.metric for requirement in self._budget]
+        whole, by_fold = Meter(metrics, self._label_names), []
+        for number, fold in enumerate(self._folds):
+            part = Meter(metrics, self._label_names)
+            for index, batch in enumerate(fold.batches()):
+                expected, actual = self._expected((number, index), batch), batch.judged(model.run(batch.inputs))
+                whole.update(expected, actual, batch)
+                part.update(expected, actual, batch)
+            by_fold.append(part.results(len(fold), seed=0))
+        verdicts = []
+        for requirement, result, *folds in zip(
+            self._budget, whole.results(len(self.samples), 0), *by_fold, strict=True
+        ):
+            margin = standard_errors * _standard_error(folds) * (1 if requirement.metric.higher_is_better else -1)
+            value = None if result.value is None else result.value - margin
+            verdicts.append(judge(requirement, value, result.source_value, near_chance=result.near_chance))
+        return verdicts
+
+    def _expected(self, place: tuple[int, int], batch: Batch) -> Tensors:
+        if place in self._kept:
+            return self._kept[place]
+        outputs = batch.judged(self._source.run(batch.inputs))
+        self._room -= sum(getattr(output, "nbytes", 0) for output in outputs.values())
+        if self._room >= 0:
+            self._kept[place] = outputs
+        return outputs
+
+
+def promotions(
+    options: Options[AnyUnit], damage: Mapping[Trial[AnyUnit], float], seconds: Mapping[Trial[AnyUnit], float]
+) -> Iterator[Mix]:
+    """Mixes from the fastest to all float, each one layer's change from the one before."""
+    held = {
+        layer: min(options[layer], key=lambda each: (seconds[layer, each], damage[layer, each])) for layer in options
+    }
+    queue: list[tuple[float, int, AnyUnit, Precision | None]] = []
+
+    def offer(rank: int, layer: AnyUnit) -> None:
+        now = layer, held[layer]
+
+        def worth(precision: Precision | None) -> float:
+            return (damage[now] - damage[layer, precision]) / max(seconds[layer, precision] - seconds[now], 1e-9)
+
+        if held[layer] is not None:
+            best = max([each for each in options[layer] if each is None or worth(each) > 0], key=worth)
+            heapq.heappush(queue, (-worth(best), rank, layer, best))
+
+    for rank, layer in enumerate(options):
+        offer(rank, layer)
+    while True:
+        yield {layer.key: precision for layer, precision in held.items()}
+        if not queue:
+            return
+        _, rank, layer, held[layer] = heapq.heappop(queue)
+        offer(rank, layer)
+
+
+def fastest_within(
+    mixes: Sequence[Mix],
+    search: Examiner,
+    confirmation: Examiner,
+    progress: Progress,
+) -> tuple[Mix, BudgetReport]:
+    """If no mix meets the budget, the last and most faithful one."""
+    last = len(mixes) - 1
+
+    @cache
+    def verdicts(index: int, examiner: Examiner, standard_errors: float) -> list[Verdict]:
+        done = verdicts.cache_info().currsize
+        progress("Evaluating mixes", done, max(last.bit_length() + 2, done + 1))
+        return examiner.verdicts(mixes[index], standard_errors)
+
+    def first_to_pass(start: int, examiner: Examiner) -> int:
+        def passes(index: int) -> bool:
+            return all(verdict.met for verdict in verdicts(index, examiner, STANDARD_ERRORS))
+
+        return start if passes(start) else bisect_left(range(last), True, lo=min(start + 1, last), key=passes)
+
+    chosen = first_to_pass(0, search)
+    confirmed = all(verdict.met for verdict in verdicts(chosen, confirmation, 0))
+    if not confirmed:
+        chosen = first_to_pass(chosen, confirmation)
+    final = verdicts(chosen, confirmation, 0)
+    met, messages = all(verdict.met for verdict in final), [verdict.message for verdict in final]
+    return mixes[chosen], BudgetReport(met, messages, len(search.samples), len(confirmation.samples), confirmed)
+
+
+def _standard_error(folds: Sequence[MetricResult]) -> float:
+    """Of an accuracy, only its difference from the source's: how hard the samples are is no fault of the mix."""
+    values = [fold.value - (fold.source_value or 0) for fold in folds if fold.value is not None]
+    return statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else 0.0

@@ -1,0 +1,58 @@
+"""The GPUs that the Roofline knows. Nothing heavy is imported."""
+
+from dataclasses import dataclass
+
+from np_cli.search.modes import Mode
+
+
+@dataclass(frozen=True)
+class Constants:
+    """How near vLLM comes to a GPU's data sheet. `benchmarks/roofline.py` fits them to published measurements."""
+
+    memory_efficiency: float  # the share of the peak bandwidth that kernels reach
+    launch_microseconds: float  # what a kernel takes besides its work
+    all_reduce_microseconds: float  # an all-reduce's latency, for each doubling of the GPUs
+    all_reduce_gb_per_second: float  # what a decode step's small all-reduces reach: they cannot fill fast links
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """One GPU. Rates are dense peaks."""
+
+    name: str
+    description: str
+    bf16_tflops: float
+    fp8_tflops: float | None
+    fp6_tflops: float | None
+    fp4_tflops: float | None
+    memory_tb_per_second: float
+    memory_gb: float
+    links: int  # 1 to a switch, or one to each peer in a mesh; 0 for a GPU that stands alone
+    link_gb_per_second: float  # of each, one way
+    modes: tuple[Mode, ...]
+    constants: Constants
+    borrowed_from: str | None = None  # whose constants these are, where the GPU has no measurements of its own
+
+    def tflops(self, bits: int) -> float:
+        """A format that the GPU lacks, in a model that is stored so, is computed in 16 bits."""
+        return {8: self.fp8_tflops, 6: self.fp6_tflops, 4: self.fp4_tflops}.get(bits) or self.bf16_tflops
+
+
+_FP8 = (Mode.NATIVE, Mode.FP8, Mode.PTPC_FP8)
+
+_MI300 = Constants(0.737, 4.07, 5.66, 45.3)
+_H100 = Constants(0.78, 3.47, 4.52, 88.3)
+_H200 = Constants(0.772, 3.5, 4.38, 131)
+_B200 = Constants(0.716, 3.4, 3.08, 68)
+
+HARDWARE = {
+    gpu.name: gpu
+    for gpu in (
+        Hardware("mi300", "AMD MI300X", 1307.4, 2614.9, None, None, 5.3, 192, 7, 64, _FP8, _MI300),
+        Hardware("mi325", "AMD MI325X", 1307.4, 2614.9, None, None, 6.0, 256, 7, 64, _FP8, _MI300, "mi300"),
+        Hardware("mi355", "AMD MI355X", 2516.6, 5033.2, 10066.3, 10066.3, 8.0, 288, 7, 76.8, (*Mode,), _MI300, "mi300"),
+        Hardware("h100", "NVIDIA H100 SXM", 989, 1978, None, None, 3.35, 80, 1, 450, _FP8, _H100),
+        Hardware("h200", "NVIDIA H200", 989, 1978, None, None, 4.8, 141, 1, 450, _FP8, _H200),
+        Hardware("b200", "NVIDIA B200", 2250, 4500, None, 9000, 7.7, 180, 1, 900, (*_FP8, Mode.MXFP4), _B200),
+    )
+}

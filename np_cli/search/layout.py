@@ -1,0 +1,135 @@
+"""What a language model consists of, as far as precision and speed go. `discovery.py` finds it from config.json.
+
+Names are those of the model that transformers builds, which can differ from the names in its files.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from np_cli.errors import SettingError
+from np_cli.formats.float_formats import MX_BLOCK
+from np_cli.search.modes import SCHEMES, Mode, Partition, Scaling, Scheme
+
+
+class Split(StrEnum):
+    """How tensor parallelism divides a matrix."""
+
+    OUTPUTS = "outputs"
+    INPUTS = "inputs"  # an all-reduce follows
+    KV_HEADS = "kv_heads"  # by outputs, but never finer than a head: further ranks hold copies
+    NONE = "none"
+
+
+@dataclass(frozen=True)
+class Matrix:
+    name: str  # a linear module's, or for routed experts their 3-D parameter's
+    outputs: int
+    inputs: int
+    split: Split
+    experts: int = 0  # the length of the leading axis, if there is one
+    is_transposed: bool = False  # held as [inputs, outputs]
+
+    @property
+    def parameter(self) -> str:
+        return self.name if self.experts else f"{self.name}.weight"
+
+    @property
+    def parameters(self) -> int:
+        return (self.experts or 1) * self.outputs * self.inputs
+
+
+@dataclass(frozen=True)
+class Group:
+    """Matrices that must share a mode: those that vLLM fuses into one, or all of a layer's routed experts."""
+
+    name: str  # as in vLLM: model.layers.0.self_attn.qkv_proj, model.layers.0.mlp.experts
+    layer: int
+    partition: Partition
+    matrices: tuple[Matrix, ...]
+    stored: Scheme | None = None  # what `native` is, in a model that is stored quantized
+
+    @property
+    def is_routed(self) -> bool:
+        return bool(self.matrices[0].experts)
+
+    @property
+    def parameters(self) -> int:
+        return sum(matrix.parameters for matrix in self.matrices)
+
+    @property
+    def fused(self) -> tuple[tuple[Matrix, ...], ...]:
+        """The matrices of each product: they read one input, and under `fp8` share one scale (one an expert)."""
+        return tuple((matrix,) for matrix in self.matrices) if self.is_routed else (self.matrices,)
+
+    def scheme(self, mode: Mode) -> Scheme | None:
+        return SCHEMES.get(mode, self.stored)
+
+    def refusal(self, mode: Mode, tensor_parallel_size: int = 1) -> str | None:
+        """Why the group cannot take the mode, if so."""
+        if mode is Mode.NATIVE or SCHEMES[mode].weights.scaling is not Scaling.MX:
+            return None
+        for matrix in self.matrices:
+            shards = tensor_parallel_size if matrix.split is Split.INPUTS else 1
+            if matrix.inputs % (MX_BLOCK * shards):
+                where = f" on each of {shards} GPUs" if shards > 1 else ""
+                return f"{matrix.name} has {matrix.inputs / shards:g} inputs{where}, not a multiple of {MX_BLOCK}"
+        return None
+
+
+class AttentionKind(StrEnum):
+    GROUPED = "grouped"  # multi-head and multi-query too
+    LATENT = "latent"  # one compressed vector a token, which every head reads
+    LINEAR = "linear"  # a state of fixed size in place of a cache
+
+
+@dataclass(frozen=True)
+class Attention:
+    name: str  # the module's
+    layer: int
+    kind: AttentionKind
+    heads: int
+    kv_heads: int
+    key_size: int
+    value_size: int
+    window: int | None = None  # the most tokens that it looks back
+    latent_size: int = 0  # the values that latent attention caches for a token
+
+
+@dataclass(frozen=True)
+class Layout:
+    model_type: str
+    parameters: int  # of the language model
+    tower_parameters: int  # of vision and audio towers, which stay native
+    layers: int
+    hidden_size: int
+    groups: tuple[Group, ...]
+    attention: tuple[Attention, ...]
+    native: tuple[Matrix, ...]  # never quantized: the output head, routers and gates
+    head: Matrix | None  # which reads only each sequence's last token
+    unread_parameters: int  # towers, and embedding tables, from which a step reads only its tokens' rows
+    experts_per_token: int = 0
+    unknown: str | None = None  # what was not recognized, which leaves the Roofline with aggregate memory
+
+    @property
+    def partitions(self) -> tuple[Partition, ...]:
+        """Those with weights in this model."""
+        present = {group.partition for group in self.groups}
+        return tuple(partition for partition in Partition if partition in present)
+
+    @property
+    def cached_attention(self) -> tuple[Attention, ...]:
+        """The layers that `kv_cache` is about."""
+        return tuple(each for each in self.attention if each.kind is not AttentionKind.LINEAR)
+
+    def check_tensor_parallel_size(self, size: int) -> None:
+        def divides(count: int) -> bool:
+            return all(
+                each.heads % count == 0 and (each.kv_heads % count == 0 or count % each.kv_heads == 0)
+                for each in self.attention
+            )
+
+        if not divides(size):
+            heads = ", ".join(dict.fromkeys(f"{each.heads} with {each.kv_heads} KV heads" for each in self.attention))
+            sizes = ", ".join(str(count) for count in range(1, 17) if divides(count))
+            problem = f"The attention heads ({heads}) cannot be divided among {size} GPUs."
+            raise SettingError(problem, f"Choose a tensor-parallel size from {sizes}.", key=("tensor_parallel_size",))

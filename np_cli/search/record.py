@@ -1,0 +1,35 @@
+"""search.json, beside a mix: what the search measured, and the format that it chose for. Nothing heavy is imported."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from np_cli.errors import InputError
+from np_cli.models.source import read_settings
+from np_cli.search.export.formats import ExportFormat
+
+RECORD_FILE = "search.json"
+_VERSION = 1
+
+
+def write_record(folder: Path, summary: Mapping[str, object], format: ExportFormat) -> None:
+    text = json.dumps({"version": _VERSION, "export_format": format, **summary})
+    strict = json.loads(text, parse_constant=lambda name: None)
+    (folder / RECORD_FILE).write_text(json.dumps(strict, indent=2) + "\n", encoding="utf-8")
+
+
+def copy_record(source: Path, folder: Path, format: ExportFormat) -> None:
+    """For an export, which may be in another format than the search named."""
+    if (path := source / RECORD_FILE).exists():
+        summary = {key: value for key, value in read_settings(path).items() if key != "export_format"}
+        write_record(folder, summary, format)
+
+
+def recorded_format(folder: Path) -> ExportFormat:
+    """quark, for a mix that has lost its record."""
+    if not (path := folder / RECORD_FILE).exists():
+        return ExportFormat.QUARK
+    record = read_settings(path)
+    if record.get("version") != _VERSION or record.get("export_format") not in tuple(ExportFormat):
+        raise InputError("This record's version or format is not one that this np knows.", "Upgrade np.", str(path))
+    return ExportFormat(record["export_format"])

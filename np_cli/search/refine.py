@@ -1,0 +1,76 @@
+"""Going past whole partitions: a mode for each fused group, from its measured sensitivity."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+from np_cli.search.export.formats import FUSED_IN_FILES, ExportFormat
+from np_cli.search.frontier import Change, Frontier, build_frontier, next_position
+from np_cli.search.layout import Layout
+from np_cli.search.mix import Mix
+from np_cli.search.modes import Mode, Partition
+from np_cli.search.results import Stage, Trial
+from np_cli.search.roofline.scorer import Roofline
+from np_cli.search.verdicts import Budget, Verdict
+
+_MOST_TRIALS = 4
+_LARGEST_MARGIN = 0.25  # of the budget
+_RETREATS = (1, 0.8, 0.6)  # the finalists' damage, as shares of the chosen mix's
+
+Try = Callable[[Stage, Mix], Trial]
+
+
+def frontier_of(
+    layout: Layout, roofline: Roofline, damages: Mapping[str, Mapping[str, float]], format: ExportFormat
+) -> Frontier:
+    """`damages` are by group and mode. Groups that the format would give one mode get their gentlest."""
+    options, tied = list[Change](), list[Change]()
+    for group in layout.groups:
+        is_tied = (
+            format is ExportFormat.QUARK and not group.is_routed and group.matrices[0].name.endswith(FUSED_IN_FILES)
+        )
+        for name, damage in damages[group.name].items():
+            saving = roofline.group_seconds(group, Mode.NATIVE) - roofline.group_seconds(group, Mode(name))
+            if math.isfinite(damage):
+                (tied if is_tied else options).append(Change(group.name, Mode(name), saving, damage))
+    totals = {mode: sum(each.damage for each in tied if each.mode is mode) for mode in {each.mode for each in tied}}
+    gentlest = min(sorted(totals), key=totals.__getitem__, default=None)
+    return build_frontier([*options, *(each for each in tied if each.mode is gentlest)])
+
+
+def refine(
+    layout: Layout, roofline: Roofline, frontier: Frontier, incumbent: Trial | None, budget: Budget, try_mix: Try
+) -> Trial | None:
+    """The fastest finalist that certainly passes on the held-back samples. All are fixed before the first sees those.
+
+    `incumbent` is the best mix of whole partitions, whose KV cache is kept.
+    """
+    known = incumbent.estimate.mix if incumbent else None
+    kv_cache = known.kv_cache if known else Mode.NATIVE
+    drops: dict[int, float] = {}
+    while len(drops) < _MOST_TRIALS and (position := next_position(frontier, drops, budget.max_drop)):
+        drops[position] = _cautious(try_mix(Stage.REFINE, _mix(layout, frontier, position, kv_cache)).verdict, budget)
+    damage = frontier.damages[max((each for each, drop in drops.items() if drop <= budget.max_drop), default=0)]
+    positions = dict.fromkeys(frontier.within(damage * share) for share in _RETREATS)
+    finalists = [_mix(layout, frontier, position, kv_cache) for position in positions if position and damage]
+    for estimate in roofline.rank(filter(None, (known, *finalists))):
+        if (trial := try_mix(Stage.CONFIRM, estimate.mix)).verdict.is_certain_pass:
+            return trial
+    return None
+
+
+def _cautious(verdict: Verdict, budget: Budget) -> float:
+    """A mix that only just passes would fail on other samples half of the time, so it counts a standard error more."""
+    return verdict.drop + min(_LARGEST_MARGIN * budget.max_drop, (verdict.drop_interval[1] - verdict.drop) / 2)
+
+
+def _mix(layout: Layout, frontier: Frontier, position: int, kv_cache: Mode) -> Mix:
+    """Each partition takes its commonest mode, and the other groups are overrides."""
+    changed = frontier.modes(position)
+    chosen = {group: changed.get(group.name, Mode.NATIVE) for group in layout.groups}
+    modes = {
+        partition: Counter(mode for group, mode in chosen.items() if group.partition is partition).most_common(1)[0][0]
+        for partition in layout.partitions
+    }
+    overrides = {group.name: mode for group, mode in chosen.items() if mode is not modes[group.partition]}
+    return Mix(modes if kv_cache is Mode.NATIVE else modes | {Partition.KV_CACHE: kv_cache}, overrides)

@@ -1,0 +1,84 @@
+"""What a search found."""
+
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+
+from np_cli.measure.scores import Scores
+from np_cli.search.mix import Mix
+from np_cli.search.roofline.scorer import Estimate
+from np_cli.search.settings import SearchSettings
+from np_cli.search.verdicts import Budget, Verdict
+
+
+class Stage(StrEnum):
+    WALK = "walk"
+    REFINE = "refine"
+    CONFIRM = "confirm"  # on the samples that were held back
+
+
+@dataclass(frozen=True)
+class Trial:
+    stage: Stage
+    estimate: Estimate
+    verdict: Verdict
+    stopped_early: bool = False
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    settings: SearchSettings
+    budget: Budget
+    baseline: Scores
+    native: Estimate
+    candidates: tuple[Estimate, ...]  # fastest first
+    trials: tuple[Trial, ...]  # in the order in which they were made
+    best: Trial | None
+    mix: Mix | None  # the best one's, with its scales
+    warnings: tuple[str, ...]
+    unmet: str | None  # why there is no best
+
+    def summary(self) -> dict[str, object]:
+        return {
+            "engine": self.settings.engine,
+            "hardware": self.settings.roofline.hardware.name,
+            "roofline": asdict(self.settings.roofline),
+            "metric": self.baseline.name,
+            "max_drop": self.budget.max_drop,
+            "drop_is_relative": self.budget.is_relative,
+            "baseline": {"value": self.baseline.value, "samples": len(self.baseline), **_costs(self.native)},
+            "candidates": [{"modes": dict(each.mix.modes), **_costs(each)} for each in self.candidates],
+            "evaluations": [self._row(trial) for trial in self.trials],
+            "best": self.best and self._row(self.best) | {"overrides": dict(self.best.estimate.mix.overrides)},
+        }
+
+    def highlights(self) -> list[str]:
+        lines = [f"Baseline {self.baseline.name}: {self.baseline.value:.5g} on {len(self.baseline)} samples"]
+        if self.best:
+            estimate, verdict, show = self.best.estimate, self.best.verdict, self.budget.show
+            unseen = " that the choice never saw" if self.best.stage is Stage.CONFIRM else ""
+            speed = estimate.decode_tokens_per_second / self.native.decode_tokens_per_second
+            lines += [
+                f"Best of {len(self.trials)} evaluated: {estimate.mix.label}",
+                f"It drops {show(verdict.drop)} (95%: {' to '.join(map(show, verdict.drop_interval))}) "
+                f"on {verdict.samples} samples{unseen}, within {show(self.budget.max_drop)}",
+                f"Its weights are {1 - estimate.weight_bytes / self.native.weight_bytes:.1%} smaller, and it decodes "
+                f"an estimated {speed:.2f}x as fast on {self.settings.roofline.hardware.description}",
+            ]
+        return lines
+
+    def _row(self, trial: Trial) -> dict[str, object]:
+        mix, verdict = trial.estimate.mix, trial.verdict
+        named = {"stage": trial.stage, "label": mix.label, "modes": dict(mix.modes)}
+        return named | _costs(trial.estimate) | asdict(verdict) | {"stopped_early": trial.stopped_early}
+
+
+def _costs(estimate: Estimate) -> dict[str, object]:
+    keys = (
+        "decode_tokens_per_second",
+        "predicted_ms_per_token",
+        "decode_flops",
+        "decode_bytes",
+        "weight_bytes",
+        "fits",
+    )
+    return {key: getattr(estimate, key) for key in keys}

@@ -1,0 +1,81 @@
+"""What each operator asks of one GPU in one step: arithmetic, memory traffic, kernels and all-reduces."""
+
+from dataclasses import dataclass
+
+from np_cli.search.layout import Attention, AttentionKind, Matrix, Split
+from np_cli.search.modes import NATIVE_BITS, Scheme
+
+FLOAT_BYTES = NATIVE_BITS / 8
+_STATE_BYTES = 4  # linear attention keeps its state in float32
+# Besides the products: rotation, writing the cache, attention and merging its splits; or a convolution, gates, the
+# recurrence and a norm. Latent attention adds two norms and two small products that absorb its up-projection.
+_ATTENTION_KERNELS = {AttentionKind.GROUPED: 4, AttentionKind.LINEAR: 6, AttentionKind.LATENT: 9}
+
+
+@dataclass(frozen=True)
+class Step:
+    """One forward pass. Each sequence adds as many tokens as the others."""
+
+    sequences: float
+    tokens: float
+    start: float  # the tokens that a sequence holds already
+    is_prefill: bool = False
+
+
+@dataclass(frozen=True)
+class Operator:
+    flops: float = 0
+    bytes: float = 0
+    compute_bits: int = NATIVE_BITS
+    kernels: int = 1
+    all_reduce_bytes: float = 0
+
+
+def shard(matrix: Matrix, gpus: int, kv_heads: int) -> tuple[float, float]:
+    """The outputs and inputs that one GPU holds."""
+    across_outputs = {Split.OUTPUTS: gpus, Split.KV_HEADS: min(gpus, kv_heads)}.get(matrix.split, 1)
+    return matrix.outputs / across_outputs, matrix.inputs / (gpus if matrix.split is Split.INPUTS else 1)
+
+
+def matrix_bytes(outputs: float, inputs: float, scheme: Scheme | None) -> float:
+    return scheme.weights.stored_bytes(outputs, inputs) if scheme else outputs * inputs * FLOAT_BYTES
+
+
+def product(outputs: float, inputs: float, rows: float, scheme: Scheme | None, copies: float = 1) -> Operator:
+    """A GEMM, or with `copies`, a fused MoE kernel that reads so many experts."""
+    read = scheme.activations.stored_bytes(rows, inputs) if scheme else rows * inputs * FLOAT_BYTES
+    moved = copies * matrix_bytes(outputs, inputs, scheme) + read + rows * outputs * FLOAT_BYTES
+    return Operator(2 * rows * outputs * inputs, moved, scheme.compute_bits if scheme else NATIVE_BITS)
+
+
+def experts_read(experts: int, chosen: int, tokens: float) -> float:
+    """How many experts at least one token chooses, if they choose evenly."""
+    return experts * (1 - (1 - min(chosen / experts, 1)) ** tokens)
+
+
+def cache_bytes(attention: Attention, gpus: int, tokens: float, value_bytes: float) -> float:
+    """What one GPU keeps for one sequence of this length."""
+    if attention.kind is AttentionKind.LINEAR:
+        return attention.heads / gpus * attention.key_size * attention.value_size * _STATE_BYTES
+    grouped = max(attention.kv_heads / gpus, 1) * (attention.key_size + attention.value_size)
+    return min(tokens, attention.window or tokens) * (attention.latent_size or grouped) * value_bytes
+
+
+def attend(attention: Attention, gpus: int, step: Step, value_bytes: float) -> Operator:
+    heads, width = attention.heads / gpus, attention.key_size + attention.value_size
+    end = step.start + step.tokens / step.sequences
+    cached = step.sequences * cache_bytes(attention, gpus, end, value_bytes)
+    flops_a_head: float
+    if attention.kind is AttentionKind.LINEAR:
+        # The state is decayed, read for a correction, corrected, and read for the output; then it is written back.
+        flops_a_head, cached = 7 * attention.key_size * attention.value_size, 2 * cached
+    else:
+        seen = min(end, attention.window or end)
+        if step.is_prefill:
+            seen -= seen * seen / (2 * end)  # the mean over a causal prompt
+        elif attention.kind is AttentionKind.LATENT:
+            width = 2 * attention.latent_size  # decoding attends to the latent vectors themselves
+        flops_a_head = 2 * seen * width
+    queries_and_results = step.tokens * heads * width * FLOAT_BYTES
+    kernels = _ATTENTION_KERNELS[attention.kind]
+    return Operator(step.tokens * heads * flops_a_head, cached + queries_and_results, kernels=kernels)

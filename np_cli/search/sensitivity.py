@@ -1,0 +1,102 @@
+"""Every group's damage under every mode, from one pass forward and one back.
+
+Rounding changes a product's output by d. To second order, that adds a KL divergence of (g . d)^2 / 2 for each token,
+where g is the gradient there of the loss on tokens that the model itself samples: its Fisher information. So a mode
+costs one more product, where trying it would cost a whole evaluation for each group.
+
+One block's weights are held at a time, so a model that needs eight GPUs is measured on one.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from np_cli.machine.devices import CPU
+from np_cli.progress import Progress
+from np_cli.search.emulation.experts import multiply
+from np_cli.search.emulation.intercept import intercept_products
+from np_cli.search.emulation.torch_weights import TorchWeights
+from np_cli.search.layout import Group, Layout, Matrix
+from np_cli.search.modes import Mode
+from np_cli.search.quantizers import emulate_activation, emulate_weight, static_scale
+from np_cli.search.roofline.settings import RooflineSettings
+
+_TOKENS_AT_ONCE = {True: 2**10, False: 2**12}  # on a CPU and on a GPU; each batch reads the checkpoint twice
+
+
+def measure_damage(
+    weights: TorchWeights, layout: Layout, windows: np.ndarray, usable: RooflineSettings, progress: Progress
+) -> dict[str, dict[str, float]]:
+    """In nats a token, by group and by each mode that the group can take."""
+    modes = [mode for mode in usable.modes if mode is not Mode.NATIVE]
+    totals = {
+        group.name: {mode.value: 0.0 for mode in modes if not group.refusal(mode, usable.tensor_parallel_size)}
+        for group in layout.groups
+    }
+
+    def product(group: Group, matrix: Matrix, *operands: Any) -> torch.Tensor:
+        inputs, weight, ends = operands
+        return _Probe.apply(multiply(*operands), inputs, weight, partial(_add_damage, totals[group.name], ends))
+
+    model, device = weights.model, weights.device
+    intercept_products(model, layout, product)
+    blocks = {f"{group.name.partition(f'.{group.layer}.')[0]}.{group.layer}" for group in layout.groups}
+    for name in blocks:
+        block = model.get_submodule(name)
+        block.forward = partial(checkpoint, partial(_with_weights, weights, name, block.forward), use_reentrant=False)
+    weights.load(without=blocks)
+    model.get_input_embeddings().register_forward_hook(lambda _, __, embedded: embedded.requires_grad_().clone())
+    generator = torch.Generator(device).manual_seed(0)
+    batch = max(1, _TOKENS_AT_ONCE[device == CPU] // windows.shape[1])
+    for at in range(0, len(windows), batch):
+        progress("Measuring each group's sensitivity", at, len(windows))
+        _pass(model, torch.tensor(windows[at : at + batch], device=device), generator)
+    weights.unload()
+    torch.cuda.empty_cache()
+    return {name: {mode: total / windows.size for mode, total in found.items()} for name, found in totals.items()}
+
+
+@torch.enable_grad()
+def _pass(model: torch.nn.Module, tokens: torch.Tensor, generator: torch.Generator) -> None:
+    logits = model(tokens, use_cache=False).logits
+    slopes = logits.detach().float().softmax(-1)
+    sampled = torch.multinomial(slopes.flatten(0, 1), 1, generator=generator).unflatten(0, tokens.shape)
+    logits.backward(slopes.scatter_add_(-1, sampled, torch.full_like(sampled, -1, dtype=slopes.dtype)).to(logits.dtype))
+
+
+def _with_weights(weights: TorchWeights, block: str, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    weights.load(block)
+    try:
+        return forward(*arguments, **named)
+    finally:
+        weights.unload(block)
+
+
+class _Probe(torch.autograd.Function):
+    """Passes a product's output on. What it saves is recomputed with the block, so nothing outlives that."""
+
+    @staticmethod
+    def forward(context: Any, outputs: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor, add: Callable) -> Any:
+        context.save_for_backward(outputs, inputs, weight)
+        context.add = add
+        return outputs.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> Any:
+        context.add(gradient, *context.saved_tensors)
+        return gradient, None, None, None
+
+
+def _add_damage(totals: dict[str, float], ends: torch.Tensor | None, *tensors: torch.Tensor) -> None:
+    gradient, outputs, inputs, weight = tensors
+    scale = static_scale(inputs.abs().amax().item())
+    for mode in map(Mode, totals):
+        rounded = torch.empty_like(weight)
+        for index in range(len(weight)) if weight.ndim == 3 else [...]:  # an expert at a time bounds the memory
+            rounded[index] = emulate_weight(weight[index], mode)
+        change = multiply(emulate_activation(inputs, mode, scale), rounded, ends) - outputs
+        totals[mode] += (gradient.float() * change).sum(-1).square().sum().item() / 2

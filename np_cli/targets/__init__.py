@@ -1,0 +1,1 @@
+"""The runtimes that np writes models for, one folder each."""

@@ -1,0 +1,48 @@
+"""Which target's graphs an experiment makes, and which runtime opens a file. Nothing heavy is imported."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from np_cli.models.session import ModelFile
+from np_cli.targets.graphs import GraphSupport
+from np_cli.targets.table import DEFAULT_TARGET, TARGETS, find_target
+from np_cli.targets.target import Target
+
+_MOST_NAMED = 5
+
+
+def graph_target(name: str) -> Target:
+    """A target that takes no graph leaves them to the default one, since some checkpoints are measured as graphs."""
+    target = find_target(name)
+    return target if target.graphs else find_target(DEFAULT_TARGET)
+
+
+def graph_support(name: str) -> GraphSupport:
+    graphs = graph_target(name).graphs
+    assert graphs is not None
+    return graphs
+
+
+def target_of_file(path: Path) -> Target:
+    """By its suffix."""
+    suffix = path.suffix.lower()
+    own = (target for target in TARGETS.values() if target.graphs and Path(target.graphs.file).suffix == suffix)
+    return next(own, find_target(DEFAULT_TARGET))
+
+
+def model_file(folder: Path) -> ModelFile:
+    """The model of one graph that a task stored in a folder."""
+    graphs = (target.graphs for target in TARGETS.values() if target.graphs)
+    return next(ModelFile(folder / each.file, each.runtime) for each in graphs if (folder / each.file).exists())
+
+
+def unreachable_handlers(handlers: Sequence[str], target: str) -> list[str]:
+    """A warning, if some of them cannot reach the target."""
+    listed = [name for name in handlers if name not in graph_support(target).handlers]
+    if not listed:
+        return []
+    names = ", ".join(listed[:_MOST_NAMED])
+    if len(listed) > _MOST_NAMED:
+        names += f" and {len(listed) - _MOST_NAMED} more"
+    problem = f"{names} cannot reach the target {target}, which lowers the PyTorch program and never sees ONNX."
+    return [f"{problem} Remove {'them' if listed[1:] else 'it'} from `pattern_handlers`."]

@@ -1,0 +1,1 @@
+"""The target onnxruntime: ONNX graphs on ONNX Runtime's integer kernels."""

@@ -1,0 +1,106 @@
+"""Weights stored as integers: their layouts, embedding tables, and layers that still compute in float."""
+
+from dataclasses import dataclass, replace
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from np_cli.formats.format import Format
+from np_cli.formats.integer_arrays import IntegerWeight, in_groups, pack_unsigned, quantize_weight
+from np_cli.formats.integers import BoundedPairs
+from np_cli.formats.precision import Precision
+from np_cli.formats.schemes import GROUP_SIZES
+from np_cli.machine.instruction_set import InstructionSet
+from np_cli.models.onnx.layers import Layer
+from np_cli.models.onnx.splice import Splice, integers
+from np_cli.models.operators import Operator
+from np_cli.quantize.graph.precision import is_blocked
+from np_cli.quantize.graph.settings import Techniques
+
+
+@dataclass(frozen=True)
+class Target:
+    """What lowering must know besides each layer's precision."""
+
+    instruction_set: InstructionSet
+    portable: bool
+    techniques: Techniques
+    generates: bool = False
+
+    @property
+    def saturates(self) -> bool:
+        return self.instruction_set.saturates
+
+
+def weight_format(precision: Precision, *, bounded_pairs: bool) -> Format:
+    return replace(precision.weights, element=BoundedPairs()) if bounded_pairs else precision.weights
+
+
+def packed_blocks(weight: IntegerWeight) -> tuple[np.ndarray, np.ndarray, int]:
+    """The block kernels' layout: [rows, blocks, bytes], [rows, blocks] scales, and the block size.
+    They know only groups, so a scale for a row or for the tensor is repeated in each of its blocks."""
+    size = weight.format.group_size or GROUP_SIZES[-1]
+    blocks = in_groups(weight.values, size)
+    return pack_unsigned(blocks, weight.format.bits), np.broadcast_to(weight.scales, blocks.shape[:2]), size
+
+
+def lower_lookup(splice: Splice, layer: Layer, precision: Precision) -> None:
+    """Only the rows that are looked up are ever turned back into floats."""
+    assert layer.weight is not None
+    table, indices = quantize_weight(layer.rows(), precision.weights, precision.weight_range), layer.head.inputs[1]
+    if is_blocked(precision):
+        blocks, scales, size = packed_blocks(table)
+        packed = splice.constant(blocks.reshape(len(blocks), -1), "weight")
+        scale = splice.constant(scales, "weight_scale")
+        layout = {"bits": table.format.bits, "block_size": size, "gather_axis": 0, "quantize_axis": 1}
+        result = splice.runtime_op("GatherBlockQuantized", packed, indices, scale, **layout)
+        if (width := table.values.shape[1]) % size:
+            result = splice.op("Slice", result, integers([0]), integers([width]), integers([-1]))
+    else:
+        rows = splice.op("Gather", splice.constant(table.values, "weight"), indices)
+        if table.scales.size == 1:
+            scale = splice.constant(table.scales.squeeze(), "weight_scale")
+        else:
+            scale = splice.op("Gather", splice.constant(table.scales, "weight_scale"), indices)
+        result = splice.op("Mul", splice.op("Cast", rows, to=ir.DataType.FLOAT), scale)
+    splice.replace(layer.nodes, _as_type(splice, result, layer.weight.dtype))
+
+
+def lower_stored(splice: Splice, layer: Layer, precision: Precision) -> None:
+    """Cast and Mul, which the runtime folds at load. It would run a DequantizeLinear on every call."""
+    assert layer.weight is not None
+    weight = quantize_weight(layer.rows(), precision.weights, precision.weight_range)
+    values = layer.as_weight(weight.values).astype(ml_dtypes.int4 if weight.format.bits == 4 else np.int8)
+    if weight.format.group_size is None:
+        scales = splice.constant(_along_outputs(layer, weight.scales), "weight_scale")
+    else:
+        scales = _group_scales(splice, layer, weight)
+    expanded = splice.op("Mul", splice.op("Cast", splice.constant(values, "weight"), to=ir.DataType.FLOAT), scales)
+    layer.head.replace_input_with(
+        int(layer.operator is not Operator.EMBEDDING), _as_type(splice, expanded, layer.weight.dtype)
+    )
+    for folded in ("alpha", "transB"):  # a Gemm's, which `rows` has applied
+        layer.head.attributes.pop(folded, None)
+
+
+def _along_outputs(layer: Layer, scales: np.ndarray) -> np.ndarray:
+    assert layer.weight is not None
+    shape = [1] * len(layer.weight.shape)
+    shape[1 if layer.operator in (Operator.LINEAR, Operator.CONV_TRANSPOSE) else 0] = -1
+    return scales.reshape(shape)
+
+
+def _group_scales(splice: Splice, layer: Layer, weight: IntegerWeight) -> ir.Value:
+    """Each weight's scale, gathered from its row's groups."""
+    assert weight.format.group_size is not None
+    rows, columns = weight.values.shape
+    groups = layer.as_weight(np.broadcast_to(np.arange(columns) // weight.format.group_size, (rows, columns)))
+    outputs_second = layer.operator in (Operator.LINEAR, Operator.CONV_TRANSPOSE)
+    of_one_row = groups[:, 0] if outputs_second else groups[0]
+    scales = splice.op("Gather", splice.constant(weight.scales, "weight_scale"), of_one_row.astype(np.int32), axis=1)
+    return splice.op("Transpose", scales, perm=[1, 0, *range(2, groups.ndim)]) if outputs_second else scales
+
+
+def _as_type(splice: Splice, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+    return value if dtype is ir.DataType.FLOAT else splice.op("Cast", value, to=dtype)

@@ -1,0 +1,15 @@
+"""What a target consists of. It is plain data, which `np validate` reads without importing anything heavy."""
+
+from dataclasses import dataclass
+
+from np_cli.targets.graphs import GraphSupport
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    title: str  # as messages name its runtime
+    library: str  # the Python package of that runtime
+    usual_steps: str  # of a new experiment
+    graphs: GraphSupport | None = None  # None if it takes no graph step
+    extra: str | None = None  # np's extra that installs the library

@@ -1,0 +1,1 @@
+"""The target vllm: checkpoints that vLLM serves."""

@@ -1,0 +1,107 @@
+"""ExecuTorch's part: giving XNNPACK the operators that it has, and writing the file."""
+
+import logging
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.backends.xnnpack.utils.configs import get_transform_passes, get_xnnpack_edge_compile_config
+from executorch.exir import to_edge_transform_and_lower
+from torch import fx
+from torch.export import ExportedProgram
+
+from np_cli.data.card import Port
+from np_cli.errors import StepError, first_line
+from np_cli.models.program.modules import scope
+from np_cli.targets.xnnpack.session import SIGNATURE, signature_text
+
+_PRODUCTS = ("linear", "addmm", "mm", "convolution")
+
+
+@dataclass(frozen=True)
+class NotDelegated:
+    """An operator that ExecuTorch's own, slower kernels run."""
+
+    operator: str
+    count: int
+    modules: list[str]  # the PyTorch modules that call it
+
+
+@dataclass(frozen=True)
+class Delegation:
+    partitions: int  # the stretches that XNNPACK runs
+    operators: int  # in those, less the conversions that mark its integer kernels
+    integer_products: int  # linear layers and convolutions among them that read integer weights
+    not_delegated: list[NotDelegated]
+
+    def __str__(self) -> str:
+        others = sum(each.count for each in self.not_delegated)
+        parts = "one part" if self.partitions == 1 else f"{self.partitions} parts"
+        share = f"XNNPACK runs {self.operators} of {self.operators + others} operators, in {parts}"
+        listed = ", ".join(f"{each.count} {each.operator}" for each in self.not_delegated)
+        return f"{share}. Not delegated: {listed or 'none'}"
+
+
+def serialize(program: ExportedProgram, inputs: Sequence[Port], outputs: Sequence[Port]) -> tuple[bytes, Delegation]:
+    logging.disable(logging.WARNING)  # advice to its own developers
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            edge = to_edge_transform_and_lower(
+                program,
+                transform_passes=get_transform_passes(),
+                partitioner=[XnnpackPartitioner()],
+                constant_methods={SIGNATURE: signature_text(inputs, outputs)},
+                compile_config=get_xnnpack_edge_compile_config(),
+            )
+            delegation = _delegation(edge.exported_program().graph_module)
+            return edge.to_executorch().buffer, delegation
+    except Exception as error:  # its passes share no narrower base
+        cause = first_line(error.__cause__ or error)
+        fix = "Pin the dynamic axes with the model's `shapes`, or use `target: onnxruntime`."
+        raise StepError(f"ExecuTorch could not lower the model: {cause}", fix) from error
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def _delegation(module: fx.GraphModule) -> Delegation:
+    parts = [each.original_module for each in module.modules() if hasattr(each, "original_module")]
+    delegated = [node for part in parts for node in _operators(part.graph) if not _converts(node)]
+    products = [node for node in delegated if _name(node) in _PRODUCTS]
+    graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
+    others = [node for graph in graphs for node in _operators(graph)]
+    callers: defaultdict[str, dict[str, None]] = defaultdict(dict)
+    for node in others:
+        callers[_name(node)][scope(node)] = None
+    return Delegation(
+        len(parts),
+        len(delegated),
+        sum(any(map(_expands_weight, node.all_input_nodes)) for node in products),
+        [
+            NotDelegated(name, count, list(filter(None, callers[name])))
+            for name, count in Counter(map(_name, others)).most_common()
+        ],
+    )
+
+
+def _operators(graph: fx.Graph) -> list[fx.Node]:
+    """Those that compute tensors: not the arithmetic on sizes, nor the calls to XNNPACK."""
+    return [
+        node
+        for node in graph.nodes
+        if hasattr(node.target, "_schema") and isinstance(node.meta.get("val"), torch.Tensor | tuple | list)
+    ]
+
+
+def _name(node: fx.Node) -> str:
+    return node.target._schema.name.partition("::")[2] if hasattr(node.target, "_schema") else ""
+
+
+def _converts(node: fx.Node) -> bool:
+    return _name(node).startswith(("quantize_", "dequantize_", "choose_qparams"))
+
+
+def _expands_weight(node: fx.Node) -> bool:
+    return _converts(node) and node.all_input_nodes[0].op == "placeholder" and len(node.all_input_nodes) > 1

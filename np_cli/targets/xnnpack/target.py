@@ -1,0 +1,36 @@
+"""What XNNPACK can run, through ExecuTorch. Nothing heavy is imported."""
+
+from np_cli.formats.schemes import Scheme
+from np_cli.optimize.handlers.catalog import PROGRAM_HANDLERS
+from np_cli.quantize.graph.settings import KernelSupport
+from np_cli.targets.graphs import GraphSupport
+from np_cli.targets.target import Target
+from np_cli.targets.xnnpack.backend import PTE_FILE, ExecuTorch
+
+KERNELS = KernelSupport(
+    "XNNPACK",
+    schemes=(Scheme.W8_A8, Scheme.W8_A8_DYNAMIC, Scheme.W4_A8_DYNAMIC),
+    int8_groups=False,
+    dynamic_tensor_ranges=False,
+    most_gptq_inputs=1024,
+    meaningless=(
+        ("portable", "`portable` chooses among ONNX operators, and the target xnnpack gives a .pte."),
+        ("instruction_set", "`instruction_set` has no meaning for XNNPACK: one .pte is right on every processor."),
+    ),
+    unused_techniques=(
+        "outlier_channels",
+        "patch_convolutions",
+        "fused_attention",
+        "separate_norms",
+        "padded_channels",
+    ),
+)
+
+XNNPACK = Target(
+    "xnnpack",
+    "XNNPACK",
+    library="executorch",
+    usual_steps="go,gq",
+    graphs=GraphSupport(PTE_FILE, ExecuTorch(), KERNELS, PROGRAM_HANDLERS, PROGRAM_HANDLERS, lowers_programs=True),
+    extra="executorch",
+)

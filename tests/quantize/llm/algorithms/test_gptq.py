@@ -1,0 +1,71 @@
+import pytest
+import torch
+
+from np_cli.formats.schemes import CalibrationMethod, RangeMethod
+from np_cli.quantize.llm.algorithms import gptq
+from np_cli.quantize.llm.grids import Grid
+from np_cli.quantize.llm.moments import Moments
+from np_cli.quantize.llm.settings import GptqParameters, WeightSpec
+from tests.devices import DEVICES
+from tests.tiny_language_models import random_tokens
+
+GRID = Grid(WeightSpec(4, 32, RangeMethod(CalibrationMethod.MINMAX), signed_scales=True), torch.bfloat16)
+
+
+def layer(device, parameters):
+    """Weights as [inputs, outputs], and the problem that correlated inputs of uneven sizes make."""
+    generator = torch.Generator().manual_seed(0)
+    mixing, weights = torch.randn(96, 96, generator=generator), torch.randn(96, 24, generator=generator)
+    inputs = torch.randn(400, 96, generator=generator) @ mixing * torch.rand(96, generator=generator)
+    hessian = (inputs.T @ inputs).to(device)
+    return weights.to(device), gptq._factorize(Moments((), 400, hessian, None, hessian, hessian), parameters)
+
+
+def by_the_papers_equations(weights, scales, hessian, order):
+    """After each input, the inverse of what is left of the Hessian spreads its error."""
+    weights, integers = weights.double().clone(), torch.empty_like(weights)
+    for done, index in enumerate(order.tolist()):
+        left = order[done:]
+        spread = hessian.double()[left][:, left].inverse()[0]
+        integers[index] = (weights[index] / scales[index // 32]).round().clamp(-8, 7)
+        weights[left] -= (spread / spread[0]).outer(weights[index] - integers[index] * scales[index // 32])
+    return integers
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("activation_order", [False, True])
+def test_the_integers_are_the_papers(device, activation_order):
+    weights, problem = layer(device, GptqParameters(activation_order=activation_order))
+    assert problem.order.diff().eq(1).all() != activation_order
+    integers, scales = gptq.solve(weights, problem, GRID, sweeps=0)
+    assert integers.equal(by_the_papers_equations(weights, scales, problem.hessian, problem.order))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_each_sweep_lowers_the_output_error(device):
+    weights, problem = layer(device, GptqParameters())
+    errors = []
+    for sweeps in range(3):
+        integers, scales = gptq.solve(weights, problem, GRID, sweeps)
+        gap = GRID.dequantized(integers.T, scales.T).T - weights
+        errors.append(float((gap * (problem.hessian @ gap)).sum()))
+    assert errors[0] > errors[1] > errors[2]
+
+
+def test_a_hessian_with_no_factor_is_damped_more_and_its_layers_named(bench, monkeypatch):
+    monkeypatch.setattr(gptq, "_CHANCE", 0)
+    source = bench.saved("llama")
+    folder = bench.quantize(source, GptqParameters(damping=1e-12), tokens=random_tokens(1, 8))
+    (note,) = [note for note in bench.summary["notes"] if note["text"].startswith("Damped more")]
+    assert "model.layers.0.mlp.down_proj" in note["layers"]
+    assert bench.error(folder, source) < 1
+
+
+def test_one_that_no_damping_mends_is_rounded_to_nearest_and_named(bench, monkeypatch):
+    monkeypatch.setattr(gptq, "_cholesky", lambda matrix: None)
+    source = bench.saved("llama")
+    folder = bench.quantize(source, GptqParameters(channel_scaling=False, refit=False))
+    (note,) = bench.summary["notes"]
+    assert "singular however it is damped" in note["text"]
+    assert len(note["layers"]) == 14
+    assert bench.error(folder, source) == pytest.approx(bench.nearest_error(source))

@@ -1,0 +1,95 @@
+"""On real vLLM. The torch engine, whose own oracle is transformers, says what each mix must compute."""
+
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+import torch
+
+from np_cli.models.language import Continuation, Prompt
+from np_cli.search.emulation.taps import with_scales
+from np_cli.search.emulation.torch_engine import TorchEmulator
+from np_cli.search.export.formats import ExportFormat
+from np_cli.search.export.source import SourceCheckpoint
+from np_cli.search.export.writer import export_mix
+from np_cli.search.modes import Mode
+from np_cli.targets.vllm.engine import start_vllm_emulator
+from np_cli.targets.vllm.language_model import VllmOptions
+from tests.search.emulation.models import NATIVE, TOKENS, distance, logits_as, observe, uniform, varied
+from tests.tiny_language_models import random_tokens, save_tiny_model
+
+pytestmark = [pytest.mark.vllm, pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")]
+
+SIZES = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}  # kernels want heads of 32 or more
+GPUS = torch.cuda.device_count()
+# In 16 bits, a value near a rounding boundary often falls on its other side.
+NEAR, SHARE = (0.05, 0.9) if GPUS else (1e-3, 0.35)
+
+
+@pytest.fixture(autouse=True)
+def float32_on_a_cpu(monkeypatch):
+    from vllm.platforms import current_platform
+
+    current_platform.import_kernels()  # first, since vLLM chooses its library by the same question
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+
+
+def engines(folder, ranks=1):
+    if 0 < GPUS < ranks:
+        pytest.skip("too few GPUs")
+    source, devices = SourceCheckpoint(folder), tuple(f"cuda:{rank}" if GPUS else "cpu" for rank in range(ranks))
+    oracle = TorchEmulator(source, "cpu", False, taps_cache=True)
+    return start_vllm_emulator(source, VllmOptions(devices, 400)), oracle, source.layout
+
+
+def compare(emulator, oracle, layout, mixes):
+    # vLLM also reads the token that is scored, which transformers has no need of.
+    native, largest = emulator.model.logits(TOKENS), observe(oracle, np.hstack([TOKENS, TOKENS[:, -1:]]))
+    expected = oracle.model.logits(TOKENS)
+    if any(group.stored for group in layout.groups):  # FP8 rounds activations, and one on a boundary changes its token
+        apart = list(map(distance, np.vstack(native), np.vstack(expected)))
+        assert np.quantile(apart, 0.9) < NEAR and max(apart) < 0.1
+    else:
+        assert distance(native, expected) < NEAR
+    assert observe(emulator) == pytest.approx(largest, rel=2 * NEAR)
+    for mix in mixes:
+        found, expected = (logits_as(each, mix, layout, largest) for each in (emulator, oracle))
+        assert distance(found, expected) < SHARE * distance(native, expected), mix.label
+    assert np.array_equal(logits_as(emulator, NATIVE, layout, largest), native)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2_moe", "mixtral"])
+def test_every_mode_is_emulated_in_place_and_reset_exactly(tmp_path, family):
+    starting, oracle, layout = engines(save_tiny_model(tmp_path, family, **SIZES))
+    mixes = [uniform(layout, mode) for mode in Mode if mode is not Mode.NATIVE]
+    with starting as emulator:
+        compare(emulator, oracle, layout, [*mixes, uniform(layout, Mode.NATIVE, Mode.FP8), varied(layout)])
+        row = random_tokens(1, 300)[0].tolist()  # long enough to be cached as a prefix
+        asked, prompts = [Continuation(row, 5)], [Prompt(row, 8)]
+        oracle.apply(NATIVE)
+        before, [found], [expected] = (
+            emulator.model.complete(prompts),
+            *(each.model.likelihoods(asked) for each in (emulator, oracle)),
+        )
+        assert found.log_probability == pytest.approx(expected.log_probability, rel=NEAR)
+        emulator.apply(uniform(layout, Mode.MXFP4))
+        assert emulator.model.complete(prompts) != before
+        emulator.apply(NATIVE)
+        assert emulator.model.complete(prompts) == before
+
+
+def test_a_source_that_is_stored_as_fp8(tmp_path):
+    source = SourceCheckpoint(save_tiny_model(tmp_path / "float", "qwen2_moe", **SIZES))
+    largest = observe(TorchEmulator(source, "cpu", False, taps_cache=False))
+    stored = with_scales(uniform(source.layout, Mode.FP8), source.layout, largest)
+    export_mix(source.folder, stored, tmp_path / "fp8", ExportFormat.COMPRESSED_TENSORS)
+    starting, oracle, layout = engines(tmp_path / "fp8")
+    with starting as emulator:
+        compare(emulator, oracle, layout, [uniform(layout, Mode.MXFP4)])
+
+
+def test_two_ranks_compute_what_one_does(tmp_path):
+    """But for ptpc_fp8, under which each rank scales its own slice of a token."""
+    starting, oracle, layout = engines(save_tiny_model(tmp_path, "qwen2_moe", **SIZES), ranks=2)
+    with starting as emulator:
+        compare(emulator, oracle, layout, [uniform(layout, Mode.FP8, Mode.FP8), uniform(layout, Mode.MXFP4)])

@@ -1,0 +1,192 @@
+"""vLLM's own config parsing, model classes and weight loaders read the exports. Only the kernels are replaced."""
+
+import importlib
+import json
+import re
+from unittest.mock import MagicMock
+
+import numpy
+import pytest
+import torch
+
+from np_cli.search.export.formats import ExportFormat, held_modes
+from np_cli.search.export.writer import export_mix
+from np_cli.search.modes import Mode
+from tests.search.export import checkpoints
+from tests.search.reference import decoded, expected_weight
+
+pytestmark = pytest.mark.vllm
+vllm = pytest.importorskip("vllm")
+
+EVERY_MODE = [(format, mode) for format in ExportFormat for mode in held_modes(format) if mode is not Mode.NATIVE]
+SHARDS = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+}
+CHOOSE_KERNELS = (
+    "quark.quark_moe",
+    "quark.schemes.quark_w8a8_fp8",
+    "quark.schemes.quark_ocp_mx",
+    "compressed_tensors.schemes.compressed_tensors_w8a8_fp8",
+    "compressed_tensors.schemes.compressed_tensors_w4a4_mxfp4",
+    "compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_w8a8_fp8",
+)
+ACTIVATIONS = {  # as vLLM's quark reader names them
+    Mode.FP8: "kFp8StaticTensorSym",
+    Mode.PTPC_FP8: "kFp8DynamicTokenSym",
+    Mode.MXFP4: "kMxfp4Dynamic",
+    Mode.MXFP4_FP8: "kFp8StaticTensorSym",
+    Mode.MXFP6_E2M3: "kMxfp6E2M3Dynamic",
+}
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    """Gives the model that vLLM builds from a folder, with the weights loaded and not yet rearranged for a kernel."""
+    from vllm import distributed
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.layers import quantization
+    from vllm.model_executor.model_loader import get_model_loader
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    rendezvous = tmp_path_factory.mktemp("vllm") / "rendezvous"
+
+    def loaded(folder):
+        if "Qwen3_5" in (folder / "config.json").read_text():
+            pytest.importorskip("torchvision", reason="vLLM's Qwen3.5 imports it")
+        # Importing the class here spares vLLM inspecting it in a process of its own.
+        (name,) = json.loads((folder / "config.json").read_text())["architectures"]
+        vllm.ModelRegistry.register_model(name, vllm.ModelRegistry.models[name].load_model_cls())
+        arguments = {"dtype": "bfloat16", "enforce_eager": True, "max_model_len": 64, "skip_tokenizer_init": True}
+        config = vllm.EngineArgs(model=str(folder), **arguments).create_engine_config()
+        with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
+            distributed.destroy_model_parallel()  # a dense model's groups lack the one for experts
+            distributed.init_distributed_environment(1, 0, f"file://{rendezvous}", 0, "gloo")
+            distributed.ensure_model_parallel_initialized(1, 1)
+            model = initialize_model(config)
+            get_model_loader(config.load_config).load_weights(model, config.model_config)
+        return model
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in CHOOSE_KERNELS:
+            replace_kernels(importlib.import_module(f"{quantization.__name__}.{name}"), patch)
+        for method in ExportFormat:
+            reader = quantization.get_quantization_config(method)
+            patch.setattr(reader, "_check_scheme_supported", staticmethod(lambda *_, **__: True))
+        yield loaded
+    distributed.cleanup_dist_env_and_memory()
+
+
+def replace_kernels(module, patch):
+    for name in vars(module):
+        if re.fullmatch(r"init_\w+_kernel", name):
+            patch.setattr(module, name, MagicMock())
+        elif re.fullmatch(r"select_\w+_backend", name):
+            none = getattr(module, "Mxfp4MoeBackend", MagicMock()).NONE if "mxfp4" in name else MagicMock()
+            patch.setattr(module, name, MagicMock(return_value=(none, MagicMock())))
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    families = ("llama", "phi3", "mixtral", "qwen2_moe", *checkpoints.CONFIGS)
+    widths = dict.fromkeys(families[:4], checkpoints.WIDE)  # vLLM's CPU attention has no heads under 32 wide
+    return {each: checkpoints.save(tmp_path_factory.mktemp(each), each, **widths.get(each, {})) for each in families}
+
+
+def products(model, source):
+    """For each of vLLM's matrices: its group's name, its layer, its tensors, and the source's weight for it."""
+    for name, layer in model.named_modules():
+        name, own = name.removesuffix(".routed_experts"), dict(layer.named_parameters(recurse=False))
+        parent, _, leaf = name.rpartition(".")
+        for prefix, parts in (("w13_", SHARDS["gate_up_proj"]), ("w2_", ("down_proj",))):
+            held = {key.removeprefix(prefix): value for key, value in own.items() if key.startswith(prefix)}
+            for expert in range(len(next(iter(held.values()), ()))):
+                one = {key: value[expert] for key, value in held.items()}
+                yield name.replace("block_sparse_moe", "mlp"), layer, one, expert_weight(source, name, expert, parts)
+        if re.search(r"layers\.\d.*(_proj|_qkvz)$", name):
+            parts = [leaf] if f"{name}.weight" in source else SHARDS[leaf]
+            yield name, layer, own, torch.cat([source[f"{parent}.{part}.weight"] for part in parts])
+
+
+def expert_weight(source, container, expert, parts):
+    if (stack := source.get(f"{container}.{'gate_up_proj' if parts[1:] else 'down_proj'}")) is not None:
+        return stack[expert]
+    names = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"} if "block_sparse_moe" in container else {}
+    return torch.cat([source[f"{container}.{expert}.{names.get(part, part)}.weight"] for part in parts])
+
+
+def check(model, folder, mix, format, source=None):
+    from vllm.model_executor.layers.quantization.utils import quant_utils
+
+    groups, seen = {group.name: group for group in checkpoints.read_layout(folder).groups}, set()
+    for name, layer, held, weight in products(model, source or checkpoints.tensors(folder)):
+        seen.add(name)
+        mode, held = mix.mode_of(groups[name]), {key: value.detach() for key, value in held.items()}
+        codes, scale = held.get("weight_packed", held.get("weight")), held.get("weight_scale")
+        if mode is Mode.NATIVE:
+            if groups[name].stored:
+                codes = codes.float() * scale.repeat_interleave(128, 0).repeat_interleave(128, 1)
+            assert torch.equal(codes, weight), name
+            continue
+        if mode is Mode.FP8:
+            (scale,) = scale.unique()[:, None]  # or vLLM would round the shards again
+        assert numpy.array_equal(decoded(codes, scale, mode), expected_weight(weight, mode)), name
+        assert ("input_scale" in held) == mode.calibrates
+        if mode.calibrates:
+            (matrix, *_) = (each for each in groups[name].matrices if not each.experts or each.outputs == len(weight))
+            assert held["input_scale"].unique().tolist() == [mix.input_scales[matrix.name]]
+        if format is ExportFormat.QUARK:
+            reader = getattr(layer, "scheme", layer.quant_method)
+            assert reader.activation_quant_key == getattr(quant_utils, ACTIVATIONS[mode])
+    assert seen == groups.keys()
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize(("format", "mode"), EVERY_MODE)
+def test_every_mode(load, sources, tmp_path, family, format, mode):
+    mix = checkpoints.mix_for(sources[family], mode)
+    export_mix(sources[family], mix, tmp_path, format)
+    check(load(tmp_path), sources[family], mix, format)
+
+
+@pytest.mark.parametrize("format", ExportFormat)
+@pytest.mark.parametrize(
+    ("family", "modes", "overrides"),
+    [
+        ("llama", {"mlp": "mxfp4"}, {"self_attn.qkv_proj": Mode.FP8, "mlp.down_proj": Mode.NATIVE}),
+        ("phi3", {"mlp": "mxfp4"}, {"self_attn.o_proj": Mode.PTPC_FP8, "mlp.down_proj": Mode.FP8}),
+        ("mixtral", {"self_attn": "ptpc_fp8"}, {"mlp.experts": Mode.MXFP4}),
+        ("qwen2_moe", {"mlp": "fp8", "shared_expert": "mxfp4"}, {"mlp.experts": Mode.NATIVE}),
+        ("deepseek_v3", {"mlp": "mxfp4", "shared_expert": "mxfp4"}, {"self_attn.fused_qkv_a_proj": Mode.FP8}),
+        ("qwen3_5_moe_text", {"mlp": "ptpc_fp8", "linear_attn": "fp8", "self_attn": "mxfp4"}, {}),
+    ],
+)
+def test_a_mix_with_other_modes_in_one_layer(load, sources, tmp_path, format, family, modes, overrides):
+    overrides = {f"model.layers.1.{name}": mode for name, mode in overrides.items()}
+    mix = checkpoints.mix_for(sources[family], overrides=overrides, **modes)
+    export_mix(sources[family], mix, tmp_path, format)
+    check(load(tmp_path), sources[family], mix, format)
+
+
+@pytest.mark.parametrize("format", ExportFormat)
+@pytest.mark.parametrize(("family", "mode"), [("llama", "native"), ("llama", "ptpc_fp8"), ("phi3", "ptpc_fp8")])
+def test_the_caches_scales_reach_attention(load, sources, tmp_path, format, family, mode):
+    mix = checkpoints.mix_for(sources[family], self_attn=mode, kv_cache="fp8")
+    export_mix(sources[family], mix, tmp_path, format)
+    model = load(tmp_path)
+    check(model, sources[family], mix, format)
+    layers = {name: model.get_submodule(f"{name}.attn") for name in mix.kv_scales}
+    assert {name: (each.k_scale.item(), each.v_scale.item()) for name, each in layers.items()} == mix.kv_scales
+
+
+@pytest.mark.parametrize("format", ExportFormat)
+@pytest.mark.parametrize("modes", [{"mlp": "mxfp4"}, {"self_attn": "ptpc_fp8"}])
+def test_a_source_in_block_fp8_keeps_that_where_it_is_native(load, tmp_path, format, modes):
+    folder = checkpoints.save(tmp_path / "source", "mixtral", **checkpoints.WIDE)
+    values = checkpoints.store_as_block_fp8(folder)
+    mix = checkpoints.mix_for(folder, **modes)
+    export_mix(folder, mix, tmp_path / "export", format)
+    check(load(tmp_path / "export"), folder, mix, format, values)

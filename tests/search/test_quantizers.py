@@ -1,0 +1,76 @@
+import compressed_tensors
+import ml_dtypes
+import numpy
+import pytest
+import torch
+from compressed_tensors.quantization import QuantizationArgs, fake_quantize, preset_name_to_scheme
+from compressed_tensors.quantization.utils import calculate_qparams
+
+from np_cli.search.modes import SCHEMES, Mode
+from np_cli.search.quantizers import (
+    emulate_activation,
+    emulate_weight,
+    quantize_weight,
+    static_scale,
+    weight_amax,
+)
+from tests.devices import DEVICES
+from tests.search.reference import decoded, expected_weight, rounded
+
+
+def weights(*shape, dtype=torch.bfloat16):
+    """Rows of very different sizes. In bfloat16, many values are ties."""
+    generator = torch.Generator().manual_seed(0)
+    sizes = 10 ** (6 * torch.rand((*shape[:-1], 1), generator=generator) - 5)
+    return (torch.randn(shape, generator=generator) * sizes).to(dtype)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("mode", SCHEMES)
+def test_stored_and_emulated_weights_are_those_of_ml_dtypes(mode, dtype, device):
+    weight = weights(96, 256, dtype=dtype).to(device)
+    weight[0], weight[1, :32] = 0, 0
+    expected, before, stored = expected_weight(weight, mode), weight.clone(), quantize_weight(weight, mode)
+    assert numpy.array_equal(decoded(stored.codes.cpu(), stored.scale.cpu(), mode), expected)
+    assert numpy.array_equal(stored.dequantize().cpu(), expected)
+    assert torch.equal(emulate_weight(weight, mode).cpu(), torch.from_numpy(expected).to(dtype))
+    assert torch.equal(weight, before)
+    assert stored.codes.nbytes + stored.scale.nbytes == SCHEMES[mode].weights.stored_bytes(96, 256)
+
+
+@pytest.mark.parametrize("mode", [Mode.FP8, Mode.PTPC_FP8, Mode.MXFP4, Mode.MXFP6_E2M3])
+def test_weights_are_those_of_compressed_tensors(mode):
+    if mode is Mode.MXFP6_E2M3 and not hasattr(compressed_tensors.quantization.quant_args, "FP6_E2M3_DATA"):
+        pytest.skip("this compressed-tensors has no FP6")
+    preset = {Mode.FP8: "FP8", Mode.PTPC_FP8: "FP8_DYNAMIC"}.get(mode, "MXFP4")
+    arguments = preset_name_to_scheme(preset, ["Linear"]).weights
+    if mode is Mode.MXFP6_E2M3:
+        arguments = QuantizationArgs(**dict(arguments) | {"num_bits": 6})
+    weight = weights(64, 128).float()
+    sharing = weight.reshape({Mode.FP8: (1, -1), Mode.PTPC_FP8: (64, 1, -1)}.get(mode, (64, -1, 32)))
+    scale, zero = calculate_qparams(sharing.amin(-1), sharing.amax(-1), arguments)
+    with torch.compiler.set_stance("force_eager"):
+        assert torch.equal(emulate_weight(weight, mode), fake_quantize(weight, scale, zero, arguments))
+
+
+@pytest.mark.parametrize("mode", SCHEMES)
+@pytest.mark.parametrize("axis", [-2, -1])
+def test_shards_that_share_their_amax_give_the_whole_weights_numbers(mode, axis):
+    experts = weights(3, 64, 128)
+    shards = experts.chunk(2, axis)
+    amax = weight_amax(shards, mode) if mode is Mode.FP8 or axis == -1 else None
+    joined = torch.cat([emulate_weight(shard, mode, amax) for shard in shards], axis)
+    assert torch.equal(joined, torch.stack([emulate_weight(expert, mode) for expert in experts]))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("mode", Mode)
+def test_activations(mode, device):
+    tokens, scale = weights(2, 9, 64, dtype=torch.float32), static_scale(3.0)
+    assert tokens.abs().max() > 3 and scale == numpy.float32(3) / numpy.float32(448)
+    if mode.calibrates:  # what calibration never saw saturates
+        expected = rounded(tokens.numpy() / numpy.float32(scale), ml_dtypes.float8_e4m3fn) * numpy.float32(scale)
+    else:
+        expected = expected_weight(tokens, mode)
+    assert numpy.array_equal(emulate_activation(tokens.to(device), mode, scale).cpu(), expected)

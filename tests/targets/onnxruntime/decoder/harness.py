@@ -1,0 +1,80 @@
+"""Tiny checkpoints, their graphs, and transformers as the judge of them."""
+
+import json
+from collections import Counter
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from np_cli.formats.format import Granularity
+from np_cli.formats.schemes import ActivationMode
+from np_cli.models.checkpoint.integers import IntegerLayer, config_group
+from np_cli.models.onnx.files import load_graph
+from np_cli.models.onnx.modules import members
+from np_cli.targets.onnxruntime.decoder.export import export_decoder
+from tests.tiny_language_models import random_tokens
+
+TOKENS = random_tokens(2, 40).numpy()
+
+
+def exported(checkpoint):
+    folder = checkpoint.with_name(f"{checkpoint.name}-graph")
+    folder.mkdir()
+    return folder, export_decoder(checkpoint, folder)
+
+
+def transformers_logits(checkpoint, tokens=TOKENS):
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        checkpoint, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
+    with torch.no_grad():
+        return model(torch.from_numpy(tokens)).logits.numpy()
+
+
+def relative_error(found, expected):
+    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
+
+
+def operators(folder):
+    return Counter(node.op_type for node in load_graph(folder / "model.onnx").graph)
+
+
+def module_ids(folder):
+    return {member.name: member.id for node in load_graph(folder / "model.onnx").graph for member in members(node)}
+
+
+def size(folder):
+    return (folder / "model.onnx").stat().st_size
+
+
+def round_checkpoint(folder, format_of):
+    """In place, with bfloat16 scales of both signs. `format_of` gives a layer's format from its name, or None."""
+    tensors, layers, groups = load_file(folder / "model.safetensors"), {}, {}
+    for name in [
+        key.removesuffix(".weight") for key, tensor in tensors.items() if tensor.ndim == 2 and "layers" in key
+    ]:
+        if name.endswith("gate") or (format := format_of(name)) is None:
+            continue
+        weight = tensors.pop(f"{name}.weight")
+        blocks, top = weight.unflatten(1, (-1, format.group_size or weight.shape[1])), 2 ** (format.bits - 1) - 1
+        reach = blocks.abs().amax().reshape(1, 1) if format.granularity is Granularity.TENSOR else blocks.abs().amax(2)
+        scales = (reach / top).bfloat16().float()
+        scales[1::2] *= -1
+        values = (blocks / scales[..., None]).round().clamp(-top, top).flatten(1).to(torch.int8)
+        input_scale = torch.tensor([0.125]) if format.activations is ActivationMode.STATIC else None
+        layers[name] = IntegerLayer(values, scales, format, input_scale)
+        tensors |= layers[name].tensors(name)
+        groups.setdefault(format, []).append(name)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    entries = {f"group_{at}": config_group(*group) for at, group in enumerate(groups.items())}
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": entries["group_0"]["format"],
+        "config_groups": entries,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return layers
