@@ -1,14 +1,11 @@
-"""From each group's damage and saving under each mode, to a line of ever faster mixes, and where on it to look.
-
-Choosing a mode for each group within a total damage is a multiple-choice knapsack. Taking the changes in order of
-damage for each second saved solves it exactly at every total that the order reaches, so one line serves any budget.
-"""
+"""A sequence of ever faster mixes, from each group's error and saving under each mode, and where on it to look."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+from np_cli.search.greedy import cheapest_changes
 from np_cli.search.modes import Mode
 
 _LARGEST_LEAP = 4  # times the damage of the fastest mix that has passed
@@ -47,19 +44,17 @@ def build_frontier(options: Sequence[Change]) -> Frontier:
     by_group: dict[str, list[Change]] = {}
     for option in options:
         by_group.setdefault(option.group, []).append(option)
-    priced = [each for choices in by_group.values() for each in _lower_hull(choices)]
-    return Frontier(tuple(change for _, change in sorted(priced, key=lambda each: each[0])))
-
-
-def _lower_hull(options: Sequence[Change]) -> Iterator[tuple[float, Change]]:
-    """One group's worthwhile modes, each counted from the one before, with its price. Prices never fall."""
-    saving = damage = price = 0.0
-    while faster := [option for option in options if option.saving > saving]:
-        best = min(faster, key=lambda option: (option.damage - damage) / (option.saving - saving))
-        change = Change(best.group, best.mode, best.saving - saving, max(best.damage - damage, 0))
-        price = max(price, change.damage / change.saving)
-        yield price, change
-        saving, damage = best.saving, best.damage
+    native = {group: Change(group, Mode.NATIVE, 0.0, 0.0) for group in by_group}
+    steps = cheapest_changes(
+        native,
+        successors=lambda group, old: [new for new in by_group[group] if new.saving > old.saving],
+        price=lambda _, old, new: (new.damage - old.damage) / (new.saving - old.saving),
+        free_below=0.0,
+    )
+    changes = (
+        Change(group, new.mode, new.saving - old.saving, max(new.damage - old.damage, 0)) for group, old, new in steps
+    )
+    return Frontier(tuple(changes))
 
 
 def next_position(frontier: Frontier, drops: Mapping[int, float], budget: float) -> int | None:

@@ -4,7 +4,6 @@ The trials put all promotions in one order, by damage removed for time added, fr
 evaluations then bisect that order, and samples that took no part in any of it confirm the result.
 """
 
-import heapq
 import statistics
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,6 +18,7 @@ from np_cli.models.session import Runnable
 from np_cli.progress import Progress
 from np_cli.quantize.graph.quantizer import Mix
 from np_cli.quantize.graph.trials import AnyUnit, Options, Trial
+from np_cli.search.greedy import cheapest_changes
 
 FOLDS = 8
 STANDARD_ERRORS = 2  # of margin on the search's samples, so that the budget holds on others too
@@ -87,26 +87,19 @@ def promotions(
     held = {
         layer: min(options[layer], key=lambda each: (seconds[layer, each], damage[layer, each])) for layer in options
     }
-    queue: list[tuple[float, int, AnyUnit, Precision | None]] = []
 
-    def offer(rank: int, layer: AnyUnit) -> None:
-        now = layer, held[layer]
+    def price(layer: AnyUnit, old: Precision | None, new: Precision | None) -> float:
+        """Error added for each second added: the more negative, the better."""
+        return (damage[layer, new] - damage[layer, old]) / max(seconds[layer, new] - seconds[layer, old], 1e-9)
 
-        def worth(precision: Precision | None) -> float:
-            return (damage[now] - damage[layer, precision]) / max(seconds[layer, precision] - seconds[now], 1e-9)
+    def more_accurate(layer: AnyUnit, old: Precision | None) -> list[Precision | None]:
+        return [] if old is None else [new for new in options[layer] if new is None or price(layer, old, new) < 0]
 
-        if held[layer] is not None:
-            best = max([each for each in options[layer] if each is None or worth(each) > 0], key=worth)
-            heapq.heappush(queue, (-worth(best), rank, layer, best))
-
-    for rank, layer in enumerate(options):
-        offer(rank, layer)
-    while True:
-        yield {layer.key: precision for layer, precision in held.items()}
-        if not queue:
-            return
-        _, rank, layer, held[layer] = heapq.heappop(queue)
-        offer(rank, layer)
+    mix = {layer.key: precision for layer, precision in held.items()}
+    yield mix
+    for layer, _, precision in cheapest_changes(held, more_accurate, price):
+        mix = {**mix, layer.key: precision}
+        yield mix
 
 
 def fastest_within(
