@@ -18,10 +18,9 @@ if TYPE_CHECKING:
 LONGEST_SECONDS = 600  # for a model that reads all of a sound
 _HIGHEST_RATE = 768_000
 _UNKNOWN_LENGTH = 2**63 - 1
-_PASSBAND = 0.92  # of the lower rate's Nyquist frequency; the rest fades out
-_GUARD_SECONDS = 0.05  # of silence, which keeps the sound's end from ringing into its start
+_EXTRA_SECONDS = 0.05  # a codec may decode a little more than its header says
 _LEEWAY = 1 / 30  # of a window: how far a cut may move either way to find a pause
-_STRETCHES = 20  # in that span: a tenth of a second each, for Whisper
+_SEGMENTS = 20  # in that span: a tenth of a second each, for Whisper
 _TOP_HERTZ = 8000
 _DYNAMIC_RANGE = 8  # powers of ten
 
@@ -33,7 +32,7 @@ def load_sound(path: Path, rate: int) -> np.ndarray:
         if seconds > LONGEST_SECONDS:
             problem = f"The sound lasts {seconds:.0f} s, and np reads up to {LONGEST_SECONDS}."
             raise InputError(problem, "Cut it into shorter files.", str(path))
-        sound = _read(file, file.frames + math.ceil(_GUARD_SECONDS * own_rate))
+        sound = _read(file, file.frames + math.ceil(_EXTRA_SECONDS * own_rate))
     return resample(_checked(sound, path), own_rate, rate)
 
 
@@ -60,16 +59,10 @@ def load_windows(path: Path, rate: int, seconds: float, wanted: Collection[int])
 
 
 def resample(sound: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
-    """Band-limited: what the new rate cannot hold is removed, not folded down into the speech."""
-    if rate == new_rate:
-        return sound
-    step = rate // math.gcd(rate, new_rate)  # a multiple of it is a whole number of new samples
-    length = math.ceil((len(sound) + _GUARD_SECONDS * rate) / step) * step
-    new_length = length * new_rate // rate
-    spectrum = np.fft.rfft(sound, length)[: min(length, new_length) // 2 + 1]
-    fade = np.clip((1 - np.linspace(0, 1, len(spectrum))) / (1 - _PASSBAND), 0, 1)
-    resampled = np.fft.irfft(spectrum * np.sin(fade * np.pi / 2) ** 2, new_length) * (new_rate / rate)
-    return resampled[: math.ceil(len(sound) * new_rate / rate)].astype(np.float32)
+    """Band-limited: what the new rate cannot hold is removed, and does not alias into the speech."""
+    import soxr
+
+    return sound if rate == new_rate else soxr.resample(sound, rate, new_rate)
 
 
 def log_mel(sound: np.ndarray, rate: int, recipe: LogMel) -> np.ndarray:
@@ -94,11 +87,11 @@ def _checked(sound: np.ndarray, path: Path) -> np.ndarray:
 
 
 def _quietest(sound: np.ndarray, last: int) -> int:
-    """The middle of the quietest stretch among a sound's last samples."""
+    """The middle of the quietest segment among a sound's last samples."""
     start = max(len(sound) - last, 0)
-    stretches = np.array_split(sound[start:], _STRETCHES)
-    quietest = int(np.argmin([np.square(each).sum() for each in stretches]))
-    return start + (len(sound) - start) * (2 * quietest + 1) // (2 * _STRETCHES)
+    segments = np.array_split(sound[start:], _SEGMENTS)
+    quietest = int(np.argmin([np.square(each).sum() for each in segments]))
+    return start + (len(sound) - start) * (2 * quietest + 1) // (2 * _SEGMENTS)
 
 
 @contextmanager
