@@ -12,7 +12,7 @@ from np_cli.errors import InputError
 from np_cli.machine.devices import CPU
 from np_cli.measure.accuracy import Accuracy
 from np_cli.measure.metrics import Metric, MetricResult
-from np_cli.measure.ruin import final_outputs, find_ruin
+from np_cli.measure.ruin import Findings, final_outputs, find_ruin
 from np_cli.models.fidelity import Fidelity, OutputFidelity
 from np_cli.models.session import ModelFile
 from np_cli.progress import Progress, silent
@@ -34,6 +34,7 @@ class Evaluation:
     target_device: str
     random_inputs: bool
     ruined: Sequence[str] = ()  # how the target misses the default requirement
+    warnings: Sequence[str] = ()
 
 
 def evaluate(
@@ -72,10 +73,23 @@ def evaluate(
         source, target = files[comparison.source], files[comparison.target]
         runs = final_outputs(sessions[source]), final_outputs(sessions[target])
         findings = find_ruin(meter.fidelity, *runs, samples, [source.path])
-        results = meter.results(len(samples), seed)
-        return Evaluation(results, devices[source], devices[target], samples.is_random, findings.ruined)
+        results = noting_ungraded(meter.results(len(samples), seed), findings)
+        placed = devices[source], devices[target]
+        return Evaluation(results, *placed, samples.is_random, findings.ruined, findings.warnings)
 
     return list(map(evaluation, comparisons, meters))
+
+
+def noting_ungraded(results: Sequence[MetricResult], findings: Findings) -> tuple[MetricResult, ...]:
+    """An SNR gets a note, and so no grade, if it is that of an output for which it means little."""
+
+    def noted(result: MetricResult) -> MetricResult:
+        worst = next((name for name, value in result.outputs.items() if value == result.value), "")
+        if result.name is not Metric.SNR or result.note or worst not in findings.ungraded:
+            return result
+        return replace(result, note=f"The SNR of '{worst}' means little: {findings.ungraded[worst]}.")
+
+    return tuple(map(noted, results))
 
 
 class Meter:

@@ -1,8 +1,9 @@
 """Comparing pairs of language models. At most two are in memory, and none answers a task's questions twice."""
 
 import gc
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,13 +13,15 @@ from np_cli.measure.evaluate import Evaluation
 from np_cli.measure.harness.files import LmTask
 from np_cli.measure.language_windows import compare_on_windows, finite, paired_result
 from np_cli.measure.loading import StoredModel
-from np_cli.measure.metrics import LanguageResult, Metric
+from np_cli.measure.metrics import SEQUENCE_LENGTH, LanguageResult, Metric
 from np_cli.models.language import LanguageModel
 from np_cli.models.quality import RUINED_ABOVE_KLD
 from np_cli.progress import Progress, silent
 
 if TYPE_CHECKING:
     from np_cli.measure.harness.questions import Marks, Questions
+
+_MOST_PROMPTS, _PROMPT_WINDOWS = 64, 4
 
 
 @dataclass(frozen=True)
@@ -61,9 +64,30 @@ def evaluate_language(
             source, target = (marks[stored, task] for stored in pair)
             found[Metric.LM_EVAL].append(_task_result(task, questions[task], source, target, seed))
         ordered = tuple(result for metric in each.metrics for result in found[metric])
-        ruined = _ruin(found[Metric.KLD][0]) if Metric.KLD in found and not each.is_random else []
+        if Metric.KLD in found and not each.is_random:
+            ruined = _ruin(found[Metric.KLD][0])
+        else:
+            prompts = (prompt for task in each.tasks for prompt in questions[task].prompts())
+            ruined = _ruin_on_prompts(loaded[pair[0]], loaded[pair[1]], prompts, progress)
         evaluations.append(Evaluation(ordered, loaded[pair[0]].device, loaded[pair[1]].device, each.is_random, ruined))
     return evaluations
+
+
+def _ruin_on_prompts(
+    source: LanguageModel, target: LanguageModel, prompts: Iterable[str], progress: Progress
+) -> list[str]:
+    """Where there is no evaluation text, the KLD is measured on the first prompts of the tasks."""
+    text = "\n\n".join(islice(prompts, _MOST_PROMPTS))
+    if target is source or not text:
+        return []
+    tokens = source.tokenizer.encode(text)
+    if len(tokens) < 2 or tokens != target.tokenizer.encode(text):
+        return []
+    length = min(len(tokens), SEQUENCE_LENGTH, source.max_length, target.max_length)
+    count = min(len(tokens) // length, _PROMPT_WINDOWS)
+    windows = np.reshape(tokens[: count * length], (count, length))
+    kld = compare_on_windows(source, target, windows, (), progress=progress).get(Metric.KLD)
+    return _ruin(kld) if kld else []
 
 
 def _ruin(kld: LanguageResult) -> list[str]:
@@ -74,7 +98,7 @@ def _ruin(kld: LanguageResult) -> list[str]:
     return [
         f"The model is ruined: its KLD is {kld.value:.2g} nats a token, and past {RUINED_ABOVE_KLD} perplexity is up "
         "by two thirds. The likely cause is too few bits for this model, or calibration text unlike this one. Try "
-        "GPTQ, smaller groups or 8 bits. The report's error by layer shows whether one layer does the harm."
+        "GPTQ, smaller groups or 8 bits. The report's error by layer shows whether one layer causes the error."
     ]
 
 

@@ -41,7 +41,7 @@ class OutputFidelity:
 
 class Fidelity:
     def __init__(self) -> None:
-        self._outputs: dict[str, _Comparison] = {}
+        self._outputs: dict[str, _OutputSums] = {}
 
     def update(self, reference: Mapping[str, np.ndarray], actual: Mapping[str, np.ndarray], batch: Batch) -> None:
         """Counts each of the reference's numeric outputs; strings, sequences and maps are passed over."""
@@ -49,21 +49,21 @@ class Fidelity:
             if not isinstance(expected, np.ndarray) or expected.dtype.kind in "OSU":
                 continue
             if name not in self._outputs:
-                self._outputs[name] = _Comparison()
-            comparison, found = self._outputs[name], actual.get(name)
+                self._outputs[name] = _OutputSums()
+            sums, found = self._outputs[name], actual.get(name)
             if found is None:
-                comparison.failure = OutputFidelity(problem="the output is missing")
+                sums.failure = OutputFidelity(problem="the output is missing")
                 continue
-            comparison.lengths.update(expected, found, batch)
+            sums.lengths.update(expected, found, batch)
             if np.shape(found) != expected.shape:
                 problem = f"its shape is {list(np.shape(found))}, and the source's is {list(expected.shape)}"
-                comparison.failure = OutputFidelity(problem=problem)
+                sums.failure = sums.failure or OutputFidelity(problem=problem)
             else:
                 for pair in zip(_counted(name, expected, batch), _counted(name, found, batch), strict=True):
-                    comparison.update(*pair, by_token=_is_by_token(name, expected, batch))
+                    sums.update(*pair, by_token=_is_by_token(name, expected, batch))
 
     def results(self) -> dict[str, OutputFidelity]:
-        return {name: comparison.result() for name, comparison in self._outputs.items()}
+        return {name: sums.result() for name, sums in self._outputs.items()}
 
 
 def _is_by_token(name: str, output: np.ndarray, batch: Batch) -> bool:
@@ -131,7 +131,7 @@ class _Lengths:
         return self._emptied >= _FEWEST_EMPTIED and self._emptied > self._filled / 2
 
 
-class _Comparison:
+class _OutputSums:
     """The running sums of one output."""
 
     def __init__(self) -> None:
@@ -148,7 +148,7 @@ class _Comparison:
         self._within_unit_range = True
 
     def update(self, reference: np.ndarray, actual: np.ndarray, by_token: bool) -> None:
-        if self.failure or not reference.size:
+        if not reference.size or (self.failure and not self.failure.finite):
             return
         self._is_discrete = discrete = reference.dtype.kind in "iub"
         reference, actual = reference.astype(np.float64), actual.astype(np.float64)

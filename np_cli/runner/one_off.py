@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -22,6 +23,13 @@ from np_cli.runner.tasks import Builder, Observer
 from np_cli.steps.jobs import CheckJob, Data, EvaluateJob, Labels, ModelInput, Pair, PrepareJob, ProfileJob, Timing
 from np_cli.workspace.layout import Workspace
 from np_cli.workspace.sources import Named, pointing_at
+
+
+@dataclass(frozen=True)
+class OneOffEvaluation:
+    metrics: list[MetricReport]
+    warnings: list[str]
+    ruined: list[str]  # how the model misses the default requirement
 
 
 @contextmanager
@@ -66,8 +74,8 @@ def evaluate_model(
     windows: Windowing,
     batch_size: int,
     device: str,
-) -> tuple[list[MetricReport], list[str]]:
-    """The metrics and any warnings. The source's preprocessing serves both models."""
+) -> OneOffEvaluation:
+    """The source's preprocessing serves both models."""
     first = source or model
     route, samples = choose_route(first.source), Data(data.source, batch_size=batch_size) if data else None
     _check_request(route, model, source, metrics, windows, has_data=data is not None)
@@ -92,7 +100,8 @@ def evaluate_model(
         fix = "Compare it with another model by `--source`, or name `--metrics`."
         raise InputError("No default metric measures this model against labels.", fix, model.name)
     doubts = dict.fromkeys(metric.near_chance for metric in found if metric.near_chance)
-    return found, [*record.warnings, *doubts, *entry["ruined"]]
+    warnings = [*record.warnings, *doubts, *(entry["warnings"] if source else ())]
+    return OneOffEvaluation(found, warnings, entry["ruined"])
 
 
 def _check_request(

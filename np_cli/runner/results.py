@@ -108,19 +108,21 @@ def refused_report(trial: Experiment, error: InputError, environment: Environmen
 
 
 def metric_reports(result: Mapping[str, Any], source: str, target: str) -> list[MetricReport]:
-    shared = {key: value for key, value in result.items() if key not in ("metrics", "ruined")}
+    shared = {key: value for key, value in result.items() if key not in ("metrics", "ruined", "warnings")}
     return [MetricReport(source_model=source, target_model=target, **shared | metric) for metric in result["metrics"]]
 
 
 def _evaluations(plan: Plan, results: Sequence[Mapping[str, Any]]) -> tuple[list[EvaluationReport], list[str]]:
-    """With a warning for each ruined checkpoint that the user's own requirement accepts."""
+    """The reports and their warnings. Ruin that the user's own requirement accepts is a warning."""
     metrics: defaultdict[Evaluation, list[MetricReport]] = defaultdict(list)
     ruined: defaultdict[Evaluation, list[str]] = defaultdict(list)
     warnings: list[str] = []
     for comparison, result in zip(plan.comparisons, results, strict=False):
         entry, source, target = comparison.evaluation, comparison.source, comparison.target
         metrics[entry] += (found := metric_reports(result, source.name, target.name))
-        texts = [f"{target.name} against {source.name}: {text}" for text in result["ruined"]]
+        subject = f"{target.name} against {source.name}"
+        warnings += (f"{entry.id}: {subject}: {text}" for text in result["warnings"])
+        texts = [f"{subject}: {text}" for text in result["ruined"]]
         if is_accepted_in_evaluation(plan.experiment.recipe, source, target, found):
             warnings += (f"{entry.id}: {text}" for text in texts)
         else:

@@ -13,7 +13,9 @@ from lm_eval.tasks import TaskManager
 from np_cli.errors import InputError
 from np_cli.measure.harness.files import LmTask, check_task, stock_file, task_files
 from np_cli.measure.harness.questions import Questions
+from np_cli.measure.language_evaluate import LanguageComparison, evaluate_language
 from np_cli.measure.loading import StoredModel
+from np_cli.measure.metrics import Metric
 from tests.tiny_language_models import save_tiny_model, tiny_text, tiny_tokenizer
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
@@ -136,9 +138,20 @@ def test_questions_that_do_not_suit_the_task_are_refused(tmp_path, model, name, 
     assert words in str(refusal.value)
 
 
+def test_a_comparison_on_a_task_alone_still_finds_ruin(tmp_path):
+    source, other = (
+        StoredModel(save_tiny_model(tmp_path / str(seed), seed=seed, initializer_range=1)) for seed in (0, 1)
+    )
+    copy, task = replace(source, batch_size=2), task_file(tmp_path, "")
+    pairs = [LanguageComparison(source, target, (Metric.LM_EVAL,), (task,), None) for target in (copy, other)]
+    sound, ruined = evaluate_language(pairs, {task: Questions(task, source.tokenizer())})
+    assert sound.ruined == []
+    assert "The model is ruined: its KLD is" in ruined.ruined[0]
+
+
 def test_a_tags_tasks_are_pooled(monkeypatch, model):
     splits = {name: datasets.Dataset.from_list([arc_row(index) for index in range(4)]) for name in SPLITS}
-    monkeypatch.setattr(datasets, "load_dataset", lambda **unused: splits)
+    monkeypatch.setattr(datasets, "load_dataset", lambda path, **unused: splits)
     pooled = Questions(LmTask("ai2_arc", limit=3), model.tokenizer).scores(model)
     assert pooled.values == 2 * Questions(LmTask("arc_easy", limit=3), model.tokenizer).scores(model).values
 

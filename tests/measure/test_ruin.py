@@ -14,14 +14,18 @@ NUDGED = WEIGHT + normal(16, 64, seed=1, scale=0.05)  # 26 dB
 OTHER = normal(16, 64, seed=2)
 
 
-def ruin(folder, outputs, body, weight, source_weight=WEIGHT, samples=SAMPLES):
+def ruin(*arguments, **options):
+    return " ".join(evaluated(*arguments, **options).ruined)
+
+
+def evaluated(folder, outputs, body, weight, source_weight=WEIGHT, samples=SAMPLES):
     """Of one graph with two weights. `body` goes on from the scores `s`."""
     text = f"g (float[N, 16] x) => ({outputs}) {{ s = MatMul(x, w)  {body} }}"
     paths = []
     for name, each in (("source", source_weight), ("target", weight)):
         (folder / name).mkdir(exist_ok=True)
         paths.append(write_model(folder / name, text, w=each))
-    return " ".join(evaluate([onnx_pair(*paths, (Metric.SNR,))], samples)[0].ruined)
+    return evaluate([onnx_pair(*paths, (Metric.SNR,))], samples)[0]
 
 
 def constant(name, value):
@@ -35,6 +39,24 @@ KINDS = {
     "features that are seldom on": ("float[N, 64] y", f"{ABOVE}  less = Sub(s, limit)  y = Relu(less)"),
     "a class id": ("int64[N, 1] y", "y = ArgMax<axis = 1>(s)"),
     "scores with a little noise": ("float[N, 64] y", "noise = RandomNormalLike<scale = 0.01>(s)  y = Add(s, noise)"),
+    "the best id": ("int64[N, 1] y", f"{constant('k', 1)}  best, y = TopK(s, k)"),
+    "the best three ids": ("int64[N, 3] y", f"{constant('k', 3)}  best, y = TopK(s, k)"),
+    "the best five ids": ("int64[N, 5] y", f"{constant('k', 5)}  best, y = TopK(s, k)"),
+    "the ids above a threshold": ("int64[2, K] y", f"{ABOVE}  y = NonZero(kept)"),
+    "the positive scores": (
+        "float[K] y",
+        f"{ABOVE.replace('4.0', '0.0')}  {constant('all', -1)}  flat = Reshape(kept, all)  y = Compress(s, flat)",
+    ),
+    "scores that the input selects": (
+        "float[N, K] y",
+        f"{constant('all', -1)}  flat = Reshape(x, all)  zero = Constant<value = float {{0.0}}>()  "
+        "kept = Greater(flat, zero)  y = Compress<axis = 1>(s, kept)",
+    ),
+    "the boxes that suppression keeps": (
+        "int64[K, 3] y",
+        f"boxes = Constant<value = float[1, 64, 4] {{{', '.join(f'{i}, 0, {i + 1}, 1' for i in range(64))}}}>()  "
+        f"{constant('one', 1)}  {constant('k', 6)}  u = Unsqueeze(s, one)  y = NonMaxSuppression(boxes, u, k)",
+    ),
 }
 
 
@@ -55,6 +77,16 @@ def test_another_model_is_ruined_and_a_rounded_one_is_not(tmp_path, kind):
 )
 def test_an_output_that_is_random_or_varies_in_length_raises_no_alarm(tmp_path, outputs, body):
     assert ruin(tmp_path, outputs, body, NUDGED) == ""
+
+
+def test_an_output_that_cannot_be_judged_gets_a_warning_and_its_snr_no_grade(tmp_path):
+    noisy = evaluated(tmp_path, "float[N, 64] y", "n = RandomNormalLike<scale = 8.0>(s)  y = Add(s, n)", OTHER)
+    assert noisy.warnings == [
+        "Output 'y' could not be checked: it is random, and two runs of the source differ as much."
+    ]
+    assert "it is random" in noisy.metrics[0].note
+    assert "such as ids" in evaluated(tmp_path, *KINDS["a class id"], NUDGED).metrics[0].note
+    assert evaluated(tmp_path, *KINDS["scores"], OTHER).metrics[0].note is None
 
 
 def test_a_list_of_detections_that_has_become_empty_is_ruined(tmp_path):
@@ -86,7 +118,8 @@ def test_the_weakest_of_many_like_channels_may_be_swamped(tmp_path, count):
 
 def test_nan_is_ruin_and_random_inputs_prove_none(tmp_path):
     assert "NaN" in ruin(tmp_path, *KINDS["scores"], WEIGHT * np.nan)
-    assert ruin(tmp_path, *KINDS["scores"], OTHER, samples=Arrays(SAMPLES.items, is_random=True)) == ""
+    guessed = evaluated(tmp_path, *KINDS["scores"], OTHER, samples=Arrays(SAMPLES.items, is_random=True))
+    assert (list(guessed.ruined), "is ruined on random inputs" in guessed.warnings[0]) == ([], True)
 
 
 def test_sets_of_other_scales_or_offsets_are_named_and_like_sets_are_not():

@@ -42,3 +42,11 @@ def test_a_steps_own_check_fails_a_run_whose_requirement_is_on_another_checkpoin
     run = RUN.partition("profile:")[0] + "evaluate:\n  - {target_model: GRAPH_OPTIMIZE, require: {SNR: 50}}\n"
     result = np(make_experiment(tmp_path, run, CLIPPED), "run")
     assert (result.status, "Error: graph_quantize[0]: Output 'logits' is ruined" in result.err) == (3, True)
+
+
+def test_evaluating_a_ruined_model_with_no_project_ends_with_status_3(miscalibrated, tmp_path):
+    assert np(miscalibrated, "run").status == 3
+    model = miscalibrated / "01_graph_quantize/artifacts/model.onnx"
+    result = np(tmp_path, "evaluate", model, "--source", "model.onnx", "--data", "evaluation.npz", "--format", "json")
+    assert (result.status, "Output 'logits' is ruined" in result.err) == (3, True)
+    assert result.json["metrics"][0]["value"] < 10 and len(result.json["ruined"]) == 1

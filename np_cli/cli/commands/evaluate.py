@@ -13,7 +13,7 @@ from np_cli.config.document import Document
 from np_cli.config.measures import Comparison, EvaluateDetail
 from np_cli.config.recipe import resolve_task
 from np_cli.config.run_files import GlobalDetail
-from np_cli.errors import InputError
+from np_cli.errors import InputError, RequirementError
 from np_cli.measure.harness.files import LmTask
 from np_cli.measure.metrics import NUM_WINDOWS, SEQUENCE_LENGTH, Metric
 from np_cli.report.tables import Table, metric_table, show_metric, show_samples
@@ -60,7 +60,7 @@ def command(
     reference = model_argument(source, workspace, task, shape or ()) if source else None
     samples = dataset_argument(data, workspace) if data else None
     with ProgressDisplay() as display, one_off_builder(workspace, display, trust_code=trust_code) as builder:
-        results, warnings = evaluate_model(
+        evaluation = evaluate_model(
             builder,
             target,
             reference,
@@ -71,13 +71,17 @@ def command(
             batch_size=flag_values(GlobalDetail, batch_size=batch_size).batch_size,
             device=asked_device(gpu_device),
         )
-    warn(*warnings)
+    results = evaluation.metrics
+    warn(*evaluation.warnings)
     if format is Format.JSON:
-        show_json({"metrics": [metric.model_dump(mode="json") for metric in results], "warnings": warnings})
-        return
-    alone = [(metric.label, show_metric(metric, metric.value), metric.note or "") for metric in results]
-    show_table(metric_table(results) if source else Table("Evaluation", ("Metric", model, ""), alone))
-    show(f"\nMeasured on {show_samples(results)}.")
+        stored = [metric.model_dump(mode="json") for metric in results]
+        show_json({"metrics": stored, "warnings": evaluation.warnings, "ruined": evaluation.ruined})
+    else:
+        alone = [(metric.label, show_metric(metric, metric.value), metric.note or "") for metric in results]
+        show_table(metric_table(results) if source else Table("Evaluation", ("Metric", model, ""), alone))
+        show(f"\nMeasured on {show_samples(results)}.")
+    if evaluation.ruined:
+        raise RequirementError(" ".join(evaluation.ruined), where=model)
 
 
 def _lm_task(text: str, limit: int | None, num_fewshot: int | None) -> LmTask:

@@ -8,9 +8,9 @@ from np_cli.data.samples import Batch, Samples, Tensors
 from np_cli.errors import InputError
 from np_cli.machine.devices import CPU
 from np_cli.measure.components.texts import TextAgreement, text_decoder
-from np_cli.measure.evaluate import Comparison, Evaluation, Meter
+from np_cli.measure.evaluate import Comparison, Evaluation, Meter, noting_ungraded
 from np_cli.measure.metrics import Metric, MetricResult
-from np_cli.measure.ruin import find_ruin
+from np_cli.measure.ruin import Findings, find_ruin
 from np_cli.models.components.describe import port_names
 from np_cli.models.components.generator import LOGITS
 from np_cli.models.components.loading import open_pipeline, pipeline_placement
@@ -41,16 +41,13 @@ def evaluate_pipelines(
         for comparison, meter in zip(comparisons, meters, strict=True):
             meter.update(runs[comparison.source], batch)
         progress("Evaluating", done := done + batch.size, len(samples))
-    return [
-        Evaluation(
-            meter.results(len(samples), seed),
-            devices[each.source],
-            devices[each.target],
-            samples.is_random,
-            meter.ruined(samples),
-        )
-        for each, meter in zip(comparisons, meters, strict=True)
-    ]
+    evaluations = []
+    for each, meter in zip(comparisons, meters, strict=True):
+        findings = meter.findings(samples)
+        results = noting_ungraded(meter.results(len(samples), seed), findings)
+        placed = devices[each.source], devices[each.target]
+        evaluations.append(Evaluation(results, *placed, samples.is_random, findings.ruined, findings.warnings))
+    return evaluations
 
 
 class _PipelineMeter:
@@ -106,19 +103,21 @@ class _PipelineMeter:
         }
         return tuple(whole.get(metric) or self._texts.result(metric) for metric in self._metrics)
 
-    def ruined(self, samples: Samples) -> Sequence[str]:
+    def findings(self, samples: Samples) -> Findings:
         def source(batch: Batch) -> Tensors:
             return self._source.run(batch).outputs
 
         def target(batch: Batch) -> Tensors:
             return self._target.run(batch, self._source.run(batch)).outputs
 
-        ruined = find_ruin(self._whole.fidelity, source, target, samples, self._graphs).ruined
-        if self._source.card.generation and not samples.is_random:
-            agreement = self._whole.fidelity.results()[LOGITS].agreement
-            if agreement < RUINED_BELOW_AGREEMENT:
-                return [*ruined, f"The model is ruined: it chooses only {agreement:.0%} of its source's tokens."]
-        return ruined
+        findings = find_ruin(self._whole.fidelity, source, target, samples, self._graphs)
+        agreement = self._whole.fidelity.results()[LOGITS].agreement if self._source.card.generation else 1.0
+        if agreement >= RUINED_BELOW_AGREEMENT:
+            return findings
+        fault = f"it chooses only {agreement:.0%} of its source's tokens."
+        if samples.is_random:
+            return findings + Findings(warnings=[f"The model is ruined on random inputs: {fault}"])
+        return findings + Findings([f"The model is ruined: {fault}"])
 
     def _count(self, meter: Meter, expected: Tensors, found: Tensors, batch: Batch) -> None:
         if not self._source.card.generation or LOGITS not in expected:

@@ -91,6 +91,10 @@ class Questions:
                         items[metric, name].append(item)
             return self._summed(items)
 
+    def prompts(self) -> Iterator[str]:
+        """The text that each question shows the model first."""
+        return (requests[0].args[0] for _, requests in self._questions)
+
     def training_text(self) -> Iterator[str]:
         """The task's training examples with their answers, as a prompt shows them. Some tasks have none."""
         for task in self._tasks:

@@ -151,7 +151,7 @@ def test_evaluate_gives_the_agreement_that_separate_runs_of_each_model_show(t5, 
     assert outcome.summary["check"]["token_agreement"] > 0.8
     rough = tmp_path / "rough"
     blocks = {"encoder": {"scheme": "FLOAT"}, "decoder": {"scheme": "W4-A16", "weight": {"percentile": 51}}}
-    assert "of its source's tokens" in " ".join(quantized(folder / "float", data, rough, components=blocks).warnings)
+    assert "is ruined" in " ".join(quantized(folder / "float", data, rough, components=blocks).ruined)
     job = EvaluateJob((Pair(folder / "float", rough, (), True),), Data(DataSource(data)), Labels.WELCOME, device)
     (entry,) = components.evaluate(job, context(tmp_path / "out")).summary["entries"]
     found = {metric["name"]: metric for metric in entry["metrics"]}

@@ -46,7 +46,5 @@ def prove_pipeline(
     tokens = agreement.value if read_card(source).generation else None
     unmet = [f"For the whole pipeline, {verdict.message}" for verdict in verdicts if not verdict.met]
 
-    inputs = " on random inputs" if samples.is_random else ""
-    warnings = [f"The pipeline could not be checked{inputs}: {snr.note}."] if snr.note else []
-    findings = Findings(evaluation.ruined, warnings).explained(lambda: _CURE)
+    findings = Findings(evaluation.ruined, evaluation.warnings).explained(lambda: _CURE)
     return PipelineProof(len(checked), samples.is_random, snr.outputs, tokens, unmet), findings
