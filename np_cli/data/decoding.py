@@ -1,5 +1,6 @@
 """From an image file to upright 8-bit RGB, whatever its depth."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,12 @@ _WHITES = {
     "int32": (255, 2**16 - 1, 2**31 - 1),
     "float32": (1, 255, 2**16 - 1),
 }
+# For each of Pillow's raw modes of 16-bit colour: the mode that unpacks the low bytes, and the channels that hold them.
+_LOW_BYTE_MODES = {
+    f"{bands};16{order}": (f"{bands};16{swapped}", [0, 1, 2])
+    for bands in ("RGB", "RGBA", "RGBX")
+    for order, swapped in (("B", "L"), ("L", "B"), ("N", "B" if sys.byteorder == "little" else "L"))
+} | {"LA;16B": ("RGBA", [1, 1, 1])}
 _DARKEST_SET = 1 / 16  # of white; if no pixel is brighter, the images have fewer bits than their type
 _OVERSHOOT = 0.1  # of white; resampling leaves floats a little outside their range
 _SIGNED, _WHITE_IS_ZERO = 2, 0  # in TIFF's SampleFormat and PhotometricInterpretation
@@ -37,7 +44,7 @@ class WhiteLevels:
         if kind not in self._whites:
             self._whites[kind] = self._find_white(kind)
         white, own = self._whites[kind], _white_for(kind, levels.max())
-        if own != white and levels.max() > _DARKEST_SET * own and kind != "uint16":
+        if own != white and levels.max() > _DARKEST_SET * own:
             problem = f"The image's {kind} values reach {levels.max():g}, and others run up to {white}."
             raise InputError(f"{problem} It is black, or on another scale.", _FIX, str(path))
         return white
@@ -60,15 +67,15 @@ class WhiteLevels:
 
 
 def load_image(path: Path, whites: WhiteLevels | None = None) -> Image.Image:
-    """As transformers' own loader gives it, except that deep grey is scaled where that would clip it."""
+    """As transformers' own loader gives it, except that a deep image is scaled, and not clipped or turned black."""
     with _opened(path) as file:
         if not _is_deep(file):
             image = ImageOps.exif_transpose(file)
             return (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
         is_negative = getattr(file, "tag_v2", {}).get(Tag.PhotometricInterpretation) == _WHITE_IS_ZERO
         white, levels = _stated_white(file), _levels(file, path)
-    grey = _to_bytes(levels, white or (whites or WhiteLevels([path])).of(levels, path), path)
-    return Image.fromarray(255 - grey if is_negative else grey).convert("RGB")
+    pixels = _to_bytes(levels, white or (whites or WhiteLevels([path])).of(levels, path), path)
+    return Image.fromarray(255 - pixels if is_negative else pixels).convert("RGB")
 
 
 @contextmanager
@@ -84,8 +91,26 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 
 
 def _is_deep(file: Image.Image) -> bool:
-    """Pillow itself reduces deep colour to 8 bits, and leaves only grey."""
-    return file.mode in ("I", "F") or file.mode.startswith("I;16")
+    return file.mode in ("I", "F") or file.mode.startswith("I;16") or _raw_mode(file) in _LOW_BYTE_MODES
+
+
+def _raw_mode(file: Image.Image) -> str:
+    """How Pillow will unpack the file's samples. It forgets that once it has loaded them."""
+    tiles = getattr(file, "tile", None)
+    arguments = tiles[0].args if tiles else None
+    return str(arguments[0] if isinstance(arguments, tuple) and arguments else arguments)
+
+
+def _deep_colour(file: Image.Image, path: Path) -> np.ndarray:
+    """Pillow keeps only the high byte of 16-bit colour, so the file is decoded again for the low one."""
+    mode, channels = _LOW_BYTE_MODES[_raw_mode(file)]
+    high = np.asarray(ImageOps.exif_transpose(file))[..., :3]
+    with Image.open(path, formats=readable_formats()) as again:
+        again.tile = [
+            tile._replace(args=(mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode) for tile in again.tile
+        ]
+        low = np.asarray(ImageOps.exif_transpose(again))[..., channels]
+    return np.asarray(high.astype(np.uint16) << 8 | low)
 
 
 def _stated_white(file: Image.Image) -> int | None:
@@ -96,6 +121,8 @@ def _stated_white(file: Image.Image) -> int | None:
 
 def _levels(file: Image.Image, path: Path) -> np.ndarray:
     """Upright, and in the type that the file holds: Pillow widens several to int32."""
+    if _raw_mode(file) in _LOW_BYTE_MODES:
+        return _deep_colour(file, path)
     tags = dict(getattr(file, "tag_v2", {}))
     levels = np.asarray(ImageOps.exif_transpose(file))
     if not np.isfinite(levels).all():

@@ -38,10 +38,15 @@ def read_index_limits(model: Path) -> dict[str, int]:
     if model.suffix != ".onnx" or not model.is_file():
         return {}
     import onnx_ir as ir  # a profile's worker never needs it, and its memory is measured
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
     from np_cli.data.index_limits import index_limit
 
-    return {value.name: limit for value in ir.load(model).graph.inputs if value.name and (limit := index_limit(value))}
+    try:
+        inputs = ir.load(model).graph.inputs
+    except DecodeError:  # the runtime that opens the file says what is wrong with it
+        return {}
+    return {value.name: limit for value in inputs if value.name and (limit := index_limit(value))}
 
 
 def with_index_limits(inputs: Sequence[TensorSpec], limits: Mapping[str, int], folder: Path) -> tuple[TensorSpec, ...]:

@@ -37,6 +37,7 @@ SIDE_FILES = (
     *UNREAD_FILES,
     *("*processor_config.json", "audio_tokenizer_config.json", "generation_config.json", "genai_config.json"),
 )
+_MODEL_CONFIG_KEYS = ("model_type", "auto_map", "architectures", "tokenizer_class")
 # Settings name these too, and they are the model itself.
 _MODEL_FILES = ("*.onnx*", "*.pte", "*.pt2", "*.index.json", "model*.safetensors", "pytorch_model*.bin", "adapter_*")
 
@@ -115,6 +116,8 @@ def _named_by(name: str, file: Path, folder: ModelFolder) -> list[str]:
         return [each for path in paths if path.parts and is_inside(str(path)) for each in folder.names_in(str(path))]
     if name.endswith("config.json"):
         settings = read_settings(file)
+        if name == CONFIG_FILE and settings.keys().isdisjoint(_MODEL_CONFIG_KEYS):
+            return []  # another program's settings, from which transformers would load nothing
         settings.pop("transformers_weights", None)
         names = [*_strings(settings), *(f"{module}.py" for module in code_references(settings))]
     elif name.endswith(".py"):

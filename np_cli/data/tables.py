@@ -29,9 +29,13 @@ _PAIR_NAMES = {
 _LABEL_NAMES = ("label", "labels", "ner_tags", "tags")
 _ROW_NUMBER_NAMES = ("", "id", "idx", "index")
 # Columns that are usually one side of a pair, though not of which pair.
-_FIRST_ROLES = {"query", "question", "premise", "prompt", "instruction", "anchor"}
-_PAIR_ROLES = _FIRST_ROLES | {"passage", "document", "context", "hypothesis", "answer", "response", "completion"}
+_FIRST_ROLES = {"query", "search", "question", "premise", "prompt", "instruction", "anchor"}
+_PAIR_ROLES = _FIRST_ROLES | {
+    *("passage", "document", "context", "hypothesis", "answer", "response", "completion", "aspect"),
+}
+_WORDS_OF_NOTES = {"id", "type", "kind", "category", "class", "source", "lang", "language", "url", "date", "label"}
 _WORD = re.compile(r"[^\W\d_]{2}")
+_PHRASE = re.compile(r"[^\W\d_]{2,}(?:[ ',-]+\w+)*[.?!]?")  # and no id, date or address
 # Three words with only spaces and commas between them, or a run of a script that has no spaces.
 _SENTENCE = re.compile(r"[^\W\d_][ ,]+[^\W\d_]+[ ,]+[^\W\d_]|[\u0e00-\u0e7f\u3040-\u9fff]{6}")
 _OPEN = "<column>"
@@ -81,7 +85,7 @@ def check_second_text(table: Table, columns: Columns, *, by_name_only: bool = Fa
         name
         for name in _text_columns(cells)
         if name not in (table.text, table.label)
-        and (fold(name) in _PAIR_ROLES or not by_name_only)
+        and (_role(name) or not by_name_only)
         and not all(cell.strip() in text for cell, text in zip(cells[name], cells[table.text], strict=True))
     ]
     if not others:
@@ -117,10 +121,14 @@ def _proposed_texts(cells: dict[str, list[str]], known: Columns) -> dict[str, st
     found = _text_columns(cells)
     texts = [name for name in cells if name in found or name == known.text or fold(name) in _TEXT_NAMES]
     texts = texts or sorted(cells, key=lambda name: -sum(map(len, cells[name])))[:1]
-    texts = sorted((name for name in texts if name != known.text_pair), key=lambda name: fold(name) not in _FIRST_ROLES)
+    texts = sorted(
+        (name for name in texts if name != known.text_pair), key=lambda name: _role(name) not in _FIRST_ROLES
+    )
     if known.text_pair is not None:
         return {"text": known.text or (texts[0] if len(texts) == 1 else _OPEN), "text_pair": known.text_pair or None}
-    if len(texts) > 2:
+    phrases = [name for name in cells if name not in texts and _holds_phrases(name, cells[name])]
+    # Short queries look like categories. Unless one of these columns must be the label, the user has to choose.
+    if len(texts) > 2 or (len(texts) == 1 and not known.text and len(phrases) > (1 if known.label is None else 0)):
         return {"text": known.text or _OPEN, "text_pair": _OPEN}
     return dict(zip(("text", "text_pair"), texts or [_OPEN], strict=False))
 
@@ -137,17 +145,36 @@ def _cell_text(value: object) -> str:
 
 
 def _text_columns(cells: dict[str, list[str]]) -> list[str]:
-    """Those that are named as a part of a pair and hold words, and those that mostly hold sentences."""
+    """The columns that are named as one side of a pair and hold words, and those that mostly hold sentences, or
+    phrases that differ from row to row."""
 
     def is_text(name: str, column: list[str]) -> bool:
         filled = [cell.strip() for cell in column if cell.strip()]
-        if fold(name) in _PAIR_ROLES:  # an answer of one word, such as "yes", is a label
-            is_label = fold(name) in ("answer", "response") and not any(" " in cell for cell in filled)
+        if role := _role(name):  # an answer of one word, such as "yes", is a label
+            is_label = role in ("answer", "response") and not any(" " in cell for cell in filled)
             if not is_label and any(map(_WORD.search, filled)):
                 return True
+        several_words = {cell for cell in filled if " " in cell and _PHRASE.fullmatch(cell)}
+        if 2 * len(several_words) > len(filled) > 2 and _holds_phrases(name, column):
+            return True
         return 2 * sum(bool(_SENTENCE.search(cell)) for cell in filled) > len(filled)
 
     return [name for name, column in cells.items() if not fold(name).startswith("label") and is_text(name, column)]
+
+
+def _name_words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)]
+
+
+def _role(name: str) -> str | None:
+    """The side of a pair that a column's name speaks of, as `query_text` does and `query_id` does not."""
+    words = _name_words(name)
+    return next((word for word in words if word in _PAIR_ROLES), None) if _WORDS_OF_NOTES.isdisjoint(words) else None
+
+
+def _holds_phrases(name: str, column: list[str]) -> bool:
+    is_note = not _WORDS_OF_NOTES.isdisjoint(_name_words(name))
+    return not is_note and 2 * sum(bool(_PHRASE.fullmatch(cell.strip())) for cell in column) > len(column)
 
 
 def _repeats(column: list[str]) -> bool:

@@ -1,4 +1,7 @@
-"""Files from the Hugging Face hub. A branch is followed, once a run; without the network, the local copy serves."""
+"""Files from the Hugging Face hub. A branch is followed, once a run.
+
+The local copy serves only if the hub cannot be reached. If the hub answers with an error, the download has failed.
+"""
 
 import glob
 import os
@@ -13,7 +16,11 @@ from np_cli.errors import InputError, first_line
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
-_SECONDS_WITH_COPY, _SECONDS_WITHOUT_COPY = 3, 20  # how long the hub has to say where a branch is
+_SECONDS_WITH_COPY, _SECONDS_WITHOUT_COPY = 10, 20  # how long the hub has to say where a branch is
+
+
+class UnreachableHubError(InputError):
+    """The hub gave no answer, and there is no local copy of what is needed."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,9 @@ class Reference:
     repository: str
     revision: str = "main"
     kind: str = "model"  # or "dataset"
+
+    def __str__(self) -> str:
+        return f"{self.repository}@{self.revision}"
 
     @property
     def cache_folder(self) -> Path:
@@ -34,7 +44,7 @@ class Reference:
 Commits = Mapping[Reference, str]
 
 _commits: dict[Reference, str] = {}  # as this run found them
-_unreachable: dict[Reference, Exception] = {}
+_unreachable: dict[Reference, BaseException] = {}
 
 
 @dataclass(frozen=True)
@@ -67,16 +77,24 @@ def start_run() -> None:
     _unreachable.clear()
 
 
+def local_copy_notes() -> list[str]:
+    """A sentence for each branch that this run could not follow."""
+    return [
+        f"The hub could not be reached, so '{each.repository}' is the local copy, at commit {_commits[each][:7]}."
+        for each in _unreachable
+        if each in _commits
+    ]
+
+
 def open_repository(reference: Reference, pinned: Commits) -> HubFolder:
     from huggingface_hub import errors, get_cached_repo_tree
 
-    with _explaining(reference):
-        commit = pinned.get(reference) or resolve(reference)
+    commit = pinned.get(reference) or resolve(reference)
     snapshot = reference.cache_folder / "snapshots" / commit
     if not (snapshot.is_dir() and (reference in _unreachable or _is_listed(reference, commit))):
         try:
             _download(reference, commit, [CONFIG_FILE, "adapter_config.json", "tokenizer_config.json"])  # and lists it
-        except InputError as error:
+        except UnreachableHubError as error:
             if not snapshot.is_dir():
                 raise
             _unreachable[reference] = error
@@ -87,13 +105,13 @@ def open_repository(reference: Reference, pinned: Commits) -> HubFolder:
         listed = present
     if reference in _unreachable:  # a copy without these is still the model
         listed = {name for name in listed if name in present or not matches(name, (*UNREAD_FILES, "*.py"))}
-    if _local_commit(reference) is None:
+    if local_commit(reference) is None:
         remember(reference, commit)
     return HubFolder(snapshot, reference, frozenset(listed))
 
 
 def resolve(reference: Reference) -> str:
-    """The commit that the hub names or, if it cannot be asked, that of the local copy."""
+    """The commit that the hub names or, if it cannot be reached, that of the local copy."""
     from huggingface_hub import HfApi, constants, errors
 
     if _is_commit(reference.revision):
@@ -101,23 +119,24 @@ def resolve(reference: Reference) -> str:
             _unreachable[reference] = errors.OfflineModeIsEnabled("HF_HUB_OFFLINE is set.")
         return reference.revision
     if reference not in _commits:
-        local = _local_commit(reference)
+        local = local_commit(reference)
         seconds = _SECONDS_WITH_COPY if local else _SECONDS_WITHOUT_COPY
         try:
-            found = HfApi().repo_info(
-                reference.repository, revision=reference.revision, repo_type=reference.kind, timeout=seconds
-            )
+            with _explaining(reference):
+                found = HfApi().repo_info(
+                    reference.repository, revision=reference.revision, repo_type=reference.kind, timeout=seconds
+                )
             _commits[reference] = str(found.sha)
-        except Exception as error:  # its HTTP client's errors come through too
-            if local is None or isinstance(error, errors.RevisionNotFoundError):
+        except UnreachableHubError as error:
+            if local is None:
                 raise
-            _commits[reference], _unreachable[reference] = local, error
+            _commits[reference], _unreachable[reference] = local, error.__cause__ or error
     return _commits[reference]
 
 
 def remember(reference: Reference, commit: str) -> None:
     """Makes a commit the local copy of its branch, for np and for transformers."""
-    if _is_commit(reference.revision) or _local_commit(reference) == commit:
+    if _is_commit(reference.revision) or local_commit(reference) == commit:
         return
     path = reference.cache_folder / "refs" / reference.revision
     with suppress(OSError):  # the cache may be read-only
@@ -131,7 +150,7 @@ def _is_commit(revision: str) -> bool:
     return bool(re.fullmatch(r"[0-9a-f]{40}", revision))
 
 
-def _local_commit(reference: Reference) -> str | None:
+def local_commit(reference: Reference) -> str | None:
     with suppress(OSError, ValueError):
         commit = (reference.cache_folder / "refs" / reference.revision).read_text().strip()
         return commit if _is_commit(commit) else None
@@ -173,5 +192,9 @@ def _explaining(reference: Reference) -> Iterator[None]:
         fix = "Check the spelling. For a private model, run `hf auth login`."
         raise InputError(f"'{repository}' is neither a file or folder here nor a model on the hub.", fix) from error
     except Exception as error:  # its HTTP client's errors come through too
+        problem = f"Cannot fetch '{repository}' from the hub: {first_line(error)}"
+        if any(isinstance(each, errors.HfHubHTTPError) for each in (error, error.__cause__)):
+            fix = "Try again later. To work from a copy that was downloaded earlier, set HF_HUB_OFFLINE=1."
+            raise InputError(problem, fix) from error
         fix = "Check the name and the network, or download the model and give its folder."
-        raise InputError(f"Cannot fetch '{repository}' from the hub: {first_line(error)}", fix) from error
+        raise UnreachableHubError(problem, fix) from error

@@ -9,13 +9,15 @@ from np_cli.config.measures import OUTPUT_MODEL
 from np_cli.config.problems import shown, suggest
 from np_cli.data.side_files import CONFIG_FILE
 from np_cli.errors import InputError, RequirementError
+from np_cli.models.hub import local_copy_notes
 from np_cli.progress import Progress, silent
 from np_cli.report.model import Report, Status, TrialReport, read_report
 from np_cli.report.trials import find_trial
+from np_cli.runner import released_reports
 from np_cli.runner.destination import Destination
 from np_cli.runner.export_sources import LastRun
 from np_cli.runner.freshness import changes, describe_later_job, later_job
-from np_cli.runner.manifest import describe_checkpoint
+from np_cli.runner.manifest import describe_result, needs_vnni
 from np_cli.runner.search import apply_mix, check_for_export
 from np_cli.runner.space import explaining_lack_of_space
 from np_cli.search.mix import MIX_FILE
@@ -58,16 +60,20 @@ def export_checkpoint(
         raise InputError("An export is a folder, not a file.", fix, str(output))
     destination = Destination(output, force, "--output")
     destination.check(last.model_folders())
-    doubts = _doubts(folder, whole, report)
-    if doubts and not anyway:
-        raise _refusal(folder, report, doubts)
     steps = last.steps_behind(name)
+    unmet = [*report.unmet(), *released_reports.ruin(report, name, steps)]
+    doubts = [*(f"Not met: {text}" for text in unmet), *_doubts(last, whole), *_unasked_full_range(last, name)]
+    if doubts and not anyway:
+        misses_requirement = bool(unmet) and report.status not in _UNFINISHED
+        raise _refusal(folder, doubts, misses_requirement or report.status is Status.REQUIREMENT_NOT_MET)
     with explaining_lack_of_space(), staging(output) as staged:
         hashes, warnings = _stage(last, name, destination, staged.new, progress)
-        files = destination.take_export(staged, describe_checkpoint(report, name, steps, doubts), hashes, ())
+        description = describe_result(report, name, steps, doubts, staged.new)
+        files = destination.take_export(staged, description, hashes, ())
+    warnings += local_copy_notes()
     warnings += [f"{step.id}: {text}" for step in steps for text in step.warnings if text not in warnings]
     if assignments := report.environment.assignments:
-        warnings.append(f"The last run changed what the files say, with {', '.join(assignments)}.")
+        warnings.append(f"The last run overrode the YAML files with `--set`: {', '.join(assignments)}.")
     return Export(output, name, files, [*doubts, *warnings])
 
 
@@ -83,22 +89,32 @@ def _refuse_absent(last: LastRun, checkpoint: str) -> None:
         raise RequirementError(problem, "Widen it.", shown(last.folder))
 
 
-def _doubts(folder: Path, whole: Report, report: Report) -> list[str]:
-    """Why the result is not a proven answer to what the user last asked. `report` is the chosen trial's, in a sweep."""
-    doubts = [f"Not met: {text}" for text in report.unmet()]
+def _doubts(last: LastRun, whole: Report) -> list[str]:
+    """Why the result may not answer what the user last asked. In a sweep, `whole` is the report of all trials."""
+    report, doubts = last.report, []
     if report.status in _UNFINISHED:
         doubts.append(f"{_subject(report)} {_UNFINISHED[report.status]}, so it is not proven.{_cause(report)}")
-    elif report.status is Status.REQUIREMENT_NOT_MET and not doubts:
+    elif report.status is Status.REQUIREMENT_NOT_MET and not report.unmet():
         doubts.append(f"{_subject(report)} missed a requirement.")
-    if job := later_job(folder, whole):
+    if job := later_job(last.folder, whole):
         doubts.append(describe_later_job(job))
-    return doubts + changes(folder, report, thorough=True)
+    return doubts + changes(last.folder, report, thorough=True)
 
 
-def _refusal(folder: Path, report: Report, doubts: Sequence[str]) -> InputError | RequirementError:
+def _unasked_full_range(last: LastRun, checkpoint: str) -> list[str]:
+    is_unasked = released_reports.took_machines_instruction_set(last.report, last.steps_behind(checkpoint))
+    if not (is_unasked and (key := last.stored_key(checkpoint)) and needs_vnni(last.store.artifacts(key))):
+        return []
+    return [
+        "np 0.1 gave this model full-range INT8 weights, which an x86 without VNNI computes wrongly. "
+        "A new run makes weights that are right on every processor, unless you set `instruction_set`."
+    ]
+
+
+def _refusal(folder: Path, doubts: Sequence[str], misses_requirement: bool) -> InputError | RequirementError:
     problem = "\n  ".join(("Nothing is exported.", *doubts))
     anyway = "`--anyway` exports the result as it is, and says so in the manifest."
-    if report.status is Status.REQUIREMENT_NOT_MET:
+    if misses_requirement:
         fix = f"Change the settings or the requirement, and run it again. {anyway}"
         return RequirementError(problem, fix, shown(folder))
     return InputError(problem, f"Let `np run` finish, which reuses what is still valid. {anyway}", shown(folder))

@@ -8,14 +8,14 @@ from pathlib import Path
 from np_cli.data.descriptions import DataSource, TextPreprocess
 from np_cli.errors import InputError, first_line
 from np_cli.measure.harness.files import LmTask
-from np_cli.models.hub import start_run
+from np_cli.models.hub import Reference, UnreachableHubError, resolve, start_run
 from np_cli.models.source import ModelSource, is_hub_id, locate_model
 from np_cli.models.weight_files import ADAPTER_CONFIG_FILE
 from np_cli.report.model import Report, TrialReport
 from np_cli.runner import released_reports
 from np_cli.runner.inputs import Input, contents_of, inputs_of
 from np_cli.runner.keys import Contents, Hasher
-from np_cli.runner.settings_digest import HASH_VERSION, settings_digest
+from np_cli.runner.settings_digest import settings_digest
 from np_cli.workspace.digests import Digests, QuickDigests, TooMuchToRead
 from np_cli.workspace.experiment import Experiment, load_trials
 from np_cli.workspace.jobs import CANCELLED, DIED, RUNNING, Job, Jobs
@@ -23,6 +23,7 @@ from np_cli.workspace.layout import find_experiment
 
 RUN_AGAIN = "`np run` brings it up to date."
 _SETTINGS_CHANGED = "The experiment's settings have changed since this result was made."
+_ROLE_NAMES = {"model": "the model", "calibration": "the calibration data", "evaluation": "the evaluation data"}
 
 
 def caveats(folder: Path, report: Report) -> list[str]:
@@ -65,7 +66,7 @@ def changes(folder: Path, report: Report, *, thorough: bool = False, of_inputs: 
         if trial is None or not _has_same_settings(run, trial):
             found.append(_SETTINGS_CHANGED)
         if trial and of_inputs:
-            found += map(_describe_change, checker.changed_roles(run, trial))
+            found += checker.changes(run, trial)
     checker.digests.save()
     return list(dict.fromkeys(found))
 
@@ -80,19 +81,10 @@ def is_same_input(run: Report, role: str, source: Input, digests: Digests) -> bo
     return _InputChecker(digests, thorough=True).is_same(run, role, source)
 
 
-def _is_released(run: Report) -> bool:
-    return run.environment.hash_version < HASH_VERSION
-
-
 def _has_same_settings(run: Report, trial: Experiment) -> bool:
     if trial.files == run.environment.files or settings_digest(trial) == run.environment.settings_sha256:
         return True
-    return _is_released(run) and released_reports.has_same_settings(run, trial)
-
-
-def _describe_change(role: str) -> str:
-    what = {"model": "the model", "calibration": "the calibration data", "evaluation": "the evaluation data"}
-    return f"The files of {what.get(role, role)} have changed: they are not those that the last run read."
+    return released_reports.is_released(run) and released_reports.has_same_settings(run, trial)
 
 
 @dataclass
@@ -104,12 +96,18 @@ class _InputChecker:
         # Some of a model's files are listed only under `--trust-code`. Hashing runs none of them.
         self._hashers = [Hasher(self.digests, trust_code=trusted) for trusted in (False, True)]
 
-    def changed_roles(self, run: Report, trial: Experiment) -> Iterator[str]:
+    def changes(self, run: Report, trial: Experiment) -> Iterator[str]:
         for role, source in inputs_of(trial).items():
-            if role in run.environment.inputs and (self.thorough or not _may_need_hub(source)):
-                with suppress(TooMuchToRead):
-                    if not self.is_same(run, role, source):
-                        yield role
+            if role not in run.environment.inputs or (_may_need_hub(source) and not self.thorough):
+                continue
+            name = _ROLE_NAMES.get(role, role)
+            try:
+                if not self.is_same(run, role, source):
+                    yield f"The files of {name} have changed: they are not those that the last run read."
+            except TooMuchToRead:
+                continue
+            except InputError as error:
+                yield f"np cannot tell whether {name} has changed. {error.problem}"
 
     def is_same(self, run: Report, role: str, source: Input) -> bool:
         then: Mapping[str, str | None] = run.environment.inputs[role]
@@ -117,18 +115,24 @@ class _InputChecker:
             return self._is_same_on_hub(source, then)
         if any(now.items() <= then.items() for now in self._hashes(source)):
             return True
-        if not (_is_released(run) and isinstance(source, ModelSource | DataSource)):
+        if not (released_reports.is_released(run) and isinstance(source, ModelSource | DataSource)):
             return False
         with suppress(InputError):
             return any(then["sha256"] == self.digests.of_files(files) for files in released_reports.file_lists(source))
         return False
 
     def _is_same_on_hub(self, source: ModelSource, then: Mapping[str, str | None]) -> bool:
-        """The commit tells, so no weights are downloaded. With no copy and no network, no newer one is known."""
+        """Commits and a hash of the tokenizer tell, so no weights are downloaded."""
         try:
-            return locate_model(replace(source, weights=False)).commit == then.get("commit")
-        except InputError:
+            located = locate_model(replace(source, weights=False))
+            now = {"commit": located.commit, "tokenizer_sha256": self.digests.of_files(located.tokenizer_files)}
+            for key in then:
+                repository, _, revision = key.partition("@")
+                if revision:
+                    now[key] = resolve(Reference(repository, revision))
+        except UnreachableHubError:  # with no copy and no network, no newer commit is known
             return True
+        return all(then[key] == now[key] for key in then.keys() & now.keys())
 
     def _hashes(self, source: Input) -> Iterator[Contents]:
         """Each hash that a run may have recorded. One that only reads a model's settings hashes no weights."""

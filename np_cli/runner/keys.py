@@ -74,6 +74,9 @@ class Hasher:
             return replace(source, commits=commits), {"sha256": self._digests.of_files(files), **commits}
         model = self.located(source)
         contents = {"sha256": self._digests.of_files(model.files), "commit": model.commit}
+        if model.commit:  # with these, a later command can tell whether it has changed, and download no weights
+            contents["tokenizer_sha256"] = self._digests.of_files(model.tokenizer_files)
+            contents |= {str(reference): commit for reference, commit in model.commits.items()}
         return replace(source, commits=model.commits), contents
 
     def _fields(self, value: Any) -> dict[str, object]:

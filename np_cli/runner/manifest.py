@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from np_cli.machine.instruction_set import required_instruction_set
+from np_cli.machine.instruction_set import InstructionSet, required_instruction_set
 from np_cli.report.model import Report, TaskReport, TrialReport
 
 MANIFEST_FILE = "manifest.json"
@@ -13,13 +13,15 @@ MANIFEST_VERSION = "1.0"
 SEARCH_MANIFEST: Mapping[str, object] = {"command": "np search"}
 
 
-def describe_checkpoint(
-    report: Report, checkpoint: str, steps: Sequence[TaskReport], overridden: Sequence[str]
+def describe_result(
+    report: Report, checkpoint: str, steps: Sequence[TaskReport], overridden: Sequence[str], folder: Path
 ) -> dict[str, object]:
     """`overridden` are the reasons for which the export would have been refused without `--anyway`."""
     required = required_instruction_set(
-        step.summary["instruction_set"] for step in steps if "instruction_set" in step.summary
+        step.summary["instruction_set"] for step in steps if step.summary.get("instruction_set")
     )
+    if required.saturates and needs_vnni(folder):  # the model came with such weights
+        required = InstructionSet.VNNI
     entries = report.model_dump(mode="json")
     return {
         "experiment": report.experiment,
@@ -39,6 +41,13 @@ def describe_checkpoint(
         ],
         "environment": entries["environment"],
     }
+
+
+def needs_vnni(folder: Path) -> bool:
+    """Whether the model in a folder is wrong on an x86 without VNNI, by its weights and whoever made them."""
+    from np_cli.models.onnx.saturation import has_saturating_weights  # it imports ONNX
+
+    return has_saturating_weights(folder)
 
 
 def write_manifest(folder: Path, description: Mapping[str, object], hashes: Mapping[str, str]) -> None:

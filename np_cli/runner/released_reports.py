@@ -1,20 +1,25 @@
-"""Reports of hash version 1, as np 0.1 wrote them: telling whether their settings and inputs are still the same.
+"""Reports of hash version 1, as np 0.1 wrote them: whether they are up to date, and whether they show ruin.
 
 Their digest of the settings cannot be computed again, so the `configuration` that they record is compared instead.
 Their inputs were hashed by the lists of files below, which therefore never change.
 """
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from np_cli.data.descriptions import DataSource
 from np_cli.data.formats import data_files
+from np_cli.measure.metrics import Metric
 from np_cli.models.onnx.external_data import external_data_files
+from np_cli.models.quality import RUINED_ABOVE_KLD, RUINED_BELOW_DB
 from np_cli.models.source import ModelSource, locate_model
-from np_cli.report.model import Report
+from np_cli.report.model import MetricReport, Report, TaskReport
+from np_cli.report.tables import show_metric
 from np_cli.runner.configuration import configuration
+from np_cli.runner.settings_digest import HASH_VERSION
 from np_cli.workspace.experiment import Experiment
 
 _ROLES = ("model", "calibration", "evaluation")
@@ -32,6 +37,60 @@ _SAMPLE_SUFFIXES = (
     *(".wma", ".amr", ".npy", ".npz"),
 )
 _CLASSES = "classes.txt"
+_WARNINGS_OF_RUIN = ("badly damage", "pipeline chooses only", "predictions changed a great deal")
+_RUINED_BELOW_COSINE = 0.9  # about 6 dB
+
+
+def is_released(report: Report) -> bool:
+    return report.environment.hash_version < HASH_VERSION
+
+
+def ruin(report: Report, checkpoint: str, steps: Sequence[TaskReport]) -> list[str]:
+    """How the stored checks and metrics of a result miss the default requirement, which np 0.1 did not apply."""
+    required = (verdict.target_model for entry in report.evaluate for verdict in entry.requirements)
+    if not is_released(report) or any(report.is_same(name, checkpoint) for name in required):
+        return []
+    in_steps = [
+        f"{step.id}: {text}"
+        for step in steps
+        for text in step.warnings
+        if any(words in text for words in _WARNINGS_OF_RUIN) and "random inputs" not in text
+    ]
+    return in_steps + [
+        f"{entry.id}: {checkpoint} is ruined: its {metric.label} is {show_metric(metric, metric.value)}."
+        for entry in report.evaluate
+        for metric in entry.metrics
+        if report.is_same(metric.target_model, checkpoint) and _shows_ruin(metric)
+    ]
+
+
+def took_machines_instruction_set(report: Report, steps: Sequence[TaskReport]) -> bool:
+    """Whether a step quantized for VNNI or ARM unasked: np 0.1's default was the instruction set that it ran on."""
+    return is_released(report) and any(
+        step.summary.get("instruction_set") in ("VNNI", "ARM")
+        and report.configuration.get(f"{step.id}.instruction_set") != step.summary["instruction_set"]
+        for step in steps
+    )
+
+
+def _shows_ruin(metric: MetricReport) -> bool:
+    """A run need not have stored the SNR or the KLD, so the other metrics count where they leave no doubt."""
+    if metric.random_inputs:
+        return False
+    if metric.value is None:
+        return "NaN" in (metric.note or "")
+    match Metric(metric.name):
+        case Metric.SNR:
+            return metric.value < RUINED_BELOW_DB
+        case Metric.COSINE:
+            return metric.value < _RUINED_BELOW_COSINE
+        case Metric.AGREEMENT:
+            return metric.value < 0.5
+        case Metric.KLD:
+            return metric.value > RUINED_ABOVE_KLD
+        case Metric.PERPLEXITY:
+            return metric.value > (metric.source_value or math.inf) * math.exp(RUINED_ABOVE_KLD)
+    return metric.is_score and metric.value < (metric.source_value or -math.inf) / 2
 
 
 def has_same_settings(report: Report, trial: Experiment) -> bool:

@@ -13,6 +13,7 @@ from np_cli.machine.devices import cpu_threads
 from np_cli.machine.instruction_set import this_instruction_set
 from np_cli.measure.metrics import judge
 from np_cli.measure.sizes import checkpoint_bytes, stored_bytes
+from np_cli.models.hub import local_copy_notes
 from np_cli.models.source import ModelSource, locate_model
 from np_cli.report.model import (
     CheckpointReport,
@@ -67,7 +68,7 @@ def make_report(
         status=ending if stop else Status.SUCCEEDED,
         experiment=plan.experiment.name,
         error=str(stop) if stop and ending is Status.FAILED else None,
-        notes=[*plan.notes, *_sample_counts(plan, done)],
+        notes=[*plan.notes, *local_copy_notes(), *_sample_counts(plan, done)],
         warnings=[*warnings, *_near_chance(evaluations)],
         steps=[task_report(task, step) for task, step in zip(plan.steps, recipe.steps, strict=True)],
         profile=[

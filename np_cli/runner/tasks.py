@@ -9,7 +9,7 @@ from typing import Protocol
 
 from np_cli.config.problems import shown
 from np_cli.errors import InputError, NpError
-from np_cli.models.hub import start_run
+from np_cli.models.hub import local_copy_notes, start_run
 from np_cli.models.source import ModelSource
 from np_cli.progress import Progress
 from np_cli.runner.child import Order, run_in_child
@@ -75,10 +75,15 @@ class Builder:
         self.claim = Claim(self.store, experiment)
         self.observer = observer
         self._trust_code = trust_code
+        self._noted: set[str] = set()
         self._names: dict[Path, str] = {}  # what the user calls the model in each task's output
 
     def task(self, id: str, adapter: str, job: object, locate: Locate = lambda error: error) -> Task:
         ingredients = self.hasher.ingredients(job)
+        for note in local_copy_notes():
+            if note not in self._noted:
+                self._noted.add(note)
+                self.observer.noted(note)
         key = digest([adapter, ingredients])
         name = job.model.path if isinstance(job, PrepareJob) else f"{id}'s result"
         self._names[self.store.artifacts(key)] = self._names[self.store.staged(key) / "artifacts"] = name

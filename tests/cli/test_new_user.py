@@ -58,7 +58,7 @@ def test_a_bert_folder_with_one_csv_whose_labels_are_words(tmp_path):
     rows = (f"{('Negative', 'Positive')[answer]},{text}\n" for answer, text in zip(answers, texts, strict=True))
     (tmp_path / "reviews.csv").write_text("verdict,review\n" + "".join(rows))
     folder = start(tmp_path, "--model", "bert", "--evaluation", "reviews.csv")
-    edit(folder.parent / "project.yaml", " ../../reviews.csv", f"\n{block_to_paste(folder)}")
+    edit(folder.parent / "project.yaml", " ../../reviews.csv", f"\n  path: ../../reviews.csv\n{block_to_paste(folder)}")
     edit(folder / "run.yaml", "# require:", "require:\n      ACCURACY: {max_drop: 0.25}\n    #")
 
     result = np(folder, "run", "--format", "json", "--set", "batch_size=4")

@@ -1,3 +1,6 @@
+import struct
+import zlib
+
 import numpy as np
 import pytest
 from PIL import EpsImagePlugin, Image
@@ -42,6 +45,48 @@ def test_deep_images_equal_their_eight_bit_originals(tmp_path, suffix, depth):
     np.testing.assert_array_equal(np.array(loaded(tmp_path))[..., 0], originals)
 
 
+def write_png(path, levels):
+    """Pillow writes no 16-bit colour."""
+
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    height, width, channels = levels.shape
+    header = struct.pack(">IIBBBBB", width, height, 16, {2: 4, 3: 2, 4: 6}[channels], 0, 0, 0)
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in levels))
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b""))
+
+
+def write_tiff(path, levels, is_compressed=False):
+    height, width, channels = levels.shape
+    data = (zlib.compress if is_compressed else bytes)(levels.astype("<u2").tobytes())
+    tags = {256: width, 257: height, 258: 16, 259: 8 if is_compressed else 1, 262: 2, 273: 8, 277: channels}
+    tags |= {278: height, 279: len(data)}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    path.write_bytes(
+        b"II*\0" + struct.pack("<I", 8 + len(data)) + data + struct.pack("<H", len(tags)) + entries + bytes(4)
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "channels", "write"),
+    [
+        *(("a.png", channels, write_png) for channels in (2, 3, 4)),
+        ("a.tif", 3, write_tiff),
+        ("a.tif", 3, lambda path, levels: write_tiff(path, levels, is_compressed=True)),
+    ],
+)
+def test_sixteen_bit_colour_follows_the_rule_for_grey(tmp_path, name, channels, write):
+    original = np.random.default_rng(0).integers(0, 256, (8, 6, channels))
+    expected = original[..., [0, 0, 0] if channels == 2 else [0, 1, 2]]
+    for factor in (1, 256, 257):
+        write(tmp_path / name, original * factor)
+        np.testing.assert_array_equal(loaded(tmp_path), [expected])
+    write(tmp_path / name, original * 16)
+    with pytest.raises(InputError, match="which value is white"):
+        loaded(tmp_path)
+
+
 def test_a_pgm_states_its_own_white(tmp_path):
     (tmp_path / "a.pgm").write_bytes(b"P5 3 1 1023\n" + np.array([0, 512, 1023], ">u2").tobytes())
     assert loaded(tmp_path)[0][0, :, 0].tolist() == [0, 128, 255]
@@ -62,6 +107,7 @@ def test_a_deep_image_is_turned_upright(tmp_path):
         ([GREY.astype("f4") / 128 - 1], "no scale of brightness"),
         ([np.full((2, 2), np.nan, "f4")], "NaN"),
         ([GREY.astype("f4") / 255, GREY.astype("f4")], "another scale"),
+        ([GREY.astype("u2"), GREY.astype("u2") * 257], "another scale"),
     ],
 )
 def test_a_scale_that_cannot_be_known_is_refused(tmp_path, images, message):

@@ -140,7 +140,7 @@ def test_questions_that_do_not_suit_the_task_are_refused(tmp_path, model, name, 
 
 def test_a_comparison_on_a_task_alone_still_finds_ruin(tmp_path):
     source, other = (
-        StoredModel(save_tiny_model(tmp_path / str(seed), seed=seed, initializer_range=1)) for seed in (0, 1)
+        StoredModel(save_tiny_model(tmp_path / str(seed), seed=seed, initializer_range=1.0)) for seed in (0, 1)
     )
     copy, task = replace(source, batch_size=2), task_file(tmp_path, "")
     pairs = [LanguageComparison(source, target, (Metric.LM_EVAL,), (task,), None) for target in (copy, other)]

@@ -4,6 +4,7 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import Mock
 from urllib.parse import unquote, urlsplit
 
 import huggingface_hub
@@ -15,6 +16,7 @@ from np_cli.errors import InputError
 from np_cli.measure.harness.files import LmTask
 from np_cli.models import hub as np_hub
 from np_cli.models.source import ModelSource, guess_task, locate_model
+from np_cli.runner.freshness import is_same_input
 from np_cli.runner.tasks import Builder, Quiet
 from np_cli.steps.jobs import PrepareJob
 from tests.experiments import PROJECT, make_experiment, np
@@ -36,6 +38,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.commits, self.main, self.refused = {}, None, None
+        self.status = 403
 
     def push(self, files):
         self.main = hashlib.sha1(json.dumps(files).encode()).hexdigest()
@@ -47,7 +50,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, parts = self.server, unquote(urlsplit(self.path).path).strip("/").split("/")
         if hub.refused is not None and hub.refused in self.path:
-            return self.send_error(403)
+            return self.send_error(hub.status)
         if parts[0] != "api":
             body = hub.commits[parts[3]]["/".join(parts[4:])]
         elif "tree" in parts:
@@ -125,17 +128,47 @@ def test_a_task_keeps_its_runs_commits_in_another_process(hub, tmp_path):
     assert locate_model(pinned).tokenizer_files["tokenizer.json"].read_text() == "{}"
 
 
-@pytest.mark.parametrize("trouble", ["offline", "refusing", "gone"])
+@pytest.mark.parametrize("trouble", ["offline", "gone"])
 def test_the_local_copy_serves_without_the_hub(hub, monkeypatch, trouble):
     weights_of_a_new_run()
+    first = hub.main
+    assert np_hub.local_copy_notes() == []
     hub.push(MODEL | {SHARD: "second"})
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", trouble == "offline")
-    hub.refused = "" if trouble == "refusing" else None
     if trouble == "gone":
         hub.shutdown()
         hub.server_close()
     assert weights_of_a_new_run() == "first"
     assert guess_task(SOURCE) is Task.TEXT_GENERATION
+    [note] = np_hub.local_copy_notes()
+    assert f"'some/model' is the local copy, at commit {first[:7]}" in note
+
+
+@pytest.mark.parametrize("status", [403, 429, 500])
+def test_a_hub_that_answers_with_an_error_is_a_failed_download(hub, status):
+    weights_of_a_new_run()
+    hub.refused, hub.status = "", status
+    with pytest.raises(InputError, match=f"Cannot fetch 'some/model'.*{status}"):
+        weights_of_a_new_run()
+
+
+@pytest.mark.parametrize("change", ["nothing", "tokenizer", "base model"])
+def test_a_report_knows_when_a_hub_models_other_files_change(hub, tmp_path, change):
+    adapter = {"adapter_config.json": '{"base_model_name_or_path": "some/base"}', "adapter_model.safetensors": "a"}
+    base = hub.main
+    source = ModelSource(
+        "some/adapter", revision=hub.push(adapter), preprocess=TextPreprocess(tokenizer=str(tmp_path / "t.json"))
+    )
+    hub.main = base
+    (tmp_path / "t.json").write_text("{}")
+    builder = Builder(tmp_path, Quiet())
+    report = Mock(**{"environment.inputs": {"model": builder.hasher.contents(source)}})
+    if change == "tokenizer":
+        (tmp_path / "t.json").write_text("[1]")
+    elif change == "base model":
+        hub.push(MODEL | {SHARD: "second"})
+    np_hub.start_run()
+    assert is_same_input(report, "model", source, builder.store.digests) == (change == "nothing")
 
 
 def test_a_copy_that_another_library_made_serves_offline(hub, monkeypatch):

@@ -8,10 +8,12 @@ import pytest
 
 import np_cli
 from np_cli.errors import RequirementError
+from np_cli.models.source import ModelSource, locate_model
 from np_cli.workspace.jobs import Jobs
 from np_cli.workspace.layout import find_experiment
 from tests.experiments import edit, make_experiment, np
 from tests.processes import contents
+from tests.tiny_models import write_linear
 
 
 def test_an_export_is_a_copy_that_its_manifest_describes(finished, tmp_path):
@@ -83,12 +85,14 @@ def test_the_users_own_checkpoint_is_exported_as_the_run_read_it(tmp_path):
     (own / "config.json").write_text('{"architectures": ["LlamaForCausalLM"]}')
     (own / "tokenizer.json").write_text("{}")
     (own / "model-1-of-1.safetensors").write_text("weights")
+    (own / "model.safetensors.index.json").write_text('{"weight_map": {"w": "model-1-of-1.safetensors"}}')
     export = ["export", "--output", tmp_path / "out"]
     assert [np(folder, "run").status, np(folder, *export).status] == [0, 0]
     assert contents(tmp_path / "out", "[!m]*") | contents(tmp_path / "out", "model*") == contents(own)
     assert "own folder" in np(folder, "export", "--force", "--output", own).err
 
     (own / "model-1-of-1.safetensors").rename(own / "model.safetensors")
+    (own / "model.safetensors.index.json").unlink()
     assert "not those that the last run read" in np(folder, *export, "--force").err
     assert [np(folder, "run").status, np(folder, *export, "--force").status] == [0, 0]
     assert contents(tmp_path / "out").keys() == {*contents(own), "manifest.json"}  # the old shard has gone
@@ -162,3 +166,55 @@ def test_a_trial_is_judged_alone(swept, tmp_path):
     edit(swept / "run.yaml", "hidden", "relu")
     statuses = [np(swept, "export", "--trial", trial, "--output", tmp_path / str(trial)).status for trial in (0, 2)]
     assert statuses == [0, 2]
+
+
+def as_np_0_1_wrote_it(folder, change=lambda report: None):
+    report = json.loads((folder / "report.json").read_text())
+    del report["environment"]["hash_version"]
+    change(report)
+    (folder / "report.json").write_text(json.dumps(report))
+
+
+@pytest.mark.parametrize(
+    ("change", "status"),
+    [
+        (lambda report: None, 0),
+        (lambda report: report["evaluate"][0]["metrics"][0].update(value=-4.4), 3),
+        (lambda report: report["evaluate"][0]["metrics"][1].update(value=0.15), 3),
+        (lambda report: report["steps"][1]["warnings"].append("Quantizing has badly damaged output 'y'."), 3),
+        (lambda report: report["steps"][1]["warnings"].append("It has badly damaged 'y' on random inputs."), 0),
+    ],
+)
+def test_a_result_of_np_0_1_is_refused_if_what_it_stored_shows_ruin(finished, tmp_path, change, status):
+    as_np_0_1_wrote_it(finished, change)
+    assert "have changed" not in np(finished, "report").err
+    assert np(finished, "export", "--output", tmp_path / "out").status == status
+
+
+def test_full_range_weights_are_never_passed_off_as_right_everywhere(finished, tmp_path):
+    def safe_on(folder, name):
+        assert np(folder, "export", "--output", tmp_path / name).status == 0
+        return json.loads((tmp_path / name / "manifest.json").read_text())["safe_on"]
+
+    assert np(finished, "run", "--set", "graph_quantize[0].instruction_set=VNNI").status == 0
+    as_np_0_1_wrote_it(finished)
+    assert safe_on(finished, "asked") == ["VNNI", "ARM"]
+
+    default = {"graph_quantize[0].instruction_set": "default (VNNI, this machine's)"}
+    report = json.loads((finished / "report.json").read_text())
+    (finished / "report.json").write_text(json.dumps(report | {"configuration": report["configuration"] | default}))
+    result = np(finished, "export", "--output", tmp_path / "unasked")
+    assert (result.status, "an x86 without VNNI computes wrongly" in result.err) == (2, True)
+
+    again = make_experiment(tmp_path / "again", "steps: [graph_optimize]\n")
+    shutil.copyfile(tmp_path / "asked/model.onnx", tmp_path / "again/model.onnx")
+    assert np(again, "run").status == 0
+    assert safe_on(again, "optimized") == ["VNNI", "ARM"]
+
+
+def test_another_programs_config_beside_a_graph_brings_no_files_with_it(tmp_path):
+    model = write_linear(tmp_path / "model.onnx", numpy.eye(2))
+    (tmp_path / "train.log").touch()
+    for config, is_listed in (({}, False), ({"model_type": "bert"}, True)):
+        (tmp_path / "config.json").write_text(json.dumps(config | {"log": "train.log"}))
+        assert ("train.log" in locate_model(ModelSource(str(model))).files) == is_listed

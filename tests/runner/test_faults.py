@@ -14,6 +14,7 @@ import time
 import pytest
 
 from np_cli.report.model import read_report
+from np_cli.workspace.digests import Digests
 from np_cli.workspace.store import Store
 from tests.experiments import copy_experiment, np
 from tests.processes import artifacts, contents, start
@@ -171,7 +172,12 @@ def test_a_flipped_bit_is_never_exported_and_is_made_good(finished, first_run, t
 def test_export_finds_damage_that_leaves_no_trace_in_a_files_times(finished, tmp_path, monkeypatch):
     model = finished / "02_graph_quantize/artifacts/model.onnx"
     recorded = json.loads((model.resolve().parents[1] / "record.json").read_text())["sha256"]
-    monkeypatch.setattr("np_cli.workspace.digests.Digests.of_file", lambda self, path: recorded[path.name])
+    of_file = Digests.of_file
+
+    def as_recorded(self, path):
+        return recorded[path.name] if path.resolve().parent == model.resolve().parent else of_file(self, path)
+
+    monkeypatch.setattr(Digests, "of_file", as_recorded)
     flip(model, 900)
     assert "damaged" in np(finished, "export", "--output", tmp_path / "out").err
     assert not model.exists()

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from np_cli.errors import InputError
 from np_cli.measure.harness.files import DATA_BUILDERS, LmTask, file_chain, local_data, stock_file, tagged_files
-from np_cli.models.hub import Reference, remember, resolve
+from np_cli.models.hub import Reference, local_commit, remember, resolve
 
 _UNKNOWN = "unknown"
 
@@ -19,21 +20,23 @@ def data_commits(task: LmTask) -> dict[str, str]:
     commits = {}
     for reference in dict.fromkeys(reference for settings in found for reference in _references(settings)):
         if reference and (commit := _commit(reference)):
-            commits[data_name(reference.repository, reference.revision)] = commit
+            commits[str(reference)] = commit
         else:
             commits[_UNKNOWN] = uuid.uuid4().hex
     return commits
 
 
 def data_name(repository: str, revision: str | None) -> str:
-    return f"{repository}@{revision or 'main'}"
+    return str(Reference(repository, revision or "main"))
 
 
 def _commit(reference: Reference) -> str | None:
     try:
         commit = resolve(reference)
-    except Exception:  # the task says why, unless the datasets library has a copy of its own
-        return None
+    except InputError:
+        if local_commit(reference):  # the hub answered with an error, and the datasets library would hide that
+            raise
+        return None  # the task says why, unless the datasets library has a copy of its own
     remember(reference, commit)
     return commit
 
