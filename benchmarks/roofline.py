@@ -16,11 +16,12 @@ import transformers
 from scipy.optimize import least_squares
 
 from np_cli.search.discovery import layout_of
-from np_cli.search.hardware import HARDWARE, Constants
+from np_cli.search.hardware import HARDWARE
 from np_cli.search.mix import Mix
 from np_cli.search.modes import Mode, Partition
 from np_cli.search.roofline.scorer import Roofline
 from np_cli.search.roofline.settings import RooflineSettings
+from np_cli.summaries.roofline import Constants
 
 LAYERS = 80
 LLAMA_70B = {

@@ -10,8 +10,9 @@ from np_cli.config.declaration import FORMAT_VERSION, Accepts, OneOf, Refusal, S
 from np_cli.config.document import Place, Value, load_document
 from np_cli.config.parsing import describe, parse
 from np_cli.config.problems import Problems, suggest
-from np_cli.search.hardware import HARDWARE, Constants, Hardware
+from np_cli.search.hardware import HARDWARE, Hardware
 from np_cli.search.modes import SCHEMES, Mode
+from np_cli.summaries.roofline import Constants
 
 _MODES = OneOf(Mode, "mode")
 _DEFAULT_KIN = "h200"  # it has the most measurements

@@ -3,35 +3,12 @@
 from dataclasses import dataclass
 
 from np_cli.search.modes import Mode
+from np_cli.summaries.roofline import Constants, Gpu
 
 
 @dataclass(frozen=True)
-class Constants:
-    """How near vLLM comes to a GPU's data sheet. `benchmarks/roofline.py` fits them to published measurements."""
-
-    memory_efficiency: float  # the share of the peak bandwidth that kernels reach
-    launch_microseconds: float  # what a kernel takes besides its work
-    all_reduce_microseconds: float  # an all-reduce's latency, for each doubling of the GPUs
-    all_reduce_gb_per_second: float  # what a decode step's small all-reduces reach: they cannot fill fast links
-
-
-@dataclass(frozen=True)
-class Hardware:
-    """One GPU. Rates are dense peaks."""
-
-    name: str
-    description: str
-    bf16_tflops: float
-    fp8_tflops: float | None
-    fp6_tflops: float | None
-    fp4_tflops: float | None
-    memory_tb_per_second: float
-    memory_gb: float
-    links: int  # 1 to a switch, or one to each peer in a mesh; 0 for a GPU that stands alone
-    link_gb_per_second: float  # of each, one way
+class Hardware(Gpu):
     modes: tuple[Mode, ...]
-    constants: Constants
-    borrowed_from: str | None = None  # whose constants these are, where the GPU has no measurements of its own
 
     def tflops(self, bits: int) -> float:
         """A format that the GPU lacks, in a model that is stored so, is computed in 16 bits."""

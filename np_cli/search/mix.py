@@ -30,6 +30,10 @@ class Mix:
         return self.modes.get(Partition.KV_CACHE, Mode.NATIVE)
 
     @property
+    def named_modes(self) -> dict[str, str]:
+        return {partition.value: mode.value for partition, mode in self.modes.items()}
+
+    @property
     def used_modes(self) -> frozenset[Mode]:
         return frozenset((*self.modes.values(), *self.overrides.values())) - {Mode.NATIVE}
 

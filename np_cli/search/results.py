@@ -1,6 +1,6 @@
 """What a search found."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from np_cli.measure.scores import Scores
@@ -8,6 +8,8 @@ from np_cli.search.mix import Mix
 from np_cli.search.roofline.scorer import Estimate
 from np_cli.search.settings import SearchSettings
 from np_cli.search.verdicts import Budget, Verdict
+from np_cli.summaries.roofline import Serving
+from np_cli.summaries.search import Baseline, Costs, EvaluatedMix, SearchCandidate, SearchSummary
 
 
 class Stage(StrEnum):
@@ -37,19 +39,20 @@ class SearchResult:
     warnings: tuple[str, ...]
     unmet: str | None  # why there is no best
 
-    def summary(self) -> dict[str, object]:
-        return {
-            "engine": self.settings.engine,
-            "hardware": self.settings.roofline.hardware.name,
-            "roofline": asdict(self.settings.roofline),
-            "metric": self.baseline.name,
-            "max_drop": self.budget.max_drop,
-            "drop_is_relative": self.budget.is_relative,
-            "baseline": {"value": self.baseline.value, "samples": len(self.baseline), **_costs(self.native)},
-            "candidates": [{"modes": dict(each.mix.modes), **_costs(each)} for each in self.candidates],
-            "evaluations": [self._row(trial) for trial in self.trials],
-            "best": self.best and self._row(self.best) | {"overrides": dict(self.best.estimate.mix.overrides)},
-        }
+    def summary(self) -> SearchSummary:
+        best = self.best and replace(_row(self.best), overrides=self.best.estimate.mix.overrides)
+        return SearchSummary(
+            engine=self.settings.engine,
+            hardware=self.settings.roofline.hardware.name,
+            roofline=Serving(**vars(self.settings.roofline)),
+            metric=self.baseline.name,
+            max_drop=self.budget.max_drop,
+            drop_is_relative=self.budget.is_relative,
+            baseline=Baseline(**self.native.figures(Costs), value=self.baseline.value, samples=len(self.baseline)),
+            candidates=[SearchCandidate(**each.figures(Costs), modes=each.mix.named_modes) for each in self.candidates],
+            evaluations=list(map(_row, self.trials)),
+            best=best,
+        )
 
     def highlights(self) -> list[str]:
         lines = [f"Baseline {self.baseline.name}: {self.baseline.value:.5g} on {len(self.baseline)} samples"]
@@ -66,19 +69,14 @@ class SearchResult:
             ]
         return lines
 
-    def _row(self, trial: Trial) -> dict[str, object]:
-        mix, verdict = trial.estimate.mix, trial.verdict
-        named = {"stage": trial.stage, "label": mix.label, "modes": dict(mix.modes)}
-        return named | _costs(trial.estimate) | asdict(verdict) | {"stopped_early": trial.stopped_early}
 
-
-def _costs(estimate: Estimate) -> dict[str, object]:
-    keys = (
-        "decode_tokens_per_second",
-        "predicted_ms_per_token",
-        "decode_flops",
-        "decode_bytes",
-        "weight_bytes",
-        "fits",
+def _row(trial: Trial) -> EvaluatedMix:
+    mix = trial.estimate.mix
+    return EvaluatedMix(
+        **trial.estimate.figures(Costs),
+        **vars(trial.verdict),
+        modes=mix.named_modes,
+        stage=trial.stage,
+        label=mix.label,
+        stopped_early=trial.stopped_early,
     )
-    return {key: getattr(estimate, key) for key in keys}

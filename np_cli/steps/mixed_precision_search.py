@@ -12,6 +12,7 @@ from np_cli.search.samples import Text, Texts
 from np_cli.search.settings import Engine, SearchSettings, TextMetric
 from np_cli.steps.checkpoints import model_folder
 from np_cli.steps.jobs import CheckpointJob, Context, Outcome
+from np_cli.summaries.stored import as_stored
 
 
 def run(job: CheckpointJob[SearchSettings], context: Context) -> Outcome:
@@ -20,7 +21,7 @@ def run(job: CheckpointJob[SearchSettings], context: Context) -> Outcome:
     context.resume.mkdir(parents=True, exist_ok=True)
     around = Surroundings(context.resume, devices, context.progress, context.trust_code)
     result = search(checkpoint, settings, _texts(job), around)
-    summary, warnings, highlights = result.summary(), [*result.warnings], result.highlights()
+    summary, warnings, highlights = as_stored(result.summary()), [*result.warnings], result.highlights()
     if result.mix is None:
         return Outcome(summary, warnings, highlights, [result.unmet or ""])
     if settings.export_best_model:

@@ -75,7 +75,7 @@ def test_when_nothing_passes_every_candidate_is_stopped_early(root, tmp_path):
     result = find(root, tmp_path, settings(modes=[Mode.PTPC_FP8], max_drop=1e-9, exhaustive=True, limit=16))
     assert (result.best, result.mix, len(result.trials)) == (None, None, 3)
     assert result.unmet.startswith("No candidate passes")
-    assert all(row["stopped_early"] and row["is_certain"] for row in result.summary()["evaluations"])
+    assert all(row.stopped_early and row.is_certain for row in result.summary().evaluations)
 
 
 def test_file_to_file_removes_what_calibrates_and_never_observes(root, tmp_path, monkeypatch):

@@ -27,6 +27,7 @@ from np_cli.models.source import locate_model
 from np_cli.report.tables import Table, show_bytes, show_milliseconds
 from np_cli.report.text import counted
 from np_cli.search.hardware import HARDWARE
+from np_cli.summaries.stored import as_stored
 from np_cli.workspace.arguments import at_its_flag, flag_values, naming_flags
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ def command(
         analysis = analyze(folder, resolved.settings, trust_code)
     warn(*analysis.warnings)
     if format is Format.JSON:
-        show_json(analysis.summary() | {"warnings": analysis.warnings})
+        show_json(as_stored(analysis.summary()) | {"warnings": analysis.warnings})
     else:
         _show(analysis, top)
 

@@ -1,8 +1,7 @@
 """The Roofline of one model on one GPU: every candidate's estimate, and what a reader should know about them."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
@@ -15,6 +14,7 @@ from np_cli.search.layout import Layout
 from np_cli.search.modes import EMULATED_BY_VLLM, Mode
 from np_cli.search.roofline.scorer import Estimate, Roofline
 from np_cli.search.roofline.settings import RooflineSettings
+from np_cli.summaries.roofline import Prediction, RooflineCandidate, RooflineSummary
 
 _GPUS_IN_A_NODE = 8
 _USUAL_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
@@ -33,27 +33,27 @@ class Analysis:
     def baseline(self) -> Estimate:
         return next(each for each in self.estimates if not each.mix.used_modes)
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> RooflineSummary:
         layout = self.layout
         by_partition = {
-            partition: sum(group.parameters for group in layout.groups if group.partition is partition)
+            partition.value: sum(group.parameters for group in layout.groups if group.partition is partition)
             for partition in layout.partitions
         }
         candidates = [
-            {"modes": dict(each.mix.modes), "needs_calibration": each.mix.calibrates}
-            | {key: value for key, value in vars(each).items() if key != "mix"}
+            RooflineCandidate(
+                **each.figures(Prediction), modes=each.mix.named_modes, needs_calibration=each.mix.calibrates
+            )
             for each in self.estimates
         ]
-        return {
-            "version": "1.0",
-            "model_type": layout.model_type,
-            "parameters": layout.parameters,
-            "parameters_by_partition": by_partition,
-            "method": "aggregate_memory" if layout.unknown else "per_operator",
-            "basis": self.basis(),
-            **asdict(self.settings),
-            "candidates": candidates,
-        }
+        return RooflineSummary(
+            **vars(self.settings),
+            model_type=layout.model_type,
+            parameters=layout.parameters,
+            parameters_by_partition=by_partition,
+            method="aggregate_memory" if layout.unknown else "per_operator",
+            basis=self.basis(),
+            candidates=candidates,
+        )
 
     def basis(self) -> str:
         gpu = self.settings.hardware

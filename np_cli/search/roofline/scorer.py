@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
 
 from np_cli.search.layout import Group, Layout, Matrix, Split
 from np_cli.search.mix import Mix
@@ -20,6 +20,7 @@ from np_cli.search.roofline.operators import (
     shard,
 )
 from np_cli.search.roofline.settings import RooflineSettings
+from np_cli.summaries.roofline import Prediction
 
 COMPUTE_EFFICIENCY = 0.55  # sustained GEMM rates are 50 to 70% of the peak
 _LINK_EFFICIENCY = 0.7
@@ -29,20 +30,12 @@ _ROUTING_KERNELS = 4  # choosing the experts, sorting tokens by expert (two), an
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Estimate(Prediction):
     mix: Mix
-    decode_tokens_per_second: float  # of all the sequences together; the score
-    prefill_tokens_per_second: float
-    predicted_ms_per_token: float  # as one request sees it: a decode step, and its share of the others' prompts
-    decode_ms_per_step: float
-    ceiling_ms_per_step: float  # at the data sheet's rates, with no launches and no all-reduce
-    decode_flops: int  # of one GPU in one decode step
-    decode_bytes: int  # that it moves to and from memory meanwhile
-    weight_bytes: int  # of the whole model, with scales
-    weight_bytes_per_gpu: int
-    cache_bytes_per_gpu: int  # for the whole batch at its full length
-    largest_batch: int  # that fits
-    fits: bool
+
+    def figures(self, row: type) -> dict[str, Any]:
+        """The fields that a summary's class of rows declares."""
+        return {each.name: getattr(self, each.name) for each in fields(row)}
 
 
 class _Cost(NamedTuple):

@@ -101,7 +101,7 @@ def test_one_groups_gain_is_the_whole_mixes_gain():
 def test_unknown_architectures_fall_back_to_aggregate_memory_and_say_so(tmp_path):
     family(tmp_path, "mamba")
     mamba = analyze(tmp_path, settings())
-    assert mamba.summary()["method"] == "aggregate_memory" and "MambaMixer" in mamba.warnings[0]
+    assert mamba.summary().method == "aggregate_memory" and "MambaMixer" in mamba.warnings[0]
     known = family(tmp_path, "llama")
     config = json.loads((tmp_path / "config.json").read_text()) | {"model_type": "novel"}
     (tmp_path / "config.json").write_text(json.dumps(config))
