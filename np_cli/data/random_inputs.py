@@ -38,7 +38,7 @@ def read_index_limits(model: Path) -> dict[str, int]:
     if model.suffix != ".onnx" or not model.is_file():
         return {}
     import onnx_ir as ir  # a profile's worker never needs it, and its memory is measured
-    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+    from google.protobuf.message import DecodeError
 
     from np_cli.data.index_limits import index_limit
 

@@ -71,7 +71,7 @@ def test_a_bert_folder_with_one_csv_whose_labels_are_words(tmp_path):
     gated = np(folder, "run", "--set", "batch_size=4", "--set", "evaluate[0].require.SNR=150")
     assert (gated.status, "must be at least 150" in gated.err) == (3, True)
 
-    assert "batch_size=4" in np(folder, "export", "--output", tmp_path / "out").err
+    assert "batch_size=4" in np(folder, "export", "--anyway", "--output", tmp_path / "out").err
     (tmp_path / "data.yaml").write_text("path: reviews.csv\ncolumns: {text: review, label: verdict}\n")
     [alone] = np(tmp_path, "evaluate", "out", "--data", "data.yaml", "--format", "json").json["metrics"]
     assert (alone["samples"], alone["value"]) == (40, pytest.approx(accuracy["value"], abs=0.25))

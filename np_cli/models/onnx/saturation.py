@@ -41,9 +41,7 @@ def _summed_runs(node: ir.Node) -> Iterator[np.ndarray]:
     if "Conv" not in node.op_type:
         yield weight if node.attributes.get_int("transB", 0) else np.swapaxes(weight, -1, -2)
     elif not (weight.shape[1] == 1 and len(weight) == node.attributes.get_int("group", 1) > 1):  # depthwise is exact
-        channels_last = np.moveaxis(weight, 1, -1)
-        is_padded = any(node.attributes.get_ints("pads", ())) or "SAME" in node.attributes.get_string("auto_pad", "")
-        yield channels_last if is_padded else channels_last.reshape(len(weight), -1)
+        yield np.moveaxis(weight, 1, -1).reshape(len(weight), -1)
 
 
 def _before_dequantize(value: ir.Value | None) -> ir.Value | None:
