@@ -27,9 +27,12 @@ class WorkerTraceback(Exception):
 
 
 _UNLESS_SET = {
-    "OPENBLAS_THREAD_TIMEOUT": "4",  # after numpy's products, its threads would spin on the cores that a runtime needs
+    "OPENBLAS_THREAD_TIMEOUT": "4",  # after a matmul, its threads would spin on the cores that a runtime needs
     "USE_HUB_KERNELS": "NO",  # transformers would download kernels from the hub, and run them
 }
+# After each of PyTorch's operators, an OpenMP thread spins for milliseconds before it sleeps. If another run shares the
+# cores, it holds the one that its own partner is waiting for, and each operator then takes a whole time slice.
+_SHORT_SPINNING = {"GOMP_SPINCOUNT": "1000", "KMP_BLOCKTIME": "0"}  # for GNU's OpenMP, and for Intel's and LLVM's
 
 
 @dataclass(frozen=True)
@@ -51,18 +54,16 @@ def run_in_child(order: Order, staged: Path, resume: Path, lock: int, progress: 
     """The child shares the key's lock, so that if this process is killed, the next run waits for the child's end."""
     started = time.monotonic()
     ours, theirs = Pipe()
-    # -P: a numpy.py in the user's folder is not imported.
-    places = {"TMPDIR": str(staged / "scratch"), "PYTHONPATH": python_path()}
-    inherited = {name: value for name, value in os.environ.items() if name not in THREAD_VARIABLES}
     with ours, order.log.open("wb") as output:
         with theirs:
             process = subprocess.Popen(
+                # -P: a numpy.py in the user's folder is not imported.
                 [sys.executable, "-P", "-u", "-m", "np_cli.runner.worker", str(theirs.fileno()), str(lock)],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 pass_fds=[theirs.fileno(), lock],
-                env={**_UNLESS_SET, **inherited, **order.threads, **places},
+                env=task_environment(order.threads, staged / "scratch"),
                 start_new_session=True,  # Ctrl-C reaches this process alone, which ends the child's whole group
             )
         try:
@@ -86,8 +87,14 @@ def run_in_child(order: Order, staged: Path, resume: Path, lock: int, progress: 
     raise StepError(f"The process of {order.id} died ({cause}).{killed}")
 
 
+def task_environment(threads: Mapping[str, str], scratch: Path) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if name not in THREAD_VARIABLES}
+    spinning = {} if "OMP_WAIT_POLICY" in inherited else _SHORT_SPINNING  # they would override the user's policy
+    return {**_UNLESS_SET, **spinning, **inherited, **threads, "TMPDIR": str(scratch), "PYTHONPATH": python_path()}
+
+
 def python_path() -> str:
-    """With which another process imports this very np."""
+    """The PYTHONPATH with which another process imports this same np."""
     home = str(Path(__file__).parents[2])
     # Named here, site-packages would come before the standard library and the user's own path.
     is_installed = home in (*site.getsitepackages(), site.getusersitepackages())

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import psutil
@@ -12,6 +13,7 @@ import pytest
 
 import np_cli
 from np_cli.report.model import read_report
+from np_cli.runner.child import task_environment
 from tests.experiments import np
 from tests.processes import ENDLESS, is_gone, wait_for
 
@@ -91,3 +93,15 @@ def test_a_killed_task_fails_the_run_and_is_not_stored(experiment, profiling):
     assert (report.status, report.tasks[-2].status) == ("failed", "failed")
     assert "out of memory" in report.error
     assert not (experiment.parents[2] / ".np/store" / report.tasks[-2].key).exists()
+
+
+@pytest.mark.parametrize(("own", "spins"), [({}, 1000), ({"OMP_WAIT_POLICY": "ACTIVE"}, 30 * 10**9)])
+def test_openmp_spins_only_briefly_unless_the_user_chooses(monkeypatch, tmp_path, own, spins):
+    """Long spinning makes two runs at once stall. OpenMP itself says what it has read."""
+    library = metadata.distribution("torch").locate_file("torch/lib/libgomp.so.1")
+    if not library.exists():
+        pytest.skip("this PyTorch does not bring GNU's OpenMP")
+    monkeypatch.setattr(os, "environ", own | {"OMP_DISPLAY_ENV": "VERBOSE"})
+    command = [sys.executable, "-c", f"import ctypes; ctypes.CDLL({str(library)!r})"]
+    shown = subprocess.run(command, env=task_environment({}, tmp_path), capture_output=True, text=True, check=True)
+    assert f"GOMP_SPINCOUNT = '{spins}'" in shown.stderr
