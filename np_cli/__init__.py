@@ -1,4 +1,4 @@
-"""np makes neural networks smaller and faster, and proves each result.
+"""np makes neural networks smaller and faster, and checks each result.
 
 The public API is what `__all__` names. Everything else is internal.
 """
@@ -88,7 +88,7 @@ def export(
     force: bool = False,
     anyway: bool = False,
 ) -> list[Path]:
-    """Copies a checkpoint of the last run into a folder, and returns the files."""
+    """Copies the last run's result, or a step's, into a folder, and returns the files."""
     exported = _open(experiment).export(output, checkpoint=checkpoint, trial=trial, force=force, anyway=anyway)
     return [exported.output / file for file in exported.files]
 

@@ -130,7 +130,7 @@ class Experiment:
         trust_code: bool = False,
         progress: Progress = silent,
     ) -> Export:
-        """Copies a checkpoint of the last run into a folder. A file with other contents is replaced only by `force`.
+        """Copies the last run's result, or a step's, into a folder. Only `force` replaces a file that differs.
 
         A result that is unfinished, out of date or misses a requirement is refused, unless `anyway`.
         """

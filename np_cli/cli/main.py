@@ -29,7 +29,7 @@ COMMANDS = {
     "export": "Copy a result out, with what is needed to use it.",
     "generate": "Show a language model's answers before and after, side by side.",
     "modules": "List the modules that mixed_precision can name.",
-    "analyze": "Rank modules by the damage that quantizing each does.",
+    "analyze": "Rank modules by their sensitivity: the error from quantizing each alone.",
     "profile": "Time one model, without a project.",
     "evaluate": "Measure one model on a data set, without a project.",
     "ffn": "List or quantize an ONNX model's linear layers, without a project.",
@@ -121,7 +121,7 @@ def _options(
     ] = False,
     debug: Annotated[bool, typer.Option("--debug", help="With any command: show the traceback of an error.")] = False,
 ) -> None:
-    """np makes neural networks smaller and faster, and proves each result.
+    """np makes neural networks smaller and faster, and checks each result.
 
     To try it: np workspace init demo && np run demo/projects/sample/int8
     """

@@ -73,7 +73,7 @@ def _step_lines(step: Step, target: str, components: Sequence[str], hidden: Hidd
     off += kind.foreign(target)
     lines = _section_lines(kind.detail, kind.defaults(step.choices, target), [*hidden, *off], ())
     if components and _COMPONENTS in kind.detail.model_fields:
-        lines.append(f"{_COMPONENTS}:  # What is written under one beats the above, as in `scheme: FLOAT`")
+        lines.append(f"{_COMPONENTS}:  # What is written under one overrides the above, as in `scheme: FLOAT`")
         lines += (f"  {name if name.isidentifier() else json.dumps(name)}:" for name in components)
     return lines + [f"# {line}" for line in kind.detail_example.splitlines()]
 
@@ -115,7 +115,7 @@ def _evaluation_lines(evaluation: Evaluation) -> list[str]:
     names = [name for name, _ in groupby(request.metric for request in evaluation.metrics or ())]
     return [
         f"metrics: {DEFAULT}  # As in run.yaml (now {', '.join(names) or 'those that suit the task'})",
-        "# To compare other checkpoints, replace `default` with a list:",
+        "# To compare other models, replace `default` with a list:",
         f"#   - {names[0] if names else 'SNR'}:",
         f"#       source_model: {evaluation.source.name}",
         f"#       target_model: {evaluation.target.name}",

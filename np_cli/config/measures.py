@@ -19,7 +19,7 @@ MetricName = Annotated[Metric, METRICS]
 class ProfileEntry(Section):
     shorthand = "model"
 
-    model: str = Field(description="The checkpoint to time. Its name alone is a whole entry.")
+    model: str = Field(description="The model to time. Its name alone is a whole entry.")
 
 
 class ProfileDetail(Settings):
@@ -65,14 +65,12 @@ class TaskSettings(Settings):
     apply_chat_template: bool = Field(default=False, description="Ask each question as a chat.")
 
 
-class Comparison(TaskSettings):
+class MetricSettings(TaskSettings):
     shorthand = "task"
     hints = dict.fromkeys(Windowing.model_fields, "It belongs beside `metrics`, since they share the windows.")
 
-    source_model: str | None = Field(
-        default=None, description="The checkpoint to compare with. By default the entry's."
-    )
-    target_model: str | None = Field(default=None, description="The checkpoint to measure. By default the entry's.")
+    source_model: str | None = Field(default=None, description="The model to compare with. By default the entry's.")
+    target_model: str | None = Field(default=None, description="The model to measure. By default the entry's.")
 
 
 def _single_key(entry: object) -> object:
@@ -92,7 +90,7 @@ def _listed(metrics: object) -> object:
     return [metrics] if isinstance(metrics, str) else metrics
 
 
-_MetricItem = dict[MetricName, Comparison]
+_MetricItem = dict[MetricName, MetricSettings]
 MetricItem = Annotated[_MetricItem, BeforeValidator(_single_key, json_schema_input_type=MetricName | _MetricItem)]
 MetricList = Annotated[list[MetricItem], BeforeValidator(_listed)]
 
@@ -146,9 +144,9 @@ class EvaluateEntry(Windowing):
     takes_default = False
 
     target_model: str = Field(
-        default=OUTPUT_MODEL, description="The checkpoint to measure. Its name alone is a whole entry."
+        default=OUTPUT_MODEL, description="The model to measure. Its name alone is a whole entry."
     )
-    source_model: str = Field(default=INPUT_MODEL, description="The checkpoint to compare it with.")
+    source_model: str = Field(default=INPUT_MODEL, description="The model to compare it with.")
     metrics: MetricList | None = Field(
         default=None, description=f"By default those that suit the task and the labels. Any of {', '.join(Metric)}."
     )

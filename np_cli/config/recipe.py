@@ -11,10 +11,10 @@ from np_cli.config.document import Document, Place
 from np_cli.config.measures import (
     INPUT_MODEL,
     OUTPUT_MODEL,
-    Comparison,
     EvaluateDetail,
     EvaluateEntry,
     Limit,
+    MetricSettings,
     ProfileDetail,
     ProfileEntry,
     TaskSettings,
@@ -277,7 +277,7 @@ def _evaluation(
     return Evaluation(id, source, target, tuple(metrics) or None, requirements, length, count, where)
 
 
-def resolve_task(metric: Metric, settings: Comparison, place: Place) -> LmTask | None:
+def resolve_task(metric: Metric, settings: MetricSettings, place: Place) -> LmTask | None:
     """The task of an LM_EVAL item, checked. Its paths start at the folder of the file that holds it."""
     given = settings.model_dump(include=set(TaskSettings.model_fields), exclude_defaults=True)
     if metric is not Metric.LM_EVAL:

@@ -29,8 +29,8 @@ class RunFile(Section):
 
     version: Version = Field(default=FORMAT_VERSION, description="The format of this file.")
     steps: list[Any] = Field(description="The steps, in order, such as `- graph_optimize:`; `[]` for none.")
-    profile: list[Any] = Field(default=[], description="The checkpoints whose latency, size and memory are measured.")
-    evaluate: list[Any] = Field(default=[], description="The comparisons between checkpoints.")
+    profile: list[Any] = Field(default=[], description="The models whose latency, size and memory are measured.")
+    evaluate: list[Any] = Field(default=[], description="The comparisons between models.")
     sweep: dict[str, list[Any]] = Field(
         default={}, description="Settings, by their `--set` paths, with the values to try. Each combination is a trial."
     )
@@ -49,7 +49,7 @@ class GlobalDetail(Settings):
         description="Samples run together when quantizing and evaluating. With 1, a fixed batch axis keeps its size.",
     )
     gpu_device: Device | None = Field(
-        default=None, description="Where models run; it beats the project's.", examples=["auto", "cpu", "cuda:0"]
+        default=None, description="Where models run; it overrides the project's.", examples=["auto", "cpu", "cuda:0"]
     )
 
 

@@ -24,7 +24,7 @@ _LITERAL = re.compile(r"true|false|-?(0|[1-9][0-9]{0,17})(\.[0-9]+)?([eE][-+]?[0
 
 
 @dataclass(frozen=True)
-class Axis:
+class SweepAxis:
     path: str  # as it is written
     key: list[str]
     values: list[Value]
@@ -32,8 +32,8 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Grid:
-    axes: tuple[Axis, ...]
+class SweepGrid:
+    axes: tuple[SweepAxis, ...]
     where: str
 
     def points(self) -> list[tuple[Value, ...]]:
@@ -44,14 +44,14 @@ class Grid:
         return {axis.path: _typed(value) for axis, value in zip(self.axes, point, strict=True)}
 
 
-def take_grid(files: Files, assigned: Sequence[Place], problems: Problems) -> Grid:
+def take_grid(files: Files, assigned: Sequence[Place], problems: Problems) -> SweepGrid:
     """Takes the sweep out of run.yaml. An axis that `--set` has `assigned` keeps that value alone."""
     sweep, axes = files.run.at("sweep"), []
     if sweep.items() and all(item.names() for item in sweep.items()):
         with problems.collecting():
             merge_items(sweep)
     if not isinstance(sweep.value, dict):
-        return Grid((), sweep.where)
+        return SweepGrid((), sweep.where)
     paths = sweep.names()
     if len(paths) > MAX_AXES:
         problem = f"The sweep has {len(paths):,} keys, which is more than the limit of {MAX_AXES}."
@@ -70,14 +70,14 @@ def take_grid(files: Files, assigned: Sequence[Place], problems: Problems) -> Gr
         problems.add(sweep.error(problem, "List fewer values, or divide them among experiments."))
         axes = []
     sweep.replace(None)
-    return Grid(tuple(axes), sweep.where)
+    return SweepGrid(tuple(axes), sweep.where)
 
 
 def apply_point(
-    grid: Grid, point: Sequence[Value], files: Files, assigned: Sequence[Place], folder: Path, problems: Problems
+    grid: SweepGrid, point: Sequence[Value], files: Files, assigned: Sequence[Place], folder: Path, problems: Problems
 ) -> None:
     """`folder` is the experiment's."""
-    written: list[tuple[Place, Axis]] = []
+    written: list[tuple[Place, SweepAxis]] = []
     for axis, value in zip(grid.axes, point, strict=True):
         place = find_place(axis.key, files, axis.where)
         if undone := next((other for other_place, other in written if _is_inside(other_place, place)), None):
@@ -91,7 +91,7 @@ def apply_point(
         written.append((place, axis))
 
 
-def blame(grid: Grid, errors: Sequence[Problems], problems: Problems) -> None:
+def blame(grid: SweepGrid, errors: Sequence[Problems], problems: Problems) -> None:
     """Adds each point's errors. One that only some points have goes to the line of the values that they share."""
     points = grid.points()
     failing: dict[str, tuple[InputError, list[tuple[Value, ...]]]] = {}
@@ -121,7 +121,7 @@ def spell_setting(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _axis(path: str, place: Place) -> Axis:
+def _axis(path: str, place: Place) -> SweepAxis:
     key, values = split_path(path), place.value
     if not 0 < len(key) <= MAX_DEPTH or key[0] in ("sweep", "version"):
         raise place.error(f"`{path}` is not the path of a setting that can be swept.", f"Write it like `{_EXAMPLE}`.")
@@ -134,7 +134,7 @@ def _axis(path: str, place: Place) -> Axis:
     spelt = [str(value).casefold() if is_choice else json.dumps(value, sort_keys=True) for value in values]
     if len(set(spelt)) < len(spelt):
         raise place.error(f"`{path}` lists a value twice.", "Keep one of the two.")
-    return Axis(path, key, values, place.where)
+    return SweepAxis(path, key, values, place.where)
 
 
 def _errors_in(problems: Problems) -> Sequence[InputError]:

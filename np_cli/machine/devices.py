@@ -17,7 +17,7 @@ CPU = "cpu"
 CHOOSE_CPU = "Set `gpu_device: cpu` in project.yaml or run.detail.yaml, or pass `--gpu-device cpu`."
 INSTALL_GPU_RUNTIME = "Replace onnxruntime with onnxruntime-gpu (NVIDIA) or onnxruntime-migraphx (AMD)."
 _INSTALL_GPU_TORCH = "Install a build of torch for CUDA or ROCm."
-_GPU_RUNTIMES = ("onnxruntime-gpu", "onnxruntime-rocm", "onnxruntime-migraphx")
+GPU_RUNTIMES = ("onnxruntime-gpu", "onnxruntime-rocm", "onnxruntime-migraphx")
 _AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 
 
@@ -42,14 +42,16 @@ def list_devices() -> list[Device]:
 
 
 def resolve_devices(names: str, *, for_torch: bool = False) -> tuple[str, ...]:
-    """Those of a list with commas."""
+    """The devices of a comma-separated list."""
     return tuple(resolve_device(name, for_torch=for_torch) for name in names.split(","))
 
 
 def resolve_device(name: str, *, for_torch: bool = False) -> str:
     """`cpu` or `cuda:N`. `auto` takes a GPU only if the installed ONNX Runtime, or PyTorch, was built for one."""
     if "," in name:
-        raise InputError("Only a checkpoint can be shared between several GPUs.", "Name one device.")
+        raise InputError(
+            "Only a Hugging Face model with no graph step can be spread over several GPUs.", "Name one device."
+        )
     name = name.strip().lower()
     if name == CPU:
         return CPU
@@ -100,7 +102,7 @@ def _cpu_name() -> str:
 
 
 def _has_gpu_runtime() -> bool:
-    return any(True for name in _GPU_RUNTIMES for _ in metadata.distributions(name=name))
+    return any(True for name in GPU_RUNTIMES for _ in metadata.distributions(name=name))
 
 
 def _torch_has_gpu() -> bool:

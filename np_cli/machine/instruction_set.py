@@ -18,7 +18,7 @@ class InstructionSet(StrEnum):
 
     @property
     def safe_on(self) -> tuple["InstructionSet", ...]:
-        """The processors that compute a model rightly whose weights were quantized for this one."""
+        """The instruction sets on which weights that were quantized for this one give correct results."""
         return tuple(each for each in InstructionSet if self.saturates or not each.saturates)
 
 

@@ -1,4 +1,4 @@
-"""graph_optimize on an ONNX file: apply the chosen handlers, and prove that the outputs are the same."""
+"""graph_optimize on an ONNX file: apply the chosen handlers, and check that the outputs are the same."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -17,26 +17,11 @@ from np_cli.optimize.handlers.catalog import HANDLER_NAMES, PROGRAM_HANDLERS
 from np_cli.optimize.handlers.program.report import ProgramReport
 from np_cli.optimize.handlers.registry import graph_rules
 from np_cli.optimize.rewrite.driver import Driver, RuleError
-from np_cli.optimize.rewrite.self_check import Check, SelfCheck, Verdict
+from np_cli.optimize.rewrite.self_check import OutputChecker, SelfCheck, Verdict
 from np_cli.progress import Progress, silent
+from np_cli.summaries.graph_optimize import OptimizeSummary
 
 OLDEST_OPSET = 11
-
-
-@dataclass(frozen=True)
-class OptimizeSummary:
-    nodes_before: int
-    nodes_after: int
-    fired: dict[str, int]
-    rejected_handlers: list[str]
-    not_applicable: list[str]  # chosen handlers that act on a PyTorch program, when the input is already ONNX
-    program_nodes: list[int] | None  # of the PyTorch program, before and after its handlers
-    proof: str
-    proof_snr_db: float | None
-    proof_input_shapes: list[dict[str, list[int]]]
-
-    def highlight(self) -> str:
-        return f"{self.nodes_before} nodes became {self.nodes_after}; {self.proof}"
 
 
 @dataclass(frozen=True)
@@ -60,7 +45,7 @@ def optimize_graph(
     device: str = "cpu",
     progress: Progress = silent,
     program: ProgramReport | None = None,
-    check: Check | None = None,
+    check: OutputChecker | None = None,
 ) -> OptimizeResult:
     """Writes the rewritten model. A handler that changes the outputs is left out, and named in the result.
 
@@ -73,7 +58,7 @@ def optimize_graph(
     if destination.resolve() == source.resolve():
         raise InputError("The optimized model would replace its source.", "Choose another path.", str(destination))
     progress("Running the source model", 0, 0)
-    nodes_before, check, warnings = _survey(source, samples, device, check)
+    nodes_before, check, warnings = _prepare_check(source, samples, device, check)
 
     rejected = list(program.rejected_handlers) if program else []
     warnings += program.warnings if program else []
@@ -83,7 +68,9 @@ def optimize_graph(
             history, nodes_after, notes, verdict = _attempt(source, destination, chosen, check, progress)
             if verdict.problem is None:
                 break
-            raise RuleError(_blame(source, destination, chosen, check, history, progress), verdict.problem)
+            raise RuleError(
+                _find_faulty_handler(source, destination, chosen, check, history, progress), verdict.problem
+            )
         except RuleError as error:
             rejected.append(error.handler)
             warnings.append(error.warning)
@@ -103,7 +90,7 @@ def optimize_graph(
 
 
 def rewrite_graph(model: ir.Model, handlers: Collection[str], limit: int | None = None) -> Rewritten:
-    """The rewriting alone, with no self-check, stopping after `limit` rewrites. Use the result's model afterwards."""
+    """The rewriting alone, with no output check, stopping after `limit` rewrites. Use the result's model afterwards."""
     rules, warnings = graph_rules(handlers), []
     label_modules(model)
     allow_constants(model)
@@ -147,7 +134,9 @@ def count_nodes(model: ir.Model) -> int:
     return sum(len(list(graph.all_nodes())) for graph in graphs)
 
 
-def _survey(source: Path, samples: Samples | None, device: str, check: Check | None) -> tuple[int, Check, list[str]]:
+def _prepare_check(
+    source: Path, samples: Samples | None, device: str, check: OutputChecker | None
+) -> tuple[int, OutputChecker, list[str]]:
     model = load_graph(source)
     if check is not None:
         return count_nodes(model), check, []
@@ -165,7 +154,7 @@ def _attempt(
     source: Path,
     destination: Path,
     handlers: Collection[str],
-    check: Check,
+    check: OutputChecker,
     progress: Progress,
     limit: int | None = None,
 ) -> tuple[tuple[str, ...], int, tuple[str, ...], Verdict]:
@@ -178,11 +167,11 @@ def _attempt(
     return history, nodes, warnings, check.judge(destination)
 
 
-def _blame(
+def _find_faulty_handler(
     source: Path,
     destination: Path,
     handlers: Collection[str],
-    check: Check,
+    check: OutputChecker,
     history: tuple[str, ...],
     progress: Progress,
 ) -> str:

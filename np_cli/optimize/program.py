@@ -1,4 +1,4 @@
-"""graph_optimize's first phase: the handlers that act on a torch.export program, each rewrite proved by running it."""
+"""graph_optimize's first phase: the handlers that act on a torch.export program, checked by running it."""
 
 import copy
 from bisect import bisect_left
@@ -45,7 +45,7 @@ def optimize_program(program: ExportedProgram, handlers: Collection[str]) -> tup
         chosen = set(handlers) - set(rejected)
         try:
             rewritten, history = rewrite_program(program, chosen)
-            _prove(program, rewritten, chosen, history)
+            _check_outputs(program, rewritten, chosen, history)
         except RuleError as error:
             rejected.append(error.handler)
             warnings.append(error.warning)
@@ -116,7 +116,9 @@ def _assembled(source: ExportedProgram, program: Program) -> ExportedProgram:
     )
 
 
-def _prove(source: ExportedProgram, rewritten: ExportedProgram, handlers: Collection[str], history: list[str]) -> None:
+def _check_outputs(
+    source: ExportedProgram, rewritten: ExportedProgram, handlers: Collection[str], history: list[str]
+) -> None:
     if not history:
         return
     try:

@@ -1,13 +1,17 @@
 """The verdict as a few figures: speed, size, and accuracy with its interval."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from itertools import chain
 
+from np_cli.report.estimates import BestMix, best_mix, show_drop, show_drop_interval, show_gpus
 from np_cli.report.model import MetricReport, Report, Status, TrialReport
-from np_cli.report.summaries import Estimate, Roofline, Search, Serving, last_view
+from np_cli.report.step_summaries import step_summaries
 from np_cli.report.tables import in_plain_words, show_bytes, show_metric, show_milliseconds, show_ratio, show_samples
 from np_cli.report.trials import LATENCY, SIZE, objectives, show_settings
+from np_cli.summaries.search import EvaluatedMix, SearchSummary
 
 _SHARES = ("ACCURACY", "AGREEMENT", "F1", "LM_EVAL")
 _WITHOUT_LABELS = ("KLD", "TEXT_AGREEMENT", "AGREEMENT", "SNR")  # the most telling first
@@ -30,7 +34,7 @@ class Interval:
     limit: float | None = None
 
     def place(self, value: float) -> float:
-        """In percent."""
+        """Where a value lies along the card's scale, in percent."""
         held = (0, self.value, self.low, self.high, self.limit or 0)
         return round(8 + 84 * (value - min(held)) / (max(held) - min(held)), 1) if any(held) else 50
 
@@ -51,12 +55,11 @@ def verdict_cards(report: Report) -> list[Card]:
     if report.status in (Status.FAILED, Status.CANCELLED):
         return []
     measured = [*_accuracy(report)]
-    if search := last_view(Search, report):
-        best = search.best
-        return [*_estimated(search.baseline, best, search.roofline), _drop(search), *measured] if best else measured
-    if not report.changes_model():
-        roofline = last_view(Roofline, report)
-        return [*(_estimated(roofline.baseline, roofline.best, roofline) if roofline else ()), *measured]
+    if mix := best_mix(report):
+        drop = [_drop(mix.search, mix.search.best)] if mix.search and mix.search.best else []
+        return [*_estimated(mix), *drop, *measured]
+    if not report.changes_model() or any(step_summaries(report, SearchSummary)):
+        return measured
     unmeasured = Card("Accuracy", "Not measured", note="Add OUTPUT_MODEL under evaluate.", tone=Tone.ABSENT)
     return [*_speed(report), *_size(report), *(measured or [unmeasured])]
 
@@ -65,7 +68,8 @@ def leading_metric(metrics: list[MetricReport]) -> MetricReport | None:
     """The first that is measured against labels or a text, or else the most telling."""
     by_name = {metric.name: metric for metric in reversed(metrics)}
     labelled = (metric for metric in metrics if metric.source_value is not None)
-    return next(iter((*labelled, *(by_name[name] for name in _WITHOUT_LABELS if name in by_name), *metrics)), None)
+    unlabelled = (by_name[name] for name in _WITHOUT_LABELS if name in by_name)
+    return next(chain(labelled, unlabelled, metrics), None)
 
 
 def _extremes(trials: Sequence[TrialReport]) -> Iterator[Card]:
@@ -74,17 +78,14 @@ def _extremes(trials: Sequence[TrialReport]) -> Iterator[Card]:
     metric = leading_metric([metric for trial, _ in front for metric in trial.overall_metrics()])
     titles = {LATENCY: "Fastest", SIZE: "Smallest"} | ({metric.label: f"Best {metric.label}"} if metric else {})
     for name, title in titles.items():
-        if costs := [
-            (own[name].cost, trial.trial) for trial, own in front if name in own and own[name].cost is not None
-        ]:
-            trial = trials[min(costs)[1]]
-            own = objectives(trial)
-            others = ", ".join(
-                f"{each} " * (each not in (LATENCY, SIZE)) + own[each].text
-                for each in titles
-                if each != name and each in own
-            )
-            yield Card(f"{title}: trial {trial.trial}", own[name].text, others, show_settings(trial))
+        costs = [(own[name].cost, trial.trial) for trial, own in front if name in own and own[name].cost is not None]
+        if not costs:
+            continue
+        best = trials[min(costs)[1]]
+        own = objectives(best)
+        others = [each for each in titles if each != name and each in own]
+        texts = [own[each].text if each in (LATENCY, SIZE) else f"{each} {own[each].text}" for each in others]
+        yield Card(f"{title}: trial {best.trial}", own[name].text, ", ".join(texts), show_settings(best))
 
 
 def _ratio(title: str, before: float, after: float, words: tuple[str, str], change: str, note: str) -> Card:
@@ -158,28 +159,23 @@ def _accuracy(report: Report) -> Iterator[Card]:
     yield Card(metric.label, figure, f"{level(source)} → {level(value)}", note.strip(), tone, interval)
 
 
-def _estimated(native: Estimate, best: Estimate, serving: Serving | None) -> Iterator[Card]:
+def _estimated(mix: BestMix) -> Iterator[Card]:
+    native, best = mix.native, mix.estimate
     slow, fast = native.decode_tokens_per_second, best.decode_tokens_per_second
-    where = (
-        f" on {serving.tensor_parallel_size} \N{MULTIPLICATION SIGN} {serving.hardware.description}" if serving else ""
-    )
-    note = f"The Roofline's estimate{where}, not a measurement."
-    note += " This mix does not fit there." if not best.fits else " Native does not fit there." * (not native.fits)
+    note = f"The Roofline's estimate on {show_gpus(mix.serving)}, not a measurement."
+    if not (best.fits and native.fits):
+        note += f" {'The unquantized model' if best.fits else 'This mix'} does not fit there."
     change = f"{slow:,.0f} → {fast:,.0f} tokens/s"
     yield _ratio("Decoding, estimated", 1 / slow, 1 / fast, ("faster", "slower"), change, note)
     sizes = native.weight_bytes, best.weight_bytes
-    mix = getattr(best, "label", best.mix)
-    yield _ratio("Weights", *sizes, ("smaller", "larger"), " → ".join(map(show_bytes, sizes)), mix)
+    yield _ratio("Weights", *sizes, ("smaller", "larger"), " → ".join(map(show_bytes, sizes)), mix.label)
 
 
-def _drop(search: Search) -> Card:
-    best, show = search.best, search.show_drop
-    assert best is not None
-    low, high = best.drop_interval
-    interval = None if low is None or high is None else Interval(best.drop or 0, low, high, search.max_drop)
-    note = (
-        f"95% interval: {search.show_interval(best)}, on {best.samples} samples. The budget is {show(search.max_drop)}"
-    )
+def _drop(search: SearchSummary, best: EvaluatedMix) -> Card:
+    has_interval = all(map(math.isfinite, best.drop_interval))
+    interval = Interval(best.drop, *best.drop_interval, search.max_drop) if has_interval else None
+    note = f"95% interval: {show_drop_interval(search, best)}, on {best.samples} samples. "
+    note += f"The budget is {show_drop(search, search.max_drop)}"
     note += "." if best.is_certain else ", and the interval reaches past it."
-    change = " → ".join(f"{each:.5g}" for each in (best.baseline_value, best.value) if each is not None)
-    return Card(f"Drop in {search.metric}", show(best.drop), change, note, Tone.PLAIN, interval)
+    change = " → ".join(f"{each:.5g}" for each in (best.baseline_value, best.value) if math.isfinite(each))
+    return Card(f"Drop in {search.metric}", show_drop(search, best.drop), change, note, Tone.PLAIN, interval)

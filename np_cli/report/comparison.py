@@ -16,25 +16,25 @@ _LONG_LIST = 6
 
 
 @dataclass(frozen=True)
-class Contender:
+class ComparedRun:
     name: str
     settings: Mapping[str, Any]  # by dotted path
     report: Report | None
 
 
 @dataclass(frozen=True)
-class Comparison:
-    contenders: Sequence[Contender]
+class SideBySide:
+    runs: Sequence[ComparedRun]
     warnings: Sequence[str]
 
     def differences(self) -> dict[str, list[Any]]:
-        """Each one's value, or None. A step's setting is compared only among those that have the step."""
-        groups = [{_group(key) for key in each.settings} for each in self.contenders]
+        """For each setting that differs, every run's value or None. Runs without its step are ignored."""
+        groups = [{_group(key) for key in each.settings} for each in self.runs]
         found = {}
-        keys = dict.fromkeys(key for each in self.contenders for key in each.settings)
+        keys = dict.fromkeys(key for each in self.runs for key in each.settings)
         order = list(dict.fromkeys(map(_group, keys)))
         for key in sorted(keys, key=lambda key: order.index(_group(key))):
-            values = [each.settings.get(key) for each in self.contenders]
+            values = [each.settings.get(key) for each in self.runs]
             compared = [value for value, own in zip(values, groups, strict=True) if _group(key) in own]
             follows_others = all(str(value).startswith("default (") for value in compared)
             if not follows_others and any(_meaning(value) != _meaning(compared[0]) for value in compared):
@@ -54,18 +54,18 @@ class Comparison:
                     for name, own in _results(each).items()
                 },
             }
-            for index, each in enumerate(self.contenders)
+            for index, each in enumerate(self.runs)
         ]
         return {"experiments": experiments, "warnings": list(self.warnings)}
 
     def tables(self) -> list[Table]:
-        columns = ("", *(each.name for each in self.contenders))
+        columns = ("", *(each.name for each in self.runs))
         settings = [(key, *_spelt(values)) for key, values in self.differences().items()]
-        results = list(map(_results, self.contenders))
+        results = list(map(_results, self.runs))
         names = sorted(
             dict.fromkeys(name for own in results for name in own), key=lambda name: name not in _RATIO_WORDS
         )
-        reports = [each.report for each in self.contenders]
+        reports = [each.report for each in self.runs]
         rows = [
             ("Status", *(report.status.replace("_", " ") if report else NOT_RUN for report in reports)),
             *((name, *(_shown(name, own[name]) if name in own else "" for own in results)) for name in names),
@@ -79,7 +79,7 @@ class Comparison:
 
 
 def unlike_conditions(reports: Sequence[Report]) -> list[str]:
-    """What the settings do not show, but keeps the figures from being compared."""
+    """Warnings for runs whose figures are not comparable: other hardware, or other data."""
     timed = [report.environment for report in reports if report.profile]
     judged = [report.environment.inputs for report in reports if report.evaluate]
     warnings = []
@@ -102,8 +102,8 @@ def _group(key: str) -> str:
     return key.partition(".")[0] if "[" in key else ""
 
 
-def _results(contender: Contender) -> dict[str, Objective]:
-    return objectives(contender.report) if contender.report else {}
+def _results(run: ComparedRun) -> dict[str, Objective]:
+    return objectives(run.report) if run.report else {}
 
 
 def _shown(name: str, measure: Objective) -> str:

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
 from np_cli.config.sweep import spell_setting
+from np_cli.report.estimates import best_mix
 from np_cli.report.model import Report, TrialReport
-from np_cli.report.summaries import Search, estimates_of
 from np_cli.report.tables import Table
 from np_cli.report.text import printable
 from np_cli.report.trials import result_tables, verdict
@@ -62,8 +62,8 @@ def _columns(report: Report) -> Iterator[tuple[str, object]]:
         yield "pareto", report.pareto
     yield "status", report.status.value
     for name in (INPUT_MODEL, OUTPUT_MODEL, *(entry.model for entry in report.profile)):
-        if checkpoint := report.checkpoints.get(name):
-            yield f"{name}.size_bytes", checkpoint.size_bytes or None
+        if model := report.checkpoints.get(name):
+            yield f"{name}.size_bytes", model.size_bytes or None
     for entry in report.profile:
         measured: dict[str, object] = {f"latency_ms.{name}": value for name, value in entry.latency_ms}
         measured["peak_memory_bytes"] = entry.peak_memory_bytes
@@ -82,15 +82,15 @@ def _columns(report: Report) -> Iterator[tuple[str, object]]:
         yield f"{name}.samples", metric.samples
         if metric.random_inputs:
             yield f"{name}.random_inputs", True
-    if (found := estimates_of(report)) and found.best:
-        yield "best.mix", getattr(found.best, "label", found.best.mix)
-        for name, estimate in (("native", found.baseline), ("best", found.best)):
+    if mix := best_mix(report):
+        yield "best.mix", mix.label
+        for name, estimate in (("native", mix.native), ("best", mix.estimate)):
             yield f"{name}.estimated_tokens_per_second", estimate.decode_tokens_per_second
             yield f"{name}.weight_bytes", estimate.weight_bytes
             yield f"{name}.fits", estimate.fits
-        if isinstance(found, Search) and found.best:
+        if mix.search and (best := mix.search.best):
             names = ("best.drop", "best.drop_low", "best.drop_high")
-            yield from zip(names, (found.best.drop, *found.best.drop_interval), strict=True)
+            yield from zip(names, (best.drop, *best.drop_interval), strict=True)
     yield "error", report.error or "; ".join(report.unmet())
 
 

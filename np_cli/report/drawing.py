@@ -97,7 +97,7 @@ def _series(axes: Axes, series: Series) -> Any:
         axes.vlines(*zip(*spans, strict=True), color=series.colour.value, linewidth=1.2, alpha=0.55)
     for start, end in pairwise(places) if series.mark is Mark.ARROWS else ():
         arrow = {"arrowstyle": "->", "color": series.colour.value, "shrinkA": 4, "shrinkB": 4, "linewidth": 0.9}
-        # Bent, since a walk goes back and forth along one line.
+        # Bent, since a search goes back and forth along one line.
         axes.annotate("", end, start, arrowprops=arrow | {"connectionstyle": "arc3,rad=0.35"})
     return axes.plot(*zip(*places, strict=True), color=series.colour.value, **_MARKS[series.mark])[0]
 

@@ -1,4 +1,4 @@
-"""report.json."""
+"""What report.json holds."""
 
 import json
 from enum import StrEnum
@@ -11,6 +11,8 @@ from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
 from np_cli.config.problems import shown
 from np_cli.errors import InputError
 from np_cli.measure.metrics import Metric
+from np_cli.targets.table import TARGETS
+from np_cli.targets.target import Target
 
 REPORT_FILE = "report.json"
 REPORT_VERSION = "1.0"
@@ -29,70 +31,71 @@ class Status(StrEnum):
     REQUIREMENT_NOT_MET = "requirement_not_met"  # of a whole run alone
 
 
-class Entry(BaseModel):
+class ReportPart(BaseModel):
     # Keys that an engine adds pass through, and a number that is not finite is written as null.
     model_config = ConfigDict(extra="allow", frozen=True, defer_build=True, ser_json_inf_nan="null")
 
 
-class TaskReport(Entry):
+class TaskReport(ReportPart):
     id: str
     status: Status
     key: str
     seconds: float = 0  # for a cached task, this and its peak are those of the run that made it
     peak_memory_bytes: int = 0
     artifacts: str | None = None
-    summary: dict[str, Any] = {}
+    summary: dict[str, Any] = {}  # np_cli.summaries declares its keys
+    summary_version: int = 1  # np 0.1 did not write the key
     highlights: list[str] = []
     unmet: list[str] = []  # how the result misses the step's budget
     ruined: list[str] = []  # how its output check misses the default requirement
     warnings: list[str] = []
 
 
-class CheckpointReport(Entry):
+class ModelReport(ReportPart):
     key: str
     size_bytes: int  # 0 where there are no weights: a mix that is not exported, or a config.json alone
 
 
-class Latency(Entry):
+class LatencyReport(ReportPart):
     median: float
     mean: float
     p90: float
 
 
-class ComponentProfile(Entry):
-    latency_ms: Latency  # its time within one execution
+class ComponentReport(ReportPart):
+    latency_ms: LatencyReport  # its time within one execution
     size_bytes: int
     runs: int
 
 
-class OperatorTime(Entry):
+class OperatorReport(ReportPart):
     operator: str
     milliseconds: float  # of all its calls in one run
     calls: int
     part: str = ""  # what was traced, if not the whole model
 
 
-class ProfileReport(Entry):
+class ProfileReport(ReportPart):
     id: str
     model: str
     executions: int
     size_bytes: int
-    latency_ms: Latency
+    latency_ms: LatencyReport
     peak_memory_bytes: int
     device: str
     timed_out: bool
     input_shapes: dict[str, list[int]]
     random_inputs: bool
-    components: dict[str, ComponentProfile] = {}
+    components: dict[str, ComponentReport] = {}
     generated_tokens: int | None = None  # in one execution
-    time_to_first_token_ms: Latency | None = None
+    time_to_first_token_ms: LatencyReport | None = None
     decode_tokens_per_second: float | None = None  # the median of the executions
-    runtime: str = "onnxruntime"
+    runtime: str
     emulated: bool = False  # a quantized checkpoint that ran on float kernels, so its timings are not a server's
-    operators: list[OperatorTime] = []
+    operators: list[OperatorReport] = []
 
 
-class MetricReport(Entry):
+class MetricReport(ReportPart):
     name: str
     source_model: str
     target_model: str
@@ -121,7 +124,7 @@ class MetricReport(Entry):
         return Metric(self.name).higher_is_better if self.higher_is_better is None else self.higher_is_better
 
 
-class RequirementReport(Entry):
+class RequirementReport(ReportPart):
     name: str
     target_model: str
     met: bool
@@ -130,14 +133,14 @@ class RequirementReport(Entry):
     where: str
 
 
-class EvaluationReport(Entry):
+class EvaluationReport(ReportPart):
     id: str
     metrics: list[MetricReport]
     requirements: list[RequirementReport] = []
-    ruined: list[str] = []  # how a checkpoint misses the default requirement
+    ruined: list[str] = []  # how a model misses the default requirement
 
 
-class Environment(Entry):
+class Environment(ReportPart):
     np: str
     source_sha256: str
     python: str
@@ -150,12 +153,12 @@ class Environment(Entry):
     seed: int
     inputs: dict[str, dict[str, str | None]]  # the model and data sets, as the project names them, with hashes
     files: dict[str, str]  # hashes of the YAML files
-    settings_sha256: str = ""  # of what run.yaml, run.detail.yaml and the assignments resolve to
+    settings_sha256: str  # of what run.yaml, run.detail.yaml and the assignments resolve to
     assignments: list[str]
     hash_version: int = 1  # of `settings_sha256`, and of the lists of files behind `inputs`
 
 
-class Report(Entry):
+class Report(ReportPart):
     version: str = REPORT_VERSION
     status: Status
     experiment: str
@@ -165,18 +168,18 @@ class Report(Entry):
     steps: list[TaskReport]
     profile: list[ProfileReport]
     evaluate: list[EvaluationReport]
-    tasks: list[TaskReport]  # the work around the steps
-    checkpoints: dict[str, CheckpointReport]  # those that were made
+    tasks: list[TaskReport]  # those that are not steps, such as prepare_model
+    checkpoints: dict[str, ModelReport]  # the input model and each finished step's result, by name
     environment: Environment
-    configuration: dict[str, Any] = {}  # every setting as it was resolved, by its dotted path
+    configuration: dict[str, Any]  # every setting as it was resolved, by its dotted path; a sweep's are in its trials
     trials: list["TrialReport"] = []  # of a sweep, which has no steps or measurements of its own
 
     @property
     def title(self) -> str:
         return self.experiment
 
-    def is_same(self, checkpoint: str, other: str) -> bool:
-        found = self.checkpoints.get(checkpoint), self.checkpoints.get(other)
+    def is_same(self, name: str, other: str) -> bool:
+        found = self.checkpoints.get(name), self.checkpoints.get(other)
         return found[0] is not None and found[0] == found[1]
 
     def main_tasks(self) -> list[TaskReport]:
@@ -189,14 +192,14 @@ class Report(Entry):
         return OUTPUT_MODEL in self.checkpoints and not self.is_same(INPUT_MODEL, OUTPUT_MODEL)
 
     def sizes(self) -> tuple[int, int] | None:
-        """Before and after."""
+        """The bytes of the input model and of the result; None unless both have weights."""
         if not self.changes_model() or INPUT_MODEL not in self.checkpoints:
             return None
         before, after = (self.checkpoints[name].size_bytes for name in (INPUT_MODEL, OUTPUT_MODEL))
         return (before, after) if before and after else None
 
     def overall_metrics(self) -> list[MetricReport]:
-        """Those of the result against the input."""
+        """The metrics that compare the result with the input model."""
         return [
             metric
             for entry in self.evaluate
@@ -243,6 +246,11 @@ class TrialReport(Report):
     @property
     def title(self) -> str:
         return f"{self.experiment}, trial {self.trial}"
+
+
+def target_of(report: Report) -> Target | None:
+    """None for a whole sweep, and for a target that this np does not have."""
+    return TARGETS.get(report.configuration.get("target", ""))
 
 
 def read_report(experiment: Path) -> Report:

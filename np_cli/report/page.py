@@ -11,7 +11,7 @@ from np_cli.config.resources import TEMPLATES
 from np_cli.report.cards import verdict_cards
 from np_cli.report.model import Report
 from np_cli.report.pictures import Pictures
-from np_cli.report.sections.blocks import Block, Section
+from np_cli.report.sections.blocks import Block, PageSection
 from np_cli.report.sections.layers import error_blocks, precision_blocks
 from np_cli.report.sections.operators import operator_blocks
 from np_cli.report.sections.roofline import roofline_blocks
@@ -50,7 +50,7 @@ def render_page(report: Report, pictures_file: Path | None = None) -> str:
     return printable(page)
 
 
-def _sections(report: Report) -> list[Section]:
+def _sections(report: Report) -> list[PageSection]:
     def results(report: Report) -> Iterator[Block]:
         yield from sorted(measurement_tables(report), key=lambda table: table.title not in ("Result", "Requirements"))
 
@@ -65,7 +65,7 @@ def _sections(report: Report) -> list[Section]:
         "roofline": ("Roofline", roofline_blocks),
         "environment": ("Environment", environment_blocks),
     }
-    sections = (Section(anchor, title, list(make(report))) for anchor, (title, make) in makers.items())
+    sections = (PageSection(anchor, title, list(make(report))) for anchor, (title, make) in makers.items())
     return [section for section in sections if section.blocks]
 
 

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
 from np_cli.measure.metrics import Metric
 from np_cli.models.quality import describe_kld, describe_snr
-from np_cli.report.model import ComponentProfile, MetricReport, ProfileReport, Report, Status, TaskReport
-from np_cli.report.summaries import Delegation, Search, estimates_of, view
+from np_cli.report.estimates import best_mix, show_drop, show_drop_interval
+from np_cli.report.model import ComponentReport, MetricReport, ProfileReport, Report, Status, TaskReport, target_of
+from np_cli.report.step_summaries import read_summary, step_summaries
 from np_cli.report.text import counted
+from np_cli.summaries.graph_quantize import LoweringSummary, QuantizeSummary
+from np_cli.summaries.search import SearchSummary
 
 EMULATED = (
-    "transformers runs a quantized checkpoint on float kernels, so its timings and memory are not a server's. "
+    "transformers runs a quantized Hugging Face model on float kernels, so its timings and memory are not a server's. "
     "Serve it in vLLM, or add graph steps to time it in ONNX Runtime."
 )
 _RANDOM = "on random inputs"
@@ -32,8 +35,9 @@ class Table:
 
 
 def show_bytes(count: float) -> str:
-    unit, name = next((unit, name) for unit, name in ((1e9, "GB"), (1e6, "MB"), (0, "kB")) if count >= unit)
-    return f"{count / (unit or 1e3):.{2 if name == 'GB' else 1}f} {name}"
+    if count >= 1e9:
+        return f"{count / 1e9:.2f} GB"
+    return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
 
 
 def show_seconds(seconds: float) -> str:
@@ -77,27 +81,27 @@ def headline(report: Report) -> str:
 
 
 def _estimates(report: Report, *, has_sizes: bool) -> Iterator[str]:
-    """Of a search, or of a run that only asks the Roofline."""
-    found = estimates_of(report)
-    if not found or not found.best:
+    """Of a search, or of a run that has only a roofline step."""
+    if not (mix := best_mix(report)):
         return
-    native, best = found.baseline, found.best
+    native, best = mix.native, mix.estimate
     if not has_sizes:
         yield f"Weights: {show_ratio(native.weight_bytes, best.weight_bytes, 'smaller', 'larger')}."
     speed = show_ratio(1 / native.decode_tokens_per_second, 1 / best.decode_tokens_per_second, "faster", "slower")
-    yield f"Estimated decoding: {speed}{'' if best.fits else ', if it fitted'}."
-    if isinstance(found, Search) and found.best:
-        yield f"Drop in {found.metric}: {found.show_drop(found.best.drop)}."
+    yield f"Estimated decoding: {speed}{'' if best.fits else ', if it fit in memory'}."
+    if (search := mix.search) and search.best:
+        yield f"Drop in {search.metric}: {show_drop(search, search.best.drop)}."
 
 
 def report_tables(report: Report) -> list[Table]:
-    """Those that have rows."""
-    walks = (walk_table(search) for step in report.steps if (search := view(Search, step.summary)))
-    return [table for table in (_task_table(report.main_tasks()), *walks, *measurement_tables(report)) if table.rows]
+    """The tables of a run's steps, searches and measurements, less those with no rows."""
+    searches = map(search_table, step_summaries(report, SearchSummary))
+    tables = (_task_table(report.main_tasks()), *searches, *measurement_tables(report))
+    return [table for table in tables if table.rows]
 
 
 def measurement_tables(report: Report) -> list[Table]:
-    """Those that have rows. What the closing table shows is not repeated in the others."""
+    """The tables of a run's measurements, less those with no rows. None repeats what `Result` shows."""
     metrics, overall = [metric for entry in report.evaluate for metric in entry.metrics], report.overall_metrics()
     only_the_pair = report.before_and_after() and len(report.profile) == 2
     tables = [
@@ -107,7 +111,7 @@ def measurement_tables(report: Report) -> list[Table]:
         Table("Result", ("", INPUT_MODEL, OUTPUT_MODEL, "Change"), list(_result_rows(report, overall))),
         Table(
             "Requirements",
-            ("Entry", "Checkpoint", "Met", "Verdict"),
+            ("Entry", "Model", "Met", "Verdict"),
             [
                 (entry.id, verdict.target_model, "yes" if verdict.met else "NO", verdict.message)
                 for entry in report.evaluate
@@ -142,15 +146,15 @@ def metric_table(metrics: Sequence[MetricReport]) -> Table:
     return Table("Evaluation", ("Source", "Target", "Metric", "Source's", "Target's", "Change"), rows)
 
 
-def walk_table(search: Search) -> Table:
+def search_table(search: SearchSummary) -> Table:
     rows = [
         (
             str(number),
             each.stage,
             each.label,
             f"{each.decode_tokens_per_second / search.baseline.decode_tokens_per_second:.2f}x",
-            search.show_drop(each.drop),
-            search.show_interval(each),
+            show_drop(search, each.drop),
+            show_drop_interval(search, each),
             str(each.samples),
             ("pass" if each.passed else "fail") + ("" if each.is_certain else ", uncertain"),
         )
@@ -161,19 +165,17 @@ def walk_table(search: Search) -> Table:
 
 def _undelegated_table(report: Report) -> Table:
     """Of the last model that was lowered for a delegate."""
-    found = next(
-        filter(None, (view(Delegation, task.summary) for task in reversed((*report.tasks, *report.steps)))), None
-    )
-    rows = [
-        (
-            each.operator,
-            str(each.count),
-            ", ".join(each.modules[:_MOST_NAMES])
-            + f" and {len(each.modules) - _MOST_NAMES} more" * (len(each.modules) > _MOST_NAMES),
-        )
-        for each in (found.not_delegated if found else ())
-    ]
-    return Table("Not delegated to XNNPACK", ("Operator", "Count", "Modules"), rows).without_empty_columns()
+    summaries = map(read_summary, (*report.tasks, *report.steps))
+    lowered = [each for each in summaries if isinstance(each, QuantizeSummary | LoweringSummary)]
+    left = (lowered and lowered[-1].not_delegated) or ()
+    rows = [(each.operator, str(each.count), _first_names(each.modules)) for each in left]
+    title = f"Not delegated to {target.title}" if (target := target_of(report)) else "Not delegated"
+    return Table(title, ("Operator", "Count", "Modules"), rows).without_empty_columns()
+
+
+def _first_names(names: Sequence[str]) -> str:
+    shown = ", ".join(names[:_MOST_NAMES])
+    return f"{shown} and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else shown
 
 
 def show_samples(metrics: Sequence[MetricReport], separator: str = ", ") -> str:
@@ -198,8 +200,8 @@ def show_metric(metric: MetricReport, value: float | None) -> str:
 
 
 def in_plain_words(metric: MetricReport) -> str:
-    """Whether a figure is good, for those whose scale is not plain."""
-    if metric.value is None or metric.random_inputs:
+    """A grade for an SNR or a KLD, such as "good"; empty for any other metric."""
+    if metric.value is None or metric.random_inputs or metric.note:
         return ""
     if metric.name == Metric.SNR:
         return describe_snr(metric.value)
@@ -256,7 +258,7 @@ def _timing_rows(before: ProfileReport, after: ProfileReport) -> Iterator[Sequen
     yield "Timed runs", _runs(before), _runs(after), _RANDOM * before.random_inputs
 
 
-def _times(entry: ProfileReport | ComponentProfile) -> Iterator[str]:
+def _times(entry: ProfileReport | ComponentReport) -> Iterator[str]:
     return map(show_milliseconds, (entry.latency_ms.median, entry.latency_ms.mean, entry.latency_ms.p90))
 
 

@@ -1,4 +1,4 @@
-"""Names come from users' files. They must not steer a terminal, and must be fit to write into a page."""
+"""Small text helpers. Names come from users' files, so control characters in them are escaped."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""A sweep's trials side by side: which of them no other beats, and the words and tables for that."""
+"""A sweep's trials side by side: their Pareto front, their verdict and their tables."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
 from np_cli.config.sweep import spell_setting
 from np_cli.errors import InputError
+from np_cli.report.estimates import best_mix, show_drop
 from np_cli.report.model import MetricReport, Report, Status, TrialReport
-from np_cli.report.summaries import Search, estimates_of
 from np_cli.report.tables import Table, headline, report_tables, show_bytes, show_metric, show_milliseconds
 
 _ENDED_EARLY = (Status.FAILED, Status.CANCELLED)
@@ -64,17 +64,14 @@ def _score(metric: MetricReport, is_against_input: bool) -> Objective:
 
 def _searched(trial: Report) -> dict[str, Objective]:
     """What a search or a Roofline alone says of its best mix."""
-    found = estimates_of(trial)
-    if not found or not found.best or not found.best.fits:
+    mix = best_mix(trial)
+    if not mix or not mix.estimate.fits:
         return {}
-    speed, native = found.best.decode_tokens_per_second, found.baseline.decode_tokens_per_second
-    measures = {
-        "Est. tokens/s": Objective(
-            speed, f"{speed:,.0f}", native if trial.changes_model() else None, higher_is_better=True
-        )
-    }
-    if isinstance(found, Search) and found.best:
-        measures[f"Drop in {found.metric}"] = Objective(found.best.drop, found.show_drop(found.best.drop))
+    speed = mix.estimate.decode_tokens_per_second
+    source = mix.native.decode_tokens_per_second if trial.changes_model() else None
+    measures = {"Est. tokens/s": Objective(speed, f"{speed:,.0f}", source, higher_is_better=True)}
+    if (search := mix.search) and search.best:
+        measures[f"Drop in {search.metric}"] = Objective(search.best.drop, show_drop(search, search.best.drop))
     return measures
 
 
@@ -89,10 +86,10 @@ def pareto_flags(trials: Sequence[Report]) -> list[bool]:
     shared = [name for name in next(iter(measured.values()), {}) if all(name in own for own in measured.values())]
     costs = {index: [own[name] for name in shared] for index, own in measured.items()}
 
-    def is_beaten(own: list[float]) -> bool:
+    def is_dominated(own: list[float]) -> bool:
         return any(other != own and all(a <= b for a, b in zip(other, own, strict=True)) for other in costs.values())
 
-    return [bool(measured.get(index)) and not is_beaten(costs[index]) for index in range(len(trials))]
+    return [bool(measured.get(index)) and not is_dominated(costs[index]) for index in range(len(trials))]
 
 
 def sweep_status(trials: Sequence[Report]) -> Status:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from np_cli.errors import InputError
-from np_cli.report.comparison import Comparison, Contender, unlike_conditions
+from np_cli.report.comparison import ComparedRun, SideBySide, unlike_conditions
 from np_cli.report.model import REPORT_FILE, Report, TrialReport, read_report
 from np_cli.runner.configuration import configuration
 from np_cli.runner.freshness import changes
@@ -13,9 +13,9 @@ from np_cli.workspace.experiment import load_trials
 from np_cli.workspace.layout import experiment_name, find_experiment
 
 
-def compare_experiments(chosen: Sequence[tuple[Path, int | None]]) -> Comparison:
+def compare_experiments(chosen: Sequence[tuple[Path, int | None]]) -> SideBySide:
     """Each is a folder, with the number of a trial or None. A sweep without one gives its Pareto front."""
-    contenders, warnings = list[Contender](), list[str]()
+    compared, warnings = list[ComparedRun](), list[str]()
     for given, number in chosen:
         folder = find_experiment(given)[1]
         name = experiment_name(folder)
@@ -23,22 +23,21 @@ def compare_experiments(chosen: Sequence[tuple[Path, int | None]]) -> Comparison
             trials = load_trials(folder)
             _check_trial(name, number, len(trials) if trials[0].settings else 0)
             label = f"{name}:{number or 0}" if trials[0].settings else name
-            contenders.append(Contender(label, configuration(trials[number or 0]), None))
+            compared.append(ComparedRun(label, configuration(trials[number or 0]), None))
             continue
         report = read_report(folder)
         _check_trial(name, number, len(report.trials))
         front: Sequence[Report] = [trial for trial in report.trials if trial.pareto] or report.trials or (report,)
         runs: Sequence[Report] = front if number is None else [report.trials[number]]
         if changes(folder, report, of_inputs=False):
-            whose = "the run's" if runs[0].configuration else "the files', as the report is too old to hold its own"
-            warnings.append(f"The files of {name} have changed since its run. The settings shown are {whose}.")
-        contenders += (_contender(name, folder, run) for run in runs)
-    if len(contenders) < 2:
+            warnings.append(f"The files of {name} have changed since its run. The settings shown are the run's.")
+        compared += (ComparedRun(_label(name, run), run.configuration, run) for run in runs)
+    if len(compared) < 2:
         raise InputError("A comparison needs two results or more.", "Name another experiment, or a trial as NAME:N.")
-    if len({each.name.partition("/")[0] for each in contenders}) == 1:
-        contenders = [replace(each, name=each.name.partition("/")[2]) for each in contenders]
-    warnings += unlike_conditions([each.report for each in contenders if each.report])
-    return Comparison(contenders, list(dict.fromkeys(warnings)))
+    if len({each.name.partition("/")[0] for each in compared}) == 1:
+        compared = [replace(each, name=each.name.partition("/")[2]) for each in compared]
+    warnings += unlike_conditions([each.report for each in compared if each.report])
+    return SideBySide(compared, list(dict.fromkeys(warnings)))
 
 
 def _check_trial(name: str, number: int | None, count: int) -> None:
@@ -47,10 +46,5 @@ def _check_trial(name: str, number: int | None, count: int) -> None:
         raise InputError(f"{name} has no trial {number}.", fix)
 
 
-def _contender(name: str, folder: Path, run: Report) -> Contender:
-    number = run.trial if isinstance(run, TrialReport) else None
-    settings = run.configuration
-    if not settings:
-        trials = load_trials(folder, run.environment.assignments)
-        settings = configuration(trials[min(number or 0, len(trials) - 1)])
-    return Contender(name if number is None else f"{name}:{number}", settings, run)
+def _label(name: str, run: Report) -> str:
+    return f"{name}:{run.trial}" if isinstance(run, TrialReport) else name

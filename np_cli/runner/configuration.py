@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +64,8 @@ def task_settings(experiment: Experiment) -> dict[str, Mapping[str, object]]:
     settings: dict[str, Mapping[str, object]] = {}
     for step in recipe.steps:
         defaults = step.kind.defaults(step.choices, experiment.project.target)
-        own = _with_defaults(asdict(step.resolved.settings), defaults, ())
+        recorded = asdict(step.resolved.settings, dict_factory=partial(_naming_target, experiment.project.target))
+        own = _with_defaults(recorded, defaults, ())
         settings[step.id] = own | {"num_samples": step.resolved.num_samples}
     settings["profile"] = {
         entry.id: {"model": entry.checkpoint.name, "num_executions": entry.num_executions, "timeout": entry.timeout}
@@ -80,6 +82,11 @@ def task_settings(experiment: Experiment) -> dict[str, Mapping[str, object]]:
         for entry in recipe.evaluations
     }
     return settings
+
+
+def _naming_target(target: str, fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A step's settings hold the table of its target's kernels, which a report records by the target's name."""
+    return dict(("target", target) if key == "kernels" else (key, value) for key, value in fields)
 
 
 def _with_defaults(settings: Mapping[str, object], defaults: Defaults, parent: tuple[str, ...]) -> dict[str, object]:

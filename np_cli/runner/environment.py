@@ -7,31 +7,27 @@ from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from np_cli.machine.devices import cpu_threads, list_devices
+from np_cli.machine.devices import GPU_RUNTIMES, cpu_threads, list_devices
+from np_cli.targets.table import TARGETS
 
-# Read from their metadata: importing them would take seconds.
+# Besides each target's runtime.
 _LIBRARIES = (
     "compressed-tensors",
     "datasets",
-    "executorch",
     "lm-eval",
     "ml-dtypes",
     "numpy",
     "onnx",
     "onnx-ir",
-    "onnxruntime",
-    "onnxruntime-gpu",
-    "onnxruntime-migraphx",
-    "onnxruntime-rocm",
     "onnxscript",
     "pillow",
     "pyarrow",
     "safetensors",
+    "soxr",
     "tokenizers",
     "torch",
     "torchao",
     "transformers",
-    "vllm",
 )
 THREAD_VARIABLES = ("NP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
@@ -46,7 +42,9 @@ def source_digest() -> str:
 
 @cache
 def library_versions() -> dict[str, str]:
-    return {name: found.version for name in _LIBRARIES for found in list(metadata.distributions(name=name))[:1]}
+    """Of those that are installed. They are read from metadata, since importing them would take seconds."""
+    names = sorted({*_LIBRARIES, *GPU_RUNTIMES, *(target.library for target in TARGETS.values())})
+    return {name: found.version for name in names for found in list(metadata.distributions(name=name))[:1]}
 
 
 @cache

@@ -49,7 +49,7 @@ class LastRun:
 
     def verify(self, checkpoint: str, hashes: Mapping[str, str]) -> None:
         """`hashes` are of every byte, which also finds damage that left a file's size and times as they were."""
-        if (key := self.stored_key(checkpoint)) and self.store.recorded_hashes(key) not in ({}, hashes):
+        if (key := self.stored_key(checkpoint)) and self.store.recorded_hashes(key) != hashes:
             self.store.discard(key)
             raise self.lost(checkpoint)
 

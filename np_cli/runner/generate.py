@@ -1,4 +1,4 @@
-"""Giving one prompt to an experiment's checkpoints. The steps that make them run if they must."""
+"""Giving one prompt to an experiment's models. The steps that make them run if they must."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +18,7 @@ from np_cli.workspace.experiment import Experiment
 def generate_answers(
     builder: Builder, experiment: Experiment, names: Sequence[str], prompt: str, max_tokens: int, *, chat: bool
 ) -> list[dict[str, Any]]:
-    """One for each checkpoint that is named."""
+    """An answer from each model that is named."""
     checkpoints = [find_checkpoint(name, experiment.recipe.checkpoints, "--checkpoint") for name in names]
     plan, logs = make_plan(experiment, builder), experiment.folder / "logs"
     if plan.route.generate is None or guess_task(experiment.project.model.source) not in GENERATING_TASKS:
@@ -37,7 +37,7 @@ def generate_answers(
 
 
 def _runnable(builder: Builder, plan: Plan, model: ModelInput, logs: Path) -> ModelInput:
-    """Some families run only as graphs, which an experiment of checkpoint steps has not made."""
+    """Some families run only as graphs, which an experiment with no graph step has not made."""
     route, source = plan.route, plan.inputs["model"].source
     if route.measures_checkpoints or plan.models[0].task:
         return model

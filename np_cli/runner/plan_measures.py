@@ -11,8 +11,8 @@ from np_cli.steps.jobs import Data, EvaluateJob, Labels, ModelInput, Pair, Profi
 
 
 @dataclass(frozen=True)
-class Comparison:
-    """The metrics of an evaluate entry that concern one pair of checkpoints."""
+class ModelPair:
+    """The metrics of an evaluate entry that concern one pair of models."""
 
     evaluation: Evaluation
     source: Checkpoint
@@ -32,7 +32,7 @@ def tokens_needed(recipe: Recipe) -> tuple[int, str]:
 
 
 def profile_job(recipe: Recipe, models: Sequence[ModelInput], data: Data | None, device: str) -> ProfileJob:
-    """`models` are by checkpoint position."""
+    """`models` holds the input model, then each step's result."""
     timings = tuple(
         Timing(models[p.checkpoint.position], p.num_executions, p.timeout, p.prompt_tokens, p.new_tokens)
         for p in recipe.profiles
@@ -58,19 +58,19 @@ def evaluate_job(
     return EvaluateJob(pairs, data, labels_of(recipe), device, recipe.batch_size, calibration)
 
 
-def comparisons_of(recipe: Recipe) -> list[Comparison]:
+def comparisons_of(recipe: Recipe) -> list[ModelPair]:
     return [comparison for entry in recipe.evaluations for comparison in _comparisons(entry)]
 
 
-def _comparisons(evaluation: Evaluation) -> list[Comparison]:
+def _comparisons(evaluation: Evaluation) -> list[ModelPair]:
     if evaluation.metrics is None:
         required = tuple(requirement.metric for requirement in evaluation.requirements)
-        return [Comparison(evaluation, evaluation.source, evaluation.target, required)]
+        return [ModelPair(evaluation, evaluation.source, evaluation.target, required)]
     by_pair: dict[tuple[Checkpoint, Checkpoint], list[MetricRequest]] = {}
     for request in evaluation.metrics:
         by_pair.setdefault((request.source, request.target), []).append(request)
     return [
-        Comparison(
+        ModelPair(
             evaluation,
             *pair,
             tuple(dict.fromkeys(each.metric for each in requests)),

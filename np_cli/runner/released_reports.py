@@ -97,7 +97,7 @@ def has_same_settings(report: Report, trial: Experiment) -> bool:
     then, now = _comparable(report.configuration), _comparable(configuration(_as_released(trial)))
     if report.environment.files == {name: digest for name, digest in trial.files.items() if "/" not in name}:
         # Only a registration can have changed, and a default of np's that has changed since is not the user's doing.
-        return not then or _of_inputs(then) == _of_inputs(now)
+        return _of_inputs(then) == _of_inputs(now)
     return then == now and _rules(then) == _rules(now) and _has_same_tasks(report, trial)
 
 

@@ -16,10 +16,10 @@ from np_cli.measure.sizes import checkpoint_bytes, stored_bytes
 from np_cli.models.hub import local_copy_notes
 from np_cli.models.source import ModelSource, locate_model
 from np_cli.report.model import (
-    CheckpointReport,
     Environment,
     EvaluationReport,
     MetricReport,
+    ModelReport,
     ProfileReport,
     Report,
     RequirementReport,
@@ -37,6 +37,7 @@ from np_cli.runner.plan_steps import Model
 from np_cli.runner.settings_digest import HASH_VERSION, settings_digest
 from np_cli.runner.tasks import Done, Task
 from np_cli.steps.jobs import SEED, Part
+from np_cli.summaries.stored import SUMMARY_VERSION
 from np_cli.workspace.experiment import Experiment
 
 
@@ -58,7 +59,9 @@ def make_report(
             fields |= {"ruined": [], "warnings": fields["warnings"] + fields["ruined"]}
         status = Status.CACHED if done[task.id].is_cached else Status.SUCCEEDED
         artifacts = f"{step.position:02}_{step.kind.name}/artifacts" if step else None
-        return TaskReport(id=task.id, key=task.key, status=status, artifacts=artifacts, **fields)
+        return TaskReport(
+            id=task.id, key=task.key, status=status, artifacts=artifacts, summary_version=SUMMARY_VERSION, **fields
+        )
 
     def entries(task: Task | None) -> Sequence[Mapping[str, Any]]:
         return done[task.id].record.summary["entries"] if task and task.id in done else []
@@ -162,13 +165,13 @@ def _sample_counts(plan: Plan, done: Mapping[str, Done]) -> list[str]:
     return [f"The split gave {counts['calibration_samples']} and {counts['evaluation_samples']} samples."]
 
 
-def _checkpoint(model: Model, hasher: Hasher) -> CheckpointReport:
+def _checkpoint(model: Model, hasher: Hasher) -> ModelReport:
     if model.task:
-        return CheckpointReport(key=model.task.key, size_bytes=stored_bytes(model.task.output))
+        return ModelReport(key=model.task.key, size_bytes=stored_bytes(model.task.output))
     source = model.input
     assert isinstance(source, ModelSource)
     size = checkpoint_bytes(locate_model(replace(source, weights=False)).folder) if source.weights else 0
-    return CheckpointReport(key=digest(hasher.contents(source)), size_bytes=size)
+    return ModelReport(key=digest(hasher.contents(source)), size_bytes=size)
 
 
 def _environment(plan: Plan, hasher: Hasher, files: Mapping[str, str]) -> Environment:

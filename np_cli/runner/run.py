@@ -44,7 +44,7 @@ def run_trials(
     observer: Observer | None = None,
     executor: ExecutorChoice | None = None,
 ) -> Report:
-    """Bad input leaves the last report as it is. A requirement that is not met is in the report, and is not raised."""
+    """Writes and returns the report, which records any unmet requirement. Bad input leaves the last report alone."""
     first, workspace = trials[0], trials[0].workspace
     name = workspace.name_of(first.folder)
     builder = Builder(workspace.state, observer or Quiet(), trust_code=trust_code, experiment=name)
@@ -141,6 +141,7 @@ def _sweep_report(trials: Sequence[Experiment], reports: Sequence[Report]) -> Re
         tasks=[],
         checkpoints={},
         environment=reports[0].environment.model_copy(update={"settings_sha256": settings_digest(*trials)}),
+        configuration={},
         trials=entries,
     )
 

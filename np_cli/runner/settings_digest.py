@@ -106,7 +106,7 @@ def _stated(description: Any) -> dict[str, object]:
 
 
 def _step(step: Step, target: str) -> dict[str, object]:
-    """Some keys may stand in either file, so the two are merged."""
+    """A step's settings from both files as one mapping, since some keys may stand in either."""
     effect = _effect(step.resolved)
 
     def is_same(choices: Section, detail: Section) -> bool:

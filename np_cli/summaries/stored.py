@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import field, fields, is_dataclass
 from typing import Any
 
+SUMMARY_VERSION = 1  # raised when a key of any summary changes its meaning, but not for a new key
+
 
 def optional() -> Any:
     """A field that only some models or targets have. It is not stored while it is None."""

@@ -47,7 +47,7 @@ def dataset_argument(text: str, workspace: Workspace | None) -> Named[DataSource
 
 
 def asked_device(text: str | None) -> str:
-    """It may be `auto`."""
+    """`--gpu-device`, checked but not resolved, so it may be `auto`."""
     return flag_values(ProjectOptions, gpu_device=text).gpu_device
 
 

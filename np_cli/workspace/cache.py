@@ -20,42 +20,42 @@ from np_cli.workspace.store import Store, artifact_links, files_in
 _KEY = re.compile(r"\b[0-9a-f]{32}\b")
 
 
-class Kind(StrEnum):
+class EntryKind(StrEnum):
     RESULT = "result"
     RESUME = "resume"  # what an unfinished task has saved
     TEMPORARY = "temporary"  # a task in progress, or what a killed one left
 
 
-_FOLDERS = {Kind.RESULT: "store", Kind.RESUME: "resume", Kind.TEMPORARY: "tmp"}
+_FOLDERS = {EntryKind.RESULT: "store", EntryKind.RESUME: "resume", EntryKind.TEMPORARY: "tmp"}
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     key: str
-    kind: Kind
+    kind: EntryKind
     task: str
     size_bytes: int
     made: str
     used_by: list[str]
 
 
-def list_entries(workspace: Workspace) -> list[Entry]:
+def list_entries(workspace: Workspace) -> list[CacheEntry]:
     """The largest first."""
     store, entries = Store(workspace.state), []
     users = _users(workspace, store)
     for kind, name in _FOLDERS.items():
         for folder in (store.root / name).glob("*/"):
             key = folder.name
-            used_by = [] if kind is Kind.TEMPORARY else sorted(users[key])
+            used_by = [] if kind is EntryKind.TEMPORARY else sorted(users[key])
             used_by = used_by or ["a running task"] * is_held(store.lock_file(key))
             with suppress(FileNotFoundError):  # a running task moves its files
                 size = sum(file.stat().st_size for file in files_in(folder).values())
                 made = datetime.fromtimestamp(folder.stat().st_mtime, UTC).isoformat(timespec="seconds")
-                entries.append(Entry(key, kind, store.task_of(key), size, made, used_by))
+                entries.append(CacheEntry(key, kind, store.task_of(key), size, made, used_by))
     return sorted(entries, key=lambda entry: (-entry.size_bytes, entry.key))
 
 
-def prune(workspace: Workspace) -> list[Entry]:
+def prune(workspace: Workspace) -> list[CacheEntry]:
     """Removes what nothing uses, and returns it. It writes no data, so it works on a full disk."""
     if not workspace.state.is_dir():
         return []
@@ -63,7 +63,7 @@ def prune(workspace: Workspace) -> list[Entry]:
     with store.locked(PRUNING):  # no run can claim a key meanwhile
         unused = [entry for entry in list_entries(workspace) if not entry.used_by]
         for entry in unused:
-            if entry.kind is Kind.RESULT:
+            if entry.kind is EntryKind.RESULT:
                 store.discard(entry.key)
             else:
                 shutil.rmtree(store.root / _FOLDERS[entry.kind] / entry.key, ignore_errors=True)

@@ -46,7 +46,7 @@ class Claim:
         self._keys |= new
 
     def drop_keys(self) -> None:
-        """For when the experiment's report names them."""
+        """Called once the experiment's report names the keys, and so protects them itself."""
         if self._file:
             self._file.truncate(len(self._heading))
 

@@ -104,7 +104,7 @@ def create_experiment(
 
 
 def write_detail(given: Path, *, force: bool = False) -> tuple[Path, Update]:
-    """This works before the model and the data are there."""
+    """Writes or updates run.detail.yaml, which needs neither the model nor the data."""
     workspace, folder = find_experiment(given)
     problems, path = Problems(), folder / DETAIL_FILE
     project, run = (load_document(file, problems) for file in (folder.parent / PROJECT_FILE, folder / RUN_FILE))

@@ -74,7 +74,7 @@ class TooMuchToRead(Exception):
 
 
 class QuickDigests(Digests):
-    """For a command that must answer at once."""
+    """Raises TooMuchToRead rather than hash for seconds, for a command that must answer at once."""
 
     _bytes_left = 500_000_000
 

@@ -35,7 +35,7 @@ class Project:
     target: str
 
     def inputs(self) -> dict[str, Named[Any]]:
-        """The data first: it is at hand, while the model may have to be downloaded."""
+        """The data sets and then the model, by role. The data is at hand, while the model may need a download."""
         roles = {"calibration": self.calibration, "evaluation": self.evaluation, "model": self.model}
         return {role: named for role, named in roles.items() if isinstance(named, Named)}
 

@@ -22,7 +22,7 @@ from np_cli.writing import write_whole
 
 JOB_VERSION = 1
 RUNNING, FAILED, CANCELLED = "running", "failed", "cancelled"  # a job that ends well takes its report's status
-DIED = "Its process died without a word: it was killed, or the machine stopped. `np run` resumes the experiment."
+DIED = "Its process ended unexpectedly: it was killed, or the machine stopped. `np run` resumes the experiment."
 
 
 @dataclass(frozen=True)

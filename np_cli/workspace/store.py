@@ -24,7 +24,7 @@ _RECORD = "record.json"
 class Record:
     """What a task found, and what it cost."""
 
-    summary: Mapping[str, Any]  # the engine's own, passed on to the report unread
+    summary: Mapping[str, Any]  # as np_cli.summaries declares it
     highlights: list[str]
     warnings: list[str]
     seconds: float
@@ -58,14 +58,14 @@ class Store:
             files = files_in(self.artifacts(key))
             if stored["sizes"] != {name: file.stat().st_size for name, file in files.items()}:
                 return None
-            if "sha256" in stored and stored["sha256"] != self._hashes(files):  # an entry may hold sizes alone
+            if stored["sha256"] != self._hashes(files):
                 return None
             return Record(**stored["record"])
         except (OSError, ValueError, LookupError, TypeError):
             return None
 
     def recorded_hashes(self, key: str) -> Mapping[str, str]:
-        return self._stored(key).get("sha256", {})
+        return self._stored(key)["sha256"]
 
     def task_of(self, key: str) -> str:
         """The id of the task that made an entry, as far as it can be read."""
@@ -126,7 +126,7 @@ class Store:
         if stored["version"] > STORE_VERSION:
             fix = f"Upgrade np, or delete {self.root} to start afresh."
             raise InputError("A newer np wrote this entry of the store.", fix, str(self.entry(key)))
-        if "checksum" in stored and stored.pop("checksum") != _checksum(stored):
+        if stored.pop("checksum") != _checksum(stored):
             raise ValueError("the record does not match its checksum")
         return stored
 

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from np_cli.report.comparison import Comparison, Contender
+from np_cli.report.comparison import ComparedRun, SideBySide
 from tests.experiments import edit, np
 from tests.report.edits import stored
 
@@ -31,7 +31,9 @@ def test_results_come_with_the_settings_that_differ_and_no_others(project):
 def test_a_default_does_not_differ_from_its_own_value():
     plain = {"granularity": "default (GROUP)", "group_size": "default (32, with GROUP)", "method": "default (MINMAX)"}
     spelt = {"granularity": "GROUP", "group_size": 32, "method": "MSE"}
-    assert list(Comparison([Contender("a", plain, None), Contender("b", spelt, None)], []).differences()) == ["method"]
+    assert list(SideBySide([ComparedRun("a", plain, None), ComparedRun("b", spelt, None)], []).differences()) == [
+        "method"
+    ]
 
 
 def test_the_settings_are_the_runs_though_the_files_have_changed(project):
@@ -41,10 +43,7 @@ def test_the_settings_are_the_runs_though_the_files_have_changed(project):
     assert "tiny/unmet have changed" in warning
 
 
-def test_a_report_without_settings_and_an_experiment_without_a_report_use_their_files(project):
-    fields = stored(project / "int8")
-    del fields["configuration"]
-    (project / "int8" / "report.json").write_text(json.dumps(fields))
+def test_an_experiment_without_a_report_is_compared_by_its_files(project):
     shutil.copytree(project / "int8", project / "new", ignore=shutil.ignore_patterns("report.*", "0*"))
     (project / "new" / "run.detail.yaml").write_text("detail: {'graph_quantize[0]': {weight: {granularity: TENSOR}}}")
     found, _ = compare(project, "int8", "new")

@@ -1,6 +1,5 @@
 """The page as Chromium shows it."""
 
-import json
 import re
 import shutil
 from contextlib import contextmanager
@@ -9,11 +8,10 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import sync_playwright
 
-from np_cli.report.model import Report, read_report
+from np_cli.report.model import Report
 from np_cli.report.page import render_page
-from tests.report.edits import HOSTILE, ended_early, stored, with_hostile_names, with_many_modules
+from tests.report.edits import HOSTILE, ended_early, released, stored, with_hostile_names, with_many_modules
 
-EARLIER = Path(__file__).parent / "earlier"
 CHROMIUM = shutil.which("chromium")
 # The texts of each picture that reach outside it.
 CLIPPED = """() => [...document.querySelectorAll('svg text')].filter(text => {
@@ -125,7 +123,7 @@ def test_the_roofline_is_called_an_estimate(opened, checkpoints):
         assert {"Memory, 3.35 TB/s", "BF16", "FP8", "Native", "Fastest"} <= set(texts(page, "#roofline text"))
 
 
-def test_the_walk_is_drawn_on_the_roofline(opened, checkpoints):
+def test_a_search_is_drawn_on_the_roofline(opened, checkpoints):
     summary = stored(checkpoints["search"])["steps"][0]["summary"]
     with opened(checkpoints["search"]) as page:
         assert texts(page, ".card .figure")[2] == f"{summary['best']['drop']:.3g} nats"
@@ -145,14 +143,20 @@ def test_a_search_that_found_nothing_finite_still_has_a_page(opened, checkpoints
         assert "↑ undefined" in texts(page, "#roofline text")
 
 
-def test_components_and_what_was_not_delegated(opened, graphs):
-    fields = stored(graphs["int8"])
-    step = fields["steps"][-1]
-    left = [{"operator": "aten.erf.default", "count": 5, "modules": list("abcde")}]
-    step["summary"] = {"components": dict.fromkeys(("encoder", "decoder"), step["summary"]), "not_delegated": left}
-    with opened(Report.model_validate(fields)) as page:
+def test_each_component_has_its_own_modules_and_kernels_have_their_labels(opened):
+    with opened(released("components")) as page:
         assert texts(page, "#precision h3") == ["graph_quantize[0], encoder", "graph_quantize[0], decoder"]
-        assert texts(page, ".table:has-text('Not delegated') td") == ["aten.erf.default", "5", "a, b, c and 2 more"]
+        kernels = texts(page, "#steps th")
+        assert kernels.count("static INT8 matmul") == 2 and "static integer product" not in kernels
+
+
+def test_what_was_not_delegated_is_listed(opened):
+    report = released("xnnpack")
+    report.steps[-1].summary["not_delegated"] = [{"operator": "erf", "count": 5, "modules": list("abcde")}]
+    with opened(report) as page:
+        assert texts(page, ".table:has-text('Not delegated to XNNPACK') td") == ["erf", "5", "a, b, c and 2 more"]
+        assert "emulated in PyTorch" in page.text_content("#error")
+        assert "does not time single operators" in page.text_content("#operators")
 
 
 def test_names_stay_text(opened, graphs):
@@ -175,20 +179,3 @@ def test_thousands_of_modules_make_a_short_page_that_shows_the_worst(opened, gra
 def test_it_prints_on_a_few_sheets(opened, graphs):
     with opened(graphs["int8"]) as page:
         assert 1 < len(re.findall(rb"/Type /Page\b", page.pdf(format="A4"))) <= 4
-
-
-def leaves(value):
-    if isinstance(value, dict | list):
-        return [leaf for each in (value.values() if isinstance(value, dict) else value) for leaf in leaves(each)]
-    return [value]
-
-
-def test_an_earlier_releases_report_opens_whole(opened):
-    fields = json.loads((EARLIER / "report.json").read_text())
-    report = read_report(EARLIER)
-    assert set(leaves(fields)) <= set(leaves(report.model_dump(mode="json")))
-    with opened(report) as page:
-        assert texts(page, ".card h2") == ["Speed", "Size", "TOP1_ACCURACY"]
-        recorded = leaves([step["summary"] for step in fields["steps"]] + [fields["environment"]])
-        shown = page.text_content("body")
-        assert [each for each in recorded if isinstance(each, str) and each not in shown] == []

@@ -78,11 +78,11 @@ def test_any_flipped_bit_of_a_record_is_noticed_or_harmless(store):
         assert store.find("key") in (None, RECORD)
 
 
-def test_an_entry_with_sizes_alone_is_still_read(store):
+def test_an_entry_with_no_hashes_counts_as_damaged(store):
     path = store.entry("key") / "record.json"
     path.chmod(0o644)
     path.write_text(json.dumps({"version": 1, "record": asdict(RECORD), "sizes": {"model.onnx": 7}}))
-    assert store.find("key") == RECORD
+    assert store.find("key") is None
 
 
 def test_a_large_entry_is_not_read_again(tmp_path, monkeypatch):

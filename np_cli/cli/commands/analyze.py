@@ -38,7 +38,7 @@ def sensitivity(
     trust_code: TrustCode = False,
     format: FormatOption = Format.TABLE,
 ) -> None:
-    """Rank the modules by the damage that quantizing each alone does."""
+    """Rank the modules by their sensitivity: the error from quantizing each alone."""
     experiment = load_experiment(folder, with_device(assignments, gpu_device))
     with ProgressDisplay() as display, one_off_builder(experiment.workspace, display, trust_code=trust_code) as builder:
         found = analyze_sensitivity(builder, experiment, step, metric, samples)
@@ -46,7 +46,7 @@ def sensitivity(
         show_json(found)
         return
     cells = ("{id}", "{name}", "{operator}", "{precision}", "{snr:.1f} dB", "{mse:.3g}", "{kld:.3g}", "{share:.1%}")
-    header = ("Id", "Name", "Operator", "Precision", "SNR", "MSE", "KLD", "Share of damage")
+    header = ("Id", "Name", "Operator", "Precision", "SNR", "MSE", "KLD", "Share of error")
     first = ("Component",) * ("component" in found["modules"][0])
     rows = [[*(row["component"] for _ in first), *(cell.format_map(row) for cell in cells)] for row in found["modules"]]
     show_table(Table("", (*first, *header), rows))

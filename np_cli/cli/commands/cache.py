@@ -50,7 +50,7 @@ def prune(
     show(f"{'Would remove' if dry_run else 'Removed'} {_total(unused)}.")
 
 
-def _show_entries(entries: Sequence[cache.Entry]) -> None:
+def _show_entries(entries: Sequence[cache.CacheEntry]) -> None:
     rows = [
         (entry.key, entry.kind, entry.task, show_bytes(entry.size_bytes), entry.made[:10], ", ".join(entry.used_by))
         for entry in entries
@@ -58,6 +58,6 @@ def _show_entries(entries: Sequence[cache.Entry]) -> None:
     show_table(Table("", ("Key", "Kind", "Task", "Size", "Made", "Used by"), rows))
 
 
-def _total(entries: Sequence[cache.Entry]) -> str:
+def _total(entries: Sequence[cache.CacheEntry]) -> str:
     size = show_bytes(sum(entry.size_bytes for entry in entries))
     return f"{len(entries)} {'entry' if len(entries) == 1 else 'entries'} ({size})" if entries else "nothing"

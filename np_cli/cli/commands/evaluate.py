@@ -10,7 +10,7 @@ from np_cli.cli.output import show, show_json, warn
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import show_table
 from np_cli.config.document import Document
-from np_cli.config.measures import Comparison, EvaluateDetail
+from np_cli.config.measures import EvaluateDetail, MetricSettings
 from np_cli.config.recipe import resolve_task
 from np_cli.config.run_files import GlobalDetail
 from np_cli.errors import InputError, RequirementError
@@ -86,7 +86,7 @@ def command(
 
 def _lm_task(text: str, limit: int | None, num_fewshot: int | None) -> LmTask:
     name, _, data = text.partition("=")
-    settings = flag_values(Comparison, task=name, data=data or None, limit=limit, num_fewshot=num_fewshot)
+    settings = flag_values(MetricSettings, task=name, data=data or None, limit=limit, num_fewshot=num_fewshot)
     task = resolve_task(Metric.LM_EVAL, settings, Document("--lm-eval").at())
     assert task is not None
     return task

@@ -38,7 +38,7 @@ def command(
     chat: Annotated[bool, typer.Option(help="Use the model's chat template, if it has one.")] = True,
     checkpoint: Annotated[
         list[str] | None,
-        typer.Option(help="Whose answer to show; by default input's and output's. Repeatable."),
+        typer.Option(help="The model to ask: INPUT_MODEL, OUTPUT_MODEL (both by default) or a step's name."),
     ] = None,
     trial: TrialOption = None,
     assignments: Assignments = None,

@@ -7,7 +7,7 @@ from np_cli.config.problems import InvalidFiles
 from np_cli.errors import InputError
 
 _LEFT_TO_RUN = (
-    "that ONNX Runtime can use the device",
+    "that the runtime can use the device",
     "that the model loads, and has the inputs that `shapes` names",
     "that every sample can be read, suits the model and is finite",
     "that each metric has labels if it needs them, and suits a model from the hub",

@@ -33,7 +33,7 @@ def decompose_attention(g: Editor, node: ir.Node) -> list[ir.Value]:
 
     keys, values = (_repeat_heads(g, x, groups, heads) for x in (k, v))
     scale = g.constant_like(attribute(node, "scale", 1 / math.sqrt(width)), q)
-    if dtype == ir.DataType.FLOAT16:  # scaled first, or the product may overflow
+    if dtype == ir.DataType.FLOAT16:  # scaled first, or the matmul may overflow
         scores = g.op("MatMul", g.op("Mul", q, scale), g.transpose(keys, [0, 1, 3, 2]))
     else:
         scores = g.op("Mul", g.op("MatMul", q, g.transpose(keys, [0, 1, 3, 2])), scale)

@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_ir as ir
 
-from np_cli.optimize.handlers.layers import CONVOLUTIONS, LINEARS, Layer, layer_before, scale_outputs
+from np_cli.optimize.handlers.layers import CONVOLUTIONS, LINEARS, FoldableLayer, layer_before, scale_outputs
 from np_cli.optimize.rewrite.editor import Editor
 from np_cli.optimize.rewrite.nodes import RESHAPES, Refused, attribute, operand, operands, require
 from np_cli.optimize.rewrite.rules import Phase, rule
@@ -99,7 +99,7 @@ def commute_bn_before_join(g: Editor, node: ir.Node) -> ir.Value:
     return g.copy(join, *(scale_outputs(g, *branch) for branch in zip(layers, scales, shifts, strict=True)))
 
 
-def _absorbing_layer(g: Editor, value: ir.Value, rank: int) -> Layer:
+def _absorbing_layer(g: Editor, value: ir.Value, rank: int) -> FoldableLayer:
     layer = layer_before(g, value, *CONVOLUTIONS, *LINEARS)
     require(rank + layer.channel_axis == 1, "it normalizes another axis than the layer's channels")
     return layer

@@ -102,7 +102,7 @@ def combine_attention(g: Editor, node: ir.Node) -> Relabelled:
     axis = attribute(node, "axis", -1 if g.opset >= 13 else 1)
     require(axis == -1 or axis == g.rank(operand(node)) - 1, "the softmax is not over the keys")
     before = _scoring(g, operand(node), steps=3)
-    require(before, "the scores are not a product of queries and keys")
+    require(before, "the scores are not a matmul of queries and keys")
     scalings = [g.made_by(value, ("Mul", "Div")) for value in operands(before[0]) if g.is_private(value)]
     weights = node.outputs[0]
     while True:  # past a guard against NaN, a cast, or an idle dropout
@@ -117,7 +117,7 @@ def combine_attention(g: Editor, node: ir.Node) -> Relabelled:
 
 
 def _scoring(g: Editor, value: ir.Value, steps: int) -> list[ir.Node]:
-    """The nodes from the product of queries and keys to a value; none if it is anything else."""
+    """The nodes from the matmul of queries and keys to a value; none if it is anything else."""
     node = g.made_by(value, ("MatMul", "Add", "Where", "Mul", "Div", "Cast")) if g.is_private(value) else None
     if node is None:
         return []

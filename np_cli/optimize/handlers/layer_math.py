@@ -7,7 +7,7 @@ from np_cli.models.onnx.tensors import read
 from np_cli.optimize.handlers.layers import (
     CONVOLUTIONS,
     LINEARS,
-    Layer,
+    FoldableLayer,
     is_bias_add,
     layer_at,
     layer_before,
@@ -61,14 +61,14 @@ def fuse_affine_input_to_linear(g: Editor, node: ir.Node) -> dict[ir.Value, ir.V
     if shift.any():
         weight = read(layer.weight).T if attribute(node, "transB", 0) else read(layer.weight)
         shift = shift * attribute(node, "alpha", 1.0)
-        # Subtracting 2015 from a year is exact. After the product, it cancels a large sum and leaves its rounding.
+        # Subtracting 2015 from a year is exact. After the matmul, it cancels a large sum and leaves its rounding.
         largest_term = (np.abs(shift) * np.abs(weight).max(axis=1)).max()
         require(largest_term <= np.finfo(weight.dtype).eps ** -_DIGITS_AT_RISK, "the shift would cancel digits")
         bias = shift @ weight + (0 if bias is None else bias)
     return {layer.output: scale_inputs(g, layer, x, scale, bias)}
 
 
-def _affine(g: Editor, node: ir.Node, layer: Layer, channels: int) -> tuple[np.ndarray, np.ndarray]:
+def _affine(g: Editor, node: ir.Node, layer: FoldableLayer, channels: int) -> tuple[np.ndarray, np.ndarray]:
     """A node as `x * scale + shift`."""
     x, constant = g.with_constant(node)
     require(g.rank(constant) <= 1 or g.rank(constant) <= g.rank(x), "the constant adds axes")

@@ -1,4 +1,4 @@
-"""Convolutions and linear layers with constant weights, seen alike, for the rules that fold arithmetic into them."""
+"""One type for convolutions and linear layers with constant weights, for the rules that fold arithmetic into them."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ LINEARS = ("Gemm", "MatMul")
 
 
 @dataclass(frozen=True)
-class Layer:
+class FoldableLayer:
     nodes: tuple[ir.Node, ...]  # a MatMul's bias is a second node
     weight: ir.TensorProtocol
     bias: np.ndarray | None  # float64, one number for each output channel
@@ -46,7 +46,7 @@ class Layer:
         return sizes[attribute(self.node, "transB", 0)]
 
 
-def layer_at(g: Editor, node: ir.Node) -> Layer:
+def layer_at(g: Editor, node: ir.Node) -> FoldableLayer:
     """One node as a layer. A `MatMul`'s bias is not included."""
     weight = g.tensor(operand(node, 1))
     sizes = weight.shape.numpy()
@@ -59,20 +59,20 @@ def layer_at(g: Editor, node: ir.Node) -> Layer:
         channels = sizes[0] if node.op_type == "Conv" else sizes[1] * attribute(node, "group", 1)
     stored = optional(node, 2)
     bias = None if stored is None else per_channel(g, stored, channels, -1) * attribute(node, "beta", 1.0)
-    return Layer((node,), weight, bias, channels)
+    return FoldableLayer((node,), weight, bias, channels)
 
 
-def layer_from(g: Editor, node: ir.Node) -> Layer:
+def layer_from(g: Editor, node: ir.Node) -> FoldableLayer:
     """The layer that starts at a node, with the bias that follows a `MatMul`."""
     layer = layer_at(g, node)
     add = g.read_by(layer.output, ["Add"])
     if add is None or not is_bias_add(g, add):
         return layer
     bias = per_channel(g, g.with_constant(add)[1], layer.channels, -1)
-    return Layer((node, add), layer.weight, bias, layer.channels)
+    return FoldableLayer((node, add), layer.weight, bias, layer.channels)
 
 
-def layer_before(g: Editor, value: ir.Value, *op_types: str) -> Layer:
+def layer_before(g: Editor, value: ir.Value, *op_types: str) -> FoldableLayer:
     """The layer that computes a value for one reader only."""
     node = g.private_producer(value, "Add", *op_types)
     if node.op_type != "Add":
@@ -104,7 +104,7 @@ def per_channel(g: Editor, constant: ir.Value, channels: int, axis: int) -> np.n
     return vector
 
 
-def scale_outputs(g: Editor, layer: Layer, scale: np.ndarray, shift: np.ndarray) -> ir.Value:
+def scale_outputs(g: Editor, layer: FoldableLayer, scale: np.ndarray, shift: np.ndarray) -> ir.Value:
     """A layer that computes `layer(x) * scale + shift`, channel by channel."""
     sizes = layer.weight.shape.numpy()
     if layer.node.op_type == "ConvTranspose":
@@ -115,7 +115,7 @@ def scale_outputs(g: Editor, layer: Layer, scale: np.ndarray, shift: np.ndarray)
     return rebuild(g, layer, operand(layer.node), _scaled_weight(g, layer, factors), bias)
 
 
-def scale_inputs(g: Editor, layer: Layer, x: ir.Value, scale: np.ndarray, bias: np.ndarray | None) -> ir.Value:
+def scale_inputs(g: Editor, layer: FoldableLayer, x: ir.Value, scale: np.ndarray, bias: np.ndarray | None) -> ir.Value:
     """A layer with a new bias that computes `layer(x * scale)`."""
     if layer.node.op_type == "Conv":
         factors = _across_groups(scale, attribute(layer.node, "group", 1), layer.channels)
@@ -124,7 +124,7 @@ def scale_inputs(g: Editor, layer: Layer, x: ir.Value, scale: np.ndarray, bias: 
     return rebuild(g, layer, x, _scaled_weight(g, layer, factors), bias)
 
 
-def rebuild(g: Editor, layer: Layer, x: ir.Value, weight: ir.Value, bias: np.ndarray | None) -> ir.Value:
+def rebuild(g: Editor, layer: FoldableLayer, x: ir.Value, weight: ir.Value, bias: np.ndarray | None) -> ir.Value:
     stored = None
     if bias is not None and (bias.any() or layer.bias is not None):
         before = optional(layer.node, 2) if len(layer.nodes) == 1 else g.with_constant(layer.nodes[1])[1]
@@ -145,7 +145,7 @@ def _across_groups(scale: np.ndarray, groups: int, rows: int) -> np.ndarray:
     return np.repeat(scale.reshape(groups, -1), rows // groups, axis=0)
 
 
-def _scaled_weight(g: Editor, layer: Layer, factors: np.ndarray) -> ir.Value:
+def _scaled_weight(g: Editor, layer: FoldableLayer, factors: np.ndarray) -> ir.Value:
     """A new weight, so that another reader of the old one is left alone. `factors` covers its first two axes."""
     old, sizes = operand(layer.node, 1), layer.weight.shape.numpy()
     require(np.isfinite(factors).all(), "the scale is not finite")

@@ -122,8 +122,8 @@ def _grouped(runs: Sequence[_Run], shape: Shape) -> list[list[_Run]]:
 def _joined(runs: Sequence[_Run]) -> list[_Run]:
     """The same order in the fewest runs: those that were neighbours in the input, and still are, become one."""
     rank = {run: index for index, run in enumerate(sorted(runs, key=lambda run: run.place))}
-    stretches = [[run for _, run in group] for _, group in groupby(enumerate(runs), lambda x: rank[x[1]] - x[0])]
-    return [_Run((rank[stretch[0]],), product(run.size for run in stretch)) for stretch in stretches]
+    segments = [[run for _, run in group] for _, group in groupby(enumerate(runs), lambda x: rank[x[1]] - x[0])]
+    return [_Run((rank[segment[0]],), product(run.size for run in segment)) for segment in segments]
 
 
 def _plans(before: Shape, runs: list[_Run], after: Shape) -> Iterator[_Plan]:

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from np_cli.models.onnx import modules
 from np_cli.models.onnx.tensors import SIZE_LIMIT, derive, read, transposed
-from np_cli.optimize.handlers.layers import LINEARS, Layer, is_bias_add, layer_from, per_channel
+from np_cli.optimize.handlers.layers import LINEARS, FoldableLayer, is_bias_add, layer_from, per_channel
 from np_cli.optimize.rewrite.editor import Editor
 from np_cli.optimize.rewrite.nodes import (
     FLOATS,
@@ -146,7 +146,7 @@ def fuse_qkv(g: Editor, node: ir.Node) -> dict[ir.Value, ir.Value]:
     return dict(zip((layer.output for layer in layers), g.split(result, widths, axis=-1), strict=True))
 
 
-def _joinable(g: Editor, node: ir.Node) -> Layer:
+def _joinable(g: Editor, node: ir.Node) -> FoldableLayer:
     require(not is_quantized(node), "it is quantized")
     require(not attribute(node, "transA", 0) and attribute(node, "alpha", 1.0) == 1, "it is not in the linear form")
     layer = layer_from(g, node)
@@ -154,5 +154,5 @@ def _joinable(g: Editor, node: ir.Node) -> Layer:
     return layer
 
 
-def _parts(layer: Layer) -> tuple[modules.Part, ...]:
+def _parts(layer: FoldableLayer) -> tuple[modules.Part, ...]:
     return modules.parts(layer.node) or (modules.Part(layer.channels, modules.members_of(layer.nodes)),)

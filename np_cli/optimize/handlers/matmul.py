@@ -1,4 +1,4 @@
-"""Products of two tensors, written as plain `MatMul`s."""
+"""Einsums and batched matmuls, written as plain `MatMul`s."""
 
 import onnx_ir as ir
 
@@ -62,7 +62,7 @@ def _as_matrices(
 
 @rule("ReplaceMatmulWithBmm", Phase.NORMALIZE, "MatMul")
 def replace_matmul_with_bmm(g: Editor, node: ir.Node) -> ir.Value:
-    """Turns a product of two runtime tensors into a rank 3 batched one."""
+    """Turns a matmul of two activations into a rank 3 batched one."""
     a, b = operands(node)
     require(not any(_is_stored(g, value) for value in (a, b)), "it is a linear layer")
     require(g.rank(a) == g.rank(b) and g.rank(a) not in (1, 3), "the ranks do not suit")

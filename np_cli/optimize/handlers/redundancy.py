@@ -1,4 +1,4 @@
-"""Work that nothing needs, or that is already done."""
+"""Dead code, dropout and common subexpressions."""
 
 from collections.abc import Hashable, Sequence
 
@@ -59,6 +59,6 @@ def remove_common_subexpression(g: Editor, node: ir.Node) -> Sequence[ir.Value]:
 
 
 def _identity(g: Editor, value: ir.Value | None) -> Hashable:
-    """Small constants are the same if their numbers are."""
+    """A key that is equal for the same value, and for small constants with equal contents."""
     array = g.inference.small.get(value)  # type: ignore[arg-type]
     return value if array is None else (array.dtype, array.shape, array.tobytes())

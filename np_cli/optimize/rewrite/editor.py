@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from np_cli.models.onnx import modules
 from np_cli.optimize.rewrite.nodes import Refused, bodies, operands, require
-from np_cli.optimize.rewrite.reader import Reader
+from np_cli.optimize.rewrite.reader import GraphReader
 from np_cli.optimize.rewrite.sizes import Shape, fixed
 
 Operand = ir.Value | Sequence[int] | None  # a list stands for a constant vector of int64
@@ -23,7 +23,7 @@ _LIST_INPUTS = {"Squeeze": ("axes", 13), "Unsqueeze": ("axes", 13), "Split": ("s
 _SMALLEST_FINE_FLOAT16 = 2**-16  # below it, fewer than 9 of the 11 bits are left
 
 
-class Editor(Reader):
+class Editor(GraphReader):
     def __init__(self, model: ir.Model) -> None:
         super().__init__(model)
         self.stale: set[ir.Node] = set()  # nodes whose inputs have changed since their outputs were inferred
@@ -57,7 +57,7 @@ class Editor(Reader):
     def node(
         self, op_type: str, *inputs: Operand, outputs: int = 1, origin: Sequence[ir.Node] = (), **attributes: Any
     ) -> ir.Node:
-        """A new node. It answers to `origin`'s modules, or else to those of the nodes that the rewrite removes."""
+        """A new node. It takes the module ids of `origin`, or else those of the nodes that the rewrite removes."""
         values = [v if v is None or isinstance(v, ir.Value) else self.constant(np.array(v, np.int64)) for v in inputs]
         while values and values[-1] is None:
             values.pop()

@@ -1,4 +1,4 @@
-"""Types, shapes and constants, kept true while a graph changes.
+"""Type, shape and constant inference, kept up to date while a graph changes.
 
 Everything is worked out from the graph's inputs. The shapes that a file records for inner values are often stale
 (someone made the batch axis dynamic afterwards), so they are believed only for operators that ONNX does not define.
@@ -15,8 +15,8 @@ import onnx_ir as ir
 from np_cli.models.onnx.tensors import read, stored_tensor
 from np_cli.optimize.rewrite import symbolic
 from np_cli.optimize.rewrite.nodes import Refused, attribute_key, bodies, operator
-from np_cli.optimize.rewrite.sizes import UNNAMED, Product, Size, Symbols, fixed
-from np_cli.optimize.rewrite.symbolic import COUNTING_TYPES, MAX_CONTENTS, Facts, Partial
+from np_cli.optimize.rewrite.sizes import UNNAMED, Size, SymbolicSize, Symbols, fixed
+from np_cli.optimize.rewrite.symbolic import COUNTING_TYPES, MAX_CONTENTS, Partial, ValueFacts
 
 _Guess = tuple[ir.DataType | None, Partial | None]
 _SHAPED_BY_FLOATS = frozenset({"OneHot", "Range", "Resize", "Upsample"})
@@ -26,7 +26,7 @@ _PLACEHOLDERS = frozenset({"", "?", "-1", "None", "none", "unk", "unknown", "dyn
 class Inference:
     def __init__(self, model: ir.Model) -> None:
         self.opset = model.opset_imports.get("", 1)
-        self.facts: dict[ir.Value, Facts] = {}
+        self.facts: dict[ir.Value, ValueFacts] = {}
         self.tensors: dict[ir.Value, ir.TensorProtocol] = {}
         self.small: dict[ir.Value, np.ndarray] = {}
         self.symbols = Symbols()
@@ -57,7 +57,7 @@ class Inference:
             self.small[value] = read(tensor)
             if tensor.dtype in COUNTING_TYPES:
                 contents = tuple(map(int, self.small[value].ravel().tolist()))
-        self.facts[value] = Facts(tensor.dtype, shape, contents)
+        self.facts[value] = ValueFacts(tensor.dtype, shape, contents)
 
     def infer(self, node: ir.Node) -> None:
         """Works out a node's outputs from its inputs. What was known of them before still holds."""
@@ -65,7 +65,7 @@ class Inference:
         if op_type == "Constant":
             self.learn_constant(node.outputs[0])
             return
-        inputs = [None if value is None else self.facts.get(value, Facts()) for value in node.inputs]
+        inputs = [None if value is None else self.facts.get(value, ValueFacts()) for value in node.inputs]
         if op_type is None:
             guesses = [_declared(value) for value in node.outputs]
         elif any(bodies(node)):
@@ -76,7 +76,7 @@ class Inference:
         for value, (dtype, guess) in zip(node.outputs, guesses, strict=True):
             self._settle(value, dtype or _declared_dtype(value), guess if shape is None else shape)
 
-        facts = self.facts[node.outputs[0]] if node.outputs else Facts()
+        facts = self.facts[node.outputs[0]] if node.outputs else ValueFacts()
         if facts.dtype in COUNTING_TYPES and (contents := self._follow(symbolic.CONTENTS, node, inputs)) is not None:
             limit, sizes = COUNTING_TYPES[facts.dtype], fixed(facts.shape)
             fits = all(-limit <= size < limit for size in contents if isinstance(size, int))
@@ -87,7 +87,7 @@ class Inference:
         """A small value that is the same for every input, whether it is stored or computed from shapes."""
         if value in self.small:
             return self.small[value]
-        dtype, shape, contents = self.facts.get(value, Facts())
+        dtype, shape, contents = self.facts.get(value, ValueFacts())
         elements = fixed(contents)
         if elements is None or dtype is None:
             return None
@@ -112,7 +112,7 @@ class Inference:
         return None
 
     def _settle(self, value: ir.Value, dtype: ir.DataType | None, shape: Partial | None) -> None:
-        before = self.facts.get(value, Facts())
+        before = self.facts.get(value, ValueFacts())
         settled = before.shape
         if shape is not None:
             earlier = settled if settled is not None and len(settled) == len(shape) else None
@@ -120,13 +120,13 @@ class Inference:
                 size if size is not None else earlier[axis] if earlier else self.symbols.named(value, axis)
                 for axis, size in enumerate(shape)
             )
-        self.facts[value] = Facts(dtype or before.dtype, settled, before.contents)
+        self.facts[value] = ValueFacts(dtype or before.dtype, settled, before.contents)
 
     def _from_bodies(self, node: ir.Node, index: int) -> _Guess:
         if node.op_type not in ("If", "Loop", "Scan"):
             return None, None
         position = index + (node.op_type == "Loop")  # a loop's body returns its condition first
-        results = [self.facts.get(body.outputs[position], Facts()) for body in bodies(node)]
+        results = [self.facts.get(body.outputs[position], ValueFacts()) for body in bodies(node)]
         dtype, a, b = results[0].dtype, results[0].shape, results[-1].shape
         if node.op_type != "If" or a is None or b is None or len(a) != len(b):
             return dtype, None
@@ -159,7 +159,7 @@ def _infer_node(node: ir.Node, inputs: symbolic.Inputs, data: list[np.ndarray | 
     types, symbols = {}, dict[str, Size]()
     for name, facts in zip(names, inputs, strict=True):
         if facts is not None and facts.dtype is not None:
-            symbols.update((str(size), size) for size in facts.shape or () if isinstance(size, Product))
+            symbols.update((str(size), size) for size in facts.shape or () if isinstance(size, SymbolicSize))
             sizes = None if facts.shape is None else [s if isinstance(s, int) else str(s) for s in facts.shape]
             types[name] = onnx.helper.make_tensor_type_proto(facts.dtype, sizes)
     tensors = {name: onnx.numpy_helper.from_array(a) for name, a in zip(names, data, strict=True) if a is not None}
@@ -197,7 +197,7 @@ def _declared_size(size: int | ir.SymbolicDim) -> Size | None:
     if isinstance(size, int):
         return size if size >= 0 else None
     name = size.value
-    return None if name is None or name in _PLACEHOLDERS or name.startswith(UNNAMED) else Product(1, (name,))
+    return None if name is None or name in _PLACEHOLDERS or name.startswith(UNNAMED) else SymbolicSize(1, (name,))
 
 
 def _written(size: Size) -> int | str | None:

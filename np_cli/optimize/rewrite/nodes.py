@@ -1,4 +1,4 @@
-"""Reading one node, and the way a rule says no."""
+"""Reading one node, and the exception with which a rule declines to apply."""
 
 from collections.abc import Iterator
 from typing import Any, TypeVar

@@ -1,4 +1,4 @@
-"""The questions that a rule asks of a graph. One that has no certain answer refuses the rule."""
+"""Queries on a graph, for rules. A query whose answer is not certain raises Refused, so the rule does not apply."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -22,12 +22,12 @@ from np_cli.optimize.rewrite.nodes import (
     require,
 )
 from np_cli.optimize.rewrite.sizes import Shape, fixed
-from np_cli.optimize.rewrite.symbolic import Cut, Facts
+from np_cli.optimize.rewrite.symbolic import Cut, ValueFacts
 
-_NOTHING = Facts()
+_NOTHING = ValueFacts()
 
 
-class Reader:
+class GraphReader:
     root: ir.Node  # the node that rules are being tried on
 
     def __init__(self, model: ir.Model) -> None:
@@ -42,7 +42,7 @@ class Reader:
         self.seen.clear()
         self._bounds.forget()
 
-    def facts(self, value: ir.Value) -> Facts:
+    def facts(self, value: ir.Value) -> ValueFacts:
         return self.inference.facts.get(value, _NOTHING)
 
     def dtype(self, value: ir.Value) -> ir.DataType:

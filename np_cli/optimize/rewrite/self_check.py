@@ -1,4 +1,4 @@
-"""Comparing a rewritten model with its source, by running both."""
+"""graph_optimize's output check: running a rewritten model and its source, and comparing their outputs."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -32,7 +32,7 @@ _COARSE_TYPES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _SIZES = ((1, None), (3, 64), (2, 32), (2, 256), (2, 5), (1, 64), (1, 1))
 
 
-class Proof(StrEnum):
+class CheckBasis(StrEnum):
     CALIBRATION = "outputs compared on calibration samples"
     RANDOM = "outputs compared on random inputs"
     LOADS = "loads in the runtime; outputs not compared"
@@ -45,12 +45,12 @@ class Verdict:
     snr: float | None = None  # of the worst float output
 
 
-class Check(Protocol):
+class OutputChecker(Protocol):
     input_shapes: list[dict[str, list[int]]]
 
     @property
     def proof(self) -> str:
-        """What the verdicts rest on."""
+        """What was compared, in words."""
 
     def judge(self, path: Path) -> Verdict: ...
 
@@ -59,7 +59,7 @@ class SelfCheck:
     """Runs the source once and keeps its outputs, so that only one model is in memory at a time."""
 
     def __init__(self, path: Path, model: ir.Model, samples: Samples | None, device: str) -> None:
-        self.proof = Proof.STRUCTURE
+        self.proof = CheckBasis.STRUCTURE
         self.warnings: list[str] = []
         self.input_shapes: list[dict[str, list[int]]] = []
         self._path, self._device = path, device
@@ -86,13 +86,13 @@ class SelfCheck:
                     batch = _random_batch(specs, rows, size, seed)
                     self._expected.append((batch, _tensors(session.run(batch.inputs))))
         if not self._expected:
-            self.proof = Proof.STRUCTURE if isinstance(session, BlockSession) else Proof.LOADS
+            self.proof = CheckBasis.STRUCTURE if isinstance(session, BlockSession) else CheckBasis.LOADS
             self.warnings.append(
                 "The model rejects random inputs, so its outputs were not compared. Give it a calibration set."
             )
             return
 
-        self.proof = Proof.CALIBRATION if real else Proof.RANDOM
+        self.proof = CheckBasis.CALIBRATION if real else CheckBasis.RANDOM
         for batch, _ in self._expected:
             if (shapes := {name: list(np.shape(a)) for name, a in batch.inputs.items()}) not in self.input_shapes:
                 self.input_shapes.append(shapes)
@@ -106,7 +106,7 @@ class SelfCheck:
             self.warnings.append(f"These outputs are random, so their values were not compared: {names}.")
 
     def judge(self, path: Path) -> Verdict:
-        if self.proof is Proof.STRUCTURE:
+        if self.proof is CheckBasis.STRUCTURE:
             return Verdict(None if _flaw(self._path) else _flaw(path))
         fidelity = Fidelity()
         try:
@@ -122,13 +122,9 @@ class SelfCheck:
         for name, result in results.items():
             if problem := self._shortfall(result, name in discrete):
                 return Verdict(f"output '{name}' changed: {problem}")
-        snrs = [
-            result.snr for name, result in results.items() if name not in discrete and result.max_error > _NOISE_FLOOR
-        ]
-        return Verdict(
-            None,
-            round(min(snrs or [r.snr for r in results.values() if r.snr > 0], default=SNR_CAP), 1) if results else None,
-        )
+        changed = [each.snr for name, each in results.items() if name not in discrete and each.max_error > _NOISE_FLOOR]
+        worst = min(changed or [each.snr for each in results.values() if each.snr > 0], default=SNR_CAP)
+        return Verdict(None, round(worst, 1) if results else None)
 
     def _compare(
         self, expected: dict[str, np.ndarray], found: dict[str, np.ndarray], batch: Batch, fidelity: Fidelity

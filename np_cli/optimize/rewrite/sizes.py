@@ -8,7 +8,7 @@ LAST = 2**63 - 1  # and np as this
 UNNAMED = "?"
 
 
-class Product(NamedTuple):
+class SymbolicSize(NamedTuple):
     """A positive integer times some symbols, each of which stands for a non-negative integer."""
 
     factor: int
@@ -18,7 +18,7 @@ class Product(NamedTuple):
         return "*".join(self.symbols if self.factor == 1 else (str(self.factor), *self.symbols))
 
 
-Size = int | Product
+Size = int | SymbolicSize
 Shape = tuple[Size, ...]
 
 
@@ -30,7 +30,7 @@ def product(sizes: Iterable[Size]) -> Size:
         else:
             factor *= size.factor
             symbols += size.symbols
-    return Product(factor, tuple(sorted(symbols))) if symbols and factor else factor
+    return SymbolicSize(factor, tuple(sorted(symbols))) if symbols and factor else factor
 
 
 def quotient(whole: Size, part: Size) -> Size | None:
@@ -43,7 +43,7 @@ def quotient(whole: Size, part: Size) -> Size | None:
         if symbol not in symbols:
             return None
         symbols.remove(symbol)
-    return Product(top // bottom, tuple(symbols)) if symbols else top // bottom
+    return SymbolicSize(top // bottom, tuple(symbols)) if symbols else top // bottom
 
 
 def fixed(sizes: Iterable[Size | None] | None) -> list[int] | None:
@@ -59,12 +59,12 @@ class Symbols:
     """Names the sizes that are not products. The same calculation always gets the same symbol."""
 
     def __init__(self) -> None:
-        self._by_meaning: dict[Hashable, Product] = {}
+        self._by_meaning: dict[Hashable, SymbolicSize] = {}
         self._capped: dict[Size, Size] = {}
 
-    def named(self, *meaning: Hashable) -> Product:
+    def named(self, *meaning: Hashable) -> SymbolicSize:
         if meaning not in self._by_meaning:
-            self._by_meaning[meaning] = Product(1, (f"{UNNAMED}{len(self._by_meaning)}",))
+            self._by_meaning[meaning] = SymbolicSize(1, (f"{UNNAMED}{len(self._by_meaning)}",))
         return self._by_meaning[meaning]
 
     def add(self, a: Size, b: Size) -> Size | None:
@@ -72,8 +72,8 @@ class Symbols:
             return a + b
         if a == 0 or b == 0:
             return b if a == 0 else a
-        if isinstance(a, Product) and isinstance(b, Product) and a.symbols == b.symbols:
-            return Product(a.factor + b.factor, a.symbols)
+        if isinstance(a, SymbolicSize) and isinstance(b, SymbolicSize) and a.symbols == b.symbols:
+            return SymbolicSize(a.factor + b.factor, a.symbols)
         if any(isinstance(size, int) and size < 0 for size in (a, b)):
             return None
         return self.named("sum", frozenset((a, b)))

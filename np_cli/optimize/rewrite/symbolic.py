@@ -10,7 +10,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from np_cli.optimize.rewrite.nodes import RESHAPES, attribute, known, require
-from np_cli.optimize.rewrite.sizes import END, Product, Shape, Size, Symbols, fixed, product, quotient
+from np_cli.optimize.rewrite.sizes import END, Shape, Size, SymbolicSize, Symbols, fixed, product, quotient
 
 MAX_CONTENTS = 64
 COUNTING_TYPES = {ir.DataType.INT64: 2**63, ir.DataType.INT32: 2**31, ir.DataType.BOOL: 2}
@@ -18,7 +18,7 @@ COUNTING_TYPES = {ir.DataType.INT64: 2**63, ir.DataType.INT32: 2**31, ir.DataTyp
 Partial = tuple[Size | None, ...]
 
 
-class Facts(NamedTuple):
+class ValueFacts(NamedTuple):
     """What holds of a value for every input."""
 
     dtype: ir.DataType | None = None
@@ -32,7 +32,7 @@ class Cut(NamedTuple):
     step: int
 
 
-Inputs = Sequence[Facts | None]
+Inputs = Sequence[ValueFacts | None]
 Rule = Callable[[ir.Node, Inputs, Symbols], Partial]
 
 
@@ -70,7 +70,7 @@ def _cut_size(size: Size, cut: Cut, symbols: Symbols) -> Size | None:
         # Backwards, Python, ONNX and the runtime each clamp far-off bounds differently.
         agreed = step > 0 or (step < 0 and start >= -size and end < END)
         return len(range(size)[start:end:step]) if agreed else None
-    if start == 0 and step == 1 and isinstance(end, Product):
+    if start == 0 and step == 1 and isinstance(end, SymbolicSize):
         return symbols.smaller(size, end)
     if start == 0 and step == 1 and isinstance(end, int) and end >= END:
         return size
@@ -125,7 +125,7 @@ def _concat_shape(node: ir.Node, inputs: Inputs, symbols: Symbols) -> Partial:
 
 def _range_shape(node: ir.Node, inputs: Inputs, symbols: Symbols) -> Partial:
     (start,), (limit,), (step,) = (_contents(inputs, index) for index in range(3))
-    require(start == 0 and step == 1 and isinstance(limit, Product), "left to ONNX")
+    require(start == 0 and step == 1 and isinstance(limit, SymbolicSize), "left to ONNX")
     return (limit,)
 
 

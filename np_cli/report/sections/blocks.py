@@ -17,7 +17,7 @@ class Heading:
 
 
 @dataclass(frozen=True)
-class Text:
+class Paragraph:
     text: str
 
 
@@ -42,14 +42,14 @@ class Folded:
 
 
 @dataclass(frozen=True)
-class Facts:
+class JsonTable:
     """Any JSON."""
 
     facts: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Stage:
+class StatusBox:
     """A step, or a sweep's trial."""
 
     title: str
@@ -79,11 +79,11 @@ class PrecisionMap:
     strips: Sequence[Strip]
 
 
-Block = Heading | Text | Figure | Beside | Folded | Facts | Stage | PrecisionMap | Table
+Block = Heading | Paragraph | Figure | Beside | Folded | JsonTable | StatusBox | PrecisionMap | Table
 
 
 @dataclass(frozen=True)
-class Section:
+class PageSection:
     anchor: str
     title: str
     blocks: Sequence[Block]
@@ -93,5 +93,5 @@ def long_table(title: str, table: Table, shown_open: int = 16) -> list[Block]:
     """Folded away unless it is short."""
     if len(table.rows) <= shown_open:
         return [table]
-    rest = [Text(f"report.json has the other {len(table.rows) - MOST_ROWS:,}.")] * (len(table.rows) > MOST_ROWS)
+    rest = [Paragraph(f"report.json has the other {len(table.rows) - MOST_ROWS:,}.")] * (len(table.rows) > MOST_ROWS)
     return [Folded(title, [Table(table.title, table.columns, table.rows[:MOST_ROWS]), *rest])]

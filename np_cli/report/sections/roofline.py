@@ -1,15 +1,19 @@
-"""The Roofline, and the search's walk on it."""
+"""The Roofline, and the mixes that a search evaluated."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from np_cli.report.charts import Axis, Colour, Mark, Plot, Point, Series
+from np_cli.report.estimates import Estimate, fastest_mix, show_drop, show_gpus
 from np_cli.report.model import Report
-from np_cli.report.sections.blocks import Beside, Block, Figure, Heading, Text, long_table
-from np_cli.report.summaries import Estimate, Evaluated, Roofline, Search, Serving, view
-from np_cli.report.tables import Table, show_bytes, show_milliseconds, walk_table
+from np_cli.report.sections.blocks import Beside, Block, Figure, Heading, Paragraph, long_table
+from np_cli.report.step_summaries import read_summary
+from np_cli.report.tables import Table, search_table, show_bytes, show_milliseconds
 from np_cli.report.text import counted
+from np_cli.summaries.roofline import RooflineCandidate, RooflineSummary, Serving
+from np_cli.summaries.search import EvaluatedMix, SearchCandidate, SearchSummary
 
 _INTENSITY, _SPEED = "Arithmetic intensity, FLOPs a byte", "Estimated decoding, tokens/s"
 _SHOWN_CANDIDATES = 8
@@ -18,33 +22,33 @@ _MOST_BUDGETS = 8  # a ruined mix would flatten the plot of drops, so it ends at
 
 def roofline_blocks(report: Report) -> Iterator[Block]:
     for step in report.steps:
-        if roofline := view(Roofline, step.summary):
+        summary = read_summary(step)
+        if isinstance(summary, RooflineSummary):
+            mix = fastest_mix(summary)
             yield Heading(step.id)
-            yield Text(f"{_workload(roofline)} {roofline.basis}")
-            fastest = Series("Fastest", Mark.RING, Colour.BLUE, _points([roofline.best]))
-            yield from _figures(roofline, roofline.baseline, roofline.candidates, [fastest])
-            yield from _candidate_tables(roofline.baseline, roofline.candidates, _SHOWN_CANDIDATES)
-        elif search := view(Search, step.summary):
+            yield Paragraph(f"{_workload(summary)} {summary.basis}")
+            fastest = Series("Fastest", Mark.RING, Colour.BLUE, _points([mix.estimate]))
+            yield from _figures(summary, mix.native, summary.candidates, [fastest])
+            yield from _candidate_tables(mix.native, summary.candidates, _SHOWN_CANDIDATES)
+        elif isinstance(summary, SearchSummary):
             yield Heading(step.id)
-            yield from _search_blocks(search)
+            yield from _search_blocks(summary)
 
 
-def _search_blocks(search: Search) -> Iterator[Block]:
-    if search.roofline:
-        yield Text(f"{_workload(search.roofline)} Speeds are estimates; drops are measured.")
-        yield from _figures(search.roofline, search.baseline, search.candidates, _walk(search))
+def _search_blocks(search: SearchSummary) -> Iterator[Block]:
+    yield Paragraph(f"{_workload(search.roofline)} Speeds are estimates; drops are measured.")
+    yield from _figures(search.roofline, search.baseline, search.candidates, _evaluated_series(search))
     if search.evaluations:
         yield Figure(_drops(search), "What each evaluation lost against the unquantized model, with its 95% interval.")
         yield from long_table(
-            counted(len(search.evaluations), "evaluation"), replace(walk_table(search), title=""), shown_open=30
+            counted(len(search.evaluations), "evaluation"), replace(search_table(search), title=""), shown_open=30
         )
     yield from _candidate_tables(search.baseline, search.candidates, 0)
 
 
 def _workload(serving: Serving) -> str:
-    gpus = f"{serving.tensor_parallel_size} \N{MULTIPLICATION SIGN} {serving.hardware.description}"
     requests = counted(serving.batch, "request")
-    return f"{gpus}, serving {requests} at once, each of {serving.isl} tokens in and {serving.osl} out."
+    return f"{show_gpus(serving)}, serving {requests} at once, each of {serving.isl} tokens in and {serving.osl} out."
 
 
 def _points(estimates: Sequence[Estimate]) -> list[Point]:
@@ -77,7 +81,7 @@ def _figures(
         "A decode step under the data sheet's limits. Fewer bytes move a mix right, and up. "
         "The gap to the roof is lost bandwidth, kernel launches and all-reduce."
     )
-    closer = "The same points, closer." + " Numbers give the order of the walk." * (len(marked) > 1)
+    closer = "The same points, closer." + " Numbers give the order of evaluation." * (len(marked) > 1)
     yield Beside([Figure(whole, about), Figure(Plot(Axis(_INTENSITY), Axis(_SPEED), series), closer)])
 
 
@@ -96,7 +100,7 @@ def _roofs(serving: Serving, native: Estimate, intensities: Sequence[float]) -> 
     return roofs
 
 
-def _walk(search: Search) -> list[Series]:
+def _evaluated_series(search: SearchSummary) -> list[Series]:
     places = [(number, each, point) for number, each in enumerate(search.evaluations, 1) for point in _points([each])]
     visits: defaultdict[Point, list[str]] = defaultdict(list)
     for number, _, point in places:
@@ -110,17 +114,17 @@ def _walk(search: Search) -> list[Series]:
     ]
 
 
-def _drops(search: Search) -> Plot:
+def _drops(search: SearchSummary) -> Plot:
     scale = 100 if search.drop_is_relative else 1
     budget = search.max_drop * scale
-    finite = [each.drop * scale for each in search.evaluations if each.drop is not None]
+    finite = [each.drop * scale for each in search.evaluations if math.isfinite(each.drop)]
     top = max(_MOST_BUDGETS * budget, 2 * min(finite, default=0)) if budget else max(finite, default=1)
 
-    def point(number: int, each: Evaluated) -> Point:
-        if each.drop is None or each.drop * scale > top:
-            return Point(number, top, f"↑ {search.show_drop(each.drop)}")
+    def point(number: int, each: EvaluatedMix) -> Point:
+        if not math.isfinite(each.drop) or each.drop * scale > top:
+            return Point(number, top, f"↑ {show_drop(search, each.drop)}")
         low, high = each.drop_interval
-        span = None if low is None or high is None else (max(low * scale, -top), min(high * scale, top))
+        span = (max(low * scale, -top), min(high * scale, top)) if math.isfinite(high - low) else None
         return Point(number, each.drop * scale, span=span)
 
     points = [(each.passed, point(number, each)) for number, each in enumerate(search.evaluations, 1)]
@@ -128,7 +132,10 @@ def _drops(search: Search) -> Plot:
     series = [
         Series("", Mark.LINE, Colour.GREY, [Point(x, 0) for x in ends]),
         Series(
-            f"Budget, {search.show_drop(search.max_drop)}", Mark.DASHES, Colour.ORANGE, [Point(x, budget) for x in ends]
+            f"Budget, {show_drop(search, search.max_drop)}",
+            Mark.DASHES,
+            Colour.ORANGE,
+            [Point(x, budget) for x in ends],
         ),
         Series("Passed", Mark.DOT, Colour.GREEN, [each for passed, each in points if passed]),
         Series("Failed", Mark.CROSS, Colour.RED, [each for passed, each in points if not passed]),
@@ -137,7 +144,9 @@ def _drops(search: Search) -> Plot:
     return Plot(Axis("Evaluation", is_count=True, limits=ends), y, series, is_wide=True)
 
 
-def _candidate_tables(native: Estimate, candidates: Sequence[Estimate], shown: int) -> Iterator[Block]:
+def _candidate_tables(
+    native: Estimate, candidates: Sequence[RooflineCandidate | SearchCandidate], shown: int
+) -> Iterator[Block]:
     partitions = list(dict.fromkeys(name for each in candidates for name in each.modes))
     rows = [
         (

@@ -10,13 +10,13 @@ from np_cli.config.measures import INPUT_MODEL
 from np_cli.report.cards import leading_metric
 from np_cli.report.charts import Axis, Colour, Mark, Plot, Point, Series
 from np_cli.report.model import Report, Status, TrialReport
-from np_cli.report.sections.blocks import Beside, Block, Figure, Folded, Stage, Text
+from np_cli.report.sections.blocks import Beside, Block, Figure, Folded, Paragraph, StatusBox
 from np_cli.report.tables import headline, report_tables
 from np_cli.report.trials import LATENCY, SIZE, Objective, objectives, show_settings, trial_table
 
 _COSTS = {LATENCY: ("Median latency, ms", 1), SIZE: ("Size, MB", 1e-6)}
 _GROUPS = (
-    ("Beaten", Mark.DOT, Colour.GREY),
+    ("Dominated", Mark.DOT, Colour.GREY),
     ("Not met", Mark.CROSS, Colour.RED),
     ("Front", Mark.DOT, Colour.BLUE),
     ("Input model", Mark.SQUARE, Colour.INK),
@@ -34,9 +34,9 @@ def front_blocks(report: Report) -> Iterator[Block]:
     measured = [(trial, objectives(trial)) for trial in report.trials]
     figures = list(filter(None, (_figure(measured, x, y) for x, y in _pairs(measured))))[:_MOST_FIGURES]
     if figures:
-        yield Text(
+        yield Paragraph(
             "A trial is on the front if no other is as good in every measure of the table, and better in one. "
-            "A plot shows two of the measures, so a trial of the front may look beaten in it."
+            "A plot shows two of the measures, so a trial of the front may look dominated in it."
         )
         yield Beside(figures)
     table, front = replace(trial_table(report.trials), title=""), [trial for trial in report.trials if trial.pareto]
@@ -49,15 +49,15 @@ def front_blocks(report: Report) -> Iterator[Block]:
 
 def trial_blocks(report: Report) -> Iterator[Block]:
     if report.trials:
-        yield Text("For one trial's whole page: `np report --trial N --format html > trial.html`")
-    stages = list(map(_stage, report.trials))
-    yield from stages if len(stages) <= _MOST_UNFOLDED else [Folded(f"All {len(stages)} trials", stages)]
+        yield Paragraph("For one trial's whole page: `np report --trial N --format html > trial.html`")
+    boxes = list(map(_status_box, report.trials))
+    yield from boxes if len(boxes) <= _MOST_UNFOLDED else [Folded(f"All {len(boxes)} trials", boxes)]
 
 
-def _stage(trial: TrialReport) -> Stage:
+def _status_box(trial: TrialReport) -> StatusBox:
     lines = [show_settings(trial), trial.error or headline(trial), *trial.unmet()]
     details = [Folded("Steps and results", report_tables(trial))]
-    return Stage(f"Trial {trial.trial}", trial.status, "on the Pareto front" * trial.pareto, lines, details)
+    return StatusBox(f"Trial {trial.trial}", trial.status, "on the Pareto front" * trial.pareto, lines, details)
 
 
 def _pairs(measured: Measured) -> list[tuple[str, str]]:
@@ -81,7 +81,7 @@ def _figure(measured: Measured, x: str, y: str) -> Figure | None:
         point = Point((across.value or 0) * x_scale, (up.value or 0) * y_scale)
         if is_on_edge := trial.pareto and (up.cost or 0) < best:
             edge, best = [*edge, point], up.cost or 0
-        group = "Front" if trial.pareto else "Beaten" if trial.status is Status.SUCCEEDED else "Not met"
+        group = "Front" if trial.pareto else "Dominated" if trial.status is Status.SUCCEEDED else "Not met"
         note = str(trial.trial) * (is_few or is_on_edge)
         groups[group].append(replace(point, note=note, span=up.span if is_few else None))
     _, across, up = drawn[0]

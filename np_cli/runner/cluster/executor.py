@@ -13,13 +13,13 @@ from np_cli.errors import InputError, NpError, StepError
 from np_cli.progress import Progress
 from np_cli.runner.child import Order
 from np_cli.runner.cluster.connection import connected
-from np_cli.runner.cluster.node import Machine, survey, this_machine, work
+from np_cli.runner.cluster.node import Machine, inspect_node, this_machine, work
 from np_cli.runner.cluster.placement import Node, difference, place
 from np_cli.runner.tasks import Done, Observer
 from np_cli.workspace.store import Store
 
 MAX_ATTEMPTS = 3
-_SURVEY_SECONDS = 180
+_INSPECTION_SECONDS = 180
 _POLL_SECONDS = 1
 
 
@@ -43,7 +43,7 @@ class RayExecutor:
         self._shared = (store.root, store.lock_file(self._beacon))
         self._closing = ExitStack()
         self._is_connected = False
-        self._surveyed: dict[str, Node | str] = {}  # by id; for a node that is left out, why
+        self._inspected: dict[str, Node | str] = {}  # by id; for a node that is left out, why
         self._running: dict[Any, _Attempt] = {}
         self._ended: list[tuple[str, Done | NpError]] = []
 
@@ -82,7 +82,7 @@ class RayExecutor:
         self._closing.enter_context(connected(self._address))
         self._is_connected = True
         if not self._nodes():
-            reasons = " ".join(dict.fromkeys(map(str, self._surveyed.values()))) or "None of them has a CPU to give."
+            reasons = " ".join(dict.fromkeys(map(str, self._inspected.values()))) or "None of them has a CPU to give."
             fix = "Mount the workspace at the same path on every node, and install the same np and libraries there."
             raise InputError(f"No node of the Ray cluster can do the work. {reasons}", fix, "--executor ray")
 
@@ -115,21 +115,23 @@ class RayExecutor:
         self._submit(order, attempt.progress, attempt.number + 1)
 
     def _nodes(self) -> list[Node]:
-        """Those that are alive and fit. One that has joined since the last call is surveyed first."""
+        """Those that are alive and fit. One that has joined since the last call is inspected first."""
         alive = {node["NodeID"]: node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1}
-        answers = {id: _remote(survey, [id], num_cpus=0).remote(*self._shared) for id in alive.keys() - self._surveyed}
+        answers = {
+            id: _remote(inspect_node, [id], num_cpus=0).remote(*self._shared) for id in alive.keys() - self._inspected
+        }
         for id, answer in answers.items():
             try:
-                found = ray.get(answer, timeout=_SURVEY_SECONDS)
+                found = ray.get(answer, timeout=_INSPECTION_SECONDS)
             except RayError as error:
                 found = f"cannot run np ({_cause(error)})"
             resources = alive[id]["Resources"]
             if trouble := difference(found, self._driver) if isinstance(found, Machine) else found:
-                self._surveyed[id] = f"The node {alive[id]['NodeManagerHostname']} ({id[:8]}) {trouble}."
-                self._observer.noted(f"{self._surveyed[id]} It gets no tasks.")
+                self._inspected[id] = f"The node {alive[id]['NodeManagerHostname']} ({id[:8]}) {trouble}."
+                self._observer.noted(f"{self._inspected[id]} It gets no tasks.")
             else:
-                self._surveyed[id] = Node(id, int(resources["CPU"]), int(resources.get("GPU", 0)), found)
-        return [node for id, node in self._surveyed.items() if id in alive and isinstance(node, Node)]
+                self._inspected[id] = Node(id, int(resources["CPU"]), int(resources.get("GPU", 0)), found)
+        return [node for id, node in self._inspected.items() if id in alive and isinstance(node, Node)]
 
 
 def _remote(function: Any, nodes: Collection[str], **options: object) -> Any:

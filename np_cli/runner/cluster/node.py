@@ -33,7 +33,7 @@ def this_machine() -> Machine:
     return Machine(source_digest(), library_versions(), this_instruction_set(), devices)
 
 
-def survey(state: Path, beacon: Path) -> Machine | str:
+def inspect_node(state: Path, beacon: Path) -> Machine | str:
     """This node, or why it cannot use the store. `beacon` is a lock that the driver holds in it."""
     for variable in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"):
         if os.environ.get(variable) == "":  # Ray hides the GPUs from a task that asks for none

@@ -18,7 +18,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Placement:
+class NodeRequest:
     nodes: frozenset[str]
     cpus: int
     gpus: int
@@ -37,7 +37,7 @@ def difference(node: Machine, driver: Machine) -> str | None:
     return None
 
 
-def place(order: Order, nodes: Sequence[Node], driver: Machine) -> Placement:
+def place(order: Order, nodes: Sequence[Node], driver: Machine) -> NodeRequest:
     """A timed task asks for a whole node, so that nothing runs beside it."""
     wanted = [driver.devices[name] for name in gpus_of(order.job)]
     if wanted:
@@ -52,9 +52,9 @@ def place(order: Order, nodes: Sequence[Node], driver: Machine) -> Placement:
         raise StepError(problem, "Add such a node, or start np on a machine like the cluster's.")
     if is_timed:
         cpus, gpus = max((node.cpus, node.gpus) for node in nodes)
-        return Placement(frozenset(node.id for node in nodes if (node.cpus, node.gpus) == (cpus, gpus)), cpus, gpus)
+        return NodeRequest(frozenset(node.id for node in nodes if (node.cpus, node.gpus) == (cpus, gpus)), cpus, gpus)
     cpus = min(int(order.threads["NP_THREADS"]), max(node.cpus for node in nodes))
-    return Placement(frozenset(node.id for node in nodes if node.cpus >= cpus), cpus, len(wanted))
+    return NodeRequest(frozenset(node.id for node in nodes if node.cpus >= cpus), cpus, len(wanted))
 
 
 def _gpu_kinds(machine: Machine) -> set[str]:
