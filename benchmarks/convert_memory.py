@@ -9,10 +9,10 @@ import torch
 import transformers
 
 from benchmarks import harness
+from np_cli.models.checkpoint.quantized import small_float_layers
 from np_cli.models.checkpoint.reading import stored_tensors
 from np_cli.models.checkpoint.skeleton import empty_model
 from np_cli.models.checkpoint.writing import ShardWriter
-from np_cli.search.export.layers import encoded_layers
 
 MEMORY_LIMIT = 1e9
 # Nine layers of Llama-3.1-8B, whose embedding table and head are each larger than the limit.
@@ -42,7 +42,7 @@ def generate(folder: Path) -> None:
 def last_layers_snr(source: Path, result: Path) -> float:
     name = f"model.layers.{CONFIG['num_hidden_layers'] - 1}.mlp.down_proj"
     weight = stored_tensors(source)[f"{name}.weight"].read().float()
-    error = encoded_layers(stored_tensors(result))[name].read() - weight
+    error = small_float_layers(stored_tensors(result))[name].read() - weight
     return 20 * torch.log10(weight.norm() / error.norm()).item()
 
 

@@ -56,7 +56,7 @@ def quantize(folder: str, algorithm: str, blocks: str) -> None:
         if int(blocks) <= done < total:
             raise EnoughBlocks
 
-    precision = precision_of(Choices(Scheme.W4_A16), for_vllm=False)
+    precision = precision_of(Choices(Scheme.W4_A16))
     samples = [{"input_ids": torch.randint(CONFIG["vocab_size"], (1, WINDOW_TOKENS))} for _ in range(WINDOWS)]
     settings = LlmSettings(PARAMETERS[Algorithm(algorithm)](), precision)
     with suppress(EnoughBlocks):

@@ -43,7 +43,7 @@ def lambada(model: str, data: Path, questions: int) -> list[Item]:
 
 @torch.no_grad()
 def score(folder: str | Path, original: str, items: Sequence[Item], cache: Path) -> Scores:
-    """`cache` keeps the original's last hidden states, from which one product gives its logits."""
+    """`cache` keeps the original's last hidden states, from which one matmul gives its logits."""
     if not cache.exists():
         model = _load(original)
         torch.save((_last_states(model, items), model.get_output_embeddings().weight.data), cache)

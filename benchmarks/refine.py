@@ -16,20 +16,20 @@ from np_cli.data.descriptions import DataSource
 from np_cli.models.source import ModelSource, locate_model
 from np_cli.search.discovery import read_layout
 from np_cli.search.hardware import HARDWARE
-from np_cli.search.pipeline import Surroundings, search
-from np_cli.search.results import Stage, Trial
+from np_cli.search.pipeline import SearchContext, search
+from np_cli.search.results import MixTrial, Stage
 from np_cli.search.roofline.settings import RooflineSettings
 from np_cli.search.samples import Text, Texts
-from np_cli.search.settings import Engine, SearchSettings, TextMetric
+from np_cli.search.settings import TORCH, SearchSettings, TextMetric
 
 SHAPING = ("model", "hardware", "windows", "calibration_windows", "length", "device")  # what is saved depends on them
 COLUMNS = (
-    "Budget",
+    "DropBudget",
     "Best whole partitions",
-    "Saved",
+    "SavedResults",
     "Drop",
     "Refined: groups by mode",
-    "Saved",
+    "SavedResults",
     "Drop on unseen text",
     "Evaluations: walk + refine + confirm",
 )
@@ -57,7 +57,7 @@ def row(arguments: argparse.Namespace, budget: float, work: Path) -> list[str]:
     checkpoint, gpu = locate_model(ModelSource(arguments.model), trust_code=False).folder, HARDWARE[arguments.hardware]
     settings = SearchSettings(
         RooflineSettings(gpu, gpu.modes),
-        Engine.TORCH,
+        TORCH,
         TextMetric.PPL,
         limit=arguments.windows,
         sequence_length=arguments.length,
@@ -66,18 +66,18 @@ def row(arguments: argparse.Namespace, budget: float, work: Path) -> list[str]:
         refine=True,
     )
     texts = Texts(*(Text(DataSource(arguments.data / "wikitext2" / name)) for name in ("test.txt", "calibration.txt")))
-    result = search(checkpoint, settings, texts, Surroundings(work, (arguments.device,)))
+    result = search(checkpoint, settings, texts, SearchContext(work, (arguments.device,)))
     for trial in result.trials:
         print(f"{budget:.0%} {trial.stage} {trial.estimate.mix.label}: {drop(trial)}", file=sys.stderr)
 
-    def share(trial: Trial | None) -> float:
+    def share(trial: MixTrial | None) -> float:
         return 100 * (1 - trial.estimate.weight_bytes / result.native.weight_bytes) if trial else 0
 
-    def saved(trial: Trial) -> str:
+    def saved(trial: MixTrial) -> str:
         return f"{share(trial):.1f}%"
 
     cells = [f"{budget:.0%}"]
-    passed = [trial for trial in result.trials if trial.stage is Stage.WALK and trial.verdict.passed]
+    passed = [trial for trial in result.trials if trial.stage is Stage.PARTITIONS and trial.verdict.passed]
     whole = max(passed, key=lambda trial: trial.estimate.decode_tokens_per_second, default=None)
     cells += [whole.estimate.mix.label, saved(whole), drop(whole)] if whole else ["none passes", "0%", ""]
     if best := result.best:
@@ -93,7 +93,7 @@ def row(arguments: argparse.Namespace, budget: float, work: Path) -> list[str]:
     return [*cells, " + ".join(str(sum(trial.stage is stage for trial in result.trials)) for stage in Stage)]
 
 
-def drop(trial: Trial) -> str:
+def drop(trial: MixTrial) -> str:
     low, high = trial.verdict.drop_interval
     return f"{trial.verdict.drop:.1%} ({low:.1%} to {high:.1%})"
 

@@ -11,7 +11,7 @@ from np_cli.config.document import Place, Value, load_document
 from np_cli.config.parsing import describe, parse
 from np_cli.config.problems import Problems, suggest
 from np_cli.search.hardware import HARDWARE, Hardware
-from np_cli.search.modes import SCHEMES, Mode
+from np_cli.search.modes import PRECISIONS, Mode
 from np_cli.summaries.roofline import Constants
 
 _MODES = OneOf(Mode, "mode")
@@ -98,8 +98,8 @@ def find_hardware(name: str) -> Hardware:
 
 def _modes(given: HardwareFile, place: Place) -> tuple[Mode, ...]:
     lacking = {}
-    for mode, scheme in SCHEMES.items():
-        for key in (f"fp{encoding.element.bits}_tflops" for encoding in (scheme.weights, scheme.activations)):
+    for mode, precision in PRECISIONS.items():
+        for key in (f"fp{format.bits}_tflops" for format in (precision.weights, precision.activations) if format):
             if getattr(given, key) is None:
                 lacking[mode] = key
     for mode in given.modes or ():

@@ -1,7 +1,21 @@
-"""The one description of a number format. Nothing heavy is imported."""
+"""The one description of a number format: it chooses scales, rounds, packs and counts its bits.
 
-from dataclasses import dataclass
+The methods take float32 torch tensors, but importing this module imports nothing heavy. Weights are [..., outputs,
+inputs], and their scales are [..., outputs, groups]. `integer_arrays.py` has the arithmetic for NumPy.
+"""
+
+from dataclasses import dataclass, replace
 from enum import StrEnum
+from typing import TYPE_CHECKING, Self
+
+from np_cli.formats.element import Element
+from np_cli.formats.schemes import MINMAX, CalibrationMethod, RangeMethod
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+_SEARCHED_AT_ONCE = 1 << 17  # weights, on a CPU, so that they stay in its cache
 
 
 class Granularity(StrEnum):
@@ -11,6 +25,7 @@ class Granularity(StrEnum):
     CHANNEL = "CHANNEL"  # the weights of one output channel
     GROUP = "GROUP"  # `group_size` neighbours in a row
     TOKEN = "TOKEN"  # the activations of one token
+    BLOCK = "BLOCK"  # a square of `group_size` rows and columns; np reads such weights, and makes none
 
 
 WEIGHT_GRANULARITIES = (Granularity.TENSOR, Granularity.CHANNEL, Granularity.GROUP)
@@ -20,22 +35,20 @@ ACTIVATION_GRANULARITIES = (Granularity.TENSOR, Granularity.TOKEN)
 class ScaleType(StrEnum):
     FLOAT32 = "float32"
     BFLOAT16 = "bfloat16"
+    FLOAT16 = "float16"
+    E8M0 = "float8_e8m0fnu"  # a power of two
+    MODEL = "model"  # the type of the layer's float weights; `Format.for_dtype` fills it in
 
-
-@dataclass(frozen=True)
-class Element:
-    """The values that one number can take, before its scale."""
-
-    bits: int
-    lowest: float
-    highest: float
+    @property
+    def bytes(self) -> int:
+        return {ScaleType.FLOAT32: 4, ScaleType.E8M0: 1}.get(self, 2)
 
 
 @dataclass(frozen=True)
 class Format:
     element: Element
     granularity: Granularity
-    group_size: int | None = None  # with GROUP alone
+    group_size: int | None = None  # with GROUP and BLOCK
     scale_type: ScaleType = ScaleType.FLOAT32
     signed_scales: bool = False  # a scale may be negative, so that the largest weight gets the extra negative level
     has_zero_point: bool = False
@@ -43,3 +56,124 @@ class Format:
     @property
     def bits(self) -> int:
         return self.element.bits
+
+    def size_bytes(self, rows: float, columns: float) -> float:
+        """The size of a matrix, with its scales."""
+        scales = rows * columns / self.group_size if self.group_size else rows
+        if self.granularity is Granularity.BLOCK and self.group_size:
+            scales /= self.group_size
+        if self.granularity is Granularity.TENSOR:
+            scales = 1
+        return rows * columns * self.bits / 8 + scales * self.scale_type.bytes
+
+    def for_dtype(self, dtype: "torch.dtype") -> Self:
+        """The format of a layer whose float weights have this type."""
+        if self.scale_type is not ScaleType.MODEL:
+            return self
+        name = str(dtype).removeprefix("torch.")
+        return replace(self, scale_type=ScaleType(name) if dtype.itemsize == 2 else ScaleType.FLOAT32)
+
+    def grouped(self, values: "Tensor") -> "Tensor":
+        """A view as [..., groups, group size]. Without groups, a row is one."""
+        return values.unflatten(-1, (-1, self.group_size or values.shape[-1]))
+
+    def levels(self, values: "Tensor", scales: "Tensor") -> "Tensor":
+        """Divides by the scales, and rounds to the element's nearest level."""
+        return self.element.round_(self.grouped(values) / scales[..., None]).flatten(-2)
+
+    def dequantized(self, levels: "Tensor", scales: "Tensor") -> "Tensor":
+        if self.granularity is Granularity.BLOCK and (size := self.group_size):
+            rows, columns = levels.shape
+            return levels * scales.repeat_interleave(size, 0)[:rows].repeat_interleave(size, 1)[:, :columns]
+        return (self.grouped(levels) * scales[..., None]).flatten(-2)
+
+    def rounded(self, values: "Tensor", scales: "Tensor") -> "Tensor":
+        return self.grouped(self.levels(values, scales)).mul_(scales[..., None]).flatten(-2)
+
+    def rounded_inputs(self, inputs: "Tensor", scale: "Tensor | None" = None) -> "Tensor":
+        """Activations as a kernel sees them, in their own type: under a static scale, or else under dynamic ones."""
+        tokens = inputs.reshape(-1, inputs.shape[-1]).float()
+        scales = self.scale_for(self.amax(tokens)) if scale is None else scale
+        return self.rounded(tokens, scales).reshape(inputs.shape).to(inputs.dtype)
+
+    def amax(self, values: "Tensor") -> "Tensor":
+        """The largest magnitude among the values that share each scale."""
+        above, below = self._extremes(values)
+        return above.maximum(below).float()
+
+    def scale_for(self, amax: "Tensor") -> "Tensor":
+        """The storable scales for values of either sign up to these magnitudes."""
+        return self.storable(self._covering(amax, amax))
+
+    def storable(self, scales: "Tensor") -> "Tensor":
+        """The nearest scales that the scale type holds exactly, none of them zero."""
+        import torch
+
+        dtype = getattr(torch, self.scale_type)
+        limits = torch.finfo(dtype)
+        smallest = max(limits.tiny * limits.eps, self.element.smallest_scale)
+        return scales.abs().clamp_(smallest, limits.max).to(dtype).float().copysign_(scales)
+
+    def pack_scales(self, scales: "Tensor") -> "Tensor":
+        """Storable scales, as files hold them."""
+        import torch
+
+        return scales.to(getattr(torch, self.scale_type))
+
+    def unpack_scales(self, packed: "Tensor") -> "Tensor":
+        return packed.float()
+
+    def scales(self, weight: "Tensor", method: RangeMethod = MINMAX, importance: "Tensor | None" = None) -> "Tensor":
+        """Storable scales. HISTOGRAM searches for the least squared error, weighted by each input's `importance`."""
+        import torch
+
+        if method.method is CalibrationMethod.HISTOGRAM:
+            rows = max(1, _SEARCHED_AT_ONCE // weight.shape[1] * (1 if weight.is_cpu else 256))
+            pieces = weight.split(len(weight) if self.granularity is Granularity.TENSOR else rows)
+            return torch.cat([self._searched_scales(piece.contiguous(), importance) for piece in pieces])
+        if method.method is CalibrationMethod.PERCENTILE:
+            weight = self._clipped(weight, method.percentile)
+        # A weight is seen once, so the moving average of its extremes is its extremes.
+        return self.storable(self._widest_scales(weight))
+
+    def _covering(self, above: "Tensor", below: "Tensor") -> "Tensor":
+        return self.element.covering_scale(above, below)
+
+    def _extremes(self, values: "Tensor") -> tuple["Tensor", "Tensor"]:
+        """For each scale, how far its values reach above and below zero."""
+        groups = self.grouped(values)
+        above, below = groups.amax(dim=-1), -groups.amin(dim=-1)
+        if self.granularity is Granularity.TENSOR:
+            return above.amax(dim=-2, keepdim=True), below.amax(dim=-2, keepdim=True)
+        return above, below
+
+    def _widest_scales(self, weight: "Tensor") -> "Tensor":
+        above, below = self._extremes(weight)
+        is_flipped = (above > below) & self.signed_scales
+        scales = self._covering(below.where(is_flipped, above), above.where(is_flipped, below))
+        return (-scales).where(is_flipped, scales)
+
+    def _clipped(self, weight: "Tensor", percentile: float) -> "Tensor":
+        groups = self.grouped(weight)
+        rank = (groups.shape[-1] - 1) * (1 - percentile / 100)  # counted from the largest
+        largest = groups.abs().topk(min(int(rank) + 2, groups.shape[-1]), dim=-1).values
+        limit = largest[..., int(rank)].lerp(largest[..., -1], rank % 1)
+        limit = limit.where(limit > 0, largest[..., 0])[..., None]  # a pruned group would lose all that it has
+        return groups.clamp(-limit, limit).flatten(-2)
+
+    def _searched_scales(self, weight: "Tensor", importance: "Tensor | None") -> "Tensor":
+        import torch
+
+        # A small group has no long tail to clip, and may do better with a step a little wider than its largest needs.
+        factors = (1.02, 0.96) if self.bits == 8 else (1.12, 0.82) if self.group_size else (1.0, 0.4)
+        groups, widest = self.grouped(weight), self._widest_scales(weight)
+        best, least = self.storable(widest), torch.full_like(widest, torch.inf)
+        for factor in torch.linspace(*factors, 16).tolist():
+            scales = self.storable(widest * factor)
+            exact = groups / scales[..., None]
+            errors = self.element.round_(exact.clone()).sub_(exact).square_()
+            if importance is not None:
+                errors *= self.grouped(importance)
+            error = errors.sum(dim=-1).sum_to_size(scales.shape) * scales.square()
+            best, least = scales.where(error < least, best), error.minimum(least)
+        return best

@@ -1,8 +1,13 @@
 """The integer elements. Nothing heavy is imported."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from np_cli.formats.format import Element
+from np_cli.formats.element import Element
+from np_cli.formats.format import Format, Granularity, ScaleType
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -10,11 +15,43 @@ class Integer(Element):
     lowest: int
     highest: int
 
+    def round_(self, values: "Tensor") -> "Tensor":
+        return values.round_().clamp_(self.lowest, self.highest)
+
+    def encode(self, levels: "Tensor") -> "Tensor":
+        return (levels.short() + self._offset).byte()
+
+    def decode(self, codes: "Tensor") -> "Tensor":
+        return self.compact(codes.short() - self._offset)
+
+    def covering_scale(self, above: "Tensor", below: "Tensor") -> "Tensor":
+        """Where the positive side has one level fewer, a value may lie half a step above it."""
+        return (below / -self.lowest).maximum(above / min(self.highest + 0.5, -self.lowest))
+
+    def is_in_range(self, values: "Tensor") -> "Tensor":
+        return super().is_in_range(values.round())
+
+    def spacing(self, values: "Tensor") -> float:
+        return 1
+
+    def compact(self, levels: "Tensor") -> "Tensor":
+        return levels.char() if self.lowest < 0 else levels.byte()
+
+    @property
+    def _offset(self) -> int:
+        """Signed levels are coded as unsigned ones, with zero in the middle."""
+        return 1 << self.bits - 1 if self.lowest < 0 else 0
+
 
 INT4 = Integer(4, -8, 7)
 INT8 = Integer(8, -127, 127)  # symmetric, so -128 is not used
 UINT8 = Integer(8, 0, 255)
 WEIGHT_INTEGERS = {4: INT4, 8: INT8}
+
+
+def int8_activations(granularity: Granularity, *, is_static: bool) -> Format:
+    """Symmetric INT8 inputs, as a checkpoint has them. A static scale is saved in the model's own type."""
+    return Format(Integer(8, -128, 127), granularity, scale_type=ScaleType.MODEL if is_static else ScaleType.FLOAT32)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ class Precision:
     is_static: bool = False  # the activations' scales are fixed at calibration, and not found at run time
     weight_range: RangeMethod = MINMAX
     activation_range: RangeMethod | None = None  # None unless static ranges were given a method
+    name: str | None = None  # a target's own name for it, which `scheme` takes
 
     @property
     def activation_mode(self) -> ActivationMode:
@@ -24,3 +25,9 @@ class Precision:
     def scheme(self) -> Scheme:
         """The name of an integer precision, such as W8-A8."""
         return Scheme(f"W{self.weights.bits}-{self.activation_mode}")
+
+    @property
+    def label(self) -> str:
+        """As a checkpoint's summary has it, such as `W4-A16, groups of 32`."""
+        size = self.weights.group_size
+        return f"{self.name or self.scheme}, {f'groups of {size}' if size else 'by channel'}"

@@ -12,7 +12,6 @@ from np_cli.machine.worker import Worker
 from np_cli.measure.loading import StoredModel
 from np_cli.measure.profile import Latency, Profile, ProfileRequest, Timer, latency_of, take_turns
 from np_cli.progress import Progress, silent
-from np_cli.targets.onnxruntime.decoder.session import OnnxDecoder
 
 
 @dataclass(frozen=True)
@@ -67,14 +66,14 @@ class _DecodeTimer(Timer):
             size_bytes=stored.size_bytes,
             peak_memory_bytes=peak,
             device=model.device,
-            cpu_operators=model.cpu_operators if isinstance(model, OnnxDecoder) else (),
-            operators=model.time_step() if isinstance(model, OnnxDecoder) and not self.timed_out else (),
+            cpu_operators=model.cpu_operators,
+            operators=() if self.timed_out else model.time_step(),
             threads=cpu_threads(),
             input_shapes={"input_ids": (1, len(workload.prompt))},
             random_inputs=workload.is_random,
             generated_tokens=workload.new_tokens,
             time_to_first_token_ms=latency_of([first for first, _ in self._parts]),
             decode_tokens_per_second=statistics.median((workload.new_tokens - 1) / rest for _, rest in self._parts),
-            runtime="onnxruntime" if stored.is_graph else "transformers",
+            runtime=stored.runtime,
             emulated=stored.is_emulated,
         )

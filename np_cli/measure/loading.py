@@ -1,5 +1,6 @@
 """Opening a language model's folder in the runtime that suits it. A graph is opened without torch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,22 +28,20 @@ class StoredModel:
     device: str = CPU
     batch_size: int = 1
     trust_code: bool = False
+    opener: Callable[["StoredModel"], LocalModel] | None = None  # for anything but a plain checkpoint
+    runtime: str = "transformers"
 
     def tokenizer(self) -> TextTokenizer:
         return TextTokenizer(self.folder, trust_code=self.trust_code)
 
     def open(self) -> LocalModel:
-        if self.is_graph:
-            from np_cli.targets.onnxruntime.decoder.session import OnnxDecoder
+        return self.opener(self) if self.opener else self.in_transformers()
 
-            return OnnxDecoder(self.folder, self.device, self.batch_size)
+    def in_transformers(self, module: "torch.nn.Module | None" = None) -> LocalModel:
+        """Runs a module that is loaded already, or else the checkpoint."""
         from np_cli.models.checkpoint.language_model import TransformersModel
 
-        if self.mix:
-            from np_cli.search.loading import load_searched
-
-            module = load_searched(self.folder, self.mix, self.device, trust_code=self.trust_code)
-        else:
+        if module is None:
             module = load_checkpoint(self.folder, self.device, trust_code=self.trust_code)
         return TransformersModel(module, self.tokenizer(), self.batch_size)
 
@@ -76,7 +75,7 @@ def load_checkpoint(folder: Path, device: str = CPU, *, trust_code: bool = False
     from compressed_tensors.quantization import QuantizationConfig
 
     from np_cli.measure.experts import is_integer_mixture, round_inputs
-    from np_cli.models.checkpoint.integers import dequantized_model
+    from np_cli.models.checkpoint.quantized import dequantized_model
 
     config = QuantizationConfig.model_validate({"config_groups": settings["config_groups"]})
     if is_integer_mixture(folder, config):

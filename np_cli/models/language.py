@@ -10,6 +10,7 @@ import numpy as np
 
 from np_cli.data.tokens import TextTokenizer
 from np_cli.models.error_measures import log_softmax
+from np_cli.models.session import OperatorTime
 from np_cli.progress import Progress, silent
 
 DEFAULT_MAX_LENGTH = 2048  # for a model whose config names none
@@ -55,6 +56,8 @@ class LanguageModel(Protocol):
 class LocalModel(ABC):
     """A LanguageModel made of two methods, for a runtime that hands over its logits."""
 
+    cpu_operators: tuple[str, ...] = ()  # those that fell back from a GPU
+
     def __init__(self, tokenizer: TextTokenizer, device: str, batch_size: int = 1) -> None:
         self.tokenizer = tokenizer
         self.max_length = tokenizer.max_length or DEFAULT_MAX_LENGTH
@@ -68,6 +71,10 @@ class LocalModel(ABC):
     @abstractmethod
     def greedy(self, tokens: Sequence[int], max_tokens: int) -> Iterator[int]:
         """Exactly `max_tokens` likeliest tokens, end tokens or not. Each is computed when it is asked for."""
+
+    def time_step(self) -> tuple[OperatorTime, ...]:
+        """Where the time of one decoding step goes, if the runtime can tell."""
+        return ()
 
     def likelihoods(self, continuations: Sequence[Continuation], progress: Progress = silent) -> list[Likelihood]:
         readers: dict[tuple[int, ...], list[int]] = {}  # one-token choices share their question's run

@@ -23,6 +23,7 @@ from np_cli.search.mix import MIX_FILE, read_mix
 from np_cli.search.record import RECORD_FILE, copy_record, recorded_format
 from np_cli.search.settings import SearchSettings
 from np_cli.steps.jobs import CheckpointJob
+from np_cli.targets.table import SERVER
 from np_cli.workspace.digests import folder_hashes
 from np_cli.workspace.layout import Workspace
 from np_cli.workspace.state import prepare_state
@@ -120,7 +121,7 @@ def deliver_export(
     with explaining_lack_of_space(), staging(destination.folder) as staged:
         exported = apply_mix(model, mix, staged.new, format, partial(observer.progressed, "export"), trust_code)
         destination.take_export(staged, SEARCH_MANIFEST, folder_hashes(staged.new), rewritten)
-    serve = shlex.join(("vllm", "serve", str(destination.folder), *exported.serve_flags))
+    serve = shlex.join((*SERVER.serve_command, str(destination.folder), *exported.serve_flags))
     return Delivery(destination.folder, serve, exported.warnings)
 
 

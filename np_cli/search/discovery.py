@@ -16,7 +16,7 @@ from np_cli.models.checkpoint.skeleton import empty_model
 from np_cli.models.source import read_settings, task_of
 from np_cli.search.layout import Attention, AttentionKind, Group, Layout, Matrix, Split
 from np_cli.search.modes import Partition
-from np_cli.search.storage import Storage, read_storage
+from np_cli.search.storage import SourcePrecision, read_storage
 
 _MOST_LAYERS = 1000
 # By the classes and names of the modules around a matrix; the first match wins.
@@ -54,7 +54,7 @@ def text_settings(config: dict[str, Any]) -> dict[str, Any]:
     return config["text_config"] if isinstance(config.get("text_config"), dict) else config
 
 
-def storage_of(folder: Path) -> Storage:
+def storage_of(folder: Path) -> SourcePrecision:
     path = folder / "config.json"
     if not path.is_file():
         raise InputError(
@@ -63,7 +63,7 @@ def storage_of(folder: Path) -> Storage:
     return read_storage(read_settings(path).get("quantization_config"), str(path))
 
 
-def layout_of(model: torch.nn.Module, storage: Storage | None = None) -> Layout:
+def layout_of(model: torch.nn.Module, storage: SourcePrecision | None = None) -> Layout:
     """Of a transformers model on any device."""
     config = model.config.get_text_config()
     stacks = {name: each for name, each in model.named_modules() if isinstance(each, torch.nn.ModuleList)}
@@ -80,7 +80,7 @@ def layout_of(model: torch.nn.Module, storage: Storage | None = None) -> Layout:
             else:
                 members.setdefault((matrix.name.rpartition(".")[0], partition), []).append(matrix)
         for (owner, partition), matrices in members.items():
-            groups += _groups(owner, index, partition, matrices, storage or Storage())
+            groups += _groups(owner, index, partition, matrices, storage or SourcePrecision())
             if partition in (Partition.SELF_ATTN, Partition.LINEAR_ATTN):
                 module = model.get_submodule(owner)
                 if found := _attention(owner, index, partition, module, matrices, config):
@@ -153,14 +153,16 @@ def _split(leaf: str) -> Split:
     return next((split for split, pattern in _SPLITS.items() if pattern.fullmatch(leaf)), Split.OUTPUTS)
 
 
-def _groups(owner: str, layer: int, partition: Partition, matrices: list[Matrix], storage: Storage) -> list[Group]:
+def _groups(
+    owner: str, layer: int, partition: Partition, matrices: list[Matrix], storage: SourcePrecision
+) -> list[Group]:
     leaves = {_leaf(matrix.name) for matrix in matrices}
     fused = {leaf: name for name, parts in fusions_among(leaves).items() for leaf in parts}
     members: dict[str, list[Matrix]] = {}
     for matrix in matrices:
         leaf = _leaf(matrix.name)
         members.setdefault(owner if matrix.experts else f"{owner}.{fused.get(leaf, leaf)}", []).append(matrix)
-    return [Group(name, layer, partition, (*own,), storage.scheme_of(own[0].name)) for name, own in members.items()]
+    return [Group(name, layer, partition, (*own,), storage.precision_of(own[0].name)) for name, own in members.items()]
 
 
 def _attention(

@@ -18,7 +18,7 @@ from np_cli.search.emulation.taps import with_scales
 from np_cli.search.layout import Layout
 from np_cli.search.mix import Mix
 from np_cli.search.samples import Samples
-from np_cli.search.verdicts import Budget, Verdict, is_hopeless, judge, looks
+from np_cli.search.verdicts import DropBudget, MixVerdict, is_hopeless, judge, looks
 
 NATIVE = Mix({})
 
@@ -38,7 +38,7 @@ class Emulator(Protocol):
         """The largest magnitude at each tap since the start."""
 
 
-class Saved:
+class SavedResults:
     """JSON values in a folder. One that is damaged is as good as missing."""
 
     def __init__(self, folder: Path) -> None:
@@ -66,7 +66,7 @@ class Evaluator:
     """`start` is called when the first result that is not saved is needed."""
 
     def __init__(
-        self, layout: Layout, samples: Samples, start: Callable[[], Emulator], saved: Saved, progress: Progress
+        self, layout: Layout, samples: Samples, start: Callable[[], Emulator], saved: SavedResults, progress: Progress
     ) -> None:
         self.samples = samples
         self._layout, self._emulator, self._saved, self._progress = layout, cache(start), saved, progress
@@ -76,7 +76,7 @@ class Evaluator:
         found = [self._scores(None, indices, count, "Baseline") for count in looks(len(indices), self.samples.fewest)]
         return found[-1]
 
-    def verdict(self, mix: Mix, indices: Sequence[int], budget: Budget, title: str) -> Verdict:
+    def verdict(self, mix: Mix, indices: Sequence[int], budget: DropBudget, title: str) -> MixVerdict:
         baseline = self.baseline(indices)
         for count in looks(len(indices), self.samples.fewest):
             verdict = judge(baseline, self._scores(mix, indices, count, title), budget)
@@ -84,7 +84,7 @@ class Evaluator:
                 break
         return verdict
 
-    def settled(self, mix: Mix, indices: Sequence[int], budget: Budget, title: str) -> Verdict:
+    def settled(self, mix: Mix, indices: Sequence[int], budget: DropBudget, title: str) -> MixVerdict:
         """The verdict on these samples, doubled from the reserve until it is certain or the reserve is spent."""
         available, count = (*indices, *self.samples.reserve), len(indices)
         while True:

@@ -8,7 +8,7 @@ from itertools import accumulate
 from np_cli.search.greedy import cheapest_changes
 from np_cli.search.modes import Mode
 
-_LARGEST_LEAP = 4  # times the damage of the fastest mix that has passed
+_LARGEST_LEAP = 4  # times the error of the fastest mix that has passed
 _CLOSE_ENOUGH = 0.95  # of the budget
 
 
@@ -19,7 +19,7 @@ class Change:
     group: str
     mode: Mode
     saving: float
-    damage: float
+    error: float
 
 
 @dataclass(frozen=True)
@@ -29,18 +29,18 @@ class Frontier:
     changes: tuple[Change, ...]
 
     @property
-    def damages(self) -> list[float]:
-        return [0.0, *accumulate(change.damage for change in self.changes)]
+    def errors(self) -> list[float]:
+        return [0.0, *accumulate(change.error for change in self.changes)]
 
     def modes(self, position: int) -> dict[str, Mode]:
         return {change.group: change.mode for change in self.changes[:position]}
 
-    def within(self, damage: float) -> int:
-        return bisect_right(self.damages, damage) - 1
+    def within(self, error: float) -> int:
+        return bisect_right(self.errors, error) - 1
 
 
 def build_frontier(options: Sequence[Change]) -> Frontier:
-    """Each option's saving and damage are counted from native."""
+    """Each option's saving and error are counted from native."""
     by_group: dict[str, list[Change]] = {}
     for option in options:
         by_group.setdefault(option.group, []).append(option)
@@ -48,11 +48,11 @@ def build_frontier(options: Sequence[Change]) -> Frontier:
     steps = cheapest_changes(
         native,
         successors=lambda group, old: [new for new in by_group[group] if new.saving > old.saving],
-        price=lambda _, old, new: (new.damage - old.damage) / (new.saving - old.saving),
+        price=lambda _, old, new: (new.error - old.error) / (new.saving - old.saving),
         free_below=0.0,
     )
     changes = (
-        Change(group, new.mode, new.saving - old.saving, max(new.damage - old.damage, 0)) for group, old, new in steps
+        Change(group, new.mode, new.saving - old.saving, max(new.error - old.error, 0)) for group, old, new in steps
     )
     return Frontier(tuple(changes))
 
@@ -60,17 +60,17 @@ def build_frontier(options: Sequence[Change]) -> Frontier:
 def next_position(frontier: Frontier, drops: Mapping[int, float], budget: float) -> int | None:
     """Where the drop should just meet the budget, given those measured so far, or None if nothing is left to gain.
 
-    Before any is measured, a damage in nats stands for the drop, which is about right for perplexity.
+    Before any is measured, an error in nats stands for the drop, which is about right for perplexity.
     """
-    damages = frontier.damages
+    errors = frontier.errors
     low = max((position for position, drop in drops.items() if drop <= budget), default=0)
-    high = min((position for position in drops if position > low), default=len(damages))
+    high = min((position for position in drops if position > low), default=len(errors))
     low_drop, aim = max(drops.get(low, 0.0), 0.0), budget * (1 + _CLOSE_ENOUGH) / 2
     if high - low < 2 or (low and low_drop >= _CLOSE_ENOUGH * budget):
         return None
     if high in drops:
         share = (aim - low_drop) / (drops[high] - low_drop)
-        damage = damages[low] + (damages[high] - damages[low]) * max(share, 0.1)  # a wild drop must not stall it
+        error = errors[low] + (errors[high] - errors[low]) * max(share, 0.1)  # a wild drop must not stall it
     else:
-        damage = damages[low] * aim / max(low_drop, aim / _LARGEST_LEAP) if low else aim
-    return min(max(frontier.within(damage), low + 1), high - 1)
+        error = errors[low] * aim / max(low_drop, aim / _LARGEST_LEAP) if low else aim
+    return min(max(frontier.within(error), low + 1), high - 1)

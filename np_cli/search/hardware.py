@@ -11,7 +11,7 @@ class Hardware(Gpu):
     modes: tuple[Mode, ...]
 
     def tflops(self, bits: int) -> float:
-        """A format that the GPU lacks, in a model that is stored so, is computed in 16 bits."""
+        """The peak rate at this width. A width that the GPU lacks is computed in 16 bits."""
         return {8: self.fp8_tflops, 6: self.fp6_tflops, 4: self.fp4_tflops}.get(bits) or self.bf16_tflops
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from np_cli.errors import SettingError
-from np_cli.formats.float_formats import MX_BLOCK
-from np_cli.search.modes import SCHEMES, Mode, Partition, Scaling, Scheme
+from np_cli.formats.precision import Precision
+from np_cli.search.modes import PRECISIONS, Mode, Partition
 
 
 class Split(StrEnum):
@@ -46,7 +46,7 @@ class Group:
     layer: int
     partition: Partition
     matrices: tuple[Matrix, ...]
-    stored: Scheme | None = None  # what `native` is, in a model that is stored quantized
+    stored: Precision | None = None  # what `native` is, in an FP8 model
 
     @property
     def is_routed(self) -> bool:
@@ -58,21 +58,21 @@ class Group:
 
     @property
     def fused(self) -> tuple[tuple[Matrix, ...], ...]:
-        """The matrices of each product: they read one input, and under `fp8` share one scale (one an expert)."""
+        """The matrices of each matmul: they read one input, and under `fp8` share one scale (one an expert)."""
         return tuple((matrix,) for matrix in self.matrices) if self.is_routed else (self.matrices,)
 
-    def scheme(self, mode: Mode) -> Scheme | None:
-        return SCHEMES.get(mode, self.stored)
+    def precision(self, mode: Mode) -> Precision | None:
+        return PRECISIONS.get(mode, self.stored)
 
     def refusal(self, mode: Mode, tensor_parallel_size: int = 1) -> str | None:
         """Why the group cannot take the mode, if so."""
-        if mode is Mode.NATIVE or SCHEMES[mode].weights.scaling is not Scaling.MX:
+        if mode is Mode.NATIVE or not (size := PRECISIONS[mode].weights.group_size):
             return None
         for matrix in self.matrices:
             shards = tensor_parallel_size if matrix.split is Split.INPUTS else 1
-            if matrix.inputs % (MX_BLOCK * shards):
+            if matrix.inputs % (size * shards):
                 where = f" on each of {shards} GPUs" if shards > 1 else ""
-                return f"{matrix.name} has {matrix.inputs / shards:g} inputs{where}, not a multiple of {MX_BLOCK}"
+                return f"{matrix.name} has {matrix.inputs / shards:g} inputs{where}, not a multiple of {size}"
         return None
 
 

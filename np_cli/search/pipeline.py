@@ -1,8 +1,9 @@
-"""The search: the baseline, the walk over whole partitions, and then, if asked, their refinement."""
+"""The search: the baseline, mixes of whole partitions, and then, if asked, their refinement."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
 
 from np_cli.errors import SettingError
@@ -12,58 +13,59 @@ from np_cli.search.candidates import list_candidates
 from np_cli.search.discovery import check_model
 from np_cli.search.emulation.torch_engine import TorchEmulator
 from np_cli.search.emulation.torch_weights import TorchWeights
-from np_cli.search.evaluations import NATIVE, Emulator, Evaluator, Saved
+from np_cli.search.evaluations import NATIVE, Emulator, Evaluator, SavedResults
 from np_cli.search.export.formats import first_conv1d, refusal
 from np_cli.search.export.source import SourceCheckpoint
 from np_cli.search.layout import Layout
 from np_cli.search.mix import Mix
-from np_cli.search.modes import EMULATED_BY_VLLM, Mode, Partition
+from np_cli.search.modes import FP6_WARNING, Mode, Partition
+from np_cli.search.order import best_candidate, next_candidate
 from np_cli.search.refine import frontier_of, refine
-from np_cli.search.results import SearchResult, Stage, Trial
+from np_cli.search.results import MixTrial, SearchResult, Stage
 from np_cli.search.roofline.scorer import Estimate, Roofline
 from np_cli.search.roofline.settings import RooflineSettings
 from np_cli.search.samples import Samples, Texts, load_samples
-from np_cli.search.sensitivity import measure_damage
-from np_cli.search.settings import Engine, SearchSettings, TextMetric
-from np_cli.search.verdicts import Budget, why_coarse, why_unusable
-from np_cli.search.walk import best_candidate, next_candidate
-from np_cli.targets.vllm.engine import start_vllm_emulator
-from np_cli.targets.vllm.language_model import VllmOptions, keep_only
+from np_cli.search.sensitivity import measure_sensitivity
+from np_cli.search.settings import EngineOptions, SearchSettings, TextMetric
+from np_cli.search.verdicts import DropBudget, why_coarse, why_unusable
+from np_cli.summaries.search import stage_label
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class SearchContext:
     saved: Path  # what it holds is taken up again: the same model, data and engine must have made it
     devices: tuple[str, ...] = (CPU,)  # one for each tensor-parallel rank
     progress: Progress = silent
     trust_code: bool = False
 
 
-def search(checkpoint: Path, settings: SearchSettings, texts: Texts, around: Surroundings) -> SearchResult:
-    around.progress("Reading the model's layout and the data", 0, 0)
-    if settings.engine is Engine.VLLM:
-        around = replace(around, devices=keep_only(around.devices))
-    source = _source(checkpoint, settings, around.trust_code)
-    samples = load_samples(settings, checkpoint, texts, around.saved, trust_code=around.trust_code)
+def search(checkpoint: Path, settings: SearchSettings, texts: Texts, context: SearchContext) -> SearchResult:
+    context.progress("Reading the model's layout and the data", 0, 0)
+    if backend := settings.engine.backend:
+        context = replace(context, devices=import_module(backend).select_devices(context.devices))
+    source = _source(checkpoint, settings, context.trust_code)
+    samples = load_samples(settings, checkpoint, texts, context.saved, trust_code=context.trust_code)
     usable, warnings = settings.narrowed(has_calibration=samples.calibration is not None)
     layout, roofline = source.layout, Roofline(source.layout, usable)
     candidates = roofline.rank(_candidates(layout, settings, usable, warnings))
-    budget = Budget(settings.max_drop, is_relative=settings.metric is not TextMetric.KLD)
-    # First, while vLLM does not yet hold the GPU.
-    damages = _damages(source, samples, usable, around) if settings.refine else {}
-    trials: list[Trial] = []
-    with _evaluating(source, settings, samples, around) as evaluator:
+    budget = DropBudget(settings.max_drop, is_relative=settings.metric is not TextMetric.KLD)
+    # First, while the engine does not yet hold the GPU.
+    errors = _sensitivities(source, samples, usable, context) if settings.refine else {}
+    trials: list[MixTrial] = []
+    with _evaluating(source, settings, samples, context) as evaluator:
 
-        def try_mix(stage: Stage, mix: Mix) -> Trial:
+        def try_mix(stage: Stage, mix: Mix) -> MixTrial:
             indices = samples.held_back if stage is Stage.CONFIRM else samples.chosen_on
-            title = f"Evaluation {len(trials) + 1} ({stage}), {mix.label}"
+            title = f"Evaluation {len(trials) + 1} ({stage_label(stage)}), {mix.label}"
             verdict = evaluator.verdict(mix, indices, budget, title)
             if stage is Stage.CONFIRM and verdict.passed:
                 verdict = evaluator.settled(mix, indices, budget, title)
-            trials.append(Trial(stage, roofline.estimate(mix), verdict, stopped_early=verdict.samples < len(indices)))
+            trials.append(
+                MixTrial(stage, roofline.estimate(mix), verdict, stopped_early=verdict.samples < len(indices))
+            )
             return trials[-1]
 
-        def settle(winner: Trial) -> Trial:
+        def settle(winner: MixTrial) -> MixTrial:
             position, mix = trials.index(winner), winner.estimate.mix
             title = f"Evaluation {position + 1} (more samples), {mix.label}"
             trials[position] = replace(winner, verdict=evaluator.settled(mix, samples.chosen_on, budget, title))
@@ -73,17 +75,18 @@ def search(checkpoint: Path, settings: SearchSettings, texts: Texts, around: Sur
         parts = filter(None, (samples.chosen_on, samples.held_back)) if budget.is_relative else ()
         unusable = next(filter(None, (why_unusable(evaluator.baseline(part)) for part in parts)), None)
         if not unusable:
-            best = _walk(candidates, _anchor(candidates, roofline, usable), settings, try_mix, settle)
+            best = _try_partitions(candidates, _anchor(candidates, roofline, usable), settings, try_mix, settle)
         if not unusable and settings.refine:
-            frontier = frontier_of(layout, roofline, damages, settings.export_format)
+            frontier = frontier_of(layout, roofline, errors, settings.export_format)
             best = refine(layout, roofline, frontier, best, budget, try_mix)
         mix = evaluator.calibrated(best.estimate.mix) if best else None
     warnings += filter(None, [samples.shortfall, None if unusable else why_coarse(baseline, budget)])
     native = roofline.estimate(NATIVE)
     warnings += _doubts(best, native, usable) if best else ()
     unmet = unusable or (None if best else _why_none(trials, len(candidates), budget))
-    found = (native, tuple(candidates), tuple(trials), best, mix, tuple(warnings), unmet)
-    return SearchResult(settings, budget, baseline, *found)
+    return SearchResult(
+        settings, budget, baseline, native, tuple(candidates), tuple(trials), best, mix, tuple(warnings), unmet
+    )
 
 
 def check_exportable(checkpoint: Path, settings: SearchSettings, trust_code: bool) -> None:
@@ -95,24 +98,24 @@ def check_exportable(checkpoint: Path, settings: SearchSettings, trust_code: boo
 def _source(checkpoint: Path, settings: SearchSettings, trust_code: bool) -> SourceCheckpoint:
     check_model(checkpoint)
     source = SourceCheckpoint(checkpoint, trust_code)
-    if settings.export_best_model or settings.engine is Engine.VLLM:
+    if settings.export_best_model or settings.engine.backend:
         for group in source.layout.groups:
-            source.products(group)  # refuses tensors that np cannot quantize as they are stored
+            source.fused_layers(group)  # refuses tensors that np cannot quantize as they are stored
     return source
 
 
-def _damages(
-    source: SourceCheckpoint, samples: Samples, usable: RooflineSettings, around: Surroundings
+def _sensitivities(
+    source: SourceCheckpoint, samples: Samples, usable: RooflineSettings, context: SearchContext
 ) -> dict[str, dict[str, float]]:
     if (windows := samples.calibration) is None:
         problem = "Refining measures sensitivity on calibration text, and the data has none to spare."
         raise SettingError(problem, "Name a text as `calibration`.", key=("refine",))
 
     def measure() -> dict[str, dict[str, float]]:
-        weights = TorchWeights(source.folder, around.devices[0], around.trust_code)
-        return measure_damage(weights, source.layout, windows, usable, around.progress)
+        weights = TorchWeights(source.folder, context.devices[0], context.trust_code)
+        return measure_sensitivity(weights, source.layout, windows, usable, context.progress)
 
-    return Saved(around.saved).kept("sensitivity", measure)
+    return SavedResults(context.saved).kept("sensitivity", measure)
 
 
 def _candidates(layout: Layout, settings: SearchSettings, usable: RooflineSettings, warnings: list[str]) -> list[Mix]:
@@ -149,20 +152,20 @@ def _anchor(candidates: Sequence[Estimate], roofline: Roofline, usable: Roofline
     return min(range(len(candidates)), key=distance)
 
 
-def _walk(
+def _try_partitions(
     candidates: Sequence[Estimate],
     anchor: int,
     settings: SearchSettings,
-    try_mix: Callable[[Stage, Mix], Trial],
-    settle: Callable[[Trial], Trial],
-) -> Trial | None:
-    """The fastest certain pass. A winner that more samples leave uncertain counts as a fail, and the walk goes on."""
-    trials: dict[int, Trial] = {}
+    try_mix: Callable[[Stage, Mix], MixTrial],
+    settle: Callable[[MixTrial], MixTrial],
+) -> MixTrial | None:
+    """The fastest certain pass. A winner that more samples leave uncertain counts as a fail, and the search goes on."""
+    trials: dict[int, MixTrial] = {}
     passed: dict[int, bool] = {}
     while True:
         index = next_candidate(passed, len(candidates), anchor, exhaustive=settings.exhaustive)
         if index is not None and len(trials) != settings.max_configs:
-            trials[index] = try_mix(Stage.WALK, candidates[index].mix)
+            trials[index] = try_mix(Stage.PARTITIONS, candidates[index].mix)
             passed[index] = trials[index].verdict.passed
         elif (best := best_candidate(passed)) is None:
             return None
@@ -175,51 +178,48 @@ def _walk(
 
 @contextmanager
 def _evaluating(
-    source: SourceCheckpoint, settings: SearchSettings, samples: Samples, around: Surroundings
+    source: SourceCheckpoint, settings: SearchSettings, samples: Samples, context: SearchContext
 ) -> Iterator[Evaluator]:
     with ExitStack() as stack:
 
         def start() -> Emulator:
-            around.progress(f"Loading the model in {settings.engine}", 0, 0)
-            if settings.engine is Engine.TORCH:
-                return TorchEmulator(
-                    source, around.devices[0], around.trust_code, taps_cache=settings.roofline.kv_cache_quant
-                )
-            options = VllmOptions(
-                around.devices, samples.max_length, settings.gpu_memory_utilization, around.trust_code
-            )
-            return stack.enter_context(start_vllm_emulator(source, options))
+            context.progress(f"Loading the model in {settings.engine.name}", 0, 0)
+            devices, trust_code = context.devices, context.trust_code
+            if not settings.engine.backend:
+                return TorchEmulator(source, devices[0], trust_code, taps_cache=settings.roofline.kv_cache_quant)
+            options = EngineOptions(devices, samples.max_length, settings.gpu_memory_utilization, trust_code)
+            return stack.enter_context(import_module(settings.engine.backend).start_emulator(source, options))
 
-        yield Evaluator(source.layout, samples, start, Saved(around.saved), around.progress)
+        yield Evaluator(source.layout, samples, start, SavedResults(context.saved), context.progress)
 
 
-def _doubts(best: Trial, native: Estimate, usable: RooflineSettings) -> Iterator[str]:
+def _doubts(best: MixTrial, native: Estimate, usable: RooflineSettings) -> Iterator[str]:
     mix = best.estimate.mix
     if best.estimate.decode_tokens_per_second <= native.decode_tokens_per_second:
-        yield "By the estimate, the best mix decodes no faster than the model as it is stored."
+        yield "By the estimate, the best mix decodes no faster than the original model."
     if Mode.MXFP6_E2M3 in mix.used_modes:
-        yield EMULATED_BY_VLLM
+        yield FP6_WARNING
     if not best.estimate.fits:
         yield f"The best mix leaves room for {best.estimate.largest_batch} requests at once, not {usable.batch}."
 
 
-def _why_none(trials: Sequence[Trial], candidates: int, budget: Budget) -> str:
+def _why_none(trials: Sequence[MixTrial], candidates: int, budget: DropBudget) -> str:
     limit = budget.show(budget.max_drop)
     confirming = [trial for trial in trials if trial.stage is Stage.CONFIRM]
-    finalists = confirming or [trial for trial in trials if trial.stage is Stage.WALK]
+    finalists = confirming or [trial for trial in trials if trial.stage is Stage.PARTITIONS]
     if uncertain := [trial for trial in finalists if trial.verdict.passed]:
         return _why_uncertain(min(uncertain, key=lambda trial: trial.verdict.drop_interval[1]), budget)
     if confirming:
         least = budget.show(min(trial.verdict.drop for trial in confirming))
         return f"No candidate passes on the held-back samples: the least drop is {least}, and {limit} is allowed."
-    nearest, walked = min(trials, key=lambda trial: trial.verdict.drop), sum(t.stage is Stage.WALK for t in trials)
+    nearest, tried = min(trials, key=lambda trial: trial.verdict.drop), sum(t.stage is Stage.PARTITIONS for t in trials)
     return (
-        f"No candidate passes, of the {walked} evaluated among {candidates}. "
+        f"No candidate passes, of the {tried} evaluated among {candidates}. "
         f"The nearest, {nearest.estimate.mix.label}, drops {budget.show(nearest.verdict.drop)}, and {limit} is allowed."
     )
 
 
-def _why_uncertain(nearest: Trial, budget: Budget) -> str:
+def _why_uncertain(nearest: MixTrial, budget: DropBudget) -> str:
     verdict, show = nearest.verdict, budget.show
     found = f"No candidate is certain to be within {show(budget.max_drop)}. {nearest.estimate.mix.label} drops "
     if verdict.samples == 1:

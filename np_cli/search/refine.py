@@ -9,38 +9,43 @@ from np_cli.search.frontier import Change, Frontier, build_frontier, next_positi
 from np_cli.search.layout import Layout
 from np_cli.search.mix import Mix
 from np_cli.search.modes import Mode, Partition
-from np_cli.search.results import Stage, Trial
+from np_cli.search.results import MixTrial, Stage
 from np_cli.search.roofline.scorer import Roofline
-from np_cli.search.verdicts import Budget, Verdict
+from np_cli.search.verdicts import DropBudget, MixVerdict
 
 _MOST_TRIALS = 4
 _LARGEST_MARGIN = 0.25  # of the budget
-_RETREATS = (1, 0.8, 0.6)  # the finalists' damage, as shares of the chosen mix's
+_RETREATS = (1, 0.8, 0.6)  # the finalists' error, as shares of the chosen mix's
 
-Try = Callable[[Stage, Mix], Trial]
+TryMix = Callable[[Stage, Mix], MixTrial]
 
 
 def frontier_of(
-    layout: Layout, roofline: Roofline, damages: Mapping[str, Mapping[str, float]], format: ExportFormat
+    layout: Layout, roofline: Roofline, errors: Mapping[str, Mapping[str, float]], format: ExportFormat
 ) -> Frontier:
-    """`damages` are by group and mode. Groups that the format would give one mode get their gentlest."""
+    """`errors` are by group and mode. Groups that the format would give one mode get their gentlest."""
     options, tied = list[Change](), list[Change]()
     for group in layout.groups:
         is_tied = (
             format is ExportFormat.QUARK and not group.is_routed and group.matrices[0].name.endswith(FUSED_IN_FILES)
         )
-        for name, damage in damages[group.name].items():
+        for name, error in errors[group.name].items():
             saving = roofline.group_seconds(group, Mode.NATIVE) - roofline.group_seconds(group, Mode(name))
-            if math.isfinite(damage):
-                (tied if is_tied else options).append(Change(group.name, Mode(name), saving, damage))
-    totals = {mode: sum(each.damage for each in tied if each.mode is mode) for mode in {each.mode for each in tied}}
+            if math.isfinite(error):
+                (tied if is_tied else options).append(Change(group.name, Mode(name), saving, error))
+    totals = {mode: sum(each.error for each in tied if each.mode is mode) for mode in {each.mode for each in tied}}
     gentlest = min(sorted(totals), key=totals.__getitem__, default=None)
     return build_frontier([*options, *(each for each in tied if each.mode is gentlest)])
 
 
 def refine(
-    layout: Layout, roofline: Roofline, frontier: Frontier, incumbent: Trial | None, budget: Budget, try_mix: Try
-) -> Trial | None:
+    layout: Layout,
+    roofline: Roofline,
+    frontier: Frontier,
+    incumbent: MixTrial | None,
+    budget: DropBudget,
+    try_mix: TryMix,
+) -> MixTrial | None:
     """The fastest finalist that certainly passes on the held-back samples. All are fixed before the first sees those.
 
     `incumbent` is the best mix of whole partitions, whose KV cache is kept.
@@ -50,16 +55,16 @@ def refine(
     drops: dict[int, float] = {}
     while len(drops) < _MOST_TRIALS and (position := next_position(frontier, drops, budget.max_drop)):
         drops[position] = _cautious(try_mix(Stage.REFINE, _mix(layout, frontier, position, kv_cache)).verdict, budget)
-    damage = frontier.damages[max((each for each, drop in drops.items() if drop <= budget.max_drop), default=0)]
-    positions = dict.fromkeys(frontier.within(damage * share) for share in _RETREATS)
-    finalists = [_mix(layout, frontier, position, kv_cache) for position in positions if position and damage]
+    error = frontier.errors[max((each for each, drop in drops.items() if drop <= budget.max_drop), default=0)]
+    positions = dict.fromkeys(frontier.within(error * share) for share in _RETREATS)
+    finalists = [_mix(layout, frontier, position, kv_cache) for position in positions if position and error]
     for estimate in roofline.rank(filter(None, (known, *finalists))):
         if (trial := try_mix(Stage.CONFIRM, estimate.mix)).verdict.is_certain_pass:
             return trial
     return None
 
 
-def _cautious(verdict: Verdict, budget: Budget) -> float:
+def _cautious(verdict: MixVerdict, budget: DropBudget) -> float:
     """A mix that only just passes would fail on other samples half of the time, so it counts a standard error more."""
     return verdict.drop + min(_LARGEST_MARGIN * budget.max_drop, (verdict.drop_interval[1] - verdict.drop) / 2)
 

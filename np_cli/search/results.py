@@ -7,42 +7,42 @@ from np_cli.measure.scores import Scores
 from np_cli.search.mix import Mix
 from np_cli.search.roofline.scorer import Estimate
 from np_cli.search.settings import SearchSettings
-from np_cli.search.verdicts import Budget, Verdict
+from np_cli.search.verdicts import DropBudget, MixVerdict
 from np_cli.summaries.roofline import Serving
 from np_cli.summaries.search import Baseline, Costs, EvaluatedMix, SearchCandidate, SearchSummary
 
 
 class Stage(StrEnum):
-    WALK = "walk"
+    PARTITIONS = "walk"
     REFINE = "refine"
     CONFIRM = "confirm"  # on the samples that were held back
 
 
 @dataclass(frozen=True)
-class Trial:
+class MixTrial:
     stage: Stage
     estimate: Estimate
-    verdict: Verdict
+    verdict: MixVerdict
     stopped_early: bool = False
 
 
 @dataclass(frozen=True)
 class SearchResult:
     settings: SearchSettings
-    budget: Budget
+    budget: DropBudget
     baseline: Scores
     native: Estimate
     candidates: tuple[Estimate, ...]  # fastest first
-    trials: tuple[Trial, ...]  # in the order in which they were made
-    best: Trial | None
+    trials: tuple[MixTrial, ...]  # in the order in which they were made
+    best: MixTrial | None
     mix: Mix | None  # the best one's, with its scales
     warnings: tuple[str, ...]
     unmet: str | None  # why there is no best
 
     def summary(self) -> SearchSummary:
-        best = self.best and replace(_row(self.best), overrides=self.best.estimate.mix.overrides)
+        best = replace(_row(self.best), overrides=self.best.estimate.mix.overrides) if self.best else None
         return SearchSummary(
-            engine=self.settings.engine,
+            engine=self.settings.engine.name,
             hardware=self.settings.roofline.hardware.name,
             roofline=Serving(**vars(self.settings.roofline)),
             metric=self.baseline.name,
@@ -70,7 +70,7 @@ class SearchResult:
         return lines
 
 
-def _row(trial: Trial) -> EvaluatedMix:
+def _row(trial: MixTrial) -> EvaluatedMix:
     mix = trial.estimate.mix
     return EvaluatedMix(
         **trial.estimate.figures(Costs),

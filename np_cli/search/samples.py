@@ -19,8 +19,7 @@ from np_cli.measure.scores import Scores
 from np_cli.models.checkpoint.seals import discard, is_intact, seal
 from np_cli.models.language import LanguageModel
 from np_cli.progress import Progress
-from np_cli.search.settings import DEFAULT_WINDOWS, Engine, SearchSettings, TextMetric
-from np_cli.targets.vllm.language_model import SPARE_POSITIONS
+from np_cli.search.settings import DEFAULT_WINDOWS, SearchSettings, TextMetric
 
 _FEWEST_WINDOWS = 4
 _FEWEST_QUESTIONS = 32
@@ -63,8 +62,8 @@ def load_samples(
 ) -> Samples:
     tokenizer = TextTokenizer(checkpoint, trust_code=trust_code)
     length, count = settings.sequence_length, settings.calibration_windows
-    if settings.engine is Engine.VLLM and tokenizer.max_length:
-        length = min(length, tokenizer.max_length - SPARE_POSITIONS)
+    if tokenizer.max_length:
+        length = min(length, tokenizer.max_length - settings.engine.spare_positions)
 
     def read(text: Text, count: int) -> np.ndarray:
         return token_windows(text.source, tokenizer, length, count, text.share)

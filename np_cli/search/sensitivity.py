@@ -1,8 +1,8 @@
-"""Every group's damage under every mode, from one pass forward and one back.
+"""Every group's error under every mode, from one pass forward and one back.
 
-Rounding changes a product's output by d. To second order, that adds a KL divergence of (g . d)^2 / 2 for each token,
+Rounding changes a matmul's output by d. To second order, that adds a KL divergence of (g . d)^2 / 2 for each token,
 where g is the gradient there of the loss on tokens that the model itself samples: its Fisher information. So a mode
-costs one more product, where trying it would cost a whole evaluation for each group.
+costs one more matmul, where trying it would cost a whole evaluation for each group.
 
 One block's weights are held at a time, so a model that needs eight GPUs is measured on one.
 """
@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from np_cli.machine.devices import CPU
 from np_cli.progress import Progress
 from np_cli.search.emulation.experts import multiply
-from np_cli.search.emulation.intercept import intercept_products
+from np_cli.search.emulation.intercept import intercept_matmuls
 from np_cli.search.emulation.torch_weights import TorchWeights
 from np_cli.search.layout import Group, Layout, Matrix
 from np_cli.search.modes import Mode
@@ -28,7 +28,7 @@ from np_cli.search.roofline.settings import RooflineSettings
 _TOKENS_AT_ONCE = {True: 2**10, False: 2**12}  # on a CPU and on a GPU; each batch reads the checkpoint twice
 
 
-def measure_damage(
+def measure_sensitivity(
     weights: TorchWeights, layout: Layout, windows: np.ndarray, usable: RooflineSettings, progress: Progress
 ) -> dict[str, dict[str, float]]:
     """In nats a token, by group and by each mode that the group can take."""
@@ -38,12 +38,12 @@ def measure_damage(
         for group in layout.groups
     }
 
-    def product(group: Group, matrix: Matrix, *operands: Any) -> torch.Tensor:
+    def matmul(group: Group, matrix: Matrix, *operands: Any) -> torch.Tensor:
         inputs, weight, ends = operands
-        return _Probe.apply(multiply(*operands), inputs, weight, partial(_add_damage, totals[group.name], ends))
+        return _Probe.apply(multiply(*operands), inputs, weight, partial(_add_error, totals[group.name], ends))
 
     model, device = weights.model, weights.device
-    intercept_products(model, layout, product)
+    intercept_matmuls(model, layout, matmul)
     blocks = {f"{group.name.partition(f'.{group.layer}.')[0]}.{group.layer}" for group in layout.groups}
     for name in blocks:
         block = model.get_submodule(name)
@@ -77,7 +77,7 @@ def _with_weights(weights: TorchWeights, block: str, forward: Callable[..., Any]
 
 
 class _Probe(torch.autograd.Function):
-    """Passes a product's output on. What it saves is recomputed with the block, so nothing outlives that."""
+    """Passes a matmul's output on. What it saves is recomputed with the block, so nothing outlives that."""
 
     @staticmethod
     def forward(context: Any, outputs: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor, add: Callable) -> Any:
@@ -91,7 +91,7 @@ class _Probe(torch.autograd.Function):
         return gradient, None, None, None
 
 
-def _add_damage(totals: dict[str, float], ends: torch.Tensor | None, *tensors: torch.Tensor) -> None:
+def _add_error(totals: dict[str, float], ends: torch.Tensor | None, *tensors: torch.Tensor) -> None:
     gradient, outputs, inputs, weight = tensors
     scale = static_scale(inputs.abs().amax().item())
     for mode in map(Mode, totals):

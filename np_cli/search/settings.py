@@ -10,9 +10,25 @@ from np_cli.search.roofline.settings import RooflineSettings
 DEFAULT_WINDOWS = 64
 
 
-class Engine(StrEnum):
-    VLLM = "vllm"
-    TORCH = "torch"
+@dataclass(frozen=True)
+class Engine:
+    """What evaluates the candidates: transformers, or the runtime of a target."""
+
+    name: str
+    # The module, loaded late, with `select_devices` and `start_emulator`. Only these use several GPUs.
+    backend: str | None = None
+    spare_positions: int = 0  # how many of the model's positions it needs for itself
+
+
+TORCH = Engine("torch")
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    devices: tuple[str, ...]  # one for each tensor-parallel rank
+    max_length: int
+    memory_utilization: float | None = None  # of a GPU: it says nothing of the host's memory
+    trust_code: bool = False
 
 
 class TextMetric(StrEnum):

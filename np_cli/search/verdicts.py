@@ -12,7 +12,7 @@ _FEW_RIGHT = 10
 
 
 @dataclass(frozen=True)
-class Budget:
+class DropBudget:
     max_drop: float
     is_relative: bool = True  # or else in the metric's own unit
 
@@ -21,7 +21,7 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class MixVerdict:
     """A drop is positive where the candidate is worse. Both values are over the same samples."""
 
     value: float
@@ -37,11 +37,11 @@ class Verdict:
         return self.passed and self.is_certain
 
 
-def judge(baseline: Scores, candidate: Scores, budget: Budget) -> Verdict:
+def judge(baseline: Scores, candidate: Scores, budget: DropBudget) -> MixVerdict:
     """The candidate may have answered only the first of the baseline's samples."""
     count = len(candidate)
     if not math.isfinite(candidate.value):
-        return Verdict(candidate.value, baseline[:count].value, math.inf, (math.inf, math.inf), count, False, True)
+        return MixVerdict(candidate.value, baseline[:count].value, math.inf, (math.inf, math.inf), count, False, True)
     score = paired(baseline[:count], candidate)
     # The whole baseline sets the unit: that of a few samples may be zero.
     unit = (-1 if baseline.higher_is_better else 1) * (abs(baseline.value) if budget.is_relative else 1)
@@ -50,10 +50,10 @@ def judge(baseline: Scores, candidate: Scores, budget: Budget) -> Verdict:
     drop, (low, high) = (score.target - score.source) / unit + 0.0, sorted(end / unit for end in score.interval)
     passed = drop <= budget.max_drop or math.isclose(drop, budget.max_drop)
     is_certain = high <= budget.max_drop if passed else low > budget.max_drop
-    return Verdict(score.target, score.source, drop, (low, high), count, passed, is_certain)
+    return MixVerdict(score.target, score.source, drop, (low, high), count, passed, is_certain)
 
 
-def is_hopeless(verdict: Verdict, budget: Budget) -> bool:
+def is_hopeless(verdict: MixVerdict, budget: DropBudget) -> bool:
     """Whether the rest of the samples could hardly save it."""
     if math.isinf(verdict.drop):
         return True
@@ -77,7 +77,7 @@ def why_unusable(baseline: Scores) -> str | None:
     return None
 
 
-def why_coarse(baseline: Scores, budget: Budget) -> str | None:
+def why_coarse(baseline: Scores, budget: DropBudget) -> str | None:
     """A warning, where a single question is worth more than the whole budget."""
     right = math.fsum(baseline.values)
     if not baseline.higher_is_better or not {*baseline.values} <= {0, 1} or right * budget.max_drop >= 1:

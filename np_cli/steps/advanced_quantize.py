@@ -12,13 +12,14 @@ from np_cli.data.windows import token_windows
 from np_cli.errors import SettingError
 from np_cli.models.checkpoint.reading import read_config
 from np_cli.models.components.describe import encoder_samples
-from np_cli.quantize.llm.moments import HELD_OUT
+from np_cli.quantize.llm.hessians import HELD_OUT
 from np_cli.quantize.llm.pipeline import quantize_checkpoint
+from np_cli.quantize.llm.plan import LayerPlan, plan_layers
 from np_cli.quantize.llm.settings import DEFAULT_SEQUENCE_LENGTH, LlmSettings
 from np_cli.quantize.llm.streams import Sample
-from np_cli.quantize.llm.survey import Survey, survey
 from np_cli.steps.checkpoints import model_folder
 from np_cli.steps.jobs import CheckpointJob, Context, Data, Outcome, Part
+from np_cli.summaries.stored import as_stored
 
 Job = CheckpointJob[LlmSettings]
 
@@ -44,18 +45,20 @@ def run(job: Job, context: Context) -> Outcome:
         trust_code=context.trust_code,
         progress=context.progress,
     )
-    matched = [f"by_name {rule['pattern']} matched {len(rule['matched'])}" for rule in result.summary["rules"]]
-    return Outcome(result.summary, warnings + result.warnings, result.highlights + matched, ruined=result.ruined)
+    matched = [f"by_name {rule.pattern} matched {len(rule.matched)}" for rule in result.summary.rules]
+    return Outcome(
+        as_stored(result.summary), warnings + result.warnings, result.highlights + matched, ruined=result.ruined
+    )
 
 
 def check(job: Job, context: Context) -> Outcome:
     """Finds the rules that match nothing, and the mixes that could not be loaded. No weight is read."""
-    _survey(job, context)
+    _plan(job, context)
     return Outcome()
 
 
 def modules(job: Job, context: Context) -> Outcome:
-    found = _survey(job, context)
+    found = _plan(job, context)
     rules = {name: f"by_name {match.pattern}" for match in found.assignment.matches for name in match.matched}
     rows = []
     for number, layer in enumerate(found.layers):
@@ -65,15 +68,15 @@ def modules(job: Job, context: Context) -> Outcome:
             "name": layer.name,
             "operator": "LINEAR",
             "shape": layer.shape,
-            "precision": str(found.assignment.precisions[layer.name] or "float"),
+            "precision": found.label(layer),
             "chosen_by": layer.obstacle or rules.get(layer.name, otherwise),
         }
         rows.append({"component": layer.component} | row if layer.component else row)
     return Outcome({"modules": rows})
 
 
-def _survey(job: Job, context: Context) -> Survey:
-    return survey(model_folder(job.model, context), job.settings, len(job.devices) or 1, context.trust_code)
+def _plan(job: Job, context: Context) -> LayerPlan:
+    return plan_layers(model_folder(job.model, context), job.settings, len(job.devices) or 1, context.trust_code)
 
 
 def _windows(job: Job, data: Data, folder: Path, context: Context) -> tuple[list[Sample], list[str]]:

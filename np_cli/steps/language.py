@@ -36,6 +36,7 @@ from np_cli.steps.jobs import (
     ProfileJob,
     Timing,
 )
+from np_cli.steps.opening import with_opener
 
 if TYPE_CHECKING:
     from np_cli.measure.harness.questions import Questions
@@ -82,7 +83,7 @@ def generate(job: GenerateJob, context: Context) -> Outcome:
 
 def _stored(model: ModelInput, context: Context, device: str = CPU, batch_size: int = 1) -> StoredModel:
     if isinstance(model, Mixed):
-        return replace(_stored(model.model, context, device, batch_size), mix=model.folder)
+        return with_opener(replace(_stored(model.model, context, device, batch_size), mix=model.folder))
     folder = model_folder(model, context)
     if isinstance(model, ModelSource):
         _refuse_preprocessing(model)
@@ -92,7 +93,7 @@ def _stored(model: ModelInput, context: Context, device: str = CPU, batch_size: 
             raise InputError("np runs a language model's graph only as np exports it.", fix, model.path)
     else:
         is_graph = (folder / MODEL_FILE).is_file()
-    return StoredModel(folder, is_graph, None, device, batch_size, context.trust_code)
+    return with_opener(StoredModel(folder, is_graph, None, device, batch_size, context.trust_code))
 
 
 def _refuse_preprocessing(model: ModelSource) -> None:

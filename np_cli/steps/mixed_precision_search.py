@@ -6,21 +6,22 @@ from np_cli.errors import SettingError
 from np_cli.machine.devices import CPU, list_devices
 from np_cli.search.export.writer import export_mix
 from np_cli.search.mix import write_mix
-from np_cli.search.pipeline import Surroundings, search
+from np_cli.search.pipeline import SearchContext, search
 from np_cli.search.record import write_record
 from np_cli.search.samples import Text, Texts
-from np_cli.search.settings import Engine, SearchSettings, TextMetric
+from np_cli.search.settings import SearchSettings, TextMetric
 from np_cli.steps.checkpoints import model_folder
 from np_cli.steps.jobs import CheckpointJob, Context, Outcome
 from np_cli.summaries.stored import as_stored
+from np_cli.targets.table import SERVER
 
 
 def run(job: CheckpointJob[SearchSettings], context: Context) -> Outcome:
     checkpoint, devices = model_folder(job.model, context), _ranks(job)
     settings = replace(job.settings, roofline=replace(job.settings.roofline, tensor_parallel_size=len(devices)))
     context.resume.mkdir(parents=True, exist_ok=True)
-    around = Surroundings(context.resume, devices, context.progress, context.trust_code)
-    result = search(checkpoint, settings, _texts(job), around)
+    where = SearchContext(context.resume, devices, context.progress, context.trust_code)
+    result = search(checkpoint, settings, _texts(job), where)
     summary, warnings, highlights = as_stored(result.summary()), [*result.warnings], result.highlights()
     if result.mix is None:
         return Outcome(summary, warnings, highlights, [result.unmet or ""])
@@ -28,7 +29,7 @@ def run(job: CheckpointJob[SearchSettings], context: Context) -> Outcome:
         format = settings.export_format
         exported = export_mix(checkpoint, result.mix, context.output, format, context.progress, context.trust_code)
         warnings += [warning for warning in exported.warnings if warning not in warnings]
-        highlights.append(" ".join((f"Exported as {format}, for vllm serve", *exported.serve_flags)))
+        highlights.append(" ".join((f"Exported as {format}, for", *SERVER.serve_command, *exported.serve_flags)))
     else:
         write_mix(result.mix, context.output)
     write_record(context.output, summary, settings.export_format)
@@ -48,8 +49,10 @@ def _ranks(job: CheckpointJob[SearchSettings]) -> tuple[str, ...]:
     """The devices that are listed, or else as many as there are ranks, from the one that is named."""
     size, key = job.settings.roofline.tensor_parallel_size, ("tensor_parallel_size",)
     if job.devices:
-        if job.settings.engine is Engine.TORCH:
-            raise SettingError("Only vLLM can share a model between GPUs.", "Name one device.", key=("engine",))
+        if not job.settings.engine.backend:
+            raise SettingError(
+                f"Only {SERVER.title} can share a model between GPUs.", "Name one device.", key=("engine",)
+            )
         if size not in (1, len(job.devices)):
             raise SettingError(f"{len(job.devices)} devices are listed, for {size} ranks.", "Make them agree.", key=key)
         return job.devices

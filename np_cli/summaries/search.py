@@ -57,3 +57,8 @@ class SearchSummary:
     candidates: Sequence[SearchCandidate]  # fastest first
     evaluations: Sequence[EvaluatedMix]  # in the order in which they were made
     best: EvaluatedMix | None
+
+
+def stage_label(stage: str) -> str:
+    """An evaluation's `stage`, in the words that users read."""
+    return "partitions" if stage == "walk" else stage

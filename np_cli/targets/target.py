@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from np_cli.quantize.llm.settings import CheckpointSupport
+from np_cli.search.settings import Engine
 from np_cli.targets.graphs import GraphSupport
 
 
@@ -13,3 +15,6 @@ class Target:
     usual_steps: str  # of a new experiment
     graphs: GraphSupport | None = None  # None if it takes no graph step
     extra: str | None = None  # np's extra that installs the library
+    checkpoints: CheckpointSupport | None = None  # None if it runs no checkpoint itself
+    engine: Engine | None = None  # if the mixed-precision search can evaluate in its runtime
+    serve_command: tuple[str, ...] = ()  # what precedes a checkpoint's folder

@@ -12,8 +12,9 @@ from np_cli.models.checkpoint.language_model import TransformersModel
 from np_cli.progress import silent
 from np_cli.runner import tasks
 from np_cli.search.emulation.torch_engine import TorchEmulator
-from np_cli.search.settings import Engine
+from np_cli.search.settings import TORCH
 from np_cli.steps.jobs import Context
+from np_cli.targets.vllm.target import VLLM
 from np_cli.workspace.store import Record
 from tests.devices import DEVICES
 from tests.experiments import np
@@ -38,7 +39,7 @@ def model(tmp_path_factory):
 @pytest.fixture
 def folder(model, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(search_settings, "_default_engine", lambda: Engine.TORCH)
+    monkeypatch.setattr(search_settings, "_default_engine", lambda: TORCH)
     monkeypatch.setattr(tasks, "run_in_child", run_here)
     (tmp_path / "tiny").symlink_to(model)
     (tmp_path / "text.txt").write_text(tiny_text(600))
@@ -106,7 +107,7 @@ def test_a_model_that_cannot_be_served_is_refused_before_any_evaluation(folder, 
 
 def test_less_text_than_was_asked_for_is_named(folder):
     result = search(folder, f"--hardware mi300 {TEXT} --sequence_length 4096 --max_drop 9 --max_configs 1")
-    assert "allow 6 windows of 512 tokens, not 16 of 4096" in result.err
+    assert "allow 5 windows of 512 tokens, not 16 of 4096" in result.err  # the sixth calibrates
 
 
 def test_a_killed_search_goes_on_where_it_was(folder, monkeypatch):
@@ -132,7 +133,7 @@ def test_the_sources_own_command_line(folder, monkeypatch):
         orders.append(order)
         return Record({"evaluations": []}, [], [], 0, 0, ["It was stopped."])
 
-    monkeypatch.setattr(search_settings, "_default_engine", lambda: Engine.VLLM)
+    monkeypatch.setattr(search_settings, "_default_engine", lambda: VLLM.engine)
     monkeypatch.setattr(tasks, "run_in_child", stop)
     assert "cannot be divided among 8 GPUs" in search(folder, SOURCES_OWN, status=2).err
     (folder / "tiny").unlink()

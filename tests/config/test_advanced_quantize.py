@@ -47,7 +47,7 @@ def parameters_in(text):
 
 def precisions(folder, layers=LAYERS, **more):
     found = assign(resolved(folder).settings, [*layers, "lm_head"], ["lm_head"], **more).precisions
-    return {name: precision and str(precision) for name, precision in found.items()}
+    return {name: precision and precision.label for name, precision in found.items()}
 
 
 def test_a_full_block_is_honoured(tmp_path):
@@ -56,9 +56,13 @@ weight: {granularity: GROUP, group_size: 64, calibration_method: percentile}
     activation: {granularity: TENSOR, calibration_method: MINMAX}
     parameters: {calibration: {num_samples: -1, sequence_length: 100}, clip: false}"""
     step = resolved(experiment(tmp_path, "algorithm: awq, scheme: W4-A8_dynamic", block))
-    weight, activation = step.settings.precision.weight, step.settings.precision.activation
-    assert (weight.bits, weight.group_size, weight.range.method) == (4, 64, "PERCENTILE")
-    assert (activation.granularity, activation.dynamic) == ("TENSOR", True)
+    precision = step.settings.precision
+    assert (precision.weights.bits, precision.weights.group_size, precision.weight_range.method) == (
+        4,
+        64,
+        "PERCENTILE",
+    )
+    assert (precision.activations.granularity, precision.is_static) == ("TENSOR", False)
     assert (step.settings.parameters, step.num_samples) == (AwqParameters(clip=False), -1)
     assert step.settings.sequence_length == 100
 
@@ -78,7 +82,7 @@ def test_smoothquant_alone_takes_a_null_scheme(tmp_path):
 def test_scales_are_positive_for_vllm_unless_asked(tmp_path):
     def signed(target, block=None):
         folder = experiment(tmp_path, "algorithm: RTN", block, f"target: {target}")
-        return resolved(folder).settings.precision.weight.signed_scales
+        return resolved(folder).settings.precision.weights.signed_scales
 
     assert [signed("onnxruntime"), signed("vllm"), signed("vllm", "weight: {signed_scales: true}")] == [1, 0, 1]
 

@@ -9,14 +9,17 @@ from safetensors.torch import load_file, save_file
 from scipy import stats
 
 from np_cli.errors import InputError
-from np_cli.formats.format import Granularity
+from np_cli.formats.format import Format, Granularity
+from np_cli.formats.integers import INT8, int8_activations
+from np_cli.formats.precision import Precision
 from np_cli.formats.schemes import ActivationMode
 from np_cli.measure.language_windows import compare_on_windows
 from np_cli.measure.loading import StoredModel
 from np_cli.measure.metrics import Metric
 from np_cli.measure.perplexity import divergence, perplexity, window_logits
 from np_cli.measure.scores import Scores, paired
-from np_cli.models.checkpoint.integers import IntegerLayer, LayerFormat, config_group, dequantized_model
+from np_cli.models.checkpoint.compressed import Compression, quantization_config
+from np_cli.models.checkpoint.quantized import dequantized_model
 from np_cli.models.language import Prompt
 from tests.devices import DEVICES
 from tests.tiny_language_models import random_tokens, save_tiny_model
@@ -93,22 +96,18 @@ def test_the_interval_is_students_paired_one(count):
 def quantize(folder, part, activations):
     """INT8 for the layers whose names match `part`."""
     granularity = Granularity.TOKEN if activations is ActivationMode.DYNAMIC else Granularity.TENSOR
-    format = LayerFormat(8, Granularity.CHANNEL, None, activations, granularity)
+    is_static = activations is ActivationMode.STATIC
+    inputs = int8_activations(granularity, is_static=is_static)
+    compression = Compression(Precision(Format(INT8, Granularity.CHANNEL), inputs, is_static), is_packed=True)
     tensors = load_file(folder / "model.safetensors")
     for name in [name for name in tensors if re.search(part, name)]:
         weight = tensors.pop(name)
         scales = weight.abs().amax(1, keepdim=True) / 127
         input_scale = torch.tensor([STATIC_SCALE]) if activations is ActivationMode.STATIC else None
-        layer = IntegerLayer((weight / scales).round().to(torch.int8), scales, format, input_scale)
-        tensors |= layer.tensors(name.removesuffix(".weight"))
+        tensors |= compression.tensors(name.removesuffix(".weight"), (weight / scales).round(), scales, input_scale)
     save_file(tensors, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = {
-        "quant_method": "compressed-tensors",
-        "quantization_status": "compressed",
-        "format": "int-quantized",
-        "config_groups": {"group_0": config_group(format, [f"re:.*({part}).*"])},
-    }
+    config["quantization_config"] = quantization_config([(compression, [f"re:.*({part}).*"])], [])
     (folder / "config.json").write_text(json.dumps(config))
 
 

@@ -5,11 +5,12 @@ import pytest
 import transformers
 
 from np_cli.errors import InputError
+from np_cli.formats.floats import FP8_BLOCKS
 from np_cli.search.candidates import allowed_modes, list_candidates
 from np_cli.search.discovery import read_layout
 from np_cli.search.hardware import HARDWARE
 from np_cli.search.mix import MIX_FILE, Mix, read_mix, write_mix
-from np_cli.search.modes import FP8_BLOCKS, Mode, Partition
+from np_cli.search.modes import Mode, Partition
 from tests.search.export.checkpoints import CONFIGS
 
 SHARED = Path(__file__).parents[3] / "shared" / "data" / "configs"

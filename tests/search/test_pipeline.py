@@ -14,11 +14,11 @@ from np_cli.search.hardware import HARDWARE
 from np_cli.search.loading import load_searched
 from np_cli.search.mix import write_mix
 from np_cli.search.modes import Mode
-from np_cli.search.pipeline import Surroundings, search
+from np_cli.search.pipeline import SearchContext, search
 from np_cli.search.results import Stage
 from np_cli.search.roofline.settings import RooflineSettings
 from np_cli.search.samples import Text, Texts, load_samples
-from np_cli.search.settings import Engine, SearchSettings, TextMetric
+from np_cli.search.settings import TORCH, SearchSettings, TextMetric
 from tests.devices import DEVICES
 from tests.tiny_language_models import save_tiny_model, tiny_text
 
@@ -34,7 +34,7 @@ def root(tmp_path_factory):
 def settings(hardware="mi300", modes=None, metric=TextMetric.KLD, kv_cache_quant=False, **others):
     gpu = HARDWARE[hardware]
     roofline = RooflineSettings(gpu, (Mode.NATIVE, *modes) if modes else gpu.modes, kv_cache_quant=kv_cache_quant)
-    return SearchSettings(roofline, Engine.TORCH, metric, **{"limit": 8, "sequence_length": 32} | others)
+    return SearchSettings(roofline, TORCH, metric, **{"limit": 8, "sequence_length": 32} | others)
 
 
 def texts(root):
@@ -43,7 +43,7 @@ def texts(root):
 
 def find(root, saved, asked, device="cpu", progress=silent, model="model"):
     saved.mkdir(exist_ok=True)
-    return search(root / model, asked, texts(root), Surroundings(saved, (device,), progress))
+    return search(root / model, asked, texts(root), SearchContext(saved, (device,), progress))
 
 
 def quantized(trial):
@@ -111,9 +111,9 @@ def test_a_stopped_search_repeats_no_finished_work(root, tmp_path, monkeypatch):
 def test_refining_beats_whole_partitions_and_is_confirmed_on_other_samples(root, tmp_path, device):
     asked = settings("mi355", [Mode.PTPC_FP8, Mode.MXFP4], max_drop=0.05, refine=True)
     result = find(root, tmp_path, asked, device)
-    walked = [trial for trial in result.trials if trial.stage is Stage.WALK and trial.verdict.passed]
+    tried = [trial for trial in result.trials if trial.stage is Stage.PARTITIONS and trial.verdict.passed]
     assert result.best.stage is Stage.CONFIRM and result.best.verdict.drop <= 0.05
-    assert result.best.estimate.decode_tokens_per_second > max(t.estimate.decode_tokens_per_second for t in walked)
+    assert result.best.estimate.decode_tokens_per_second > max(t.estimate.decode_tokens_per_second for t in tried)
     samples = load_samples(asked, root / "model", texts(root), tmp_path)
     assert sorted(samples.chosen_on + samples.held_back) == list(range(16))
 

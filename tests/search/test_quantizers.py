@@ -6,16 +6,16 @@ import torch
 from compressed_tensors.quantization import QuantizationArgs, fake_quantize, preset_name_to_scheme
 from compressed_tensors.quantization.utils import calculate_qparams
 
-from np_cli.search.modes import SCHEMES, Mode
+from np_cli.search.modes import PRECISIONS, Mode
 from np_cli.search.quantizers import (
     emulate_activation,
     emulate_weight,
-    quantize_weight,
+    shared_scale,
     static_scale,
-    weight_amax,
 )
 from tests.devices import DEVICES
 from tests.search.reference import decoded, expected_weight, rounded
+from tests.search.saved import as_saved
 
 
 def weights(*shape, dtype=torch.bfloat16):
@@ -27,16 +27,18 @@ def weights(*shape, dtype=torch.bfloat16):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("mode", SCHEMES)
+@pytest.mark.parametrize("mode", PRECISIONS)
 def test_stored_and_emulated_weights_are_those_of_ml_dtypes(mode, dtype, device):
     weight = weights(96, 256, dtype=dtype).to(device)
     weight[0], weight[1, :32] = 0, 0
-    expected, before, stored = expected_weight(weight, mode), weight.clone(), quantize_weight(weight, mode)
-    assert numpy.array_equal(decoded(stored.codes.cpu(), stored.scale.cpu(), mode), expected)
-    assert numpy.array_equal(stored.dequantize().cpu(), expected)
+    expected, before, format = expected_weight(weight, mode), weight.clone(), PRECISIONS[mode].weights
+    codes, scale = as_saved(weight, mode)
+    levels = format.element.unpack(codes.view(torch.uint8))
+    assert numpy.array_equal(decoded(codes.cpu(), scale.cpu(), mode), expected)
+    assert numpy.array_equal(format.dequantized(levels, format.unpack_scales(scale)).cpu(), expected)
     assert torch.equal(emulate_weight(weight, mode).cpu(), torch.from_numpy(expected).to(dtype))
     assert torch.equal(weight, before)
-    assert stored.codes.nbytes + stored.scale.nbytes == SCHEMES[mode].weights.stored_bytes(96, 256)
+    assert codes.nbytes + scale.nbytes == format.size_bytes(96, 256)
 
 
 @pytest.mark.parametrize("mode", [Mode.FP8, Mode.PTPC_FP8, Mode.MXFP4, Mode.MXFP6_E2M3])
@@ -54,13 +56,12 @@ def test_weights_are_those_of_compressed_tensors(mode):
         assert torch.equal(emulate_weight(weight, mode), fake_quantize(weight, scale, zero, arguments))
 
 
-@pytest.mark.parametrize("mode", SCHEMES)
-@pytest.mark.parametrize("axis", [-2, -1])
+@pytest.mark.parametrize(("mode", "axis"), [*((mode, -2) for mode in PRECISIONS), (Mode.FP8, -1), (Mode.MXFP4, -1)])
 def test_shards_that_share_their_amax_give_the_whole_weights_numbers(mode, axis):
     experts = weights(3, 64, 128)
     shards = experts.chunk(2, axis)
-    amax = weight_amax(shards, mode) if mode is Mode.FP8 or axis == -1 else None
-    joined = torch.cat([emulate_weight(shard, mode, amax) for shard in shards], axis)
+    scale = shared_scale(shards, mode)
+    joined = torch.cat([emulate_weight(shard, mode, scale) for shard in shards], axis)
     assert torch.equal(joined, torch.stack([emulate_weight(expert, mode) for expert in experts]))
 
 

@@ -11,7 +11,7 @@ from np_cli.search.hardware import HARDWARE
 from np_cli.search.mix import Mix
 from np_cli.search.modes import Mode
 from np_cli.search.roofline.settings import RooflineSettings
-from np_cli.search.sensitivity import measure_damage
+from np_cli.search.sensitivity import measure_sensitivity
 from tests.devices import DEVICES
 from tests.search.emulation.models import observe
 from tests.tiny_language_models import random_tokens, save_tiny_model
@@ -25,14 +25,14 @@ USABLE = RooflineSettings(HARDWARE["mi355"], (Mode.NATIVE, Mode.FP8, Mode.MXFP4)
 def test_one_pass_predicts_the_divergence_of_trying_each_group_alone(tmp_path, family, config, device):
     """Every expert is chosen, since no gradient foresees a change of routing."""
     source = SourceCheckpoint(save_tiny_model(tmp_path, family, **config))
-    damages = measure_damage(TorchWeights(tmp_path, device, False), source.layout, WINDOWS, USABLE, silent)
+    errors = measure_sensitivity(TorchWeights(tmp_path, device, False), source.layout, WINDOWS, USABLE, silent)
     emulator = TorchEmulator(source, device, False, taps_cache=False)
     native, largest, ratios = emulator.model.logits(WINDOWS), observe(emulator, WINDOWS), []
-    for group, found in damages.items():
+    for group, found in errors.items():
         assert found.keys() == {"fp8", "mxfp4"}
-        for mode, damage in found.items():
+        for mode, error in found.items():
             emulator.apply(with_scales(Mix({}, {group: Mode(mode)}), source.layout, largest))
-            ratios.append(damage / divergence(native, emulator.model.logits(WINDOWS)).value)
+            ratios.append(error / divergence(native, emulator.model.logits(WINDOWS)).value)
     assert 0.7 < np.median(ratios) < 1.4
     assert min(ratios) > 0.4 and max(ratios) < 2.5, ratios
 
@@ -45,6 +45,6 @@ def test_it_holds_one_block_at_a_time(tmp_path):
         block.mlp.register_forward_pre_hook(
             lambda *_: held.append(sum(not each.mlp.up_proj.weight.is_meta for each in blocks))
         )
-    measure_damage(weights, layout, WINDOWS[:2], USABLE, silent)
+    measure_sensitivity(weights, layout, WINDOWS[:2], USABLE, silent)
     assert held == [1] * 6
     assert all(parameter.is_meta for parameter in weights.model.parameters())

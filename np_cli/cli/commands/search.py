@@ -44,6 +44,7 @@ from np_cli.runner.search import (
 from np_cli.search.export.formats import ExportFormat
 from np_cli.search.hardware import HARDWARE
 from np_cli.search.settings import DEFAULT_WINDOWS, SearchSettings
+from np_cli.summaries.search import stage_label
 from np_cli.workspace.arguments import asked_device, dataset_argument, flag_name, flag_values, naming_flags
 from np_cli.workspace.layout import find_workspace
 from np_cli.workspace.sources import pointing_at
@@ -81,7 +82,7 @@ def command(
     calibration: Annotated[str | None, flag("calibration", help="Text; by default the task's training text.")] = None,
     calibration_windows: Annotated[int | None, flag("calibration_windows", help="By default 16.")] = None,
     max_drop: Annotated[float | None, flag("max_drop", help="Relative, or nats for kld; by default 0.02.")] = None,
-    max_configs: Annotated[int | None, flag("max_configs", help="The most candidates that the walk tries.")] = None,
+    max_configs: Annotated[int | None, flag("max_configs", help="The most mixes of whole partitions to try.")] = None,
     exhaustive: Annotated[bool, flag("exhaustive", help="Evaluate every candidate.")] = False,
     refine: Annotated[bool, flag("refine", help="Go on to choose a mode for each layer's fused groups.")] = False,
     export_best_model: Annotated[bool, flag("export_best_model", help="Write a checkpoint, not just the mix.")] = False,
@@ -185,7 +186,7 @@ def _show(summary: Any) -> None:
 
     rows = [
         (
-            each["stage"],
+            stage_label(each["stage"]),
             each["label"],
             f"{each['decode_tokens_per_second'] / summary['baseline']['decode_tokens_per_second']:.3f}x",
             show_bytes(each["weight_bytes"]),

@@ -1,6 +1,5 @@
 """The settings of advanced_quantize."""
 
-import re
 from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Annotated, Any
@@ -12,21 +11,25 @@ from np_cli.config.steps.kind import CalibrationNeed, Defaults, Form, Resolved, 
 from np_cli.config.values import SampleCount
 from np_cli.errors import SettingError
 from np_cli.formats.format import ACTIVATION_GRANULARITIES, Granularity
+from np_cli.formats.precision import Precision
 from np_cli.formats.schemes import GROUP_SIZES, CalibrationMethod, RangeMethod, Scheme, WeightType
-from np_cli.quantize.llm.precision import Choices, precision_of, scheme_for
+from np_cli.quantize.llm.precision import Choices, precision_of, scheme_for, scheme_name
 from np_cli.quantize.llm.settings import (
     DEFAULT_SAMPLES,
     DEFAULT_SEQUENCE_LENGTH,
     PARAMETERS,
     Algorithm,
+    CheckpointSupport,
     Component,
     LlmSettings,
-    Precision,
-    Rule,
+    NameRule,
 )
+from np_cli.quantize.names import check_pattern
 from np_cli.quantize.settings import ActivationSettings, WeightSettings
+from np_cli.targets.table import TARGETS, checkpoint_support
 
 _FLOAT = "FLOAT"
+_SCHEMES = {scheme_name(each): each for target in TARGETS for each in checkpoint_support(target).schemes}
 _GRANULARITIES = OneOf([Granularity.CHANNEL, Granularity.GROUP], "weight granularity")
 _OWNERS = {each.name: algorithm for algorithm, kind in PARAMETERS.items() for each in fields(kind)}
 _DEPENDENT_DEFAULTS: dict[str, object] = {"alpha": "searched for each input", "learning_rate": "1 / iterations"}
@@ -34,19 +37,13 @@ _DEPENDENT_DEFAULTS: dict[str, object] = {"alpha": "searched for each input", "l
 
 class AdvancedChoices(Settings):
     algorithm: Annotated[Algorithm, OneOf(Algorithm, "algorithm")] = Field(
-        default=Algorithm.GPTQ, description="How the integers are chosen. All but RTN need calibration text."
+        default=Algorithm.GPTQ, description="How the weights are rounded. All but RTN need calibration text."
     )
-    scheme: Annotated[Annotated[Scheme, OneOf(Scheme, "scheme")] | None, KeepEmpty()] = Field(
+    scheme: Annotated[Annotated[str, OneOf(_SCHEMES, "scheme")] | None, KeepEmpty()] = Field(
         default=None,
         description="The bits of weights and activations: W4-A16 unless given, and W8-A8_dynamic under SMOOTHQUANT, "
         "where `null` leaves the smoothed weights in float.",
     )
-
-    @property
-    def chosen_scheme(self) -> Scheme | None:
-        if "scheme" in self.model_fields_set:
-            return self.scheme
-        return Scheme.W8_A8_DYNAMIC if self.algorithm is Algorithm.SMOOTHQUANT else Scheme.W4_A16
 
 
 class AdvancedWeight(Settings):
@@ -114,7 +111,7 @@ AlgorithmParameters = create_model("AlgorithmParameters", __base__=Settings, **_
 class AdvancedComponent(Settings):
     hints = {"parameters": "The algorithm's parameters hold for the whole model. Move them to the step."}  # noqa: RUF012
 
-    scheme: Annotated[Annotated[str, OneOf([*Scheme, _FLOAT], "scheme")] | None, KeepEmpty()] = Field(
+    scheme: Annotated[Annotated[str, OneOf([*_SCHEMES, _FLOAT], "scheme")] | None, KeepEmpty()] = Field(
         default=None, description="This component's scheme, in place of the step's. FLOAT leaves it as it is."
     )
     weight: AdvancedWeight = Field(default_factory=AdvancedWeight)
@@ -137,51 +134,66 @@ class AdvancedDetail(Settings):
     )
 
 
-def _choices(scheme: Scheme | None, section: AdvancedDetail | AdvancedComponent | LayerOverride) -> Choices:
+def _choices(scheme: Scheme | Precision | None, section: AdvancedDetail | AdvancedComponent | LayerOverride) -> Choices:
     weight = WeightSettings(**{key: value for key, value in section.weight if key not in ("dtype", "signed_scales")})
     return Choices(scheme, weight, ActivationSettings(**dict(section.activation)), section.weight.signed_scales)
 
 
-def _usual(choices: AdvancedChoices) -> Choices:
+def _scheme(name: str | None, support: CheckpointSupport) -> Scheme | Precision | None:
+    """Two targets may use one name, and then each means its own scheme."""
+    offered = {scheme_name(each): each for each in support.schemes}
+    return None if name is None or name == _FLOAT else (_SCHEMES | offered)[name]
+
+
+def _usual(choices: AdvancedChoices, support: CheckpointSupport) -> Choices:
     """AWQ starts from the extremes, since its own `clip` is what narrows them."""
-    method = CalibrationMethod.MINMAX if choices.algorithm is Algorithm.AWQ and choices.chosen_scheme else None
-    return Choices(choices.chosen_scheme, WeightSettings(calibration_method=method))
+    default = Scheme.W8_A8_DYNAMIC if choices.algorithm is Algorithm.SMOOTHQUANT else Scheme.W4_A16
+    scheme: Scheme | Precision | None = default if default in support.schemes else support.schemes[0]
+    if "scheme" in choices.model_fields_set:
+        scheme = _scheme(choices.scheme, support)
+    method = CalibrationMethod.MINMAX if choices.algorithm is Algorithm.AWQ and scheme else None
+    return Choices(scheme, WeightSettings(calibration_method=method))
 
 
 @dataclass(frozen=True)
 class _Resolver:
     """Turns sections into precisions, and keeps every error with its key."""
 
-    for_vllm: bool
+    support: CheckpointSupport
     for_graph: bool
     errors: list[SettingError] = field(default_factory=list)
 
     def precision(self, key: tuple[str, ...], choices: Choices) -> Precision | None:
         try:
-            return precision_of(choices, for_vllm=self.for_vllm, for_graph=self.for_graph)
+            if choices.scheme and choices.scheme not in self.support.schemes:
+                problem = f"The project's target has no scheme {scheme_name(choices.scheme)}."
+                fix = f"Choose one of {', '.join(map(scheme_name, self.support.schemes))}."
+                raise SettingError(problem, fix, key=("weight", "dtype") if "by_name" in key else ("scheme",))
+            return precision_of(choices, signed_scales=self.support.signed_scales, for_graph=self.for_graph)
         except SettingError as error:
             self.errors.append(SettingError(error.problem, error.fix, key=key + error.key))
             return None
 
-    def rules(self, parent: tuple[str, ...], base: Choices, section: LayerRules) -> tuple[Rule, ...]:
+    def rules(self, parent: tuple[str, ...], base: Choices, section: LayerRules) -> tuple[NameRule, ...]:
         rules = []
         for pattern, entry in section.by_name.items():
             key = (*parent, "mixed_precision", "by_name", pattern)
             try:
-                re.compile(pattern)
-            except re.error as error:
-                fix = "Write `.*` for any text, and `\\[` for a bracket."
-                self.errors.append(SettingError(f"`{pattern}` is not a regular expression: {error}.", fix, key=key))
+                check_pattern(pattern, key)
+            except SettingError as error:
+                self.errors.append(error)
             own = _choices(scheme_for(entry.weight.dtype, base.scheme), entry) if entry else Choices(None)
-            rules.append(Rule(pattern, self.precision(key, own.over(base))))
+            rules.append(NameRule(pattern, self.precision(key, own.over(base))))
         return tuple(rules)
 
     def component(self, name: str, entry: AdvancedComponent, step: Choices, shared: LayerRules) -> Component:
         key, scheme = ("components", name), step.scheme
         if "scheme" in entry.model_fields_set:
-            scheme = None if entry.scheme in (None, _FLOAT) else Scheme(entry.scheme)
+            scheme = _scheme(entry.scheme, self.support)
         choices = _choices(scheme, entry).over(step)
-        inherited = self.rules((), choices, shared) if scheme else tuple(Rule(each, None) for each in shared.by_name)
+        inherited = (
+            self.rules((), choices, shared) if scheme else tuple(NameRule(each, None) for each in shared.by_name)
+        )
         return Component(
             name, self.precision(key, choices), inherited + self.rules(key, choices, entry.mixed_precision)
         )
@@ -190,10 +202,11 @@ class _Resolver:
 def _resolve(
     choices: AdvancedChoices, detail: AdvancedDetail, target: str, *, is_last: bool = False
 ) -> Resolved[LlmSettings]:
-    resolver = _Resolver(for_vllm=target == "vllm", for_graph=not is_last)
-    step = _choices(choices.chosen_scheme, detail).over(_usual(choices))
+    resolver = _Resolver(checkpoint_support(target), for_graph=not is_last)
+    usual = _usual(choices, resolver.support)
+    step = _choices(usual.scheme, detail).over(usual)
     precision = resolver.precision((), step)
-    rules: tuple[Rule, ...] = ()
+    rules: tuple[NameRule, ...] = ()
     components: tuple[Component, ...] = ()
     if not resolver.errors:  # the rest inherits from the step, and would repeat its error
         rules = resolver.rules((), step, detail.mixed_precision)
@@ -206,9 +219,11 @@ def _resolve(
     kind = PARAMETERS[choices.algorithm]
     parameters = kind(**{each.name: getattr(given, each.name) for each in fields(kind)})
     settings = LlmSettings(
-        parameters, precision, rules, components, given.calibration.sequence_length, resolver.for_vllm
+        parameters, precision, rules, components, given.calibration.sequence_length, resolver.support
     )
-    errors = resolver.errors + _foreign_parameters(choices.algorithm, given) + _float_errors(choices, settings)
+    errors = resolver.errors + _foreign_parameters(choices.algorithm, given)
+    if usual.scheme is None:
+        errors += _float_errors(choices, settings)
     return Resolved(
         settings,
         _calibration_need(settings),
@@ -229,10 +244,8 @@ def _foreign_parameters(algorithm: Algorithm, given: Settings) -> list[SettingEr
 
 
 def _float_errors(choices: AdvancedChoices, settings: LlmSettings) -> list[SettingError]:
-    if choices.chosen_scheme is not None:
-        return []
     if choices.algorithm is not Algorithm.SMOOTHQUANT:
-        fix = f"Choose one of {', '.join(Scheme)}. Only SMOOTHQUANT takes `null`."
+        fix = f"Choose one of {', '.join(map(scheme_name, settings.target.schemes))}. Only SMOOTHQUANT takes `null`."
         return [SettingError(f"{choices.algorithm} needs a scheme.", fix, key=("scheme",))]
     problem, fix = "With `scheme: null`, the step quantizes nothing.", "Move this block to the step that quantizes."
     blocks = {"mixed_precision": settings.rules, "components": settings.components}
@@ -249,19 +262,21 @@ def _calibration_need(settings: LlmSettings) -> CalibrationNeed | None:
 
 def _defaults(choices: AdvancedChoices, target: str) -> Defaults:
     """An algorithm's parameters are written as `default`, so that an untouched file suits every algorithm."""
-    precision = precision_of(_usual(choices), for_vllm=target == "vllm")
-    weight, activation = (precision.weight, precision.activation) if precision else (None, None)
+    support = checkpoint_support(target)
+    resolve = partial(precision_of, _usual(choices, support), signed_scales=support.signed_scales)
+    precision = resolve()
+    weight, activation = (precision.weights, precision.activations) if precision else (None, None)
     present: dict[tuple[str, ...], object] = {
-        ("weight", "granularity"): weight and ("GROUP" if weight.group_size else "CHANNEL"),
-        ("weight", "group_size"): weight and f"{GROUP_SIZES[0]}, with GROUP",
-        ("weight", "calibration_method"): weight and weight.range,
+        ("weight", "granularity"): weight and weight.granularity,
+        ("weight", "group_size"): weight and f"{weight.group_size or GROUP_SIZES[0]}, with GROUP",
+        ("weight", "calibration_method"): precision and precision.weight_range,
         ("weight", "percentile"): weight and f"{RangeMethod.percentile:g}, with PERCENTILE",
         ("weight", "signed_scales"): weight and weight.signed_scales,
         ("activation", "granularity"): activation and activation.granularity,
         ("activation", "calibration_method"): activation and CalibrationMethod.MINMAX,
         ("parameters", "calibration", "sequence_length"): f"{DEFAULT_SEQUENCE_LENGTH}, or the model's most",
     }
-    if precision != precision_of(_usual(choices), for_vllm=target == "vllm", for_graph=False):
+    if precision != resolve(for_graph=False):
         present["weight", "signed_scales"] = "true if a graph step follows"
     for each in fields(PARAMETERS[choices.algorithm]):
         present["parameters", each.name] = _DEPENDENT_DEFAULTS.get(each.name, each.default)

@@ -14,13 +14,15 @@ from np_cli.config.steps.roofline import FIRST_HARDWARE, RooflineChoices, merged
 from np_cli.errors import InputError, SettingError
 from np_cli.measure.harness.files import TASK_SUFFIXES, LmTask, check_task
 from np_cli.search.export.formats import ExportFormat, check_format
-from np_cli.search.settings import DEFAULT_WINDOWS, Engine, SearchSettings, TextMetric
+from np_cli.search.settings import DEFAULT_WINDOWS, TORCH, Engine, SearchSettings, TextMetric
+from np_cli.targets.table import SERVER, TARGETS
 
 _DEFAULT_TASK = "gsm8k"
 _TASK_KEYS = ("num_fewshot", "max_tokens", "apply_chat_template")
 _BUILT_KEYS = ("roofline", "engine", "metric")
 _PLAIN_KEYS = [each.name for each in fields(SearchSettings) if each.name not in _BUILT_KEYS]
-_INSTALL_VLLM = "Run `pip install 'np-cli[vllm]'`, or install np in vLLM's container."
+_TARGET_OF = {each.engine: each for each in TARGETS.values() if each.engine}
+_ENGINES = {each.name: each for each in (*_TARGET_OF, TORCH)}
 
 
 def _placed(text: str, info: ValidationInfo) -> str:
@@ -39,7 +41,7 @@ def _metric(text: str, info: ValidationInfo) -> str:
 class SearchChoices(RooflineChoices):
     hints = {**RooflineChoices.hints, "output_dir": "`np export --output` copies the result out."}  # noqa: RUF012
 
-    engine: Annotated[Engine, OneOf(Engine, "engine")] | None = Field(
+    engine: Annotated[str, OneOf(_ENGINES, "engine")] | None = Field(
         default=None, description="What evaluates the candidates; vllm if it is installed."
     )
     eval_metric: Annotated[str, AfterValidator(_metric)] | None = Field(
@@ -68,7 +70,7 @@ class SearchChoices(RooflineChoices):
     max_drop: float | None = Field(
         default=None, ge=0, description="The budget: a share of the baseline's score, or for kld a bound in nats."
     )
-    max_configs: int | None = Field(default=None, ge=1, description="The most candidates that the walk evaluates.")
+    max_configs: int | None = Field(default=None, ge=1, description="The most mixes of whole partitions to evaluate.")
     exhaustive: bool | None = Field(default=None, description="Evaluates every candidate.")
     refine: bool | None = Field(default=None, description="Goes on to choose a mode for each layer's fused groups.")
     export_best_model: bool | None = Field(
@@ -86,7 +88,7 @@ def resolve_search(choices: SearchChoices, detail: SearchChoices) -> Resolved[Se
     metric = _task_or_text(values, errors)
     settings = SearchSettings(
         roofline_settings(values, errors),
-        values.get("engine") or _default_engine(),
+        _ENGINES[values["engine"]] if "engine" in values else _default_engine(),
         metric,
         **{key: values[key] for key in _PLAIN_KEYS if key in values},
     )
@@ -103,7 +105,7 @@ def resolve_search(choices: SearchChoices, detail: SearchChoices) -> Resolved[Se
 
 
 def _default_engine() -> Engine:
-    return Engine.VLLM if find_spec("vllm") else Engine.TORCH
+    return next((engine for engine, target in _TARGET_OF.items() if find_spec(target.library)), TORCH)
 
 
 def _task_or_text(values: Mapping[str, Any], errors: list[SettingError]) -> TextMetric | LmTask:
@@ -126,12 +128,18 @@ def _task_or_text(values: Mapping[str, Any], errors: list[SettingError]) -> Text
 
 
 def _check_engine(settings: SearchSettings, values: Mapping[str, Any]) -> None:
-    has_vllm = _default_engine() is Engine.VLLM
-    if settings.engine is Engine.VLLM and not has_vllm:
-        raise SettingError("vLLM is not installed.", f"{_INSTALL_VLLM} Or use the `torch` engine.", key=("engine",))
-    if settings.engine is Engine.TORCH and settings.roofline.tensor_parallel_size > 1:
-        problem = "Tensor parallelism needs vLLM" + (", not the `torch` engine." if has_vllm else ", which is absent.")
-        fix = "Use the `vllm` engine." if has_vllm else _INSTALL_VLLM
+    default = _default_engine()
+    target = _TARGET_OF.get(settings.engine) or _TARGET_OF.get(default) or SERVER
+    is_installed = target.engine == default or find_spec(target.library)
+    install = f"Run `pip install 'np-cli[{target.extra}]'`, or install np in {target.title}'s container."
+    if settings.engine != TORCH and not is_installed:
+        raise SettingError(
+            f"{target.title} is not installed.", f"{install} Or use the `torch` engine.", key=("engine",)
+        )
+    if settings.engine == TORCH and settings.roofline.tensor_parallel_size > 1:
+        problem = f"Tensor parallelism needs {target.title}, "
+        problem += "not the `torch` engine." if is_installed else "which is absent."
+        fix = f"Use the `{default.name}` engine." if is_installed else install
         raise SettingError(problem, f"{fix} `np roofline` ranks candidates without it.", key=("tensor_parallel_size",))
 
 

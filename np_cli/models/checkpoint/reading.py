@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,12 @@ class StoredTensor:
     @property
     def size_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def rows(self, span: slice) -> "StoredTensor":
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        return replace(
+            self, shape=(span.stop - span.start, *self.shape[1:]), offset=self.offset + span.start * row_bytes
+        )
 
     def read(self) -> torch.Tensor:
         raw = torch.empty(self.size_bytes, dtype=torch.uint8)

@@ -58,7 +58,7 @@ def export_checkpoint(
     """A checkpoint that may hold integer layers, which reach the graphs as they are. Also says how many did."""
     from transformers import GenerationConfig
 
-    from np_cli.models.checkpoint.integers import dequantized_model, integer_layers
+    from np_cli.models.checkpoint.quantized import dequantized_model, integer_layers
     from np_cli.models.components.export import export_encoder_decoder
     from np_cli.targets.onnxruntime.decoder.weights import keep_integers
 

@@ -1,7 +1,7 @@
-"""Runs a float or integer checkpoint from its files, with one block's weights in memory at a time."""
+"""Runs a float or quantized checkpoint from its files, with one block's weights in memory at a time."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -10,14 +10,13 @@ from typing import Any
 
 import torch
 
-from np_cli.models.checkpoint.integers import StoredLayer, dequantizing_weights, integer_layers
 from np_cli.models.checkpoint.names import stored_rows
+from np_cli.models.checkpoint.quantized import QuantizedLayer, dequantizing_weights
 from np_cli.models.checkpoint.skeleton import empty_model
 from np_cli.models.error_measures import snr_db
 from np_cli.quantize.llm.layers import block_lists
-from np_cli.quantize.llm.linears import Intercepting, Linear, rounded_inputs
+from np_cli.quantize.llm.linears import Intercepting, Linear
 from np_cli.quantize.llm.loader import Loader
-from np_cli.quantize.llm.settings import ActivationSpec
 from np_cli.quantize.llm.streams import Sample, replacing_forward
 
 _KEPT_TOKENS = 32  # of each block's output
@@ -31,11 +30,13 @@ class Run:
 
 
 @torch.no_grad()
-def run_blockwise(folder: Path, batches: Sequence[Sample], device: str, trust_code: bool = False) -> Run:
+def run_blockwise(
+    folder: Path, layers: Mapping[str, QuantizedLayer], batches: Sequence[Sample], device: str, trust_code: bool = False
+) -> Run:
     """The model's own forward pass, in float32. Layers round their inputs as the checkpoint says."""
     model = empty_model(folder, trust_code=trust_code)
-    loader = Loader(model, dequantizing_weights(model, folder), device)
-    rounding = _InputRounding(loader, integer_layers(folder))
+    loader = Loader(model, dequantizing_weights(model, folder, layers), device)
+    rounding = _InputRounding(loader, layers)
     blocks = [f"{name}.{index}" for name, each in block_lists(model).items() for index in range(len(each))]
     block_outputs: dict[str, torch.Tensor] = {}
 
@@ -59,18 +60,18 @@ def run_blockwise(folder: Path, batches: Sequence[Sample], device: str, trust_co
 
 
 class _InputRounding:
-    """Rounds the inputs of the layers that have integer activations, and measures what that costs each."""
+    """Rounds the inputs of the layers that have quantized activations, and measures what that costs each."""
 
-    def __init__(self, loader: Loader, layers: dict[str, StoredLayer]) -> None:
+    def __init__(self, loader: Loader, layers: Mapping[str, QuantizedLayer]) -> None:
         self._loader = loader
-        self._layers = {name: layer for name, layer in layers.items() if layer.format.activation_granularity}
+        self._layers = {name: layer for name, layer in layers.items() if layer.precision.activations}
         self._errors: dict[str, list[torch.Tensor]] = defaultdict(list)
 
     @contextmanager
     def loaded(self, names: Sequence[str]) -> Iterator[None]:
         with (
             self._loader.loaded(names, to_run=True),
-            Intercepting(self._linears(names if self._layers else ()), self._product),
+            Intercepting(self._linears(names if self._layers else ()), self._matmul),
         ):
             yield
 
@@ -83,23 +84,21 @@ class _InputRounding:
         parameters = dict(model.named_parameters(remove_duplicate=False))
         for name in (name for name in names if name in parameters and parameters[name].ndim in (2, 3)):
             for piece in stored_rows(model, name):
-                # An expert's gate and up are one product in memory, which goes by the first's name.
+                # An expert's gate and up are one matmul in memory, which goes by the first's name.
                 if (layer := self._layers.get(piece.name)) and piece.rows.start == 0:
                     weight = parameters[name].data if piece.expert is None else parameters[name].data[piece.expert]
-                    scale = layer.stored.get(f"{layer.name}.input_scale")
-                    input_scale = scale.read().to(weight) if scale else None
-                    yield Linear(
-                        layer.name, name, piece.expert, weight, None, None, weight.dtype, input_scale=input_scale
-                    )
+                    linear = Linear(layer.name, name, piece.expert, weight, None, None, weight.dtype)
+                    if (scale := layer.input_scale()) is not None:
+                        linear.input_scale = scale.to(weight)
+                    yield linear
 
-    def _product(self, linear: Linear, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        granularity = self._layers[linear.name].format.activation_granularity
-        assert granularity is not None
-        spec = ActivationSpec(granularity, dynamic=linear.input_scale is None)
+    def _matmul(self, linear: Linear, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         exact = linear.apply(inputs, linear.weight, bias)
-        outputs = linear.apply(rounded_inputs(inputs, spec, linear.input_scale), linear.weight, bias)
-        if inputs.numel():
-            self._errors[linear.name].append(token_errors(outputs, exact).flatten().cpu())
+        format = self._layers[linear.name].precision.activations
+        if not (format and inputs.numel()):
+            return exact
+        outputs = linear.apply(format.rounded_inputs(inputs, linear.input_scale), linear.weight, bias)
+        self._errors[linear.name].append(token_errors(outputs, exact).flatten().cpu())
         return outputs
 
 

@@ -4,14 +4,14 @@ import re
 from collections.abc import Mapping
 
 from np_cli.models.quality import RUINED_BELOW_DB
-from np_cli.quantize.llm.proof import Comparison
+from np_cli.quantize.llm.output_check import LogitsComparison
 from np_cli.quantize.llm.settings import Algorithm, LlmSettings
 
 _STANDS_OUT_DB = 10.0  # a layer's error is then ten times the next one's
 _FEW_LAYERS = 3
 
 
-def likely_cause(comparison: Comparison, weight_snr_db: Mapping[str, float], settings: LlmSettings) -> str:
+def likely_cause(comparison: LogitsComparison, weight_snr_db: Mapping[str, float], settings: LlmSettings) -> str:
     """Whole sentences: the cause, and what to try."""
     by_part = {"inputs": comparison.activation_snr_db, "weights": weight_snr_db}
     errors = sorted((snr, name, part) for part, snrs in by_part.items() for name, snr in snrs.items())
@@ -35,7 +35,7 @@ def likely_cause(comparison: Comparison, weight_snr_db: Mapping[str, float], set
 
 
 def _harmful_block(errors: Mapping[str, float]) -> str | None:
-    """The one whose output's error is above its input's by more than half of the largest. Of two, one always is."""
+    """The block that adds more than half of the largest error, if any. With only two blocks, that says nothing."""
     growth = {
         name: error - before for (name, error), before in zip(errors.items(), (0.0, *errors.values()), strict=False)
     }
@@ -54,7 +54,9 @@ def _remedy(part: str, settings: LlmSettings) -> str:
         smoothing = "" if settings.algorithm is Algorithm.SMOOTHQUANT else "`algorithm: SMOOTHQUANT`, or "
         is_static = settings.precision and settings.precision.is_static
         return f"{smoothing}{'`scheme: W8-A8_dynamic`' if is_static else 'an A16 scheme'}"
-    weight = settings.precision and settings.precision.weight
+    weight = settings.precision and settings.precision.weights
     options = ["`algorithm: GPTQ`"] * (settings.algorithm is not Algorithm.GPTQ)
+    if settings.precision and settings.precision.name:  # a target's own scheme
+        return ", or ".join([*options, "a scheme with more bits"])
     options += ["groups of 32"] * bool(weight and weight.group_size != 32)
     return ", or ".join([*options, "a W8 scheme" if weight and weight.bits == 4 else "more layers in float"])

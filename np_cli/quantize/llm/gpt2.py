@@ -12,6 +12,7 @@ import torch
 from transformers import OPTConfig, PreTrainedConfig
 
 from np_cli.errors import InputError
+from np_cli.quantize.llm.plan import LayerPlan
 
 _FIXED_IN_OPT = {
     "layer_norm_epsilon": 1e-5,
@@ -30,7 +31,10 @@ _INSIDE = {
 }
 
 
-def check_convertible(config: PreTrainedConfig, where: str) -> None:
+def check_convertible(plan: LayerPlan) -> None:
+    if not any(layer.is_conv1d for layer, _ in plan.quantized.values()):
+        return
+    config, where = plan.model.config, str(plan.folder)
     for key, value in _FIXED_IN_OPT.items():
         if getattr(config, key) != value:
             problem = f"A quantized GPT-2 is saved as an OPT model, which cannot have `{key}: {getattr(config, key)}`."

@@ -1,4 +1,4 @@
-"""The walk's finished blocks on disk. A block's folder appears whole or not at all, so a crash costs one block."""
+"""The finished blocks on disk. A block's folder appears whole or not at all, so a crash costs one block."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -17,7 +17,7 @@ _STREAMS = "streams"
 
 
 @dataclass(frozen=True)
-class Record:
+class BlockRecord:
     """What was measured in one block."""
 
     name: str
@@ -27,12 +27,12 @@ class Record:
     notes: dict[str, list[str]]  # the layers that each is about
 
 
-class Entry:
+class JournalEntry:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def record(self) -> Record:
-        return Record(**json.loads((self.folder / _RECORD).read_bytes()))
+    def record(self) -> BlockRecord:
+        return BlockRecord(**json.loads((self.folder / _RECORD).read_bytes()))
 
     def tensors(self) -> dict[str, StoredTensor]:
         return stored_tensors(self.folder)
@@ -40,7 +40,7 @@ class Entry:
     def streams(self) -> dict[str, StoredTensor]:
         return stored_tensors(self.folder / _STREAMS)
 
-    def write_record(self, record: Record) -> None:
+    def write_record(self, record: BlockRecord) -> None:
         write_json(self.folder / _RECORD, asdict(record))
 
     def write_tensors(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
@@ -68,18 +68,18 @@ class Journal:
         if self._folder.is_file():
             discard(self._folder)
 
-    def entry(self, name: str) -> Entry:
-        return Entry(self._folder / name)
+    def entry(self, name: str) -> JournalEntry:
+        return JournalEntry(self._folder / name)
 
     def __contains__(self, name: str) -> bool:
         return is_intact(self._folder / name)
 
     @contextmanager
-    def writing(self, name: str) -> Iterator[Entry]:
+    def writing(self, name: str) -> Iterator[JournalEntry]:
         draft = self._folder / "draft"
         discard(draft)
         draft.mkdir(parents=True)
-        yield Entry(draft)
+        yield JournalEntry(draft)
         seal(draft)
         discard(self._folder / name)
         draft.rename(self._folder / name)

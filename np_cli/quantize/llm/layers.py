@@ -26,7 +26,7 @@ class Stack:
 
 
 @dataclass(frozen=True)
-class Layer:
+class LinearLayer:
     name: str  # its module's, or for a routed expert that in the files
     parameter: str
     stored: StoredRows
@@ -72,7 +72,7 @@ def stacks_of(model: PreTrainedModel, where: str) -> list[Stack]:
     return stacks
 
 
-def layers_of(model: PreTrainedModel, stacks: list[Stack]) -> list[Layer]:
+def layers_of(model: PreTrainedModel, stacks: list[Stack]) -> list[LinearLayer]:
     component_of = {block: stack.component for stack in stacks for block in stack.blocks}
     uses = Counter(id(tensor) for _, tensor in model.named_parameters(remove_duplicate=False))
     readers = _encoder_readers(model) if model.config.is_encoder_decoder else set()
@@ -90,7 +90,7 @@ def layers_of(model: PreTrainedModel, stacks: list[Stack]) -> list[Layer]:
             outputs, inputs = weight.shape[::-1] if is_conv1d else weight.shape[-2:]
             name = path if leaf == "weight" else f"{path}.{leaf}"
             whole = StoredRows(name, None, slice(0, outputs))
-            layer = Layer(name, f"{path}.{leaf}", whole, (outputs, inputs), block, component, obstacle, is_conv1d)
+            layer = LinearLayer(name, f"{path}.{leaf}", whole, (outputs, inputs), block, component, obstacle, is_conv1d)
             pieces = stored_rows(model, layer.parameter)
             if weight.ndim == 3 and pieces:
                 layers += [
@@ -120,7 +120,7 @@ def _matrices(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def _routers(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """Beside some experts, whatever has no more outputs than there are experts."""
+    """The routers: layers beside some experts, with no more outputs than there are experts."""
     for parent in model.modules():
         counts = [len(each) for child in parent.children() for each in _matrices(child).values() if each.ndim == 3]
         counts += [len(child) for child in parent.children() if isinstance(child, torch.nn.ModuleList)]

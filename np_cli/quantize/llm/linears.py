@@ -1,4 +1,4 @@
-"""A loaded block's matrix products, and a way to see or replace each as the block's own code runs.
+"""A loaded block's linear layers, and a way to see or replace each as the block's own code runs.
 
 They are recognised by their weights' addresses, so a `Linear`, a `Conv1D`, a router and one expert's slice of a 3-D
 parameter are all alike.
@@ -12,9 +12,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from np_cli.formats.format import Granularity
-from np_cli.quantize.llm.grids import Grid, activation_scale, rounded_activations
-from np_cli.quantize.llm.settings import ActivationSpec, Precision
+from np_cli.formats.format import Format
+from np_cli.formats.precision import Precision
 
 
 @dataclass(eq=False)
@@ -27,60 +26,60 @@ class Linear:
     precision: Precision | None  # None stays in float
     dtype: torch.dtype  # in the files
     is_foreign: bool = False  # another component's, so the working stream runs it in float
-    integers: torch.Tensor | None = None  # int8, once `Block.set` has been called
+    levels: torch.Tensor | None = None  # once `Block.set` has been called
     scales: torch.Tensor | None = None
     input_scale: torch.Tensor | None = None
 
-    @property
-    def grid(self) -> Grid:
+    @cached_property
+    def format(self) -> Format:
         assert self.precision is not None
-        return Grid(self.precision.weight, self.dtype)
+        return self.precision.weights.for_dtype(self.dtype)
+
+    def choose_scales(self, importance: torch.Tensor | None = None) -> torch.Tensor:
+        """The weight's scales by its calibration method."""
+        assert self.precision is not None
+        return self.format.scales(self.weight, self.precision.weight_range, importance)
 
     @cached_property
-    def product_type(self) -> torch.dtype:
+    def matmul_type(self) -> torch.dtype:
         """bfloat16 is at least twice as fast where it is native, and its error is 25 dB below that of 4-bit weights."""
-        if not self.precision or self.precision.weight.bits != 4 or self.is_foreign:
+        if not self.precision or self.precision.weights.bits != 4 or self.is_foreign:
             return torch.float32
         native = torch.cpu._is_avx512_bf16_supported() if self.weight.is_cpu else torch.cuda.is_bf16_supported(False)
         return torch.bfloat16 if native else torch.float32
 
     def apply(self, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        """The layer's product, with any weight, in float32."""
-        outputs = torch.nn.functional.linear(inputs.to(self.product_type), weight.to(self.product_type)).float()
+        """The layer's matmul, with any weight, in float32."""
+        outputs = torch.nn.functional.linear(inputs.to(self.matmul_type), weight.to(self.matmul_type)).float()
         return outputs if bias is None else outputs.add_(bias)
 
     def current_weight(self) -> torch.Tensor:
-        if self.integers is None or self.scales is None:
+        if self.levels is None or self.scales is None:
             return self.weight
-        return self.grid.dequantized(self.integers.to(self.product_type), self.scales.to(self.product_type))
+        return self.format.dequantized(self.levels.to(self.matmul_type), self.scales.to(self.matmul_type))
 
     def rounded_inputs(self, inputs: torch.Tensor) -> torch.Tensor:
-        """As the quantized layer takes them."""
-        return rounded_inputs(inputs, self.precision.activation if self.precision else None, self.input_scale)
+        """The inputs as the quantized layer takes them. Gradients pass straight through the rounding."""
+        precision = self.precision
+        if not (precision and precision.activations and inputs.numel()):
+            return inputs
+        if precision.is_static and self.input_scale is None:  # static scales are calibrated last
+            return inputs
+        rounded = precision.activations.rounded_inputs(inputs.detach(), self.input_scale)
+        return inputs + (rounded - inputs.detach()) if inputs.requires_grad else rounded
 
 
-def rounded_inputs(inputs: torch.Tensor, spec: ActivationSpec | None, scale: torch.Tensor | None) -> torch.Tensor:
-    """Static ranges are fixed last, and until there is a `scale` those inputs stay in float."""
-    if not spec or not inputs.numel():
-        return inputs
-    if not spec.dynamic:
-        return inputs if scale is None else rounded_activations(inputs, scale)
-    sizes = inputs.detach().abs()
-    reach = sizes.amax(dim=-1, keepdim=True) if spec.granularity is Granularity.TOKEN else sizes.amax()
-    return rounded_activations(inputs, activation_scale(reach))
-
-
-Product = Callable[[Linear, torch.Tensor, torch.Tensor | None], torch.Tensor]
+Matmul = Callable[[Linear, torch.Tensor, torch.Tensor | None], torch.Tensor]
 """Computes a layer's outputs from its inputs and its bias."""
 
 
 class Intercepting(TorchFunctionMode):
-    """While it is entered, `product` computes each of the `linears`."""
+    """While it is entered, `matmul` computes each of the `linears`."""
 
-    def __init__(self, linears: Iterable[Linear], product: Product) -> None:
+    def __init__(self, linears: Iterable[Linear], matmul: Matmul) -> None:
         super().__init__()
         self._at = {linear.weight.data_ptr(): linear for linear in linears}
-        self._product = product
+        self._matmul = matmul
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None
@@ -97,4 +96,4 @@ class Intercepting(TorchFunctionMode):
         linear = self._at.get(weight.data_ptr())
         if linear is None or (weight.shape, weight.stride()) != (linear.weight.shape, linear.weight.stride()):
             return func(*args, **kwargs)
-        return self._product(linear, inputs, bias)
+        return self._matmul(linear, inputs, bias)

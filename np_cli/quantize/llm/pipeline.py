@@ -1,22 +1,22 @@
-"""Quantizing a checkpoint from end to end: survey it, walk its blocks, write the files, and prove them."""
+"""Quantizing a checkpoint from end to end: plan its layers, quantize its blocks, write the files, and check them."""
 
 import hashlib
 import tempfile
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 
 import torch
 
 from np_cli.errors import InputError
-from np_cli.models.checkpoint.integers import dequantized_model
+from np_cli.models.checkpoint.quantized import dequantized_model
 from np_cli.models.components.decoding import read_generation
 from np_cli.models.components.torch_model import decoder_tokens
 from np_cli.progress import Progress, silent
 from np_cli.quantize.llm.block import Block
 from np_cli.quantize.llm.journal import Journal
-from np_cli.quantize.llm.output import Output
-from np_cli.quantize.llm.proof import (
+from np_cli.quantize.llm.output_check import (
     COMPARED_WINDOWS,
     can_load_whole,
     check_in_transformers,
@@ -24,15 +24,13 @@ from np_cli.quantize.llm.proof import (
     compare,
     compared_batches,
 )
+from np_cli.quantize.llm.plan import plan_layers
+from np_cli.quantize.llm.sequential import BlockQuantizer
 from np_cli.quantize.llm.settings import LlmSettings
 from np_cli.quantize.llm.source import Source
-from np_cli.quantize.llm.storage import storage_of
 from np_cli.quantize.llm.streams import Sample
-from np_cli.quantize.llm.summary import OutputCheck, Result, summarize
-from np_cli.quantize.llm.survey import Survey, survey
-from np_cli.quantize.llm.walk import Walk
-
-__all__ = ["Result", "Survey", "quantize_checkpoint", "survey"]
+from np_cli.quantize.llm.summary import CheckResult, QuantizedCheckpoint, summarize
+from np_cli.quantize.llm.writer import CheckpointWriter
 
 
 def quantize_checkpoint(
@@ -46,12 +44,12 @@ def quantize_checkpoint(
     resume: Path | None = None,
     trust_code: bool = False,
     progress: Progress = silent,
-) -> Result:
+) -> QuantizedCheckpoint:
     """`samples` are `input_ids`, or an encoder's arguments. Finished blocks are kept in `resume`, and found there."""
     if settings.needs_calibration and not samples:
         raise InputError(f"{settings.algorithm} needs calibration data here.", "Give the project a `calibration` set.")
-    source = Source(folder, survey(folder, settings, tensor_parallel, trust_code), device)
-    output = Output(source, storage_of(source.survey, settings.for_vllm))
+    source = Source(plan_layers(folder, settings, tensor_parallel, trust_code), device)
+    writer: CheckpointWriter = resolve_name(settings.target.writer)(source)
     if not settings.needs_calibration:
         samples = samples[:COMPARED_WINDOWS]  # for the output check
     if source.model.config.is_encoder_decoder and samples:
@@ -61,20 +59,18 @@ def quantize_checkpoint(
     destination.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=destination) as scratch:
         journal = Journal(resume or Path(scratch), _fingerprint(source, settings, calibration))
-        entries = Walk(source, output, _algorithm(settings), calibration, journal).run(progress)
+        entries = BlockQuantizer(source, writer, _algorithm(settings), calibration, journal).run(progress)
         progress("Writing the checkpoint", 0, 0)
-        size = output.write(destination, entries)
+        size = writer.write(destination, entries)
         records = [entry.record() for entry in entries]
 
     progress("Checking the checkpoint", 0, 0)
-    check_tensors(
-        destination, source, output, {name: sums for each in records for name, sums in each.checksums.items()}
-    )
+    check_tensors(destination, writer, {name: sums for each in records for name, sums in each.checksums.items()})
     batches = compared_batches(samples or [_random_sample(source)])
-    check = OutputCheck(compare(destination, source, batches), not samples, can_load_whole(source, output))
+    check = CheckResult(compare(destination, writer, batches), not samples, can_load_whole(writer))
     if check.in_transformers:
         check_in_transformers(destination, source, batches[0])
-    return summarize(source, output, settings, calibration, records, size, check)
+    return summarize(writer, settings, calibration, records, size, check)
 
 
 def _algorithm(settings: LlmSettings) -> Callable[[Block], None]:

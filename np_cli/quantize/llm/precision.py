@@ -1,16 +1,18 @@
 """From what a user chose to a layer's full precision. Nothing heavy is imported."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from np_cli.errors import SettingError
-from np_cli.formats.format import Granularity
+from np_cli.formats.format import Granularity, ScaleType
+from np_cli.formats.integers import int8_activations
+from np_cli.formats.precision import Precision
 from np_cli.formats.schemes import ActivationMode, Scheme, WeightType
-from np_cli.quantize.llm.settings import ActivationSpec, Precision, WeightSpec
 from np_cli.quantize.settings import (
     ActivationSettings,
     WeightSettings,
     inherit_activation,
     inherit_weight,
+    range_method,
     weight_format,
     weight_range,
 )
@@ -20,7 +22,7 @@ from np_cli.quantize.settings import (
 class Choices:
     """None is the default, except that a scheme of None is float."""
 
-    scheme: Scheme | None
+    scheme: Scheme | Precision | None  # a Precision is a target's own scheme
     weight: WeightSettings = field(default_factory=WeightSettings)
     activation: ActivationSettings = field(default_factory=ActivationSettings)
     signed_scales: bool | None = None
@@ -30,39 +32,72 @@ class Choices:
         if self.scheme is None or base.scheme is None:
             return self
         activation = self.activation
-        if self.scheme.activations is base.scheme.activations:
+        if _activation_mode(self.scheme) is _activation_mode(base.scheme):
             activation = inherit_activation(activation, base.activation)
         signed = base.signed_scales if self.signed_scales is None else self.signed_scales
         return Choices(self.scheme, inherit_weight(self.weight, base.weight), activation, signed)
 
 
-def scheme_for(dtype: WeightType | None, base: Scheme | None) -> Scheme | None:
+def scheme_name(scheme: Scheme | Precision) -> str:
+    return str(scheme.name if isinstance(scheme, Precision) else scheme)
+
+
+def scheme_for(dtype: WeightType | None, base: Scheme | Precision | None) -> Scheme | Precision | None:
     """The scheme of the layers that a rule gives another type of weights."""
     if dtype is None:
         return base
-    return None if dtype is WeightType.FLOAT else (base or Scheme.W8_A16).with_weights(dtype)
+    if dtype is WeightType.FLOAT:
+        return None
+    return (base if isinstance(base, Scheme) else Scheme.W8_A16).with_weights(dtype)
 
 
-def precision_of(choices: Choices, *, for_vllm: bool, for_graph: bool = True) -> Precision | None:
-    """`for_graph` says that later steps make a graph of the checkpoint, which is then not what gets served."""
-    if choices.scheme is None:
+def precision_of(choices: Choices, *, signed_scales: bool = True, for_graph: bool = True) -> Precision | None:
+    """`signed_scales` is the target's default. `for_graph` says that later steps make a graph of the checkpoint."""
+    scheme = choices.scheme
+    if scheme is None:
         if choices != Choices(None):
             key = "activation" if choices.activation != ActivationSettings() else "weight"
             raise SettingError(f"Layers that stay in float have no `{key}` settings.", "Remove them.", key=(key,))
         return None
-    bits = choices.scheme.bits
-    weights = weight_format(bits, choices.weight)
-    signed = choices.signed_scales
+    if isinstance(scheme, Precision):
+        return _own_scheme(scheme, choices)
+    weights, signed = weight_format(scheme.bits, choices.weight), choices.signed_scales
     if signed is None:
-        vllm_misreads = weights.group_size is not None and choices.scheme.activations is not ActivationMode.FLOAT
-        signed = bits == 4 and not for_vllm and (for_graph or not vllm_misreads)
-    spec = WeightSpec(bits, weights.group_size, weight_range(bits, choices.weight), signed)
-    return Precision(spec, _activation(choices.scheme, choices.activation))
+        # Marlin's GPU kernel reads group scales as unsigned when activations are integers.
+        may_be_misread = weights.group_size is not None and scheme.activations is not ActivationMode.FLOAT
+        signed = signed_scales and scheme.bits == 4 and (for_graph or not may_be_misread)
+    weights = replace(weights, scale_type=ScaleType.MODEL, signed_scales=signed)
+    method, is_static = weight_range(scheme.bits, choices.weight), scheme.activations is ActivationMode.STATIC
+    granularity = _activation_granularity(scheme, choices.activation)
+    activations = int8_activations(granularity, is_static=is_static) if granularity else None
+    return Precision(weights, activations, is_static, method)
 
 
-def _activation(scheme: Scheme, asked: ActivationSettings) -> ActivationSpec | None:
+def _own_scheme(scheme: Precision, choices: Choices) -> Precision:
+    """A target's own scheme fixes the formats, and leaves open how scales are chosen."""
+    fixed = {
+        ("weight", "granularity"): (choices.weight.granularity, scheme.weights.granularity),
+        ("weight", "group_size"): (choices.weight.group_size, scheme.weights.group_size),
+        ("weight", "signed_scales"): (choices.signed_scales, scheme.weights.signed_scales),
+        ("activation", "granularity"): (
+            choices.activation.granularity,
+            scheme.activations and scheme.activations.granularity,
+        ),
+        ("activation", "calibration_method"): (choices.activation.calibration_method, scheme.activations and "MINMAX"),
+    }
+    for key, (asked, own) in fixed.items():
+        if asked not in (None, own):
+            raise SettingError(f"The scheme {scheme.name} fixes `{key[1]}`.", "Remove it.", key=key)
+    return replace(scheme, weight_range=range_method(choices.weight, "weight") or scheme.weight_range)
+
+
+def _activation_mode(scheme: Scheme | Precision) -> ActivationMode:
+    return scheme.activation_mode if isinstance(scheme, Precision) else scheme.activations
+
+
+def _activation_granularity(scheme: Scheme, asked: ActivationSettings) -> Granularity | None:
     if scheme.activations is ActivationMode.DYNAMIC:
-        return ActivationSpec(asked.granularity or Granularity.TOKEN, dynamic=True)
+        return asked.granularity or Granularity.TOKEN
     dynamic = f"`scheme: W{scheme.bits}-A8_dynamic`"
     if scheme.activations is ActivationMode.FLOAT:
         if asked != ActivationSettings():
@@ -72,4 +107,4 @@ def _activation(scheme: Scheme, asked: ActivationSettings) -> ActivationSpec | N
     if asked.granularity is Granularity.TOKEN:
         problem = f"{scheme} fixes ranges at calibration, and a TOKEN's range is known only at run time."
         raise SettingError(problem, f"Use {dynamic}, or `granularity: TENSOR`.", key=("activation", "granularity"))
-    return ActivationSpec(Granularity.TENSOR, dynamic=False)
+    return Granularity.TENSOR

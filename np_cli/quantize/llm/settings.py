@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TypeVar
 
-from np_cli.formats.format import Granularity
-from np_cli.formats.schemes import ActivationMode, RangeMethod, Scheme
+from np_cli.formats.precision import Precision
+from np_cli.formats.schemes import Scheme
+from np_cli.models.checkpoint.fusions import Fusion
 
 T = TypeVar("T")
 
@@ -23,46 +24,25 @@ class Algorithm(StrEnum):
 
 
 @dataclass(frozen=True)
-class WeightSpec:
-    """Symmetric integers."""
+class CheckpointSupport:
+    """What a target says about checkpoints. The defaults are those of transformers.
 
-    bits: int
-    group_size: int | None  # None is one scale for each output channel
-    range: RangeMethod  # HISTOGRAM searches for the scale with the least error
-    signed_scales: bool = False  # a scale may be negative, so that the largest weight gets the extra negative level
+    Code is named as `module:name`, and is loaded only when a step runs.
+    """
 
-    def __str__(self) -> str:
-        return f"groups of {self.group_size}" if self.group_size else "by channel"
-
-
-@dataclass(frozen=True)
-class ActivationSpec:
-    """Symmetric INT8 at a layer's input, ranged by its extremes."""
-
-    granularity: Granularity
-    dynamic: bool  # if not, the range is fixed at calibration, and is the TENSOR's
+    runtime: str = "transformers"  # as messages name it
+    writer: str = "np_cli.quantize.llm.compressed:CompressedWriter"  # a CheckpointWriter
+    schemes: tuple[Scheme | Precision, ...] = tuple(Scheme)  # a scheme of its own is a Precision with a `name`
+    fusions: tuple[Fusion, ...] = ()  # the layers that it joins, which must then be quantized alike
+    signed_scales: bool = True  # whether INT4 scales may be negative by default
+    # For a result that transformers cannot load: a file that marks its folder, and the function that opens it, from
+    # a StoredModel to a LocalModel.
+    file: str | None = None
+    opener: str | None = None
 
 
 @dataclass(frozen=True)
-class Precision:
-    weight: WeightSpec
-    activation: ActivationSpec | None = None  # None is float
-
-    @property
-    def is_static(self) -> bool:
-        return self.activation is not None and not self.activation.dynamic
-
-    @property
-    def scheme(self) -> Scheme:
-        integer = ActivationMode.STATIC if self.is_static else ActivationMode.DYNAMIC
-        return Scheme(f"W{self.weight.bits}-{integer if self.activation else ActivationMode.FLOAT}")
-
-    def __str__(self) -> str:
-        return f"{self.scheme}, {self.weight}"
-
-
-@dataclass(frozen=True)
-class Rule:
+class NameRule:
     pattern: str  # a regular expression, matched from the start of a layer's name
     precision: Precision | None  # None leaves the layers in float
 
@@ -73,7 +53,7 @@ class Component:
 
     name: str
     precision: Precision | None
-    rules: tuple[Rule, ...] = ()  # the step's too, as they resolve under this component's settings
+    rules: tuple[NameRule, ...] = ()  # the step's too, as they resolve under this component's settings
 
 
 def _parameter(default: T, about: str, **bounds: float) -> T:
@@ -133,10 +113,10 @@ DEFAULT_SEQUENCE_LENGTH = 512
 class LlmSettings:
     parameters: Parameters  # their type says which algorithm runs
     precision: Precision | None  # of the blocks' linear layers; None, under SMOOTHQUANT, leaves them in float
-    rules: tuple[Rule, ...] = ()  # in the order written
+    rules: tuple[NameRule, ...] = ()  # in the order written
     components: tuple[Component, ...] = ()
     sequence_length: int | None = None  # of a calibration window; by default, what the model takes of the default
-    for_vllm: bool = False  # a mix that vLLM would misread is refused
+    target: CheckpointSupport = field(default_factory=CheckpointSupport)
 
     @property
     def algorithm(self) -> Algorithm:

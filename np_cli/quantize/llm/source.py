@@ -1,42 +1,42 @@
 """The float checkpoint, loaded into its empty model a part at a time."""
 
 from collections.abc import Iterable
-from pathlib import Path
 
 import torch
 
 from np_cli.errors import InputError
 from np_cli.models.checkpoint.names import ModelWeights
 from np_cli.models.checkpoint.reading import stored_tensors
-from np_cli.quantize.llm.layers import Layer, Stack, block_lists
+from np_cli.quantize.llm.layers import LinearLayer, Stack, block_lists
 from np_cli.quantize.llm.linears import Linear
 from np_cli.quantize.llm.loader import Loader
-from np_cli.quantize.llm.survey import Survey
+from np_cli.quantize.llm.plan import LayerPlan
 
 
 class Source(Loader):
-    def __init__(self, folder: Path, survey: Survey, device: str) -> None:
-        self.folder, self.survey, self.stored = folder, survey, stored_tensors(folder)
-        super().__init__(survey.model, ModelWeights(survey.model, self.stored, str(folder)), device)
-        for layer in survey.layers:
+    def __init__(self, plan: LayerPlan, device: str) -> None:
+        folder = plan.folder
+        self.folder, self.plan, self.stored = folder, plan, stored_tensors(folder)
+        super().__init__(plan.model, ModelWeights(plan.model, self.stored, str(folder)), device)
+        for layer in plan.layers:
             if (dtype := self.dtype_of(layer.parameter)).itemsize < 2 or not dtype.is_floating_point:
-                problem = f"{layer.parameter} is already quantized: it is stored as {dtype}."
+                problem = f"{layer.parameter} is already quantized: its type is {dtype}."
                 raise InputError(problem, "Start from the float model.", str(folder))
 
     def dtype_of(self, name: str) -> torch.dtype:
         return self.stored[self.weights.stored_names(name)[0]].dtype
 
     def needed_to_reach(self, stacks: list[Stack]) -> list[str]:
-        """What runs up to the first block of the last of these stacks."""
+        """The parameters that a forward pass needs, up to the first block of the last of these stacks."""
         head = self.model.get_output_embeddings()
         skipped = [*block_lists(self.model), *(name for name, each in self.model.named_modules() if each is head)]
         blocks = [*(block for stack in stacks[:-1] for block in stack.blocks), stacks[-1].blocks[0]]
         return self.names_outside(skipped) + [name for block in blocks for name in self.names_in(block)]
 
-    def linears(self, block: str, layers: Iterable[Layer]) -> list[Linear]:
+    def linears(self, block: str, layers: Iterable[LinearLayer]) -> list[Linear]:
         """Views of a loaded block's weights. An expert's fused gate and up are one, named after the first."""
-        precisions = self.survey.assignment.precisions
-        component = next((stack.component for stack in self.survey.stacks if block in stack.blocks), None)
+        precisions = self.plan.assignment.precisions
+        component = next((stack.component for stack in self.plan.stacks if block in stack.blocks), None)
         linears: dict[tuple[str, int | None], Linear] = {}
         for layer in layers:
             weight, expert = self.model.get_parameter(layer.parameter).data, layer.stored.expert

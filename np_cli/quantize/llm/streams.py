@@ -1,4 +1,4 @@
-"""What a stack's blocks are called with, caught from the model's own forward pass."""
+"""The arguments of a stack's blocks, captured from the model's own forward pass."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -51,7 +51,7 @@ def replacing_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> I
             module.forward = own
 
 
-class Catcher:
+class InputCatcher:
     """Runs a model up to the end of a stack, passing over the stack's blocks. The first of them must be loaded.
 
     A block may return more than hidden states, as T5's first does its position bias. Then the first one really runs,

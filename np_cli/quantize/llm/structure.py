@@ -63,13 +63,13 @@ def trace(
     calls: dict[Linear, Call] = {}
     norms: dict[str, Call] = {}
 
-    def product(linear: Linear, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    def matmul(linear: Linear, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         outputs = torch.nn.functional.linear(inputs, linear.weight, bias)
         if inputs.numel():
             calls.setdefault(linear, Call(rows(inputs), rows(outputs).clone()))
         return outputs
 
-    with watching_norms(norms_of(module), norms), Intercepting(linears, product):
+    with watching_norms(norms_of(module), norms), Intercepting(linears, matmul):
         output = forward(hidden.clone())
     return Trace(calls, norms, Call(rows(hidden), rows(output)))
 

@@ -1,4 +1,4 @@
-"""Routed experts as two grouped products. A fused kernel would hide the values between them, which a mode rounds."""
+"""Routed experts as two grouped matmuls. A fused kernel would hide the values between them, which a mode rounds."""
 
 from collections.abc import Callable
 

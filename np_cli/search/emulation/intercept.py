@@ -1,4 +1,4 @@
-"""Taking over a transformers model's products, and what it caches."""
+"""Taking over a transformers model's matmuls, and what it caches."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,34 +13,32 @@ from np_cli.search.emulation.experts import run_experts
 from np_cli.search.emulation.taps import Taps, cache_taps
 from np_cli.search.layout import AttentionKind, Group, Layout, Matrix
 
-Product = Callable[[Group, Matrix, torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+Matmul = Callable[[Group, Matrix, torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
 """Is given a matrix, and then the arguments of `experts.multiply`, whose result it stands for."""
 
 _ATTENTION = "np_tapped"
 
 
-def intercept_products(model: torch.nn.Module, layout: Layout, product: Product) -> None:
+def intercept_matmuls(model: torch.nn.Module, layout: Layout, matmul: Matmul) -> None:
     for group in layout.groups:
         if group.is_routed:
             module = model.get_submodule(group.name)
             if len(group.matrices) != 2 or not hasattr(module, "_apply_gate"):
                 problem = f"np cannot emulate {type(module).__name__} in transformers."
                 raise InputError(problem, "Use the vllm engine, without refining.")
-            module.forward = partial(_experts, module, group, product)
+            module.forward = partial(_experts, module, group, matmul)
         else:
             for matrix in group.matrices:
                 module = model.get_submodule(matrix.name)
-                module.forward = partial(_linear, module, group, matrix, product)
+                module.forward = partial(_linear, module, group, matrix, matmul)
 
 
-def _linear(module: Any, group: Group, matrix: Matrix, product: Product, inputs: torch.Tensor) -> torch.Tensor:
-    outputs = product(group, matrix, inputs, module.weight.mT if matrix.is_transposed else module.weight, None)
+def _linear(module: Any, group: Group, matrix: Matrix, matmul: Matmul, inputs: torch.Tensor) -> torch.Tensor:
+    outputs = matmul(group, matrix, inputs, module.weight.mT if matrix.is_transposed else module.weight, None)
     return outputs if module.bias is None else outputs + module.bias
 
 
-def _experts(
-    module: Any, group: Group, product: Product, *routing: torch.Tensor, **named: torch.Tensor
-) -> torch.Tensor:
+def _experts(module: Any, group: Group, matmul: Matmul, *routing: torch.Tensor, **named: torch.Tensor) -> torch.Tensor:
     """transformers gives the tokens, their experts and their shares, in that order, by position or by name."""
     up, down = sorted(group.matrices, key=lambda matrix: matrix.name.endswith("down_proj"))
 
@@ -48,7 +46,7 @@ def _experts(
         def project(matrix: Matrix, rows: torch.Tensor) -> torch.Tensor:
             leaf = matrix.name.rpartition(".")[2]
             weight = getattr(module, leaf)
-            outputs = product(group, matrix, rows, weight.mT if matrix.is_transposed else weight, ends)
+            outputs = matmul(group, matrix, rows, weight.mT if matrix.is_transposed else weight, ends)
             return outputs + getattr(module, f"{leaf}_bias")[experts] if module.has_bias else outputs
 
         rows = project(down, (module._apply_gate if module.has_gate else module.act_fn)(project(up, rows)))

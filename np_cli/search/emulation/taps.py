@@ -1,6 +1,6 @@
-"""The places where values are rounded as the model runs: each product's input, and what enters the KV cache.
+"""The places where values are rounded as the model runs: each matmul's input, and what enters the KV cache.
 
-A product's tap is named after its first matrix. Each engine passes its values through `Taps` at those places.
+A matmul's tap is named after its first matrix. Each engine passes its values through `Taps` at those places.
 """
 
 import math
@@ -11,10 +11,11 @@ from functools import partial
 import torch
 
 from np_cli.errors import InputError, StepError
+from np_cli.formats.floats import FP8_BLOCK, FP8_BLOCKS
 from np_cli.search.export.source import SourceCheckpoint
 from np_cli.search.layout import Attention, AttentionKind, Layout
 from np_cli.search.mix import Mix
-from np_cli.search.modes import FP8_BLOCK, Mode, Scaling
+from np_cli.search.modes import Mode
 from np_cli.search.quantizers import emulate_activation, static_scale
 
 Rounding = Callable[[torch.Tensor], torch.Tensor]
@@ -67,11 +68,11 @@ def with_scales(mix: Mix, layout: Layout, largest: Mapping[str, float]) -> Mix:
             raise StepError(problem, "Leave out fp8, mxfp4_fp8 and the fp8 KV cache, which need one.")
         return static_scale(largest[tap])
 
-    products = [fused for group in layout.groups if mix.mode_of(group).calibrates for fused in group.fused]
+    matmuls = [fused for group in layout.groups if mix.mode_of(group).calibrates for fused in group.fused]
     cached = [each for each in layout.attention if each.kind is AttentionKind.GROUPED and mix.kv_cache is Mode.FP8]
     return replace(
         mix,
-        input_scales={matrix.name: scale(fused[0].name) for fused in products for matrix in fused},
+        input_scales={matrix.name: scale(fused[0].name) for fused in matmuls for matrix in fused},
         kv_scales={each.name: (scale(cache_taps(each)[0]), scale(cache_taps(each)[1])) for each in cached},
     )
 
@@ -81,14 +82,15 @@ def _rounding(mode: Mode, scale: float | None = None) -> Rounding:
 
 
 def _stored_roundings(source: SourceCheckpoint) -> Iterator[tuple[str, Rounding]]:
-    """What `native` does to the inputs of a model that is stored as FP8."""
+    """What `native` does to the inputs of an FP8 model."""
     for group in source.layout.groups:
-        scaling = group.stored and group.stored.activations.scaling
-        for fused in group.fused if scaling else ():
-            if scaling is not Scaling.TENSOR:
-                yield fused[0].name, _round_blocks if scaling is Scaling.BLOCK else _rounding(Mode.PTPC_FP8)
+        if not (precision := group.stored):
+            continue
+        for fused in group.fused:
+            if not precision.is_static:
+                yield fused[0].name, _round_blocks if precision.activations == FP8_BLOCKS else _rounding(Mode.PTPC_FP8)
                 continue
-            layers = [layer for each in source.products(group) if each.matrices == fused for layer in each.layers]
+            layers = [layer for each in source.fused_layers(group) if each.matrices == fused for layer in each.layers]
             if missing := [layer.name for layer in layers if f"{layer.name}.input_scale" not in source.stored]:
                 fix = "Check that the model's files are all there, and that config.json is theirs."
                 raise InputError(f"The checkpoint has no {missing[0]}.input_scale.", fix, str(source.folder))

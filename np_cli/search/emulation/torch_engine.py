@@ -8,7 +8,7 @@ from np_cli.data.tokens import TextTokenizer
 from np_cli.machine.devices import CPU
 from np_cli.models.checkpoint.language_model import TransformersModel
 from np_cli.search.emulation.experts import multiply
-from np_cli.search.emulation.intercept import intercept_cache, intercept_products
+from np_cli.search.emulation.intercept import intercept_cache, intercept_matmuls
 from np_cli.search.emulation.taps import Taps
 from np_cli.search.emulation.torch_weights import TorchWeights
 from np_cli.search.export.source import SourceCheckpoint
@@ -28,7 +28,7 @@ class TorchEmulator:
         self._weights = TorchWeights(export or source.folder, device, trust_code)
         self._weights.load()
         self.module, self.taps = self._weights.model, Taps(source)
-        intercept_products(self.module, self._layout, self._product)
+        intercept_matmuls(self.module, self._layout, self._matmul)
         if taps_cache:
             intercept_cache(self.module, self._layout, self.taps)
         tokenizer = TextTokenizer(source.folder, trust_code=trust_code)
@@ -47,7 +47,7 @@ class TorchEmulator:
     def stop_observing(self) -> dict[str, float]:
         return self.taps.stop_observing()
 
-    def _product(
+    def _matmul(
         self, group: Group, matrix: Matrix, inputs: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor | None
     ) -> torch.Tensor:
         first = matrix if group.is_routed else group.matrices[0]

@@ -8,12 +8,13 @@ import torch
 from np_cli.errors import InputError
 from np_cli.machine.devices import CHOOSE_CPU, CPU
 from np_cli.models.checkpoint.names import place
+from np_cli.models.checkpoint.quantized import dequantizing_weights, small_float_layers
+from np_cli.models.checkpoint.reading import stored_tensors
 from np_cli.models.checkpoint.skeleton import empty_model
 from np_cli.models.source import read_settings
-from np_cli.search.export.reader import dequantizing_weights
 from np_cli.search.layout import Group
 from np_cli.search.modes import Mode
-from np_cli.search.quantizers import emulate_weight, weight_amax
+from np_cli.search.quantizers import emulate_weight, shared_scale
 
 
 class TorchWeights:
@@ -23,7 +24,8 @@ class TorchWeights:
         if device != CPU and not torch.cuda.is_available():
             raise InputError(f"The installed torch cannot use {device}.", CHOOSE_CPU)
         self.model = empty_model(folder, trust_code=trust_code)
-        self._files, self.device = dequantizing_weights(self.model, folder), device
+        self._files = dequantizing_weights(self.model, folder, small_float_layers(stored_tensors(folder)))
+        self.device = device
         self._dtype = torch.float32 if device == CPU else _own_type(folder)
         self._empty = self.model.state_dict(keep_vars=True)
         for name, buffer in list(self.model.named_buffers(remove_duplicate=False)):
@@ -55,9 +57,9 @@ class TorchWeights:
                 stored, held = [each.mT for each in stored], [each.mT for each in held]
             for index in range(fused[0].experts) if group.is_routed else [...]:
                 parts = [each[index].to(self.device).float() for each in stored]
-                amax = weight_amax(parts, mode) if mode is Mode.FP8 else None
+                scale = shared_scale(parts, mode)
                 for weight, part in zip(held, parts, strict=True):
-                    weight[index] = emulate_weight(part, mode, amax)
+                    weight[index] = emulate_weight(part, mode, scale)
 
     def _within(self, module: str) -> dict[str, torch.Tensor]:
         return {name: empty for name, empty in self._empty.items() if not module or name.startswith(f"{module}.")}

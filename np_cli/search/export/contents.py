@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from np_cli.search.modes import Scheme
+from np_cli.formats.precision import Precision
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+\.\w+|gate_up_proj|down_proj)")
 
@@ -14,7 +14,7 @@ class Contents:
     """Names are the files'. A layer's routed experts go by their container's, which ends in `.experts`."""
 
     model_type: str
-    quantized: Mapping[str, Scheme]
+    quantized: Mapping[str, Precision]
     native: tuple[str, ...]
     has_fp8_cache: bool
     cache_writers: tuple[str, ...]  # the layers that compute keys and values, where their scales are stored

@@ -44,7 +44,7 @@ def refusal(format: ExportFormat, layout: Layout, mix: Mix) -> str | None:
     if conv1d := first_conv1d(group for group in layout.groups if mix.mode_of(group) is not Mode.NATIVE):
         return f"{conv1d} is a Conv1D, which neither format describes"
     fused = (group for group in layout.groups if group.matrices[0].name.endswith(FUSED_IN_FILES))
-    fused_schemes = {group.scheme(mix.mode_of(group)) for group in fused if not group.is_routed}
-    if format is ExportFormat.QUARK and len(fused_schemes - {None}) > 1:
+    precisions = {group.precision(mix.mode_of(group)) for group in fused if not group.is_routed}
+    if format is ExportFormat.QUARK and len(precisions - {None}) > 1:
         return "from the quark format, vLLM gives one mode to all the layers that this model's files hold fused"
     return None

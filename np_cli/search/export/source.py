@@ -10,30 +10,49 @@ import torch
 
 from np_cli.errors import InputError
 from np_cli.models.checkpoint.names import ModelWeights
+from np_cli.models.checkpoint.quantized import QuantizedLayer, plain_tensors, row_spans, small_float_layers
 from np_cli.models.checkpoint.reading import StoredTensor, stored_tensors
 from np_cli.models.checkpoint.skeleton import empty_model
 from np_cli.search.discovery import layout_of, storage_of
-from np_cli.search.export.layers import FloatLayer, Layer, encoded_layers, plain_tensors, rows_of
 from np_cli.search.layout import Group, Matrix
-from np_cli.search.modes import SCHEMES, Mode, Scaling
-from np_cli.search.quantizers import emulate_weight, weight_amax
+from np_cli.search.modes import Mode
+from np_cli.search.quantizers import emulate_weight, shared_scale
 
 _ONE_EXPERT = re.compile(r".*\.(\d+)\.\w+\.weight")
 _STACKED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 @dataclass(frozen=True)
-class Product:
-    """Layers that vLLM multiplies as one matrix, such as q, k and v, or one expert's gate and up."""
+class FloatLayer:
+    name: str  # in the files, without `.weight`
+    weight: StoredTensor
+    columns: slice | None = None  # if the files hold it transposed: its part of that matrix
 
-    layers: tuple[Layer, ...]
+    @property
+    def rows(self) -> int:
+        return self.columns.stop - self.columns.start if self.columns else self.weight.shape[0]
+
+    def pieces(self) -> Iterator[torch.Tensor]:
+        """Its rows, a few at a time."""
+        if self.columns:
+            yield self.weight.read()[:, self.columns].T
+        else:
+            yield from (self.weight.rows(span).read() for span in row_spans(self.weight))
+
+
+SourceLayer = FloatLayer | QuantizedLayer
+
+
+@dataclass(frozen=True)
+class FusedLayers:
+    """Layers that are multiplied as one matrix, such as q, k and v, or one expert's gate and up."""
+
+    layers: tuple[SourceLayer, ...]
     matrices: tuple[Matrix, ...]  # that they are part of
 
-    def shared_amax(self, mode: Mode) -> torch.Tensor | None:
-        """With a scale each, vLLM would round per-tensor shards a second time."""
-        if SCHEMES[mode].weights.scaling is not Scaling.TENSOR:
-            return None
-        return weight_amax((piece for layer in self.layers for piece in layer.pieces()), mode)
+    def shared_scale(self, mode: Mode) -> torch.Tensor | None:
+        """With a per-tensor scale each, the runtime would round the parts a second time."""
+        return shared_scale((piece for layer in self.layers for piece in layer.pieces()), mode)
 
 
 class SourceCheckpoint:
@@ -42,8 +61,8 @@ class SourceCheckpoint:
     def __init__(self, folder: Path, trust_code: bool = False) -> None:
         self.folder, self.storage = folder, storage_of(folder)
         self.stored = stored_tensors(folder)
-        self.encoded = encoded_layers(self.stored)
-        if self.encoded and not self.storage.scheme:
+        self.encoded = small_float_layers(self.stored)
+        if self.encoded and not self.storage.precision:
             problem = f"{min(self.encoded)} is quantized, but config.json has no `quantization_config`."
             raise InputError(problem, "Use the config.json that was saved with these weights.", str(folder))
         self.plain = plain_tensors(self.stored, self.encoded)
@@ -61,24 +80,24 @@ class SourceCheckpoint:
 
     def stored_names(self, group: Group) -> list[str]:
         """The layers' names in an export, which has each expert apart even if the source has them stacked."""
-        return [layer.name for product in self.products(group) for layer in product.layers]
+        return [layer.name for fused in self.fused_layers(group) for layer in fused.layers]
 
-    def products(self, group: Group) -> list[Product]:
+    def fused_layers(self, group: Group) -> list[FusedLayers]:
         if group.is_routed:
-            return [Product(layers, (matrix,)) for matrix in group.matrices for layers in self._experts(matrix)]
-        return [Product(tuple(map(self._dense, group.matrices)), group.matrices)]
+            return [FusedLayers(layers, (matrix,)) for matrix in group.matrices for layers in self._experts(matrix)]
+        return [FusedLayers(tuple(map(self._dense, group.matrices)), group.matrices)]
 
     def emulated(self, group: Group, mode: Mode, device: str = "cpu") -> Iterator[tuple[str, torch.Tensor]]:
         """The weights that an export would hold, as floats, by their names in the files. FP8 is read as float32."""
-        for product in self.products(group):
-            amax = None if mode is Mode.NATIVE else product.shared_amax(mode)
-            for layer in product.layers:
-                shared = None if amax is None else amax.to(device)
+        for fused in self.fused_layers(group):
+            scale = fused.shared_scale(mode)
+            for layer in fused.layers:
+                shared = None if scale is None else scale.to(device)
                 weight = torch.cat([emulate_weight(piece.to(device), mode, shared) for piece in layer.pieces()])
-                is_conv1d = product.matrices[0].is_transposed and not group.is_routed
+                is_conv1d = fused.matrices[0].is_transposed and not group.is_routed
                 yield f"{layer.name}.weight", weight.T if is_conv1d else weight
 
-    def _dense(self, matrix: Matrix) -> Layer:
+    def _dense(self, matrix: Matrix) -> SourceLayer:
         key, *others = self._weights.stored_names(matrix.parameter)
         shape = (matrix.inputs, matrix.outputs) if matrix.is_transposed else (matrix.outputs, matrix.inputs)
         if others or self.stored[key].shape != shape:
@@ -87,11 +106,11 @@ class SourceCheckpoint:
             return FloatLayer(key.removesuffix(".weight"), self.stored[key], slice(0, matrix.outputs))
         return self._layer(key)
 
-    def _experts(self, matrix: Matrix) -> list[tuple[Layer, ...]]:
+    def _experts(self, matrix: Matrix) -> list[tuple[SourceLayer, ...]]:
         keys = self._weights.stored_names(matrix.parameter)
         if len(self.stored[keys[0]].shape) == 3:
             return self._unstacked(keys[0], matrix)
-        experts: dict[int, list[Layer]] = defaultdict(list)
+        experts: dict[int, list[SourceLayer]] = defaultdict(list)
         for key in keys:
             if not (match := _ONE_EXPERT.fullmatch(key)):
                 raise self._mismatch(key, matrix)
@@ -103,7 +122,7 @@ class SourceCheckpoint:
                 raise InputError(problem, "Check that the model's files are all there.", str(self.folder))
         return [tuple(layers) for layers in experts.values()]
 
-    def _unstacked(self, key: str, matrix: Matrix) -> list[tuple[Layer, ...]]:
+    def _unstacked(self, key: str, matrix: Matrix) -> list[tuple[SourceLayer, ...]]:
         """vLLM reads quantized experts one by one. A stack with biases interleaves gate and up, and is refused."""
         container, _, leaf = key.rpartition(".")
         stack, plain = self.stored[key], (matrix.experts, matrix.outputs, matrix.inputs)
@@ -113,10 +132,10 @@ class SourceCheckpoint:
             raise self._mismatch(key, matrix)
         rows = matrix.outputs // len(_STACKED[leaf])
 
-        def layer(expert: StoredTensor, name: str, span: slice) -> Layer:
-            return FloatLayer(name, expert, span) if is_transposed else FloatLayer(name, rows_of(expert, span))
+        def layer(expert: StoredTensor, name: str, span: slice) -> SourceLayer:
+            return FloatLayer(name, expert, span) if is_transposed else FloatLayer(name, expert.rows(span))
 
-        experts = (replace(rows_of(stack, slice(each, each + 1)), shape=stack.shape[1:]) for each in range(plain[0]))
+        experts = (replace(stack.rows(slice(each, each + 1)), shape=stack.shape[1:]) for each in range(plain[0]))
         return [
             tuple(
                 layer(expert, f"{container}.{number}.{part}", slice(index * rows, (index + 1) * rows))
@@ -125,7 +144,7 @@ class SourceCheckpoint:
             for number, expert in enumerate(experts)
         ]
 
-    def _layer(self, key: str) -> Layer:
+    def _layer(self, key: str) -> SourceLayer:
         name = key.removesuffix(".weight")
         return self.encoded.get(name) or FloatLayer(name, self.stored[key])
 

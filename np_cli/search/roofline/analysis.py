@@ -11,7 +11,7 @@ from np_cli.models.source import read_settings
 from np_cli.search.candidates import list_candidates
 from np_cli.search.discovery import check_model, layout_of, read_layout, storage_of, text_settings
 from np_cli.search.layout import Layout
-from np_cli.search.modes import EMULATED_BY_VLLM, Mode
+from np_cli.search.modes import FP6_WARNING, Mode
 from np_cli.search.roofline.scorer import Estimate, Roofline
 from np_cli.search.roofline.settings import RooflineSettings
 from np_cli.summaries.roofline import Prediction, RooflineCandidate, RooflineSummary
@@ -86,7 +86,7 @@ def analyze(folder: Path, settings: RooflineSettings, trust_code: bool = False) 
         room = f"there is room for a batch of {largest} at most" if largest else "there is no room for one request"
         warnings.append(f"No candidate fits on {settings.tensor_parallel_size} x {settings.hardware.name}: {room}.")
     if Mode.MXFP6_E2M3 in next((each for each in estimates if each.fits), estimates[0]).mix.used_modes:
-        warnings.append(EMULATED_BY_VLLM)
+        warnings.append(FP6_WARNING)
     if settings.tensor_parallel_size > _GPUS_IN_A_NODE:
         warnings.append("The estimates take all GPUs to be linked as in one node. Across nodes, all-reduce is slower.")
     return Analysis(layout, settings, estimates, warnings)

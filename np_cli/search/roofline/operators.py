@@ -2,18 +2,20 @@
 
 from dataclasses import dataclass
 
+from np_cli.formats.format import Format
+from np_cli.formats.precision import Precision
 from np_cli.search.layout import Attention, AttentionKind, Matrix, Split
-from np_cli.search.modes import NATIVE_BITS, Scheme
+from np_cli.search.modes import NATIVE_BITS
 
 FLOAT_BYTES = NATIVE_BITS / 8
 _STATE_BYTES = 4  # linear attention keeps its state in float32
-# Besides the products: rotation, writing the cache, attention and merging its splits; or a convolution, gates, the
-# recurrence and a norm. Latent attention adds two norms and two small products that absorb its up-projection.
+# Besides the matmuls: rotation, writing the cache, attention and merging its splits; or a convolution, gates, the
+# recurrence and a norm. Latent attention adds two norms and two small matmuls that absorb its up-projection.
 _ATTENTION_KERNELS = {AttentionKind.GROUPED: 4, AttentionKind.LINEAR: 6, AttentionKind.LATENT: 9}
 
 
 @dataclass(frozen=True)
-class Step:
+class ForwardPass:
     """One forward pass. Each sequence adds as many tokens as the others."""
 
     sequences: float
@@ -37,15 +39,16 @@ def shard(matrix: Matrix, gpus: int, kv_heads: int) -> tuple[float, float]:
     return matrix.outputs / across_outputs, matrix.inputs / (gpus if matrix.split is Split.INPUTS else 1)
 
 
-def matrix_bytes(outputs: float, inputs: float, scheme: Scheme | None) -> float:
-    return scheme.weights.stored_bytes(outputs, inputs) if scheme else outputs * inputs * FLOAT_BYTES
+def matrix_bytes(rows: float, columns: float, format: Format | None) -> float:
+    return format.size_bytes(rows, columns) if format else rows * columns * FLOAT_BYTES
 
 
-def product(outputs: float, inputs: float, rows: float, scheme: Scheme | None, copies: float = 1) -> Operator:
+def matmul(outputs: float, inputs: float, rows: float, precision: Precision | None, copies: float = 1) -> Operator:
     """A GEMM, or with `copies`, a fused MoE kernel that reads so many experts."""
-    read = scheme.activations.stored_bytes(rows, inputs) if scheme else rows * inputs * FLOAT_BYTES
-    moved = copies * matrix_bytes(outputs, inputs, scheme) + read + rows * outputs * FLOAT_BYTES
-    return Operator(2 * rows * outputs * inputs, moved, scheme.compute_bits if scheme else NATIVE_BITS)
+    weights, activations = (precision.weights, precision.activations) if precision else (None, None)
+    read = copies * matrix_bytes(outputs, inputs, weights) + matrix_bytes(rows, inputs, activations)
+    bits = max(each.bits if each else NATIVE_BITS for each in (weights, activations))  # the wider sets the rate
+    return Operator(2 * rows * outputs * inputs, read + rows * outputs * FLOAT_BYTES, bits)
 
 
 def experts_read(experts: int, chosen: int, tokens: float) -> float:
@@ -61,7 +64,7 @@ def cache_bytes(attention: Attention, gpus: int, tokens: float, value_bytes: flo
     return min(tokens, attention.window or tokens) * (attention.latent_size or grouped) * value_bytes
 
 
-def attend(attention: Attention, gpus: int, step: Step, value_bytes: float) -> Operator:
+def attend(attention: Attention, gpus: int, step: ForwardPass, value_bytes: float) -> Operator:
     heads, width = attention.heads / gpus, attention.key_size + attention.value_size
     end = step.start + step.tokens / step.sequences
     cached = step.sequences * cache_bytes(attention, gpus, end, value_bytes)

@@ -5,18 +5,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
+from np_cli.formats.precision import Precision
 from np_cli.search.layout import Group, Layout, Matrix, Split
 from np_cli.search.mix import Mix
-from np_cli.search.modes import Mode, Partition, Scheme
+from np_cli.search.modes import Mode, Partition
 from np_cli.search.roofline.operators import (
     FLOAT_BYTES,
+    ForwardPass,
     Operator,
-    Step,
     attend,
     cache_bytes,
     experts_read,
+    matmul,
     matrix_bytes,
-    product,
     shard,
 )
 from np_cli.search.roofline.settings import RooflineSettings
@@ -61,8 +62,8 @@ class Roofline:
         self._layout, self._settings, self._gpus = layout, settings, settings.tensor_parallel_size
         self._kv_heads = {each.layer: each.kv_heads for each in layout.attention}
         prompts = max(1, min(settings.batch, _PREFILL_TOKENS // settings.isl))
-        self._decode = Step(settings.batch, settings.batch, settings.isl + settings.osl / 2)
-        self._prefill = Step(prompts, prompts * settings.isl, 0, is_prefill=True)
+        self._decode = ForwardPass(settings.batch, settings.batch, settings.isl + settings.osl / 2)
+        self._prefill = ForwardPass(prompts, prompts * settings.isl, 0, is_prefill=True)
         self._fixed = self._fixed_cost()
         self._attention = {Mode.NATIVE: self._attention_cost(FLOAT_BYTES), Mode.FP8: self._attention_cost(1)}
         self._groups: dict[tuple[str, Mode], _Cost] = {}
@@ -102,16 +103,17 @@ class Roofline:
 
     def _group_cost(self, group: Group, mode: Mode) -> _Cost:
         if (group.name, mode) not in self._groups:
-            scheme, size, size_per_gpu = group.scheme(mode), 0.0, 0.0
+            precision, size, size_per_gpu = group.precision(mode), 0.0, 0.0
+            format = precision.weights if precision else None
             for matrix in group.matrices:
-                size += (matrix.experts or 1) * matrix_bytes(matrix.outputs, matrix.inputs, scheme)
-                size_per_gpu += (matrix.experts or 1) * matrix_bytes(*self._shard(matrix, group.layer), scheme)
-            work = (self._group_operators(group, scheme, step) for step in (self._decode, self._prefill))
+                size += (matrix.experts or 1) * matrix_bytes(matrix.outputs, matrix.inputs, format)
+                size_per_gpu += (matrix.experts or 1) * matrix_bytes(*self._shard(matrix, group.layer), format)
+            work = (self._group_operators(group, precision, step) for step in (self._decode, self._prefill))
             cost = self._time(*work)._replace(weight_bytes=size, weight_bytes_per_gpu=size_per_gpu)
             self._groups[group.name, mode] = cost
         return self._groups[group.name, mode]
 
-    def _group_operators(self, group: Group, scheme: Scheme | None, step: Step) -> Iterator[Operator]:
+    def _group_operators(self, group: Group, precision: Precision | None, step: ForwardPass) -> Iterator[Operator]:
         """Quantizing an input adds no kernel: vLLM fuses that into the norm or the activation before it."""
         rows, copies = step.tokens, 1.0
         if group.is_routed:
@@ -122,7 +124,7 @@ class Roofline:
         for matrices in group.fused:
             shards = [self._shard(matrix, group.layer) for matrix in matrices]
             outputs, inputs = sum(outputs for outputs, _ in shards), shards[0][1]
-            yield product(outputs, inputs, rows, scheme, copies)
+            yield matmul(outputs, inputs, rows, precision, copies)
             if matrices[0].split is not Split.INPUTS:
                 continue
             if group.partition in (Partition.MLP, Partition.SHARED_EXPERT):
@@ -146,10 +148,10 @@ class Roofline:
         small = max(0, kept - layout.unread_parameters - sum(matrix.parameters for matrix in layout.native))
         shards = [self._shard(matrix) for matrix in layout.native]
 
-        def operators(step: Step) -> Iterator[Operator]:
+        def operators(step: ForwardPass) -> Iterator[Operator]:
             yield Operator(bytes=small * FLOAT_BYTES)
             for matrix, sizes in zip(layout.native, shards, strict=True):
-                yield product(*sizes, step.sequences if matrix == layout.head else step.tokens, None)
+                yield matmul(*sizes, step.sequences if matrix == layout.head else step.tokens, None)
 
         on_a_gpu = small + layout.unread_parameters / self._gpus + sum(map(math.prod, shards))
         cost = self._time(operators(self._decode), operators(self._prefill))

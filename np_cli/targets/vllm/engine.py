@@ -8,7 +8,9 @@ from np_cli.machine.devices import CPU
 from np_cli.search.export.source import SourceCheckpoint
 from np_cli.search.mix import Mix
 from np_cli.search.roofline.operators import cache_bytes
-from np_cli.targets.vllm.language_model import CPU_CACHE_BYTES, VllmModel, VllmOptions, start_vllm
+from np_cli.search.settings import EngineOptions
+from np_cli.targets.vllm.language_model import CPU_CACHE_BYTES, VllmModel, start_vllm
+from np_cli.targets.vllm.language_model import select_devices as select_devices
 
 _WORKER = "np_cli.targets.vllm.worker.EmulatingWorker"
 # ROCm's fused kernels would run a shared expert as a routed one, under the wrong mode.
@@ -32,7 +34,7 @@ class VllmEmulator:
 
 
 @contextmanager
-def start_vllm_emulator(source: SourceCheckpoint, options: VllmOptions) -> Iterator[VllmEmulator]:
+def start_emulator(source: SourceCheckpoint, options: EngineOptions) -> Iterator[VllmEmulator]:
     """A source that is stored in FP8 is held in 16 bits, since FP8 could not hold another mode's values."""
     groups, arguments = source.layout.groups, dict[str, object]()
     has_experts, is_fp8 = any(group.is_routed for group in groups), any(group.stored for group in groups)

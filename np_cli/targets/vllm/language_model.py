@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +14,8 @@ from np_cli.errors import InputError, StepError
 from np_cli.machine.devices import CPU
 from np_cli.models.language import Continuation, Likelihood, Prompt
 from np_cli.progress import Progress, silent
-
-SPARE_POSITIONS = 2  # one for the token that every request samples, and one that `logits` adds
+from np_cli.search.settings import EngineOptions
+from np_cli.targets.vllm.target import SPARE_POSITIONS
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _PRIVATE = {
@@ -32,14 +31,6 @@ _PRIVATE = {
 CPU_CACHE_BYTES = 2**29  # unless told, vLLM would take most of the machine's memory
 _SCORED_TOKENS = 2**12  # in one step: their logits are not in the memory that vLLM sets aside
 _SCORED_AT_ONCE = 64
-
-
-@dataclass(frozen=True)
-class VllmOptions:
-    devices: tuple[str, ...]  # one for each tensor-parallel rank
-    max_length: int
-    memory_utilization: float | None = None  # of a GPU: it says nothing of the host's memory
-    trust_code: bool = False
 
 
 class LogitsExtension:
@@ -128,13 +119,13 @@ class VllmModel:
 @contextmanager
 def start_vllm(
     folder: Path,
-    options: VllmOptions,
+    options: EngineOptions,
     extension: str = f"{__name__}.{LogitsExtension.__name__}",
     arguments: Mapping[str, object] | None = None,
 ) -> Iterator[VllmModel]:
     """An eager engine, in which a module's hooks run. `extension` names a LogitsExtension; `arguments` go to `LLM`."""
     os.environ.update(_PRIVATE)
-    keep_only(options.devices)
+    select_devices(options.devices)
     # The ranks' sockets would lie in the task's scratch folder, whose path is too long for a socket's name.
     os.environ.setdefault("VLLM_RPC_BASE_PATH", "/tmp")
     import torch
@@ -173,7 +164,7 @@ def start_vllm(
         engine.llm_engine.engine_core.shutdown()
 
 
-def keep_only(devices: tuple[str, ...]) -> tuple[str, ...]:
+def select_devices(devices: tuple[str, ...]) -> tuple[str, ...]:
     """Hides the other GPUs, since vLLM takes the first that it sees, and returns the new names of these.
 
     It has no effect once the process has used a GPU.

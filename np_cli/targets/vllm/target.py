@@ -1,5 +1,28 @@
 """What vLLM can serve. Nothing heavy is imported."""
 
+from np_cli.models.checkpoint.fusions import USUAL_FUSIONS
+from np_cli.quantize.llm.settings import CheckpointSupport
+from np_cli.search.settings import Engine
 from np_cli.targets.target import Target
 
-VLLM = Target("vllm", "vLLM", library="vllm", usual_steps="aq", extra="vllm")
+SPARE_POSITIONS = 2  # one for the token that every request samples, and one that `logits` adds
+
+CHECKPOINTS = CheckpointSupport(
+    "vLLM",
+    writer="np_cli.targets.vllm.writer:VllmWriter",
+    fusions=USUAL_FUSIONS,
+    signed_scales=False,
+)
+FOR_TRANSFORMERS = CheckpointSupport(writer="np_cli.targets.vllm.writer:GuardedWriter")
+"""Under another target, a checkpoint may still be handed to vLLM, which must then read it rightly or refuse it."""
+
+VLLM = Target(
+    "vllm",
+    "vLLM",
+    library="vllm",
+    usual_steps="aq",
+    extra="vllm",
+    checkpoints=CHECKPOINTS,
+    engine=Engine("vllm", "np_cli.targets.vllm.engine", SPARE_POSITIONS),
+    serve_command=("vllm", "serve"),
+)

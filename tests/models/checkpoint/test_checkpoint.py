@@ -4,8 +4,12 @@ from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from safetensors.torch import load_file
 
 from np_cli.errors import InputError
-from np_cli.models.checkpoint.integers import dequantized_model, pack, unpack
+from np_cli.formats.format import Format, Granularity
+from np_cli.formats.integers import WEIGHT_INTEGERS
+from np_cli.formats.precision import Precision
+from np_cli.models.checkpoint.compressed import Compression
 from np_cli.models.checkpoint.names import StoredRows, stored_rows, to_stored
+from np_cli.models.checkpoint.quantized import dequantized_model
 from np_cli.models.checkpoint.reading import stored_tensors, weight_files
 from np_cli.models.checkpoint.skeleton import empty_model
 from np_cli.models.checkpoint.writing import ShardWriter, copy_companions
@@ -54,8 +58,12 @@ def test_safetensors_reads_what_is_written(tmp_path, shard_bytes, files):
 def test_packing_is_that_of_compressed_tensors(bits, columns):
     values = torch.randint(-(1 << bits - 1), 1 << bits - 1, (50, columns), generator=torch.Generator().manual_seed(0))
     values = values.to(torch.int8)
-    assert torch.equal(pack(values, bits), pack_to_int32(values, bits))
-    assert torch.equal(unpack(pack(values, bits), bits, columns), values)
+    format = Format(WEIGHT_INTEGERS[bits], Granularity.CHANNEL)
+    words = Compression(Precision(format), is_packed=True).tensors("layer", values, torch.ones(50))[
+        "layer.weight_packed"
+    ]
+    assert torch.equal(words, pack_to_int32(values, bits))
+    assert torch.equal(format.element.unpack(words.view(torch.uint8))[:, :columns], values)
 
 
 def test_damaged_folders_are_named(tmp_path):

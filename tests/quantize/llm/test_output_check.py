@@ -11,11 +11,12 @@ from safetensors.torch import load_file, save_file
 from np_cli.errors import StepError
 from np_cli.formats.schemes import Scheme
 from np_cli.measure.loading import load_checkpoint
-from np_cli.quantize.llm import loader, proof
-from np_cli.quantize.llm.output import Output
+from np_cli.quantize.llm import loader, output_check
 from np_cli.quantize.llm.pipeline import quantize_checkpoint
 from np_cli.quantize.llm.precision import Choices, precision_of
-from np_cli.quantize.llm.settings import LlmSettings, RtnParameters, Rule
+from np_cli.quantize.llm.settings import LlmSettings, NameRule, RtnParameters
+from np_cli.quantize.llm.writer import CheckpointWriter
+from np_cli.targets.vllm.target import CHECKPOINTS, FOR_TRANSFORMERS
 from tests.tiny_language_models import auto_class, random_tokens, save_tiny_model
 
 TOKENS = random_tokens(4, 24)
@@ -23,7 +24,9 @@ SAMPLES = [{"input_ids": pair} for pair in TOKENS.split(2)]
 
 
 def rtn(scheme, for_vllm=False):
-    return LlmSettings(RtnParameters(), precision_of(Choices(Scheme(scheme)), for_vllm=for_vllm), for_vllm=for_vllm)
+    target = CHECKPOINTS if for_vllm else FOR_TRANSFORMERS
+    precision = precision_of(Choices(Scheme(scheme)), signed_scales=target.signed_scales)
+    return LlmSettings(RtnParameters(), precision, target=target)
 
 
 def edit_tensors(folder, change):
@@ -34,7 +37,7 @@ def edit_tensors(folder, change):
 
 @pytest.fixture
 def too_large_to_load(monkeypatch):
-    monkeypatch.setattr(proof, "WHOLE_MODEL_BYTES", 0)
+    monkeypatch.setattr(output_check, "WHOLE_MODEL_BYTES", 0)
     monkeypatch.setattr(loader, "_LARGE_TABLE", 0)
     monkeypatch.setattr(loader, "_HEAD_ROWS", 100)
 
@@ -52,14 +55,14 @@ def too_large_to_load(monkeypatch):
 @torch.no_grad()
 def test_a_block_at_a_time_gives_the_whole_models_figures(tmp_path, too_large_to_load, family, scheme, for_vllm):
     source = save_tiny_model(tmp_path / "float", family, dtype=torch.bfloat16)
-    found = quantize_checkpoint(source, tmp_path / "integer", rtn(scheme, for_vllm), SAMPLES).summary["proof"]
+    found = quantize_checkpoint(source, tmp_path / "integer", rtn(scheme, for_vllm), SAMPLES).summary.proof
     before, after = (load_checkpoint(each)(TOKENS).logits.log_softmax(-1) for each in (source, tmp_path / "integer"))
-    assert (found["kind"], found["tokens"]) == ("blockwise", TOKENS.numel())
+    assert (found.kind, found.tokens) == ("blockwise", TOKENS.numel())
     # A value that lands on the other side of a rounding boundary moves the figure a little.
     tolerance = 1e-3 if scheme.endswith("A16") else 0.05
-    assert found["kld"] == pytest.approx(float((before.exp() * (before - after)).sum(-1).mean()), rel=tolerance)
+    assert found.kld == pytest.approx(float((before.exp() * (before - after)).sum(-1).mean()), rel=tolerance)
     agreement = float((before.argmax(-1) == after.argmax(-1)).float().mean())
-    assert found["agreement"] == pytest.approx(agreement, abs=tolerance)
+    assert found.agreement == pytest.approx(agreement, abs=tolerance)
 
 
 @torch.no_grad()
@@ -70,7 +73,7 @@ def test_an_encoder_decoder_model_runs_a_block_at_a_time_too(tmp_path):
     models = (auto_class("t5").from_pretrained(each) for each in (source, tmp_path / "integer"))
     before, after = (model(tokens, decoder_input_ids=tokens).logits.log_softmax(-1) for model in models)
     expected = float((before.exp() * (before - after)).sum(-1).mean())
-    assert result.summary["proof"]["kld"] == pytest.approx(expected, rel=1e-3)
+    assert result.summary.proof.kld == pytest.approx(expected, rel=1e-3)
 
 
 def test_the_check_never_holds_two_blocks(tmp_path, too_large_to_load, monkeypatch):
@@ -98,13 +101,13 @@ def test_ruin_names_the_layer_that_does_it_and_a_rule_that_mends_it(tmp_path, to
     edit_tensors(source, with_an_outlier_channel)
     result = quantize_checkpoint(source, tmp_path / "ruined", settings, SAMPLES)
     (sentence,) = result.ruined
-    assert f"KLD {result.summary['proof']['kld']:.3g}" in sentence and not result.warnings
+    assert f"KLD {result.summary.proof.kld:.3g}" in sentence and not result.warnings
     assert "`model.layers.1.mlp.down_proj`: rounding its inputs" in sentence
     assert result.highlights[-1].endswith("(ruined).")
 
-    rule = Rule(re.search("`'(.*)': null`", sentence)[1], None)
+    rule = NameRule(re.search("`'(.*)': null`", sentence)[1], None)
     mended = quantize_checkpoint(source, tmp_path / "mended", replace(settings, rules=(rule,)), SAMPLES)
-    assert not mended.ruined and mended.summary["proof"]["kld"] < 0.1
+    assert not mended.ruined and mended.summary.proof.kld < 0.1
 
     on_random_tokens = quantize_checkpoint(source, tmp_path / "random", settings)
     assert not on_random_tokens.ruined and "may be ruined" in on_random_tokens.warnings[0]
@@ -145,7 +148,7 @@ def test_tensors_that_transformers_does_not_load_are_kept_in_float(tmp_path, fam
     result = quantize_checkpoint(source, folder, rtn("W4-A16", for_vllm=True))
     written = load_file(folder / "model.safetensors")
     torch.testing.assert_close({key: written[key] for key in EXTRA}, EXTRA, rtol=0, atol=0)
-    assert result.summary["unused_tensors"] == sorted(EXTRA)
+    assert result.summary.unused_tensors == sorted(EXTRA)
     asked_by_vllm = ["mtp.fc", "mtp.layers.0.mlp.experts.0.gate_proj", "model.layers.2.mtp_block.self_attn.k_proj"]
     assert all(is_ignored(name, folder) for name in asked_by_vllm)
     assert not any(is_ignored(key.removesuffix(".weight_scale"), folder) for key in written if "weight_scale" in key)
@@ -160,7 +163,7 @@ def test_gpt2s_causal_masks_are_the_only_tensors_left_out(tmp_path):
 
 
 def test_the_check_finds_a_dropped_tensor(tmp_path, monkeypatch):
-    source, write = save_tiny_model(tmp_path / "float"), Output.write
+    source, write = save_tiny_model(tmp_path / "float"), CheckpointWriter.write
     edit_tensors(source, lambda tensors: tensors.update(EXTRA))
 
     def dropping(output, folder, entries):
@@ -168,6 +171,6 @@ def test_the_check_finds_a_dropped_tensor(tmp_path, monkeypatch):
         edit_tensors(folder, lambda tensors: tensors.pop("mtp.norm.weight"))
         return size
 
-    monkeypatch.setattr(Output, "write", dropping)
+    monkeypatch.setattr(CheckpointWriter, "write", dropping)
     with pytest.raises(StepError, match=r"mtp\.norm\.weight is missing"):
         quantize_checkpoint(source, tmp_path / "integer", rtn("W4-A16"))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from np_cli.models.checkpoint.integers import dequantized_model
+from np_cli.models.checkpoint.quantized import dequantized_model
 from np_cli.models.checkpoint.reading import read_config
 from np_cli.quantize.llm.algorithms import smoothquant
 from np_cli.quantize.llm.pipeline import quantize_checkpoint
@@ -60,7 +60,7 @@ def test_every_possible_fold_is_found_and_keeps_the_float_model(tmp_path, monkey
     assert folds == FOLDS[family]
     odd = {"gemma3_text": [], "gpt2": ["c_proj", "c_proj"], "mixtral": ["o_proj"]}
     assert writers == odd.get(family, ["o_proj", "down_proj"])
-    skipped = [name for note in result.summary["notes"] for name in note["layers"]]
+    skipped = [name for note in result.summary.notes for name in note.layers]
     assert skipped == ([f"transformer.h.{block}.mlp.c_proj" for block in (0, 1)] if family == "gpt2" else [])
 
 

@@ -13,8 +13,8 @@ from np_cli.search.export.formats import ExportFormat
 from np_cli.search.export.source import SourceCheckpoint
 from np_cli.search.export.writer import export_mix
 from np_cli.search.modes import Mode
-from np_cli.targets.vllm.engine import start_vllm_emulator
-from np_cli.targets.vllm.language_model import VllmOptions
+from np_cli.search.settings import EngineOptions
+from np_cli.targets.vllm.engine import start_emulator
 from tests.search.emulation.models import NATIVE, TOKENS, distance, logits_as, observe, uniform, varied
 from tests.tiny_language_models import random_tokens, save_tiny_model
 
@@ -39,7 +39,7 @@ def engines(folder, ranks=1):
         pytest.skip("too few GPUs")
     source, devices = SourceCheckpoint(folder), tuple(f"cuda:{rank}" if GPUS else "cpu" for rank in range(ranks))
     oracle = TorchEmulator(source, "cpu", False, taps_cache=True)
-    return start_vllm_emulator(source, VllmOptions(devices, 400)), oracle, source.layout
+    return start_emulator(source, EngineOptions(devices, 400)), oracle, source.layout
 
 
 def compare(emulator, oracle, layout, mixes):

@@ -9,21 +9,19 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from np_cli.errors import InputError, StepError
-from np_cli.models.checkpoint.integers import filled
+from np_cli.models.checkpoint import quantized
 from np_cli.models.checkpoint.reading import stored_tensors
-from np_cli.models.checkpoint.skeleton import empty_model
 from np_cli.models.checkpoint.writing import ShardWriter
 from np_cli.search.discovery import read_layout
-from np_cli.search.export import layers
 from np_cli.search.export.formats import ExportFormat, check_format, held_modes, refusal
-from np_cli.search.export.reader import dequantizing_weights
 from np_cli.search.export.source import SourceCheckpoint
 from np_cli.search.export.writer import export_mix
 from np_cli.search.mix import Mix, read_mix
 from np_cli.search.modes import Mode, Partition
-from np_cli.search.quantizers import quantize_weight, weight_amax
+from np_cli.search.quantizers import shared_scale
 from tests.search.export.checkpoints import CONFIGS, WIDE, mix_for, save, store_as_block_fp8, tensors
 from tests.search.reference import decoded, expected_weight
+from tests.search.saved import as_saved
 from tests.tiny_language_models import save_tiny_model
 
 QUARK, COMPRESSED = ExportFormat
@@ -36,8 +34,7 @@ def llama(tmp_path_factory):
 
 
 def dequantized_model(folder):
-    model = empty_model(folder)
-    return filled(model, dequantizing_weights(model, folder))
+    return quantized.dequantized_model(folder, quantized.small_float_layers(stored_tensors(folder)))
 
 
 def in_memory(folder):
@@ -75,17 +72,17 @@ def test_each_modes_tensors(llama, tmp_path, format, mode, expected):
 
 @pytest.mark.parametrize("mode", held_modes(QUARK)[1:])
 def test_streaming_by_rows_gives_the_bytes_of_quantizing_the_loaded_model(tmp_path, monkeypatch, mode):
-    monkeypatch.setattr(layers, "_PIECE_VALUES", 1)
+    monkeypatch.setattr(quantized, "_PIECE_VALUES", 1)
     folder = save(tmp_path / "source", "llama", **WIDE)
     export_mix(folder, mix_for(folder, mode), tmp_path / "export", QUARK)
     model, stored = in_memory(folder), tensors(tmp_path / "export")
     for group in read_layout(folder).groups:
         weights = {matrix.name: model.get_parameter(matrix.parameter) for matrix in group.matrices}
-        amax = weight_amax(weights.values(), mode) if mode is Mode.FP8 else None
+        shared = shared_scale(weights.values(), mode)
         for name, weight in weights.items():
-            whole = quantize_weight(weight, mode, amax)
-            assert torch.equal(stored[f"{name}.weight"].view(torch.uint8), whole.codes.view(torch.uint8))
-            assert torch.equal(stored[f"{name}.weight_scale"].flatten(), whole.scale.flatten())
+            codes, scale = as_saved(weight, mode, shared)
+            assert torch.equal(stored[f"{name}.weight"].view(torch.uint8), codes.view(torch.uint8))
+            assert torch.equal(stored[f"{name}.weight_scale"].flatten(), scale.flatten())
 
 
 @pytest.mark.parametrize("family", ["phi3", "mixtral", "qwen2_moe", *CONFIGS])
@@ -101,7 +98,7 @@ def test_the_exported_numbers_are_the_evaluated_ones(tmp_path, family, format, m
         split = whole.split([matrix.outputs for matrix in matrices], -2)
         expected |= {matrix.parameter: part for matrix, part in zip(matrices, split, strict=True)}
     assert all(numpy.array_equal(parameter, expected[name]) for name, parameter in exported.named_parameters())
-    stored = layers.encoded_layers(stored_tensors(tmp_path / "export"))
+    stored = quantized.small_float_layers(stored_tensors(tmp_path / "export"))
     emulated = {name: weight for group in source.layout.groups for name, weight in source.emulated(group, mode)}
     assert emulated.keys() == {f"{name}.weight" for name in stored}
     assert all(torch.equal(emulated[f"{name}.weight"], layer.read().bfloat16()) for name, layer in stored.items())
@@ -118,7 +115,7 @@ def test_transformers_reads_a_compressed_tensors_export(llama, tmp_path):
 
 @pytest.mark.parametrize("format", ExportFormat)
 def test_a_source_in_fp8_is_requantized_from_its_values_or_kept(tmp_path, monkeypatch, format):
-    monkeypatch.setattr(layers, "_PIECE_VALUES", 1)
+    monkeypatch.setattr(quantized, "_PIECE_VALUES", 1)
     folder = save(tmp_path / "source", "llama", **WIDE)
     values = store_as_block_fp8(folder)
     export_mix(folder, mix_for(folder, mlp="mxfp4"), tmp_path / "export", format)

@@ -11,12 +11,11 @@ from dataclasses import dataclass
 import torch
 
 from np_cli.quantize.llm.block import Block
+from np_cli.quantize.llm.hessians import input_powers
 from np_cli.quantize.llm.linears import Linear
-from np_cli.quantize.llm.moments import input_powers
 from np_cli.quantize.llm.settings import AutoRoundParameters
 
 _FACTORS = (0.5, 1.25)
-_FACTOR_PACE = 0.125  # a factor moves the outermost weights by 8 levels, where an offset moves its weight by one
 
 
 @dataclass(frozen=True)
@@ -30,33 +29,35 @@ class Rounding:
 
     @classmethod
     def nearest(cls, linear: Linear, importance: torch.Tensor | None) -> "Rounding":
-        scales = linear.grid.scales(linear.weight, importance)
+        scales = linear.choose_scales(importance)
         return cls(linear, scales, torch.ones_like(scales), linear.weight.new_zeros(linear.weight.shape))
 
-    def integers_and_scales(self) -> tuple[torch.Tensor, torch.Tensor]:
-        levels, scales = self._levels_and_scales()
-        return levels.add_(self.offsets).round_().clamp_(*self.linear.grid.levels), scales
+    def levels_and_scales(self) -> tuple[torch.Tensor, torch.Tensor]:
+        _, shifted, scales = self._scaled_weights()
+        return self.linear.format.element.round_(shifted), scales
 
     def weight(self) -> torch.Tensor:
-        return self.linear.grid.dequantized(*self.integers_and_scales())
+        return self.linear.format.dequantized(*self.levels_and_scales())
 
     def descend(self, gradient: torch.Tensor, step: float, *, learn_ranges: bool) -> None:
         """The rounded weight's gradient passes straight through rounding, and stops at a clipped level."""
-        grid = self.linear.grid
-        levels, scales = self._levels_and_scales()
-        unclipped = (levels + self.offsets).round_()
-        integers = unclipped.clamp(*grid.levels)
-        inside = integers == unclipped
-        gradient = grid.dequantized(gradient.nan_to_num(0), scales.sign())  # with respect to the levels, but for size
+        format, element = self.linear.format, self.linear.format.element
+        exact, shifted, scales = self._scaled_weights()
+        inside = element.is_in_range(shifted)
+        gradient = format.dequantized(gradient.nan_to_num(0), scales.sign())  # only its sign matters
         self.offsets.sub_(gradient.sign() * inside, alpha=step).clamp_(-0.5, 0.5)
         if learn_ranges:
-            slope = grid.grouped(gradient * (integers - levels * inside)).sum(dim=-1)
-            self.factors.sub_(slope.sign(), alpha=step * _FACTOR_PACE * 8 / -grid.levels[0]).clamp_(*_FACTORS)
+            slope = format.grouped(gradient * (element.round_(shifted) - exact * inside)).sum(dim=-1)
+            # A factor moves the outermost weights by many levels, where an offset moves its weight by one.
+            outermost = -element.lowest / float(element.spacing(exact.new_full((), element.lowest)))
+            self.factors.sub_(slope.sign(), alpha=step / outermost).clamp_(*_FACTORS)
 
-    def _levels_and_scales(self) -> tuple[torch.Tensor, torch.Tensor]:
-        grid = self.linear.grid
-        scales = grid.storable(self.first_scales * self.factors)
-        return (grid.grouped(self.linear.weight) / scales[..., None]).flatten(-2), scales
+    def _scaled_weights(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The weights divided by their scales, the same with the offsets added, and the scales."""
+        format = self.linear.format
+        scales = format.storable(self.first_scales * self.factors)
+        exact = (format.grouped(self.linear.weight) / scales[..., None]).flatten(-2)
+        return exact, exact + self.offsets * format.element.spacing(exact), scales
 
 
 def quantize(block: Block, parameters: AutoRoundParameters) -> None:
@@ -86,7 +87,7 @@ def quantize(block: Block, parameters: AutoRoundParameters) -> None:
         block.note("Tuning raised the error, so they are rounded to nearest", tuned)
         roundings = [Rounding.nearest(linear, importance.get(linear)) for linear in tuned]
     for each in roundings:
-        block.set(each.linear, *each.integers_and_scales())
+        block.set(each.linear, *each.levels_and_scales())
 
 
 def _batches(block: Block, windows: int) -> Iterator[list[int]]:

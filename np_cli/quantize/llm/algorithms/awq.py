@@ -18,8 +18,8 @@ _QUIETEST = 0.05  # of the mean size; a channel that calibration leaves silent m
 _SHRINKS = torch.linspace(1, 0.5, 21).tolist()
 
 
-class Inputs:
-    """What a layer was given, in flat memory.
+class InputSketch:
+    """A count sketch of a layer's inputs, whose size does not depend on the number of tokens.
 
     Each token is added, with a random sign, to a random row of `sketch`. A linear map's squared output on the sketch
     is then in expectation that on all the tokens, and unlike a sample of them it misses no rare, huge one.
@@ -48,16 +48,16 @@ def quantize(block: Block, parameters: AwqParameters) -> None:
             for shared in set(seen.values()):
                 shared.sketch /= scales[fold.channels]
     for linear, given in inputs.items():
-        scales = linear.grid.scales(linear.weight, given.sketch.square().sum(dim=0))
+        scales = linear.choose_scales(given.sketch.square().sum(dim=0))
         if parameters.clip:
             scales = _clipped(linear, scales, given.sketch)
-        block.set(linear, linear.grid.integers(linear.weight, scales), scales)
+        block.set(linear, linear.format.levels(linear.weight, scales), scales)
 
 
-def _observe(block: Block) -> dict[Linear, Inputs]:
+def _observe(block: Block) -> dict[Linear, InputSketch]:
     """For each layer that is to be quantized, and that some token reached."""
     groups = [group for stage in block.stages for group in stage if any(linear.precision for linear in group)]
-    shared = {group[0]: Inputs(group[0].weight) for group in groups}
+    shared = {group[0]: InputSketch(group[0].weight) for group in groups}
     for seen in block.observe(shared):
         for linear, tokens in seen.inputs.items():
             shared[linear].add(tokens)
@@ -67,7 +67,7 @@ def _observe(block: Block) -> dict[Linear, Inputs]:
     return {linear: given for linear, given in inputs.items() if given.tokens}
 
 
-def _best_scales(fold: Fold, readers: Mapping[Linear, Inputs], grid_points: int) -> torch.Tensor:
+def _best_scales(fold: Fold, readers: Mapping[Linear, InputSketch], grid_points: int) -> torch.Tensor:
     """The power of the inputs' mean sizes that gives the least output error. The power 0 changes nothing."""
     sizes = fold.pooled(torch.stack([given.total_size for given in readers.values()]).sum(dim=0))
     sizes = (sizes / sizes.mean()).nan_to_num(1).clamp(min=_QUIETEST)
@@ -80,21 +80,21 @@ def _best_scales(fold: Fold, readers: Mapping[Linear, Inputs], grid_points: int)
         for index, candidate in enumerate(candidates):
             columns = candidate[fold.channels]
             scaled = linear.weight * columns
-            error = linear.grid.rounded(scaled, linear.grid.storable(linear.grid.widest(scaled))).sub_(scaled)
+            error = linear.format.rounded(scaled, linear.format.scales(scaled)).sub_(scaled)
             errors[index] += share * ((given.sketch / columns) @ error.T).square().sum()
     return candidates[int(errors.argmin())]
 
 
 def _clipped(linear: Linear, scales: torch.Tensor, sketch: torch.Tensor) -> torch.Tensor:
     """Shrinks each scale as far as lowers the error in its own group's share of the output."""
-    grid = linear.grid
-    factors = grid.grouped(sketch).transpose(0, 1)  # [groups, sketch rows, group size]
+    format = linear.format
+    factors = format.grouped(sketch).transpose(0, 1)  # [groups, sketch rows, group size]
     if factors.shape[2] < factors.shape[1]:
         factors = torch.linalg.qr(factors, mode="r").R  # the same lengths from fewer rows
     best, least = scales, torch.full_like(scales, torch.inf)
     for shrink in _SHRINKS:
-        tried = grid.storable(scales * shrink)
-        errors = grid.grouped(grid.rounded(linear.weight, tried).sub_(linear.weight)).transpose(0, 1)
+        tried = format.storable(scales * shrink)
+        errors = format.grouped(format.rounded(linear.weight, tried).sub_(linear.weight)).transpose(0, 1)
         error = (errors @ factors.mT).square_().sum(dim=2).T
         best, least = torch.where(error < least, tried, best), torch.minimum(error, least)
     return best

@@ -3,7 +3,7 @@
 A block is done stage by stage, each on the inputs that the quantized layers before it really give. Around that:
 - Input channels are first scaled to even out their cost, as in AWQ.
 - Each weight is refitted to the float model's outputs, residual stream included, as in GPTAQ and Qronos.
-- Afterwards the scales are fitted by least squares, and coordinate descent revisits each integer.
+- Afterwards the scales are fitted by least squares, and coordinate descent revisits each rounded weight.
 
 Matrices here are [inputs, outputs], so that one input's weights lie together.
 """
@@ -13,10 +13,11 @@ from dataclasses import dataclass
 
 import torch
 
+from np_cli.formats.format import Format
+from np_cli.formats.schemes import RangeMethod
 from np_cli.quantize.llm.block import Block
-from np_cli.quantize.llm.grids import Grid
+from np_cli.quantize.llm.hessians import Hessians, input_powers, stage_hessians
 from np_cli.quantize.llm.linears import Linear
-from np_cli.quantize.llm.moments import Moments, input_powers, stage_moments
 from np_cli.quantize.llm.settings import GptqParameters
 
 _RUN = 32  # inputs rounded between two updates of all the others
@@ -35,12 +36,12 @@ def quantize(block: Block, parameters: GptqParameters) -> None:
             "Not refitted, as that takes two calibration samples", [each for each in block.linears if each.precision]
         )
     for stage in block.stages:
-        for moments in stage_moments(block, stage, parameters.refit):
-            _quantize_group(block, moments, parameters)
+        for sums in stage_hessians(block, stage, parameters.refit):
+            _quantize_group(block, sums, parameters)
 
 
 def _scale_channels(block: Block) -> None:
-    """A channel's error costs its input's power, and its weights widen their groups' steps: balance the two.
+    """Scales up the channels with large inputs, whose errors cost most, and scales down those with large weights.
 
     If a step followed its group's mean square, the exponent would be a quarter. It follows the largest weight.
     """
@@ -63,46 +64,50 @@ def _relative(powers: torch.Tensor) -> torch.Tensor:
     return (powers / powers.mean()).nan_to_num(1).clamp(min=1e-3)
 
 
-def _quantize_group(block: Block, moments: Moments, parameters: GptqParameters) -> None:
-    if not moments.hessian.any():
-        return block.note("Rounded to nearest, as no calibration token reached them", moments.linears)
-    weights = torch.cat([linear.weight for linear in moments.linears]).T.contiguous()
-    if parameters.refit and moments.shortfall is not None:
-        weights += _correction(moments)
-    problem = _factorize(moments, parameters)
+def _quantize_group(block: Block, sums: Hessians, parameters: GptqParameters) -> None:
+    if not sums.hessian.any():
+        return block.note("Rounded to nearest, as no calibration token reached them", sums.linears)
+    weights = torch.cat([linear.weight for linear in sums.linears]).T.contiguous()
+    if parameters.refit and sums.output_error is not None:
+        weights += _correction(sums)
+    problem = _factorize(sums, parameters)
     if problem is None:
-        return block.note("Rounded to nearest, as their Hessian is singular however it is damped", moments.linears)
+        return block.note("Rounded to nearest, as their Hessian is singular however it is damped", sums.linears)
     if problem.damping > parameters.damping:
-        block.note("Damped more, as their Hessian is singular", moments.linears)
+        block.note("Damped more, as their Hessian is singular", sums.linears)
 
-    alike: dict[Grid, dict[Linear, torch.Tensor]] = defaultdict(dict)
-    parts = weights.split([len(linear.weight) for linear in moments.linears], dim=1)
-    for linear, part in zip(moments.linears, parts, strict=True):
-        alike[linear.grid][linear] = part
-    for grid, members in alike.items():
-        integers, scales = solve(torch.cat(list(members.values()), dim=1), problem, grid, parameters.sweeps)
+    alike: dict[tuple[Format, RangeMethod], dict[Linear, torch.Tensor]] = defaultdict(dict)
+    parts = weights.split([len(linear.weight) for linear in sums.linears], dim=1)
+    for linear, part in zip(sums.linears, parts, strict=True):
+        assert linear.precision is not None
+        alike[linear.format, linear.precision.weight_range][linear] = part
+    for (format, method), members in alike.items():
+        levels, scales = solve(torch.cat(list(members.values()), dim=1), problem, format, method, parameters.sweeps)
         sizes = [len(linear.weight) for linear in members]
-        for linear, own, own_scales in zip(members, integers.T.split(sizes), scales.T.split(sizes), strict=True):
+        for linear, own, own_scales in zip(members, levels.T.split(sizes), scales.T.split(sizes), strict=True):
             block.set(linear, own, own_scales)
     return None
 
 
-def _correction(moments: Moments) -> torch.Tensor:
-    """The change of weights that best makes up their outputs' shortfall, under the ridge that does best on samples
-    that it was not fitted to. It is zero if none helps there."""
-    assert moments.shortfall is not None
-    some = slice(None, None, max(1, moments.shortfall.shape[1] // _RIDGE_OUTPUTS))
-    wanted = moments.fitted_shortfall[:, some]
-    held_out = moments.shortfall[:, some] - wanted
+def _correction(sums: Hessians) -> torch.Tensor:
+    """The change of weights that best cancels the output error, by ridge regression.
+
+    The ridge is chosen on the held-out samples. If none helps there, the change is zero.
+    """
+    assert sums.output_error is not None
+    some = slice(None, None, max(1, sums.output_error.shape[1] // _RIDGE_OUTPUTS))
+    wanted = sums.fitted_output_error[:, some]
+    held_out = sums.output_error[:, some] - wanted
     best, most = None, 0.0
-    for ridge in (each * len(moments.hessian) / moments.tokens for each in _RIDGES):
-        change = _ridge_solution(moments.fitted_hessian, wanted, ridge)
-        gain = float((change * (2 * held_out - moments.hessian @ change + moments.fitted_hessian @ change)).sum())
+    for ridge in (each * len(sums.hessian) / sums.tokens for each in _RIDGES):
+        change = _ridge_solution(sums.fitted_hessian, wanted, ridge)
+        # How far the squared error falls on the held-out samples, whose Hessian is the difference of the two.
+        gain = float((change * (2 * held_out - sums.hessian @ change + sums.fitted_hessian @ change)).sum())
         if gain > most:
             best, most = ridge, gain
         elif best:
             break
-    return _ridge_solution(moments.hessian, moments.shortfall, best) if best else torch.zeros_like(moments.shortfall)
+    return _ridge_solution(sums.hessian, sums.output_error, best) if best else torch.zeros_like(sums.output_error)
 
 
 def _ridge_solution(hessian: torch.Tensor, wanted: torch.Tensor, ridge: float) -> torch.Tensor:
@@ -127,7 +132,7 @@ def _cholesky(matrix: torch.Tensor) -> torch.Tensor | None:
 
 
 @dataclass(frozen=True)
-class Problem:
+class Factorization:
     hessian: torch.Tensor  # damped
     damping: float
     order: torch.Tensor  # in which the inputs are rounded
@@ -135,81 +140,86 @@ class Problem:
     costs: torch.Tensor  # of each input's own squared rounding error, once the later inputs have made up for it
 
 
-def _factorize(moments: Moments, parameters: GptqParameters) -> Problem | None:
+def _factorize(sums: Hessians, parameters: GptqParameters) -> Factorization | None:
     """The paper's inverse and two Cholesky factors are one factor of the Hessian, taken from its last row upwards.
 
-    The moments' Hessian is left damped.
+    `sums.hessian` is damped in place.
     """
-    diagonal = moments.hessian.diagonal()
+    diagonal = sums.hessian.diagonal()
     order = torch.arange(len(diagonal), device=diagonal.device)
     if parameters.activation_order:
         order = diagonal.argsort(descending=True, stable=True)
     backwards = order.flip(0)
-    chance = _CHANCE * (len(diagonal) / moments.tokens) ** 0.5
+    chance = _CHANCE * (len(diagonal) / sums.tokens) ** 0.5
     for damping in (parameters.damping, *(more for more in _RETRIES if more > parameters.damping)):
-        factor = _cholesky(_damp(moments.hessian[backwards[:, None], backwards], damping + chance, chance))
+        factor = _cholesky(_damp(sums.hessian[backwards[:, None], backwards], damping + chance, chance))
         if factor is not None:
             pivots = factor.diagonal().clone()
             feedback = factor.div_(pivots).T.flip(0, 1).contiguous()
-            hessian = _damp(moments.hessian, damping + chance, chance)
-            return Problem(hessian, damping, order, feedback, pivots.square()[backwards.argsort()])
+            hessian = _damp(sums.hessian, damping + chance, chance)
+            return Factorization(hessian, damping, order, feedback, pivots.square()[backwards.argsort()])
     return None
 
 
-def solve(weights: torch.Tensor, problem: Problem, grid: Grid, sweeps: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """The integers [inputs, outputs] and the scales [groups, outputs]."""
-    scales = grid.scales(weights.T, problem.costs).T.contiguous()
-    integers = _round_with_feedback(weights, scales, problem, grid)
+def solve(
+    weights: torch.Tensor, problem: Factorization, format: Format, method: RangeMethod, sweeps: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The levels [inputs, outputs] and the scales [groups, outputs]."""
+    scales = format.scales(weights.T, method, problem.costs).T.contiguous()
+    levels = _round_with_feedback(weights, scales, problem, format)
     for _ in range(sweeps):
-        errors = (integers.unflatten(0, (len(scales), -1)) * scales[:, None]).flatten(0, 1).sub_(weights)
+        errors = (levels.unflatten(0, (len(scales), -1)) * scales[:, None]).flatten(0, 1).sub_(weights)
         gradient = problem.hessian @ errors
-        _descend(integers, scales, gradient, problem.hessian, grid)
-    return integers, scales
+        _descend(levels, scales, gradient, problem.hessian, format)
+    return levels, scales
 
 
-def _round_with_feedback(weights: torch.Tensor, scales: torch.Tensor, problem: Problem, grid: Grid) -> torch.Tensor:
+def _round_with_feedback(
+    weights: torch.Tensor, scales: torch.Tensor, problem: Factorization, format: Format
+) -> torch.Tensor:
     count = len(weights)
     steps = scales.unbind()
     groups = (problem.order // (count // len(scales))).tolist()
     errors = weights[problem.order]  # each row becomes its weights less what they were rounded to
-    integers = torch.empty_like(errors)
-    lowest, highest = grid.levels
+    levels = torch.empty_like(errors)
+    round_ = format.element.round_
     for start in range(0, count, _RUN):
         run = slice(start, start + _RUN)
         wanted = torch.addmm(errors[run], problem.feedback[run, :start], errors[:start])
         within = problem.feedback[run, run].tril(-1)
         done = errors[run].T
         for row, feedback, level, error, group in zip(
-            wanted, within, integers[run], errors[run], groups[run], strict=True
+            wanted, within, levels[run], errors[run], groups[run], strict=True
         ):
-            torch.div(row.addmv_(done, feedback), steps[group], out=level).round_().clamp_(lowest, highest)
+            round_(torch.div(row.addmv_(done, feedback), steps[group], out=level))
             error.addcmul_(level, steps[group], value=-1)
-    return integers[problem.order.argsort()]
+    return levels[problem.order.argsort()]
 
 
 def _descend(
-    integers: torch.Tensor, scales: torch.Tensor, gradient: torch.Tensor, hessian: torch.Tensor, grid: Grid
+    levels: torch.Tensor, scales: torch.Tensor, gradient: torch.Tensor, hessian: torch.Tensor, format: Format
 ) -> None:
-    """One sweep. Each group's scale, then each of its integers, takes its best value given all the rest."""
-    size = len(integers) // len(scales)
-    lowest, highest = grid.levels
+    """One sweep. Each group's scale, then each of its levels, takes its best value given all the rest."""
+    size = len(levels) // len(scales)
+    round_ = format.element.round_
     for group, scale in enumerate(scales):
         span = slice(group * size, (group + 1) * size)
-        levels = integers[span]
-        pull = hessian[span, span] @ levels
-        fitted = scale - (levels * gradient[span]).sum(dim=0) / (levels * pull).sum(dim=0)
-        fitted = torch.where(fitted.isfinite() & (fitted * scale > 0), grid.storable(fitted), scale)
-        gradient[span.start :].addmm_(hessian[span.start :, span], levels * (fitted - scale))
+        own = levels[span]
+        slope = (own * gradient[span]).sum(dim=0)
+        curvature = (own * (hessian[span, span] @ own)).sum(dim=0)
+        fitted = scale - slope / curvature
+        fitted = torch.where(fitted.isfinite() & (fitted * scale > 0), format.storable(fitted), scale)
+        gradient[span.start :].addmm_(hessian[span.start :, span], own * (fitted - scale))
         scale.copy_(fitted)
         for start in range(span.start, span.stop, _RUN):
             run = slice(start, min(start + _RUN, span.stop))
             diagonal = hessian.diagonal()[run, None]
-            wanted = integers[run] - gradient[run] / (diagonal * scale)
+            wanted = levels[run] - gradient[run] / (diagonal * scale)
             changes = torch.zeros_like(wanted)
             done = changes.T
             for row, coupling, level, change in zip(
-                wanted, hessian[run, run] / -diagonal, integers[run], changes, strict=True
+                wanted, hessian[run, run] / -diagonal, levels[run], changes, strict=True
             ):
-                torch.sub(row.addmv_(done, coupling).round_().clamp_(lowest, highest), level, out=change)
-            integers[run] += changes
+                torch.sub(round_(row.addmv_(done, coupling)), level, out=change)
+            levels[run] += changes
             gradient[run.stop :].addmm_(hessian[run.stop :, run], changes * scale)

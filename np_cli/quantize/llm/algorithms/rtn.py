@@ -6,6 +6,6 @@ from np_cli.quantize.llm.settings import RtnParameters
 
 def quantize(block: Block, parameters: RtnParameters | None = None) -> None:
     for linear in block.linears:
-        if linear.precision and linear.integers is None:
-            scales = linear.grid.scales(linear.weight)
-            block.set(linear, linear.grid.integers(linear.weight, scales), scales)
+        if linear.precision and linear.levels is None:
+            scales = linear.choose_scales()
+            block.set(linear, linear.format.levels(linear.weight, scales), scales)

@@ -8,47 +8,44 @@ from collections.abc import Mapping
 
 import torch
 
-from np_cli.formats.format import Granularity
-from np_cli.formats.schemes import CalibrationMethod, RangeMethod
+from np_cli.formats.format import Format, Granularity
+from np_cli.formats.integers import INT8, int8_activations
+from np_cli.formats.precision import Precision
 from np_cli.quantize.llm.block import Block
 from np_cli.quantize.llm.folds import Fold
-from np_cli.quantize.llm.grids import Grid, activation_scale, rounded_activations
 from np_cli.quantize.llm.linears import Linear
-from np_cli.quantize.llm.settings import ActivationSpec, Precision, SmoothQuantParameters, WeightSpec
+from np_cli.quantize.llm.settings import SmoothQuantParameters
 
 _ALPHAS = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _KEPT_TOKENS = 256
-_NARROWEST = 0.01  # of the mean reach; a silent or pruned channel would get an unbounded factor
-_FOR_A_LATER_STEP = Precision(
-    WeightSpec(8, None, RangeMethod(CalibrationMethod.MINMAX)),
-    ActivationSpec(Granularity.TOKEN, dynamic=True),
-)
+_NARROWEST = 0.01  # of the mean amax; a silent or pruned channel would get an unbounded factor
+_FOR_A_LATER_STEP = Precision(Format(INT8, Granularity.CHANNEL), int8_activations(Granularity.TOKEN, is_static=False))
 
 
-class Inputs:
-    """Each channel's reach over all of a layer's tokens, and a fair sample of those."""
+class InputRanges:
+    """Each input channel's largest magnitude over all tokens, and a uniform sample of the tokens."""
 
     def __init__(self, weight: torch.Tensor) -> None:
         self.tokens = 0
-        self.reach = weight.new_zeros(weight.shape[1])
+        self.amax = weight.new_zeros(weight.shape[1])
         self.kept = weight.new_zeros(0, weight.shape[1])
         self._lots = torch.zeros(0)
         self._generator = torch.Generator().manual_seed(0)
 
     def add(self, tokens: torch.Tensor) -> None:
         self.tokens += len(tokens)
-        self.reach = torch.maximum(self.reach, tokens.abs().amax(dim=0))
+        self.amax = torch.maximum(self.amax, tokens.abs().amax(dim=0))
         lots = torch.cat([self._lots, torch.rand(len(tokens), generator=self._generator)])
         self._lots, drawn = lots.topk(min(_KEPT_TOKENS, len(lots)))
         self.kept = torch.cat([self.kept, tokens])[drawn.to(tokens.device)]
 
 
 def quantize(block: Block, parameters: SmoothQuantParameters) -> None:
-    """It only folds scales: the walk rounds to nearest whatever has a precision."""
+    """Folds the smoothing factors into the weights. The layers are rounded to nearest afterwards."""
     in_float = not any(linear.precision for linear in block.linears)
     smoothed = {reader for fold in block.folds for reader in fold.readers if reader.precision or in_float}
     groups = [group for stage in block.stages for group in stage if smoothed.intersection(group)]
-    shared = {group[0]: Inputs(group[0].weight) for group in groups}
+    shared = {group[0]: InputRanges(group[0].weight) for group in groups}
     for seen in block.observe(shared):
         for linear, tokens in seen.inputs.items():
             shared[linear].add(tokens)
@@ -59,10 +56,10 @@ def quantize(block: Block, parameters: SmoothQuantParameters) -> None:
             block.scale(fold, _factors(fold, readers, parameters.alpha))
 
 
-def _factors(fold: Fold, readers: Mapping[Linear, Inputs], alpha: float | None) -> torch.Tensor:
+def _factors(fold: Fold, readers: Mapping[Linear, InputRanges], alpha: float | None) -> torch.Tensor:
     """With no `alpha` given, the one with the least output error; not smoothing at all is a candidate too."""
-    activations = _relative_reach(fold, [given.reach for given in readers.values()])
-    weights = _relative_reach(fold, [linear.weight.abs().amax(dim=0) for linear in readers])
+    activations = _relative_amax(fold, [given.amax for given in readers.values()])
+    weights = _relative_amax(fold, [linear.weight.abs().amax(dim=0) for linear in readers])
 
     def at(alpha: float) -> torch.Tensor:
         return activations**alpha / weights ** (1 - alpha)
@@ -73,20 +70,20 @@ def _factors(fold: Fold, readers: Mapping[Linear, Inputs], alpha: float | None) 
     return min([torch.ones_like(weights), *map(at, _ALPHAS)], key=error) if alpha is None else at(alpha)
 
 
-def _relative_reach(fold: Fold, reaches: list[torch.Tensor]) -> torch.Tensor:
+def _relative_amax(fold: Fold, ranges: list[torch.Tensor]) -> torch.Tensor:
     """A factor that is common to all channels changes no integer, so it is left out, for the sake of 16-bit files."""
-    reach = fold.pooled(torch.stack(reaches).amax(dim=0), "amax")
-    return (reach / reach.mean()).nan_to_num(1).clamp(min=_NARROWEST)
+    amax = fold.pooled(torch.stack(ranges).amax(dim=0), "amax")
+    return (amax / amax.mean()).nan_to_num(1).clamp(min=_NARROWEST)
 
 
-def _error(linear: Linear, given: Inputs, columns: torch.Tensor) -> float:
+def _error(linear: Linear, given: InputRanges, columns: torch.Tensor) -> float:
     """Of the quantized layer's outputs, relative to them."""
     precision = linear.precision or _FOR_A_LATER_STEP
-    grid, tokens, weight = Grid(precision.weight, torch.float32), given.kept / columns, linear.weight * columns
+    format, tokens, weight = precision.weights.for_dtype(torch.float32), given.kept / columns, linear.weight * columns
     exact = tokens @ weight.T
-    if precision.activation:
-        by_token = precision.activation.granularity is Granularity.TOKEN
-        reach = tokens.abs().amax(dim=1, keepdim=True) if by_token else (given.reach / columns).max()
-        tokens = rounded_activations(tokens, activation_scale(reach))
-    outputs = tokens @ grid.rounded(weight, grid.storable(grid.widest(weight))).T
+    if precision.activations:
+        inputs = precision.activations.for_dtype(torch.float32)
+        is_shared = inputs.granularity is Granularity.TENSOR  # then by all tokens, and not only by those kept
+        tokens = inputs.rounded_inputs(tokens, inputs.scale_for((given.amax / columns).max()) if is_shared else None)
+    outputs = tokens @ format.rounded(weight, format.scales(weight)).T
     return float((outputs - exact).square().sum() / exact.square().sum().clamp(min=1e-20))

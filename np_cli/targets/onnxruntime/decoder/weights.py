@@ -11,11 +11,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from np_cli.formats.format import Format
 from np_cli.formats.integer_arrays import IntegerWeight
-from np_cli.formats.integers import WEIGHT_INTEGERS
-from np_cli.models.checkpoint.integers import StoredLayer, dequantizing_weights, integer_layers
 from np_cli.models.checkpoint.names import place, stored_rows
+from np_cli.models.checkpoint.quantized import QuantizedLayer, dequantizing_weights, integer_layers
 from np_cli.models.checkpoint.skeleton import empty_model
 from np_cli.targets.onnxruntime.decoder.integers import CheckpointLayer, Quantized, store_integers
 
@@ -90,15 +88,11 @@ def _stand_in(shape: torch.Size) -> torch.nn.Parameter:
     return torch.nn.Parameter(torch.zeros(()).expand(shape), requires_grad=False)
 
 
-def _kind(layer: StoredLayer) -> tuple[object, ...]:
-    scale = layer.stored.get(f"{layer.name}.input_scale")
-    return layer.format, None if scale is None else scale.read().item()
+def _kind(layer: QuantizedLayer) -> tuple[object, ...]:
+    scale = layer.input_scale()
+    return layer.precision, None if scale is None else scale.item()
 
 
-def _quantized(layer: StoredLayer) -> Quantized:
-    found, format = layer.integers(), layer.format
-    weights = Format(WEIGHT_INTEGERS[format.bits], format.granularity, format.group_size)
-    weight = IntegerWeight(found.values.numpy(), found.scales.float().numpy(), weights)
-    return Quantized(
-        weight, format.activations, None if found.input_scale is None else np.float32(found.input_scale.item())
-    )
+def _quantized(layer: QuantizedLayer) -> Quantized:
+    weight, scale = IntegerWeight(layer.levels().numpy(), layer.scales().numpy(), layer.format), layer.input_scale()
+    return Quantized(weight, layer.precision.activation_mode, None if scale is None else np.float32(scale.item()))

@@ -4,12 +4,13 @@ import pytest
 import torch
 
 from np_cli.formats.schemes import Scheme
-from np_cli.models.checkpoint.integers import dequantized_model
-from np_cli.quantize.llm import proof
+from np_cli.models.checkpoint.quantized import dequantized_model
+from np_cli.quantize.llm import output_check
 from np_cli.quantize.llm.pipeline import quantize_checkpoint
 from np_cli.quantize.llm.precision import Choices, precision_of
 from np_cli.quantize.llm.settings import LlmSettings, RtnParameters
 from np_cli.quantize.settings import WeightSettings
+from np_cli.summaries.stored import as_stored
 from tests.devices import DEVICES
 from tests.tiny_language_models import auto_class, random_tokens, save_tiny_model
 
@@ -27,16 +28,16 @@ class Bench:
         )
 
     def quantize(self, source, parameters, scheme="W4-A16", tokens=None, batch_size=32, **weight):
-        precision = precision_of(Choices(scheme and Scheme(scheme), WeightSettings(**weight)), for_vllm=False)
+        precision = precision_of(Choices(scheme and Scheme(scheme), WeightSettings(**weight)))
         tokens = random_tokens(32, 24) if tokens is None else tokens
         samples = [{"input_ids": batch} for batch in tokens.split(batch_size)]
         folder = self._folders.mktemp("quantized")
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(proof, "WHOLE_MODEL_BYTES", 0)  # `error` loads it
+            patch.setattr(output_check, "WHOLE_MODEL_BYTES", 0)  # `error` loads it
             result = quantize_checkpoint(
                 source, folder, LlmSettings(parameters, precision), samples, device=self._device
             )
-        self.summary = result.summary
+        self.summary = as_stored(result.summary)
         return folder
 
     @torch.no_grad()

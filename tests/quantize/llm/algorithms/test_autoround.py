@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from np_cli.formats.schemes import CalibrationMethod, Scheme
-from np_cli.models.checkpoint.integers import integer_layers
+from np_cli.models.checkpoint.quantized import integer_layers
 from np_cli.quantize.llm.algorithms import autoround
 from np_cli.quantize.llm.linears import Linear
 from np_cli.quantize.llm.precision import Choices, precision_of
@@ -13,7 +13,7 @@ MINMAX = {"calibration_method": CalibrationMethod.MINMAX}
 
 
 def layers(folder):
-    return [layer.integers() for layer in integer_layers(folder).values()]
+    return list(integer_layers(folder).values())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -29,15 +29,15 @@ def test_rounding_alone_keeps_the_scales_and_moves_no_weight_past_its_neighbour(
     nearest = bench.quantize(source, RtnParameters(), scheme, **MINMAX)
     tuned = bench.quantize(source, AutoRoundParameters(20, learn_ranges=False), scheme, **MINMAX)
     for before, after in zip(layers(nearest), layers(tuned), strict=True):
-        assert before.scales.equal(after.scales)
-        assert (before.values.int() - after.values.int()).abs().max() == 1
+        assert before.scales().equal(after.scales())
+        assert (before.levels().int() - after.levels().int()).abs().max() == 1
     assert bench.error(tuned, source) < bench.error(nearest, source)
 
 
 def test_a_step_follows_the_sign_of_autograds_straight_through_gradient():
     generator = torch.Generator().manual_seed(0)
     weight, pull = torch.randn(2, 16, 64, generator=generator)
-    precision = precision_of(Choices(Scheme.W4_A16), for_vllm=False)
+    precision = precision_of(Choices(Scheme.W4_A16))
     rounding = autoround.Rounding.nearest(Linear("w", "w", None, weight, None, precision, torch.float32), None)
     offsets, factors = (each.clone().requires_grad_() for each in (rounding.offsets, rounding.factors))
     scales = (rounding.first_scales * factors).repeat_interleave(32, dim=1)
@@ -55,11 +55,11 @@ def test_tuning_that_does_harm_is_dropped_and_said(bench):
     nearest = bench.quantize(source, RtnParameters(), **MINMAX)
     tuned = bench.quantize(source, AutoRoundParameters(iterations=1, learning_rate=1), **MINMAX)
     assert "raised the error" in bench.summary["notes"][0]["text"]
-    assert all(a.values.equal(b.values) for a, b in zip(layers(nearest), layers(tuned), strict=True))
+    assert all(a.levels().equal(b.levels()) for a, b in zip(layers(nearest), layers(tuned), strict=True))
 
 
 def test_it_repeats_itself(bench):
     first, second = (
         bench.quantize(bench.saved("llama"), AutoRoundParameters(3, batch_size=16), batch_size=8) for _ in range(2)
     )
-    assert all(a.values.equal(b.values) for a, b in zip(layers(first), layers(second), strict=True))
+    assert all(a.levels().equal(b.levels()) for a, b in zip(layers(first), layers(second), strict=True))

@@ -3,7 +3,7 @@ import torch
 
 from np_cli.formats.format import Granularity
 from np_cli.formats.schemes import CalibrationMethod
-from np_cli.quantize.llm.algorithms.awq import Inputs
+from np_cli.quantize.llm.algorithms.awq import InputSketch
 from np_cli.quantize.llm.settings import AwqParameters, RtnParameters
 from tests.tiny_language_models import FAMILIES, random_tokens
 
@@ -38,7 +38,7 @@ def test_the_sketch_keeps_a_rare_huge_token_and_the_rest():
     generator = torch.Generator().manual_seed(0)
     tokens, weight = torch.randn(6000, 32, generator=generator) + 1, torch.randn(16, 32, generator=generator)
     tokens[1234, 0] = 3000
-    inputs = Inputs(weight)
+    inputs = InputSketch(weight)
     for piece in tokens.split(700):
         inputs.add(piece)
     for columns in (slice(None), slice(1, None)):

@@ -7,7 +7,7 @@ import pytest
 from np_cli.data.descriptions import DataSource
 from np_cli.errors import SettingError
 from np_cli.formats.schemes import Scheme
-from np_cli.models.checkpoint.integers import integer_layers
+from np_cli.models.checkpoint.quantized import integer_layers
 from np_cli.progress import silent
 from np_cli.quantize.llm.precision import Choices, precision_of
 from np_cli.quantize.llm.settings import (
@@ -15,15 +15,15 @@ from np_cli.quantize.llm.settings import (
     AwqParameters,
     Component,
     LlmSettings,
+    NameRule,
     RtnParameters,
-    Rule,
     SmoothQuantParameters,
 )
 from np_cli.steps import advanced_quantize
 from np_cli.steps.jobs import CheckpointJob, Context, Data
 from tests.tiny_language_models import tiny_text
 
-INT4, INT8 = (precision_of(Choices(scheme), for_vllm=False) for scheme in (Scheme.W4_A16, Scheme.W8_A16))
+INT4, INT8 = (precision_of(Choices(scheme)) for scheme in (Scheme.W4_A16, Scheme.W8_A16))
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def text(tmp_path):
 
 @pytest.mark.parametrize("num_samples", [3, -1])
 def test_it_calibrates_on_the_windows_asked_for_and_reports_each_rule(bench, context, text, num_samples):
-    settings = LlmSettings(AwqParameters(grid_points=2), INT4, (Rule(".*0.mlp", INT8),), sequence_length=50)
+    settings = LlmSettings(AwqParameters(grid_points=2), INT4, (NameRule(".*0.mlp", INT8),), sequence_length=50)
     outcome = advanced_quantize.run(CheckpointJob(bench.saved("llama"), settings, text, num_samples, "cpu"), context)
     assert outcome.summary["calibration_samples"] == (3 if num_samples > 0 else text.source.path.stat().st_size // 50)
     assert "by_name .*0.mlp matched 3" in outcome.highlights
@@ -56,7 +56,9 @@ def test_a_window_that_the_model_cannot_read_is_refused(bench, context, text):
 
 
 def test_modules_say_what_chose_their_precision(bench, context):
-    job = CheckpointJob(bench.saved("qwen2"), LlmSettings(RtnParameters(), INT4, (Rule(".*q_", None),)), None, 1, "cpu")
+    job = CheckpointJob(
+        bench.saved("qwen2"), LlmSettings(RtnParameters(), INT4, (NameRule(".*q_", None),)), None, 1, "cpu"
+    )
     rows = advanced_quantize.modules(job, context).summary["modules"]
     assert {(row["precision"], row["chosen_by"]) for row in rows} == {
         ("W4-A16, groups of 32", "scheme"),
@@ -64,7 +66,7 @@ def test_modules_say_what_chose_their_precision(bench, context):
         ("float", "it is outside the blocks"),
     }
     with pytest.raises(SettingError, match="matches no"):
-        advanced_quantize.check(replace(job, settings=replace(job.settings, rules=(Rule("q_", None),))), context)
+        advanced_quantize.check(replace(job, settings=replace(job.settings, rules=(NameRule("q_", None),))), context)
 
 
 @pytest.mark.parametrize("parameters", [AwqParameters(grid_points=2), SmoothQuantParameters(), AutoRoundParameters(2)])

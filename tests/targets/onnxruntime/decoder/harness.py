@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from np_cli.formats.format import Granularity
 from np_cli.formats.schemes import ActivationMode
-from np_cli.models.checkpoint.integers import IntegerLayer, config_group
+from np_cli.models.checkpoint.quantized import IntegerLayer, config_group
 from np_cli.models.onnx.files import load_graph
 from np_cli.models.onnx.modules import members
 from np_cli.targets.onnxruntime.decoder.export import export_decoder

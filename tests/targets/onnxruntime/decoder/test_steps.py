@@ -7,7 +7,7 @@ from np_cli.errors import InputError, SettingError
 from np_cli.formats.format import Granularity
 from np_cli.formats.schemes import ActivationMode, Scheme, WeightType
 from np_cli.measure.metrics import Metric, Requirement
-from np_cli.models.checkpoint.integers import LayerFormat
+from np_cli.models.checkpoint.quantized import LayerFormat
 from np_cli.models.onnx import blocks
 from np_cli.models.onnx.files import load_graph
 from np_cli.optimize import graph as optimize

@@ -12,14 +12,15 @@ from np_cli.measure.loading import load_checkpoint
 from np_cli.models.checkpoint.fusions import fused_layers
 from np_cli.quantize.llm.pipeline import quantize_checkpoint
 from np_cli.quantize.llm.precision import Choices, precision_of
-from np_cli.quantize.llm.settings import LlmSettings, RtnParameters, Rule
+from np_cli.quantize.llm.settings import LlmSettings, NameRule, RtnParameters
+from np_cli.targets.vllm.target import FOR_TRANSFORMERS
 from tests.tiny_language_models import random_tokens, save_tiny_model
 
 TOKENS = random_tokens(2, 16)
 
 
 def precision(scheme, **choices):
-    return scheme and precision_of(Choices(Scheme(scheme), **choices), for_vllm=False)
+    return scheme and precision_of(Choices(Scheme(scheme), **choices))
 
 
 def vllm_starts_on(folder):
@@ -47,13 +48,15 @@ def vllm_starts_on(folder):
 @torch.no_grad()
 def test_what_vllm_would_misread_stops_it_and_still_runs_in_transformers(tmp_path, family, step, rules, is_served):
     source, folder = save_tiny_model(tmp_path / "float", family), tmp_path / "integer"
-    rules = tuple(Rule(pattern, precision(scheme)) for pattern, scheme in rules.items())
-    result = quantize_checkpoint(source, folder, LlmSettings(RtnParameters(), step, rules), [{"input_ids": TOKENS}])
+    rules = tuple(NameRule(pattern, precision(scheme)) for pattern, scheme in rules.items())
+    result = quantize_checkpoint(
+        source, folder, LlmSettings(RtnParameters(), step, rules, target=FOR_TRANSFORMERS), [{"input_ids": TOKENS}]
+    )
     assert vllm_starts_on(folder) == is_served
     assert any(line.startswith("Not for vLLM") for line in result.highlights) != is_served
     before, after = (load_checkpoint(each)(TOKENS).logits.log_softmax(-1) for each in (source, folder))
     kld = float((before.exp() * (before - after)).sum(-1).mean())
-    assert kld == pytest.approx(result.summary["proof"]["kld"], rel=0.1)
+    assert kld == pytest.approx(result.summary.proof.kld, rel=0.1)
 
 
 @pytest.mark.parametrize(

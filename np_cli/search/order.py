@@ -6,9 +6,9 @@ _FAILS_THAT_BRACKET = 2
 
 
 def next_candidate(passed: Mapping[int, bool], count: int, anchor: int, *, exhaustive: bool = False) -> int | None:
-    """Given the verdicts so far, the candidate to try next, or None at the end of the walk.
+    """Given the verdicts so far, the candidate to try next, or None when none is left.
 
-    Until one passes, the walk goes from the anchor to ever slower candidates. From then on only a faster one could win,
+    Until one passes, the search goes from the anchor to ever slower candidates. After that only a faster one could win,
     so it goes the other way, until the two just faster than the best pass have both failed.
     """
     best = best_candidate(passed)

@@ -1,4 +1,4 @@
-"""Sums over the calibration tokens of what a block's layers are given, for the algorithms that solve least squares."""
+"""The Hessians (Gram matrices) of a block's layers, summed over the calibration tokens, as GPTQ needs them."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from np_cli.quantize.llm.block import Block, Seen
+from np_cli.quantize.llm.block import Block, Observed
 from np_cli.quantize.llm.linears import Linear
 from np_cli.quantize.llm.structure import Group, Stage, rows
 
@@ -18,15 +18,15 @@ _SINK_WEIGHT = 128  # how many ordinary tokens an attention sink counts as, at m
 
 
 @dataclass(frozen=True)
-class Moments:
-    """With X the working stream's inputs, and S what the layers' outputs on them lack of the float model's."""
+class Hessians:
+    """X is the working stream's inputs, and E is the float model's outputs less the layers' outputs on X."""
 
     linears: Group
     tokens: int
     hessian: torch.Tensor  # X'X
-    shortfall: torch.Tensor | None  # X'S, [inputs, all the layers' outputs]
-    fitted_hessian: torch.Tensor  # both again without the held-out samples, where there is a shortfall
-    fitted_shortfall: torch.Tensor
+    output_error: torch.Tensor | None  # X'E, [inputs, all the layers' outputs]
+    fitted_hessian: torch.Tensor  # both again without the held-out samples, where there is an output error
+    fitted_output_error: torch.Tensor
 
 
 def input_powers(block: Block, linears: Collection[Linear]) -> dict[Linear, torch.Tensor]:
@@ -43,14 +43,14 @@ def input_powers(block: Block, linears: Collection[Linear]) -> dict[Linear, torc
     return powers
 
 
-def stage_moments(block: Block, stage: Stage, with_shortfall: bool) -> Iterator[Moments]:
-    """For each group of the stage that has layers to quantize."""
+def stage_hessians(block: Block, stage: Stage, with_output_error: bool) -> Iterator[Hessians]:
+    """Yields the Hessians of each group of the stage that has layers to quantize."""
     groups = [chosen for group in stage if (chosen := tuple(linear for linear in group if linear.precision))]
     if not groups:
         return
-    with_shortfall = with_shortfall and groups[0][0].expert is None
+    with_output_error = with_output_error and groups[0][0].expert is None
     at_once = max(1, _HESSIAN_BYTES // (4 * groups[0][0].weight.shape[1] ** 2))
-    fitted = block.samples - math.ceil(block.samples / HELD_OUT) if with_shortfall else 0
+    fitted = block.samples - math.ceil(block.samples / HELD_OUT) if with_output_error else 0
     for first in range(0, len(groups), at_once):
         sums = [_Sums(group, bool(fitted)) for group in groups[first : first + at_once]]
         watched = [each.linears[0] for each in sums]
@@ -60,50 +60,50 @@ def stage_moments(block: Block, stage: Stage, with_shortfall: bool) -> Iterator[
                 if sample + 1 == fitted:
                     each.mark_fitted()
         while sums:
-            yield sums.pop(0).moments()
+            yield sums.pop(0).hessians()
 
 
 class _Sums:
-    def __init__(self, linears: Group, with_shortfall: bool) -> None:
+    def __init__(self, linears: Group, with_output_error: bool) -> None:
         self.linears = linears
         self._tokens = 0
         weight = linears[0].weight
         self._upper = weight.new_zeros(weight.shape[1], weight.shape[1])
-        self._with_shortfall = with_shortfall
+        self._with_output_error = with_output_error
         self._by_inputs: torch.Tensor | None = None  # X'(float inputs - X), which is cheaper for layers that widen
         self._by_outputs: torch.Tensor | None = None
         self._fitted = (weight.new_zeros(()), weight.new_zeros(()))
 
-    def add(self, block: Block, sample: int, seen: Seen) -> None:
+    def add(self, block: Block, sample: int, seen: Observed) -> None:
         first = self.linears[0]
         if (inputs := seen.inputs.get(first)) is None:
             return
         self._tokens += len(inputs)
-        narrow = inputs.to(first.product_type)
+        narrow = inputs.to(first.matmul_type)
         emphasis = _emphasis(block, sample, first, seen)
         weighted = narrow if emphasis is None else (inputs * emphasis[:, None]).to(narrow.dtype)
         for start in range(0, inputs.shape[1], _STRIP):
             _accumulated(
                 self._upper[start : start + _STRIP, start:], weighted[:, start : start + _STRIP], narrow[:, start:]
             )
-        if not self._with_shortfall:
+        if not self._with_output_error:
             return
         original = block.observe_float(sample)
         drift = original.inputs[first] - inputs
         if len(self.linears) == 1 and (first in seen.residuals or len(first.weight) < inputs.shape[1]):
-            lacking = first.apply(drift, first.weight)
+            error = first.apply(drift, first.weight)
             if first in seen.residuals:
-                lacking += original.residuals[first] - seen.residuals[first]
-            self._by_outputs = _accumulated(self._by_outputs, weighted, lacking)
+                error += original.residuals[first] - seen.residuals[first]
+            self._by_outputs = _accumulated(self._by_outputs, weighted, error)
         else:
             self._by_inputs = _accumulated(self._by_inputs, weighted, drift)
 
     def mark_fitted(self) -> None:
-        self._fitted = self._hessian().clone(), self._shortfall().clone()
+        self._fitted = self._hessian().clone(), self._output_error().clone()
 
-    def moments(self) -> Moments:
-        shortfall = self._shortfall() if self._with_shortfall else None
-        return Moments(self.linears, self._tokens, self._hessian(), shortfall, *self._fitted)
+    def hessians(self) -> Hessians:
+        output_error = self._output_error() if self._with_output_error else None
+        return Hessians(self.linears, self._tokens, self._hessian(), output_error, *self._fitted)
 
     def _hessian(self) -> torch.Tensor:
         """In place, as a wide layer's is larger than its whole block."""
@@ -112,18 +112,18 @@ class _Sums:
             self._upper[after, strip] = self._upper[strip, after].T
         return self._upper
 
-    def _shortfall(self) -> torch.Tensor:
+    def _output_error(self) -> torch.Tensor:
         if self._by_outputs is not None:
             return self._by_outputs
         return torch.cat([self._by_inputs @ linear.weight.T for linear in self.linears], dim=1)
 
 
 def _accumulated(total: torch.Tensor | None, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    product = left.T @ right.to(left.dtype)
-    return product.float() if total is None else total.add_(product)
+    matmul = left.T @ right.to(left.dtype)
+    return matmul.float() if total is None else total.add_(matmul)
 
 
-def _emphasis(block: Block, sample: int, linear: Linear, seen: Seen) -> torch.Tensor | None:
+def _emphasis(block: Block, sample: int, linear: Linear, seen: Observed) -> torch.Tensor | None:
     """How much each token counts. Attention sinks are known by their residual stream, which is huge.
 
     Every query reads a sink's key and value, so in the first stage it counts as many tokens. An error that is added

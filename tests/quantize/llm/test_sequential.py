@@ -9,13 +9,14 @@ from safetensors.torch import load_file, save_file
 
 from np_cli.errors import InputError, StepError
 from np_cli.formats.schemes import Scheme
-from np_cli.models.checkpoint.integers import dequantized_model, integer_layers
-from np_cli.quantize.llm import recall
+from np_cli.models.checkpoint.quantized import dequantized_model, integer_layers
+from np_cli.quantize.llm import activation_cache
 from np_cli.quantize.llm.algorithms import gptq
-from np_cli.quantize.llm.output import Output
 from np_cli.quantize.llm.pipeline import quantize_checkpoint
 from np_cli.quantize.llm.precision import Choices, precision_of
-from np_cli.quantize.llm.settings import Component, GptqParameters, LlmSettings, RtnParameters, Rule
+from np_cli.quantize.llm.settings import Component, GptqParameters, LlmSettings, NameRule, RtnParameters
+from np_cli.quantize.llm.writer import CheckpointWriter
+from np_cli.summaries.stored import as_stored
 from tests.devices import DEVICES
 from tests.tiny_language_models import FAMILIES, auto_class, random_tokens, save_tiny_model
 
@@ -23,8 +24,8 @@ SAMPLES = [{"input_ids": window[None]} for window in random_tokens(4, 192)]
 UNSEEN = random_tokens(16, 48, seed=1)
 
 
-def precision(scheme, for_vllm=False):
-    return precision_of(Choices(Scheme(scheme)), for_vllm=for_vllm)
+def precision(scheme):
+    return precision_of(Choices(Scheme(scheme)))
 
 
 RTN = LlmSettings(RtnParameters(), precision("W4-A16"))
@@ -58,11 +59,11 @@ def test_gptq_beats_rounding_to_nearest_as_transformers_loads_them(saved, tmp_pa
     result = quantize_checkpoint(source, tmp_path / "gptq", GPTQ, SAMPLES, device=device)
     expected = logits(source)
     assert error(logits(tmp_path / "gptq"), expected) < 0.9 * error(logits(tmp_path / "rtn"), expected) < 0.4
-    floats = [row["name"] for row in result.summary["modules"] if row["precision"] == "float"]
+    floats = [row.name for row in result.summary.modules if row.precision == "float"]
     assert all(name.endswith(("lm_head", "gate")) for name in floats)
-    assert result.summary["proof"]["kind"] == "loaded"
+    assert result.summary.proof.kind == "loaded"
     assert (tmp_path / "gptq" / "chat_template.jinja").exists()
-    json.dumps(result.summary, allow_nan=False)
+    json.dumps(as_stored(result.summary), allow_nan=False)
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gpt2", "mixtral"])
@@ -70,7 +71,7 @@ def test_gptq_beats_rounding_to_nearest_as_transformers_loads_them(saved, tmp_pa
 def test_the_checkpoint_holds_the_whole_scheme(saved, tmp_path, family, scheme):
     source = saved(family)
     quantize_checkpoint(source, tmp_path, LlmSettings(RtnParameters(), precision(scheme)), SAMPLES)
-    assert {str(layer.format) for layer in integer_layers(tmp_path).values()} == {scheme}
+    assert {layer.precision.scheme for layer in integer_layers(tmp_path).values()} == {scheme}
     found = logits(tmp_path)
     assert error(found, logits(source)) < (0.45 if scheme.bits == 4 else 0.2)
     rounds_activations = error(found, dequantized_model(tmp_path)(UNSEEN).logits) > 1e-4
@@ -87,11 +88,11 @@ def test_the_checkpoint_holds_the_whole_scheme(saved, tmp_path, family, scheme):
     ],
 )
 def test_a_mix_loads_as_it_was_asked_for(saved, tmp_path, family, rules):
-    rules = tuple(Rule(pattern, scheme and precision(scheme)) for pattern, scheme in rules.items())
+    rules = tuple(NameRule(pattern, scheme and precision(scheme)) for pattern, scheme in rules.items())
     result = quantize_checkpoint(saved(family), tmp_path, LlmSettings(GptqParameters(), GPTQ.precision, rules), SAMPLES)
-    asked = {row["precision"].partition(",")[0] for row in result.summary["modules"]}
+    asked = {row.precision.partition(",")[0] for row in result.summary.modules}
     assert asked == {"float", "W4-A16", *(rule.precision.scheme for rule in rules if rule.precision)}
-    assert {str(layer.format) for layer in integer_layers(tmp_path).values()} == asked - {"float"}
+    assert {layer.precision.scheme for layer in integer_layers(tmp_path).values()} == asked - {"float"}
     assert error(logits(tmp_path), logits(saved(family))) < 0.3
 
 
@@ -111,7 +112,7 @@ def test_a_resumed_walk_skips_finished_blocks_and_ends_the_same(saved, tmp_path,
 
     quantize_checkpoint(source, tmp_path / "whole", GPTQ, SAMPLES, device=device)
     monkeypatch.setattr(gptq, "quantize", crashing_once)
-    monkeypatch.setattr(recall, "KEPT_BYTES", 500_000)  # nor may the cap on kept activations change anything
+    monkeypatch.setattr(activation_cache, "KEPT_BYTES", 500_000)  # nor may the cap on kept activations change anything
     with pytest.raises(Crash):
         quantize_checkpoint(source, tmp_path / "resumed", GPTQ, SAMPLES, resume=tmp_path / "work", device=device)
     quantize_checkpoint(source, tmp_path / "resumed", GPTQ, SAMPLES, resume=tmp_path / "work", device=device)
@@ -122,8 +123,8 @@ def test_a_resumed_walk_skips_finished_blocks_and_ends_the_same(saved, tmp_path,
 def test_unreached_experts_are_rounded_to_nearest_and_named(saved, tmp_path):
     one_token = [{"input_ids": torch.tensor([[7]])}]
     result = quantize_checkpoint(saved("mixtral"), tmp_path, GPTQ, one_token)
-    (note,) = [note for note in result.summary["notes"] if "no calibration token" in note["text"]]
-    assert len({name.rpartition(".")[0] for name in note["layers"]}) == 4  # two of four experts, in two blocks
+    (note,) = [note for note in result.summary.notes if "no calibration token" in note.text]
+    assert len({name.rpartition(".")[0] for name in note.layers}) == 4  # two of four experts, in two blocks
     assert logits(tmp_path).isfinite().all()
 
 
@@ -154,12 +155,12 @@ def test_damaged_weights_are_named(tmp_path, damage, message):
 
 
 def test_a_layer_that_is_written_wrongly_fails_the_check(saved, tmp_path, monkeypatch):
-    real = Output.block_tensors
+    real = CheckpointWriter.block_tensors
 
     def with_words_swapped(*args):
         return ((name, each.flip(1) if name.endswith("packed") else each) for name, each in real(*args))
 
-    monkeypatch.setattr(Output, "block_tensors", with_words_swapped)
+    monkeypatch.setattr(CheckpointWriter, "block_tensors", with_words_swapped)
     with pytest.raises(StepError, match="does not read back"):
         quantize_checkpoint(saved("llama"), tmp_path / "broken", RTN)
 
@@ -172,7 +173,7 @@ def test_an_override_on_one_component_changes_only_that_one(saved, tmp_path, fam
     result = quantize_checkpoint(source, tmp_path / "plain", GPTQ, samples)
     inputs = samples[0] | {"decoder_input_ids": UNSEEN[:1, :8]}
     assert error(logits(tmp_path / "plain", family, **inputs), logits(source, family, **inputs)) < 0.4
-    component_of = {row["name"]: row["component"] for row in result.summary["modules"]}
+    component_of = {row.name: row.component for row in result.summary.modules}
     assert sum("decoder." in name and component == "encoder" for name, component in component_of.items()) == 4
 
     plain = integer_layers(tmp_path / "plain")

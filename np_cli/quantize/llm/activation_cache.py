@@ -1,4 +1,4 @@
-"""Keeping activations that will be needed again, up to a cap. Past it they are computed again, to the same bits."""
+"""A cache of activations, up to a cap. The rest are computed again, to the same bits."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
@@ -16,12 +16,12 @@ from np_cli.quantize.llm.structure import Stage
 KEPT_BYTES = 600 * 2**20
 
 
-class Allowance:
+class CacheBudget:
     def __init__(self) -> None:
         self._taken: Counter[Hashable] = Counter()
 
     def take(self, owner: Hashable, tensors: Iterable[torch.Tensor]) -> bool:
-        """Whether there is room to keep them."""
+        """Reserves room for the tensors, and returns False if there is none."""
         size = sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
         if self._taken.total() + size > KEPT_BYTES:
             return False
@@ -32,11 +32,11 @@ class Allowance:
         del self._taken[owner]
 
 
-class Recall:
+class OutputCache:
     """The outputs of a block's finished parts, so that quantizing it stage by stage costs about one pass."""
 
-    def __init__(self, block: torch.nn.Module, stages: Sequence[Stage], allowance: Allowance) -> None:
-        self._allowance = allowance
+    def __init__(self, block: torch.nn.Module, stages: Sequence[Stage], budget: CacheBudget) -> None:
+        self._budget = budget
         self._stage_of = {linear: index for index, stage in enumerate(stages) for group in stage for linear in group}
         self._parts: dict[torch.nn.Module, list[Linear]] = {}
         for name, part in block.named_modules():
@@ -49,19 +49,19 @@ class Recall:
         first = min((self._stage_of.get(linear, 0) for linear in changed), default=0)
         for part in [part for part in self._kept if self._last_stage[part] >= first]:
             del self._kept[part]
-            self._allowance.release(part)
+            self._budget.release(part)
 
     @contextmanager
-    def of(self, sample: int, must_run: Collection[Linear]) -> Iterator[None]:
+    def replaying(self, sample: int, must_run: Collection[Linear]) -> Iterator[None]:
         with ExitStack() as replaced:
             calls: Counter[torch.nn.Module] = Counter()
             for part, inside in self._parts.items():
-                if all(each not in must_run and (each.integers is not None or not each.precision) for each in inside):
-                    recalled = partial(self._recalled, part, part.forward, sample, calls)
-                    replaced.enter_context(replacing_forward(part, recalled))
+                if all(each not in must_run and (each.levels is not None or not each.precision) for each in inside):
+                    cached = partial(self._cached, part, part.forward, sample, calls)
+                    replaced.enter_context(replacing_forward(part, cached))
             yield
 
-    def _recalled(
+    def _cached(
         self,
         part: torch.nn.Module,
         forward: Callable[..., Any],
@@ -76,7 +76,7 @@ class Recall:
         output, versions = kept.get((sample, calls[part]), (None, None))
         if versions != _versions(output):  # not kept, or since changed in place
             output = forward(*args, **kwargs)
-            if self._allowance.take(part, _tensors(output)):
+            if self._budget.take(part, _tensors(output)):
                 kept[sample, calls[part]] = output, _versions(output)
         return output
 

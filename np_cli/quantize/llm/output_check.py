@@ -1,25 +1,22 @@
 """The output check: the written files, read back by np and by the libraries that users will load them with."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from compressed_tensors.compressors import BaseCompressor
-from compressed_tensors.quantization import QuantizationConfig
 
 from np_cli.errors import StepError
-from np_cli.models.checkpoint.integers import dequantizing_weights, integer_layers
-from np_cli.models.checkpoint.reading import StoredTensor, read_config, stored_tensors
+from np_cli.models.checkpoint.quantized import dequantizing_weights
+from np_cli.models.checkpoint.reading import StoredTensor, stored_tensors
 from np_cli.models.checkpoint.skeleton import auto_class, empty_model
 from np_cli.models.checkpoint.writing import byte_pieces
 from np_cli.models.error_measures import logit_divergences
 from np_cli.models.loading import loading
-from np_cli.quantize.llm import gpt2
 from np_cli.quantize.llm.blockwise import run_blockwise, token_errors
-from np_cli.quantize.llm.output import Output, checksum
 from np_cli.quantize.llm.source import Source
 from np_cli.quantize.llm.streams import Sample
+from np_cli.quantize.llm.writer import CheckpointWriter, checksum
 
 WHOLE_MODEL_BYTES = 2 * 10**9  # in float32; a larger model is never loaded whole
 COMPARED_WINDOWS = 4
@@ -28,8 +25,8 @@ _REPORT = "Please report this, with the model's config.json."
 
 
 @dataclass(frozen=True)
-class Comparison:
-    """Of the output's next-token predictions with the input's."""
+class LogitsComparison:
+    """The quantized model's next-token predictions, compared with the float model's."""
 
     tokens: int
     kld: float
@@ -38,34 +35,34 @@ class Comparison:
     activation_snr_db: dict[str, float]  # by layer, of those that round their inputs
 
 
-def check_tensors(folder: Path, source: Source, output: Output, checksums: Mapping[str, tuple[float, float]]) -> None:
-    """Every tensor of the source is accounted for, and compressed-tensors reads each layer as the walk measured it."""
+def check_tensors(folder: Path, writer: CheckpointWriter, checksums: Mapping[str, tuple[float, float]]) -> None:
+    """Every tensor of the source is accounted for, and each layer reads back as it was quantized."""
+    source, written = writer.source, stored_tensors(folder)
     model = empty_model(folder, trust_code=source.model.is_custom_code())
-    dequantizing_weights(model, folder).require(model.state_dict())
-    written = stored_tensors(folder)
-    for key in source.weights.unloaded():
-        is_computed = output.storage.as_opt and gpt2.is_causal_mask(key)
-        if not is_computed and not (key in written and _is_copy(written[key], source.stored[key])):
+    dequantizing_weights(model, folder, writer.read_layers(folder)).require(model.state_dict())
+    for key in writer.carried:
+        if not (key in written and _is_copy(written[key], source.stored[key])):
             raise StepError(f"{key} is missing from the quantized model, or has changed.", _REPORT)
     if not checksums:
         return
-    decompress = _decompressor(folder)
-    for layer, _ in source.survey.quantized.values():
-        found = torch.tensor([checksum(decompress(name)) for name in output.stored_names(layer)], dtype=torch.float64)
+    decompress = writer.reference_reader(folder)
+    for layer, _ in source.plan.quantized.values():
+        found = torch.tensor([checksum(decompress(name)) for name in writer.stored_names(layer)], dtype=torch.float64)
         expected = torch.tensor(checksums[layer.name], dtype=torch.float64)
         if not (found.sum(dim=0) - expected).abs().max() <= 1e-5 * expected[1]:
             raise StepError(f"{layer.name} does not read back as it was quantized.", _REPORT)
 
 
-def can_load_whole(source: Source, output: Output) -> bool:
-    size = 4 * sum(parameter.numel() for parameter in source.model.parameters())
-    return size <= WHOLE_MODEL_BYTES and not output.storage.only_vllm_reads
+def can_load_whole(writer: CheckpointWriter) -> bool:
+    size = 4 * sum(parameter.numel() for parameter in writer.source.model.parameters())
+    return size <= WHOLE_MODEL_BYTES and writer.loads_in_transformers
 
 
-def compare(folder: Path, source: Source, batches: Sequence[Sample]) -> Comparison:
+def compare(folder: Path, writer: CheckpointWriter, batches: Sequence[Sample]) -> LogitsComparison:
     """Runs the source and the written files a block at a time, so the model may have any size."""
-    trust_code = source.model.is_custom_code()
-    expected, found = (run_blockwise(each, batches, source.device, trust_code) for each in (source.folder, folder))
+    source, trust_code = writer.source, writer.source.model.is_custom_code()
+    expected = run_blockwise(source.folder, {}, batches, source.device, trust_code)
+    found = run_blockwise(folder, writer.read_layers(folder), batches, source.device, trust_code)
     if not all(logits.isfinite().all() for logits in found.logits):
         raise StepError("The quantized model's output is not finite.", "Leave more layers in float.")
     windows = list(zip(expected.logits, found.logits, strict=True))
@@ -74,7 +71,7 @@ def compare(folder: Path, source: Source, batches: Sequence[Sample]) -> Comparis
     agreeing = sum(int((before.argmax(dim=1) == after.argmax(dim=1)).sum()) for before, after in windows)
     blocks = zip(expected.block_outputs.items(), found.block_outputs.values(), strict=True)
     errors = {name: float(token_errors(after, before).mean()) for (name, before), after in blocks}
-    return Comparison(tokens, divergence / tokens, agreeing / tokens, errors, found.activation_snr_db)
+    return LogitsComparison(tokens, divergence / tokens, agreeing / tokens, errors, found.activation_snr_db)
 
 
 def compared_batches(samples: Sequence[Sample]) -> list[Sample]:
@@ -118,18 +115,3 @@ def check_in_transformers(folder: Path, source: Source, sample: Sample) -> None:
 def _is_copy(copy: StoredTensor, original: StoredTensor) -> bool:
     is_alike = (copy.shape, copy.dtype) == (original.shape, original.dtype)
     return is_alike and all(map(torch.equal, byte_pieces(copy), byte_pieces(original)))
-
-
-def _decompressor(folder: Path) -> Callable[[str], torch.Tensor]:
-    settings = read_config(folder)["quantization_config"]
-    schemes = QuantizationConfig.model_validate(settings).config_groups
-    layers, stored = integer_layers(folder), stored_tensors(folder)
-
-    def decompress(name: str) -> torch.Tensor:
-        scheme = schemes[layers[name].group]
-        compressor = BaseCompressor.get_value_from_registry(settings["config_groups"][layers[name].group]["format"])
-        keys = {part: f"{name}.{part}" for part in ("weight", "weight_packed", "weight_scale", "weight_shape")}
-        parts = {part: stored[key].read() for part, key in keys.items() if key in stored}
-        return compressor.decompress(parts | {"weight_scale": parts["weight_scale"].float()}, scheme)["weight"]
-
-    return decompress

@@ -1,4 +1,4 @@
-"""The walk that every algorithm shares: load a block, quantize it, pass the samples through, write it, let it go."""
+"""Sequential quantization, which every algorithm shares: load one block, quantize it, run the samples, save it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -15,18 +15,17 @@ from np_cli.progress import Progress
 from np_cli.quantize.llm.algorithms import rtn
 from np_cli.quantize.llm.block import Block
 from np_cli.quantize.llm.blockwise import token_errors
-from np_cli.quantize.llm.grids import activation_scale
-from np_cli.quantize.llm.journal import Entry, Journal, Record
-from np_cli.quantize.llm.layers import Layer, Stack
-from np_cli.quantize.llm.output import Output, checksum, quantized_rows
+from np_cli.quantize.llm.journal import BlockRecord, Journal, JournalEntry
+from np_cli.quantize.llm.layers import LinearLayer, Stack
 from np_cli.quantize.llm.source import Source
-from np_cli.quantize.llm.streams import Arguments, BlockCall, BlockInputs, Catcher, Sample
+from np_cli.quantize.llm.streams import Arguments, BlockCall, BlockInputs, InputCatcher, Sample
+from np_cli.quantize.llm.writer import CheckpointWriter, checksum, quantized_rows
 
 _PROBE_TOKENS = 24
 
 
 @dataclass(frozen=True)
-class _Caught:
+class _CaughtArguments:
     """For each sample, and for the probe, each block's arguments."""
 
     samples: list[list[Arguments]]
@@ -35,20 +34,20 @@ class _Caught:
 
 
 @dataclass(frozen=True)
-class Walk:
+class BlockQuantizer:
     source: Source
-    output: Output
+    writer: CheckpointWriter
     algorithm: Callable[[Block], None]
     samples: Sequence[Sample]  # none for an algorithm that looks at weights alone
     journal: Journal
 
     @torch.no_grad()
-    def run(self, progress: Progress) -> list[Entry]:
+    def run(self, progress: Progress) -> list[JournalEntry]:
         """Finishes the blocks that the journal lacks, then the layers outside the blocks that a rule quantizes."""
-        stacks = self.source.survey.stacks
-        layers: dict[str, list[Layer]] = defaultdict(list)
-        for layer in self.source.survey.layers:
-            if layer.block or self.source.survey.assignment.precisions[layer.name]:
+        stacks = self.source.plan.stacks
+        layers: dict[str, list[LinearLayer]] = defaultdict(list)
+        for layer in self.source.plan.layers:
+            if layer.block or self.source.plan.assignment.precisions[layer.name]:
                 layers[layer.block or layer.parameter.rpartition(".")[0]].append(layer)
         blocks = [name for stack in stacks for name in stack.blocks]
         outside = [name for name in layers if name not in blocks]
@@ -74,10 +73,12 @@ class Walk:
             return count if self.journal.entry(stack.blocks[count - 1]).has_streams() else 0
         return count
 
-    def _catch(self, stacks: list[Stack]) -> _Caught:
+    def _catch(self, stacks: list[Stack]) -> _CaughtArguments:
         """A decoder is given the float encoder's output, so that one component's settings never change another."""
         model, device = self.source.model, self.source.device
-        catcher = Catcher(model, [model.get_submodule(name) for name in stacks[-1].blocks], str(self.source.folder))
+        catcher = InputCatcher(
+            model, [model.get_submodule(name) for name in stacks[-1].blocks], str(self.source.folder)
+        )
         arguments = []
         with (
             self.source.loaded(self.source.needed_to_reach(stacks)),
@@ -94,9 +95,9 @@ class Walk:
             )
         # Real tokens' few huge channels would hide a wrong fold's error.
         noise = torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0))
-        return _Caught(arguments, probe, noise.to(device))
+        return _CaughtArguments(arguments, probe, noise.to(device))
 
-    def _inputs(self, caught: _Caught, index: int, before: Entry) -> BlockInputs:
+    def _inputs(self, caught: _CaughtArguments, index: int, before: JournalEntry) -> BlockInputs:
         streams = before.streams()
 
         def calls(stream: str) -> list[BlockCall]:
@@ -108,20 +109,20 @@ class Walk:
         probe = BlockCall(caught.probe_hidden.clone, caught.probe[index])
         return BlockInputs(calls("float"), calls("working" if index else "float"), probe)
 
-    def _finish(self, name: str, layers: list[Layer], inputs: BlockInputs | None, outside: bool = False) -> None:
+    def _finish(self, name: str, layers: list[LinearLayer], inputs: BlockInputs | None, outside: bool = False) -> None:
         source = self.source
         with source.loaded(source.names_in(name)), self.journal.writing(name) as entry:
             block = Block(name, source.model.get_submodule(name), source.linears(name, layers), inputs)
-            if not outside and (any(each.precision for each in block.linears) or not source.survey.quantized):
+            if not outside and (any(each.precision for each in block.linears) or not source.plan.quantized):
                 self.algorithm(block)
             if inputs:
                 staged = {linear for stage in block.stages for group in stage for linear in group}
                 unseen = [linear for linear in block.linears if linear.precision and linear not in staged]
                 block.note("Rounded to nearest, as calibration does not run them", unseen)
             rtn.quantize(block)
-            _fix_ranges(block)
+            _calibrate_input_scales(block)
             output_snr = _pass_samples(block, entry) if inputs else None
-            entry.write_tensors(self.output.block_tensors(block, layers))
+            entry.write_tensors(self.writer.block_tensors(block, layers))
             entry.write_record(_record(block, layers, output_snr))
 
 
@@ -129,22 +130,23 @@ def _read(tensor: StoredTensor, device: str) -> torch.Tensor:
     return tensor.read().to(device)
 
 
-def _fix_ranges(block: Block) -> None:
-    """A stage's layers share one range, since vLLM joins them. That also serves an expert that no token reached."""
+def _calibrate_input_scales(block: Block) -> None:
+    """A stage's layers share one scale, since a runtime may join them. That also covers experts that got no token."""
     static = [linear for linear in block.linears if linear.precision and linear.precision.is_static]
-    reach = dict.fromkeys(static, 0.0)
+    amax = dict.fromkeys(static, 0.0)
     for seen in block.observe(static) if static else ():
         for linear, inputs in seen.inputs.items():
-            reach[linear] = max(reach[linear], float(inputs.abs().max()))
+            amax[linear] = max(amax[linear], float(inputs.abs().max()))
     for stage in block.stages:
-        members = [linear for group in stage for linear in group if linear in reach]
-        reach |= dict.fromkeys(members, max(map(reach.__getitem__, members), default=0.0))
+        members = [linear for group in stage for linear in group if linear in amax]
+        amax |= dict.fromkeys(members, max(map(amax.__getitem__, members), default=0.0))
     for linear in static:
-        widest = torch.tensor([reach[linear] or max(reach.values())], device=linear.weight.device)
-        block.set_input_scale(linear, activation_scale(widest, linear.dtype))
+        widest = torch.tensor([amax[linear] or max(amax.values())], device=linear.weight.device)
+        assert linear.precision and linear.precision.activations
+        block.set_input_scale(linear, linear.precision.activations.for_dtype(linear.dtype).scale_for(widest))
 
 
-def _pass_samples(block: Block, entry: Entry) -> float:
+def _pass_samples(block: Block, entry: JournalEntry) -> float:
     """Writes both streams for the next block. Tokens count alike in the SNR, or attention sinks would decide it."""
     tokens, noise = 0, 0.0
     with entry.streams_writer() as streams:
@@ -159,13 +161,13 @@ def _pass_samples(block: Block, entry: Entry) -> float:
     return round(snr_db(tokens, noise), 2)
 
 
-def _record(block: Block, layers: Sequence[Layer], output_snr: float | None) -> Record:
+def _record(block: Block, layers: Sequence[LinearLayer], output_snr: float | None) -> BlockRecord:
     snrs, checksums = {}, {}
-    for layer, linear, integers, scales in quantized_rows(block, layers):
-        weight, rounded = linear.weight[layer.stored.rows], linear.grid.dequantized(integers, scales)
+    for layer, linear, levels, scales in quantized_rows(block, layers):
+        weight, rounded = linear.weight[layer.stored.rows], linear.format.dequantized(levels, scales)
         snrs[layer.name] = round(snr_db(float(weight.norm()) ** 2, float(rounded.dist(weight)) ** 2), 2)
         checksums[layer.name] = checksum(rounded)
     notes: Mapping[str, list[str]] = defaultdict(list)
     for note in block.notes:
         notes[note.text].extend(note.layers)
-    return Record(block.name, output_snr, snrs, checksums, dict(notes))
+    return BlockRecord(block.name, output_snr, snrs, checksums, dict(notes))

@@ -13,6 +13,7 @@ from np_cli.measure.loading import load_checkpoint
 from np_cli.quantize.llm.pipeline import quantize_checkpoint
 from np_cli.quantize.llm.precision import Choices, precision_of
 from np_cli.quantize.llm.settings import LlmSettings, RtnParameters
+from np_cli.targets.vllm.target import CHECKPOINTS
 from tests.tiny_language_models import random_tokens, save_tiny_model
 
 pytestmark = [pytest.mark.vllm, pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")]
@@ -20,10 +21,11 @@ pytestmark = [pytest.mark.vllm, pytest.mark.skipif(not find_spec("vllm"), reason
 SERVE = """
 import sys, numpy as np, torch
 from pathlib import Path
-from np_cli.targets.vllm.language_model import VllmOptions, start_vllm
+from np_cli.targets.vllm.language_model import start_vllm
+from np_cli.search.settings import EngineOptions
 
 folder, device = Path(sys.argv[1]), "cuda:0" if torch.cuda.is_available() else "cpu"
-with start_vllm(folder, VllmOptions((device,), 64), arguments={"dtype": "bfloat16"}) as model:
+with start_vllm(folder, EngineOptions((device,), 64), arguments={"dtype": "bfloat16"}) as model:
     np.save(folder / "logits.npy", model.logits(np.load(folder / "tokens.npy")))
 """
 NO_CPU_KERNEL = pytest.mark.skipif(not torch.cuda.is_available(), reason="vLLM has no CPU kernel for this scheme")
@@ -43,7 +45,9 @@ WIDE = {"hidden_size": 256, "intermediate_size": 256}  # vLLM's attention has no
 )
 def test_vllm_computes_what_np_measured(tmp_path, family, config, scheme):
     source = save_tiny_model(tmp_path / "float", family, dtype=torch.bfloat16, **config)
-    settings = LlmSettings(RtnParameters(), precision_of(Choices(Scheme(scheme)), for_vllm=True), for_vllm=True)
+    settings = LlmSettings(
+        RtnParameters(), precision_of(Choices(Scheme(scheme)), signed_scales=False), target=CHECKPOINTS
+    )
     folder, tokens = tmp_path / "quantized", random_tokens(2, 48, seed=1)
     quantize_checkpoint(source, folder, settings, [{"input_ids": random_tokens(4, 64)}])
     with torch.no_grad():

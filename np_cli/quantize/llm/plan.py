@@ -1,37 +1,58 @@
-"""Every decision and refusal that needs no weights: which layer gets which precision, and whether that can load."""
+"""Which layer gets which precision, and whether the target can load that. No weight is read."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
+from pkgutil import resolve_name
 
 from transformers import PreTrainedModel
 
 from np_cli.errors import InputError, SettingError
+from np_cli.formats.precision import Precision
 from np_cli.formats.schemes import GROUP_SIZES
+from np_cli.models.checkpoint.compressed import as_read_back
+from np_cli.models.checkpoint.fusions import fused_layers
 from np_cli.models.checkpoint.reading import read_config
 from np_cli.models.checkpoint.skeleton import empty_model
-from np_cli.quantize.llm.gpt2 import check_convertible
-from np_cli.quantize.llm.layers import Layer, Stack, layers_of, stacks_of
-from np_cli.quantize.llm.rules import Assignment, assign
-from np_cli.quantize.llm.serving import check_for_vllm, require_alike
-from np_cli.quantize.llm.settings import LlmSettings, Precision
+from np_cli.quantize.llm.layers import LinearLayer, Stack, layers_of, stacks_of
+from np_cli.quantize.llm.rules import LayerPrecisions, assign
+from np_cli.quantize.llm.settings import CheckpointSupport, LlmSettings
 
 
 @dataclass(frozen=True)
-class Survey:
+class LayerPlan:
+    folder: Path
     model: PreTrainedModel  # on the meta device
     stacks: list[Stack]
-    layers: list[Layer]
-    assignment: Assignment  # a layer with an obstacle has None, whatever was asked
-    unservable: str | None = None  # why vLLM would misread it, when vLLM is not the target
+    layers: list[LinearLayer]
+    assignment: LayerPrecisions  # a layer with an obstacle has None, whatever was asked
 
     @property
-    def quantized(self) -> dict[str, tuple[Layer, Precision]]:
+    def quantized(self) -> dict[str, tuple[LinearLayer, Precision]]:
         precisions = self.assignment.precisions
         return {layer.name: (layer, chosen) for layer in self.layers if (chosen := precisions[layer.name])}
 
+    def label(self, layer: LinearLayer) -> str:
+        precision = self.assignment.precisions[layer.name]
+        return precision.label if precision else "float"
 
-def survey(folder: Path, settings: LlmSettings, tensor_parallel: int = 1, trust_code: bool = False) -> Survey:
+    def require_alike(self, layers: Sequence[LinearLayer], reason: str) -> None:
+        precisions = [self.assignment.precisions[layer.name] for layer in layers]
+        forms = [precision and as_read_back(precision) for precision in precisions]
+        for layer, form in zip(layers, forms, strict=True):
+            if form != forms[0]:
+                both = " and ".join(f"`{each.name}` ({self.label(each)})" for each in (layers[0], layer))
+                fix = "Write the rule so that it matches them all."
+                raise SettingError(f"{both} differ, but {reason}.", fix, key=("mixed_precision", "by_name"))
+
+    def check_fusions(self, target: CheckpointSupport) -> None:
+        by_name = {layer.stored.name: layer for layer in self.layers}  # a runtime goes by the names in the files
+        for names in fused_layers(by_name, target.fusions):
+            self.require_alike([by_name[name] for name in names], f"{target.runtime} joins them into one layer")
+
+
+def plan_layers(folder: Path, settings: LlmSettings, tensor_parallel: int = 1, trust_code: bool = False) -> LayerPlan:
     _refuse_quantized(folder)
     model = empty_model(folder, trust_code=trust_code)
     stacks = stacks_of(model, str(folder))
@@ -45,19 +66,17 @@ def survey(folder: Path, settings: LlmSettings, tensor_parallel: int = 1, trust_
     asked = assign(settings, [layer.name for layer in layers], outside, components)
     obstacles = {layer.name: layer.obstacle for layer in layers if layer.obstacle}
     _refuse_hopeless_rules(asked, obstacles)
-    found = Survey(model, stacks, layers, Assignment(asked.precisions | dict.fromkeys(obstacles), asked.matches))
+    found = LayerPlan(
+        folder, model, stacks, layers, LayerPrecisions(asked.precisions | dict.fromkeys(obstacles), asked.matches)
+    )
 
     for layer, precision in found.quantized.values():
         _check_layer(layer, precision)
-    _check_experts(layers, found.assignment.precisions, settings.for_vllm)
-    if any(layer.is_conv1d for layer, _ in found.quantized.values()):
-        check_convertible(model.config, str(folder))
-    try:
-        check_for_vllm(layers, found.assignment.precisions, model.config.get_text_config().hidden_size, tensor_parallel)
-    except SettingError as error:
-        if settings.for_vllm or tensor_parallel > 1:  # only vLLM shares a model between GPUs
-            raise
-        found = replace(found, unservable=error.problem)
+    experts = [layer for layer in layers if layer.is_expert]
+    for _, together in groupby(experts, key=lambda layer: layer.parameter.rpartition(".")[0]):
+        found.require_alike(list(together), "one block's routed experts run as one layer")
+    found.check_fusions(settings.target)
+    resolve_name(settings.target.writer).check(found, tensor_parallel)
     if settings.precision and not found.quantized:
         reasons = sorted({layer.obstacle for layer in layers if layer.block and layer.obstacle})
         fix = f"A layer stays in float if {', or '.join(reasons)}." if reasons else "Remove some of the `null` rules."
@@ -73,7 +92,7 @@ def _refuse_quantized(folder: Path) -> None:
         raise InputError(problem, fix, str(folder))
 
 
-def _refuse_hopeless_rules(asked: Assignment, obstacles: dict[str, str]) -> None:
+def _refuse_hopeless_rules(asked: LayerPrecisions, obstacles: dict[str, str]) -> None:
     for match in asked.matches:
         if all(name in obstacles and asked.precisions[name] for name in match.matched):
             name = match.matched[0]
@@ -82,20 +101,13 @@ def _refuse_hopeless_rules(asked: Assignment, obstacles: dict[str, str]) -> None
             raise SettingError(f"`{name}` stays in float: {obstacles[name]}.", fix, key=(*key, match.pattern))
 
 
-def _check_experts(layers: list[Layer], precisions: dict[str, Precision | None], for_vllm: bool) -> None:
-    experts = [layer for layer in layers if layer.is_expert]
-    for _, together in groupby(experts, key=lambda layer: layer.parameter.rpartition(".")[0]):
-        require_alike(list(together), precisions, "one block's routed experts run as one layer")
-    if not for_vllm:
-        reason = "transformers reads all integer experts in one format (`target: vllm` allows one for each block)"
-        require_alike([layer for layer in experts if precisions[layer.name]], precisions, reason)
-
-
-def _check_layer(layer: Layer, precision: Precision) -> None:
-    inputs, size = layer.shape[1], precision.weight.group_size
+def _check_layer(layer: LinearLayer, precision: Precision) -> None:
+    inputs, size = layer.shape[1], precision.weights.group_size
     if size and inputs % size:
         fitting = [f"`group_size: {each}`" for each in GROUP_SIZES if inputs % each == 0]
         fix = f"Use {' or '.join([*fitting, '`granularity: CHANNEL`'])}, for all layers or under `by_name`."
+        if precision.name:
+            fix = "Choose another scheme, or leave the layer in float under `by_name`."
         problem = f"Groups of {size} do not divide the {inputs} inputs of `{layer.name}`."
         raise SettingError(problem, fix, key=("weight", "group_size"))
     if precision.is_static and layer.block is None:

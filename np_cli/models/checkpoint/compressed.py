@@ -1,0 +1,132 @@
+"""The compressed-tensors format: a layer's tensors, and the `quantization_config` of config.json."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from np_cli.formats.floats import fp8_precision
+from np_cli.formats.format import ACTIVATION_GRANULARITIES, WEIGHT_GRANULARITIES, Format, Granularity, ScaleType
+from np_cli.formats.integers import WEIGHT_INTEGERS, Integer, int8_activations
+from np_cli.formats.precision import Precision
+
+if TYPE_CHECKING:
+    from compressed_tensors.quantization import QuantizationArgs
+
+METHOD = "compressed-tensors"
+
+
+@dataclass(frozen=True)
+class Compression:
+    """How the files hold a layer. Layers that are alike in this share a group in config.json."""
+
+    precision: Precision
+    is_packed: bool  # otherwise each weight has a byte
+
+    @property
+    def name(self) -> str:
+        if isinstance(self.precision.weights.element, Integer):
+            return "pack-quantized" if self.is_packed else "int-quantized"
+        return "mxfp4-pack-quantized" if self.is_packed else "float-quantized"
+
+    def tensors(
+        self, layer: str, levels: torch.Tensor, scales: torch.Tensor, input_scale: torch.Tensor | None = None
+    ) -> dict[str, torch.Tensor]:
+        """The tensors of an integer layer, by their names in the files."""
+        format = self.precision.weights
+        parts = {"weight_scale": scales.reshape(scale_shape(format) or scales.shape)}
+        if self.is_packed:
+            packed = format.element.pack(levels)
+            parts["weight_packed"] = torch.nn.functional.pad(packed, (0, -packed.shape[1] % 4)).view(torch.int32)
+            parts["weight_shape"] = torch.tensor(levels.shape)
+        else:
+            parts["weight"] = levels
+        if input_scale is not None:
+            parts["input_scale"] = input_scale
+        return {f"{layer}.{part}": tensor for part, tensor in parts.items()}
+
+
+def as_read_back(precision: Precision) -> Precision:
+    """The precision without how its scales were chosen, which the files do not say."""
+    return Precision(replace(precision.weights, signed_scales=False), precision.activations, precision.is_static)
+
+
+def scale_shape(format: Format) -> tuple[int, ...] | None:
+    """The shape of the scales in the files, unless that is [outputs, groups]."""
+    return {Granularity.TENSOR: (1,), Granularity.CHANNEL: (-1, 1)}.get(format.granularity)
+
+
+def quantization_config(
+    groups: Sequence[tuple[Compression, list[str]]], ignore: list[str], kv_cache: Format | None = None
+) -> dict[str, Any]:
+    """Each group lists its layers, by name or by `re:` pattern. The library's own classes check the result."""
+    from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme
+
+    schemes = {}
+    for number, (compression, targets) in enumerate(groups):
+        precision, inputs = compression.precision, compression.precision.activations
+        if inputs and inputs.granularity is Granularity.BLOCK:
+            inputs = replace(inputs, granularity=Granularity.GROUP)
+        schemes[f"group_{number}"] = QuantizationScheme(
+            targets=targets,
+            format=compression.name,
+            weights=_arguments(precision.weights),
+            input_activations=inputs and _arguments(inputs, is_dynamic=not precision.is_static),
+            output_activations=None,
+        )
+    names = {compression.name for compression, _ in groups} or {"dense"}
+    config = QuantizationConfig(
+        quant_method=METHOD,
+        format=names.pop() if len(names) == 1 else "mixed-precision",
+        quantization_status="compressed",
+        config_groups=schemes,
+        ignore=ignore,
+        kv_cache_scheme=kv_cache and _arguments(kv_cache),
+    )
+    return config.model_dump(mode="json", exclude_unset=True)  # an older reader would refuse the newer keys
+
+
+def _arguments(format: Format, is_dynamic: bool = False) -> "QuantizationArgs":
+    from compressed_tensors.quantization import QuantizationArgs
+
+    details: dict[str, Any] = {}
+    if format.granularity is Granularity.BLOCK:
+        details["block_structure"] = [format.group_size, format.group_size]
+    elif format.group_size:
+        details["group_size"] = format.group_size
+    if format.scale_type is ScaleType.E8M0:
+        details["scale_dtype"] = torch.uint8
+    return QuantizationArgs(
+        type="int" if isinstance(format.element, Integer) else "float",
+        num_bits=format.bits,
+        symmetric=True,
+        strategy=format.granularity.lower(),
+        dynamic=is_dynamic,
+        **details,
+    )
+
+
+def read_precision(group: Mapping[str, Any]) -> Precision | None:
+    """The precision of an entry of `config_groups`, if it is symmetric integers, or FP8 for weights and inputs."""
+    weights, inputs = group.get("weights") or {}, group.get("input_activations")
+    if inputs and (weights.get("type"), weights.get("num_bits")) == ("float", 8):
+        return fp8_precision(weights["strategy"], weights.get("block_structure"), inputs["dynamic"])
+    if not (granularity := _integer_granularity(weights, (4, 8), WEIGHT_GRANULARITIES)):
+        return None
+    size = weights["group_size"] if granularity is Granularity.GROUP else None
+    format = Format(WEIGHT_INTEGERS[weights["num_bits"]], granularity, size)
+    if inputs is None:
+        return Precision(format)
+    if not (granularity := _integer_granularity(inputs, (8,), ACTIVATION_GRANULARITIES)):
+        return None
+    is_static = not inputs.get("dynamic")
+    return Precision(format, int8_activations(granularity, is_static=is_static), is_static)
+
+
+def _integer_granularity(
+    arguments: Mapping[str, Any], widths: Sequence[int], known: Sequence[Granularity]
+) -> Granularity | None:
+    strategy = str(arguments.get("strategy")).upper()
+    is_integer = arguments.get("type") == "int" and arguments.get("symmetric", True)
+    return Granularity(strategy) if is_integer and arguments.get("num_bits") in widths and strategy in known else None

@@ -1,0 +1,173 @@
+"""Reading a checkpoint's quantized layers: integers in compressed-tensors, and FP8 and MX in any layout."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from np_cli.errors import InputError
+from np_cli.formats.floats import FP8_BLOCK, FP8_BLOCKS, FP8_CHANNEL, FP8_TENSOR
+from np_cli.formats.format import Format, Granularity
+from np_cli.formats.integers import Integer
+from np_cli.formats.mx import MX_BLOCK, MXFP4, MXFP6
+from np_cli.formats.precision import Precision
+from np_cli.models.checkpoint.compressed import METHOD, read_precision
+from np_cli.models.checkpoint.names import ModelWeights, Readable, place
+from np_cli.models.checkpoint.reading import StoredTensor, read_config, stored_tensors
+from np_cli.models.checkpoint.skeleton import empty_model
+
+_PIECE_VALUES = 1 << 20  # as float32, small enough to stay in the processor's cache through the rounding
+_WEIGHTS = ("weight_packed", "weight")
+_SCALES = ("weight_scale", "weight_scale_inv")  # despite its name, the second is a multiplier too
+_PARTS = (*_WEIGHTS, *_SCALES, "weight_shape", "input_scale", "input_scale_ub")
+
+
+@dataclass(frozen=True)
+class QuantizedLayer:
+    """A layer that is still in the files."""
+
+    name: str
+    precision: Precision  # of the weights alone, where the layer was recognized by its tensors
+    stored: Mapping[str, StoredTensor]
+    group: str | None = None  # its key in `config_groups`
+
+    @property
+    def format(self) -> Format:
+        return self.precision.weights
+
+    @property
+    def weight(self) -> StoredTensor:
+        return self._part(*_WEIGHTS)
+
+    @property
+    def rows(self) -> int:
+        return self.weight.shape[0]
+
+    def levels(self, rows: slice | None = None) -> torch.Tensor:
+        """The weights before scaling, as [outputs, inputs]. Integers come as int8."""
+        raw = (self.weight.rows(rows) if rows else self.weight).read()
+        if raw.dtype is torch.int8:
+            return raw
+        shape = self.stored.get(f"{self.name}.weight_shape")
+        return self.format.element.unpack(raw.view(torch.uint8))[:, : int(shape.read()[1]) if shape else None]
+
+    def scales(self) -> torch.Tensor:
+        """Float32, as [outputs, groups], [outputs, 1] or [1, 1]. They may be negative."""
+        scales = self.format.unpack_scales(self._part(*_SCALES).read())
+        return scales if scales.ndim == 2 else scales.reshape(-1, 1)
+
+    def input_scale(self) -> torch.Tensor | None:
+        scale = self.stored.get(f"{self.name}.input_scale")
+        return scale.read().float() if scale else None
+
+    def pieces(self) -> Iterator[torch.Tensor]:
+        """The dequantized rows, a few at a time."""
+        scales = self.scales()
+        rows_a_scale = {Granularity.TENSOR: self.rows, Granularity.BLOCK: FP8_BLOCK}.get(self.format.granularity, 1)
+        for span in row_spans(self.weight):
+            own = scales[span.start // rows_a_scale : math.ceil(span.stop / rows_a_scale)]
+            yield self.format.dequantized(self.levels(span), own)
+
+    def read(self) -> torch.Tensor:
+        return torch.cat(list(self.pieces()))
+
+    def _part(self, usual: str, other: str) -> StoredTensor:
+        return self.stored.get(f"{self.name}.{usual}") or self.stored[f"{self.name}.{other}"]
+
+
+def row_spans(tensor: StoredTensor) -> Iterator[slice]:
+    """Slices of a few rows each. None splits an FP8 block."""
+    rows, step = tensor.shape[0], FP8_BLOCK * max(1, _PIECE_VALUES // (FP8_BLOCK * math.prod(tensor.shape[1:])))
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def integer_layers(folder: Path) -> dict[str, QuantizedLayer]:
+    """A checkpoint's integer layers by their names in the files; none for a float one. Other formats are refused."""
+    config = read_config(folder).get("quantization_config")
+    if not config:
+        return {}
+    if config.get("quant_method") != METHOD or config.get("transform_config"):
+        raise _unreadable(f"the {config.get('quant_method')} format, as it is used here", folder)
+    precisions, group_of = dict[str, Precision](), dict[str, str]()
+    for key, group in config["config_groups"].items():
+        if not (group.get("weights") or group.get("input_activations")):
+            continue  # it quantizes nothing
+        precision = read_precision(group)
+        if not (precision and isinstance(precision.weights.element, Integer)):
+            raise _unreadable("quantization other than symmetric 4-bit and 8-bit integers", folder)
+        precisions[key] = precision
+        group_of |= dict.fromkeys(group["targets"], key)
+    patterns = [target for target in group_of if target.startswith("re:")]
+    stored = stored_tensors(folder)
+    layers = {}
+    for name in (key.removesuffix(".weight_scale") for key in stored if key.endswith(".weight_scale")):
+        matching = (target for target in patterns if re.match(target.removeprefix("re:"), name))
+        group = group_of.get(name if name in group_of else next(matching, "Linear"))
+        if group is None or f"{name}.weight_g_idx" in stored:
+            raise _unreadable(f"the layout of {name}", folder)
+        layers[name] = QuantizedLayer(name, precisions[group], stored, group)
+    return layers
+
+
+def small_float_layers(stored: Mapping[str, StoredTensor]) -> dict[str, QuantizedLayer]:
+    """The FP8 and MX layers. Several dialects of config.json describe them, so they are recognized by their tensors."""
+    layers = {}
+    for key, weight in stored.items():
+        name, _, part = key.rpartition(".")
+        is_narrow = weight.dtype.itemsize == 1 and (weight.dtype.is_floating_point or part == "weight")
+        if part in _SCALES or not (is_narrow or part == "weight_packed"):
+            continue
+        scale = stored.get(f"{name}.{_SCALES[0]}") or stored.get(f"{name}.{_SCALES[1]}")
+        if part not in _WEIGHTS or not scale or len(weight.shape) != 2 or not (format := _format(weight, scale)):
+            problem = f"np cannot read how {key} is quantized, or its scale is missing."
+            raise InputError(problem, "Give the model in 16 bits or in FP8.", str(weight.path))
+        layers[name] = QuantizedLayer(name, Precision(format), stored)
+    return layers
+
+
+def _format(weight: StoredTensor, scale: StoredTensor) -> Format | None:
+    rows, columns = weight.shape
+    by_shape: dict[tuple[float, ...], Format] = {}
+    if weight.dtype is torch.float8_e4m3fn and scale.dtype is not torch.uint8:
+        by_shape = {(1, 1): FP8_TENSOR, (math.ceil(rows / FP8_BLOCK), math.ceil(columns / FP8_BLOCK)): FP8_BLOCKS}
+        by_shape |= {(rows,): FP8_CHANNEL, (rows, 1): FP8_CHANNEL, (1,): FP8_TENSOR, (): FP8_TENSOR}
+    elif weight.dtype is scale.dtype is torch.uint8:
+        by_shape = {(rows, columns * 8 / (each.bits * MX_BLOCK)): each for each in (MXFP4, MXFP6)}
+    return by_shape.get(scale.shape)
+
+
+def plain_tensors(stored: Mapping[str, StoredTensor], layers: Mapping[str, QuantizedLayer]) -> dict[str, StoredTensor]:
+    """The tensors that are no part of a quantized layer."""
+    parts = {f"{name}.{part}" for name in layers for part in _PARTS}
+    return {key: tensor for key, tensor in stored.items() if key not in parts}
+
+
+def dequantizing_weights(
+    model: torch.nn.Module, folder: Path, layers: Mapping[str, QuantizedLayer] | None = None
+) -> ModelWeights:
+    """A checkpoint's parameters, with these layers dequantized to float32: by default, its integer layers."""
+    layers = integer_layers(folder) if layers is None else layers
+    readable: dict[str, Readable] = dict(plain_tensors(stored_tensors(folder), layers))
+    readable |= {f"{name}.weight": layer for name, layer in layers.items()}
+    return ModelWeights(model, readable, str(folder))
+
+
+def dequantized_model(
+    folder: Path, layers: Mapping[str, QuantizedLayer] | None = None, *, trust_code: bool = False
+) -> torch.nn.Module:
+    """The whole model with plain float32 layers, exactly the levels times their scales. Activations stay float."""
+    model = empty_model(folder, trust_code=trust_code)
+    weights = dequantizing_weights(model, folder, layers)
+    loaded: dict[tuple[int, str], torch.nn.Parameter] = {}  # tied parameters stay one, unless the files hold each
+    for name, empty in model.state_dict(keep_vars=True).items():
+        if (key := (id(empty), weights.stored_names(name)[0])) not in loaded:
+            loaded[key] = torch.nn.Parameter(weights.read(name).to(empty.dtype), requires_grad=False)
+        place(model, name, loaded[key])
+    return model
+
+
+def _unreadable(what: str, folder: Path) -> InputError:
+    return InputError(f"np cannot read {what}.", "Start from the model's float checkpoint.", str(folder))

@@ -1,0 +1,162 @@
+"""Writing integer layers in the compressed-tensors format, laid out as transformers reads them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.quantization import QuantizationConfig
+
+from np_cli.formats.precision import Precision
+from np_cli.models.checkpoint.compressed import Compression, as_read_back, quantization_config
+from np_cli.models.checkpoint.fusions import fused_layers
+from np_cli.models.checkpoint.quantized import QuantizedLayer, integer_layers
+from np_cli.models.checkpoint.reading import read_config, stored_tensors
+from np_cli.models.checkpoint.unloaded import module_patterns
+from np_cli.quantize.llm import gpt2
+from np_cli.quantize.llm.layers import LinearLayer
+from np_cli.quantize.llm.plan import LayerPlan
+from np_cli.quantize.llm.source import Source
+from np_cli.quantize.llm.writer import CheckpointWriter, Named
+
+
+class CompressedWriter(CheckpointWriter):
+    loads_in_transformers = True
+    dequantizes_on_load = False  # otherwise it waits for the whole model's first call, which `generate` skips
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        quantized = source.plan.quantized
+        self.compressions = {name: usual_compression(precision) for name, (_, precision) in quantized.items()}
+        self.as_opt = any(layer.is_conv1d for layer, _ in quantized.values())
+        if self.as_opt:
+            self.carried = [key for key in self.carried if not gpt2.is_causal_mask(key)]
+            self.warnings.append(
+                "compressed-tensors cannot hold Conv1D layers, so GPT-2 is saved as the equivalent OPT model."
+            )
+        self.adapt_layout()
+
+    @classmethod
+    def check(cls, plan: LayerPlan, tensor_parallel: int) -> None:
+        reason = "transformers reads all integer experts in one format (`target: vllm` allows one for each block)"
+        plan.require_alike([layer for layer, _ in plan.quantized.values() if layer.is_expert], reason)
+        gpt2.check_convertible(plan)
+
+    def adapt_layout(self) -> None:
+        """Departs from the usual layout where transformers could not read it."""
+        plan, compressions = self.source.plan, self.compressions
+        experts = {name for name, (layer, _) in plan.quantized.items() if layer.is_expert}
+        compressions |= {name: replace(compressions[name], is_packed=True) for name in experts}
+        self.stacks_float_experts = bool(compressions)
+        # Dequantizing on loading uses one format for all layers, and forgets the activations'.
+        kinds = set(compressions.values())
+        is_plain = len(kinds) == 1 and kinds.pop().precision.activations is None
+        needs_weights = self.initializer_reads_weights()
+        self.dequantizes_on_load = is_plain and (needs_weights or plan.model.config.is_encoder_decoder)
+        if needs_weights and not self.dequantizes_on_load:
+            compressions |= {
+                name: replace(compressions[name], is_packed=False) for name in compressions.keys() - experts
+            }
+
+    def initializer_reads_weights(self) -> bool:
+        """transformers runs a model's initializer on loading. T5's asks for each `weight`, which packed layers lack."""
+        model, quantized = self.source.model, self.source.plan.quantized
+        dense = (name for name, (layer, _) in quantized.items() if not (layer.is_expert or self.as_opt))
+        packed = {model.get_submodule(name) for name in dense if self.compressions[name].is_packed}
+        with ExitStack() as restore:
+            for module in packed:
+                restore.callback(module.register_parameter, "weight", module._parameters.pop("weight"))
+            try:
+                for module in model.modules():
+                    if not packed.isdisjoint(module.children()):
+                        model._init_weights(module)
+            except AttributeError:
+                return True
+        return False
+
+    def layer_tensors(
+        self, layer: LinearLayer, levels: torch.Tensor, scales: torch.Tensor, input_scale: torch.Tensor | None
+    ) -> Mapping[str, torch.Tensor]:
+        return self.compressions[layer.name].tensors(layer.stored.name, levels, scales, input_scale)
+
+    def read_layers(self, folder: Path) -> Mapping[str, QuantizedLayer]:
+        return integer_layers(folder)
+
+    def reference_reader(self, folder: Path) -> Callable[[str], torch.Tensor]:
+        settings = read_config(folder)["quantization_config"]
+        schemes = QuantizationConfig.model_validate(settings).config_groups
+        layers, stored = integer_layers(folder), stored_tensors(folder)
+
+        def decompress(name: str) -> torch.Tensor:
+            scheme = schemes[layers[name].group]
+            compressor = BaseCompressor.get_value_from_registry(scheme.format)
+            keys = {part: f"{name}.{part}" for part in ("weight", "weight_packed", "weight_scale", "weight_shape")}
+            parts = {part: stored[key].read() for part, key in keys.items() if key in stored}
+            return compressor.decompress(parts | {"weight_scale": parts["weight_scale"].float()}, scheme)["weight"]
+
+        return decompress
+
+    def stored_names(self, layer: LinearLayer) -> list[str]:
+        return gpt2.opt_names(layer.stored.name) if self.as_opt else [layer.stored.name]
+
+    def renamed(self, name: str, tensor: torch.Tensor) -> Named:
+        return gpt2.opt_tensors(name, tensor) if self.as_opt else super().renamed(name, tensor)
+
+    def config(self) -> dict[str, Any]:
+        source, config = self.source, super().config()
+        if self.as_opt:
+            config = gpt2.opt_config(source.model.config, source.dtype_of(source.plan.layers[0].parameter))
+        if not self.compressions:
+            return config
+        floats = [layer for layer in source.plan.layers if layer.name not in self.compressions]
+        settings = quantization_config(self._groups(), self._patterns(floats) + self._carried_patterns())
+        settings["version"] = version("compressed-tensors")
+        if self.dequantizes_on_load:
+            settings["dequantize"] = True
+        return config | {"quantization_config": settings}
+
+    def _groups(self) -> list[tuple[Compression, list[str]]]:
+        """Routed experts come last, in a group of their own, which is how transformers tells them from the rest."""
+        dense: dict[Compression, list[LinearLayer]] = defaultdict(list)
+        experts: dict[Compression, list[LinearLayer]] = defaultdict(list)
+        for layer, _ in self.source.plan.quantized.values():
+            (experts if layer.is_expert else dense)[self.compressions[layer.name]].append(layer)
+        is_uniform = len(dense) == 1 and all(layer.block for layers in dense.values() for layer in layers)
+        groups = [(kind, ["Linear"] if is_uniform else self._patterns(layers)) for kind, layers in dense.items()]
+        return groups + [(kind, self._patterns(layers)) for kind, layers in experts.items()]
+
+    def _patterns(self, layers: Iterable[LinearLayer]) -> list[str]:
+        """Both the names in memory, for transformers, and those in the files. Servers rename experts' projections."""
+        names = []
+        for layer in layers:
+            if layer.block and self.source.model.get_parameter(layer.parameter).ndim == 3:
+                block = re.escape(".".join(layer.block.split(".")[-2:]))
+                names.append(rf"re:(.*\.)?{block}\.(.*\.)?{layer.parameter.split('.')[-2]}\.\d+\..*")
+            if not (layer.is_expert and layer.block):
+                names += self.stored_names(layer) + ([] if self.as_opt else [layer.name])
+        return list(dict.fromkeys(names))
+
+    def _carried_patterns(self) -> list[str]:
+        """Patterns that ignore the carried layers, which a server would otherwise take for integer ones.
+
+        One that it joins to an integer layer is left out, or it would refuse the model: that is the unused key or
+        value projection of a block that shares another's cache.
+        """
+        source = self.source
+        matrices = {key.removesuffix(".weight"): key for key in self.carried if len(source.stored[key].shape) > 1}
+        integers = {layer.stored.name for layer, _ in source.plan.quantized.values()}
+        joined = {name for each in fused_layers([*matrices, *integers]) if integers & {*each} for name in each}
+        floats = {name: key for name, key in matrices.items() if name not in joined}
+        return [*floats, *module_patterns(floats.values(), source.stored.keys() - set(self.carried))]
+
+
+def usual_compression(precision: Precision) -> Compression:
+    """W8A8 kernels take a byte a weight, and all others take packed words."""
+    in_bytes = precision.weights.bits == 8 and precision.activations and not precision.weights.group_size
+    return Compression(as_read_back(precision), is_packed=not in_bytes)

@@ -1,0 +1,33 @@
+"""Chooses what opens a language model's folder: a target's runtime, the search's emulation, or transformers."""
+
+from dataclasses import replace
+from pkgutil import resolve_name
+
+from np_cli.measure.loading import StoredModel
+from np_cli.models.language import LocalModel
+from np_cli.targets.table import DEFAULT_TARGET, TARGETS
+
+
+def with_opener(model: StoredModel) -> StoredModel:
+    if model.is_graph:
+        return replace(model, opener=_open_graph, runtime=DEFAULT_TARGET)
+    if model.mix:
+        return replace(model, opener=_open_mix)
+    for target in TARGETS.values():
+        support = target.checkpoints
+        if support and support.opener and support.file and (model.folder / support.file).exists():
+            return replace(model, opener=resolve_name(support.opener), runtime=target.name)
+    return model
+
+
+def _open_graph(model: StoredModel) -> LocalModel:
+    from np_cli.targets.onnxruntime.decoder.session import OnnxDecoder
+
+    return OnnxDecoder(model.folder, model.device, model.batch_size)
+
+
+def _open_mix(model: StoredModel) -> LocalModel:
+    from np_cli.search.loading import load_searched
+
+    assert model.mix is not None
+    return model.in_transformers(load_searched(model.folder, model.mix, model.device, model.trust_code))

@@ -1,0 +1,114 @@
+"""Checkpoints for vLLM. It loads some wrong mixes of precisions without a word, so they are refused here."""
+
+from typing import Any
+
+from np_cli.errors import SettingError
+from np_cli.formats.format import Granularity
+from np_cli.formats.precision import Precision
+from np_cli.models.checkpoint.fusions import fused_layers
+from np_cli.quantize.llm.compressed import CompressedWriter, usual_compression
+from np_cli.quantize.llm.gpt2 import check_convertible
+from np_cli.quantize.llm.layers import LinearLayer
+from np_cli.quantize.llm.plan import LayerPlan
+from np_cli.quantize.llm.source import Source
+from np_cli.targets.vllm.target import CHECKPOINTS
+
+
+class VllmWriter(CompressedWriter):
+    @classmethod
+    def check(cls, plan: LayerPlan, tensor_parallel: int) -> None:
+        check_convertible(plan)
+        _check_servable(plan, tensor_parallel)
+
+    def adapt_layout(self) -> None:
+        """vLLM reads the usual layout, even where transformers cannot."""
+        layers = self.source.plan.layers if self.compressions else []
+        experts = {self.compressions.get(layer.name) for layer in layers if layer.is_expert}
+        if len(experts) > 1 or not all(each and each.is_packed for each in experts):
+            unreadable = "its routed experts"
+        elif self.initializer_reads_weights():
+            unreadable = "its packed layers"
+        else:
+            return
+        self.loads_in_transformers = False
+        self.warnings.append(f"The checkpoint is laid out for vLLM, and transformers cannot read {unreadable}.")
+
+
+class GuardedWriter(CompressedWriter):
+    """Lays a checkpoint out for transformers. If vLLM would misread it, config.json makes vLLM refuse it."""
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self._objection = self._why_misread()
+        if self._objection:
+            refusal = "Not for vLLM, which will refuse to load it: that needs `target: vllm`."
+            self.highlights.append(f"{refusal} {self._objection}")
+
+    @classmethod
+    def check(cls, plan: LayerPlan, tensor_parallel: int) -> None:
+        super().check(plan, tensor_parallel)
+        if tensor_parallel > 1:  # only vLLM shares a model between GPUs
+            _check_servable(plan, tensor_parallel)
+
+    def config(self) -> dict[str, Any]:
+        config = super().config()
+        if self._objection:
+            # The format allows a group that names no layer and has no `weights`, and vLLM stops on it as it starts.
+            group = {"targets": [f"vLLM would compute this checkpoint wrongly. {self._objection}"], "weights": None}
+            config["quantization_config"]["config_groups"]["not_for_vllm"] = group
+        return config
+
+    def _why_misread(self) -> str | None:
+        plan = self.source.plan
+        try:
+            _check_servable(plan, 1)
+        except SettingError as error:
+            return error.problem
+        # vLLM passes over tensors that it does not expect, and leaves the layers that they were for uninitialized.
+        for layer in plan.layers if self.compressions else ():
+            precision = plan.assignment.precisions[layer.name]
+            is_stacked = layer.is_expert and not precision  # float experts, beside integer layers
+            if is_stacked or (precision and self.compressions[layer.name] != usual_compression(precision)):
+                return f"`{layer.name}` is laid out for transformers, and vLLM expects other tensors."
+        return None
+
+
+def _check_servable(plan: LayerPlan, tensor_parallel: int) -> None:
+    plan.check_fusions(CHECKPOINTS)
+    fusions = fused_layers([layer.stored.name for layer in plan.layers], CHECKPOINTS.fusions)
+    fused = {name for names in fusions for name in names}
+    hidden_size = plan.model.config.get_text_config().hidden_size
+    for layer, precision in plan.quantized.values():
+        _check_kernel(layer, precision)
+        # A layer that writes the residual stream is split by its inputs.
+        if layer.shape[0] == hidden_size and layer.stored.name not in fused:
+            _check_shards(layer, precision, tensor_parallel)
+
+
+def _check_kernel(layer: LinearLayer, precision: Precision) -> None:
+    weight, activation = precision.weights, precision.activations
+    if activation is None:
+        return
+    if not precision.is_static and activation.granularity is Granularity.TENSOR:
+        problem = "vLLM finds dynamic activation ranges for each token, never for a whole tensor."
+        raise SettingError(problem, "Use `granularity: TOKEN`.", key=("activation", "granularity"))
+    if precision.is_static and weight.group_size:
+        problem = "vLLM has no kernel for static activations with weights in groups."
+        raise SettingError(problem, "Use `granularity: CHANNEL`.", key=("weight", "granularity"))
+    if layer.is_expert and (weight.bits != 8 or weight.group_size or precision.is_static):
+        problem = f"vLLM cannot run routed experts such as `{layer.name}` as {precision.label}."
+        raise SettingError(problem, "Use W4-A16, W8-A16, or W8-A8_dynamic by channel.", key=("scheme",))
+    if weight.signed_scales and weight.group_size:
+        problem = "vLLM's Marlin kernel reads group scales as unsigned when activations are integers."
+        raise SettingError(problem, "Use `signed_scales: false`.", key=("weight", "signed_scales"))
+
+
+def _check_shards(layer: LinearLayer, precision: Precision, tensor_parallel: int) -> None:
+    inputs, size = layer.shape[1], precision.weights.group_size
+    if size and inputs % (size * tensor_parallel):
+        problem = (
+            f"On {tensor_parallel} GPUs each holds {inputs / tensor_parallel:g} of the inputs of `{layer.name}`, "
+            f"which groups of {size} do not divide."
+        )
+        fix = "Use a smaller `group_size`, `granularity: CHANNEL`, or fewer GPUs."
+        raise SettingError(problem, fix, key=("weight", "group_size"))
