@@ -60,7 +60,7 @@ def test_gptq_rounds_to_the_toy_format_better_than_rtn(folder, tmp_path):
     def kld(algorithm):
         result = np_with_toy(folder, "run", "--set", f"advanced_quantize[0].algorithm={algorithm}", "--format", "json")
         assert result.returncode == 0, result.stderr
-        return json.loads(result.stdout)["evaluations"][0]["metrics"][0]["value"]
+        return json.loads(result.stdout)["evaluate"][0]["metrics"][0]["value"]
 
     assert kld("RTN") * 0.7 > kld("GPTQ") > 0
     assert np_with_toy(folder, "export", "--output", tmp_path / "out").returncode == 0

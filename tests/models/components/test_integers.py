@@ -34,7 +34,7 @@ def four_bit_layers(folder):
 )
 def test_the_graphs_hold_the_checkpoints_very_integers(tmp_path, family, scheme):
     save_checkpoint(tmp_path / "float", family)
-    settings = LlmSettings(RtnParameters(), precision_of(Choices(Scheme(scheme)), for_vllm=False))
+    settings = LlmSettings(RtnParameters(), precision_of(Choices(Scheme(scheme))))
     quantize_checkpoint(tmp_path / "float", tmp_path / "integer", settings)
     job = ExportJob(tmp_path / "integer", ModelSource(str(tmp_path / "float")), "cpu")
     outcome = components.export(job, context(tmp_path / "graphs"))
@@ -48,7 +48,7 @@ def test_the_graphs_hold_the_checkpoints_very_integers(tmp_path, family, scheme)
     stored, found = integer_layers(tmp_path / "integer"), four_bit_layers(tmp_path / "gq")
     assert found.keys() == stored.keys() and len(stored) == outcome.summary["integer_layers"] >= 16
     for name, layer in stored.items():
-        np.testing.assert_array_equal(found[name], layer.integers().values.numpy())
+        np.testing.assert_array_equal(found[name], layer.values.numpy())
 
     parts = result.summary["components"].values()
     assert sum(part["modules"][f"kept as {scheme}"] for part in parts) == len(stored)

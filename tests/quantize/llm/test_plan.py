@@ -98,6 +98,6 @@ def test_nearly_all_of_a_real_mixture_of_experts_is_found():
 
 def test_only_the_layers_that_are_split_by_their_inputs_must_divide(tmp_path):
     rules = (NameRule(".*(o_proj|down_proj)", Precision(Format(INT4, Granularity.GROUP, 16))),)
-    assert planned(tmp_path, "llama", rules=rules, gpus=4).unservable is None
+    assert planned(tmp_path, "llama", rules=rules, gpus=4).quantized
     with pytest.raises(InputError, match="o_proj"):
         planned(tmp_path, "llama", gpus=4)
