@@ -48,7 +48,7 @@ def test_the_graphs_hold_the_checkpoints_very_integers(tmp_path, family, scheme)
     stored, found = integer_layers(tmp_path / "integer"), four_bit_layers(tmp_path / "gq")
     assert found.keys() == stored.keys() and len(stored) == outcome.summary["integer_layers"] >= 16
     for name, layer in stored.items():
-        np.testing.assert_array_equal(found[name], layer.values.numpy())
+        np.testing.assert_array_equal(found[name], layer.levels().numpy())
 
     parts = result.summary["components"].values()
     assert sum(part["modules"][f"kept as {scheme}"] for part in parts) == len(stored)
