@@ -13,7 +13,7 @@ from np_cli.data.dataset import DataSet, open_samples
 from np_cli.data.descriptions import DataSource
 from np_cli.measure.components.evaluate import evaluate_pipelines
 from np_cli.measure.components.profile import profile_pipelines
-from np_cli.measure.evaluate import Comparison
+from np_cli.measure.evaluate import ModelPair
 from np_cli.measure.metrics import Metric
 from np_cli.measure.profile import ProfileRequest
 
@@ -74,7 +74,7 @@ def score(name: str, data: Path, work: Path) -> tuple[dict[str, Path], DataSet, 
     samples, kept = open_samples(DataSource(evaluation), models["float"]), folder / "scores.json"
     scores = json.loads(kept.read_text()) if kept.exists() else {}
     if targets := [label for label in list(models)[1:] if label not in scores]:
-        comparisons = [Comparison(models["float"], models[label], METRICS) for label in targets]
+        comparisons = [ModelPair(models["float"], models[label], METRICS) for label in targets]
         results = zip(targets, evaluate_pipelines(comparisons, samples, by_component=False), strict=True)
         scores |= {label: [each.value for each in found.metrics] for label, found in results}
         kept.write_text(json.dumps(scores))

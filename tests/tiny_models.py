@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from np_cli.measure.evaluate import Comparison
+from np_cli.measure.evaluate import ModelPair
 from np_cli.models.prepare import prepare_model
 from np_cli.models.session import ModelFile
 from np_cli.models.source import ModelSource
@@ -93,5 +93,8 @@ def write_image(path, size=(40, 30), mode="RGB", seed=0, **options):
     return path
 
 
+_RUNTIME = OnnxRuntime()  # one for all, as in the table of targets
+
+
 def onnx_pair(source, target, metrics):
-    return Comparison(ModelFile(source, OnnxRuntime()), ModelFile(target, OnnxRuntime()), metrics)
+    return ModelPair(ModelFile(source, _RUNTIME), ModelFile(target, _RUNTIME), metrics)

@@ -134,9 +134,9 @@ class Experiment:
 
         A result that is unfinished, out of date or misses a requirement is refused, unless `anyway`.
         """
-        from np_cli.runner.export import export_checkpoint
+        from np_cli.runner.export import export_result
 
-        return export_checkpoint(
+        return export_result(
             self.folder,
             Path(output),
             checkpoint,

@@ -1,4 +1,4 @@
-"""A folder of sounds. One that is longer than the model hears at a time gives a sample for each window."""
+"""A folder of sounds. One that is longer than the model's input window gives a sample for each window."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from np_cli.data.card import ModelCard
-from np_cli.data.listening import Listening
+from np_cli.data.descriptions import AudioPreprocess
 from np_cli.data.reader import Sample, describe, fits
 from np_cli.data.sound import count_windows, load_sound, load_windows, log_mel
 from np_cli.errors import InputError
@@ -55,8 +55,8 @@ class AudioReader:
                 yield from ((file, sound) for sound in load_windows(file, self._rate, self._seconds, numbers))
 
 
-def _extractor(audio: Listening, name: str, folder: Path) -> tuple[Extractor, float | None]:
-    """With the most seconds that it takes, past which it would cut a sound."""
+def _extractor(audio: AudioPreprocess, name: str, folder: Path) -> tuple[Extractor, float | None]:
+    """The feature extractor, and the longest sound in seconds that it takes without cutting it."""
     if recipe := audio.log_mel:
         return lambda sound: {name: log_mel(sound, audio.rate, recipe)}, recipe.samples / audio.rate
     from transformers import AutoFeatureExtractor

@@ -6,12 +6,18 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from np_cli.data.descriptions import Color, ImagePreprocess, Interpolation, Layout, Resize, Task
+from np_cli.data.descriptions import (
+    AudioPreprocess,
+    Color,
+    ImagePreprocess,
+    Interpolation,
+    Layout,
+    LogMel,
+    Resize,
+    Task,
+)
 from np_cli.data.generation import Generation
-from np_cli.data.listening import Listening, LogMel
-from np_cli.data.side_files import CARD_FILE as CARD_FILE
-from np_cli.data.side_files import PROCESSOR_FILE as PROCESSOR_FILE
-from np_cli.data.side_files import ModelFolder, side_files
+from np_cli.data.side_files import CARD_FILE, PROCESSOR_FILE, ModelFolder, side_files
 from np_cli.errors import InputError
 
 MODEL_FILE = "model.onnx"
@@ -78,7 +84,7 @@ class ModelCard:
     image: ImagePreprocess | None = None
     uses_processor: bool = False  # no ImagePreprocess equals the model's processor, so transformers must run it
     text: Tokenizing | None = None
-    audio: Listening | None = None
+    audio: AudioPreprocess | None = None
     components: tuple[Component, ...] = ()  # in running order; `inputs` and `outputs` are then the pipeline's
     generation: Generation | None = None  # of an encoder-decoder model
 
@@ -110,7 +116,7 @@ def read_card(folder: Path) -> ModelCard:
             image=fields["image"] and _image_preprocess(fields["image"]),
             uses_processor=fields["uses_processor"],
             text=fields["text"] and Tokenizing(**fields["text"]),
-            audio=fields.get("audio") and _listening(**fields["audio"]),
+            audio=fields.get("audio") and _audio_preprocess(**fields["audio"]),
             components=tuple(_component(**each) for each in fields.get("components", ())),
             generation=fields.get("generation") and Generation(**fields["generation"]),
         )
@@ -134,8 +140,8 @@ def _component(name: str, inputs: list[dict[str, Any]], outputs: list[dict[str, 
     return Component(name, tuple(Port(**port) for port in inputs), tuple(Port(**port) for port in outputs))
 
 
-def _listening(rate: int, log_mel: dict[str, int] | None) -> Listening:
-    return Listening(rate, LogMel(**log_mel) if log_mel else None)
+def _audio_preprocess(rate: int, log_mel: dict[str, int] | None) -> AudioPreprocess:
+    return AudioPreprocess(rate, LogMel(**log_mel) if log_mel else None)
 
 
 def _image_preprocess(fields: dict[str, Any]) -> ImagePreprocess:

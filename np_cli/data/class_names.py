@@ -11,7 +11,7 @@ from unicodedata import normalize
 from np_cli.data.card import ModelCard
 from np_cli.data.delimited import fold, open_text
 from np_cli.data.descriptions import Task
-from np_cli.data.json_file import read_json
+from np_cli.data.side_files import read_settings
 from np_cli.errors import InputError
 
 _MOST_CLASSES = 2**20
@@ -92,7 +92,7 @@ class ClassList:
 
 
 def model_classes(card: ModelCard, folder: Path) -> ModelClasses:
-    config = read_json(folder / "config.json")
+    config = read_settings(folder / "config.json")
     ids = class_numbers(sorted(_by_id(config.get("id2label") or {})), len(card.labels))
     return ModelClasses(
         card.labels,
@@ -141,7 +141,7 @@ def _cells(line: str) -> list[str]:
 
 
 def _after_id(name: str) -> list[str]:
-    """The two parts of "n01440764 tench" or "3: cat". The words of "red fox" are no names of their own."""
+    """The id and the name in "n01440764 tench" or "3: cat". A name such as "red fox" is not split."""
     parts = re.fullmatch(r"(\S*\d[^\s:.]*)[:.]?\s+(.+)", name)
     return [parts[1], parts[2].strip("\"'")] if parts else []
 

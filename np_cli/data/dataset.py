@@ -13,7 +13,7 @@ from np_cli.data.card import ModelCard, read_card
 from np_cli.data.descriptions import Columns, DataSource, Task
 from np_cli.data.formats import DataFormat, list_files
 from np_cli.data.images import ImageReader
-from np_cli.data.reader import Reader, Sample, fixed_size
+from np_cli.data.reader import Sample, SampleReader, fixed_size
 from np_cli.data.samples import Batch, Samples
 from np_cli.data.texts import Encoder, TextReader
 from np_cli.errors import InputError, SettingError
@@ -66,7 +66,7 @@ def open_samples(
 class DataSet:
     path: Path
     card: ModelCard
-    reader: Reader
+    reader: SampleReader
     indices: Sequence[int]
     batch_size: int
     fixed_batch: int | None
@@ -86,9 +86,9 @@ class DataSet:
             return self
         return replace(self, indices=sorted(random.Random(self.seed).sample(self.indices, count)))
 
-    def deal(self, hands: int) -> list[Samples]:
+    def deal(self, folds: int) -> list[Samples]:
         shuffled = random.Random(self.seed).sample(self.indices, len(self))
-        return [replace(self, indices=sorted(shuffled[hand::hands])) for hand in range(hands)]
+        return [replace(self, indices=sorted(shuffled[fold::folds])) for fold in range(folds)]
 
     def split(self) -> tuple["DataSet", "DataSet"]:
         """A quarter, up to 256 samples, for calibration, and the rest for evaluation."""

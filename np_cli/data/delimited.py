@@ -28,7 +28,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 
 def fold(name: str) -> str:
-    """A column's or label's name without the differences that people do not mean."""
+    """A column's or label's name normalized for comparison."""
     return normalize("NFC", " ".join(name.replace("_", " ").split()).casefold())
 
 

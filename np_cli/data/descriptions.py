@@ -90,3 +90,21 @@ class DataSource:
     path: Path
     columns: Columns = Columns()
     label_map: Mapping[str, int] | None = None
+
+
+@dataclass(frozen=True)
+class LogMel:
+    """Whisper's spectrogram. Lengths are in samples."""
+
+    bins: int
+    window: int
+    hop: int
+    samples: int
+
+
+@dataclass(frozen=True)
+class AudioPreprocess:
+    """How a sound becomes a model's input, as its card records it."""
+
+    rate: int
+    log_mel: LogMel | None = None  # None where it would not equal the model's extractor, so transformers must run that

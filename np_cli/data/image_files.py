@@ -20,7 +20,7 @@ def readable_formats() -> tuple[str, ...]:
 
 
 def is_image(path: Path) -> bool:
-    """By its suffix, or if that says nothing, by its content."""
+    """Whether a file is an image, by its suffix or, if that says nothing, by its content."""
     suffix = path.suffix.lower()
     if suffix in _USUAL_SUFFIXES or suffix in _ANNOTATION_SUFFIXES:
         return suffix in _USUAL_SUFFIXES

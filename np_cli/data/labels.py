@@ -23,7 +23,7 @@ Label = tuple[np.ndarray, dict[str, int]]
 
 
 class NoLabelsError(InputError):
-    """What looked like labels is none, so a run that did not ask for them may go on."""
+    """The data set turns out to have no labels. A run that did not ask for them may go on."""
 
 
 class Labeller:
@@ -50,7 +50,7 @@ class Labeller:
         self._numbering = self._choose_numbering()
 
     def require_labels(self, where: str) -> None:
-        """Test sets are often published with their labels withheld."""
+        """Refuses a data set whose labels are withheld, as a published test set's often are."""
         if set(self._seen) == {_UNLABELLED} and self._find(_UNLABELLED) in (None, -1, IGNORED_LABEL):
             fix = "Give a labelled data set, or use metrics that need no labels, such as SNR."
             raise NoLabelsError("Every sample has class -1, which marks it as unlabelled.", fix, where)

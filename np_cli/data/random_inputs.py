@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from np_cli.data.card import MODEL_FILE, read_card
-from np_cli.data.json_file import read_json
 from np_cli.data.samples import Batch, Samples, TensorSpec
+from np_cli.data.side_files import read_settings
 from np_cli.errors import InputError
 
 _SMALL_VOCABULARY = 30  # ids stay below it even in a large table, whose last rows may be special or untrained
@@ -51,7 +51,7 @@ def read_index_limits(model: Path) -> dict[str, int]:
 
 def with_index_limits(inputs: Sequence[TensorSpec], limits: Mapping[str, int], folder: Path) -> tuple[TensorSpec, ...]:
     """Token ids that have none of these limits get the vocabulary in the folder's config.json."""
-    vocabulary = read_json(folder / "config.json").get("vocab_size") or _SMALLEST_TABLE
+    vocabulary = read_settings(folder / "config.json").get("vocab_size") or _SMALLEST_TABLE
     return tuple(
         replace(spec, index_limit=limits.get(spec.name, vocabulary if _holds_tokens(spec) else None)) for spec in inputs
     )
@@ -86,9 +86,9 @@ class _RandomSamples:
     def take(self, count: int) -> Samples:
         return replace(self, count=min(count, self.count))
 
-    def deal(self, hands: int) -> list[Samples]:
-        counts = [len(range(hand, self.count, hands)) for hand in range(hands)]
-        return [replace(self, count=count, seed=self.seed * hands + hand + 1) for hand, count in enumerate(counts)]
+    def deal(self, folds: int) -> list[Samples]:
+        counts = [len(range(fold, self.count, folds)) for fold in range(folds)]
+        return [replace(self, count=count, seed=self.seed * folds + fold + 1) for fold, count in enumerate(counts)]
 
     def batches(self) -> Iterator[Batch]:
         generator = np.random.default_rng(self.seed)

@@ -21,7 +21,7 @@ class Sample:
     is_labelled_by_token: bool = False  # so the label is padded with the text
 
 
-class Reader(Protocol):
+class SampleReader(Protocol):
     def __len__(self) -> int: ...
 
     def read(self, indices: Sequence[int]) -> Iterator[Sample]:

@@ -16,7 +16,7 @@ Row = tuple[str, dict[str, object]]
 
 
 def open_rows(path: Path, known_columns: Sequence[str]) -> tuple[tuple[str, ...], Callable[[], Iterator[Row]]]:
-    """The columns' names, and a way to walk the rows. `known_columns` tell a header from a title above it."""
+    """The columns' names, and a function that yields the rows. `known_columns` tell a header from a title."""
     suffix = path.suffix.lower()
     rows: Callable[[], Iterator[Row]]
     if suffix in (".csv", ".tsv"):

@@ -32,12 +32,12 @@ class Batch:
     label_mapping: Mapping[str, int] = field(default_factory=dict)  # the class of each label, as the data spells it
 
     def judged(self, outputs: Tensors) -> Tensors:
-        """What the damage to a model is measured on."""
+        """The outputs on which the error is measured: for a component, those of the whole pipeline."""
         return self.judge(outputs) if self.judge else outputs
 
 
 class Samples(Protocol):
-    """A data set bound to one model's inputs and a batch size. It reads lazily, and can be walked again."""
+    """A data set bound to one model's inputs and a batch size. It reads lazily, and can be iterated many times."""
 
     @property
     def is_random(self) -> bool:
@@ -51,5 +51,5 @@ class Samples(Protocol):
     def take(self, count: int) -> "Samples":
         """At most `count` samples, drawn across the whole set in a seeded way."""
 
-    def deal(self, hands: int) -> list["Samples"]:
-        """Disjoint sets of nearly equal size, shuffled in a seeded way."""
+    def deal(self, folds: int) -> list["Samples"]:
+        """Splits the samples into disjoint folds of nearly equal size, after a seeded shuffle."""

@@ -98,7 +98,9 @@ def is_inside(name: str) -> bool:
 def read_settings(path: Path) -> dict[str, Any]:
     """One of Hugging Face's JSON files; empty if it is absent."""
     settings = _read_json(path) if path.is_file() else {}
-    return settings if isinstance(settings, dict) else {}
+    if not isinstance(settings, dict):
+        raise InputError("This is not a JSON object.", "Correct it, or fetch it again.", str(path))
+    return settings
 
 
 def _read_json(path: Path) -> object:
@@ -115,8 +117,8 @@ def _named_by(name: str, file: Path, folder: ModelFolder) -> list[str]:
         paths = (PurePosixPath(str(entry.get("path") or "")) for entry in entries)
         return [each for path in paths if path.parts and is_inside(str(path)) for each in folder.names_in(str(path))]
     if name.endswith("config.json"):
-        settings = read_settings(file)
-        if name == CONFIG_FILE and settings.keys().isdisjoint(_MODEL_CONFIG_KEYS):
+        settings = _read_json(file)
+        if not isinstance(settings, dict) or (name == CONFIG_FILE and settings.keys().isdisjoint(_MODEL_CONFIG_KEYS)):
             return []  # another program's settings, from which transformers would load nothing
         settings.pop("transformers_weights", None)
         names = [*_strings(settings), *(f"{module}.py" for module in code_references(settings))]

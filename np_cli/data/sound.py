@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from np_cli.data.listening import LogMel
+from np_cli.data.descriptions import LogMel
 from np_cli.errors import InputError
 
 if TYPE_CHECKING:

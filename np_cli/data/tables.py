@@ -42,7 +42,7 @@ _OPEN = "<column>"
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     path: Path
     names: tuple[str, ...]
     rows: Callable[[], Iterator[Row]]
@@ -51,7 +51,7 @@ class Table:
     label: str | None
 
 
-def open_table(path: Path, columns: Columns, text_names: Sequence[str] = _TEXT_NAMES) -> Table:
+def open_table(path: Path, columns: Columns, text_names: Sequence[str] = _TEXT_NAMES) -> TextTable:
     """Finds the stated columns, and the others by their usual names."""
     stated = [name for name in (columns.text, columns.text_pair, columns.label) if name]
     names, rows = open_rows(path, (*stated, *text_names, *_PAIR_NAMES, *_LABEL_NAMES))
@@ -71,10 +71,10 @@ def open_table(path: Path, columns: Columns, text_names: Sequence[str] = _TEXT_N
         problem = f"np cannot tell which column holds the text. The first row has: {_listed(names)}."
         raise InputError(problem, columns_block(rows, replace(columns, label=label or columns.label)), str(path))
     partners = [second for first, second in _PAIR_NAMES.items() if fold(first) == fold(text)]
-    return Table(path, names, rows, text, find(columns.text_pair, partners, [label]), label)
+    return TextTable(path, names, rows, text, find(columns.text_pair, partners, [label]), label)
 
 
-def check_second_text(table: Table, columns: Columns, *, by_name_only: bool = False) -> list[str]:
+def check_second_text(table: TextTable, columns: Columns, *, by_name_only: bool = False) -> list[str]:
     """Refuses to choose between two columns of text. If the user chose, it returns a warning that names the other."""
     if table.text_pair or columns.text_pair is not None:
         return []
@@ -145,8 +145,7 @@ def _cell_text(value: object) -> str:
 
 
 def _text_columns(cells: dict[str, list[str]]) -> list[str]:
-    """The columns that are named as one side of a pair and hold words, and those that mostly hold sentences, or
-    phrases that differ from row to row."""
+    """The columns that are named as one side of a pair, and those that mostly hold sentences or distinct phrases."""
 
     def is_text(name: str, column: list[str]) -> bool:
         filled = [cell.strip() for cell in column if cell.strip()]

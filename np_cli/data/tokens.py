@@ -13,7 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 from np_cli.data.card import TOKENIZER_FILE
-from np_cli.data.json_file import read_json
+from np_cli.data.side_files import read_settings
 from np_cli.errors import InputError
 
 _PIECE_CHARACTERS = 2**16
@@ -28,15 +28,17 @@ class TextTokenizer:
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self.size: int = self._tokenizer.get_vocab_size(with_added_tokens=False)
-        self._settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
+        self._settings = read_settings(folder / "special_tokens_map.json") | read_settings(
+            folder / "tokenizer_config.json"
+        )
         self._special = {
             key: token["content"] if isinstance(token, dict) else token
             for key, token in self._settings.items()
             if key.endswith("_token") and isinstance(token, str | dict)
         }
-        config = read_json(folder / "config.json")
+        config = read_settings(folder / "config.json")
         config |= config.get("text_config") or {}
-        listed = read_json(folder / "generation_config.json").get("eos_token_id", config.get("eos_token_id"))
+        listed = read_settings(folder / "generation_config.json").get("eos_token_id", config.get("eos_token_id"))
         ends = [self._id("eos_token"), *(listed if isinstance(listed, list) else [listed])]
         self.end_ids = tuple(dict.fromkeys(each for each in ends if each is not None))  # each ends an answer
         self.start_id: int = next(each for each in (self._id("bos_token"), *self.end_ids, 0) if each is not None)
@@ -114,7 +116,7 @@ def _load(folder: Path, trust_code: bool) -> Tokenizer:
 
 
 def _compile(source: str, folder: Path) -> Template:
-    """In a sandbox, with the additions that transformers gives a template."""
+    """Compiles a chat template in a sandbox, with the additions that transformers gives it."""
 
     def refuse(message: str) -> NoReturn:
         raise TemplateError(message)

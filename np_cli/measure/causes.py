@@ -13,7 +13,7 @@ _OUTLIER_RATIO = 20.0
 
 
 def unlike_sets(calibration: Samples, evaluation: Samples) -> str | None:
-    """Ranges that were calibrated on larger values round the evaluation's away, and smaller ones clip them."""
+    """Names an input whose scale differs between the two sets, so that its calibrated range is too wide or clips."""
     seen, met = _extremes(calibration.take(_COMPARED_SAMPLES)), _extremes(evaluation.take(_COMPARED_SAMPLES))
     for name in seen.keys() & met.keys():
         # Medians, so that one odd sample is not taken for the whole set.
@@ -38,7 +38,7 @@ def unlike_sets(calibration: Samples, evaluation: Samples) -> str | None:
 
 
 def outlier_sample(calibration: Samples) -> str | None:
-    """One sample of huge values stretches every range."""
+    """Names an input with one sample of huge values, which widens every calibrated range."""
     for name, extremes in _extremes(calibration.take(_MOST_SAMPLES)).items():
         peaks = np.abs(extremes).max(axis=1)
         if peaks.max() > _OUTLIER_RATIO * np.median(peaks) > 0:

@@ -21,14 +21,14 @@ Model = TypeVar("Model")
 
 
 @dataclass(frozen=True)
-class Comparison(Generic[Model]):
+class ModelPair(Generic[Model]):
     source: Model
     target: Model
     metrics: tuple[Metric, ...]
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class PairResult:
     metrics: tuple[MetricResult, ...]
     source_device: str  # where each really ran
     target_device: str
@@ -38,15 +38,15 @@ class Evaluation:
 
 
 def evaluate(
-    comparisons: Sequence[Comparison[ModelFile]],
+    comparisons: Sequence[ModelPair[ModelFile]],
     samples: Samples,
     *,
     device: str = CPU,
     label_names: Sequence[str] = (),
     seed: int = 0,
     progress: Progress = silent,
-) -> list[Evaluation]:
-    """`label_names` tell F1 whether token labels are entity tags."""
+) -> list[PairResult]:
+    """A result for each pair. `label_names` tell F1 whether token labels are entity tags."""
     files = {
         file: replace(file, path=file.path.resolve()) for each in comparisons for file in (each.source, each.target)
     }
@@ -69,13 +69,13 @@ def evaluate(
         done += batch.size
         progress("Evaluating", min(done, len(samples)), len(samples))
 
-    def evaluation(comparison: Comparison[ModelFile], meter: Meter) -> Evaluation:
+    def evaluation(comparison: ModelPair[ModelFile], meter: Meter) -> PairResult:
         source, target = files[comparison.source], files[comparison.target]
         runs = final_outputs(sessions[source]), final_outputs(sessions[target])
         findings = find_ruin(meter.fidelity, *runs, samples, [source.path])
         results = noting_ungraded(meter.results(len(samples), seed), findings)
         placed = devices[source], devices[target]
-        return Evaluation(results, *placed, samples.is_random, findings.ruined, findings.warnings)
+        return PairResult(results, *placed, samples.is_random, findings.ruined, findings.warnings)
 
     return list(map(evaluation, comparisons, meters))
 
@@ -93,7 +93,7 @@ def noting_ungraded(results: Sequence[MetricResult], findings: Findings) -> tupl
 
 
 class Meter:
-    """All the metrics of one comparison."""
+    """Accumulates all the metrics of one pair of models."""
 
     def __init__(self, metrics: Sequence[Metric], label_names: Sequence[str]) -> None:
         self._metrics = metrics

@@ -17,7 +17,7 @@ class Answer:
 
 
 def answer(model: LanguageModel, prompt: str, max_tokens: int, *, chat: bool = True) -> Answer:
-    """Greedy. With `chat`, the prompt is a user's message, if the model has a chat template."""
+    """Generates greedily. With `chat`, the prompt is a user's message, if the model has a chat template."""
     tokenizer = model.tokenizer
     is_chat = chat and tokenizer.has_chat_template
     text = tokenizer.chat([{"role": "user", "content": prompt}]) if is_chat else prompt

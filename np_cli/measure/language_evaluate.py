@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from np_cli.errors import InputError
-from np_cli.measure.evaluate import Evaluation
+from np_cli.measure.evaluate import PairResult
 from np_cli.measure.harness.files import LmTask
 from np_cli.measure.language_windows import compare_on_windows, finite, paired_result
 from np_cli.measure.loading import StoredModel
@@ -19,13 +19,13 @@ from np_cli.models.quality import RUINED_ABOVE_KLD
 from np_cli.progress import Progress, silent
 
 if TYPE_CHECKING:
-    from np_cli.measure.harness.questions import Marks, Questions
+    from np_cli.measure.harness.questions import Questions, TaskScores
 
 _MOST_PROMPTS, _PROMPT_WINDOWS = 64, 4
 
 
 @dataclass(frozen=True)
-class LanguageComparison:
+class LanguagePair:
     source: StoredModel
     target: StoredModel
     metrics: tuple[Metric, ...]
@@ -35,14 +35,14 @@ class LanguageComparison:
 
 
 def evaluate_language(
-    comparisons: Sequence[LanguageComparison],
+    comparisons: Sequence[LanguagePair],
     questions: Mapping[LmTask, "Questions"],
     *,
     seed: int = 0,
     progress: Progress = silent,
-) -> list[Evaluation]:
+) -> list[PairResult]:
     loaded: dict[StoredModel, LanguageModel] = {}
-    marks: dict[tuple[StoredModel, LmTask], Marks] = {}
+    marks: dict[tuple[StoredModel, LmTask], TaskScores] = {}
     evaluations = []
     for each in comparisons:
         pair = (each.source, each.target)
@@ -69,7 +69,7 @@ def evaluate_language(
         else:
             prompts = (prompt for task in each.tasks for prompt in questions[task].prompts())
             ruined = _ruin_on_prompts(loaded[pair[0]], loaded[pair[1]], prompts, progress)
-        evaluations.append(Evaluation(ordered, loaded[pair[0]].device, loaded[pair[1]].device, each.is_random, ruined))
+        evaluations.append(PairResult(ordered, loaded[pair[0]].device, loaded[pair[1]].device, each.is_random, ruined))
     return evaluations
 
 
@@ -102,7 +102,9 @@ def _ruin(kld: LanguageResult) -> list[str]:
     ]
 
 
-def _task_result(task: LmTask, questions: "Questions", source: "Marks", target: "Marks", seed: int) -> LanguageResult:
+def _task_result(
+    task: LmTask, questions: "Questions", source: "TaskScores", target: "TaskScores", seed: int
+) -> LanguageResult:
     main = questions.main
     if main not in target.totals:
         raise InputError(f"{task.name} gave no `{main}`.", f"Set `metric` to one of {', '.join(target.totals)}.")

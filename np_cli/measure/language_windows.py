@@ -85,7 +85,7 @@ def finite(value: float) -> float | None:
 
 
 def _summed(metric: Metric, logits: np.ndarray, tokens: np.ndarray) -> float:
-    """Against labels, which for a language model are the text's next tokens."""
+    """One window's summed log-probability, or its count of right predictions, against the next tokens."""
     if metric is Metric.PERPLEXITY:
         return likelihood(logits, tokens).log_probability
     if metric is Metric.TOP5_ACCURACY:

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from np_cli.data.card import MODEL_FILE
+from np_cli.data.side_files import read_settings
 from np_cli.data.tokens import TextTokenizer
 from np_cli.errors import InputError
 from np_cli.machine.devices import CHOOSE_CPU, CPU
 from np_cli.measure.sizes import checkpoint_bytes, model_size
 from np_cli.models.language import LocalModel
 from np_cli.models.loading import loading
-from np_cli.models.source import read_settings
 
 if TYPE_CHECKING:
     import torch

@@ -57,7 +57,7 @@ class Metric(StrEnum):
 
 _DESCRIPTIONS = {
     Metric.SNR: "signal to noise ratio in dB, capped at 200",
-    Metric.WORST_CHANNEL_SNR: "SNR of the most damaged output channel",
+    Metric.WORST_CHANNEL_SNR: "the lowest SNR of any output channel",
     Metric.MSE: "mean squared error",
     Metric.MAE: "mean absolute error",
     Metric.KLD: "mean KL divergence from the source's class distribution, in nats",
@@ -77,7 +77,7 @@ _DESCRIPTIONS = {
 
 
 def metrics_for(task: Task | None) -> tuple[Metric, ...]:
-    """Those that can measure a model of this task."""
+    """The metrics that can measure a model of this task."""
     if task is Task.TEXT_GENERATION:
         return tuple(each for each in Metric if not each.needs_generated_text and each is not Metric.F1)
     if task in ENCODER_DECODER_TASKS:
@@ -135,7 +135,7 @@ class Requirement:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class RequirementCheck:
     met: bool
     threshold: float | None
     message: str
@@ -148,8 +148,8 @@ def judge(
     higher_is_better: bool | None = None,
     *,
     near_chance: str | None = None,
-) -> Verdict:
-    """With both a bound and a drop, the stricter holds.
+) -> RequirementCheck:
+    """Whether a value meets a requirement. With both a bound and a drop, the stricter holds.
 
     A value that does not exist meets nothing, and neither does a score whose source is near chance.
     """
@@ -158,14 +158,14 @@ def judge(
     limits = [] if requirement.bound is None else [(requirement.bound, "")]
     if requirement.max_drop is not None:
         if source_value is None:
-            return Verdict(False, None, f"{metric} has no value for the source model, so its drop is unknown")
+            return RequirementCheck(False, None, f"{metric} has no value for the source model, so its drop is unknown")
         reason = f" (within {requirement.max_drop * 100:g}% of the source's {source_value:.6g})"
         limits.append((source_value - sign * requirement.max_drop * abs(source_value), reason))
     threshold, reason = max(limits, key=lambda limit: sign * limit[0])
     wanted = f"must be at {'least' if sign > 0 else 'most'} {threshold:.6g}{reason}"
     if value is None or math.isnan(value):
-        return Verdict(False, threshold, f"{metric} has no value, and {wanted}")
+        return RequirementCheck(False, threshold, f"{metric} has no value, and {wanted}")
     if near_chance:
-        return Verdict(False, threshold, f"{metric} is {value:.6g}, which proves nothing. {near_chance}")
+        return RequirementCheck(False, threshold, f"{metric} is {value:.6g}, which proves nothing. {near_chance}")
     met = sign * value >= sign * threshold or math.isclose(value, threshold, rel_tol=1e-12)
-    return Verdict(met, threshold, f"{metric} is {value:.6g}, and {wanted}")
+    return RequirementCheck(met, threshold, f"{metric} is {value:.6g}, and {wanted}")

@@ -35,7 +35,7 @@ def divergence(reference: Iterable[np.ndarray], actual: Iterable[np.ndarray]) ->
 
 
 def summed_divergence(reference: np.ndarray, actual: np.ndarray) -> float:
-    """Row by row, which stays in the processor's cache. Float32 would drown a divergence below 1e-6."""
+    """The summed KL divergence, a row at a time to stay in cache. Float32 would lose one below 1e-6."""
     total = 0.0
     for rows in zip(reference, actual, strict=True):
         with np.errstate(invalid="ignore"):  # a broken model's NaN is reported, not warned of

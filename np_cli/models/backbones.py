@@ -5,7 +5,7 @@ from typing import Any
 
 import transformers
 
-from np_cli.models.source import read_settings
+from np_cli.data.side_files import read_settings
 
 _BOTTLENECK = "bottleneck", (256, 512, 1024, 2048)
 _BASIC = "basic", (64, 128, 256, 512)
@@ -19,7 +19,7 @@ _PARTS = {"conv": "convolution", "bn": "normalization"}
 
 
 def without_timm(folder: Path) -> dict[str, Any]:
-    """The arguments of `from_pretrained` that make the exchange; none for any other model."""
+    """`from_pretrained` arguments that replace a timm backbone with transformers' own; none for any other model."""
     settings = read_settings(folder / "config.json")
     stated = settings.get("backbone_config") or {}
     name = str(stated.get("backbone") or settings.get("backbone")).partition(".")[0]

@@ -34,7 +34,7 @@ class ChannelErrors:
         self._nonzero += np.count_nonzero(signal, axis=others)
 
     def worst(self) -> Channel | None:
-        """A channel with no signal has no SNR; its noise still counts in the overall figure."""
+        """The channel with the lowest SNR. One with no signal has none; its noise still counts overall."""
         return self._worst_of(np.flatnonzero(self._signal))
 
     def lost(self) -> Channel | None:

@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from np_cli.data.card import CARD_FILE, PROCESSOR_FILE, ModelCard, Port, Tokenizing, copy_companions, read_card
+from np_cli.data.card import ModelCard, Port, Tokenizing, copy_companions, read_card
 from np_cli.data.descriptions import ENCODER_DECODER_TASKS, ImagePreprocess, Task, TextPreprocess
 from np_cli.data.images import complete, image_input
 from np_cli.data.reader import describe, fits, fixed_size
-from np_cli.data.side_files import SENTENCE_FILE
+from np_cli.data.side_files import CARD_FILE, PROCESSOR_FILE, SENTENCE_FILE, read_settings
 from np_cli.data.texts import text_roles
 from np_cli.errors import InputError
 from np_cli.machine.worker import Worker
@@ -22,7 +22,7 @@ from np_cli.models.processors import (
     save_tokenizer,
 )
 from np_cli.models.shapes import pin_ports, with_sizes
-from np_cli.models.source import LocatedModel, ModelKind, ModelSource, read_settings, task_of
+from np_cli.models.source import LocatedModel, ModelKind, ModelSource, task_of
 
 Saved = TypeVar("Saved")
 

@@ -10,7 +10,7 @@ _OCTAVES = 150  # each way from 1, which covers float32
 
 
 def snr_db(signal: float, noise: float) -> float:
-    """From the sums of squares of a reference and of its error; within 200 dB of zero."""
+    """The SNR, from the sums of squares of a reference and of its error; within 200 dB of zero."""
     if noise == 0:
         return SNR_CAP
     if signal == 0:
@@ -19,7 +19,7 @@ def snr_db(signal: float, noise: float) -> float:
 
 
 def cosines(reference: np.ndarray, actual: np.ndarray) -> np.ndarray:
-    """Of each pair of rows. Two zero rows are alike, and a zero row is unlike any other."""
+    """The cosine similarity of each pair of rows. Two zero rows are alike, and a zero row is unlike any other."""
     lengths = np.linalg.norm(reference, axis=1) * np.linalg.norm(actual, axis=1)
     alike = (reference == actual).all(axis=1).astype(np.float64)
     return np.divide((reference * actual).sum(axis=1), lengths, out=alike, where=lengths > 0).clip(-1, 1)
@@ -38,7 +38,7 @@ def kl_divergences(reference: np.ndarray, actual: np.ndarray) -> np.ndarray:
 
 
 def logit_divergences(reference: np.ndarray, actual: np.ndarray) -> np.ndarray:
-    """The same, for rows that are known to be logits."""
+    """KL(reference || actual), for rows that are known to be logits."""
     log_p, log_q = (log_softmax(scores).clip(min=-1e30) for scores in (reference, actual))
     return (np.exp(log_p) * (log_p - log_q)).sum(axis=-1).clip(min=0)
 
@@ -49,7 +49,7 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
         return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
 
 
-class Moments:
+class RunningMoments:
     """The first four moments of a stream, taken about its first mean so that an offset costs no precision."""
 
     def __init__(self) -> None:
@@ -64,7 +64,7 @@ class Moments:
         self._sums += [centred.size, centred.sum(), squares.sum(), (squares * centred).sum(), (squares**2).sum()]
 
     def kurtosis(self) -> float:
-        """Pearson's, which is 3 for Gaussian noise; 0 for a constant."""
+        """Pearson's kurtosis, which is 3 for Gaussian noise; 0 for a constant."""
         _, mean, second, third, fourth = self._sums / max(self._sums[0], 1)
         variance = second - mean**2
         if variance**2 <= 0:

@@ -10,6 +10,7 @@ import torch
 from np_cli.data.card import ModelCard, Port
 from np_cli.data.reader import named_axes
 from np_cli.data.samples import Batch
+from np_cli.data.side_files import read_settings
 from np_cli.errors import StepError
 from np_cli.machine.devices import CPU
 from np_cli.models.fidelity import Fidelity
@@ -19,7 +20,6 @@ from np_cli.models.onnx.session import OnnxSession
 from np_cli.models.pretrained import load_module
 from np_cli.models.program.conversion import Conversion
 from np_cli.models.program.to_onnx import DynamicAxes, capture
-from np_cli.models.source import read_settings
 from np_cli.progress import Progress
 
 MIN_EXPORT_SNR = 50.0

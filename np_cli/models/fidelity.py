@@ -8,7 +8,7 @@ import numpy as np
 
 from np_cli.data.samples import Batch
 from np_cli.models.channels import Channel, ChannelErrors
-from np_cli.models.error_measures import Magnitudes, Moments, cosines, kl_divergences, snr_db
+from np_cli.models.error_measures import Magnitudes, RunningMoments, cosines, kl_divergences, snr_db
 
 ERROR_PERCENTILE = 99.9
 _EMPTIED_SHARE = 0.25
@@ -138,7 +138,7 @@ class _OutputSums:
         self.failure: OutputFidelity | None = None
         self._signal, self._noise, self._absolute = _Mean(), _Mean(), _Mean()
         self._kld, self._cosine, self._agreement = _Mean(), _Mean(), _Mean()
-        self._moments, self._magnitudes = Moments(), Magnitudes()
+        self._moments, self._magnitudes = RunningMoments(), Magnitudes()
         self.lengths = _Lengths()
         self._channels: dict[int, ChannelErrors | None] = {}  # along axis 1 and the last, since either may hold them
         self._is_discrete = False

@@ -10,15 +10,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from np_cli.data.card import PROCESSOR_FILE, TOKENIZER_FILE, Port, Tokenizing
-from np_cli.data.descriptions import Color, ImagePreprocess, Interpolation, Resize
-from np_cli.data.listening import Listening, LogMel
+from np_cli.data.card import TOKENIZER_FILE, Port, Tokenizing
+from np_cli.data.descriptions import AudioPreprocess, Color, ImagePreprocess, Interpolation, LogMel, Resize
 from np_cli.data.pixels import preprocess_image
-from np_cli.data.side_files import SENTENCE_FILE
+from np_cli.data.side_files import PROCESSOR_FILE, SENTENCE_FILE, read_settings
 from np_cli.data.sound import log_mel
 from np_cli.errors import InputError
 from np_cli.models.loading import loading
-from np_cli.models.source import read_settings
 
 _NO_LIMIT = 10**6  # transformers writes 1e30 for a tokenizer with no limit
 _PROBE_SIZES = ((301, 457), (640, 479), (97, 97), (50, 333))
@@ -57,7 +55,7 @@ def save_tokenizer(source: Path, folder: Path, trust_code: bool) -> tuple[Tokeni
     return settings, "token_type_ids" in tokenizer.model_input_names
 
 
-def save_feature_extractor(source: Path, folder: Path, trust_code: bool) -> tuple[Listening, tuple[Port, ...]]:
+def save_feature_extractor(source: Path, folder: Path, trust_code: bool) -> tuple[AudioPreprocess, tuple[Port, ...]]:
     """np's own spectrogram, if it gives what the extractor gives on probe sounds; and the inputs that they become."""
     with loading("the audio feature extractor", source):
         from transformers import AutoFeatureExtractor
@@ -79,11 +77,11 @@ def save_feature_extractor(source: Path, folder: Path, trust_code: bool) -> tupl
         recipe, expected = LogMel(*sizes), long[ports[0].name][0]  # type: ignore[arg-type]
         ours = log_mel(probes[-1], rate, recipe)
         if ours.shape == expected.shape and np.allclose(ours, expected, 0, 1e-4):
-            return Listening(rate, recipe), ports
+            return AudioPreprocess(rate, recipe), ports
     if "auto_map" in read_settings(folder / PROCESSOR_FILE):
         fix = "Give the data as arrays, to ONNX files that you export yourself."
         raise InputError("np cannot reproduce what the model's own feature extractor does.", fix, str(source))
-    return Listening(rate), ports
+    return AudioPreprocess(rate), ports
 
 
 def position_limit(config: dict[str, Any]) -> int | None:

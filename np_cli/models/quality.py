@@ -24,5 +24,5 @@ def describe_snr(decibels: float) -> str:
 
 
 def describe_kld(nats: float) -> str:
-    """Of a language model's next-token predictions."""
+    """The grade of a KLD between two language models' next-token predictions."""
     return next((words for most, words in _KLD_GRADES if nats <= most), "ruined")

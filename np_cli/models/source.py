@@ -19,9 +19,9 @@ from np_cli.data.side_files import (
     ModelFolder,
     code_references,
     matches,
+    read_settings,
     side_files,
 )
-from np_cli.data.side_files import read_settings as read_settings
 from np_cli.errors import InputError
 from np_cli.models.hub import Commits, HubFolder, Reference, open_repository, remember
 from np_cli.models.onnx.external_data import external_data_files
@@ -88,7 +88,7 @@ class LocatedModel:
 
     @property
     def files(self) -> dict[str, Path]:
-        """All of them, by names that hold no absolute path."""
+        """All the model's files, by names that hold no absolute path."""
         tokenizer = {f"tokenizer/{name}": file for name, file in self.tokenizer_files.items()}
         return {**self.folder_files, **self.other_files, **tokenizer}
 
@@ -103,7 +103,7 @@ def is_hub_id(path: str) -> bool:
 
 
 def model_kind(path: str) -> ModelKind:
-    """From the name alone, without the network."""
+    """The kind of model that a path or hub id names. It needs no network."""
     file = Path(path)
     if is_hub_id(path) or (file / CONFIG_FILE).is_file() or (file / ADAPTER_CONFIG_FILE).is_file():
         return ModelKind.HUGGING_FACE
@@ -114,7 +114,7 @@ def model_kind(path: str) -> ModelKind:
         fix = f"Name the file itself: {graphs[0]}" if graphs else "Give the folder that `save_pretrained` wrote."
         raise InputError("This folder has no config.json, so it is not a Hugging Face model.", fix, path)
     if file.suffix.lower() in (".pt", ".pth"):
-        raise InputError("A PyTorch checkpoint does not hold the model's code.", _MAKE_A_PROGRAM, path)
+        raise InputError("A file of PyTorch weights does not hold the model's code.", _MAKE_A_PROGRAM, path)
     if file.suffix.lower() not in _KINDS_BY_SUFFIX:
         fix = "Give a hub id, a Hugging Face folder, or a .onnx, .onnxtxt, .pt2 or .pte file."
         raise InputError("np does not know this kind of model file.", fix, path)
@@ -152,7 +152,7 @@ def guess_task(source: ModelSource) -> Task | None:
 
 
 def component_names(source: ModelSource) -> tuple[str, ...]:
-    """Empty for a model of one graph."""
+    """The names of a model's graphs; empty if it has only one."""
     if source.components or guess_task(source) not in ENCODER_DECODER_TASKS:
         return tuple(source.components)
     return ("encoder", "decoder") if model_kind(source.path) is ModelKind.HUGGING_FACE else ()
@@ -165,8 +165,10 @@ def task_of(folder: Path) -> Task | None:
     architecture = " ".join(config.get("architectures") or ())
     named = next((task for pattern, task in _TASKS_BY_ARCHITECTURE.items() if re.search(pattern, architecture)), None)
     if named is Task.TEXT_GENERATION and config.get("is_encoder_decoder"):
-        hears = config.keys() & {"num_mel_bins", "input_feat_per_channel"} or config.get("model_type") == "moonshine"
-        named = Task.SPEECH_TO_TEXT if hears else Task.TEXT_TO_TEXT
+        takes_audio = (
+            config.keys() & {"num_mel_bins", "input_feat_per_channel"} or config.get("model_type") == "moonshine"
+        )
+        named = Task.SPEECH_TO_TEXT if takes_audio else Task.TEXT_TO_TEXT
     is_sentence_model = (folder / MODULES_FILE).is_file() and named is not Task.TEXT_CLASSIFICATION
     return Task.EMBEDDINGS if is_sentence_model else named
 
@@ -232,7 +234,7 @@ def _locate_pretrained(source: ModelSource, commits: dict[Reference, str], trust
 
 
 def _keep_as_local_copies(*folders: ModelFolder) -> None:
-    """Only once their files are here, so that a download that fails leaves the older copy in use offline."""
+    """Records these commits for offline use. It comes after the download, so a failed one keeps the older copy."""
     for folder in folders:
         if isinstance(folder, HubFolder):
             remember(folder.reference, folder.commit)

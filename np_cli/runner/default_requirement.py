@@ -15,8 +15,10 @@ def is_accepted_in_step(recipe: Recipe, step: Step) -> bool:
 def is_accepted_in_evaluation(
     recipe: Recipe, source: Checkpoint, target: Checkpoint, metrics: Sequence[MetricReport]
 ) -> bool:
-    """A `require` must reach as far as the later checkpoint. A budget was judged on calibration samples, so it
-    accepts nothing if the evaluation shows it to be missed."""
+    """Whether a `require` that spans the later model, or a budget, takes the default requirement's place.
+
+    A budget was judged on calibration samples, so it does not count if the evaluation shows it to be missed.
+    """
     first, last = sorted((source.position, target.position))
     if _is_required(recipe, last):
         return True
@@ -24,7 +26,7 @@ def is_accepted_in_evaluation(
 
 
 def _is_required(recipe: Recipe, position: int) -> bool:
-    """Whether a `require` compares a checkpoint from before the step at this position with one from after it."""
+    """Whether a `require` compares a model from before the step at this position with one from after it."""
     spans = (sorted((each.source.position, each.target.position)) for each in recipe.evaluations if each.requirements)
     return any(first < position <= last for first, last in spans)
 

@@ -34,7 +34,7 @@ class Destination:
         check_folder(self.folder)
 
     def check_files(self, files: Mapping[str, Path]) -> None:
-        """For those files of an export that are known before the work."""
+        """Refuses early if these files of an export would replace something unasked."""
         check_places(self.folder, [*files, MANIFEST_FILE])
         if self.force:
             return
@@ -44,7 +44,7 @@ class Destination:
         self.refuse_clashes(others)
 
     def check_for_mix(self, mix: Path | None) -> None:
-        """What the same mix made there earlier may stay. Without `mix`, it is yet to be searched for."""
+        """Refuses early if a mix would replace another mix's files. `mix` is None before a search."""
         present = [name for name in (MIX_FILE, RECORD_FILE, CONFIG_FILE, SINGLE_FILE) if self._holds(name)]
         if not (mix and self._holds(MIX_FILE) and not differs(mix, self.folder / MIX_FILE)):
             if CONFIG_FILE in present and not self.force:
@@ -62,7 +62,7 @@ class Destination:
         )
 
     def take_mix(self, staged: Staging) -> None:
-        """An earlier export of another mix goes, since the new mix would pass for its description."""
+        """Puts a mix in place, and removes the export of another mix, which the new one would seem to describe."""
         is_other = MIX_FILE in staged.clashes()
         outdated = [*self._earlier_export(), MANIFEST_FILE] if is_other and exported_hashes(self.folder) else []
         self._take(staged, [name for name in outdated if name not in staged.names()], ())
@@ -132,7 +132,7 @@ class Destination:
 
 
 def _write_index(folder: Path) -> Path:
-    """Without an index, vLLM loads every .safetensors file of a folder, and so the user's own too."""
+    """Writes an index, since without one vLLM loads every .safetensors file of a folder, the user's too."""
     from safetensors import safe_open
 
     with safe_open(folder / SINGLE_FILE, "numpy") as weights:

@@ -1,4 +1,4 @@
-"""Copying a checkpoint out of the store, with a manifest, if it is a result that can be trusted."""
+"""Copying a model out of the store, with a manifest, if it is a result that can be trusted."""
 
 import shutil
 from collections.abc import Mapping, Sequence
@@ -21,12 +21,12 @@ from np_cli.runner.manifest import describe_result, needs_vnni
 from np_cli.runner.search import apply_mix, check_for_export
 from np_cli.runner.space import explaining_lack_of_space
 from np_cli.search.mix import MIX_FILE
+from np_cli.targets.lookup import graph_suffixes
 from np_cli.workspace.digests import folder_hashes
 from np_cli.workspace.layout import find_experiment
 from np_cli.workspace.store import Store
 from np_cli.writing import staging
 
-_FILE_SUFFIXES = (".onnx", ".pte", ".safetensors")
 _UNFINISHED = {Status.FAILED: "failed", Status.CANCELLED: "was cancelled"}
 
 
@@ -38,7 +38,7 @@ class Export:
     warnings: list[str]
 
 
-def export_checkpoint(
+def export_result(
     given: Path,
     output: Path,
     checkpoint: str = OUTPUT_MODEL,
@@ -55,7 +55,8 @@ def export_checkpoint(
     report = find_trial(whole, trial) if whole.trials or trial is not None else whole
     last = LastRun(folder, report, Store(workspace.state), trust_code)
     _refuse_absent(last, checkpoint)
-    if output.is_file() or (not output.exists() and output.suffix.lower() in _FILE_SUFFIXES):
+    is_named_as_file = output.suffix.lower() in (*graph_suffixes(), ".safetensors")
+    if output.is_file() or (is_named_as_file and not output.exists()):
         fix = "Name a folder: it will hold the model, its manifest and what is needed to use it."
         raise InputError("An export is a folder, not a file.", fix, str(output))
     destination = Destination(output, force, "--output")
@@ -80,7 +81,7 @@ def export_checkpoint(
 def _refuse_absent(last: LastRun, checkpoint: str) -> None:
     report, name = last.report, checkpoint.upper()
     if name not in report.checkpoints:
-        problem = f"{_subject(report)} made no checkpoint `{checkpoint}`."
+        problem = f"{_subject(report)} made no model named `{checkpoint}`."
         if report.status not in _UNFINISHED:
             raise InputError(problem, suggest(name, report.checkpoints), "--checkpoint")
         raise InputError(problem + _cause(report), "It did not finish. `np report` says why, and `np run` resumes it.")

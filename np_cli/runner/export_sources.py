@@ -1,4 +1,4 @@
-"""Where the files of a run's checkpoint are: in the store, in the user's own folder, or yet to be made from a mix."""
+"""Where the files of a run's model are: in the store, in the user's own folder, or yet to be made from a mix."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -24,18 +24,18 @@ class LastRun:
     trust_code: bool
 
     def steps_behind(self, checkpoint: str) -> list[TaskReport]:
-        """Those that made it. A step that passes its input on makes nothing."""
+        """The steps that made the model of this name. A step that passes its input on makes nothing."""
         names = [INPUT_MODEL, *(step.id.upper() for step in self.report.steps)]
         return self.report.steps[: next(at for at, name in enumerate(names) if self.report.is_same(name, checkpoint))]
 
     def input_of(self, checkpoint: str) -> ModelSource:
-        """The Hugging Face folder that the last step behind a checkpoint was given."""
+        """The Hugging Face folder that the last step behind a model was given."""
         earlier = self.steps_behind(checkpoint)[:-1]
         name = earlier[-1].id.upper() if earlier else INPUT_MODEL
         return ModelSource(str(self.store.artifacts(key))) if (key := self.stored_key(name)) else self._own_model()
 
     def is_empty(self, checkpoint: str) -> bool:
-        """Whether it is the result of a search that found no mix."""
+        """Whether the model is the result of a search that found no mix."""
         steps = self.steps_behind(checkpoint)
         return bool(steps and steps[-1].unmet) and not files_in(self.store.artifacts(self.stored_key(checkpoint) or ""))
 
@@ -48,13 +48,13 @@ class LastRun:
             yield files_in(folder)
 
     def verify(self, checkpoint: str, hashes: Mapping[str, str]) -> None:
-        """`hashes` are of every byte, which also finds damage that left a file's size and times as they were."""
+        """Raises InputError if the store's files are corrupt. `hashes` are of every byte, so no change escapes."""
         if (key := self.stored_key(checkpoint)) and self.store.recorded_hashes(key) != hashes:
             self.store.discard(key)
             raise self.lost(checkpoint)
 
     def stored_key(self, checkpoint: str) -> str | None:
-        """None for the user's own checkpoint, which is never copied into the store."""
+        """The model's key in the store. None for the user's own folder, which is never copied into the store."""
         key = self.report.checkpoints[checkpoint].key
         if key not in (task.key for task in (*self.report.steps, *self.report.tasks)):
             return None

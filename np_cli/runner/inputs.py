@@ -19,7 +19,7 @@ def inputs_of(experiment: Experiment) -> dict[str, Input]:
 
 
 def step_inputs(experiment: Experiment) -> dict[str, Input]:
-    """Those that run.yaml and run.detail.yaml name."""
+    """The inputs that run.yaml and run.detail.yaml name."""
     found: dict[str, Input] = {}
     tasks: dict[str, object] = {}
     for step in experiment.recipe.steps:

@@ -43,7 +43,7 @@ class Hasher:
         return {name: digest(value) for name, value in (own | shared).items()}
 
     def contents(self, source: Source) -> Contents:
-        """A hub model is downloaded here, unless it is in the hub's cache."""
+        """The hash of an input's files, and its hub commits. A hub model is downloaded here, unless it is cached."""
         return self._input(source)[1]
 
     def located(self, source: ModelSource) -> LocatedModel:

@@ -51,7 +51,7 @@ def one_off_builder(workspace: Workspace | None, observer: Observer, *, trust_co
 def profile_model(
     builder: Builder, model: Named[ModelSource], data: Named[DataSource] | None, detail: ProfileDetail, device: str
 ) -> ProfileReport:
-    """`device` may be `auto`."""
+    """Times one model. `device` may be `auto`."""
     route, samples = choose_route(model.source), Data(data.source) if data else None
     if (detail.prompt_tokens or detail.new_tokens) and not route.measures_checkpoints:
         raise only_for_language_models("--prompt-tokens" if detail.prompt_tokens else "--new-tokens")
@@ -75,7 +75,7 @@ def evaluate_model(
     batch_size: int,
     device: str,
 ) -> OneOffEvaluation:
-    """The source's preprocessing serves both models."""
+    """Measures one model, against labels or against `source`, whose preprocessing then serves both."""
     first = source or model
     route, samples = choose_route(first.source), Data(data.source, batch_size=batch_size) if data else None
     _check_request(route, model, source, metrics, windows, has_data=data is not None)

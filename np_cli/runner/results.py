@@ -12,7 +12,7 @@ from np_cli.errors import InputError
 from np_cli.machine.devices import cpu_threads
 from np_cli.machine.instruction_set import this_instruction_set
 from np_cli.measure.metrics import judge
-from np_cli.measure.sizes import checkpoint_bytes, stored_bytes
+from np_cli.measure.sizes import checkpoint_bytes, result_bytes
 from np_cli.models.hub import local_copy_notes
 from np_cli.models.source import ModelSource, locate_model
 from np_cli.report.model import (
@@ -38,6 +38,7 @@ from np_cli.runner.settings_digest import HASH_VERSION, settings_digest
 from np_cli.runner.tasks import Done, Task
 from np_cli.steps.jobs import SEED, Part
 from np_cli.summaries.stored import SUMMARY_VERSION
+from np_cli.targets.lookup import graph_suffixes
 from np_cli.workspace.experiment import Experiment
 
 
@@ -167,7 +168,7 @@ def _sample_counts(plan: Plan, done: Mapping[str, Done]) -> list[str]:
 
 def _checkpoint(model: Model, hasher: Hasher) -> ModelReport:
     if model.task:
-        return ModelReport(key=model.task.key, size_bytes=stored_bytes(model.task.output))
+        return ModelReport(key=model.task.key, size_bytes=result_bytes(model.task.output, graph_suffixes()))
     source = model.input
     assert isinstance(source, ModelSource)
     size = checkpoint_bytes(locate_model(replace(source, weights=False)).folder) if source.weights else 0

@@ -10,10 +10,11 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from np_cli.data.descriptions import Task
+from np_cli.data.side_files import read_settings
 from np_cli.errors import InputError
 from np_cli.models.checkpoint.fusions import fusions_among
 from np_cli.models.checkpoint.skeleton import empty_model
-from np_cli.models.source import read_settings, task_of
+from np_cli.models.source import task_of
 from np_cli.search.layout import Attention, AttentionKind, Group, Layout, Matrix, Split
 from np_cli.search.modes import Partition
 from np_cli.search.storage import SourcePrecision, read_storage

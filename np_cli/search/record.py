@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 from pathlib import Path
 
+from np_cli.data.side_files import read_settings
 from np_cli.errors import InputError
-from np_cli.models.source import read_settings
 from np_cli.search.export.formats import ExportFormat
 
 RECORD_FILE = "search.json"

@@ -13,7 +13,7 @@ from np_cli.machine.instruction_set import required_instruction_set
 from np_cli.measure.components.answer import answer
 from np_cli.measure.components.evaluate import evaluate_pipelines
 from np_cli.measure.components.profile import profile_pipelines
-from np_cli.measure.evaluate import Comparison
+from np_cli.measure.evaluate import ModelPair
 from np_cli.measure.metrics import default_metrics
 from np_cli.measure.profile import ProfileRequest
 from np_cli.models.components.describe import describe_components
@@ -228,7 +228,7 @@ def evaluate(job: EvaluateJob, context: Context) -> Outcome:
     )
     defaults = default_metrics(card.task, labelled)
     comparisons = [
-        Comparison(stored_folder(each.source), stored_folder(each.target), each.metrics_with(defaults))
+        ModelPair(stored_folder(each.source), stored_folder(each.target), each.metrics_with(defaults))
         for each in job.entries
     ]
     results = evaluate_pipelines(comparisons, samples, device=job.device, seed=SEED, progress=context.progress)

@@ -8,7 +8,7 @@ from typing import Any
 from np_cli.data.card import read_card
 from np_cli.data.samples import Samples
 from np_cli.measure.causes import outlier_sample, unlike_sets
-from np_cli.measure.evaluate import Comparison, Evaluation, evaluate
+from np_cli.measure.evaluate import ModelPair, PairResult, evaluate
 from np_cli.measure.metrics import default_metrics
 from np_cli.measure.ruin import Findings
 from np_cli.steps.checkpoints import stored_file, stored_folder
@@ -30,7 +30,7 @@ def run(job: EvaluateJob, context: Context) -> Outcome:
     )
     defaults = default_metrics(card.task, labelled)
     comparisons = [
-        Comparison(stored_file(entry.source), stored_file(entry.target), entry.metrics_with(defaults))
+        ModelPair(stored_file(entry.source), stored_file(entry.target), entry.metrics_with(defaults))
         for entry in job.entries
     ]
     results = evaluate(
@@ -39,8 +39,8 @@ def run(job: EvaluateJob, context: Context) -> Outcome:
     return Outcome({"entries": evaluation_entries(results, job, samples)}, warnings)
 
 
-def evaluation_entries(results: Sequence[Evaluation], job: EvaluateJob, samples: Samples) -> list[dict[str, Any]]:
-    """The results as they are stored, each ruined one with its likely cause."""
+def evaluation_entries(results: Sequence[PairResult], job: EvaluateJob, samples: Samples) -> list[dict[str, Any]]:
+    """The results as the task's summary holds them, each ruined one with its likely cause."""
 
     @cache
     def likely_cause() -> str:

@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from np_cli.data.card import CARD_FILE, MODEL_FILE
+from np_cli.data.card import MODEL_FILE
 from np_cli.data.descriptions import Task
+from np_cli.data.side_files import CARD_FILE
 from np_cli.data.tokens import TextTokenizer
 from np_cli.data.windows import token_windows
 from np_cli.errors import InputError, SettingError
 from np_cli.machine.devices import CPU
 from np_cli.measure.generate import Answer, answer
 from np_cli.measure.harness.files import LmTask
-from np_cli.measure.language_evaluate import LanguageComparison, evaluate_language
+from np_cli.measure.language_evaluate import LanguagePair, evaluate_language
 from np_cli.measure.language_profile import Workload, profile_language
 from np_cli.measure.loading import StoredModel
 from np_cli.measure.metrics import NEW_TOKENS, NUM_WINDOWS, PROMPT_TOKENS, SEQUENCE_LENGTH, Metric, default_metrics
@@ -89,7 +90,7 @@ def _stored(model: ModelInput, context: Context, device: str = CPU, batch_size: 
         _refuse_preprocessing(model)
         is_graph = model_kind(model.path) is ModelKind.ONNX
         if is_graph and (Path(model.path).name != MODEL_FILE or not (folder / CARD_FILE).is_file()):
-            fix = f"Give the checkpoint, or the {MODEL_FILE} in a folder that `np export` wrote."
+            fix = f"Give the Hugging Face folder, or the {MODEL_FILE} in a folder that `np export` wrote."
             raise InputError("np runs a language model's graph only as np exports it.", fix, model.path)
     else:
         is_graph = (folder / MODEL_FILE).is_file()
@@ -103,7 +104,7 @@ def _refuse_preprocessing(model: ModelSource) -> None:
 
 
 def _windows(data: Data | None, tokenizer: TextTokenizer, length: int, count: int) -> np.ndarray:
-    """Of the text, or without one of random tokens."""
+    """Token windows of the text or, if there is no text, of random tokens."""
     if data:
         return token_windows(data.source, tokenizer, length, count, data.part.value)
     shape = count if count > 0 else NUM_WINDOWS, min(length, tokenizer.max_length or length)
@@ -140,12 +141,12 @@ def _workload(entry: Timing, job: ProfileJob, context: Context) -> Workload:
     return Workload(model, prompt.tolist(), job.data is None, new_tokens, entry.num_executions, entry.timeout)
 
 
-def _comparison(entry: Pair, job: EvaluateJob, context: Context, warnings: list[str]) -> LanguageComparison:
+def _comparison(entry: Pair, job: EvaluateJob, context: Context, warnings: list[str]) -> LanguagePair:
     source, target = (_stored(each, context, job.device, job.batch_size) for each in (entry.source, entry.target))
     defaults = default_metrics(Task.TEXT_GENERATION, labelled=False)
     metrics = entry.metrics_with([metric for metric in defaults if job.data or metric.compares_models])
     if set(metrics) == {Metric.LM_EVAL}:
-        return LanguageComparison(source, target, metrics, entry.tasks, None)
+        return LanguagePair(source, target, metrics, entry.tasks, None)
     tokenizer = source.tokenizer()
     _check_length(entry.sequence_length or 0, tokenizer)
     shape = entry.sequence_length or SEQUENCE_LENGTH, entry.num_samples or NUM_WINDOWS
@@ -155,4 +156,4 @@ def _comparison(entry: Pair, job: EvaluateJob, context: Context, warnings: list[
         raise InputError("The two models cut the text into different tokens, so they cannot share windows.", fix)
     if len(windows) < (entry.num_samples or 0) or windows.shape[1] < (entry.sequence_length or 0):
         warnings.append(f"The text is shorter than asked for: it gave {len(windows)} x {windows.shape[1]} tokens.")
-    return LanguageComparison(source, target, metrics, entry.tasks, windows, job.data is None)
+    return LanguagePair(source, target, metrics, entry.tasks, windows, job.data is None)

@@ -23,6 +23,11 @@ def graph_support(name: str) -> GraphSupport:
     return graphs
 
 
+def graph_suffixes() -> list[str]:
+    """The suffix of each target's graph file."""
+    return [Path(target.graphs.file).suffix for target in TARGETS.values() if target.graphs]
+
+
 def target_of_file(path: Path) -> Target:
     """By its suffix."""
     suffix = path.suffix.lower()

@@ -12,9 +12,10 @@ from np_cli.config.document import Place, load_document
 from np_cli.config.parsing import parse
 from np_cli.config.problems import Problems, shown
 from np_cli.config.project import DatasetEntry, DatasetRegistration, ModelEntry, ModelRegistration
-from np_cli.data.card import CARD_FILE, MODEL_FILE, read_card
+from np_cli.data.card import MODEL_FILE, read_card
 from np_cli.data.descriptions import DataSource, TextPreprocess
 from np_cli.data.formats import data_format
+from np_cli.data.side_files import CARD_FILE
 from np_cli.errors import InputError, nearest
 from np_cli.models.source import FILE_SUFFIXES, ModelSource, model_kind
 from np_cli.workspace.layout import Workspace, is_name

@@ -7,9 +7,8 @@ from scipy.signal import resample_poly
 
 from np_cli.data.card import ModelCard, Port, write_card
 from np_cli.data.dataset import open_samples
-from np_cli.data.descriptions import DataSource
+from np_cli.data.descriptions import AudioPreprocess, DataSource, LogMel
 from np_cli.data.formats import list_files
-from np_cli.data.listening import Listening, LogMel
 from np_cli.data.sound import count_windows, load_sound, load_windows, log_mel, resample
 from np_cli.errors import InputError
 
@@ -25,7 +24,9 @@ def chord(rate, hertz=(440, 3100), seconds=0.6):
 
 @pytest.fixture
 def model(tmp_path):
-    card = ModelCard((Port("input_features", "float32", ("batch", 20, 100)),), (), audio=Listening(16_000, RECIPE))
+    card = ModelCard(
+        (Port("input_features", "float32", ("batch", 20, 100)),), (), audio=AudioPreprocess(16_000, RECIPE)
+    )
     write_card(card, tmp_path)
     return tmp_path
 
@@ -92,7 +93,7 @@ def test_an_extractor_of_transformers_that_would_cut_a_sound_is_given_windows(tm
 
     ASTFeatureExtractor(num_mel_bins=16, max_length=100).save_pretrained(tmp_path)
     ports = (Port("input_values", "float32", ("batch", 100, 16)),)
-    write_card(ModelCard(ports, (), audio=Listening(16_000)), tmp_path)
+    write_card(ModelCard(ports, (), audio=AudioPreprocess(16_000)), tmp_path)
     soundfile.write(tmp_path / "a.wav", chord(16_000, seconds=2.5), 16_000)
     assert len(list(open_samples(DataSource(tmp_path / "a.wav"), tmp_path).batches())) == 3
 

@@ -13,7 +13,7 @@ from lm_eval.tasks import TaskManager
 from np_cli.errors import InputError
 from np_cli.measure.harness.files import LmTask, check_task, stock_file, task_files
 from np_cli.measure.harness.questions import Questions
-from np_cli.measure.language_evaluate import LanguageComparison, evaluate_language
+from np_cli.measure.language_evaluate import LanguagePair, evaluate_language
 from np_cli.measure.loading import StoredModel
 from np_cli.measure.metrics import Metric
 from tests.tiny_language_models import save_tiny_model, tiny_text, tiny_tokenizer
@@ -143,7 +143,7 @@ def test_a_comparison_on_a_task_alone_still_finds_ruin(tmp_path):
         StoredModel(save_tiny_model(tmp_path / str(seed), seed=seed, initializer_range=1.0)) for seed in (0, 1)
     )
     copy, task = replace(source, batch_size=2), task_file(tmp_path, "")
-    pairs = [LanguageComparison(source, target, (Metric.LM_EVAL,), (task,), None) for target in (copy, other)]
+    pairs = [LanguagePair(source, target, (Metric.LM_EVAL,), (task,), None) for target in (copy, other)]
     sound, ruined = evaluate_language(pairs, {task: Questions(task, source.tokenizer())})
     assert sound.ruined == []
     assert "The model is ruined: its KLD is" in ruined.ruined[0]

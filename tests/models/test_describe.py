@@ -5,8 +5,9 @@ import shutil
 
 import pytest
 
-from np_cli.data.card import CARD_FILE, read_card
+from np_cli.data.card import read_card
 from np_cli.data.descriptions import TextPreprocess
+from np_cli.data.side_files import CARD_FILE
 from np_cli.models import describe
 from np_cli.models.prepare import describe_model
 from np_cli.models.source import ModelSource

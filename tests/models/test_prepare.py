@@ -8,9 +8,10 @@ import pytest
 import torch
 import transformers
 
-from np_cli.data.card import CARD_FILE, MODEL_FILE, read_card
+from np_cli.data.card import MODEL_FILE, read_card
 from np_cli.data.dataset import open_samples
 from np_cli.data.descriptions import DataSource, Task, TextPreprocess
+from np_cli.data.side_files import CARD_FILE
 from np_cli.errors import InputError, StepError
 from np_cli.models.onnx.modules import SCOPES_KEY
 from np_cli.models.onnx.session import OnnxSession

@@ -62,6 +62,7 @@ def test_the_sample_project_runs_as_it_is_without_torch(experiment):
 
 @pytest.mark.parametrize("command", [["--help"], ["validate"], ["run"]], ids=lambda command: command[0])
 def test_help_validate_and_a_cached_run_import_nothing_heavy(experiment, environment, command):
+    assert start(experiment, environment, *command).wait() == 0  # another test may have left a task undone
     assert start(experiment, environment | {"PYTHONPROFILEIMPORTTIME": "1"}, *command).wait() == 0
     imported = {line.rpartition("|")[2].strip() for line in (experiment / "stderr.txt").read_text().splitlines()}
     assert "typer" in imported

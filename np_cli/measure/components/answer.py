@@ -1,4 +1,4 @@
-"""What an encoder-decoder model makes of one text or sound."""
+"""The text that an encoder-decoder model generates for one text or sound."""
 
 import os
 import time
@@ -17,15 +17,15 @@ from np_cli.models.components.loading import open_pipeline
 
 
 @dataclass(frozen=True)
-class Answer:
+class GeneratedText:
     text: str
     tokens: int
     seconds: float
     is_cut_off: bool  # by the limit on tokens, before the model ended it
 
 
-def answer(folder: Path, prompt: str, max_tokens: int, device: str) -> Answer:
-    """A long sound is heard a window at a time, and `max_tokens` holds for each."""
+def answer(folder: Path, prompt: str, max_tokens: int, device: str) -> GeneratedText:
+    """Generates greedily. A long sound is transcribed a window at a time, with up to `max_tokens` for each."""
     pipeline = open_pipeline(folder, device)
     card = limited_to(pipeline.card, max_tokens) if pipeline.card.generation else pipeline.card
     if (rules := card.generation) is None:
@@ -37,11 +37,14 @@ def answer(folder: Path, prompt: str, max_tokens: int, device: str) -> Answer:
     elif os.path.isfile(prompt):  # noqa: PTH113 (a text too long for a name is no error)
         batches = list(open_samples(DataSource(Path(prompt)), folder, batch_size=1).batches())
     else:
-        raise InputError("The model hears, and the prompt is no file.", "Give the path of a WAV or FLAC file.")
+        raise InputError(
+            "The model takes audio, so the prompt must be a sound file, and there is no such file.",
+            "Give the path of a WAV or FLAC file.",
+        )
     start, generator = time.perf_counter(), Generator(card, pipeline.sessions)
     rows = [generator.run(batch).tokens[0] for batch in batches]
     seconds, decode = time.perf_counter() - start, text_decoder(folder)
     is_ended = all(row[-1] in rules.end_tokens and fixed_token(row[:-1], rules) is None for row in rows)
     first, *later = map(decode, rows)
     text = " ".join([first, *filter(None, map(str.strip, later))])
-    return Answer(text, sum(len(row) - len(rules.prompt) for row in rows), seconds, not is_ended)
+    return GeneratedText(text, sum(len(row) - len(rules.prompt) for row in rows), seconds, not is_ended)

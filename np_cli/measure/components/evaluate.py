@@ -8,7 +8,7 @@ from np_cli.data.samples import Batch, Samples, Tensors
 from np_cli.errors import InputError
 from np_cli.machine.devices import CPU
 from np_cli.measure.components.texts import TextAgreement, text_decoder
-from np_cli.measure.evaluate import Comparison, Evaluation, Meter, noting_ungraded
+from np_cli.measure.evaluate import Meter, ModelPair, PairResult, noting_ungraded
 from np_cli.measure.metrics import Metric, MetricResult
 from np_cli.measure.ruin import Findings, find_ruin
 from np_cli.models.components.describe import port_names
@@ -22,14 +22,14 @@ _TOKENS_AT_ONCE = 32  # a row of scores has the vocabulary's length, and is comp
 
 
 def evaluate_pipelines(
-    comparisons: Sequence[Comparison],
+    comparisons: Sequence[ModelPair],
     samples: Samples,
     *,
     device: str = CPU,
     seed: int = 0,
     by_component: bool = True,
     progress: Progress = silent,
-) -> list[Evaluation]:
+) -> list[PairResult]:
     """Each comparison names two model folders. A source runs once for all that it is compared with."""
     pipelines = {folder: open_pipeline(folder, device) for each in comparisons for folder in (each.source, each.target)}
     first = next(samples.batches())
@@ -46,15 +46,15 @@ def evaluate_pipelines(
         findings = meter.findings(samples)
         results = noting_ungraded(meter.results(len(samples), seed), findings)
         placed = devices[each.source], devices[each.target]
-        evaluations.append(Evaluation(results, *placed, samples.is_random, findings.ruined, findings.warnings))
+        evaluations.append(PairResult(results, *placed, samples.is_random, findings.ruined, findings.warnings))
     return evaluations
 
 
 class _PipelineMeter:
-    """A model that generates is led along the source's tokens, so that one different token does not count as many.
+    """A generating model is teacher-forced with the source's tokens, so that one different token counts once.
     Metrics of decisions are read at the pipeline's end for a component too; the others, at its own outputs."""
 
-    def __init__(self, comparison: Comparison, pipelines: Mapping[Path, Pipeline], by_component: bool) -> None:
+    def __init__(self, comparison: ModelPair, pipelines: Mapping[Path, Pipeline], by_component: bool) -> None:
         self._source, self._target = pipelines[comparison.source], pipelines[comparison.target]
         card, self._metrics = self._source.card, comparison.metrics
         self._graphs = [comparison.source / component.file for component in card.components]
@@ -86,7 +86,7 @@ class _PipelineMeter:
             self._count(self._owns[name], expected.by_component[name], alone.by_component[name], batch)
             earlier[name] = expected.by_component[name]
         if self._to_text:
-            # Where it chose each of the source's tokens when led, it generates those very tokens.
+            # If it chose each of the source's tokens under teacher forcing, it generates the same tokens freely.
             agrees = (expected.outputs[LOGITS].argmax(-1) == found.outputs[LOGITS].argmax(-1)).all()
             free = expected if agrees else self._target.run(batch, known=found.by_component)
             for source, target in zip(expected.tokens, free.tokens, strict=True):

@@ -17,7 +17,7 @@ _MAX_TOKENS = 256  # lm-eval's default
 _WITHOUT_EFFECT_WHEN_GREEDY = {"do_sample", "temperature", "top_p", "top_k", "min_p"}
 
 
-class Adapter(TemplateLM):
+class HarnessModel(TemplateLM):
     def __init__(self, model: LanguageModel, progress: Progress = silent) -> None:
         super().__init__()
         self._model, self._tokenizer, self._progress = model, model.tokenizer, progress

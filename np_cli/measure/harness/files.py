@@ -144,7 +144,7 @@ def tagged_files(name: str) -> list[Path]:
 
 
 def check_task(task: LmTask) -> None:
-    """Whatever can be checked without lm-eval."""
+    """Raises InputError for a fault that can be found without importing lm-eval."""
     task_files(task)
     if not task.is_file and not stock_file(task.task) and not tagged_files(task.task):
         names = [file.rpartition(os.sep)[2].removesuffix(".yaml").strip("_") for file in _stock_files()]
@@ -160,7 +160,7 @@ def _stock_files() -> list[str]:
 
 
 def _mentioning(name: str) -> Iterator[tuple[Path, bytes]]:
-    """Those that are named after it come first."""
+    """The stock files that mention a name, those that are named after it first."""
     for file in sorted(_stock_files(), key=lambda file: not file.endswith(f"{name}.yaml")):
         with open(file, "rb") as stream:  # noqa: PTH123
             text = stream.read()

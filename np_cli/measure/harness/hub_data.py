@@ -42,7 +42,7 @@ def _commit(reference: Reference) -> str | None:
 
 
 def _references(settings: dict[str, Any]) -> list[Reference | None]:
-    """None stands for data that comes from a URL or from code."""
+    """The hub data sets that a task reads. None stands for data that comes from a URL or from code."""
     name, options = settings.get("dataset_path"), settings.get("dataset_kwargs")
     options = options if isinstance(options, dict) else {}
     if settings.keys() & {"custom_dataset", "class"} or "://" in str(
@@ -55,7 +55,7 @@ def _references(settings: dict[str, Any]) -> list[Reference | None]:
 
 
 def _settings(path: Path, overrides: dict[str, Any] | None = None) -> Iterator[dict[str, Any]]:
-    """Of the task in a file, or of each task of the group in it."""
+    """The settings of the task in a file, or of each task of the group in it."""
     settings: dict[str, Any] = {}
     for file in file_chain(path):
         settings |= file.settings | ({} if file.is_stock else local_data(file))

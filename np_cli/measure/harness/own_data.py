@@ -17,7 +17,7 @@ _PLAIN_CHOICES = {"query", "choices", "gold"}  # how MosaicML's copies lay out e
 
 
 def with_own_data(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
-    """The settings of the task that change."""
+    """The settings to override, so that a task reads the user's own data."""
     templates = [value for key, value in settings.items() if key.startswith("doc_to_") and isinstance(value, str)]
     columns = [each for each in templates if each.isidentifier()]
     expressions = " ".join(re.findall(r"\{\{(.*?)\}\}", " ".join(templates)))

@@ -23,7 +23,7 @@ _NO_FILTER = "none"
 
 
 @dataclass(frozen=True)
-class Marks:
+class TaskScores:
     """One model's results, under lm-eval's names: `metric`, or `metric,filter`."""
 
     totals: dict[str, float]
@@ -65,12 +65,14 @@ class Questions:
             raise InputError(f"`{self.main}` has no value for each question.", "Choose a metric such as `acc`.")
         return scores
 
-    def marks(self, model: LanguageModel, indices: Sequence[int] | None = None, progress: Progress = silent) -> Marks:
-        from np_cli.measure.harness.adapter import Adapter
+    def marks(
+        self, model: LanguageModel, indices: Sequence[int] | None = None, progress: Progress = silent
+    ) -> TaskScores:
+        from np_cli.measure.harness.adapter import HarnessModel
 
         chosen = self._questions if indices is None else [self._questions[index] for index in indices]
         asked = [(task, [replace(each, resps=[], filtered_resps={}) for each in requests]) for task, requests in chosen]
-        adapter, by_kind = Adapter(model, progress), defaultdict(list)
+        adapter, by_kind = HarnessModel(model, progress), defaultdict(list)
         by_task: dict[Any, list[Any]] = defaultdict(list)
         for task, requests in asked:
             by_task[task] += requests
@@ -108,10 +110,10 @@ class Questions:
                     answer = choices[answer]
                 yield f"{question}{task.config.target_delimiter}{answer}{task.config.fewshot_delimiter}"
 
-    def _summed(self, items: dict[tuple[str, str], list[Any]]) -> Marks:
+    def _summed(self, items: dict[tuple[str, str], list[Any]]) -> TaskScores:
         aggregations = {name: each for task in self._tasks for name, each in task.aggregation().items()}
         directions = {name: each for task in self._tasks for name, each in task.higher_is_better().items()}
-        marks = Marks({}, {})
+        marks = TaskScores({}, {})
         for (metric, name), found in items.items():
             if metric not in aggregations:
                 continue

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from np_cli.data.generation import Generation
+from np_cli.data.side_files import read_settings
 from np_cli.errors import InputError
-from np_cli.models.source import read_settings
 
 GENERATION_FILE = "generation_config.json"
 DEFAULT_NEW_TOKENS = 128  # for a model that names no length; transformers' own 20 cuts most sentences short

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from np_cli.data.card import CARD_FILE, Component, ModelCard, Port, read_card, write_card
+from np_cli.data.card import Component, ModelCard, Port, read_card, write_card
 from np_cli.data.dataset import DataSet, open_samples
 from np_cli.data.descriptions import ENCODER_DECODER_TASKS, DataSource, ImagePreprocess, Task
 from np_cli.data.reader import ports_of
+from np_cli.data.side_files import CARD_FILE
 from np_cli.errors import InputError
 from np_cli.models.components.decoding import GENERATION_FILE, read_generation
 from np_cli.models.components.wiring import wire
@@ -41,7 +42,9 @@ def _describe_encoder_decoder(source: ModelSource, located: LocatedModel, folder
     card = ModelCard((), (), task, generation=read_generation(located.folder))
     if task is Task.SPEECH_TO_TEXT:
         if source.preprocess:
-            raise InputError("`preprocess` describes images or text, and the model hears.", "Remove it.", source.path)
+            raise InputError(
+                "`preprocess` describes images or text, and the model takes audio.", "Remove it.", source.path
+            )
         save_tokenizer(located.folder, folder, trust_code)
         audio, inputs = save_feature_extractor(located.folder, folder, trust_code)
         return pinned(replace(card, inputs=inputs, audio=audio), source)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, cast
 import onnx_ir as ir
 
 from np_cli.data.card import ModelCard, write_card
+from np_cli.data.side_files import read_settings
 from np_cli.errors import InputError
 from np_cli.machine.devices import CPU
 from np_cli.models.components.decoding import GENERATION_FILE
@@ -17,7 +18,7 @@ from np_cli.models.onnx.session import OnnxSession
 from np_cli.models.prepare import Prepared
 from np_cli.models.program.conversion import Conversion
 from np_cli.models.shapes import pin_graph
-from np_cli.models.source import ModelSource, locate_model, read_settings
+from np_cli.models.source import ModelSource, locate_model
 from np_cli.progress import Progress, silent
 
 if TYPE_CHECKING:

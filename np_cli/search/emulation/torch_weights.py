@@ -5,13 +5,13 @@ from pathlib import Path
 
 import torch
 
+from np_cli.data.side_files import read_settings
 from np_cli.errors import InputError
 from np_cli.machine.devices import CHOOSE_CPU, CPU
 from np_cli.models.checkpoint.names import place
 from np_cli.models.checkpoint.quantized import dequantizing_weights, small_float_layers
 from np_cli.models.checkpoint.reading import stored_tensors
 from np_cli.models.checkpoint.skeleton import empty_model
-from np_cli.models.source import read_settings
 from np_cli.search.layout import Group
 from np_cli.search.modes import Mode
 from np_cli.search.quantizers import emulate_weight, shared_scale

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from np_cli.data.side_files import read_settings
 from np_cli.errors import InputError, StepError
 from np_cli.formats.floats import E4M3, FP8_TENSOR
 from np_cli.formats.format import Format
@@ -16,7 +17,6 @@ from np_cli.models.checkpoint.quantized import QuantizedLayer, small_float_layer
 from np_cli.models.checkpoint.reading import stored_tensors
 from np_cli.models.checkpoint.unloaded import module_patterns
 from np_cli.models.checkpoint.writing import ShardWriter, copy_companions, write_json
-from np_cli.models.source import read_settings
 from np_cli.progress import Progress, silent
 from np_cli.search.export import compressed, quark
 from np_cli.search.export.contents import Contents, container_of

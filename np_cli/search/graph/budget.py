@@ -13,7 +13,7 @@ from functools import cache
 from np_cli.data.samples import Batch, Samples, Tensors
 from np_cli.formats.precision import Precision
 from np_cli.measure.evaluate import Meter
-from np_cli.measure.metrics import MetricResult, Requirement, Verdict, judge
+from np_cli.measure.metrics import MetricResult, Requirement, RequirementCheck, judge
 from np_cli.models.session import Runnable
 from np_cli.progress import Progress
 from np_cli.quantize.graph.quantizer import Mix
@@ -51,7 +51,7 @@ class Examiner:
         self._kept: dict[tuple[int, int], Tensors] = {}
         self._room = _KEPT_OUTPUT_BYTES
 
-    def verdicts(self, mix: Mix, standard_errors: float = 0) -> list[Verdict]:
+    def verdicts(self, mix: Mix, standard_errors: float = 0) -> list[RequirementCheck]:
         model, metrics = self._open_mix(mix), [requirement.metric for requirement in self._budget]
         whole, by_fold = Meter(metrics, self._label_names), []
         for number, fold in enumerate(self._folds):
@@ -112,7 +112,7 @@ def fastest_within(
     last = len(mixes) - 1
 
     @cache
-    def verdicts(index: int, examiner: Examiner, standard_errors: float) -> list[Verdict]:
+    def verdicts(index: int, examiner: Examiner, standard_errors: float) -> list[RequirementCheck]:
         done = verdicts.cache_info().currsize
         progress("Evaluating mixes", done, max(last.bit_length() + 2, done + 1))
         return examiner.verdicts(mixes[index], standard_errors)

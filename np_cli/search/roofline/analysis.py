@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 import transformers
 
+from np_cli.data.side_files import read_settings
 from np_cli.errors import InputError
-from np_cli.models.source import read_settings
 from np_cli.search.candidates import list_candidates
 from np_cli.search.discovery import check_model, layout_of, read_layout, storage_of, text_settings
 from np_cli.search.layout import Layout

@@ -13,6 +13,7 @@ from np_cli.data.card import ModelCard, Port, read_card, write_card
 from np_cli.data.random_inputs import random_samples
 from np_cli.data.reader import describe
 from np_cli.data.samples import Batch, TensorSpec
+from np_cli.data.side_files import read_settings
 from np_cli.errors import InputError, StepError
 from np_cli.models.describe import describe_graph, describe_pretrained
 from np_cli.models.export import MIN_EXPORT_SNR, example_batches
@@ -25,7 +26,7 @@ from np_cli.models.program.flat import Bounds, bounds_of, dynamic_shapes, export
 from np_cli.models.program.interpret import GraphSession
 from np_cli.models.program.running import example_inputs
 from np_cli.models.program.to_onnx import explaining
-from np_cli.models.source import LocatedModel, ModelKind, ModelSource, locate_model, read_settings
+from np_cli.models.source import LocatedModel, ModelKind, ModelSource, locate_model
 from np_cli.optimize.handlers.program.report import write_program_report
 from np_cli.optimize.program import optimize_program
 from np_cli.progress import Progress, silent

@@ -7,7 +7,7 @@ from pathlib import Path
 from np_cli.data.card import read_card
 from np_cli.data.samples import Samples
 from np_cli.measure.components.evaluate import evaluate_pipelines
-from np_cli.measure.evaluate import Comparison
+from np_cli.measure.evaluate import ModelPair
 from np_cli.measure.metrics import Metric, Requirement, judge
 from np_cli.measure.ruin import Findings
 from np_cli.progress import Progress
@@ -22,7 +22,7 @@ class PipelineProof:
     samples: int
     random_inputs: bool
     outputs: dict[str, float | None]  # the SNR of each
-    token_agreement: float | None  # led along the source's tokens
+    token_agreement: float | None  # teacher-forced with the source's tokens
     unmet: list[str]  # of the step's budget
 
 
@@ -30,7 +30,7 @@ def prove_pipeline(
     source: Path, result: Path, samples: Samples, budget: Sequence[Requirement], device: str, progress: Progress
 ) -> tuple[PipelineProof, Findings]:
     checked = samples.take(MOST_JUDGING_SAMPLES if budget else CHECKED_SAMPLES)
-    comparison = Comparison(source, result, (Metric.SNR, Metric.AGREEMENT, *(limit.metric for limit in budget)))
+    comparison = ModelPair(source, result, (Metric.SNR, Metric.AGREEMENT, *(limit.metric for limit in budget)))
     [evaluation] = evaluate_pipelines(
         [comparison],
         checked,
