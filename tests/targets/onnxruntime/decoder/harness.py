@@ -8,9 +8,11 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from np_cli.formats.format import Granularity
+from np_cli.formats.format import Format, Granularity
+from np_cli.formats.integers import WEIGHT_INTEGERS, int8_activations
+from np_cli.formats.precision import Precision
 from np_cli.formats.schemes import ActivationMode
-from np_cli.models.checkpoint.quantized import IntegerLayer, config_group
+from np_cli.models.checkpoint.compressed import Compression, quantization_config
 from np_cli.models.onnx.files import load_graph
 from np_cli.models.onnx.modules import members
 from np_cli.targets.onnxruntime.decoder.export import export_decoder
@@ -49,32 +51,32 @@ def size(folder):
     return (folder / "model.onnx").stat().st_size
 
 
-def round_checkpoint(folder, format_of):
-    """In place, with bfloat16 scales of both signs. `format_of` gives a layer's format from its name, or None."""
+def integers(bits, granularity, group_size=None, mode=ActivationMode.FLOAT, activation_granularity=None):
+    is_static = mode is ActivationMode.STATIC
+    activations = activation_granularity and int8_activations(activation_granularity, is_static=is_static)
+    return Precision(Format(WEIGHT_INTEGERS[bits], granularity, group_size), activations, is_static)
+
+
+def round_checkpoint(folder, precision_of):
+    """In place, with bfloat16 scales of both signs. Returns each layer's integers and scales."""
     tensors, layers, groups = load_file(folder / "model.safetensors"), {}, {}
     for name in [
         key.removesuffix(".weight") for key, tensor in tensors.items() if tensor.ndim == 2 and "layers" in key
     ]:
-        if name.endswith("gate") or (format := format_of(name)) is None:
+        if name.endswith("gate") or (precision := precision_of(name)) is None:
             continue
-        weight = tensors.pop(f"{name}.weight")
+        weight, format = tensors.pop(f"{name}.weight"), precision.weights
         blocks, top = weight.unflatten(1, (-1, format.group_size or weight.shape[1])), 2 ** (format.bits - 1) - 1
         reach = blocks.abs().amax().reshape(1, 1) if format.granularity is Granularity.TENSOR else blocks.abs().amax(2)
         scales = (reach / top).bfloat16().float()
         scales[1::2] *= -1
         values = (blocks / scales[..., None]).round().clamp(-top, top).flatten(1).to(torch.int8)
-        input_scale = torch.tensor([0.125]) if format.activations is ActivationMode.STATIC else None
-        layers[name] = IntegerLayer(values, scales, format, input_scale)
-        tensors |= layers[name].tensors(name)
-        groups.setdefault(format, []).append(name)
+        input_scale = torch.tensor([0.125]) if precision.is_static else None
+        layers[name], compression = (values, scales), Compression(precision, is_packed=True)
+        tensors |= compression.tensors(name, values, scales, input_scale)
+        groups.setdefault(compression, []).append(name)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    entries = {f"group_{at}": config_group(*group) for at, group in enumerate(groups.items())}
     config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = {
-        "quant_method": "compressed-tensors",
-        "quantization_status": "compressed",
-        "format": entries["group_0"]["format"],
-        "config_groups": entries,
-    }
+    config["quantization_config"] = quantization_config(list(groups.items()), [])
     (folder / "config.json").write_text(json.dumps(config))
     return layers

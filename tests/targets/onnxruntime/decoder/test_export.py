@@ -8,7 +8,7 @@ from np_cli.formats.format import Format, Granularity
 from np_cli.formats.integer_arrays import IntegerWeight
 from np_cli.formats.integers import INT8
 from np_cli.formats.schemes import ActivationMode
-from np_cli.models.checkpoint.quantized import LayerFormat, dequantized_model
+from np_cli.models.checkpoint.quantized import dequantized_model
 from np_cli.models.onnx import files
 from np_cli.models.onnx.modules import label_modules, parts
 from np_cli.targets.onnxruntime.decoder.integers import CheckpointLayer, Quantized, store_integers
@@ -18,6 +18,7 @@ from tests.quantize.graph.harness import run, write_model
 from tests.targets.onnxruntime.decoder.harness import (
     TOKENS,
     exported,
+    integers,
     module_ids,
     operators,
     relative_error,
@@ -128,14 +129,14 @@ def test_a_tied_weight_is_stored_once_and_large_weights_go_beside_the_graph(tmp_
 @pytest.mark.parametrize(
     ("format", "kernel", "tolerance"),
     [
-        (LayerFormat(4, GROUP, 32), "MatMulNBits", 1e-4),
-        (LayerFormat(4, CHANNEL), "MatMulNBits", 1e-4),
-        (LayerFormat(4, GROUP, 64, *DYNAMIC), "MatMulNBits", 0.05),
-        (LayerFormat(8, GROUP, 32), "MatMul", 1e-4),
-        (LayerFormat(8, TENSOR, None, *DYNAMIC), "MatMulNBits", 0.05),
-        (LayerFormat(8, CHANNEL, None, *STATIC), "MatMulIntegerToFloat", 0.02),
+        (integers(4, GROUP, 32), "MatMulNBits", 1e-4),
+        (integers(4, CHANNEL), "MatMulNBits", 1e-4),
+        (integers(4, GROUP, 64, *DYNAMIC), "MatMulNBits", 0.05),
+        (integers(8, GROUP, 32), "MatMul", 1e-4),
+        (integers(8, TENSOR, None, *DYNAMIC), "MatMulNBits", 0.05),
+        (integers(8, CHANNEL, None, *STATIC), "MatMulIntegerToFloat", 0.02),
     ],
-    ids=str,
+    ids=lambda each: str(getattr(each, "scheme", each)),
 )
 def test_a_quantized_checkpoint_computes_what_compressed_tensors_does(tmp_path, format, kernel, tolerance):
     checkpoint = save_tiny_model(tmp_path / "qwen", "qwen2")
@@ -143,9 +144,9 @@ def test_a_quantized_checkpoint_computes_what_compressed_tensors_does(tmp_path, 
     graph, result = exported(checkpoint)
     assert relative_error(DecoderSession(graph).logits(TOKENS), transformers_logits(checkpoint)) < tolerance
     assert operators(graph)[kernel] == 8 + (kernel == "MatMul")
-    assert result.summary.quantized_modules == {str(format): 14}
+    assert result.summary.quantized_modules == {format.scheme: 14}
     rounded = result.summary.check_with_integer_activations
-    assert rounded is None if format.activations is ActivationMode.FLOAT else rounded.error > 1e-3
+    assert rounded is None if format.activations is None else rounded.error > 1e-3
 
 
 @pytest.mark.parametrize("activations", [STATIC, DYNAMIC], ids=["static", "dynamic"])
@@ -166,8 +167,8 @@ def test_a_checkpoints_full_range_integers_do_not_overflow_x86_without_vnni(tmp_
 def test_the_graph_holds_the_very_integers_under_the_same_ids(tmp_path):
     checkpoint = save_tiny_model(tmp_path / "mixed", "mixtral")
     float_ids = module_ids(exported(save_tiny_model(tmp_path / "float", "mixtral"))[0])
-    formats = {"k_proj": LayerFormat(8, GROUP, 32, *DYNAMIC), "o_proj": None}
-    layers = round_checkpoint(checkpoint, lambda name: formats.get(name[-6:], LayerFormat(4, GROUP, 32, *DYNAMIC)))
+    formats = {"k_proj": integers(8, GROUP, 32, *DYNAMIC), "o_proj": None}
+    layers = round_checkpoint(checkpoint, lambda name: formats.get(name[-6:], integers(4, GROUP, 32, *DYNAMIC)))
     graph, _ = exported(checkpoint)
     assert module_ids(graph) == float_ids
     assert {"lm_head", "model.embed_tokens", "model.layers.1.input_layernorm", *layers} <= float_ids.keys()
@@ -185,6 +186,6 @@ def test_the_graph_holds_the_very_integers_under_the_same_ids(tmp_path):
             found |= dict(zip(names, zip(np.split(values, ends), np.split(scales, ends), strict=True), strict=True))
     assert found.keys() == layers.keys()
     for name, (values, scales) in found.items():
-        assert np.array_equal(values, layers[name].values) and np.array_equal(scales, layers[name].scales)
+        assert np.array_equal(values, layers[name][0]) and np.array_equal(scales, layers[name][1])
     expected = dequantized_model(checkpoint)(torch.from_numpy(TOKENS)).logits.numpy()
     assert np.median(np.abs(DecoderSession(graph).logits(TOKENS) - expected)) < 0.05 * expected.std()

@@ -7,7 +7,6 @@ from np_cli.errors import InputError, SettingError
 from np_cli.formats.format import Granularity
 from np_cli.formats.schemes import ActivationMode, Scheme, WeightType
 from np_cli.measure.metrics import Metric, Requirement
-from np_cli.models.checkpoint.quantized import LayerFormat
 from np_cli.models.onnx import blocks
 from np_cli.models.onnx.files import load_graph
 from np_cli.optimize import graph as optimize
@@ -35,6 +34,7 @@ from np_cli.targets.onnxruntime.decoder.session import DecoderSession
 from tests.targets.onnxruntime.decoder.harness import (
     TOKENS,
     exported,
+    integers,
     module_ids,
     operators,
     relative_error,
@@ -44,14 +44,14 @@ from tests.targets.onnxruntime.decoder.harness import (
 from tests.tiny_language_models import random_tokens, save_tiny_model, tiny_model
 
 WINDOWS = random_tokens(16, 32, seed=1).numpy()
-INT4 = LayerFormat(4, Granularity.GROUP, 32, ActivationMode.DYNAMIC, Granularity.TOKEN)
+INT4 = integers(4, Granularity.GROUP, 32, ActivationMode.DYNAMIC, Granularity.TOKEN)
 INT8 = Override(WeightSettings(WeightType.INT8))
 
 
 @pytest.fixture(scope="module")
 def graphs(tmp_path_factory):
     root, made = tmp_path_factory.mktemp("graphs"), {}
-    formats = {"int4": INT4, "int8": LayerFormat(8, Granularity.CHANNEL)}
+    formats = {"int4": INT4, "int8": integers(8, Granularity.CHANNEL)}
     for name in ("llama", "gpt2", "qwen2_moe", *formats):
         checkpoint = save_tiny_model(root / name, "llama" if name in formats else name, vocab_size=1024)
         if name in formats:
