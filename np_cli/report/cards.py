@@ -60,8 +60,13 @@ def verdict_cards(report: Report) -> list[Card]:
         return [*_estimated(mix), *drop, *measured]
     if not report.changes_model() or any(step_summaries(report, SearchSummary)):
         return measured
-    unmeasured = Card("Accuracy", "Not measured", note="Add OUTPUT_MODEL under evaluate.", tone=Tone.ABSENT)
-    return [*_speed(report), *_size(report), *(measured or [unmeasured])]
+    gains = [*_speed(report), *_size(report)]
+    if not report.ruined():
+        unmeasured = Card("Accuracy", "Not measured", note="Add OUTPUT_MODEL under evaluate.", tone=Tone.ABSENT)
+        return [*gains, *(measured or [unmeasured])]
+    # A model that does not work has gained nothing, so no figure is shown as good.
+    gains = [replace(card, tone=Tone.PLAIN) if card.tone is Tone.GOOD else card for card in gains]
+    return [*gains, *(measured or [Card("Accuracy", "Ruined", note="The output check failed.", tone=Tone.BAD)])]
 
 
 def leading_metric(metrics: list[MetricReport]) -> MetricReport | None:

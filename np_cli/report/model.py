@@ -28,7 +28,7 @@ class Status(StrEnum):
     FAILED = "failed"
     CANCELLED = "cancelled"
     SKIPPED = "skipped"
-    REQUIREMENT_NOT_MET = "requirement_not_met"  # of a whole run alone
+    REQUIREMENT_NOT_MET = "requirement_not_met"  # in report.json, only of a whole run
 
 
 class ReportPart(BaseModel):

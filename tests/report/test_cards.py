@@ -53,3 +53,11 @@ def test_no_value_of_a_metric_or_a_layer_stops_a_run_from_writing_its_page(graph
         assert render_page(report).rstrip().endswith("</html>")
         assert "nan" not in render_csv(report).split(",")
         assert render_markdown(report).startswith("# tiny/")
+
+
+def test_a_ruined_result_shows_no_gain_as_good_even_with_no_evaluation(graphs):
+    fields = stored(graphs["int8"]) | {"evaluate": [], "profile": []}
+    assert verdict_cards(Report.model_validate(fields))[1].tone is Tone.GOOD
+    fields["steps"][-1]["ruined"] = ["Output 'logits' is ruined."]
+    _, size, accuracy = verdict_cards(Report.model_validate(fields))
+    assert (size.tone, accuracy.figure, accuracy.tone) == (Tone.PLAIN, "Ruined", Tone.BAD)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from np_cli.config.sweep import spell_setting
-from np_cli.report.model import Report, TaskReport
+from np_cli.report.model import Report, Status, TaskReport
 from np_cli.report.sections.blocks import Block, Folded, JsonTable, StatusBox
 from np_cli.report.step_summaries import read_summary
 from np_cli.report.tables import Table, show_bytes, show_seconds
@@ -48,7 +48,8 @@ def _status_box(task: TaskReport) -> StatusBox:
     cost = f"{show_seconds(task.seconds)}, {show_bytes(task.peak_memory_bytes)} at the peak" * bool(task.seconds)
     facts = _facts(task.summary, read_summary(task)) | ({"artifacts": task.artifacts} if task.summary else {})
     details = [Folded("What it recorded", [JsonTable(facts)])] if facts else []
-    return StatusBox(task.id, task.status, cost, task.highlights, details)
+    status = Status.REQUIREMENT_NOT_MET if task.ruined or task.unmet else task.status
+    return StatusBox(task.id, status, cost, task.highlights, details)
 
 
 def _facts(recorded: Mapping[str, Any], summary: object) -> dict[str, Any]:
