@@ -140,7 +140,7 @@ def test_the_sources_own_command_line(folder, monkeypatch):
     save_tiny_model(folder / "tiny", hidden_size=256, intermediate_size=256, num_attention_heads=8)
     assert "Candidates with fp8 are removed" in search(folder, SOURCES_OWN, status=3).err
     asked = orders[0].job.settings
-    assert (asked.engine, asked.metric.task, asked.max_drop) == ("vllm", "gsm8k", 0.02)
+    assert (asked.engine.name, asked.metric.task, asked.max_drop) == ("vllm", "gsm8k", 0.02)
     assert (asked.roofline.tensor_parallel_size, asked.gpu_memory_utilization) == (8, 0.8)
 
 
