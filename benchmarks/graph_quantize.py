@@ -13,7 +13,7 @@ from benchmarks.headlines import Comparison
 from np_cli.data.samples import Batch
 from np_cli.models.onnx.placement import trace_kernels
 from np_cli.models.onnx.session import ort
-from np_cli.quantize.graph.check import CONVOLUTION_KERNELS, PRODUCT_KERNELS
+from np_cli.quantize.graph.onnx_check import CONVOLUTION_KERNELS, PRODUCT_KERNELS
 
 STEPS = "steps: [graph_optimize, graph_quantize]"
 TOKENS = 128

@@ -8,12 +8,11 @@ from benchmarks.graph_quantize import DYNAMIC, STEPS, TIMED_RUNS, outputs_of, sc
 from benchmarks.harness import SUBJECTS
 from benchmarks.headlines import Comparison
 from np_cli.formats.schemes import Scheme
-from np_cli.models.onnx.files import load_graph, save_graph
+from np_cli.models.onnx.files import save_graph
 from np_cli.progress import silent
-from np_cli.quantize.graph.quantizer import Quantizer
 from np_cli.quantize.graph.settings import AutomaticSettings, Candidate, QuantizeSettings
 from np_cli.search.graph.automatic import precisions_to_try
-from np_cli.targets.onnxruntime.prepare import prepare
+from np_cli.targets.onnxruntime.quantizer import OnnxQuantizer
 
 GREEDY = "graph_quantize[0].automatic_mixed_precision"
 AUTOMATIC_STEPS = "steps: [graph_optimize, graph_quantize: {automatic_mixed_precision: GREEDY}]"
@@ -102,11 +101,11 @@ def against_random(data: Path, work: Path, limit: int) -> None:
 
     settings = QuantizeSettings(automatic=AutomaticSettings(candidates=tuple(map(Candidate, RATIOS, RATIOS.values()))))
     narrow, wide = precisions_to_try(settings)
-    quantizer, calibration = Quantizer.of(prepare(load_graph(source), settings), settings), data / subject.calibration
-    quantizer = quantizer.calibrated([quantizer.uniform(wide)], harness.samples(calibration, source), "cpu", silent)
+    quantizer, calibration = OnnxQuantizer.open(source, settings), data / subject.calibration
+    quantizer = quantizer.calibrated([quantizer.uniform(wide)], harness.samples(calibration, source), silent)
     generator, path, others = random.Random(0), folder.parent / "random.onnx", []
     for _ in range(RANDOM_ASSIGNMENTS):
-        mix, owed = dict(quantizer.uniform(narrow)), shares[str(wide)]
+        mix, owed = dict(quantizer.uniform(narrow)), shares[wide.scheme]
         for layer in generator.sample(quantizer.free_layers, len(mix)):
             if len(layer.module_names) <= owed:
                 mix[layer.key], owed = wide, owed - len(layer.module_names)

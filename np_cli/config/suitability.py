@@ -12,13 +12,13 @@ from np_cli.targets.table import DEFAULT_TARGET
 
 def check_target(model: ModelSource, target: str, task: Task | None) -> None:
     graphs, kind = graph_support(target), model_kind(model.path)
-    if not graphs.lowers_programs or kind is ModelKind.LOWERED:
+    if kind is ModelKind.LOWERED:
         return
-    if kind is ModelKind.ONNX:
+    if kind is ModelKind.ONNX and graphs.programs:
         problem = f"The target {target} cannot take an ONNX model: it lowers from a PyTorch program alone."
         fix = f"Name the hub id, Hugging Face folder or .pt2 file that it came from, or set `target: {DEFAULT_TARGET}`."
         raise InputError(problem, fix)
-    if task in GENERATING_TASKS:
+    if task in GENERATING_TASKS and not graphs.decoders:
         problem = f"The target {target} cannot take a model for {task}: np writes no {graphs.file} with a KV cache."
         raise InputError(problem, f"Set `target: {DEFAULT_TARGET}`.")
 

@@ -8,23 +8,23 @@ import numpy as np
 
 from np_cli.formats.format import Format, Granularity, ScaleType
 from np_cli.formats.integers import BoundedPairs
-from np_cli.formats.ranges import STEPS, Range
+from np_cli.formats.ranges import Range
 from np_cli.formats.schemes import MINMAX, CalibrationMethod, RangeMethod
 
 SMALLEST_SCALE = np.float32(2.0**-60)  # the product of two such scales is still a normal float32
 
 
 class QuantParams(NamedTuple):
-    """An activation's scale and zero point: a value is `(level - zero_point) * scale`, for unsigned 8-bit levels."""
+    """An activation's scale and zero point: a value is `(level - zero_point) * scale`."""
 
     scale: np.float32
-    zero_point: np.uint8
+    zero_point: np.integer  # of the levels' own type
 
     @classmethod
-    def covering(cls, values: Range) -> "QuantParams":
-        span = values.with_zero()
-        scale = max(np.float32(span.width / STEPS), SMALLEST_SCALE) if span.width else np.float32(1 / STEPS)
-        return cls(scale, np.uint8(round(-span.low / float(scale))))
+    def covering(cls, values: Range, dtype: str = "uint8") -> "QuantParams":
+        levels, span = np.iinfo(dtype), values.with_zero()
+        scale = max(np.float32((span.width or 1) / (levels.max - levels.min)), SMALLEST_SCALE)
+        return cls(scale, np.dtype(dtype).type(levels.min + round(-span.low / float(scale))))
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class IntegerWeight:
     def dequantized(self) -> np.ndarray:
         return self.values * self.element_scales()
 
-    def shortfall(self, rows: np.ndarray, inputs: np.ndarray) -> np.ndarray:
-        """By how much each output falls short of the float `rows`' for one vector of inputs."""
+    def mean_error(self, rows: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+        """What bias correction adds: the float `rows`' outputs less this weight's, for the mean of the inputs."""
         return np.einsum("oc,c->o", rows - self.dequantized(), inputs)
 
 

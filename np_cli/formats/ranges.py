@@ -137,7 +137,7 @@ class ChannelStatistics:
         self.count = 0
         self.low: np.ndarray = np.array(np.inf, np.float32)
         self.high: np.ndarray = np.array(-np.inf, np.float32)
-        self.second_reach: np.ndarray = np.zeros((), np.float32)  # the largest magnitude but for one sample's
+        self.second_amax: np.ndarray = np.zeros((), np.float32)  # the largest magnitude but for one sample's
         self._sum: np.ndarray = np.zeros(())
         self._sum_of_squares: np.ndarray = np.zeros(())
 
@@ -146,7 +146,7 @@ class ChannelStatistics:
         self.count += len(rows)
         low, high = rows.min(axis=0), rows.max(axis=0)
         runner_up = np.minimum(np.maximum(high, -low), np.maximum(self.high, -self.low))
-        self.second_reach = np.maximum(self.second_reach, runner_up)
+        self.second_amax = np.maximum(self.second_amax, runner_up)
         self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
         with np.errstate(over="ignore", invalid="ignore"):  # `is_usable` reports it
             self._sum = self._sum + rows.sum(axis=0)

@@ -71,12 +71,12 @@ def export_pretrained(
     return ExportCheck(snr, placement(path, checked[0].inputs, device).device, torch_device)
 
 
-def require_match(fidelity: Fidelity, min_snr: float, fix: str) -> float:
+def require_match(fidelity: Fidelity, min_snr: float, fix: str, subject: str = "The ONNX export") -> float:
     """Returns the worst output's SNR."""
     name, worst = min(fidelity.results().items(), key=lambda pair: pair[1].snr)
     if worst.snr < min_snr:
         finding = worst.problem or f"its SNR is {worst.snr:.1f} dB, under {min_snr:g}"
-        raise StepError(f"The ONNX export does not match the PyTorch model at '{name}': {finding}.", fix)
+        raise StepError(f"{subject} does not match the PyTorch model at '{name}': {finding}.", fix)
     return worst.snr
 
 

@@ -9,7 +9,7 @@ from np_cli.config.recipe import Step
 from np_cli.config.steps.advanced_quantize import ADVANCED_QUANTIZE
 from np_cli.config.steps.graph_quantize import GRAPH_QUANTIZE
 from np_cli.errors import InputError
-from np_cli.quantize.graph.settings import DamageMetric, QuantizeSettings
+from np_cli.quantize.graph.settings import ErrorMetric, QuantizeSettings
 from np_cli.runner.plan import Plan, make_plan
 from np_cli.runner.tasks import Builder, Task
 from np_cli.steps.jobs import CheckpointJob, ModulesJob, SensitivityJob, StepJob
@@ -25,7 +25,9 @@ def list_modules(builder: Builder, experiment: Experiment, step_id: str | None) 
         if not isinstance(last, Path) or not plan.route.steps:
             fix = "Add advanced_quantize or graph_quantize to run.yaml."
             raise InputError("No step of this experiment gives modules a precision.", fix, experiment.name)
-        rows = _look(builder, plan, None, adapter, ModulesJob(last, QuantizeSettings(), None))["modules"]
+        rows = _look(builder, plan, None, adapter, ModulesJob(last, QuantizeSettings(), None, plan.route.target))[
+            "modules"
+        ]
         return [row | {"precision": "float", "chosen_by": "no graph_quantize step"} for row in rows]
     task = plan.steps[step.position - 1]
     if isinstance(task.job, CheckpointJob):  # no step changes a checkpoint's modules, so none has to run
@@ -35,12 +37,12 @@ def list_modules(builder: Builder, experiment: Experiment, step_id: str | None) 
     assert isinstance(task.job, StepJob)
     finished = builder.store.find(task.key)
     search = finished.summary.get("automatic") if finished else None
-    job = ModulesJob(task.job.input_model, step.resolved.settings, search and search["modules"])
+    job = ModulesJob(task.job.input_model, step.resolved.settings, search and search["modules"], plan.route.target)
     return _look(builder, plan, task, adapter, job)["modules"]
 
 
 def analyze_sensitivity(
-    builder: Builder, experiment: Experiment, step_id: str | None, metric: DamageMetric, samples: int
+    builder: Builder, experiment: Experiment, step_id: str | None, metric: ErrorMetric, samples: int
 ) -> Mapping[str, Any]:
     if (step := _find_step(experiment, step_id, (GRAPH_QUANTIZE.name,))) is None:
         fix = "Add one to run.yaml: its scheme is what each module is tried at."

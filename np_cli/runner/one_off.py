@@ -16,9 +16,8 @@ from np_cli.measure.metrics import Metric
 from np_cli.models.source import ModelKind, ModelSource, guess_task, model_kind
 from np_cli.report.model import MetricReport, ProfileReport
 from np_cli.runner.environment import machine_identity
-from np_cli.runner.graph_device import graph_device
 from np_cli.runner.results import metric_reports
-from np_cli.runner.routes import GRAPH, Route, choose_route
+from np_cli.runner.routes import GRAPH, Route, choose_route, graph_device
 from np_cli.runner.tasks import Builder, Observer
 from np_cli.steps.jobs import CheckJob, Data, EvaluateJob, Labels, ModelInput, Pair, PrepareJob, ProfileJob, Timing
 from np_cli.workspace.layout import Workspace

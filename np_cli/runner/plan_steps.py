@@ -13,8 +13,7 @@ from np_cli.models.source import ModelKind, ModelSource, model_kind
 from np_cli.optimize.handlers.catalog import PROGRAM_HANDLERS
 from np_cli.optimize.settings import OptimizeSettings
 from np_cli.runner.environment import machine_identity
-from np_cli.runner.graph_device import graph_device
-from np_cli.runner.routes import Route
+from np_cli.runner.routes import Route, graph_device
 from np_cli.runner.tasks import Builder, Locate, Task
 from np_cli.steps.jobs import (
     CaptureJob,
@@ -27,13 +26,14 @@ from np_cli.steps.jobs import (
     PrepareJob,
     StepJob,
 )
+from np_cli.targets.lookup import graph_support
 from np_cli.workspace.experiment import Experiment
 from np_cli.workspace.sources import pointing_at, resolve_dataset
 
 
 @dataclass(frozen=True)
 class Model:
-    """A checkpoint of the experiment, in the form in which it is exported."""
+    """One of the experiment's models, in the form in which it is exported."""
 
     input: ModelInput
     task: Task | None  # None for the user's own checkpoint
@@ -108,7 +108,7 @@ class Chain:
         if len(self._torch_devices) > 1 and all(step.kind.passes_on for step in self._experiment.recipe.steps):
             problem = "No step of this experiment shares the model between GPUs."
             raise InputError(problem, "Name one device.", self._experiment.device_where)
-        if not self._route.runs_pte:
+        if graph_support(self._route.target).runs_on_gpus:
             self.notes += filter(None, [passed_over_gpu(asked, for_torch=not runs_graphs)])
 
     def _add_checkpoint_step(self, step: Step, data: Data | None, locate: Locate) -> None:
@@ -134,7 +134,7 @@ class Chain:
         if self.program and step.kind.name == "graph_quantize":
             first = last = self.program.output
         machine = machine_identity() if resolved.budget else None
-        job = StepJob(last, resolved.settings, data, resolved.num_samples, self.device, machine)
+        job = StepJob(last, resolved.settings, data, resolved.num_samples, self.device, machine, self._route.target)
         if resolved.names_modules and (step.position > 1 or self.program):
             early = replace(job, input_model=first, data=None)
             is_own = step.kind.name != "graph_quantize"
@@ -149,7 +149,7 @@ class Chain:
         return self.steps[-1]
 
     def _capture(self, adapter: str) -> Task:
-        job = CaptureJob(self._source, self._program_handlers(), self._experiment.recipe.batch_size)
+        job = CaptureJob(self._source, self._program_handlers(), self._experiment.recipe.batch_size, self._route.target)
         return self._builder.task("capture_model", adapter, job, self._locate)
 
     def _as_graph(self, checkpoint: Model, step_id: str | None) -> Model:
@@ -158,12 +158,12 @@ class Chain:
         route, handlers = self._route, self._program_handlers()
         job: PrepareJob | ExportJob | LowerJob
         if self.program and route.prepare:
-            adapter, job = route.prepare, LowerJob(self.program.output)
+            adapter, job = route.prepare, LowerJob(self.program.output, route.target)
         elif step_id is None and route.prepare:
-            adapter, job = route.prepare, PrepareJob(self._source, self.device, handlers)
+            adapter, job = route.prepare, PrepareJob(self._source, self.device, handlers, route.target)
         else:
             assert route.export
-            adapter, job = route.export, ExportJob(checkpoint.input, self._source, self.device, handlers)
+            adapter, job = route.export, ExportJob(checkpoint.input, self._source, self.device, handlers, route.target)
         task = self._builder.task(f"export_{step_id}" if step_id else "prepare_model", adapter, job, self._locate)
         self._work.append(task)
         return Model(task.output, task)

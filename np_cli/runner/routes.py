@@ -1,14 +1,18 @@
 """Which adapters serve a model. Each family of models is one row, chosen without opening the model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from pathlib import Path
 
 from np_cli.config.suitability import check_target
 from np_cli.data.descriptions import Task
 from np_cli.errors import InputError
 from np_cli.machine.devices import CHOOSE_CPU, CPU, resolve_device
 from np_cli.models.source import ModelKind, ModelSource, component_names, guess_task, model_kind
+from np_cli.targets.lookup import graph_support, graph_target, target_of_file
+from np_cli.targets.table import DEFAULT_TARGET
+from np_cli.targets.target import Target
 
 
 @dataclass(frozen=True)
@@ -26,14 +30,7 @@ class Route:
     generate: str | None = None
     measures_checkpoints: bool = False
     capture: str | None = None  # to the program that `prepare` and graph_quantize then lower
-    runs_pte: bool = False
-
-    def device(self, asked: str, *, for_torch: bool = False) -> str:
-        if not self.runs_pte:
-            return resolve_device(asked, for_torch=for_torch)
-        if asked not in ("auto", CPU):
-            raise InputError(f"XNNPACK runs on the CPU alone, not on {asked}.", CHOOSE_CPU)
-        return CPU
+    target: str = DEFAULT_TARGET  # whose graphs they make and run
 
 
 GRAPH = Route(
@@ -51,8 +48,8 @@ LANGUAGE = Route(
     check="language.check",
     prepare=None,
     export="decoder.export",
-    steps={"graph_optimize": "decoder.optimize", "graph_quantize": "decoder.quantize"},
-    inspect="decoder",
+    steps={"graph_optimize": "decoder.optimize", "graph_quantize": "graph_quantize.run"},
+    inspect="graph_quantize",
     profile="language.profile",
     evaluate="language.evaluate",
     generate="language.generate",
@@ -69,25 +66,52 @@ COMPONENTS = Route(
     evaluate="components.evaluate",
     generate="components.generate",
 )
-XNNPACK = replace(
+PROGRAM = replace(
     GRAPH,
     capture="program.capture",
-    prepare="xnnpack.prepare",
-    steps={"graph_optimize": "program.optimize", "graph_quantize": "xnnpack.quantize"},
-    inspect="xnnpack",
-    runs_pte=True,
+    prepare="program.lower",
+    steps={"graph_optimize": "program.optimize", "graph_quantize": "graph_quantize.run"},
 )
-PTE = replace(GRAPH, family="a finished .pte", check="pte.check", prepare="pte.prepare", steps={}, runs_pte=True)
+LOWERED = replace(GRAPH, check="lowered.check", prepare="lowered.prepare", steps={})
 
 
-def choose_route(model: ModelSource, target: str | None = None) -> Route:
-    is_pte = model_kind(model.path) is ModelKind.LOWERED
-    if is_pte or target == "xnnpack":
-        check_target(model, "xnnpack", guess_task(model))
-        if find_spec("executorch") is None:
-            problem = f"{'A .pte file' if is_pte else 'The target xnnpack'} needs ExecuTorch, which is not installed."
-            raise InputError(problem, "Install np's extra: `pip install 'np-cli[executorch]'`.")
-        return PTE if is_pte else XNNPACK
-    if component_names(model):
-        return COMPONENTS
-    return LANGUAGE if guess_task(model) is Task.TEXT_GENERATION else GRAPH
+def choose_route(model: ModelSource, target_name: str = DEFAULT_TARGET) -> Route:
+    if model_kind(model.path) is ModelKind.LOWERED:
+        target, suffix = target_of_file(Path(model.path)), Path(model.path).suffix
+        _require_installed(target, f"A {suffix} file")
+        return replace(LOWERED, family=f"a finished {suffix}", target=target.name)
+    target, task = graph_target(target_name), guess_task(model)
+    check_target(model, target.name, task)
+    _require_installed(target, f"The target {target.name}")
+    if graph_support(target.name).programs:
+        route = PROGRAM
+    elif component_names(model):
+        route = COMPONENTS
+    else:
+        route = LANGUAGE if task is Task.TEXT_GENERATION else GRAPH
+    return replace(route, target=target.name)
+
+
+def graph_device(
+    asked: str, route: Route, models: Sequence[ModelSource], settings: Sequence[object] = ()
+) -> tuple[str, list[str]]:
+    """The one device of these models and of what steps with these settings make of them, so that their timings
+    compare; and a note, if `auto` has passed over a GPU for their sake."""
+    title, graphs = graph_target(route.target).title, graph_support(route.target)
+    if not graphs.runs_on_gpus and asked not in ("auto", CPU):
+        raise InputError(f"{title} runs on the CPU alone, not on {asked}.", CHOOSE_CPU)
+    device = resolve_device(asked) if graphs.runs_on_gpus else CPU
+    if device == CPU or asked.strip().lower() != "auto":
+        return device, []
+    if not (lacking := graphs.runtime.lacking_gpu_kernels(models, settings, route.measures_checkpoints)):
+        return device, []
+    return CPU, [
+        f"`auto` is cpu for every graph here, the input model's too: {title} has no GPU kernels for {lacking}. "
+        f"To use the GPU all the same, name {device}."
+    ]
+
+
+def _require_installed(target: Target, subject: str) -> None:
+    if target.extra and find_spec(target.library) is None:
+        problem = f"{subject} needs {target.library}, which is not installed."
+        raise InputError(problem, f"Install np's extra: `pip install 'np-cli[{target.extra}]'`.")

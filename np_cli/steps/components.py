@@ -3,12 +3,13 @@
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from np_cli.data.card import copy_companions, read_card
 from np_cli.data.samples import Samples
 from np_cli.errors import InputError
+from np_cli.machine.devices import CPU
 from np_cli.machine.instruction_set import required_instruction_set
 from np_cli.measure.components.answer import answer
 from np_cli.measure.components.evaluate import evaluate_pipelines
@@ -25,12 +26,13 @@ from np_cli.optimize.graph import optimize_graph
 from np_cli.optimize.handlers.program.report import read_program_report
 from np_cli.optimize.settings import OptimizeSettings
 from np_cli.progress import Progress
-from np_cli.quantize.graph.components.check import prove_pipeline
+from np_cli.quantize.graph import driver
+from np_cli.quantize.graph.components.check import check_pipeline
 from np_cli.quantize.graph.components.sensitivity import rank_together
-from np_cli.quantize.graph.components.settings import Share, divide_settings
-from np_cli.quantize.graph.pipeline import analyze_sensitivity, check_names, list_modules, quantize_graph
-from np_cli.quantize.graph.sensitivity import NothingQuantized
+from np_cli.quantize.graph.components.settings import ComponentPlan, divide_settings
+from np_cli.quantize.graph.sensitivity import NothingQuantized, analyze_sensitivity
 from np_cli.quantize.graph.settings import QuantizeSettings
+from np_cli.search.graph.automatic import MixSearch
 from np_cli.steps import prepare_model
 from np_cli.steps.check_inputs import check_sets
 from np_cli.steps.checkpoints import model_folder, stored_folder
@@ -50,10 +52,22 @@ from np_cli.steps.jobs import (
     SensitivityJob,
     StepJob,
 )
-from np_cli.steps.quantizing import highlights, quantizing_samples, refuse_windows, unmet_budget
+from np_cli.steps.quantizing import (
+    check_names,
+    highlights,
+    list_modules,
+    quantizing_samples,
+    refuse_windows,
+    unmet_budget,
+)
 from np_cli.steps.samples import open_data, open_with_labels, random_data, step_samples
-from np_cli.targets.onnxruntime.decoder.kept import rows_with
-from np_cli.targets.onnxruntime.kept_components import kept_modules, result_with
+from np_cli.summaries.graph_quantize import (
+    ComponentsSummary,
+    QuantizeSummary,
+    SearchedModules,
+)
+from np_cli.summaries.stored import as_stored
+from np_cli.targets.lookup import decoder_backend, graph_support
 
 
 def check(job: CheckJob, context: Context) -> Outcome:
@@ -63,7 +77,9 @@ def check(job: CheckJob, context: Context) -> Outcome:
 
 
 def prepare(job: PrepareJob, context: Context) -> Outcome:
-    return prepare_model.run(job, context, prepare_components)
+    return prepare_model.run(
+        job, context, partial(prepare_components, keep_integers=decoder_backend(job.target).keep_integers)
+    )
 
 
 def export(job: ExportJob, context: Context) -> Outcome:
@@ -72,6 +88,7 @@ def export(job: ExportJob, context: Context) -> Outcome:
         source,
         context.output,
         OptimizingConversion(job.program_handlers, context.output),
+        decoder_backend(job.target).keep_integers,
         job.device,
         context.trust_code,
         context.progress,
@@ -104,45 +121,38 @@ def optimize(job: StepJob[OptimizeSettings], context: Context) -> Outcome:
 
 def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
     """Each component is calibrated among the others in float, so its settings change no other's file."""
-    shares, pipeline = _shares(job.input_model, job.settings), open_pipeline(job.input_model, job.device)
-    summaries: dict[str, Any] = {}
+    plans, pipeline = _plans(job.input_model, job.settings), open_pipeline(job.input_model, job.device)
+    summaries: dict[str, QuantizeSummary] = {}
     warnings, lines, unmet, searched = list[str](), list[str](), list[str](), dict[str, str]()
     ruined: list[str] = []
-    for share in shares:
-        name, source, destination = share.component.name, *_files(share, job.input_model, context.output)
-        if share.settings is None:
+    for plan in plans:
+        name, source, destination = plan.component.name, *_files(plan, job.input_model, context.output)
+        if plan.settings is None:
             save_graph(load_graph(source), destination)
             lines.append(f"{name}: left as it was")
             continue
-        samples = _samples(job, share.settings, share.num_samples)
-        timed_on = pipeline.usual_call(name, next(samples.batches())) if share.settings.budget else None
-        with share.locating(job.settings):
-            result = quantize_graph(
-                source,
-                destination,
-                share.settings,
-                ComponentSamples(pipeline, name, samples),
-                job.device,
-                _named(context.progress, name),
-                pipeline.card.labels,
-                timed_on,
-                trace_errors=True,
+        samples = _samples(job, plan.settings, plan.num_samples)
+        timed_on = pipeline.usual_call(name, next(samples.batches())) if plan.settings.budget else None
+        with plan.locating(job.settings):
+            quantizer = graph_support(job.target).runtime.open_quantizer(source, plan.settings, job.device)
+            search, progress = MixSearch(pipeline.card.labels, timed_on), _named(context.progress, name)
+            result = driver.quantize(
+                quantizer, destination, ComponentSamples(pipeline, name, samples), search, progress
             )
         ruined += _about(name, result.ruined)
-        result = result_with(kept_modules(source), result)
-        summaries[name] = asdict(result.summary)
+        summaries[name] = result.summary
         warnings += _about(name, result.warnings)
-        lines += _about(name, highlights(result.summary))
+        lines += _about(name, highlights(result, job.target))
         if found := result.summary.automatic:
             searched |= {f"{name}/{module}": precision for module, precision in found.modules.items()}
-            # A part of the step's budget may be missed while the whole is met, which the pipeline's proof decides.
-            (warnings if share.divides_budget else unmet).extend(_about(name, unmet_budget(found)))
+            # A part of the step's budget may be missed while the whole is met, which the pipeline's check decides.
+            (warnings if plan.divides_budget else unmet).extend(_about(name, unmet_budget(found)))
     del pipeline
     if not summaries:
         warnings.append("Every component has `scheme: FLOAT`, so the model is no smaller or faster.")
 
     copy_companions(job.input_model, context.output)
-    proof, findings = prove_pipeline(
+    whole, findings = check_pipeline(
         job.input_model,
         context.output,
         _samples(job, job.settings),
@@ -150,59 +160,64 @@ def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
         job.device,
         context.progress,
     )
-    if proof.token_agreement is not None:
-        inputs = "random inputs" if proof.random_inputs else "calibration samples"
-        lines.append(f"The pipeline chooses {proof.token_agreement:.1%} of its source's tokens on {inputs}")
-    summary = {
-        "scheme": job.settings.scheme,
-        "instruction_set": required_instruction_set(each["instruction_set"] for each in summaries.values()),
-        "components": summaries,
-        "check": asdict(proof),
-        "automatic": {"modules": searched} if searched else None,
-    }
+    if whole.token_agreement is not None:
+        inputs = "random inputs" if whole.random_inputs else "calibration samples"
+        lines.append(f"The pipeline chooses {whole.token_agreement:.1%} of its source's tokens on {inputs}")
+    instruction_set = required_instruction_set(str(each.instruction_set) for each in summaries.values())
+    summary = ComponentsSummary(
+        job.settings.scheme, instruction_set, summaries, whole, SearchedModules(searched) if searched else None
+    )
     # A component's own check names the cause, where it finds the ruin.
-    return Outcome(summary, [*warnings, *findings.warnings], lines, [*unmet, *proof.unmet], ruined or findings.ruined)
+    return Outcome(
+        as_stored(summary), [*warnings, *findings.warnings], lines, [*unmet, *whole.unmet], ruined or findings.ruined
+    )
 
 
 def check_rules(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
     """Finds the components, names and ids that the model does not have, before any step runs."""
-    for share in _shares(job.input_model, job.settings):
-        if share.settings and share.own_rules:
-            with share.locating(job.settings):
-                check_names(job.input_model / share.component.file, replace(share.settings, rules=share.own_rules))
+    for plan in _plans(job.input_model, job.settings):
+        if plan.settings and plan.own_rules:
+            with plan.locating(job.settings):
+                source = job.input_model / plan.component.file
+                opener = partial(graph_support(job.target).runtime.open_quantizer, source, device=CPU)
+                check_names(opener, replace(plan.settings, rules=plan.own_rules))
     return Outcome()
 
 
 def modules(job: ModulesJob, context: Context) -> Outcome:
     rows = []
-    for share in _shares(job.input_model, job.settings):
-        name, source = share.component.name, job.input_model / share.component.file
+    for plan in _plans(job.input_model, job.settings):
+        name, source = plan.component.name, job.input_model / plan.component.file
         searched = {
             key.removeprefix(f"{name}/"): precision
             for key, precision in (job.search_result or {}).items()
             if key.startswith(f"{name}/")
         }
-        with share.locating(job.settings):
-            listed = list_modules(source, share.settings or QuantizeSettings(), searched or None)
-        if share.settings is None:
-            listed = [replace(row, precision="float", chosen_by="the component's scheme") for row in listed]
-        rows += [{"component": name, **asdict(row)} for row in rows_with(kept_modules(source), listed)]
+        with plan.locating(job.settings):
+            quantizer = graph_support(job.target).runtime.open_quantizer(
+                source, plan.settings or QuantizeSettings(), CPU
+            )
+            listed = list_modules(quantizer, searched or None)
+        if plan.settings is None:
+            in_float = partial(replace, precision="float", chosen_by="the component's scheme")
+            listed = [row if (row.id, row.name) in quantizer.kept else in_float(row) for row in listed]
+        rows += [{"component": name, **asdict(row)} for row in listed]
     return Outcome({"modules": rows})
 
 
 def sensitivity(job: SensitivityJob, context: Context) -> Outcome:
-    """Every module's damage is read at the pipeline's end, so all are ranked together."""
+    """Every module's error is read at the pipeline's end, so all are ranked together."""
     step, found = job.step, {}
     pipeline = open_pipeline(step.input_model, step.device)
-    for share in _shares(step.input_model, step.settings):
-        if share.settings is not None:
-            name, settings = share.component.name, replace(share.settings, automatic=None)
-            samples = ComponentSamples(pipeline, name, _samples(step, settings, share.num_samples))
-            source, progress = step.input_model / share.component.file, _named(context.progress, name)
-            with share.locating(step.settings), suppress(NothingQuantized):
-                found[name] = analyze_sensitivity(
-                    source, settings, samples, job.metric, job.samples, step.device, progress
-                )
+    for plan in _plans(step.input_model, step.settings):
+        if plan.settings is not None:
+            name, settings = plan.component.name, replace(plan.settings, automatic=None)
+            samples = ComponentSamples(pipeline, name, _samples(step, settings, plan.num_samples))
+            source, progress = step.input_model / plan.component.file, _named(context.progress, name)
+            with plan.locating(step.settings), suppress(NothingQuantized):
+                driver.require_data(settings, samples)
+                quantizer = graph_support(step.target).runtime.open_quantizer(source, settings, step.device)
+                found[name] = analyze_sensitivity(quantizer, samples, job.metric, job.samples, progress)
     if not found:
         raise InputError("These settings leave every component in float.", "Give one that has weights a `scheme`.")
     return Outcome({**asdict(rank_together(found, job.metric)), "random_inputs": step.data is None})
@@ -241,17 +256,17 @@ def generate(job: GenerateJob, context: Context) -> Outcome:
     return Outcome({"answers": [asdict(each) for each in answers]})
 
 
-def _shares(model: Path, settings: QuantizeSettings) -> list[Share]:
+def _plans(model: Path, settings: QuantizeSettings) -> list[ComponentPlan]:
     refuse_windows(settings)
-    shares = divide_settings(model, settings)
-    for share in shares:
-        with share.locating(settings):
-            refuse_windows(share.settings or settings)
-    return shares
+    plans = divide_settings(model, settings)
+    for plan in plans:
+        with plan.locating(settings):
+            refuse_windows(plan.settings or settings)
+    return plans
 
 
-def _files(share: Share, *folders: Path) -> list[Path]:
-    return [folder / share.component.file for folder in folders]
+def _files(plan: ComponentPlan, *folders: Path) -> list[Path]:
+    return [folder / plan.component.file for folder in folders]
 
 
 def _samples(job: StepJob[QuantizeSettings], settings: QuantizeSettings, count: int | None = None) -> Samples:

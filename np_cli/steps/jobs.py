@@ -12,7 +12,8 @@ from np_cli.measure.metrics import Metric
 from np_cli.models.source import ModelSource
 from np_cli.optimize.handlers.catalog import PROGRAM_HANDLERS
 from np_cli.progress import Progress
-from np_cli.quantize.graph.settings import DamageMetric, QuantizeSettings
+from np_cli.quantize.graph.settings import ErrorMetric, QuantizeSettings
+from np_cli.targets.table import DEFAULT_TARGET
 
 SEED = 0
 
@@ -66,6 +67,7 @@ class PrepareJob:
     model: ModelSource
     device: str
     program_handlers: tuple[str, ...] = PROGRAM_HANDLERS  # they act during a PyTorch model's export
+    target: str = DEFAULT_TARGET
 
 
 @dataclass(frozen=True)
@@ -75,11 +77,13 @@ class CaptureJob:
     model: ModelSource
     program_handlers: tuple[str, ...]
     batch_size: int  # the program must take it
+    target: str = DEFAULT_TARGET
 
 
 @dataclass(frozen=True)
 class LowerJob:
     program: Path  # a CaptureJob's folder
+    target: str = DEFAULT_TARGET
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,7 @@ class ExportJob:
     source: ModelSource  # what the user says of the model: its task, shapes and preprocessing
     device: str
     program_handlers: tuple[str, ...] = PROGRAM_HANDLERS
+    target: str = DEFAULT_TARGET
 
 
 @dataclass(frozen=True)
@@ -111,6 +116,7 @@ class StepJob(Generic[Settings]):
     num_samples: int
     device: str
     machine: str | None = None  # for a step whose result depends on timing
+    target: str = DEFAULT_TARGET
 
 
 @dataclass(frozen=True)
@@ -118,12 +124,13 @@ class ModulesJob:
     input_model: Path
     settings: QuantizeSettings
     search_result: Mapping[str, str] | None  # each module's precision, once automatic mixed precision has run
+    target: str = DEFAULT_TARGET
 
 
 @dataclass(frozen=True)
 class SensitivityJob:
     step: StepJob[QuantizeSettings]
-    metric: DamageMetric
+    metric: ErrorMetric
     samples: int
 
 

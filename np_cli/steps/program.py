@@ -1,33 +1,44 @@
-"""The adapters that capture a program and report its handlers. Neither imports ExecuTorch, which is slow to load."""
+"""The adapters of a target that lowers programs. All its models are lowered from one captured program."""
 
 import shutil
 from dataclasses import asdict
 
 from np_cli.data.card import copy_companions, read_card
 from np_cli.optimize.handlers.catalog import PROGRAM_HANDLERS
-from np_cli.optimize.handlers.program.report import read_program_report
+from np_cli.optimize.handlers.program.report import read_program_report, write_program_report
 from np_cli.optimize.settings import OptimizeSettings
-from np_cli.steps.jobs import CaptureJob, Context, Outcome, StepJob
-from np_cli.targets.lookup import unreachable_handlers
-from np_cli.targets.xnnpack.backend import PTE_FILE
+from np_cli.steps.jobs import CaptureJob, Context, LowerJob, Outcome, StepJob
+from np_cli.steps.quantizing import describe_delegation
+from np_cli.summaries.stored import as_stored
+from np_cli.targets.graphs import ProgramBackend
+from np_cli.targets.lookup import graph_support, unreachable_handlers
 
 
 def capture(job: CaptureJob, context: Context) -> Outcome:
-    from np_cli.targets.xnnpack.capture import capture_model  # it imports PyTorch
-
-    handlers, trust_code = job.program_handlers, context.trust_code
-    capture_model(job.model, context.output, handlers, job.batch_size, trust_code=trust_code, progress=context.progress)
+    _backend(job.target).capture(
+        job.model, context.output, job.program_handlers, job.batch_size, context.trust_code, context.progress
+    )
     return Outcome({"task": read_card(context.output).task})
 
 
+def lower(job: LowerJob, context: Context) -> Outcome:
+    destination = context.output / graph_support(job.target).file
+    summary = _backend(job.target).lower_float(job.program, destination, context.progress)
+    copy_companions(job.program, context.output)
+    if report := read_program_report(job.program):
+        write_program_report(report, context.output)
+    return Outcome(as_stored(summary), highlights=describe_delegation(summary, job.target))
+
+
 def optimize(job: StepJob[OptimizeSettings], context: Context) -> Outcome:
-    """The handlers acted when the program was captured, and its .pte is proven. This step reports what they did."""
-    shutil.copyfile(job.input_model / PTE_FILE, context.output / PTE_FILE)
+    """The handlers acted when the program was captured. This step reports what they did."""
+    file = graph_support(job.target).file
+    shutil.copyfile(job.input_model / file, context.output / file)
     copy_companions(job.input_model, context.output)
     handlers, report = job.settings.pattern_handlers, read_program_report(job.input_model)
-    warnings = unreachable_handlers(handlers, "xnnpack")
+    warnings = unreachable_handlers(handlers, job.target)
     if report is None:
-        warnings.append("This step changed nothing: for xnnpack, handlers act once, before the first step's lowering.")
+        warnings.append(f"This step changed nothing: for {job.target}, handlers act once, before the first lowering.")
         return Outcome({"fired": {}, "not_applicable": list(handlers)}, warnings)
     summary = {
         **{key: value for key, value in asdict(report).items() if key != "warnings"},
@@ -36,3 +47,9 @@ def optimize(job: StepJob[OptimizeSettings], context: Context) -> Outcome:
     }
     highlight = f"{report.nodes_before} nodes became {report.nodes_after}; {summary['proof']}"
     return Outcome(summary, [*warnings, *report.warnings], [highlight])
+
+
+def _backend(target: str) -> ProgramBackend:
+    programs = graph_support(target).programs
+    assert programs is not None
+    return programs

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from np_cli.data.card import read_card
 from np_cli.data.dataset import DataSet, open_samples
 from np_cli.data.descriptions import ALL_SAMPLES
@@ -10,6 +12,8 @@ from np_cli.data.formats import has_labels
 from np_cli.data.labels import NoLabelsError
 from np_cli.data.random_inputs import model_samples
 from np_cli.data.samples import Samples
+from np_cli.data.tokens import TextTokenizer
+from np_cli.data.windows import token_windows
 from np_cli.measure.metrics import default_metrics
 from np_cli.steps.jobs import SEED, Data, Labels, Part, StepJob
 
@@ -51,3 +55,10 @@ def step_samples(job: StepJob[Any], *, labelled: bool = False) -> Samples | None
         return None
     samples = open_data(job.data, job.input_model, labelled=labelled)
     return samples if job.num_samples == ALL_SAMPLES else samples.take(job.num_samples)
+
+
+def step_windows(job: StepJob[Any], length: int, count: int) -> np.ndarray | None:
+    """A language model's text, as [windows, tokens]."""
+    if job.data is None:
+        return None
+    return token_windows(job.data.source, TextTokenizer(job.input_model), length, count, job.data.part.value)

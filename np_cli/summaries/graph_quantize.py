@@ -113,6 +113,19 @@ class LogitsCheck:
 
 
 @dataclass(frozen=True)
+class DecoderExport:
+    """The summary of the task that exports a language model."""
+
+    nodes: int
+    attention_layers: int
+    fused_rotary_layers: int
+    context: int
+    quantized_modules: dict[str, int]  # by scheme
+    check: LogitsCheck  # against transformers, with the checkpoint's weights and float activations
+    check_with_integer_activations: LogitsCheck | None
+
+
+@dataclass(frozen=True)
 class Delegation:
     """What a runtime handed to its fast kernels."""
 
@@ -130,7 +143,7 @@ class NotDelegated:
     modules: list[str]  # the PyTorch modules that call it
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class QuantizeSummary:
     """Of one graph or program."""
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from np_cli.models.session import ModelFile
-from np_cli.targets.graphs import GraphSupport
+from np_cli.targets.graphs import DecoderBackend, GraphSupport
 from np_cli.targets.table import DEFAULT_TARGET, TARGETS, find_target
 from np_cli.targets.target import Target
 
@@ -26,6 +26,12 @@ def graph_support(name: str) -> GraphSupport:
 def graph_suffixes() -> list[str]:
     """The suffix of each target's graph file."""
     return [Path(target.graphs.file).suffix for target in TARGETS.values() if target.graphs]
+
+
+def decoder_backend(name: str = DEFAULT_TARGET) -> DecoderBackend:
+    decoders = graph_support(name).decoders
+    assert decoders is not None  # `check_target` has refused the model otherwise
+    return decoders
 
 
 def target_of_file(path: Path) -> Target:

@@ -8,7 +8,7 @@ from np_cli.formats.format import WEIGHT_GRANULARITIES, Format, Granularity
 from np_cli.formats.integer_arrays import pack_unsigned, quantize_weight
 from np_cli.formats.integers import WEIGHT_INTEGERS, BoundedPairs
 from np_cli.formats.schemes import CalibrationMethod, RangeMethod
-from np_cli.quantize.graph.gptq import round_with_feedback
+from np_cli.quantize.graph.gptq import gptq_round
 
 
 def weights(seed):
@@ -73,7 +73,7 @@ def test_error_feedback_keeps_the_pair_bound_and_lowers_the_output_error(seed):
     rows = (generator.normal(size=(16, 75)) + seed).astype(np.float32)
     inputs = generator.normal(size=(999, 75)).cumsum(axis=1)
     nearest = rounded(rows, 8, Granularity.CHANNEL, bounded_pairs=True)
-    better = round_with_feedback(rows, nearest, inputs.T @ inputs)
+    better = gptq_round(rows, nearest, inputs.T @ inputs)
     assert np.abs(better.values[:, 0:74:2].astype(int) + better.values[:, 1::2]).max() <= 128
     errors = [np.square(inputs @ (rows - weight.dequantized()).T).sum() for weight in (better, nearest)]
     assert errors[0] < 0.3 * errors[1]

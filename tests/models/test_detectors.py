@@ -12,8 +12,8 @@ from np_cli.data.dataset import open_samples
 from np_cli.data.descriptions import DataSource, Task
 from np_cli.errors import InputError
 from np_cli.models.pretrained import load_module
-from np_cli.quantize.graph.pipeline import quantize_graph
 from np_cli.quantize.graph.settings import QuantizeSettings
+from tests.quantize.graph.harness import quantize_graph
 from tests.tiny_models import prepared, write_image
 
 # From transformers' names for a ResNet's tensors to timm's.

@@ -8,9 +8,8 @@ from np_cli.formats.schemes import Scheme
 from np_cli.machine import devices
 from np_cli.models.source import ModelSource
 from np_cli.quantize.graph.settings import QuantizeSettings
-from np_cli.runner.graph_device import graph_device
 from np_cli.runner.plan import make_plan
-from np_cli.runner.routes import GRAPH, LANGUAGE
+from np_cli.runner.routes import GRAPH, LANGUAGE, graph_device
 from np_cli.runner.tasks import Builder
 from np_cli.workspace.experiment import load_experiment
 from tests.experiments import make_experiment

@@ -18,7 +18,7 @@ from np_cli.cli.options import (
 from np_cli.cli.output import show, show_json
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import show_table
-from np_cli.quantize.graph.settings import AutomaticSettings, DamageMetric
+from np_cli.quantize.graph.settings import AutomaticSettings, ErrorMetric
 from np_cli.report.tables import Table
 from np_cli.runner.inspection import analyze_sensitivity
 from np_cli.runner.one_off import one_off_builder
@@ -31,7 +31,7 @@ app = typer.Typer()
 def sensitivity(
     folder: Folder = HERE,
     step: StepOption = None,
-    metric: Annotated[DamageMetric, typer.Option(case_sensitive=False, help="What to rank by.")] = DamageMetric.SNR,
+    metric: Annotated[ErrorMetric, typer.Option(case_sensitive=False, help="What to rank by.")] = ErrorMetric.SNR,
     samples: Annotated[int, typer.Option(min=1, help="Calibration samples to try.")] = AutomaticSettings.num_samples,
     assignments: Assignments = None,
     gpu_device: DeviceOption = None,

@@ -10,7 +10,7 @@ from np_cli.config.steps.graph_quantize import Parameters
 from np_cli.config.steps.kind import CalibrationNeed, Defaults, Resolved, StepKind
 from np_cli.errors import SettingError
 from np_cli.machine.instruction_set import InstructionSet
-from np_cli.quantize.graph.ffn.settings import ExternalData, FfnSettings, LayerRule, Precision, Residual
+from np_cli.quantize.graph.ffn.settings import ExternalData, FfnPrecision, FfnSettings, LayerRule, Residual
 from np_cli.quantize.graph.settings import RuleKind
 
 
@@ -23,7 +23,7 @@ def _regular_expression(pattern: str) -> str:
 
 
 Pattern = Annotated[str, AfterValidator(_regular_expression)]
-AnyPrecision = Annotated[Precision, OneOf(Precision, "precision")]
+AnyPrecision = Annotated[FfnPrecision, OneOf(FfnPrecision, "precision")]
 
 
 class FfnChoices(Settings):
@@ -91,7 +91,7 @@ def resolve_ffn(choices: FfnChoices, detail: FfnDetail) -> Resolved[FfnSettings]
             values[key] = given.pop()
     for kind in (RuleKind.BY_NAME, RuleKind.BY_MODULE):
         for pattern, entry in getattr(detail.mixed_precision, kind.value).items():
-            given = {Precision.FP32} if entry is None else {entry.precision, entry.weight.dtype} - {None}
+            given = {FfnPrecision.FP32} if entry is None else {entry.precision, entry.weight.dtype} - {None}
             if len(given) == 1:
                 rules.append(LayerRule(kind, pattern, given.pop()))
             else:

@@ -20,7 +20,7 @@ from np_cli.quantize.graph.settings import (
     AutomaticSettings,
     Candidate,
     ComponentSettings,
-    DamageMetric,
+    ErrorMetric,
     Override,
     QuantizeSettings,
     Rule,
@@ -101,8 +101,8 @@ class CandidateEntry(Settings):
 
 
 class Automatic(Settings):
-    metric: Annotated[DamageMetric, OneOf(DamageMetric, "damage metric")] = Field(
-        default=AutomaticSettings.metric, description="How the damage of quantizing a module is measured."
+    metric: Annotated[ErrorMetric, OneOf(ErrorMetric, "error metric")] = Field(
+        default=AutomaticSettings.metric, description="How the error from quantizing a module is measured."
     )
     level: Annotated[str, OneOf(["module_wise"], "level")] = Field(
         default="module_wise", description="What gets a precision of its own."
@@ -117,7 +117,7 @@ class Automatic(Settings):
         default=None, description="In place of ratios, the fastest mix within limits such as {AGREEMENT: 0.99}."
     )
     num_samples: PositiveInt = Field(
-        default=AutomaticSettings.num_samples, description="Samples on which each module's damage is measured."
+        default=AutomaticSettings.num_samples, description="Samples on which each module's sensitivity is measured."
     )
 
 

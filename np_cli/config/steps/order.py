@@ -30,7 +30,7 @@ def _unsuited(
     if kind.takes is Form.GRAPH and target.graphs is None:
         problem = f"`{kind.name}` makes a graph, and {target.title} serves checkpoints."
         return InputError(problem, f"Remove the step, or set `target: {DEFAULT_TARGET}` in project.yaml.")
-    if not (target.graphs and target.graphs.lowers_programs):
+    if not (target.graphs and target.graphs.programs):
         return None
     if kind.name not in ("graph_optimize", "graph_quantize"):
         made = "an ONNX graph" if kind.takes is Form.GRAPH else "a language model's checkpoint"

@@ -1,5 +1,6 @@
 """A model of several graphs as a model folder: `<component>.onnx` each, and one card."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
@@ -24,12 +25,16 @@ from np_cli.progress import Progress, silent
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
+KeepIntegers = Callable[[ir.Model, Path, bool], list[str]]
+"""A target's way to put a checkpoint's integers into a graph, given `trust_code`. It names the modules."""
+
 
 def prepare_components(
     source: ModelSource,
     folder: Path,
     convert: Conversion,
     *,
+    keep_integers: KeepIntegers,
     device: str = CPU,
     trust_code: bool = False,
     progress: Progress = silent,
@@ -38,7 +43,7 @@ def prepare_components(
     checkpoint = locate_model(source, trust_code=trust_code).path
     if not source.components and "quantization_config" in read_settings(checkpoint / "config.json"):
         local = replace(source, path=str(checkpoint), revision=None)
-        return export_checkpoint(local, folder, convert, device, trust_code, progress)[0]
+        return export_checkpoint(local, folder, convert, keep_integers, device, trust_code, progress)[0]
     card = describe_components(source, folder, trust_code=trust_code)
     if source.components:
         _copy_graphs(source, card, folder, device)
@@ -54,14 +59,19 @@ def prepare_components(
 
 
 def export_checkpoint(
-    source: ModelSource, folder: Path, convert: Conversion, device: str, trust_code: bool, progress: Progress
+    source: ModelSource,
+    folder: Path,
+    convert: Conversion,
+    keep_integers: KeepIntegers,
+    device: str,
+    trust_code: bool,
+    progress: Progress,
 ) -> tuple[Prepared, int]:
     """A checkpoint that may hold integer layers, which reach the graphs as they are. Also says how many did."""
     from transformers import GenerationConfig
 
     from np_cli.models.checkpoint.quantized import dequantized_model, integer_layers
     from np_cli.models.components.export import export_encoder_decoder
-    from np_cli.targets.onnxruntime.decoder.weights import keep_integers
 
     checkpoint, kept = Path(source.path), set[str]()
     progress("Reading the model", 0, 0)
@@ -72,7 +82,7 @@ def export_checkpoint(
         model.generation_config = GenerationConfig.from_pretrained(checkpoint)
 
     def put_integers(graph: ir.Model) -> None:
-        kept.update(keep_integers(graph, checkpoint, trust_code=trust_code))
+        kept.update(keep_integers(graph, checkpoint, trust_code))
 
     stored = integer_layers(checkpoint)
     card, prepared = export_encoder_decoder(

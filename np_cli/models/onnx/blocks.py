@@ -1,7 +1,9 @@
 """Running an ONNX file of any size: whole if it fits in memory, and otherwise a block of nodes at a time."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnx_ir as ir
@@ -9,6 +11,7 @@ import psutil
 
 from np_cli.data.samples import Tensors
 from np_cli.machine.devices import CPU
+from np_cli.models.onnx.files import save_graph
 from np_cli.models.onnx.session import OnnxSession
 
 _COPIES = 2  # the runtime holds a weight as stored, and again as its kernel wants it
@@ -151,3 +154,17 @@ def _describe(value: ir.Value, example: np.ndarray | list[np.ndarray]) -> None:
         value.type = value.type or ir.SequenceType(ir.TensorType(ir.tensor(example[0]).dtype))
     else:
         value.type, value.shape = ir.TensorType(ir.tensor(example).dtype), ir.Shape([None] * example.ndim)
+
+
+def open_session(model: ir.Model, device: str) -> OnnxSession:
+    with temporary_file(model) as path:
+        return OnnxSession(path, device)
+
+
+@contextmanager
+def temporary_file(model: ir.Model) -> Iterator[Path]:
+    """A session is opened by way of a file, which works at any size and never serializes the weights."""
+    with TemporaryDirectory(prefix="np-") as folder:
+        path = Path(folder) / "model.onnx"
+        save_graph(model.clone(), path, external_data=True)
+        yield path

@@ -1,4 +1,4 @@
-"""Weights as the file stores them, read only when asked for."""
+"""A graph's float constants, which are read only when asked for."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ FLOAT_TYPES = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.
 
 
 @dataclass(frozen=True)
-class Stored:
+class Constant:
     """A float constant, seen through the transposes and casts between it and its reader."""
 
     source: ir.Value
@@ -28,7 +28,7 @@ class Stored:
         return tensors.read(self.tensor).astype(np.float32, copy=False).transpose(self.axes)
 
 
-def stored(value: ir.Value | None) -> Stored | None:
+def float_constant(value: ir.Value | None) -> Constant | None:
     """The float constant behind a value, if it is one. An input's default is not: the caller may replace it."""
     if value is None or value.is_graph_input():
         return None
@@ -37,8 +37,12 @@ def stored(value: ir.Value | None) -> Stored | None:
         tensor = ir.convenience.get_const_tensor(value)
         if tensor is None or tensor.dtype not in FLOAT_TYPES:
             return None
-        return Stored(value, tensor, tuple(range(len(tensor.shape))), tensor.dtype)
-    inner = stored(node.inputs[0]) if node.op_type in ("Identity", "Transpose", "Cast") and not node.domain else None
+        return Constant(value, tensor, tuple(range(len(tensor.shape))), tensor.dtype)
+    inner = (
+        float_constant(node.inputs[0])
+        if node.op_type in ("Identity", "Transpose", "Cast") and not node.domain
+        else None
+    )
     if inner is None:
         return None
     axes, dtype = inner.axes, inner.dtype
@@ -46,14 +50,14 @@ def stored(value: ir.Value | None) -> Stored | None:
         axes = tuple(axes[axis] for axis in node.attributes.get_ints("perm", range(len(axes))[::-1]))
     if node.op_type == "Cast":
         dtype = ir.DataType(node.attributes["to"].as_int())
-    return Stored(inner.source, inner.tensor, axes, dtype) if dtype in FLOAT_TYPES else None
+    return Constant(inner.source, inner.tensor, axes, dtype) if dtype in FLOAT_TYPES else None
 
 
 def origin(value: ir.Value | None) -> ir.Value | None:
     """The initializer that a value is a reshaped, rescaled or dequantized form of."""
     views = ("Cast", "DequantizeLinear", "Identity", "QuantizeLinear", "Reshape", "Transpose")
     while value is not None and (node := value.producer()) is not None:
-        if node.op_type not in views and not (node.op_type == "Mul" and stored(node.inputs[1])):
+        if node.op_type not in views and not (node.op_type == "Mul" and float_constant(node.inputs[1])):
             return None
         value = node.inputs[0]
     return value if value is not None and value.is_initializer() else None

@@ -1,13 +1,15 @@
 """Finding the layers that can have their own precision."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from np_cli.models.onnx.constants import Stored, origin, stored
-from np_cli.models.onnx.modules import Member, Part, members, members_of, parts
+from np_cli.models.layers import Layer, Member, Shape
+from np_cli.models.onnx.constants import Constant, float_constant, origin
+from np_cli.models.onnx.modules import Part, members, members_of, parts
 from np_cli.models.operators import Operator
 
 BETWEEN_CONVOLUTIONS = {
@@ -33,12 +35,10 @@ _UNSUPPORTED = ("LSTM", "GRU", "RNN", "Einsum", "DeformConv", "FusedConv", "Fuse
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
-    operator: Operator
+class OnnxLayer(Layer):
     nodes: tuple[ir.Node, ...]  # the operator, then the bias or the clamp that its kernel absorbs
-    weight: Stored | None = None
-    bias: Stored | None = None
-    obstacle: str | None = None  # why it cannot be quantized
+    weight: Constant | None = None
+    bias: Constant | None = None
 
     @property
     def head(self) -> ir.Node:
@@ -56,7 +56,6 @@ class Layer:
 
     @property
     def key(self) -> str:
-        """Names the same layer in every copy of the graph."""
         return str(self.head.outputs[0].name)
 
     @property
@@ -73,11 +72,38 @@ class Layer:
         return parts(self.head)
 
     @property
-    def module_names(self) -> list[str]:
-        return [part.members[0].name for part in self.parts if part.members] or [self.name]
+    def listed_modules(self) -> Mapping[tuple[Member, ...], Shape | None]:
+        shape = self.weight_shape
+        joined = {part.members: shape and (shape[0], part.width) for part in self.parts if part.members}
+        return joined or super().listed_modules
+
+    @property
+    def input_names(self) -> list[str]:
+        return [str(value.name) for value in self.inputs]
+
+    @property
+    def output_name(self) -> str:
+        return str(self.output.name)
+
+    @property
+    def weight_shape(self) -> Shape | None:
+        return self.weight.shape if self.weight else None
+
+    @property
+    def fan_in(self) -> int:
+        if self.weight and self.operator is Operator.LINEAR:
+            return self.weight.shape[self.head.attributes.get_int("transB", 0)]
+        return super().fan_in
+
+    @property
+    def groups(self) -> int:
+        return self.head.attributes.get_int("group", 1)
+
+    @property
+    def is_dilated(self) -> bool:
+        return is_dilated(self.head)
 
     def rows(self) -> np.ndarray:
-        """The weight as [output channels, inputs], the inputs in the order that the kernel sums them."""
         assert self.weight is not None
         weight, attributes = self.weight.read(), self.head.attributes
         match self.operator:
@@ -112,15 +138,22 @@ class Layer:
         return np.broadcast_to(self.bias.read().reshape(-1), channels) * beta
 
 
-def find_layers(model: ir.Model) -> list[Layer]:
+def find_layers(model: ir.Model) -> list[OnnxLayer]:
     """In the graph's order, those in the bodies of If, Loop and Scan included."""
-    layers: list[Layer] = []
+    layers: list[OnnxLayer] = []
     absorbed: set[ir.Node] = set()
     for node in model.graph.all_nodes():
         if node not in absorbed and (layer := _layer_at(node)) is not None:
             layers.append(layer)
             absorbed.update(layer.nodes)
     return layers
+
+
+def float_modules(model: ir.Model, layers: Sequence[OnnxLayer]) -> dict[Member, str]:
+    """The modules that are always in float, such as norms, with their operators."""
+    in_layers = {member for layer in layers for member in layer.members}
+    nodes = model.graph.all_nodes()
+    return {member: node.op_type for node in nodes for member in members(node) if member not in in_layers}
 
 
 def only_reader(value: ir.Value) -> ir.Node | None:
@@ -131,7 +164,7 @@ def only_reader(value: ir.Value) -> ir.Node | None:
     return uses[0].node
 
 
-def attention_after(layer: Layer) -> tuple[ir.Node, ...]:
+def attention_after(layer: OnnxLayer) -> tuple[ir.Node, ...]:
     """The split and the fused attention, with no bias on its scores, whose q, k and v a layer gives; or nothing."""
     split = only_reader(layer.output)
     if split is None or split.op_type != "Split" or layer.head.op_type != "MatMul":
@@ -145,7 +178,7 @@ def attention_after(layer: Layer) -> tuple[ir.Node, ...]:
     return (split, attention) if plain and evenly and all(map(only_reader, split.outputs)) else ()
 
 
-def is_row(constant: Stored | None, channels: int) -> bool:
+def is_row(constant: Constant | None, channels: int) -> bool:
     """Whether a constant is the same for every position, with a value for each channel or one for all."""
     return constant is not None and math.prod(constant.shape[:-1]) == 1 and math.prod(constant.shape) in (1, channels)
 
@@ -154,66 +187,74 @@ def is_dilated(node: ir.Node) -> bool:
     return any(step != 1 for step in node.attributes.get_ints("dilations", ()))
 
 
-def _layer_at(node: ir.Node) -> Layer | None:
+def _layer_at(node: ir.Node) -> OnnxLayer | None:
     if node.op_type in _UNSUPPORTED:
-        return Layer(Operator.MATMUL, (node,), obstacle=f"np has no integer form of {node.op_type}")
+        return OnnxLayer(Operator.MATMUL, (node,), obstacle=f"np has no integer form of {node.op_type}")
     if node.op_type == ATTENTION:
-        return Layer(Operator.MATMUL, (node,), obstacle="both operands are activations")
+        return OnnxLayer(Operator.MATMUL, (node,), obstacle="both operands are activations")
     if node.op_type in _INTEGER_LAYERS:
-        return Layer(_INTEGER_LAYERS[node.op_type], (node,), obstacle=ALREADY_QUANTIZED)
+        return OnnxLayer(_INTEGER_LAYERS[node.op_type], (node,), obstacle=ALREADY_QUANTIZED)
     if node.domain:
         return None
     if node.op_type in ("MatMul", "Gemm"):
-        return _product(node)
+        return _matmul(node)
     if node.op_type in ("Conv", "ConvTranspose"):
         return _convolution(node)
     if node.op_type == "Gather":
-        return _lookup(node)
+        return _embedding(node)
     if node.op_type == "AveragePool" and (obstacle := _average_obstacle(node)):
-        return Layer(Operator.POOL, (node,), obstacle=obstacle)
+        return OnnxLayer(Operator.POOL, (node,), obstacle=obstacle)
     if node.op_type in BETWEEN_CONVOLUTIONS and members(node) and len(node.outputs) == 1:
-        return Layer(BETWEEN_CONVOLUTIONS[node.op_type], _with_clamp(node) if node.op_type != "MaxPool" else (node,))
+        return OnnxLayer(
+            BETWEEN_CONVOLUTIONS[node.op_type], _with_clamp(node) if node.op_type != "MaxPool" else (node,)
+        )
     return None
 
 
-def _product(node: ir.Node) -> Layer:
-    weight = stored(node.inputs[1])
+def _matmul(node: ir.Node) -> OnnxLayer:
+    weight = float_constant(node.inputs[1])
     if weight is None:
         if obstacle := _weight_obstacle(node.inputs[1]):
-            return Layer(Operator.LINEAR, (node,), obstacle=obstacle)
+            return OnnxLayer(Operator.LINEAR, (node,), obstacle=obstacle)
         if origin(node.inputs[0]) is not None:
-            return Layer(Operator.MATMUL, (node,), obstacle="its constant is the left operand, which no kernel packs")
-        return Layer(Operator.MATMUL, (node,), obstacle="both operands are activations")
+            return OnnxLayer(
+                Operator.MATMUL, (node,), obstacle="its constant is the left operand, which no kernel packs"
+            )
+        return OnnxLayer(Operator.MATMUL, (node,), obstacle="both operands are activations")
     if len(weight.shape) != 2 or 0 in weight.shape:
-        return Layer(Operator.MATMUL, (node,), obstacle="its constant is not a matrix")
+        return OnnxLayer(Operator.MATMUL, (node,), obstacle="its constant is not a matrix")
     if OUTLIER_WEIGHT in str(weight.source.name):
-        return Layer(Operator.LINEAR, (node,), obstacle="it holds the outlier channels of a layer already quantized")
+        return OnnxLayer(
+            Operator.LINEAR, (node,), obstacle="it holds the outlier channels of a layer already quantized"
+        )
     if node.op_type == "Gemm":
-        return Layer(Operator.LINEAR, (node,), weight, stored(node.inputs[2]) if len(node.inputs) > 2 else None)
+        return OnnxLayer(
+            Operator.LINEAR, (node,), weight, float_constant(node.inputs[2]) if len(node.inputs) > 2 else None
+        )
     add = only_reader(node.outputs[0])
     if add is not None and add.op_type == "Add" and not add.domain:
-        bias = stored(add.inputs[1 if add.inputs[0] is node.outputs[0] else 0])
+        bias = float_constant(add.inputs[1 if add.inputs[0] is node.outputs[0] else 0])
         if bias is not None and bias.shape == weight.shape[1:]:
-            return Layer(Operator.LINEAR, (node, add), weight, bias)
-    return Layer(Operator.LINEAR, (node,), weight)
+            return OnnxLayer(Operator.LINEAR, (node, add), weight, bias)
+    return OnnxLayer(Operator.LINEAR, (node,), weight)
 
 
-def _lookup(node: ir.Node) -> Layer | None:
-    table = stored(node.inputs[0])
+def _embedding(node: ir.Node) -> OnnxLayer | None:
+    table = float_constant(node.inputs[0])
     if table is None or len(table.shape) != 2 or node.attributes.get_int("axis", 0) not in (0, -2):
         return None
     # One column is no smaller with a scale for each row; in a model already quantized, it is those scales.
-    return Layer(Operator.EMBEDDING, (node,), table) if table.shape[1] > 1 else None
+    return OnnxLayer(Operator.EMBEDDING, (node,), table) if table.shape[1] > 1 else None
 
 
-def _convolution(node: ir.Node) -> Layer:
+def _convolution(node: ir.Node) -> OnnxLayer:
     operator = Operator.CONV if node.op_type == "Conv" else Operator.CONV_TRANSPOSE
-    weight, bias = stored(node.inputs[1]), node.inputs[2] if len(node.inputs) > 2 else None
+    weight, bias = float_constant(node.inputs[1]), node.inputs[2] if len(node.inputs) > 2 else None
     if weight is None:
-        return Layer(operator, (node,), obstacle=_weight_obstacle(node.inputs[1]) or "its weight is not a constant")
-    if bias is not None and stored(bias) is None:
-        return Layer(operator, (node,), obstacle=_weight_obstacle(bias) or "its bias is not a constant")
-    return Layer(operator, _with_clamp(node), weight, stored(bias))
+        return OnnxLayer(operator, (node,), obstacle=_weight_obstacle(node.inputs[1]) or "its weight is not a constant")
+    if bias is not None and float_constant(bias) is None:
+        return OnnxLayer(operator, (node,), obstacle=_weight_obstacle(bias) or "its bias is not a constant")
+    return OnnxLayer(operator, _with_clamp(node), weight, float_constant(bias))
 
 
 def _weight_obstacle(value: ir.Value | None) -> str | None:
@@ -239,7 +280,7 @@ def _with_clamp(node: ir.Node) -> tuple[ir.Node, ...]:
     if clamp is None or clamp.domain or clamp.op_type not in ("Relu", "Clip"):
         return (node,)
     for limit, side in zip(clamp.inputs[1:], (-1, 1), strict=False):
-        bound = stored(limit)
+        bound = float_constant(limit)
         if limit is not None and (bound is None or side * bound.read().item() < 0):  # a range always holds zero
             return (node,)
     return (node, clamp)

@@ -13,6 +13,8 @@ from typing import NamedTuple
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+from np_cli.models.layers import Member
+
 MEMBERS_KEY = "np.modules"
 KIND_KEY = "np.kind"  # what a handler made of several nodes: LINEAR, CONV_RELU, SDPA and so on
 PARTS_KEY = "np.parts"
@@ -28,11 +30,6 @@ PLUMBING = frozenset({
 })  # fmt: skip
 _LAYERS = frozenset({"Conv", "ConvTranspose", "Gather", "Gemm", "MatMul"})
 _BOOKKEEPING_TYPES = (ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64, ir.DataType.STRING)
-
-
-class Member(NamedTuple):
-    id: int
-    name: str
 
 
 class Part(NamedTuple):

@@ -24,7 +24,7 @@ _TRACING_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Kernel:
+class TracedKernel:
     name: str
     operator: str  # without its domain, such as QLinearConv or MatMulNBits
     provider: str
@@ -33,7 +33,7 @@ class Kernel:
     microseconds: int
 
 
-def trace_kernels(path: Path, inputs: Mapping[str, np.ndarray], device: str = CPU) -> list[Kernel]:
+def trace_kernels(path: Path, inputs: Mapping[str, np.ndarray], device: str = CPU) -> list[TracedKernel]:
     """The kernels of one run, in order. One inside a loop appears once for each turn."""
     return _trace(path, inputs, device, 1)[0]
 
@@ -58,7 +58,7 @@ def time_operators(
     return tuple(sorted(times, key=lambda each: -each.milliseconds))
 
 
-def _trace(path: Path, inputs: Mapping[str, np.ndarray], device: str, most_runs: int) -> list[list[Kernel]]:
+def _trace(path: Path, inputs: Mapping[str, np.ndarray], device: str, most_runs: int) -> list[list[TracedKernel]]:
     """Each run's kernels. A slow model runs only twice."""
     with tempfile.TemporaryDirectory() as folder:
         session = OnnxSession(path, device, trace_in=Path(folder))
@@ -70,7 +70,7 @@ def _trace(path: Path, inputs: Mapping[str, np.ndarray], device: str, most_runs:
         finally:
             trace = session.end_trace()
         events = json.loads(trace.read_bytes())
-    runs: list[list[Kernel]] = [[]]
+    runs: list[list[TracedKernel]] = [[]]
     for event in events:  # each is written as it ends
         if event["cat"] == "Node" and event["name"].endswith(_SUFFIX):
             runs[-1].append(_kernel(event))
@@ -79,8 +79,8 @@ def _trace(path: Path, inputs: Mapping[str, np.ndarray], device: str, most_runs:
     return runs[:-1] or runs  # the runtime stops recording at a million events
 
 
-def _kernel(event: Mapping[str, Any]) -> Kernel:
-    return Kernel(
+def _kernel(event: Mapping[str, Any]) -> TracedKernel:
+    return TracedKernel(
         name=event["name"].removesuffix(_SUFFIX),
         operator=event["args"]["op_name"],
         provider=event["args"]["provider"],
@@ -95,7 +95,7 @@ def placement(path: Path, inputs: Mapping[str, np.ndarray], device: str) -> Plac
     return Placement(CPU) if device == CPU else summarize_placement(trace_kernels(path, inputs, device), device)
 
 
-def summarize_placement(kernels: Sequence[Kernel], device: str) -> Placement:
+def summarize_placement(kernels: Sequence[TracedKernel], device: str) -> Placement:
     """Copies between devices are not work, and nor is the arithmetic on shapes that always stays on the CPU."""
     work = [
         kernel

@@ -10,8 +10,8 @@ from torch.utils import _pytree
 
 from np_cli.data.card import ModelCard, Port
 from np_cli.data.samples import Batch
-from np_cli.errors import InputError, StepError
-from np_cli.models.export import MIN_EXPORT_SNR
+from np_cli.errors import InputError
+from np_cli.models.export import MIN_EXPORT_SNR, require_match
 from np_cli.models.fidelity import Fidelity
 from np_cli.models.onnx.files import save_graph
 from np_cli.models.onnx.session import OnnxSession
@@ -52,12 +52,8 @@ def export_program(program: ExportedProgram, convert: Conversion, path: Path) ->
     rows = next((len(array) for array in inputs.values() if array.ndim), 1)
     fidelity.update(expected, session.run(inputs), Batch(inputs, rows))
     is_half = any(tensor.dtype == torch.float16 for tensor in program.state_dict.values())
-    name, worst = min(fidelity.results().items(), key=lambda pair: pair[1].snr)
-    if worst.snr < (MIN_HALF_SNR if is_half else MIN_EXPORT_SNR):
-        finding = worst.problem or f"its SNR is {worst.snr:.1f} dB"
-        fix = "Call `model.eval()` before `torch.export.export`, and give it typical example inputs."
-        raise StepError(f"The ONNX export does not match the program at '{name}': {finding}.", fix)
-    return worst.snr
+    fix = "Call `model.eval()` before `torch.export.export`, and give it typical example inputs."
+    return require_match(fidelity, MIN_HALF_SNR if is_half else MIN_EXPORT_SNR, fix)
 
 
 def _traced_inputs(program: ExportedProgram) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Running a flat graph in PyTorch, one node at a time. Quantized, it gives XNNPACK's results but for rounding."""
+"""Running a flat graph in PyTorch, one node at a time. Quantized, it emulates a target's kernels."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any

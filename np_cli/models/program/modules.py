@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 
 from torch import fx
 
-from np_cli.models.onnx.modules import MEMBERS_KEY, Member
+from np_cli.models.layers import Member
+from np_cli.models.onnx.modules import MEMBERS_KEY
 from np_cli.models.program.flat import is_tensor
 from np_cli.models.program.running import operator
 

@@ -1,24 +1,23 @@
 """Why quantizing ruined a model on its own calibration samples."""
 
-from collections.abc import Callable, Mapping
-
 from np_cli.data.samples import Samples
 from np_cli.measure.causes import outlier_sample
+from np_cli.models.layers import AnyLayer
+from np_cli.progress import Progress
 from np_cli.quantize.graph.check import CURE
-from np_cli.quantize.graph.sensitivity import NothingQuantized
-from np_cli.quantize.graph.trials import AnyUnit, Damage, Trial
+from np_cli.quantize.graph.quantizer import Mix, Quantizer
+from np_cli.quantize.graph.sensitivity import NothingQuantized, layer_errors
 
 _TRIED_SAMPLES = 4  # each runs once for every layer
 _MOST_NAMED = 3
 _MOST_OF_THE_ERROR = 0.8
 
 
-def likely_cause(samples: Samples, errors_by_layer: Callable[[Samples], Mapping[Trial[AnyUnit], Damage]]) -> str:
-    """`errors_by_layer` quantizes each layer alone, and measures the error at the outputs."""
+def likely_cause(quantizer: Quantizer[AnyLayer], mix: Mix, samples: Samples, progress: Progress) -> str:
     if cause := outlier_sample(samples):
         return cause
     try:
-        errors = errors_by_layer(samples.take(_TRIED_SAMPLES))
+        errors = layer_errors(quantizer, mix, samples.take(_TRIED_SAMPLES), progress)
     except NothingQuantized:
         return CURE
     ranked = sorted(((error.noise, layer) for (layer, _), error in errors.items()), key=lambda each: -each[0])

@@ -1,4 +1,4 @@
-"""Rounding with error feedback: each weight's rounding error is made up by the weights not yet rounded.
+"""GPTQ (Frantar et al., 2022) in NumPy: each weight's rounding error is made up by the weights not yet rounded.
 
 Neighbouring pixels are nearly equal, so errors that cancel between their weights barely reach the output.
 """
@@ -16,32 +16,32 @@ _BLOCK = 32
 _ROWS = 4096  # at a time, so that a vocabulary's worth stays in the processor's cache
 
 
-class Correlations:
-    """The sum of products of every two inputs."""
+class Hessian:
+    """The Gram matrix of a layer's inputs, which is the Hessian of its squared output error."""
 
     def __init__(self) -> None:
         self.count = 0
-        self.products: np.ndarray = np.zeros(())
+        self.matrix: np.ndarray = np.zeros(())
 
     def update(self, rows: np.ndarray) -> None:
         self.count += len(rows)
         with np.errstate(over="ignore", invalid="ignore"):  # `is_usable` reports it
-            self.products = self.products + rows.T @ rows
+            self.matrix = self.matrix + rows.T @ rows
 
     @property
     def is_usable(self) -> bool:
-        seen_enough = self.count > 0 and self.count >= 2 * len(self.products)
-        return seen_enough and bool(np.isfinite(self.products).all() and self.products.any())
+        seen_enough = self.count > 0 and self.count >= 2 * len(self.matrix)
+        return seen_enough and bool(np.isfinite(self.matrix).all() and self.matrix.any())
 
 
-def round_with_feedback(
-    rows: np.ndarray, nearest: IntegerWeight, products: np.ndarray, damping: float = DAMPING
+def gptq_round(
+    rows: np.ndarray, nearest: IntegerWeight, hessian: np.ndarray, damping: float = DAMPING
 ) -> IntegerWeight:
     """Rounds `rows` again, on the scales of `nearest`, one input at a time."""
     format = nearest.format
     # The strongest inputs go first, while the most others are left to make up for them.
-    order = np.argsort(-products.diagonal()) if format.bits == 4 else np.arange(len(products))
-    damped = products[np.ix_(order, order)] + damping * products.diagonal().mean() * np.eye(len(products))
+    order = np.argsort(-hessian.diagonal()) if format.bits == 4 else np.arange(len(hessian))
+    damped = hessian[np.ix_(order, order)] + damping * hessian.diagonal().mean() * np.eye(len(hessian))
     # Row i says how an error in input i is best spread over the later inputs.
     spread = np.linalg.cholesky(np.linalg.inv(damped)).T
     spread = (spread / spread.diagonal()[:, None]).astype(np.float32)

@@ -1,20 +1,17 @@
 """Running the float graph on samples, and streaming its inner tensors into statistics."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Protocol
 
 import numpy as np
 import onnx_ir as ir
 
 from np_cli.data.samples import Batch, Samples
-from np_cli.models.onnx.blocks import open_graph
-from np_cli.models.onnx.files import save_graph
-from np_cli.models.onnx.session import OnnxSession
+from np_cli.models.layers import Layer
+from np_cli.models.onnx.blocks import open_graph, temporary_file
 from np_cli.models.session import Runnable
 from np_cli.progress import Progress
 
@@ -33,8 +30,16 @@ class Tap:
     window: tuple[int, ...] | None = None  # if given, a row is a whole window, and only some windows are taken
 
 
+def input_taps(layer: Layer) -> list[Tap]:
+    return [Tap(name, layer.channel_axis) for name in layer.input_names]
+
+
+def output_tap(layer: Layer) -> Tap:
+    return Tap(layer.output_name, layer.channel_axis)
+
+
 @dataclass(frozen=True)
-class Observer:
+class Activations:
     """A session in which the tapped tensors are outputs. One batch's activations are alive at a time."""
 
     session: Runnable
@@ -56,8 +61,9 @@ class Observer:
 
 @contextmanager
 def observing(
-    model: ir.Model, taps: Sequence[Tap], samples: Samples, device: str, progress: Progress
-) -> Iterator[Observer]:
+    model: ir.Model, taps: Collection[Tap], samples: Samples, device: str, progress: Progress
+) -> Iterator[Activations]:
+    """Of an ONNX graph."""
     progress("Loading the float model", 0, 0)
     tapped = model.clone()
     values = ir.convenience.create_value_mapping(tapped.graph)
@@ -65,22 +71,8 @@ def observing(
         if not values[name].is_graph_output():
             values[name].type = ir.TensorType(ir.DataType.FLOAT)
             tapped.graph.outputs.append(values[name])
-    with _saved(tapped) as path:
-        yield Observer(open_graph(path, device), samples, progress)
-
-
-def open_session(model: ir.Model, device: str) -> OnnxSession:
-    with _saved(model) as path:
-        return OnnxSession(path, device)
-
-
-@contextmanager
-def _saved(model: ir.Model) -> Iterator[Path]:
-    """A session is opened by way of a file, which works at any size and never serializes the weights."""
-    with TemporaryDirectory(prefix="np-") as folder:
-        path = Path(folder) / "model.onnx"
-        save_graph(model.clone(), path, external_data=True)
-        yield path
+    with temporary_file(tapped) as path:
+        yield Activations(open_graph(path, device), samples, progress)
 
 
 def _by_sample(tensor: np.ndarray, tap: Tap, batch: Batch) -> Iterator[np.ndarray]:

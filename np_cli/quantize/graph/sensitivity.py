@@ -1,4 +1,4 @@
-"""Ranking modules by the damage that quantizing each does."""
+"""Ranking modules by the error that quantizing each one alone causes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,15 +6,13 @@ from dataclasses import dataclass
 from np_cli.data.samples import Samples
 from np_cli.errors import InputError
 from np_cli.models.fidelity import Fidelity
+from np_cli.models.layers import AnyLayer
 from np_cli.models.quality import RUINED_BELOW_DB
-from np_cli.models.session import Runnable
-from np_cli.progress import Progress
-from np_cli.quantize.graph.kernels import Assignments
-from np_cli.quantize.graph.observe import open_session
+from np_cli.progress import Progress, silent
 from np_cli.quantize.graph.precision import precision_name
-from np_cli.quantize.graph.quantizer import Quantizer
-from np_cli.quantize.graph.settings import DamageMetric, KernelSupport
-from np_cli.quantize.graph.trials import AnyUnit, Damage, Options, Trial, measure_damage
+from np_cli.quantize.graph.quantizer import Mix, Quantizer
+from np_cli.quantize.graph.settings import ErrorMetric
+from np_cli.quantize.graph.trials import LayerOption, OutputError
 
 
 class NothingQuantized(InputError):
@@ -30,69 +28,66 @@ class SensitivityRow:
     snr: float  # of the outputs, with this module alone quantized
     mse: float
     kld: float
-    share: float  # of all modules' damage
+    share: float  # of all modules' error
 
 
 @dataclass(frozen=True)
 class Sensitivity:
     snr: float  # with every module quantized
     samples: int
-    culprit: str | None  # the module that does more damage than all the others together
+    culprit: str | None  # the module that causes more error than all the others together
     verdict: str
     modules: list[SensitivityRow]
 
 
-def rank_modules(
-    quantizer: Quantizer, samples: Samples, metric: DamageMetric, device: str, progress: Progress
-) -> Sensitivity:
-    damages = measure_damage(
-        quantizer, own_precisions(quantizer.layers, quantizer.assign({})), samples, device, progress
-    )
-    original, whole = open_session(quantizer.model, device), open_session(quantizer.build({}), device)
-    return rank_damages(damages, metric, original, whole, samples)
-
-
-def own_precisions(layers: Sequence[AnyUnit], assigned: Assignments) -> Options[AnyUnit]:
-    options = {each: [assigned[each.key].precision] for each in layers if each.weight and assigned[each.key].precision}
-    if not options:
+def layer_errors(
+    quantizer: Quantizer[AnyLayer], mix: Mix, samples: Samples, progress: Progress
+) -> Mapping[LayerOption[AnyLayer], OutputError]:
+    """Of each layer alone, at the precision that it has in the mix."""
+    assigned = quantizer.assign(mix)
+    quantized = [layer for layer in quantizer.layers if layer.has_weight and assigned[layer.key].precision]
+    if not quantized:
         raise NothingQuantized("These settings quantize no module.", "`np modules ls` shows why.")
-    return options
+    return quantizer.measure_errors({layer: [assigned[layer.key].precision] for layer in quantized}, samples, progress)
 
 
-def rank_damages(
-    damages: Mapping[Trial[AnyUnit], Damage],
-    metric: DamageMetric,
-    original: Runnable,
-    whole: Runnable,
-    samples: Samples,
+def analyze_sensitivity(
+    quantizer: Quantizer[AnyLayer], samples: Samples, metric: ErrorMetric, count: int, progress: Progress = silent
 ) -> Sensitivity:
-    """`whole` has every module quantized."""
-    total = sum(damage.by(metric) for damage in damages.values()) or 1.0
+    """On `count` samples, at the precisions that the scheme and the manual rules give."""
+    tried_on = quantizer.sensitivity_samples(samples, count)
+    if not samples.is_random:
+        quantizer = quantizer.calibrated([{}], samples, progress)
+    errors = layer_errors(quantizer, {}, tried_on, progress)
+    total = sum(error.by(metric) for error in errors.values()) or 1.0
     rows = [
         SensitivityRow(
             layer.members[0].id if layer.members else -1,
             " + ".join(layer.module_names),
             layer.operator,
-            precision_name(precision, KernelSupport()),
-            damage.snr,
-            damage.mse,
-            damage.kld,
-            damage.by(metric) / total,
+            precision_name(precision, quantizer.settings.kernels),
+            error.snr,
+            error.mse,
+            error.kld,
+            error.by(metric) / total,
         )
-        for (layer, precision), damage in damages.items()
+        for (layer, precision), error in errors.items()
     ]
     rows.sort(key=lambda row: -row.share)
 
-    fidelity = Fidelity()
-    for batch in samples.batches():
-        fidelity.update(batch.judged(original.run(batch.inputs)), batch.judged(whole.run(batch.inputs)), batch)
-    snr, worst = Damage.of(fidelity).snr, rows[0]
-    state = f"The quantized model is {'badly damaged, ' * (snr < RUINED_BELOW_DB)}at {snr:.1f} dB."
-    if worst.share > 0.5 and len(rows) > 1:
-        advice = f'Leave it in float with `by_module: {{"{worst.id}": null}}`.'
-        return Sensitivity(
-            snr, len(samples), worst.name, f"{state} {worst.name} does {worst.share:.0%} of the damage. {advice}", rows
-        )
-    return Sensitivity(
-        snr, len(samples), None, f"{state} No module does more than {worst.share:.0%} of the damage.", rows
-    )
+    source, quantized, fidelity = quantizer.open_source(), quantizer.open_mix({}), Fidelity()
+    for batch in tried_on.batches():
+        fidelity.update(batch.judged(source.run(batch.inputs)), batch.judged(quantized.run(batch.inputs)), batch)
+    snr = OutputError.of(fidelity).snr
+    state = f"The quantized model is {'ruined, ' if snr < RUINED_BELOW_DB else ''}at {snr:.1f} dB."
+    culprit, finding = describe_culprit(rows)
+    return Sensitivity(snr, len(tried_on), culprit, f"{state} {finding}", rows)
+
+
+def describe_culprit(ranked: Sequence[SensitivityRow], place: str = "") -> tuple[str | None, str]:
+    """The module that causes most of the error, if one does, and a sentence about it. `place` is where rules go."""
+    worst = ranked[0]
+    if worst.share <= 0.5 or len(ranked) == 1:
+        return None, f"No module causes more than {worst.share:.0%} of the error."
+    advice = f'Leave it in float with `by_module: {{"{worst.id}": null}}`{place}.'
+    return worst.name, f"{worst.name} causes {worst.share:.0%} of the error. {advice}"

@@ -38,19 +38,19 @@ def _on(about: str) -> bool:
 class Techniques:
     """What makes a quantized graph faster or more faithful. Each is used only where it applies."""
 
-    smoothing: bool = _on("Evens out the channels that a linear layer or a convolution reads.")
-    outlier_channels: bool = _on("Sends a linear layer's few widest input channels through a small float product.")
+    smoothing: bool = _on("Evens out a layer's input channels: SmoothQuant, and cross-layer equalization.")
+    outlier_channels: bool = _on("Sends a linear layer's few widest input channels through a small float matmul.")
     bias_correction: bool = _on("Takes the mean error of the rounded weights out of each bias.")
-    error_feedback: bool = _on("Rounds small convolutions and the first layer so that their errors cancel.")
+    error_feedback: bool = _on("Rounds small convolutions and the first layer with GPTQ.")
     patch_convolutions: bool = _on("Runs a convolution that cuts an image into tokens as a linear layer.")
     fused_attention: bool = _on("Runs attention as one of ONNX Runtime's operators, unless `portable`.")
     read_tokens_only: bool = _on("Computes the last block only for the token that the output reads.")
     separate_norms: bool = _on("Stops the runtime fusing a residual Add into a layer norm, which is slower on a CPU.")
     padded_channels: bool = _on("Gives a convolution of RGB a fourth channel of zeros, for a faster kernel on x86.")
-    integer_embeddings: bool = _on("Stores embedding tables as integers.")
+    integer_embeddings: bool = _on("Quantizes embedding tables.")
 
 
-class DamageMetric(StrEnum):
+class ErrorMetric(StrEnum):
     SNR = "snr"
     MSE = "mse"
     KLD = "kld"
@@ -64,10 +64,10 @@ class Candidate:
 
 @dataclass(frozen=True)
 class AutomaticSettings:
-    metric: DamageMetric = DamageMetric.SNR
+    metric: ErrorMetric = ErrorMetric.SNR
     candidates: tuple[Candidate, ...] = ()  # by default, those that suit the step's scheme
     budget: tuple[Requirement, ...] = ()
-    num_samples: int = 8  # on which each module's damage is measured
+    num_samples: int = 8  # on which each module's sensitivity is measured
 
 
 @dataclass(frozen=True)

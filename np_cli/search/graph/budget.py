@@ -1,49 +1,44 @@
 """The fastest mix that meets a budget.
 
-The trials put all promotions in one order, by damage removed for time added, from the fastest mix to float. Real
+The trials put all promotions in one order, by error removed for time added, from the fastest mix to float. Real
 evaluations then bisect that order, and samples that took no part in any of it confirm the result.
 """
 
+import math
+from np_cli.measure.metrics import Metric
+from np_cli.search.graph.flips import Flips
 import statistics
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 
 from np_cli.data.samples import Batch, Samples, Tensors
 from np_cli.formats.precision import Precision
 from np_cli.measure.evaluate import Meter
 from np_cli.measure.metrics import MetricResult, Requirement, RequirementCheck, judge
+from np_cli.models.layers import AnyLayer
 from np_cli.models.session import Runnable
 from np_cli.progress import Progress
 from np_cli.quantize.graph.quantizer import Mix
-from np_cli.quantize.graph.trials import AnyUnit, Options, Trial
+from np_cli.quantize.graph.trials import LayerOption, Options
 from np_cli.search.greedy import cheapest_changes
+from np_cli.summaries.graph_quantize import BudgetReport
 
 FOLDS = 8
 STANDARD_ERRORS = 2  # of margin on the search's samples, so that the budget holds on others too
 _KEPT_OUTPUT_BYTES = 2**28
 
 
-@dataclass(frozen=True)
-class BudgetReport:
-    met: bool
-    verdicts: list[str]  # on the confirmation samples
-    search_samples: int
-    confirmation_samples: int
-    confirmed: bool  # False if the first choice failed on the confirmation samples, which then helped to choose
-
-
-class Examiner:
+class BudgetCheck:
     """Judges mixes against the source on one set of samples, each as `open_mix` builds it."""
 
     def __init__(
         self,
         source: Runnable,
-        open_mix: Callable[[Mix], Runnable],
-        samples: Samples,
         budget: Sequence[Requirement],
         label_names: Sequence[str],
+        open_mix: Callable[[Mix], Runnable],
+        samples: Samples,
     ) -> None:
         self.samples, self._open_mix = samples, open_mix
         self._source, self._budget, self._label_names = source, budget, label_names
@@ -53,20 +48,20 @@ class Examiner:
 
     def verdicts(self, mix: Mix, standard_errors: float = 0) -> list[RequirementCheck]:
         model, metrics = self._open_mix(mix), [requirement.metric for requirement in self._budget]
-        whole, by_fold = Meter(metrics, self._label_names), []
+        whole, by_fold, flips = Meter(metrics, self._label_names), [], Flips()
+        counts_flips = standard_errors and any(map(_counts_decisions, metrics))
         for number, fold in enumerate(self._folds):
             part = Meter(metrics, self._label_names)
             for index, batch in enumerate(fold.batches()):
                 expected, actual = self._expected((number, index), batch), batch.judged(model.run(batch.inputs))
                 whole.update(expected, actual, batch)
                 part.update(expected, actual, batch)
+                if counts_flips:
+                    flips.update(expected, actual, batch)
             by_fold.append(part.results(len(fold), seed=0))
-        verdicts = []
-        for requirement, result, *folds in zip(
-            self._budget, whole.results(len(self.samples), 0), *by_fold, strict=True
-        ):
-            margin = standard_errors * _standard_error(folds) * (1 if requirement.metric.higher_is_better else -1)
-            value = None if result.value is None else result.value - margin
+        verdicts, results = [], whole.results(len(self.samples), 0)
+        for requirement, result, *folds in zip(self._budget, results, *by_fold, strict=True):
+            value = _pessimistic(result, standard_errors * _standard_error(folds), flips.upper_bound())
             verdicts.append(judge(requirement, value, result.source_value, near_chance=result.near_chance))
         return verdicts
 
@@ -81,18 +76,20 @@ class Examiner:
 
 
 def promotions(
-    options: Options[AnyUnit], damage: Mapping[Trial[AnyUnit], float], seconds: Mapping[Trial[AnyUnit], float]
+    options: Options[AnyLayer],
+    errors: Mapping[LayerOption[AnyLayer], float],
+    seconds: Mapping[LayerOption[AnyLayer], float],
 ) -> Iterator[Mix]:
     """Mixes from the fastest to all float, each one layer's change from the one before."""
     held = {
-        layer: min(options[layer], key=lambda each: (seconds[layer, each], damage[layer, each])) for layer in options
+        layer: min(options[layer], key=lambda each: (seconds[layer, each], errors[layer, each])) for layer in options
     }
 
-    def price(layer: AnyUnit, old: Precision | None, new: Precision | None) -> float:
+    def price(layer: AnyLayer, old: Precision | None, new: Precision | None) -> float:
         """Error added for each second added: the more negative, the better."""
-        return (damage[layer, new] - damage[layer, old]) / max(seconds[layer, new] - seconds[layer, old], 1e-9)
+        return (errors[layer, new] - errors[layer, old]) / max(seconds[layer, new] - seconds[layer, old], 1e-9)
 
-    def more_accurate(layer: AnyUnit, old: Precision | None) -> list[Precision | None]:
+    def more_accurate(layer: AnyLayer, old: Precision | None) -> list[Precision | None]:
         return [] if old is None else [new for new in options[layer] if new is None or price(layer, old, new) < 0]
 
     mix = {layer.key: precision for layer, precision in held.items()}
@@ -104,22 +101,22 @@ def promotions(
 
 def fastest_within(
     mixes: Sequence[Mix],
-    search: Examiner,
-    confirmation: Examiner,
+    search: BudgetCheck,
+    confirmation: BudgetCheck,
     progress: Progress,
 ) -> tuple[Mix, BudgetReport]:
     """If no mix meets the budget, the last and most faithful one."""
     last = len(mixes) - 1
 
     @cache
-    def verdicts(index: int, examiner: Examiner, standard_errors: float) -> list[RequirementCheck]:
+    def verdicts(index: int, check: BudgetCheck, standard_errors: float) -> list[RequirementCheck]:
         done = verdicts.cache_info().currsize
         progress("Evaluating mixes", done, max(last.bit_length() + 2, done + 1))
-        return examiner.verdicts(mixes[index], standard_errors)
+        return check.verdicts(mixes[index], standard_errors)
 
-    def first_to_pass(start: int, examiner: Examiner) -> int:
+    def first_to_pass(start: int, check: BudgetCheck) -> int:
         def passes(index: int) -> bool:
-            return all(verdict.met for verdict in verdicts(index, examiner, STANDARD_ERRORS))
+            return all(verdict.met for verdict in verdicts(index, check, STANDARD_ERRORS))
 
         return start if passes(start) else bisect_left(range(last), True, lo=min(start + 1, last), key=passes)
 
@@ -130,6 +127,25 @@ def fastest_within(
     final = verdicts(chosen, confirmation, 0)
     met, messages = all(verdict.met for verdict in final), [verdict.message for verdict in final]
     return mixes[chosen], BudgetReport(met, messages, len(search.samples), len(confirmation.samples), confirmed)
+
+
+def _counts_decisions(metric: Metric) -> bool:
+    return metric is Metric.AGREEMENT or metric.needs_labels
+
+
+def _pessimistic(result: MetricResult, margin: float, flipped: float) -> float | None:
+    """The value, worse by a margin. `flipped` bounds the share of decisions that change: a few samples in which
+    none did have no spread, and prove little."""
+    if result.value is None:
+        return None
+    value = result.value - margin if result.name.higher_is_better else result.value + margin
+    if result.name is Metric.AGREEMENT:
+        return min(value, 1 - flipped)
+    if result.name.needs_labels and result.source_value is not None:
+        # A flip loses one right answer at most, and flips either way make the paired difference this uncertain.
+        by_chance = result.value - STANDARD_ERRORS * math.sqrt(flipped / max(result.samples, 1))
+        return min(value, max(result.source_value - flipped, by_chance))
+    return value
 
 
 def _standard_error(folds: Sequence[MetricResult]) -> float:

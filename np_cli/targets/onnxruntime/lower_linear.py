@@ -1,24 +1,27 @@
-"""Linear layers as integer products. Only the input is quantized: the output stays in float, outliers and all."""
+"""Linear layers as integer matmuls. Only the input is quantized: the output stays in float, outliers and all."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
 
 from np_cli.formats.integer_arrays import SMALLEST_SCALE, IntegerWeight, QuantParams, quantize_weight
+from np_cli.formats.integers import BoundedPairs
 from np_cli.formats.precision import Precision
 from np_cli.formats.ranges import Range
 from np_cli.formats.schemes import ActivationMode
-from np_cli.models.onnx.constants import stored
-from np_cli.models.onnx.layers import OUTLIER_WEIGHT, Layer, attention_after
+from np_cli.models.onnx.constants import float_constant
+from np_cli.models.onnx.layers import OUTLIER_WEIGHT, OnnxLayer, attention_after
 from np_cli.models.onnx.splice import Splice, Splicer, integers
-from np_cli.quantize.graph.calibrate import Calibration, scalable_norm
-from np_cli.quantize.graph.kernels import Assignments, Kernel
+from np_cli.quantize.graph.calibrate import Calibration
+from np_cli.quantize.graph.kernels import Assignments
 from np_cli.quantize.graph.observe import Tap
 from np_cli.quantize.graph.precision import static_range
-from np_cli.quantize.graph.smoothing import Balance
-from np_cli.targets.onnxruntime.lower_weights import Target, packed_blocks, weight_format
+from np_cli.quantize.graph.settings import QuantizeSettings
+from np_cli.quantize.graph.smoothing import Smoothing
+from np_cli.summaries.graph_quantize import Kernel
+from np_cli.targets.onnxruntime.lower_weights import packed_blocks
 
 
 @dataclass(frozen=True)
@@ -30,72 +33,72 @@ class _Levels:
     zero_point: ir.Value
 
 
-def lower_products(
-    splicer: Splicer, layers: Sequence[Layer], assignments: Assignments, calibration: Calibration, target: Target
+def lower_matmuls(
+    splicer: Splicer,
+    layers: Sequence[OnnxLayer],
+    assignments: Assignments,
+    calibration: Calibration,
+    settings: QuantizeSettings,
 ) -> None:
-    """Lowers static and dynamic products that read one tensor, which is then balanced and quantized once for all."""
+    """Lowers static and dynamic matmuls that read one tensor, which is then smoothed and quantized once for all."""
     source = layers[0].inputs[0]
     tap = Tap(str(source.name), -1)
-    balance, statistics = calibration.balance(tap), calibration.statistics.get(tap)
+    smoothing, statistics = calibration.smoothing(tap), calibration.statistics.get(tap)
     entry = splicer.before(layers[0].head, layers[0].name)
-    balanced = _smooth(entry, source, balance, layers)
-    outliers = entry.op("Gather", balanced, balance.outliers, axis=-1) if balance.outliers.size else None
-    factors = np.float32(1) if balance.factors is None else balance.factors
+    smoothed = _smooth(entry, source, smoothing, layers)
+    outliers = entry.op("Gather", smoothed, smoothing.outliers, axis=-1) if smoothing.outliers.size else None
+    factors = np.float32(1) if smoothing.factors is None else smoothing.factors
     fixed: dict[Range, _Levels] = {}
     for layer in layers:
         kernel, precision = assignments[layer.key].kernel, assignments[layer.key].precision
         assert precision is not None
         splice, rows = splicer.before(layer.head, layer.name), layer.rows()
-        integer_rows = balance.integer_rows(rows)
-        weight = quantize_weight(
-            integer_rows, weight_format(precision, bounded_pairs=target.saturates), precision.weight_range
-        )
-        weight = calibration.rounded(layer, integer_rows, weight, balance)
+        integer_rows = smoothing.integer_rows(rows)
+        weight = _int8_weight(integer_rows, precision, settings)
+        weight = calibration.with_gptq(layer, integer_rows, weight, smoothing)
         bias = layer.bias_values(len(rows))
-        if statistics is not None and target.techniques.bias_correction:
-            bias = bias + weight.shortfall(integer_rows, (statistics.mean / factors).astype(np.float32))
+        if statistics is not None and settings.techniques.bias_correction:
+            bias = bias + weight.mean_error(integer_rows, (statistics.mean / factors).astype(np.float32))
         levels = None
-        if kernel is Kernel.STATIC_PRODUCT:
+        if kernel is Kernel.STATIC_MATMUL:
             covered = calibration.range(tap, static_range(precision, layer.operator))
-            if target.generates and precision.activation_range is None:
+            if settings.generates and precision.activation_range is None:
                 covered = calibration.range_with_headroom(tap)
             if covered not in fixed:
-                fixed[covered] = _quantize(splice, balanced, QuantParams.covering(covered))
+                fixed[covered] = _quantize(splice, smoothed, QuantParams.covering(covered))
             levels = fixed[covered]
-        if outliers is None and not target.portable and (chain := attention_after(layer)):
+        if outliers is None and not settings.portable and (chain := attention_after(layer)):
             # Before the attention, not the layer, since its mask may be computed in between.
-            _attend(splicer.before(chain[-1], layer.name), layer, chain, levels or balanced, weight, bias)
+            _attend(splicer.before(chain[-1], layer.name), layer, chain, levels or smoothed, weight, bias)
             continue
         if levels is not None:
-            result = _static_product(splice, levels, weight, bias, target)
+            result = _static_matmul(splice, levels, weight, bias, settings)
         else:
-            result = _dynamic_product(splice, _without(splice, balanced, balance, rows), weight, bias, target)
+            result = _dynamic_matmul(splice, _without(splice, smoothed, smoothing, rows), weight, bias, settings)
         if outliers is not None:
-            outlier_weight = splice.constant((rows * factors)[:, balance.outliers].T, OUTLIER_WEIGHT)
+            outlier_weight = splice.constant((rows * factors)[:, smoothing.outliers].T, OUTLIER_WEIGHT)
             result = splice.op("Add", result, splice.op("MatMul", outliers, outlier_weight))
         splice.replace(layer.nodes, result)
 
 
-def lower_token_product(splice: Splice, layer: Layer, precision: Precision, target: Target) -> None:
+def lower_per_token_matmul(splice: Splice, layer: OnnxLayer, precision: Precision, settings: QuantizeSettings) -> None:
     """Each token is scaled to fill the 8 bits, and its row of the result is scaled back."""
     source = layer.inputs[0]
-    weight = quantize_weight(
-        layer.rows(), weight_format(precision, bounded_pairs=target.saturates), precision.weight_range
-    )
+    weight = _int8_weight(layer.rows(), precision, settings)
     magnitudes = splice.op("Abs", source)
     if splice.opset >= 18:
-        reach = splice.op("ReduceMax", magnitudes, integers([-1]))
+        amax = splice.op("ReduceMax", magnitudes, integers([-1]))
     else:
-        reach = splice.op("ReduceMax", magnitudes, axes=[-1])
-    reach = splice.op("Max", reach, SMALLEST_SCALE)
-    levels = _quantize(splice, splice.op("Div", source, reach), QuantParams(np.float32(1 / 127), np.uint8(128)))
-    product = _static_product(splice, levels, weight, np.zeros(len(weight.values), np.float32), target)
+        amax = splice.op("ReduceMax", magnitudes, axes=[-1])
+    amax = splice.op("Max", amax, SMALLEST_SCALE)
+    levels = _quantize(splice, splice.op("Div", source, amax), QuantParams(np.float32(1 / 127), np.uint8(128)))
+    product = _static_matmul(splice, levels, weight, np.zeros(len(weight.values), np.float32), settings)
     splice.replace(
-        layer.nodes, _add_bias(splice, splice.op("Mul", product, reach), layer.bias_values(len(weight.values)))
+        layer.nodes, _add_bias(splice, splice.op("Mul", product, amax), layer.bias_values(len(weight.values)))
     )
 
 
-def lower_block_product(splice: Splice, layer: Layer, precision: Precision) -> None:
+def lower_blockwise_matmul(splice: Splice, layer: OnnxLayer, precision: Precision) -> None:
     weight = quantize_weight(layer.rows(), precision.weights, precision.weight_range)
     blocks, scales, block_size = packed_blocks(weight)
     outputs, inputs = weight.values.shape
@@ -116,29 +119,51 @@ def lower_block_product(splice: Splice, layer: Layer, precision: Precision) -> N
     splice.replace(layer.nodes, result)
 
 
-def _smooth(splice: Splice, source: ir.Value, balance: Balance, readers: Sequence[Layer]) -> ir.Value:
-    if balance.factors is None:
+def scalable_norm(value: ir.Value, readers: Sequence[OnnxLayer]) -> ir.Node | None:
+    """The norm that gives a value, if only these layers read it, so that its gain can take a smoothing."""
+    norm, heads = value.producer(), {layer.head for layer in readers}
+    if norm is None or norm.domain or norm.op_type not in ("LayerNormalization", "RMSNormalization"):
+        return None
+    if value.is_graph_output() or any(use.node not in heads and use.node.op_type != "Shape" for use in value.uses()):
+        return None
+    parameters = [float_constant(each) for each in norm.inputs[1:] if each is not None]
+    by_channel = all(each and len(each.shape) == 1 and each.dtype is ir.DataType.FLOAT for each in parameters)
+    return norm if by_channel else None
+
+
+def _int8_weight(rows: np.ndarray, precision: Precision, settings: QuantizeSettings) -> IntegerWeight:
+    format = (
+        replace(precision.weights, element=BoundedPairs()) if settings.quantized_for.saturates else precision.weights
+    )
+    return quantize_weight(rows, format, precision.weight_range)
+
+
+def _smooth(splice: Splice, source: ir.Value, smoothing: Smoothing, readers: Sequence[OnnxLayer]) -> ir.Value:
+    if smoothing.factors is None:
         return source
     norm = scalable_norm(source, readers)
     if norm is None:
-        return splice.op("Mul", source, splice.constant(1 / balance.factors, "smoothing"))
+        return splice.op("Mul", source, splice.constant(1 / smoothing.factors, "smoothing"))
     for index, value in enumerate(norm.inputs):
-        if index > 0 and (parameter := stored(value)) is not None:  # a new constant: the old one may be shared
-            norm.replace_input_with(index, splice.constant(parameter.read() / balance.factors, "smoothed_norm"))
+        if index > 0 and (parameter := float_constant(value)) is not None:  # a new constant: the old one may be shared
+            norm.replace_input_with(index, splice.constant(parameter.read() / smoothing.factors, "smoothed_norm"))
     return source
 
 
-def _without(splice: Splice, source: ir.Value, balance: Balance, rows: np.ndarray) -> ir.Value:
+def _without(splice: Splice, source: ir.Value, smoothing: Smoothing, rows: np.ndarray) -> ir.Value:
     """Zeroes the outlier channels, which would otherwise widen a range found at run time."""
-    if not balance.outliers.size:
+    if not smoothing.outliers.size:
         return source
     kept = np.ones(rows.shape[1], np.float32)
-    kept[balance.outliers] = 0
+    kept[smoothing.outliers] = 0
     return splice.op("Mul", source, splice.constant(kept, "kept_channels"))
 
 
-def _quantize(splice: Splice, source: ir.Value, grid: QuantParams) -> _Levels:
-    scale, zero_point = splice.constant(grid.scale, "input_scale"), splice.constant(grid.zero_point, "input_zero_point")
+def _quantize(splice: Splice, source: ir.Value, params: QuantParams) -> _Levels:
+    scale, zero_point = (
+        splice.constant(params.scale, "input_scale"),
+        splice.constant(params.zero_point, "input_zero_point"),
+    )
     return _Levels(splice.op("QuantizeLinear", source, scale, zero_point), scale, zero_point)
 
 
@@ -146,11 +171,11 @@ def _quantize_at_run_time(splice: Splice, source: ir.Value) -> _Levels:
     return _Levels(*splice.node("DynamicQuantizeLinear", [source], outputs=3).outputs)
 
 
-def _static_product(
-    splice: Splice, levels: _Levels, weight: IntegerWeight, bias: np.ndarray, target: Target
+def _static_matmul(
+    splice: Splice, levels: _Levels, weight: IntegerWeight, bias: np.ndarray, settings: QuantizeSettings
 ) -> ir.Value:
     values, scales = _weight_constants(splice, weight)
-    if target.portable:
+    if settings.portable:
         # Not Q/DQ pairs around a MatMul, which the runtime leaves in float for a matrix input or a shared weight.
         sums = splice.op("MatMulInteger", levels.values, values, levels.zero_point)
         product = splice.op(
@@ -161,18 +186,18 @@ def _static_product(
     return splice.runtime_op("MatMulIntegerToFloat", *operands, *_fused_bias(splice, bias))
 
 
-def _dynamic_product(
-    splice: Splice, source: ir.Value, weight: IntegerWeight, bias: np.ndarray, target: Target
+def _dynamic_matmul(
+    splice: Splice, source: ir.Value, weight: IntegerWeight, bias: np.ndarray, settings: QuantizeSettings
 ) -> ir.Value:
-    if target.portable:
-        return _static_product(splice, _quantize_at_run_time(splice, source), weight, bias, target)
+    if settings.portable:
+        return _static_matmul(splice, _quantize_at_run_time(splice, source), weight, bias, settings)
     values, scales = _weight_constants(splice, weight)
     return splice.runtime_op("DynamicQuantizeMatMul", source, values, scales, *_fused_bias(splice, bias))
 
 
 def _attend(
     splice: Splice,
-    layer: Layer,
+    layer: OnnxLayer,
     chain: Sequence[ir.Node],
     source: _Levels | ir.Value,
     weight: IntegerWeight,

@@ -1,40 +1,16 @@
-"""Weights stored as integers: their layouts, embedding tables, and layers that still compute in float."""
-
-from dataclasses import dataclass, replace
+"""Integer weights: their layouts, embedding tables, and weight-only layers, which still compute in float."""
 
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from np_cli.formats.format import Format
 from np_cli.formats.integer_arrays import IntegerWeight, in_groups, pack_unsigned, quantize_weight
-from np_cli.formats.integers import BoundedPairs
 from np_cli.formats.precision import Precision
 from np_cli.formats.schemes import GROUP_SIZES
-from np_cli.machine.instruction_set import InstructionSet
-from np_cli.models.onnx.layers import Layer
+from np_cli.models.onnx.layers import OnnxLayer
 from np_cli.models.onnx.splice import Splice, integers
 from np_cli.models.operators import Operator
 from np_cli.quantize.graph.precision import is_blocked
-from np_cli.quantize.graph.settings import Techniques
-
-
-@dataclass(frozen=True)
-class Target:
-    """What lowering must know besides each layer's precision."""
-
-    instruction_set: InstructionSet
-    portable: bool
-    techniques: Techniques
-    generates: bool = False
-
-    @property
-    def saturates(self) -> bool:
-        return self.instruction_set.saturates
-
-
-def weight_format(precision: Precision, *, bounded_pairs: bool) -> Format:
-    return replace(precision.weights, element=BoundedPairs()) if bounded_pairs else precision.weights
 
 
 def packed_blocks(weight: IntegerWeight) -> tuple[np.ndarray, np.ndarray, int]:
@@ -45,7 +21,7 @@ def packed_blocks(weight: IntegerWeight) -> tuple[np.ndarray, np.ndarray, int]:
     return pack_unsigned(blocks, weight.format.bits), np.broadcast_to(weight.scales, blocks.shape[:2]), size
 
 
-def lower_lookup(splice: Splice, layer: Layer, precision: Precision) -> None:
+def lower_embedding(splice: Splice, layer: OnnxLayer, precision: Precision) -> None:
     """Only the rows that are looked up are ever turned back into floats."""
     assert layer.weight is not None
     table, indices = quantize_weight(layer.rows(), precision.weights, precision.weight_range), layer.head.inputs[1]
@@ -67,7 +43,7 @@ def lower_lookup(splice: Splice, layer: Layer, precision: Precision) -> None:
     splice.replace(layer.nodes, _as_type(splice, result, layer.weight.dtype))
 
 
-def lower_stored(splice: Splice, layer: Layer, precision: Precision) -> None:
+def lower_weight_only(splice: Splice, layer: OnnxLayer, precision: Precision) -> None:
     """Cast and Mul, which the runtime folds at load. It would run a DequantizeLinear on every call."""
     assert layer.weight is not None
     weight = quantize_weight(layer.rows(), precision.weights, precision.weight_range)
@@ -84,14 +60,14 @@ def lower_stored(splice: Splice, layer: Layer, precision: Precision) -> None:
         layer.head.attributes.pop(folded, None)
 
 
-def _along_outputs(layer: Layer, scales: np.ndarray) -> np.ndarray:
+def _along_outputs(layer: OnnxLayer, scales: np.ndarray) -> np.ndarray:
     assert layer.weight is not None
     shape = [1] * len(layer.weight.shape)
     shape[1 if layer.operator in (Operator.LINEAR, Operator.CONV_TRANSPOSE) else 0] = -1
     return scales.reshape(shape)
 
 
-def _group_scales(splice: Splice, layer: Layer, weight: IntegerWeight) -> ir.Value:
+def _group_scales(splice: Splice, layer: OnnxLayer, weight: IntegerWeight) -> ir.Value:
     """Each weight's scale, gathered from its row's groups."""
     assert weight.format.group_size is not None
     rows, columns = weight.values.shape

@@ -5,23 +5,22 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from np_cli.errors import StepError
-from np_cli.models.onnx.layers import Layer, find_layers, is_dilated, is_row, only_reader
-from np_cli.models.onnx.modules import label_modules, members, parts, set_members
-from np_cli.models.onnx.opset import allow_constants, raise_opset
+from np_cli.models.onnx.layers import OnnxLayer, find_layers, is_dilated, is_row, only_reader
+from np_cli.models.onnx.modules import members, parts, set_members
 from np_cli.models.onnx.splice import MICROSOFT, Splice, Splicer, integers
 from np_cli.models.operators import Operator
 from np_cli.optimize.handlers.catalog import PREFIX
 from np_cli.optimize.handlers.registry import graph_rules
 from np_cli.optimize.rewrite.driver import Driver, RuleError
 from np_cli.optimize.rewrite.rules import Phase, Rule
-from np_cli.quantize.graph.decide import choose
+from np_cli.quantize.graph.decide import RuleMatcher
+from np_cli.quantize.graph.qdq import modernize
 from np_cli.quantize.graph.settings import QuantizeSettings
 from np_cli.targets.onnxruntime.prepare_attention import add_mask, fuse_attention, split_before_heads
 from np_cli.targets.onnxruntime.prepare_tokens import hoist_token_slice
 
-PER_CHANNEL_OPSET = 13
 # What the quantizer needs of a graph that graph_optimize has not seen: constant weights, batch norms folded into
-# them, and attention in plain sight.
+# them, and attention that can be recognized.
 _GROUNDWORK = (
     "FoldConstantBoolMask", "FuseBNToConv", "FuseConsecutiveReshapeTranspose", "FuseConstantPath",
     "RemoveCommonSubexpression", "RemoveDeadend", "RemoveDropout", "RemoveNoOpCast", "RemoveNoOpExpand",
@@ -30,31 +29,25 @@ _GROUNDWORK = (
 _RESHAPING = ("Reshape", "Flatten", "Transpose", "Shape")
 
 
-def modernize(model: ir.Model) -> ir.Model:
-    """Labelled, and in a version of ONNX that has the quantizing operators. Do not use the argument afterwards."""
-    label_modules(model)
-    allow_constants(model)
-    return raise_opset(model, PER_CHANNEL_OPSET)
-
-
 def prepare(model: ir.Model, settings: QuantizeSettings) -> ir.Model:
     """The argument must not be used afterwards."""
     model = modernize(model)
     _rewrite(model, settings)
     splicer = Splicer(model)
     _rename_repeats(model, splicer)
+    matcher = RuleMatcher(member for node in model.graph.all_nodes() for member in members(node))
     for layer in find_layers(model):
         if layer.head.op_type == "AveragePool" and not is_dilated(layer.head):
             layer.head.attributes.pop("dilations", None)  # the integer kernel refuses even ones
         if layer.weight is None:
             continue
         splice = splicer.before(layer.head, layer.name)
-        if len({choose(layer.operator, part.members, settings).precision for part in layer.parts}) > 1:
+        if len({matcher.decide(layer.operator, part.members, settings).precision for part in layer.parts}) > 1:
             _separate_parts(splice, layer)
         elif layer.head.op_type == "Gemm":
             _simplify_gemm(splice, layer)
         elif settings.techniques.patch_convolutions and _embeds_patches(layer):
-            _patches_as_product(splice, layer)
+            _patches_as_matmul(splice, layer)
     RemoveUnusedNodesPass()(model)
     return model
 
@@ -93,7 +86,7 @@ def _rename_repeats(model: ir.Model, splicer: Splicer) -> None:
         seen.add(value.name)
 
 
-def _separate_parts(splice: Splice, layer: Layer) -> None:
+def _separate_parts(splice: Splice, layer: OnnxLayer) -> None:
     """Undoes FuseQKV where the joined layers were given different precisions."""
     assert layer.weight is not None
     rows, pieces, start = layer.rows().astype(layer.weight.dtype.numpy()), [], 0
@@ -106,7 +99,7 @@ def _separate_parts(splice: Splice, layer: Layer) -> None:
     splice.replace(layer.nodes, splice.op("Concat", *pieces, axis=-1))
 
 
-def _simplify_gemm(splice: Splice, layer: Layer) -> None:
+def _simplify_gemm(splice: Splice, layer: OnnxLayer) -> None:
     """Moves out of a Gemm what no integer kernel takes: a transposed input, or a bias that varies by row."""
     gemm = layer.head
     assert layer.weight is not None
@@ -123,7 +116,7 @@ def _simplify_gemm(splice: Splice, layer: Layer) -> None:
         splice.replace([gemm], splice.op("Add", product, scaled))
 
 
-def _embeds_patches(layer: Layer) -> bool:
+def _embeds_patches(layer: OnnxLayer) -> bool:
     """Whether a convolution cuts an image into tokens: its windows tile the image, and a reshape reads it."""
     if layer.operator is not Operator.CONV or layer.weight is None or len(layer.nodes) > 1:
         return False
@@ -142,7 +135,7 @@ def _embeds_patches(layer: Layer) -> bool:
     return whole and all(reader.op_type in _RESHAPING for reader in layer.output.consumers())
 
 
-def _patches_as_product(splice: Splice, layer: Layer) -> None:
+def _patches_as_matmul(splice: Splice, layer: OnnxLayer) -> None:
     """As a linear layer, its output stays in float; an integer convolution would round every token to 8 bits."""
     assert layer.weight is not None and layer.inputs[0].shape is not None
     outputs, channels, height, width = layer.weight.shape

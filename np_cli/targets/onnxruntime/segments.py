@@ -1,4 +1,4 @@
-"""A graph cut into consecutive stretches, so that a trial rebuilds one of them and reruns only what follows it."""
+"""A graph cut into consecutive segments, so that a trial rebuilds one of them and reruns only what follows it."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from np_cli.data.samples import Tensors
-from np_cli.models.onnx.layers import Layer, attention_after
+from np_cli.models.onnx.layers import OnnxLayer, attention_after
 from np_cli.models.onnx.session import OnnxSession
 
 MOST_SEGMENTS = 16
@@ -15,7 +15,7 @@ FEWEST_LAYERS = 3
 
 
 class Segments:
-    def __init__(self, model: ir.Model, layers: Sequence[Layer]) -> None:
+    def __init__(self, model: ir.Model, layers: Sequence[OnnxLayer]) -> None:
         self._model = model
         nodes = list(model.graph)
         self._place = {inner: index for index, node in enumerate(nodes) for inner in _with_bodies(node)}
@@ -37,7 +37,7 @@ class Segments:
     def __len__(self) -> int:
         return len(self._cuts) - 1
 
-    def index_of(self, layer: Layer) -> int:
+    def index_of(self, layer: OnnxLayer) -> int:
         return next(index for index, (_, end) in enumerate(pairwise(self._cuts)) if self._place[layer.head] < end)
 
     def model(self, first: int, last: int) -> ir.Model:
@@ -58,7 +58,7 @@ class Segments:
     def _crossing(self, cut: int) -> list[ir.Value]:
         return [value for value, (born, dies) in self._lives.items() if born < cut <= dies]
 
-    def _choose_cuts(self, layers: Sequence[Layer]) -> list[int]:
+    def _choose_cuts(self, layers: Sequence[OnnxLayer]) -> list[int]:
         weighted = [layer for layer in layers if layer.weight]
         inside: set[int] = set()  # a cut here would part nodes that become one kernel
         for layer in layers:

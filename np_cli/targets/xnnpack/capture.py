@@ -14,9 +14,9 @@ from np_cli.data.random_inputs import random_samples
 from np_cli.data.reader import describe
 from np_cli.data.samples import Batch, TensorSpec
 from np_cli.data.side_files import read_settings
-from np_cli.errors import InputError, StepError
+from np_cli.errors import InputError
 from np_cli.models.describe import describe_graph, describe_pretrained
-from np_cli.models.export import MIN_EXPORT_SNR, example_batches
+from np_cli.models.export import MIN_EXPORT_SNR, example_batches, require_match
 from np_cli.models.fidelity import Fidelity
 from np_cli.models.padding import measure_padding
 from np_cli.models.pretrained import load_module
@@ -30,8 +30,9 @@ from np_cli.models.source import LocatedModel, ModelKind, ModelSource, locate_mo
 from np_cli.optimize.handlers.program.report import write_program_report
 from np_cli.optimize.program import optimize_program
 from np_cli.progress import Progress, silent
+from np_cli.targets.graphs import PROGRAM_FILE
 
-PROGRAM_FILE = "model.pt2"
+PIN_OR_USE_ONNX = "Pin the dynamic axes with the model's `shapes`, or use `target: onnxruntime`."
 LARGEST_BATCH = 4  # unless the experiment's is larger: a .pte reserves memory for its largest inputs
 
 
@@ -106,7 +107,7 @@ def _trace_pretrained(
         with torch.no_grad():
             expected = [each.numpy() for each in module(**tensors(batch))]
         fidelity.update(dict(zip(output_names, expected, strict=True)), session.run(batch.inputs), batch)
-    require_match(fidelity, "The captured program", "the PyTorch model")
+    require_match(fidelity, MIN_EXPORT_SNR, PIN_OR_USE_ONNX, "The captured program")
     return program, card
 
 
@@ -129,16 +130,6 @@ def _trace_again(
     examples = [_example(*each) for each in zip(card.inputs, given, bounds, strict=True)]
     progress("Capturing the model", 0, 0)
     return export_graph(flatten(saved), examples, bounds), card
-
-
-def require_match(fidelity: Fidelity, subject: str, reference: str, least: float = MIN_EXPORT_SNR) -> float:
-    """The worst output's SNR."""
-    name, worst = min(fidelity.results().items(), key=lambda pair: pair[1].snr)
-    if worst.snr < least:
-        finding = worst.problem or f"its SNR is {worst.snr:.1f} dB, under {least:g}"
-        fix = "Pin the dynamic axes with the model's `shapes`, or use `target: onnxruntime`."
-        raise StepError(f"{subject} does not match {reference} at '{name}': {finding}.", fix)
-    return worst.snr
 
 
 def _bounds(ports: Sequence[Port], limits: Mapping[str, int]) -> Bounds:

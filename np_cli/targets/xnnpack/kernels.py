@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
 from torch import fx
 
 from np_cli.formats.format import Format, Granularity
@@ -11,47 +10,33 @@ from np_cli.formats.integers import INT8
 from np_cli.formats.precision import Precision
 from np_cli.models.operators import Operator
 from np_cli.models.program.flat import constant
-from np_cli.quantize.graph.decide import Decisions
-from np_cli.quantize.graph.kernels import UNEQUAL_RANGES, Assignment, Kernel, Statistics
-from np_cli.quantize.graph.observe import Tap
-from np_cli.targets.xnnpack.layers import Layer, origin
-
-STATIC = (Kernel.STATIC_PRODUCT, Kernel.INTEGER_CONVOLUTION, Kernel.INTEGER_OPERATOR)  # integers in and out
-PRODUCTS = (
-    Kernel.STATIC_PRODUCT,
-    Kernel.TOKEN_PRODUCT,
-    Kernel.BLOCK_PRODUCT,
-    Kernel.INTEGER_CONVOLUTION,
-    Kernel.DYNAMIC_CONVOLUTION,
-)
+from np_cli.quantize.graph.calibrate import Statistics
+from np_cli.quantize.graph.kernels import STATIC_KERNELS, UNEQUAL_RANGES, UNUSABLE_RANGE, Assignment, range_widths
+from np_cli.quantize.graph.observe import Tap, input_taps, output_tap
+from np_cli.summaries.graph_quantize import Kernel
+from np_cli.targets.xnnpack.layers import ProgramLayer, origin
 
 
-def tap(layer: Layer, node: fx.Node) -> Tap:
-    return Tap(node.name, layer.channel_axis)
+def taps(layer: ProgramLayer, kernel: Kernel) -> list[Tap]:
+    """Every static kernel rounds its output too."""
+    if kernel is Kernel.EMBEDDING or constant(layer.inputs[0]) is not None:
+        return []
+    return [*input_taps(layer), output_tap(layer)] if kernel in STATIC_KERNELS else input_taps(layer)
 
 
-def assign_kernels(layers: Sequence[Layer], decisions: Decisions, statistics: Statistics) -> dict[str, Assignment]:
-    """Without statistics, the most that can be in integers; with them, less whatever the ranges rule out."""
-    assigned = {}
-    for layer in layers:
-        choice = decisions[layer.key]
-        if layer.obstacle or choice.precision is None:
-            assigned[layer.key] = Assignment(Kernel.FLOAT, reason=layer.obstacle or f"because of {choice.chosen_by}")
-            continue
-        wanted = _kernel_for(layer, choice.precision)
-        hazard = _range_hazard(layer, statistics) if wanted.kernel in STATIC else None
-        assigned[layer.key] = Assignment(Kernel.FLOAT, reason=hazard) if hazard else wanted
-    _keep_only_between_convolutions(layers, assigned)
-    return assigned
+def kernel_for(layer: ProgramLayer, precision: Precision, statistics: Statistics) -> Assignment:
+    wanted = _kernel_for(layer, precision)
+    hazard = _range_hazard(layer, statistics) if wanted.kernel in STATIC_KERNELS else None
+    return Assignment(Kernel.FLOAT, reason=hazard) if hazard else wanted
 
 
-def _kernel_for(layer: Layer, precision: Precision) -> Assignment:
+def _kernel_for(layer: ProgramLayer, precision: Precision) -> Assignment:
     if layer.weight is None:
         return Assignment(Kernel.INTEGER_OPERATOR, precision) if precision.is_static else Assignment(Kernel.FLOAT)
     shape = constant(layer.weight).shape
     if layer.operator in (Operator.CONV, Operator.CONV_TRANSPOSE):
         if precision.is_static:
-            return Assignment(Kernel.INTEGER_CONVOLUTION, precision)
+            return Assignment(Kernel.STATIC_CONVOLUTION, precision)
         if layer.operator is Operator.CONV_TRANSPOSE or len(shape) != 4 or layer.groups > 1:
             return Assignment(Kernel.FLOAT, reason="XNNPACK's dynamic convolution is a plain 2-D one; W8-A8 has others")
         if precision.weights.bits == 4:
@@ -64,10 +49,12 @@ def _kernel_for(layer: Layer, precision: Precision) -> Assignment:
             f"at 4 bits, its {shape[1]} inputs must come in whole groups of {size}",
         )
     if layer.operator is Operator.EMBEDDING:
-        return Assignment(Kernel.LOOKUP, precision, reason)
+        return Assignment(Kernel.EMBEDDING, precision, reason)
     if precision.is_static:
-        return Assignment(Kernel.STATIC_PRODUCT, precision)
-    return Assignment(Kernel.BLOCK_PRODUCT if precision.weights.group_size else Kernel.TOKEN_PRODUCT, precision, reason)
+        return Assignment(Kernel.STATIC_MATMUL, precision)
+    return Assignment(
+        Kernel.BLOCKWISE_MATMUL if precision.weights.group_size else Kernel.PER_TOKEN_MATMUL, precision, reason
+    )
 
 
 def _at_8_bits(precision: Precision) -> Precision:
@@ -75,24 +62,17 @@ def _at_8_bits(precision: Precision) -> Precision:
     return replace(precision, weights=Format(INT8, granularity))
 
 
-def _range_hazard(layer: Layer, statistics: Statistics) -> str | None:
-    seen = [statistics[each] for node in (*layer.inputs, layer.output) if (each := tap(layer, node)) in statistics]
+def _range_hazard(layer: ProgramLayer, statistics: Statistics) -> str | None:
+    seen = [statistics[tap] for tap in (*input_taps(layer), output_tap(layer)) if tap in statistics]
     if not all(tensor.is_usable for tensor in seen):
-        return "calibration gave it no values, or values that no integer range holds"
-    widths = np.array([tensor.extremes.with_zero().width for tensor in seen])
-    if (
-        seen
-        and layer.weight is None
-        and layer.operator is not Operator.MUL
-        and widths.max() > UNEQUAL_RANGES * widths.min()
-    ):
+        return UNUSABLE_RANGE
+    is_join, widths = layer.weight is None and layer.operator is not Operator.MUL, range_widths(seen)
+    if seen and is_join and widths.max() > UNEQUAL_RANGES * widths.min():
         return "its tensors' ranges differ too much to be joined in integers"
     return None
 
 
-def _keep_only_between_convolutions(layers: Sequence[Layer], assigned: dict[str, Assignment]) -> None:
-    """An integer Add or pool only pays when it saves a round trip through float. So masks, residual streams
-    and a detector's last joins are never quantized."""
+def keep_joins_between_convolutions(layers: Sequence[ProgramLayer], assigned: dict[str, Assignment]) -> None:
     given: set[fx.Node] = set()
     joined: set[fx.Node | None] = set()  # a concatenation lends its levels to its inputs, so each can be in one alone
     for layer in layers:
@@ -102,12 +82,12 @@ def _keep_only_between_convolutions(layers: Sequence[Layer], assigned: dict[str,
                 assigned[layer.key] = Assignment(Kernel.FLOAT)
             elif layer.operator is Operator.CONCAT:
                 joined |= origins
-        if assigned[layer.key].kernel in (Kernel.INTEGER_CONVOLUTION, Kernel.INTEGER_OPERATOR):
+        if assigned[layer.key].kernel in (Kernel.STATIC_CONVOLUTION, Kernel.INTEGER_OPERATOR):
             given.add(layer.output)
     wanted: set[fx.Node | None] = set()
     for layer in reversed(layers):
         kernel = assigned[layer.key].kernel
         if kernel is Kernel.INTEGER_OPERATOR and layer.output not in wanted:
             assigned[layer.key] = Assignment(Kernel.FLOAT)
-        elif kernel in STATIC and (kernel is not Kernel.STATIC_PRODUCT or layer.inputs[0].meta["val"].ndim == 2):
+        elif kernel in STATIC_KERNELS and (kernel is not Kernel.STATIC_MATMUL or layer.inputs[0].meta["val"].ndim == 2):
             wanted.update(origin(node, given) for node in layer.inputs)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import fx
 
-from np_cli.models.onnx.modules import Member
+from np_cli.models.layers import Layer, Member, Shape
 from np_cli.models.operators import Operator
 from np_cli.models.program.flat import argument, constant, is_float32, is_tensor
 from np_cli.models.program.modules import kind, members
@@ -21,7 +21,7 @@ _WEIGHTED = {
     **dict.fromkeys(("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"), Operator.CONV_TRANSPOSE),
 }
 _JOINS = {"add": Operator.ADD, "mul": Operator.MUL, "cat": Operator.CONCAT, "adaptive_avg_pool2d": Operator.POOL}
-_PRODUCTS = ("addmm", "baddbmm", "bmm", "einsum", "matmul", "mm", "scaled_dot_product_attention")
+_MATMULS = ("addmm", "baddbmm", "bmm", "einsum", "matmul", "mm", "scaled_dot_product_attention")
 _CLAMPS = ("relu", "relu6", "hardtanh")
 # These give only values that they were given, or zero, so what they give is on the same integer levels.
 _KEEPING_LEVELS = (
@@ -31,10 +31,8 @@ _KEEPING_LEVELS = (
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
-    operator: Operator
+class ProgramLayer(Layer):
     nodes: tuple[fx.Node, ...]  # the operator, then the clamp that its kernel absorbs
-    obstacle: str | None = None  # why it cannot be quantized
 
     @property
     def head(self) -> fx.Node:
@@ -65,23 +63,31 @@ class Layer:
         return tuple(sorted({member for node in self.nodes for member in members(node)}))
 
     @property
-    def name(self) -> str:
-        return self.members[0].name
+    def input_names(self) -> list[str]:
+        return [node.name for node in self.inputs]
 
     @property
-    def module_names(self) -> list[str]:
-        return [self.name]
+    def output_name(self) -> str:
+        return self.output.name
+
+    @property
+    def weight_shape(self) -> Shape | None:
+        return tuple(constant(self.weight).shape) if self.weight else None
+
+    @property
+    def shares_weight(self) -> bool:
+        """Such a weight is saved once only while all its layers round it alike."""
+        return self.weight is not None and len(self.weight.users) > 1
 
     @property
     def groups(self) -> int:
         return argument(self.head, "groups") or 1
 
     @property
-    def channel_axis(self) -> int:
-        return -1 if self.operator is Operator.LINEAR else 1
+    def is_dilated(self) -> bool:
+        return any(step != 1 for step in argument(self.head, "dilation") or ())
 
     def rows(self) -> np.ndarray:
-        """The weight as [output channels, inputs], with a convolution's input channels last."""
         weight = constant(self.weight).numpy()
         weight = weight.swapaxes(0, 1) if self.operator is Operator.CONV_TRANSPOSE else weight
         return np.moveaxis(weight, 1, -1).reshape(len(weight), -1)
@@ -95,23 +101,27 @@ class Layer:
         return np.zeros(channels, np.float32) if bias is None else bias.numpy()
 
 
-def find_layers(graph: fx.Graph) -> list[Layer]:
+def find_layers(graph: fx.Graph) -> list[ProgramLayer]:
     layers = []
     for node in filter(members, graph.nodes):
         name = operator(node)
         if name in _WEIGHTED:
             nodes = (node,) if name == "embedding" else _with_clamp(node, _CLAMPS)
-            layers.append(Layer(_WEIGHTED[name], nodes, _obstacle(node)))
+            layers.append(ProgramLayer(_WEIGHTED[name], nodes, obstacle=_obstacle(node)))
         elif name in _JOINS and _is_plain_join(node):
-            layers.append(Layer(_JOINS[name], _with_clamp(node, ("relu",) * (name == "add"))))
-        elif name in _PRODUCTS:
-            layers.append(Layer(Operator.MATMUL, (node,), "XNNPACK multiplies two activations in float alone"))
+            layers.append(ProgramLayer(_JOINS[name], _with_clamp(node, ("relu",) * (name == "add"))))
+        elif name in _MATMULS:
+            layers.append(
+                ProgramLayer(Operator.MATMUL, (node,), obstacle="XNNPACK multiplies two activations in float alone")
+            )
         elif getattr(node.target, "namespace", None) == "higher_order":
-            layers.append(Layer(Operator.LINEAR, (node,), "it is a branch or a loop, which np does not look into"))
+            layers.append(
+                ProgramLayer(Operator.LINEAR, (node,), obstacle="it is a branch or a loop, which np does not look into")
+            )
     return layers
 
 
-def float_modules(graph: fx.Graph, layers: Sequence[Layer]) -> dict[Member, str]:
+def float_modules(graph: fx.Graph, layers: Sequence[ProgramLayer]) -> dict[Member, str]:
     """The modules that are always in float, such as norms, with their operators."""
     in_layers = {member for layer in layers for member in layer.members}
     return {member: kind(node) for node in graph.nodes for member in members(node) if member not in in_layers}

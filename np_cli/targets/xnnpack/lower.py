@@ -10,18 +10,17 @@ from torch import fx
 
 from np_cli.formats.integer_arrays import IntegerWeight, QuantParams, pack_unsigned, quantize_weight
 from np_cli.formats.precision import Precision
-from np_cli.formats.schemes import RangeMethod
 from np_cli.models.operators import Operator
 from np_cli.models.program.flat import add_constant, set_weights
 from np_cli.models.program.running import operator
 from np_cli.progress import Progress, silent
-from np_cli.quantize.graph.kernels import Assignments, Kernel
-from np_cli.quantize.graph.precision import static_range
+from np_cli.quantize.graph.calibrate import Calibration
+from np_cli.quantize.graph.kernels import STATIC_KERNELS, Assignments
+from np_cli.quantize.graph.observe import Tap, input_taps, output_tap
 from np_cli.quantize.graph.settings import Techniques
-from np_cli.quantize.graph.smoothing import UNBALANCED, Balance
-from np_cli.targets.xnnpack.calibrate import Observed
-from np_cli.targets.xnnpack.kernels import STATIC, tap
-from np_cli.targets.xnnpack.layers import Layer, origin
+from np_cli.quantize.graph.smoothing import NO_SMOOTHING, Smoothing
+from np_cli.summaries.graph_quantize import Kernel
+from np_cli.targets.xnnpack.layers import ProgramLayer, origin
 from np_cli.targets.xnnpack.prepare import drop_unread
 from np_cli.targets.xnnpack.weights import round_layer
 
@@ -32,15 +31,21 @@ _INT8 = (-128, 127, torch.int8)
 _SAME_LEVELS_ONLY = ("cat", "clamp", "hardtanh", "relu6")  # as integer operators, these cannot change the scale
 
 
-class Writer:
+class ProgramLowering:
     """Copies nodes in order into a new graph, and lowers the layers among them."""
 
     def __init__(
-        self, layers: Sequence[Layer], assignments: Assignments, observed: Observed, techniques: Techniques
+        self,
+        layers: Sequence[ProgramLayer],
+        assignments: Assignments,
+        inputs: Calibration,
+        outputs: Calibration,
+        techniques: Techniques,
     ) -> None:
         self.graph = fx.Graph()
         self._layers = layers
-        self._assignments, self._observed, self._techniques = assignments, observed, techniques
+        self._assignments, self._techniques = assignments, techniques
+        self._inputs, self._outputs = inputs, outputs
         self._lowered = {layer.head: layer for layer in layers if assignments[layer.key].kernel is not Kernel.FLOAT}
         self._floats: dict[fx.Node, fx.Node] = {}
         self._integers: dict[fx.Node, fx.Node] = {}  # the outputs of static kernels, on their `_grids`
@@ -70,11 +75,9 @@ class Writer:
         return self.graph
 
     def _output_grids(self) -> dict[fx.Node, QuantParams]:
-        static = [layer for layer in self._lowered.values() if self._assignments[layer.key].kernel in STATIC]
+        static = [layer for layer in self._lowered.values() if self._assignments[layer.key].kernel in STATIC_KERNELS]
         grids = {
-            layer.output: QuantParams.covering(
-                self._observed.outputs.range(tap(layer, layer.output), self._method(layer))
-            )
+            layer.output: self._outputs.quant_params(output_tap(layer), layer, self._precision(layer))
             for layer in static
         }
         for layer in reversed(static):
@@ -82,36 +85,33 @@ class Writer:
                 grids[origin(node, grids)] = grids[layer.output]
         return grids
 
-    def _method(self, layer: Layer) -> RangeMethod:
-        return static_range(self._precision(layer), layer.operator)
-
-    def _precision(self, layer: Layer) -> Precision:
+    def _precision(self, layer: ProgramLayer) -> Precision:
         precision = self._assignments[layer.key].precision
         assert precision is not None
         return precision
 
-    def _lower(self, layer: Layer) -> None:
+    def _lower(self, layer: ProgramLayer) -> None:
         kernel = self._assignments[layer.key].kernel
-        if kernel is Kernel.LOOKUP:
-            self._floats[layer.output] = self._lookup(layer)
+        if kernel is Kernel.EMBEDDING:
+            self._floats[layer.output] = self._embedding(layer)
         elif kernel is Kernel.INTEGER_OPERATOR:
-            result = self.graph.node_copy(layer.head, lambda node: self._static_input(layer, node, UNBALANCED)[0])
+            result = self.graph.node_copy(layer.head, lambda node: self._static_input(layer, node, NO_SMOOTHING)[0])
             self._integers[layer.output] = self._quantize(self._clamped(layer, result), self._grids[layer.output])
         else:
-            self._product(layer, is_static=kernel in STATIC)
+            self._weighted(layer, is_static=kernel in STATIC_KERNELS)
 
-    def _product(self, layer: Layer, *, is_static: bool) -> None:
-        source, seen = layer.inputs[0], self._observed.inputs
-        before = seen.balance(tap(layer, source)) if layer.operator is Operator.LINEAR else UNBALANCED
-        after, grids = UNBALANCED, None
+    def _weighted(self, layer: ProgramLayer, *, is_static: bool) -> None:
+        source = layer.inputs[0]
+        before = self._inputs.smoothing(input_taps(layer)[0]) if layer.operator is Operator.LINEAR else NO_SMOOTHING
+        after, grids = NO_SMOOTHING, None
         if is_static:
-            after = self._observed.outputs.balance(tap(layer, layer.output))
+            after = self._outputs.smoothing(output_tap(layer))
             operand, grid = self._static_input(layer, source, before)
             grids = grid, self._grids[layer.output]
         else:
             is_linear = layer.operator is Operator.LINEAR
             operand = self._input_by_token(source, before) if is_linear else self._input_by_image(source)
-        weight, bias = round_layer(layer, self._precision(layer), seen, self._techniques, before, after, grids)
+        weight, bias = round_layer(layer, self._precision(layer), self._inputs, self._techniques, before, after, grids)
         operands = self._weight(layer, weight), self._constant(bias)
         result = self.graph.node_copy(layer.head, lambda node: operand)
         set_weights(result, *operands)
@@ -127,21 +127,21 @@ class Writer:
         factors = after.factors.reshape(shape)
         self._floats[layer.output] = self._call(aten.mul.Tensor, self._dequantize(integers), self._constant(factors))
 
-    def _static_input(self, layer: Layer, node: fx.Node, balance: Balance) -> tuple[fx.Node, QuantParams]:
-        is_plain = balance.factors is None
+    def _static_input(self, layer: ProgramLayer, node: fx.Node, smoothing: Smoothing) -> tuple[fx.Node, QuantParams]:
+        is_plain = smoothing.factors is None
         if is_plain and (given := origin(node, self._integers)):
             grid = self._grids[given]
         else:
-            grid = QuantParams.covering(self._observed.inputs.range(tap(layer, node), self._method(layer)))
+            grid = self._inputs.quant_params(Tap(node.name, layer.channel_axis), layer, self._precision(layer))
         if is_plain and node in self._integers:
             return self._dequantize(self._integers[node]), grid
         if (node, grid) not in self._converted:
-            self._converted[node, grid] = self._quantize(self._smoothed(node, balance), grid)
+            self._converted[node, grid] = self._quantize(self._smoothed(node, smoothing), grid)
         return self._dequantize(self._converted[node, grid]), grid
 
-    def _input_by_token(self, node: fx.Node, balance: Balance) -> fx.Node:
+    def _input_by_token(self, node: fx.Node, smoothing: Smoothing) -> fx.Node:
         if (node, None) not in self._converted:
-            source = self._smoothed(node, balance)
+            source = self._smoothed(node, smoothing)
             levels = self._pair(conversions.choose_qparams_per_token_asymmetric.default, source, torch.int8)
             self._converted[node, None] = self._call(conversions.quantize_per_token.default, source, *levels, *_INT8)
         integers = self._converted[node, None]
@@ -157,16 +157,16 @@ class Writer:
         integers = self._call(conversions.quantize_per_tensor.tensor, source, *levels, *_INT8)
         return self._call(conversions.dequantize_per_tensor.tensor, integers, *levels, *_INT8)
 
-    def _smoothed(self, node: fx.Node, balance: Balance) -> fx.Node:
+    def _smoothed(self, node: fx.Node, smoothing: Smoothing) -> fx.Node:
         source = self._read(node)
-        if balance.factors is not None:
-            return self._call(aten.mul.Tensor, source, self._constant(1 / balance.factors))
+        if smoothing.factors is not None:
+            return self._call(aten.mul.Tensor, source, self._constant(1 / smoothing.factors))
         if operator(node) in _SAME_LEVELS_ONLY and all(each in self._integers for each in node.all_input_nodes):
             # Between two conversions, ExecuTorch would take it for an integer operator.
             return self._call(aten.mul.Tensor, source, self._constant(np.ones(1, np.float32)))
         return source
 
-    def _weight(self, layer: Layer, weight: IntegerWeight) -> fx.Node:
+    def _weight(self, layer: ProgramLayer, weight: IntegerWeight) -> fx.Node:
         element = weight.format.element
         values, levels = self._constant(layer.as_weight(weight.values)), (element.lowest, element.highest, torch.int8)
         if size := weight.format.group_size:
@@ -178,7 +178,7 @@ class Writer:
         axis = int(layer.operator is Operator.CONV_TRANSPOSE)
         return self._call(conversions.dequantize_per_channel.default, values, scales, zeros, axis, *levels)
 
-    def _lookup(self, layer: Layer) -> fx.Node:
+    def _embedding(self, layer: ProgramLayer) -> fx.Node:
         """In core operators, which every build of the runtime has. Only the rows that are looked up are expanded."""
         precision, indices = self._precision(layer), self._read(layer.inputs[0])
         table = quantize_weight(layer.rows(), precision.weights, precision.weight_range)
@@ -196,7 +196,7 @@ class Writer:
         scaled = self._call(aten.mul.Tensor, groups, self._call(aten.unsqueeze.default, scales, -1))
         return self._call(aten.flatten.using_ints, scaled, -2)
 
-    def _clamped(self, layer: Layer, result: fx.Node) -> fx.Node:
+    def _clamped(self, layer: ProgramLayer, result: fx.Node) -> fx.Node:
         return self.graph.node_copy(layer.output, lambda node: result) if layer.nodes[1:] else result
 
     def _read(self, node: fx.Node) -> fx.Node:

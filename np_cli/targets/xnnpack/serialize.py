@@ -16,36 +16,20 @@ from torch.export import ExportedProgram
 from np_cli.data.card import Port
 from np_cli.errors import StepError, first_line
 from np_cli.models.program.modules import scope
+from np_cli.summaries.graph_quantize import Delegation, NotDelegated
 from np_cli.targets.xnnpack.session import SIGNATURE, signature_text
 
 _PRODUCTS = ("linear", "addmm", "mm", "convolution")
 
 
 @dataclass(frozen=True)
-class NotDelegated:
-    """An operator that ExecuTorch's own, slower kernels run."""
-
-    operator: str
-    count: int
-    modules: list[str]  # the PyTorch modules that call it
-
-
-@dataclass(frozen=True)
-class Delegation:
-    partitions: int  # the stretches that XNNPACK runs
-    operators: int  # in those, less the conversions that mark its integer kernels
-    integer_products: int  # linear layers and convolutions among them that read integer weights
+class Serialized:
+    content: bytes
+    delegation: Delegation
     not_delegated: list[NotDelegated]
 
-    def __str__(self) -> str:
-        others = sum(each.count for each in self.not_delegated)
-        parts = "one part" if self.partitions == 1 else f"{self.partitions} parts"
-        share = f"XNNPACK runs {self.operators} of {self.operators + others} operators, in {parts}"
-        listed = ", ".join(f"{each.count} {each.operator}" for each in self.not_delegated)
-        return f"{share}. Not delegated: {listed or 'none'}"
 
-
-def serialize(program: ExportedProgram, inputs: Sequence[Port], outputs: Sequence[Port]) -> tuple[bytes, Delegation]:
+def serialize(program: ExportedProgram, inputs: Sequence[Port], outputs: Sequence[Port]) -> Serialized:
     logging.disable(logging.WARNING)  # advice to its own developers
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -56,8 +40,8 @@ def serialize(program: ExportedProgram, inputs: Sequence[Port], outputs: Sequenc
                 constant_methods={SIGNATURE: signature_text(inputs, outputs)},
                 compile_config=get_xnnpack_edge_compile_config(),
             )
-            delegation = _delegation(edge.exported_program().graph_module)
-            return edge.to_executorch().buffer, delegation
+            delegation, not_delegated = _delegation(edge.exported_program().graph_module)
+            return Serialized(edge.to_executorch().buffer, delegation, not_delegated)
     except Exception as error:  # its passes share no narrower base
         cause = first_line(error.__cause__ or error)
         fix = "Pin the dynamic axes with the model's `shapes`, or use `target: onnxruntime`."
@@ -66,7 +50,7 @@ def serialize(program: ExportedProgram, inputs: Sequence[Port], outputs: Sequenc
         logging.disable(logging.NOTSET)
 
 
-def _delegation(module: fx.GraphModule) -> Delegation:
+def _delegation(module: fx.GraphModule) -> tuple[Delegation, list[NotDelegated]]:
     parts = [each.original_module for each in module.modules() if hasattr(each, "original_module")]
     delegated = [node for part in parts for node in _operators(part.graph) if not _converts(node)]
     products = [node for node in delegated if _name(node) in _PRODUCTS]
@@ -75,15 +59,10 @@ def _delegation(module: fx.GraphModule) -> Delegation:
     callers: defaultdict[str, dict[str, None]] = defaultdict(dict)
     for node in others:
         callers[_name(node)][scope(node)] = None
-    return Delegation(
-        len(parts),
-        len(delegated),
-        sum(any(map(_expands_weight, node.all_input_nodes)) for node in products),
-        [
-            NotDelegated(name, count, list(filter(None, callers[name])))
-            for name, count in Counter(map(_name, others)).most_common()
-        ],
-    )
+    integer_products = sum(any(map(_expands_weight, node.all_input_nodes)) for node in products)
+    counts = Counter(map(_name, others)).most_common()
+    not_delegated = [NotDelegated(name, count, list(filter(None, callers[name]))) for name, count in counts]
+    return Delegation(len(parts), len(delegated), integer_products), not_delegated
 
 
 def _operators(graph: fx.Graph) -> list[fx.Node]:

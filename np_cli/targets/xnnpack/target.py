@@ -5,7 +5,7 @@ from np_cli.optimize.handlers.catalog import PROGRAM_HANDLERS
 from np_cli.quantize.graph.settings import KernelSupport
 from np_cli.targets.graphs import GraphSupport
 from np_cli.targets.target import Target
-from np_cli.targets.xnnpack.backend import PTE_FILE, ExecuTorch
+from np_cli.targets.xnnpack.backend import PTE_FILE, ExecuTorch, XnnpackPrograms
 
 KERNELS = KernelSupport(
     "XNNPACK",
@@ -31,6 +31,8 @@ XNNPACK = Target(
     "XNNPACK",
     library="executorch",
     usual_steps="go,gq",
-    graphs=GraphSupport(PTE_FILE, ExecuTorch(), KERNELS, PROGRAM_HANDLERS, PROGRAM_HANDLERS, lowers_programs=True),
+    graphs=GraphSupport(
+        PTE_FILE, ExecuTorch(), KERNELS, PROGRAM_HANDLERS, PROGRAM_HANDLERS, programs=XnnpackPrograms()
+    ),
     extra="executorch",
 )

@@ -9,40 +9,38 @@ from np_cli.formats.integer_arrays import IntegerWeight, QuantParams, quantize_w
 from np_cli.formats.precision import Precision
 from np_cli.models.operators import Operator
 from np_cli.quantize.graph.calibrate import Calibration
-from np_cli.quantize.graph.gptq import round_with_feedback
+from np_cli.quantize.graph.gptq import gptq_round
+from np_cli.quantize.graph.observe import input_taps
 from np_cli.quantize.graph.settings import Techniques
-from np_cli.quantize.graph.smoothing import Balance
-from np_cli.targets.xnnpack.calibrate import correlated_input
-from np_cli.targets.xnnpack.kernels import tap
-from np_cli.targets.xnnpack.layers import Layer
+from np_cli.quantize.graph.smoothing import Smoothing
+from np_cli.targets.xnnpack.layers import ProgramLayer
 
 _ACCUMULATOR = 2.0**30  # half of an int32 is for the bias, and the rest for the products
 
 
 def round_layer(
-    layer: Layer,
+    layer: ProgramLayer,
     precision: Precision,
-    seen: Calibration,
+    calibration: Calibration,
     techniques: Techniques,
-    before: Balance,
-    after: Balance,
-    grids: tuple[QuantParams, QuantParams] | None = None,
+    before: Smoothing,
+    after: Smoothing,
+    params: tuple[QuantParams, QuantParams] | None = None,
 ) -> tuple[IntegerWeight, np.ndarray]:
-    """`before` and `after` balance its input and its output, and `grids` are theirs under a static scheme."""
+    """`before` and `after` smooth its input and its output, and `params` are theirs under a static scheme."""
     factors = np.ones((), np.float32) if before.factors is None else before.factors
     rows = layer.rows() * factors
     bias = layer.bias_values(len(rows))
     if after.factors is not None:
         rows, bias = rows / after.factors[:, None], bias / after.factors
-    floor = grids and np.maximum(np.abs(bias), grids[1].scale) / (grids[0].scale * _ACCUMULATOR)
+    floor = params and np.maximum(np.abs(bias), params[1].scale) / (params[0].scale * _ACCUMULATOR)
     scale_type = ScaleType.BFLOAT16 if precision.weights.group_size else ScaleType.FLOAT32  # as the kernels keep them
     format = replace(precision.weights, signed_scales=False, scale_type=scale_type)
     weight = quantize_weight(rows, format, precision.weight_range, floor)
 
-    windows = correlated_input(layer)
-    if windows and (correlations := seen.correlations.get(windows)) and correlations.is_usable:
-        weight = round_with_feedback(rows, weight, correlations.products / np.outer(factors, factors))
-    channels = seen.statistics.get(tap(layer, layer.inputs[0]))
+    if not layer.shares_weight and (hessian := calibration.hessian(layer)) is not None:
+        weight = gptq_round(rows, weight, hessian / np.outer(factors, factors))
+    channels = calibration.statistics.get(input_taps(layer)[0])
     if techniques.bias_correction and channels and channels.is_usable and layer.operator is not Operator.CONV_TRANSPOSE:
         means = (channels.mean / factors).reshape(layer.groups, -1).repeat(len(rows) // layer.groups, axis=0)
         errors = (rows - weight.dequantized()).reshape(len(rows), -1, means.shape[1])

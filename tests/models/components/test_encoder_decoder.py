@@ -17,7 +17,7 @@ from np_cli.models.components.loading import ComponentSamples, open_pipeline
 from np_cli.models.onnx.files import load_graph
 from np_cli.models.source import ModelSource
 from np_cli.optimize.settings import OptimizeSettings
-from np_cli.quantize.graph.settings import DamageMetric
+from np_cli.quantize.graph.settings import ErrorMetric
 from np_cli.steps import components
 from np_cli.steps.jobs import (
     Data,
@@ -191,7 +191,7 @@ def test_sensitivity_ranks_both_components_together(t5, tmp_path):
     folder, _, data, _ = t5
     rules = {"by_operator": {"LINEAR": None, "EMBEDDING": None}}
     rules["by_name"] = {"encoder.*wo": {"weight": {"dtype": "INT4"}}, "lm_head": {"weight": {"dtype": "INT8"}}}
-    job = SensitivityJob(quantize_job(folder / "optimized", data, mixed_precision=rules), DamageMetric.SNR, 2)
+    job = SensitivityJob(quantize_job(folder / "optimized", data, mixed_precision=rules), ErrorMetric.SNR, 2)
     rows = components.sensitivity(job, context(tmp_path / "out")).summary["modules"]
     assert {row["component"] for row in rows} == {"encoder", "decoder"} and len(rows) == 2
     assert rows[0]["snr"] < rows[1]["snr"] and sum(row["share"] for row in rows) == pytest.approx(1)

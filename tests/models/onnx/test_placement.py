@@ -1,6 +1,6 @@
 import numpy as np
 
-from np_cli.models.onnx.placement import Kernel, summarize_placement, time_operators, trace_kernels
+from np_cli.models.onnx.placement import TracedKernel, summarize_placement, time_operators, trace_kernels
 from np_cli.models.session import Placement
 from tests.tiny_models import write_graph
 
@@ -18,7 +18,7 @@ def test_the_trace_shows_the_runtimes_own_fusions(tmp_path):
 
 def test_work_on_the_cpu_is_never_called_gpu():
     def kernel(operator, provider, dtype="float"):
-        return Kernel("", operator, provider, (dtype,), (dtype,), 1)
+        return TracedKernel("", operator, provider, (dtype,), (dtype,), 1)
 
     shapes, copy = kernel("Concat", CPU, "int64"), kernel("MemcpyToHost", CUDA)
     on_gpu, fell_back = kernel("Relu", CUDA), kernel("QLinearConv", CPU, "uint8")

@@ -9,8 +9,11 @@ import onnx
 
 from np_cli.data.samples import Batch
 from np_cli.models.onnx.session import ort
-from np_cli.quantize.graph.pipeline import QuantizeResult, quantize_graph
-from np_cli.quantize.graph.settings import QuantizeSettings
+from np_cli.quantize.graph import driver, sensitivity
+from np_cli.quantize.graph.settings import ErrorMetric, QuantizeSettings
+from np_cli.search.graph.automatic import MixSearch
+from np_cli.steps import quantizing
+from np_cli.targets.onnxruntime.quantizer import OnnxQuantizer
 
 
 def normal(*shape, seed=0, scale=1.0):
@@ -66,7 +69,7 @@ def run(path, inputs):
 class Quantized:
     source: Path
     path: Path
-    result: QuantizeResult
+    result: driver.QuantizeResult
     samples: Arrays
 
     @property
@@ -100,6 +103,18 @@ class Quantized:
 
     def reasons(self):
         return {name: group.reason for group in self.result.summary.left_in_float for name in group.modules}
+
+
+def quantize_graph(source, destination, settings, samples):
+    return driver.quantize(OnnxQuantizer.open(source, settings), destination, samples, MixSearch())
+
+
+def list_modules(source, settings, searched=None):
+    return quantizing.list_modules(OnnxQuantizer.open(source, settings), searched)
+
+
+def analyze_sensitivity(source, settings, samples, metric=ErrorMetric.SNR, num_samples=8):
+    return sensitivity.analyze_sensitivity(OnnxQuantizer.open(source, settings), samples, metric, num_samples)
 
 
 def quantize(source, samples, **settings):

@@ -9,11 +9,10 @@ import pytest
 from np_cli.formats.schemes import Scheme
 from np_cli.models.onnx.files import load_graph, save_graph
 from np_cli.optimize.graph import rewrite_graph
-from np_cli.quantize.graph.pipeline import list_modules
 from np_cli.quantize.graph.settings import QuantizeSettings, Rule, RuleKind, Techniques
 from np_cli.targets.lookup import graph_support
 from np_cli.targets.onnxruntime.prepare import prepare
-from tests.quantize.graph.harness import Arrays, normal, quantize, run, snr, write_model
+from tests.quantize.graph.harness import Arrays, list_modules, normal, quantize, run, snr, write_model
 
 MASKS = {
     "none": "masked = Identity(scaled)",

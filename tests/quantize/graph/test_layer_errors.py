@@ -2,9 +2,8 @@ import numpy as np
 import onnx
 import pytest
 
-from np_cli.quantize.graph.pipeline import quantize_graph
 from np_cli.quantize.graph.settings import QuantizeSettings
-from tests.quantize.graph.harness import mlp, residual_cnn, run, snr
+from tests.quantize.graph.harness import mlp, quantize_graph, residual_cnn, run, snr
 
 
 def tensor(path, name, inputs):
@@ -19,7 +18,7 @@ def tensor(path, name, inputs):
 def test_each_layers_error_is_that_between_the_two_files(tmp_path, network, outputs):
     source, samples = network(tmp_path)
     result = tmp_path / "result.onnx"
-    rows = quantize_graph(source, result, QuantizeSettings(), samples, trace_errors=True).summary.layers
+    rows = quantize_graph(source, result, QuantizeSettings(), samples).summary.layers
     assert all((row.output_snr_db is None) == (row.shape is None) for row in rows)
     found, inputs = {row.name: row.output_snr_db for row in rows}, samples.items[0].inputs
     for name, output in outputs.items():

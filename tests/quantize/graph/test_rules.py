@@ -4,12 +4,11 @@ from np_cli.errors import SettingError
 from np_cli.formats.format import Granularity
 from np_cli.formats.schemes import CalibrationMethod, WeightType
 from np_cli.optimize.graph import optimize_graph
-from np_cli.quantize.graph.pipeline import list_modules
 from np_cli.quantize.graph.precision import check_settings
 from np_cli.quantize.graph.settings import Override, QuantizeSettings, Rule, RuleKind
 from np_cli.quantize.settings import ActivationSettings, WeightSettings
 from np_cli.targets.lookup import graph_support
-from tests.quantize.graph.harness import mlp, normal, quantize, residual_cnn, write_model
+from tests.quantize.graph.harness import list_modules, mlp, normal, quantize, residual_cnn, write_model
 
 INT4, INT8, FLOAT = (Override(WeightSettings(dtype)) for dtype in WeightType)
 

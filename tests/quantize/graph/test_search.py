@@ -11,13 +11,11 @@ from np_cli.data.samples import Batch
 from np_cli.errors import SettingError
 from np_cli.formats.schemes import Scheme, WeightType
 from np_cli.measure.metrics import Metric, Requirement
-from np_cli.quantize.graph import trials
-from np_cli.quantize.graph.pipeline import analyze_sensitivity, list_modules
 from np_cli.quantize.graph.precision import check_settings
 from np_cli.quantize.graph.settings import (
     AutomaticSettings,
     Candidate,
-    DamageMetric,
+    ErrorMetric,
     Override,
     QuantizeSettings,
     Rule,
@@ -26,7 +24,18 @@ from np_cli.quantize.graph.settings import (
 )
 from np_cli.quantize.settings import WeightSettings
 from np_cli.search.graph.budget import promotions
-from tests.quantize.graph.harness import Arrays, normal, quantize, residual_cnn, run, snr, write_model
+from np_cli.targets.onnxruntime import trials
+from tests.quantize.graph.harness import (
+    Arrays,
+    analyze_sensitivity,
+    list_modules,
+    normal,
+    quantize,
+    residual_cnn,
+    run,
+    snr,
+    write_model,
+)
 
 PLAIN = Techniques(smoothing=False, outlier_channels=False)
 NAMES = [f"layer{index}" for index in range(10)]
@@ -69,7 +78,7 @@ def test_a_trial_equals_quantizing_that_module_alone(tmp_path, build):
         assert row.snr == pytest.approx(alone.snr(), abs=0.05)
 
 
-@pytest.mark.parametrize("metric", DamageMetric)
+@pytest.mark.parametrize("metric", ErrorMetric)
 def test_the_module_that_broke_a_model_is_named(tmp_path, metric):
     source, samples = stack(tmp_path, spike=3000)
     found = analyze_sensitivity(source, QuantizeSettings(techniques=PLAIN), samples, metric)
@@ -82,7 +91,7 @@ def test_the_module_that_broke_a_model_is_named(tmp_path, metric):
     assert analyze_sensitivity(source, QuantizeSettings(), samples, metric).culprit is None
 
 
-@pytest.mark.parametrize("metric", DamageMetric)
+@pytest.mark.parametrize("metric", ErrorMetric)
 def test_greedy_beats_random_assignments_at_equal_ratios(tmp_path, metric):
     model, scheme = stack(tmp_path, count=8), Scheme.W4_A8_DYNAMIC
     greedy = quantize(*model, scheme=scheme, automatic=AutomaticSettings(metric, FOUR_AND_EIGHT))

@@ -8,7 +8,7 @@ from np_cli.formats.ranges import ChannelStatistics
 from np_cli.formats.schemes import CalibrationMethod, Scheme
 from np_cli.machine.instruction_set import InstructionSet
 from np_cli.quantize.graph.settings import Techniques
-from np_cli.quantize.graph.smoothing import UNBALANCED, predicted_noise
+from np_cli.quantize.graph.smoothing import NO_SMOOTHING, predicted_noise
 from np_cli.quantize.settings import ActivationSettings
 from tests.quantize.graph.harness import Arrays, normal, quantize, write_model
 
@@ -151,6 +151,6 @@ def test_the_predicted_noise_is_the_runtimes(tmp_path, seed):
     ).outputs()
     statistics = ChannelStatistics()
     statistics.update(x)
-    assert predicted_noise(statistics, weight.T, UNBALANCED) == pytest.approx(
+    assert predicted_noise(statistics, weight.T, NO_SMOOTHING) == pytest.approx(
         np.square(expected - actual).sum() / 256, rel=0.2
     )

@@ -9,10 +9,9 @@ import pytest
 from np_cli.formats.schemes import CalibrationMethod, Scheme
 from np_cli.models.onnx.files import load_graph, save_graph
 from np_cli.optimize.graph import rewrite_graph
-from np_cli.quantize.graph.pipeline import analyze_sensitivity
 from np_cli.quantize.graph.settings import Override, QuantizeSettings, Rule, RuleKind, Techniques
 from np_cli.quantize.settings import ActivationSettings
-from tests.quantize.graph.harness import Arrays, normal, quantize, write_model
+from tests.quantize.graph.harness import Arrays, analyze_sensitivity, normal, quantize, write_model
 
 CLIPPING = Override(activation=ActivationSettings(calibration_method=CalibrationMethod.HISTOGRAM))
 

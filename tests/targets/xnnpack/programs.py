@@ -12,9 +12,10 @@ from np_cli.formats.schemes import Scheme
 from np_cli.models.source import ModelSource
 from np_cli.optimize.handlers.catalog import PROGRAM_HANDLERS
 from np_cli.progress import silent
+from np_cli.quantize.graph import driver
 from np_cli.quantize.graph.settings import QuantizeSettings
-from np_cli.targets.xnnpack.capture import Captured, capture_model
-from np_cli.targets.xnnpack.pipeline import quantize_program
+from np_cli.search.graph.automatic import MixSearch
+from np_cli.targets.xnnpack.capture import capture_model
 from np_cli.targets.xnnpack.quantizer import ProgramQuantizer
 from np_cli.targets.xnnpack.session import PteSession
 from np_cli.targets.xnnpack.target import KERNELS
@@ -58,11 +59,13 @@ class Subject:
 
     def quantized(self, *scheme, **others):
         file = self.folder.parent / "model.pte"
-        return quantize_program(self.folder, file, settings(*scheme, **others), self.samples), PteSession(file)
+        return driver.quantize(self.quantizer(*scheme, **others), file, self.samples, MixSearch()), PteSession(file)
 
     def emulated(self, *scheme, **others):
-        quantizer = ProgramQuantizer.of(Captured.read(self.folder), settings(*scheme, **others))
-        return quantizer.source.session(quantizer.calibrated([{}], self.samples, silent).build({}))
+        return self.quantizer(*scheme, **others).calibrated([{}], self.samples, silent).open_mix({})
+
+    def quantizer(self, *scheme, **others):
+        return ProgramQuantizer.open(self.folder, settings(*scheme, **others))
 
 
 def subject(root, module, inputs):

@@ -8,18 +8,21 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from np_cli.targets.xnnpack import pte
+
 pytest.importorskip("executorch")
 
 from np_cli.errors import InputError, SettingError, StepError
 from np_cli.formats.schemes import Scheme, WeightType
 from np_cli.measure.metrics import Metric, Requirement
 from np_cli.quantize.graph.layer_errors import TRACED_SAMPLES
-from np_cli.quantize.graph.settings import AutomaticSettings, Candidate, DamageMetric, Override, Rule, RuleKind
+from np_cli.quantize.graph.sensitivity import analyze_sensitivity
+from np_cli.quantize.graph.settings import AutomaticSettings, Candidate, ErrorMetric, Override, Rule, RuleKind
 from np_cli.quantize.settings import WeightSettings
+from np_cli.steps.quantizing import list_modules
 from np_cli.targets.xnnpack import lower
-from np_cli.targets.xnnpack.pipeline import analyze_sensitivity, list_modules
 from np_cli.targets.xnnpack.session import PteSession
-from tests.targets.xnnpack.programs import Model, normal, settings, subject
+from tests.targets.xnnpack.programs import Model, normal, subject
 
 INT4 = Override(WeightSettings(WeightType.INT4))
 
@@ -100,7 +103,7 @@ def test_every_precision_mixes_in_one_file(tokens):
         Rule(RuleKind.BY_NAME, "up", INT4),
         Rule(
             RuleKind.BY_MODULE,
-            str(next(r.id for r in list_modules(tokens.folder, settings(), None) if r.name == "head")),
+            str(next(r.id for r in list_modules(tokens.quantizer(), None) if r.name == "head")),
             None,
         ),
     )
@@ -117,7 +120,7 @@ def test_every_precision_mixes_in_one_file(tokens):
 
 def test_a_rule_that_matches_nothing_is_an_error(tokens):
     with pytest.raises(SettingError, match="nearest names are head"):
-        list_modules(tokens.folder, settings(rules=(Rule(RuleKind.BY_NAME, "haed", None),)), None)
+        list_modules(tokens.quantizer(rules=(Rule(RuleKind.BY_NAME, "haed", None),)), None)
 
 
 @pytest.fixture(scope="module")
@@ -131,7 +134,7 @@ def fragile(tmp_path_factory):
 
 
 def test_sensitivity_finds_the_fragile_layer(fragile):
-    assert analyze_sensitivity(fragile.folder, settings(), fragile.samples, DamageMetric.SNR, 8).culprit == "second"
+    assert analyze_sensitivity(fragile.quantizer(), fragile.samples, ErrorMetric.SNR, 8).culprit == "second"
 
 
 def test_ratios_spare_the_fragile_layer(fragile):
@@ -139,7 +142,7 @@ def test_ratios_spare_the_fragile_layer(fragile):
     result, session = fragile.quantized(automatic=automatic)
     assert result.summary.automatic.modules == {"first": "W8-A8", "second": "float", "third": "W8-A8"}
     assert fragile.snr(session) > fragile.snr(fragile.emulated()) + 10
-    rows = list_modules(fragile.folder, settings(automatic=automatic), result.summary.automatic.modules)
+    rows = list_modules(fragile.quantizer(automatic=automatic), result.summary.automatic.modules)
     assert all(vars(row).items() <= vars(made).items() for row, made in zip(rows, result.summary.layers, strict=True))
 
 
@@ -153,17 +156,15 @@ def test_a_budget_is_met_by_the_real_file(fragile):
 
 @pytest.mark.slow
 def test_a_file_that_computes_something_else_is_discarded(residual, monkeypatch):
-    from np_cli.targets.xnnpack import pipeline
-
     def export_negated(graph, *others):
-        graph = pipeline.ProgramQuantizer.of(pipeline.Captured.read(residual.folder), settings()).graph
+        graph = residual.quantizer().graph
         [result] = graph.output_node().args[0]
         with graph.inserting_after(result):
             graph.output_node().args = ((graph.call_function(lower.aten.neg.default, (result,)),),)
         return export(graph, *others)
 
-    export = pipeline.export_graph
-    monkeypatch.setattr(pipeline, "export_graph", export_negated)
+    export = pte.export_graph
+    monkeypatch.setattr(pte, "export_graph", export_negated)
     with pytest.raises(StepError, match="where the same integers give"):
         residual.quantized()
 

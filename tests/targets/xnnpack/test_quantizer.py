@@ -8,9 +8,7 @@ from torch import nn
 pytest.importorskip("executorch")
 
 from np_cli.quantize.graph.settings import Techniques
-from np_cli.targets.xnnpack.capture import Captured
-from np_cli.targets.xnnpack.quantizer import ProgramQuantizer
-from tests.targets.xnnpack.programs import Model, normal, settings, snr, subject
+from tests.targets.xnnpack.programs import Model, normal, snr, subject
 
 
 @pytest.mark.parametrize("token", [0, 2, -1])
@@ -22,7 +20,7 @@ def test_preparing_keeps_the_result_and_drops_unread_tokens(tmp_path, token):
     torch.manual_seed(0)
     layers = {"places": nn.Embedding(5, 8), "other": nn.Linear(8, 8), "layer": nn.Linear(8, 8), "norm": nn.LayerNorm(8)}
     network = subject(tmp_path, Model(compute, **layers), normal(5, 8))
-    quantizer = ProgramQuantizer.of(Captured.read(network.folder), settings())
+    quantizer = network.quantizer()
     assert network.snr(quantizer.source.session(quantizer.graph)) > 100
     products = [layer.key for layer in quantizer.layers if layer.weight]
     seen = quantizer.source.session(quantizer.graph, products).run({"x": network.unseen[:1]})

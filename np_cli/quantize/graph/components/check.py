@@ -1,7 +1,6 @@
 """A step's check of the whole pipeline, once each component has passed its own."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from np_cli.data.card import read_card
@@ -11,24 +10,15 @@ from np_cli.measure.evaluate import ModelPair
 from np_cli.measure.metrics import Metric, Requirement, judge
 from np_cli.measure.ruin import Findings
 from np_cli.progress import Progress
-from np_cli.quantize.graph.check import CHECKED_SAMPLES
-from np_cli.search.graph.automatic import MOST_JUDGING_SAMPLES
+from np_cli.quantize.graph.check import CHECKED_SAMPLES, MOST_JUDGING_SAMPLES
+from np_cli.summaries.graph_quantize import PipelineCheck
 
 _CURE = "`np analyze sensitivity` shows which modules cause the error."
 
 
-@dataclass(frozen=True)
-class PipelineProof:
-    samples: int
-    random_inputs: bool
-    outputs: dict[str, float | None]  # the SNR of each
-    token_agreement: float | None  # teacher-forced with the source's tokens
-    unmet: list[str]  # of the step's budget
-
-
-def prove_pipeline(
+def check_pipeline(
     source: Path, result: Path, samples: Samples, budget: Sequence[Requirement], device: str, progress: Progress
-) -> tuple[PipelineProof, Findings]:
+) -> tuple[PipelineCheck, Findings]:
     checked = samples.take(MOST_JUDGING_SAMPLES if budget else CHECKED_SAMPLES)
     comparison = ModelPair(source, result, (Metric.SNR, Metric.AGREEMENT, *(limit.metric for limit in budget)))
     [evaluation] = evaluate_pipelines(
@@ -47,4 +37,4 @@ def prove_pipeline(
     unmet = [f"For the whole pipeline, {verdict.message}" for verdict in verdicts if not verdict.met]
 
     findings = Findings(evaluation.ruined, evaluation.warnings).explained(lambda: _CURE)
-    return PipelineProof(len(checked), samples.is_random, snr.outputs, tokens, unmet), findings
+    return PipelineCheck(len(checked), samples.is_random, snr.outputs, tokens, unmet), findings

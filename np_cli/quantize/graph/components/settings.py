@@ -9,18 +9,18 @@ from pathlib import Path
 from np_cli.data.card import Component, read_card
 from np_cli.errors import SettingError, did_you_mean
 from np_cli.measure.metrics import Metric, Requirement
+from np_cli.models.layers import Member
 from np_cli.models.onnx.files import load_graph
-from np_cli.models.onnx.layers import Layer, find_layers
-from np_cli.models.onnx.modules import Member, label_modules
-from np_cli.quantize.graph.decide import match_rules, reaches, unmatched
-from np_cli.quantize.graph.listing import float_modules
+from np_cli.models.onnx.layers import OnnxLayer, find_layers, float_modules
+from np_cli.models.onnx.modules import label_modules
+from np_cli.quantize.graph.decide import RuleMatcher, match_rules
 from np_cli.quantize.graph.precision import rule_key
 from np_cli.quantize.graph.settings import QuantizeSettings, Rule, RuleKind
 
 
 @dataclass(frozen=True)
-class Share:
-    """A component's part in the step."""
+class ComponentPlan:
+    """What the step does to one component."""
 
     component: Component
     settings: QuantizeSettings | None  # None leaves it in float
@@ -43,12 +43,13 @@ class Share:
 
 @dataclass(frozen=True)
 class _Modules:
-    layers: Sequence[Layer]
+    layers: Sequence[OnnxLayer]
     others: Sequence[Member]
 
     def has(self, rule: Rule) -> bool:
-        in_layers = any(reaches(rule, layer.operator, layer.members) for layer in self.layers)
-        return in_layers or reaches(rule, None, self.others)
+        matcher = RuleMatcher.of(self.layers, self.others)
+        in_layers = any(matcher.matches(rule, layer.operator, layer.members) for layer in self.layers)
+        return in_layers or matcher.matches(rule, None, self.others)
 
     def refusal(self, rule: Rule, settings: QuantizeSettings) -> SettingError | None:
         try:
@@ -58,7 +59,7 @@ class _Modules:
         return None
 
 
-def divide_settings(folder: Path, step: QuantizeSettings) -> list[Share]:
+def divide_settings(folder: Path, step: QuantizeSettings) -> list[ComponentPlan]:
     """A rule of the step acts in each component where it matches, and must match in one."""
     card = read_card(folder)
     components = {each.name: each for each in card.components}
@@ -68,18 +69,18 @@ def divide_settings(folder: Path, step: QuantizeSettings) -> list[Share]:
         raise SettingError(f"The model has no component `{name}`.", fix, key=("components", name))
     has_rules = step.rules or any(each.settings and each.settings.rules for each in step.components)
     modules = {name: _modules(folder / each.file) for name, each in components.items()} if has_rules else {}
-    homes = {rule: _homes(rule, modules, step) for rule in step.rules}
+    matching = {rule: _components_matching(rule, modules, step) for rule in step.rules}
 
-    shares = []
+    plans = []
     for name, component in components.items():
         block = blocks.get(name)
         own = block.settings if block else replace(step, rules=(), components=())
         if own is None:
-            shares.append(Share(component, None))
+            plans.append(ComponentPlan(component, None))
             continue
         for rule in own.rules:
             _require_in(name, rule, modules)
-        inherited = (rule for rule in step.rules if name in homes[rule])
+        inherited = (rule for rule in step.rules if name in matching[rule])
         settings = replace(own, rules=(*inherited, *own.rules), generates=card.generation is not None)
         divides = bool(own.automatic and step.automatic and own.automatic.budget == step.automatic.budget)
         if divides and own.automatic:
@@ -87,8 +88,8 @@ def divide_settings(folder: Path, step: QuantizeSettings) -> list[Share]:
             budget = tuple(_part_of(limit, parts) for limit in own.automatic.budget)
             settings = replace(settings, automatic=replace(own.automatic, budget=budget))
         count = block.num_samples if block else None
-        shares.append(Share(component, settings, count, block is not None, own.rules, divides))
-    return shares
+        plans.append(ComponentPlan(component, settings, count, block is not None, own.rules, divides))
+    return plans
 
 
 def _modules(path: Path) -> _Modules:
@@ -98,7 +99,7 @@ def _modules(path: Path) -> _Modules:
     return _Modules(layers, list(float_modules(model, layers)))
 
 
-def _homes(rule: Rule, modules: dict[str, _Modules], step: QuantizeSettings) -> list[str]:
+def _components_matching(rule: Rule, modules: dict[str, _Modules], step: QuantizeSettings) -> list[str]:
     if rule.kind is RuleKind.BY_MODULE:
         fix = f"Move it under the component that `np modules ls` shows: `components: {{{next(iter(modules))}: ...}}`."
         raise SettingError(
@@ -107,7 +108,9 @@ def _homes(rule: Rule, modules: dict[str, _Modules], step: QuantizeSettings) -> 
     refusals = {name: each.refusal(rule, step) for name, each in modules.items() if each.has(rule)}
     if not refusals:
         layers = [layer for each in modules.values() for layer in each.layers]
-        raise unmatched(rule, layers, [member for each in modules.values() for member in each.others])
+        raise RuleMatcher.of(layers, [member for each in modules.values() for member in each.others]).unmatched(
+            rule, layers
+        )
     if len(errors := [error for error in refusals.values() if error]) == len(refusals):
         raise errors[0]
     return [name for name, error in refusals.items() if not error]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from np_cli.quantize.graph.ffn.activations import ACTIVATIONS
-from np_cli.quantize.graph.ffn.layers import Linear, Products
+from np_cli.quantize.graph.ffn.layers import Linear, MatMuls
 from np_cli.quantize.graph.ffn.stream import Join
 from np_cli.quantize.graph.ffn.wiring import made_by, upstream
 
@@ -25,7 +25,7 @@ class Block:
     layers: tuple[Linear, ...]  # with or without a bias
 
 
-def find_blocks(products: Products, joins: Sequence[Join]) -> list[Block]:
+def find_blocks(products: MatMuls, joins: Sequence[Join]) -> list[Block]:
     """Every layer is in exactly one block."""
     order = {layer: position for position, layer in enumerate(products.layers)}
     by_output = {layer.output: layer for layer in products.layers}

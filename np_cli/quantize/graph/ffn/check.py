@@ -1,4 +1,4 @@
-"""Proving the result, where ONNX Runtime can run the model that it came from."""
+"""The output check, where ONNX Runtime can run the model that the result came from."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,7 +14,8 @@ from np_cli.measure.sizes import model_size
 from np_cli.models.onnx.blocks import open_graph
 from np_cli.models.onnx.files import EXTERNAL_DATA_THRESHOLD, input_specs, load_graph, save_graph
 from np_cli.progress import Progress
-from np_cli.quantize.graph.check import PRODUCT_KERNELS, Proof, prove
+from np_cli.quantize.graph.onnx_check import MATMUL_KERNELS, check_onnx, kernels_run
+from np_cli.summaries.graph_quantize import OutputCheck
 
 _BLOCK_BYTES = 2**28  # so that checking a huge model takes little more memory than converting it
 _CURE = "Leave `residual` at auto, calibrate on real data, or give the most sensitive layers bf16."
@@ -28,7 +29,7 @@ def check_result(
     samples: Samples | None,
     device: str,
     progress: Progress,
-) -> tuple[Proof | None, Findings]:
+) -> tuple[OutputCheck | None, Findings]:
     """`model` is what `result` holds."""
     with TemporaryDirectory(prefix="np-") as folder:
         if isinstance(reference, ir.Model) or _is_text(reference):
@@ -44,13 +45,12 @@ def check_result(
         except NpError as error:  # such as an operator that only Vitis AI has
             unchecked = f"The result was not checked, because the input model does not run here. {error.problem}"
             return None, Findings(warnings=[unchecked])
-        proof, findings = prove(reference, result, samples, device, progress, _CURE, block_bytes)
+        check, findings = check_onnx(reference, result, samples, device, progress, _CURE, block_bytes)
     findings = findings.explained(lambda: outlier_sample(samples) or _CURE)
-    ran = sum(proof.integer_kernels.get(name, 0) for name in PRODUCT_KERNELS)
-    if proof.lists_kernels and ran < integer_layers:
+    if (ran := kernels_run(check, MATMUL_KERNELS)) is not None and ran < integer_layers:
         slow = f"ONNX Runtime runs only {ran} of {integer_layers} INT8 FFNs on integer kernels, so expect no speed-up"
         findings += Findings(warnings=[f"{slow} there. graph_quantize is the step that writes for its kernels."])
-    return proof, findings
+    return check, findings
 
 
 def _is_text(path: Path) -> bool:

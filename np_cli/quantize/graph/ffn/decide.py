@@ -9,13 +9,13 @@ import onnx_ir as ir
 from np_cli.errors import SettingError
 from np_cli.formats.ranges import STEPS, Range
 from np_cli.models.onnx.modules import members
-from np_cli.quantize.graph.decide import describe_rule, reaches, unmatched
-from np_cli.quantize.graph.ffn.layers import Linear, Products
+from np_cli.quantize.graph.decide import RuleMatcher, describe_rule
+from np_cli.quantize.graph.ffn.layers import Linear, MatMuls
 from np_cli.quantize.graph.ffn.listing import filter_layers, matching
 from np_cli.quantize.graph.ffn.measure import Spread
-from np_cli.quantize.graph.ffn.pairs import BFLOAT16, FLOAT, Rounding, arrival
+from np_cli.quantize.graph.ffn.pairs import BFLOAT16, FLOAT, Rounding, input_rounding
 from np_cli.quantize.graph.ffn.parameters import parameter
-from np_cli.quantize.graph.ffn.settings import FfnSettings, Precision, Residual
+from np_cli.quantize.graph.ffn.settings import FfnPrecision, FfnSettings, Residual
 from np_cli.quantize.graph.ffn.stream import Join
 from np_cli.quantize.graph.ffn.wiring import TRANSPARENT, Edge, source, upstream
 from np_cli.quantize.graph.settings import Rule, RuleKind
@@ -26,21 +26,21 @@ CARRYING_STEP = 1 / 4
 NORMALIZING_STEP = 1 / 2
 # With nothing measured, the stream's narrowest tensor is taken to be bell-shaped, and typical values at most 1.
 _RANGE_OVER_TYPICAL = 16
-_WIDE = {Precision.BF16: BFLOAT16, Precision.FP32: FLOAT}
+_WIDE = {FfnPrecision.BF16: BFLOAT16, FfnPrecision.FP32: FLOAT}
 
 
 def choose_layers(
     layers: Sequence[Linear], settings: FfnSettings
-) -> tuple[dict[Linear, Precision], dict[str, list[str]]]:
+) -> tuple[dict[Linear, FfnPrecision], dict[str, list[str]]]:
     """The FFNs to convert, and those that each rule matched. A rule also reaches FFNs that the filter leaves out."""
     ffns = [layer for layer in layers if layer.bias]
     chosen = dict.fromkeys(filter_layers(ffns, settings.layer_filter, "FFN"), settings.precision)
-    matched = {}
+    matcher, matched = RuleMatcher(member for layer in ffns for member in members(layer.head)), {}
     for each in sorted(settings.rules, key=lambda each: list(RuleKind).index(each.kind)):
         rule = Rule(each.kind, each.pattern, None)
-        reached = [layer for layer in ffns if reaches(rule, None, members(layer.head))]
+        reached = [layer for layer in ffns if matcher.matches(rule, None, members(layer.head))]
         if not reached:
-            error = unmatched(rule, [], [member for layer in ffns for member in members(layer.head)])
+            error = matcher.unmatched(rule)
             fix = str(error.fix).replace("np modules ls", "np ffn list")
             raise SettingError(f"`{rule.pattern}` under {rule.kind} matches no FFN.", fix, key=error.key)
         chosen |= dict.fromkeys(reached, each.precision)
@@ -56,16 +56,16 @@ def choose_joins(joins: Sequence[Join], settings: FfnSettings) -> list[Join]:
 class EdgePlan:
     """`precisions` and `joins` hold only what computes in float32 in the main graph, where activations can be seen."""
 
-    products: Products
-    precisions: Mapping[Linear, Precision]
+    matmuls: MatMuls
+    precisions: Mapping[Linear, FfnPrecision]
     joins: Sequence[Join]
     named: Sequence[Join]  # those that `residual` applies to
     residual: Residual
 
     def to_measure(self) -> list[ir.Value]:
-        edges = [layer.input for layer, precision in self.precisions.items() if precision is Precision.INT8]
+        edges = [layer.input for layer, precision in self.precisions.items() if precision is FfnPrecision.INT8]
         edges += [edge for join in self.joins for edge in (*join.carrying, *join.normalizing)]
-        return list(dict.fromkeys(arrival(edge.value).source for edge in edges))
+        return list(dict.fromkeys(input_rounding(edge.value).source for edge in edges))
 
     def decide(self, spreads: Mapping[ir.Value, Spread], *, calibrating: bool) -> dict[Edge, Rounding]:
         """Edges that are left out stay as they are."""
@@ -75,8 +75,8 @@ class EdgePlan:
         if self.residual is Residual.AUTO and self.named:
             edges |= {edge: FLOAT for edge in self._scores() if _present(edge).is_8_bit}
         for layer, precision in self.precisions.items():
-            if precision is Precision.INT8:
-                if spread := spreads.get(arrival(layer.input.value).source):
+            if precision is FfnPrecision.INT8:
+                if spread := spreads.get(input_rounding(layer.input.value).source):
                     edges[layer.input] = Rounding.covering("int8", spread.for_int8)
                 continue
             if calibrating or _present(layer.input) != FLOAT:
@@ -89,17 +89,17 @@ class EdgePlan:
         written = {self.precisions[layer] for layer in join.layers if layer in self.precisions}
         mode = self.residual if join in self.named else Residual.KEEP
         stays_integer = any(
-            self.precisions.get(layer, layer.weight.parameter.precision) == Precision.INT8 for layer in join.layers
+            self.precisions.get(layer, layer.weight.parameter.precision) == FfnPrecision.INT8 for layer in join.layers
         )
         typical = spreads[join.output].typical if join.output in spreads else self._estimated_typical(join)
         edges = {}
         for edge in (*join.carrying, *join.normalizing):
-            carries, spread = edge in join.carrying, spreads.get(arrival(edge.value).source)
+            carries, spread = edge in join.carrying, spreads.get(input_rounding(edge.value).source)
             rounding = _present(edge)
-            if spread and Precision.INT8 in written:
+            if spread and FfnPrecision.INT8 in written:
                 rounding = Rounding.covering("int8", spread.for_int8)
             if mode is Residual.AUTO and written and not stays_integer and rounding != FLOAT:
-                rounding = BFLOAT16 if Precision.BF16 in written else FLOAT
+                rounding = BFLOAT16 if FfnPrecision.BF16 in written else FLOAT
             elif mode is Residual.AUTO and _too_coarse(rounding, spread, typical, carries=carries):
                 rounding = BFLOAT16
             elif carries and mode not in (Residual.AUTO, Residual.KEEP):
@@ -119,19 +119,19 @@ class EdgePlan:
 
     def _scores(self) -> list[Edge]:
         """From the product of queries and keys, through the mask and Softmax, into the product with the values."""
-        mixing = {node.outputs[0] for node in self.products.at_run_time}
+        mixing = {node.outputs[0] for node in self.matmuls.at_run_time}
         ends = mixing | self._ends
-        paths = [_edges_into(Edge(node, 0), ends) for node in self.products.at_run_time]
+        paths = [_edges_into(Edge(node, 0), ends) for node in self.matmuls.at_run_time]
         return [edge for path in paths if any(source(each.value) in mixing for each in path) for edge in path]
 
     @cached_property
     def _ends(self) -> set[ir.Value]:
-        return {layer.head.outputs[0] for layer in self.products.layers} | {join.output for join in self.joins}
+        return {layer.head.outputs[0] for layer in self.matmuls.layers} | {join.output for join in self.joins}
 
 
 def recorded_range(join: Join) -> Range | None:
     """Of an Add's output, from the scale of any pair that reads it."""
-    arrivals = [arrival(edge.value) for edge in (*join.normalizing, *join.carrying)]
+    arrivals = [input_rounding(edge.value) for edge in (*join.normalizing, *join.carrying)]
     return next((each.rounding.range for each in arrivals if each.rounding.range), None)
 
 
@@ -145,11 +145,13 @@ def _too_coarse(rounding: Rounding, spread: Spread | None, typical: float, *, ca
 
 def _forced(mode: Residual, edge: Edge, spread: Spread | None, join: Join) -> Rounding:
     if mode is not Residual.INT16:
-        return _WIDE[Precision(mode.value)]
+        return _WIDE[FfnPrecision(mode.value)]
     if spread is None and _present(edge).name == "int16":
         return _present(edge)
-    now = arrival(edge.value)
-    siblings = [arrival(each.value) for each in (edge, *join.normalizing, *(layer.input for layer in join.layers))]
+    now = input_rounding(edge.value)
+    siblings = [
+        input_rounding(each.value) for each in (edge, *join.normalizing, *(layer.input for layer in join.layers))
+    ]
     recorded = next(
         (each.rounding.range for each in siblings if each.source is now.source and each.rounding.range), None
     )
@@ -170,4 +172,4 @@ def _edges_into(last: Edge, ends: Set[ir.Value]) -> list[Edge]:
 
 
 def _present(edge: Edge) -> Rounding:
-    return arrival(edge.value).rounding
+    return input_rounding(edge.value).rounding

@@ -57,15 +57,15 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Products:
+class MatMuls:
     layers: list[Linear]
     at_run_time: list[ir.Node]  # of two runtime tensors
     others: list[ir.Node]  # with a constant that is no plain matrix
 
 
-def find_products(model: ir.Model) -> Products:
+def find_matmuls(model: ir.Model) -> MatMuls:
     """In the graph's order, those in the bodies of If, Loop and Scan included."""
-    found = Products([], [], [])
+    found = MatMuls([], [], [])
     repeats: Counter[str] = Counter()
     for node in model.graph.all_nodes():
         if node.op_type not in ("MatMul", "Gemm") or node.domain:

@@ -13,7 +13,7 @@ from np_cli.errors import SettingError, nearest
 from np_cli.models.onnx.files import load_graph
 from np_cli.models.onnx.modules import label_modules, members
 from np_cli.quantize.graph.ffn.blocks import BlockType, find_blocks
-from np_cli.quantize.graph.ffn.layers import Linear, find_products, node_names
+from np_cli.quantize.graph.ffn.layers import Linear, find_matmuls, node_names
 from np_cli.quantize.graph.ffn.stream import find_joins
 
 T = TypeVar("T")
@@ -54,18 +54,16 @@ class Listing:
         lines = [
             f"FFNs: {len(self.ffns)}, in blocks: {kinds}",
             f"Linear layers with no bias, which are not FFNs: {len(self.without_bias)}",
-            f"Products of two runtime tensors, excluded: {self.excluded_products}",
+            f"MatMuls of two runtime tensors, excluded: {self.excluded_products}",
             f"Residual Adds: {len(self.residual_adds)}",
         ]
-        return lines + [f"Products whose constant is no plain matrix: {self.other_products}"] * bool(
-            self.other_products
-        )
+        return lines + [f"MatMuls whose constant is no plain matrix: {self.other_products}"] * bool(self.other_products)
 
 
 def list_ffns(source: Path, layer_filter: str | None = None) -> Listing:
     model = load_graph(source)
     label_modules(model)
-    products = find_products(model)
+    products = find_matmuls(model)
     joins = find_joins(model.graph, products.layers)
     shown = filter_layers(products.layers, layer_filter, "linear layer")
     wanted = {layer for layer in shown if layer.bias}

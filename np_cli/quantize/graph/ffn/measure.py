@@ -10,7 +10,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from np_cli.data.samples import Samples
 from np_cli.formats.ranges import Extremes, LeastSquaresRange, Range
 from np_cli.progress import Progress
-from np_cli.quantize.graph.ffn.pairs import arrival
+from np_cli.quantize.graph.ffn.pairs import input_rounding
 from np_cli.quantize.graph.ffn.parameters import parameter
 from np_cli.quantize.graph.observe import Tap, observing
 
@@ -27,7 +27,7 @@ def unrounded(model: ir.Model) -> ir.Model:
     copy = model.clone()
     for node in copy.graph:
         for index, value in enumerate(node.inputs):
-            if value is not None and (now := arrival(value)).roundings and not parameter(value):
+            if value is not None and (now := input_rounding(value)).roundings and not parameter(value):
                 node.replace_input_with(index, now.source)
     RemoveUnusedNodesPass()(copy)
     return copy

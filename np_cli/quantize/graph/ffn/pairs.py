@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from np_cli.formats.integer_arrays import SMALLEST_SCALE
+from np_cli.formats.integer_arrays import QuantParams
 from np_cli.formats.ranges import Range
 from np_cli.models.onnx.splice import MICROSOFT, Splice, Splicer
 from np_cli.quantize.graph.ffn.parameters import quantized_type, type_name
 from np_cli.quantize.graph.ffn.wiring import BLOCK_ROUNDING, DEQUANTIZE, QUANTIZE, VIEWS, Edge, constant, data_uses
+from np_cli.quantize.graph.qdq import qdq_pair
 
 _GRID_TYPES = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16)
 _INT16_OPSET = 21
@@ -20,7 +21,7 @@ _SAME_SCALE = 1e-3  # two calibrations on the same samples may differ in their l
 
 @dataclass(frozen=True)
 class Rounding:
-    """A number format. One with a scale is a per-tensor grid of integers."""
+    """What one pair in the graph rounds to: a type, and for integers their scale and zero point."""
 
     name: str
     scale: float | None = None
@@ -28,9 +29,8 @@ class Rounding:
 
     @classmethod
     def covering(cls, name: str, values: Range) -> "Rounding":
-        levels, span = np.iinfo(name), values.with_zero()
-        scale = float(max(np.float32((span.width or 1) / (levels.max - levels.min)), SMALLEST_SCALE))
-        return cls(name, scale, levels.min + round(-span.low / scale))
+        params = QuantParams.covering(values, name)
+        return cls(name, float(params.scale), int(params.zero_point))
 
     @property
     def range(self) -> Range | None:
@@ -54,8 +54,8 @@ BFLOAT16 = Rounding("bf16")
 
 
 @dataclass(frozen=True)
-class Arrival:
-    """How a value comes to a reader."""
+class InputRounding:
+    """The Q/DQ or Cast pairs that a value passes on its way to one reader."""
 
     source: ir.Value  # before any rounding
     roundings: tuple[Rounding, ...]  # the nearest to the reader first
@@ -66,7 +66,7 @@ class Arrival:
         return next((each for each in self.roundings if each.is_8_bit), self.roundings[0] if self.roundings else FLOAT)
 
 
-def arrival(value: ir.Value) -> Arrival:
+def input_rounding(value: ir.Value) -> InputRounding:
     passed: list[ir.Value] = []
     roundings, is_shared = [], False
     while (node := value.producer()) is not None:
@@ -80,12 +80,12 @@ def arrival(value: ir.Value) -> Arrival:
             break
         passed.append(value)
         value = Edge(first, 0).value
-    return Arrival(value, tuple(roundings), is_shared)
+    return InputRounding(value, tuple(roundings), is_shared)
 
 
 def set_rounding(splicer: Splicer, edge: Edge, rounding: Rounding) -> None:
     """Gives an edge a pair of its own, unless it has just that. Nodes that fall out of use are left to be swept."""
-    now = arrival(edge.value)
+    now = input_rounding(edge.value)
     if rounding == FLOAT and not now.roundings:
         return
     is_foreign = rounding.scale is None and rounding not in (FLOAT, BFLOAT16)  # it can be kept, but not copied
@@ -105,9 +105,9 @@ def rounded(splice: Splice, value: ir.Value, rounding: Rounding) -> ir.Value:
     if rounding == BFLOAT16:
         return splice.op("Cast", splice.op("Cast", value, to=ir.DataType.BFLOAT16), to=ir.DataType.FLOAT)
     assert rounding.scale is not None
-    scale = splice.constant(np.float32(rounding.scale), "scale")
-    zero_point = splice.constant(np.array(rounding.zero_point, rounding.name), "zero_point")
-    return splice.op("DequantizeLinear", splice.op("QuantizeLinear", value, scale, zero_point), scale, zero_point)
+    return qdq_pair(
+        splice, value, QuantParams(np.float32(rounding.scale), np.dtype(rounding.name).type(rounding.zero_point))
+    )
 
 
 def choose_domains(model: ir.Model) -> None:

@@ -17,17 +17,17 @@ from np_cli.progress import Progress, silent
 from np_cli.quantize.graph.ffn.check import check_result
 from np_cli.quantize.graph.ffn.decide import EdgePlan, choose_joins, choose_layers, recorded_range
 from np_cli.quantize.graph.ffn.destination import Output, check_destination, needs_external_data
-from np_cli.quantize.graph.ffn.layers import Linear, Products, find_products
+from np_cli.quantize.graph.ffn.layers import Linear, MatMuls, find_matmuls
 from np_cli.quantize.graph.ffn.measure import Spread, measure, unrounded
-from np_cli.quantize.graph.ffn.pairs import arrival, choose_domains, set_rounding
+from np_cli.quantize.graph.ffn.pairs import choose_domains, input_rounding, set_rounding
 from np_cli.quantize.graph.ffn.parameters import type_name
 from np_cli.quantize.graph.ffn.scaffolding import expose_outputs, remove_idle, restore_clamps
-from np_cli.quantize.graph.ffn.settings import FfnSettings, Precision, Residual
+from np_cli.quantize.graph.ffn.settings import FfnPrecision, FfnSettings, Residual
 from np_cli.quantize.graph.ffn.stream import Join, find_joins
 from np_cli.quantize.graph.ffn.summary import FfnResult, FfnSummary, ResidualRow
 from np_cli.quantize.graph.ffn.weights import convert_weights, growth
 from np_cli.quantize.graph.ffn.wiring import Edge
-from np_cli.targets.onnxruntime.prepare import modernize
+from np_cli.quantize.graph.qdq import modernize
 
 
 def quantize_ffns(
@@ -49,10 +49,10 @@ def quantize_ffns(
     source_opset, model = model.opset_imports.get(""), modernize(model)
     splicer = Splicer(model)
     scaffolding = expose_outputs(model, splicer)
-    products = find_products(model)
-    chosen, rules = choose_layers(products.layers, settings)
+    matmuls = find_matmuls(model)
+    chosen, rules = choose_layers(matmuls.layers, settings)
     precisions = {layer: precision for layer, precision in chosen.items() if not _is_replaceable(layer)}
-    plan = _plan_edges(model, products, precisions, settings)
+    plan = _plan_edges(model, matmuls, precisions, settings)
     size = weight_bytes(model) + sum(growth(*each) for each in precisions.items())
     needs_external_data(settings.external_data, size)  # refuses `off` before any work
 
@@ -63,14 +63,14 @@ def quantize_ffns(
     with_integers = {
         layer
         for layer in precisions
-        if (calibration and layer in plan.precisions) or arrival(layer.input.value).rounding.is_8_bit
+        if (calibration and layer in plan.precisions) or input_rounding(layer.input.value).rounding.is_8_bit
     }
     converted = convert_weights(splicer, precisions, with_integers if instruction_set.saturates else set(), progress)
     # Measured on the converted weights, so that a second run sees what the first saw.
     spreads = measure(model, plan.to_measure(), calibration, device, progress) if calibration else {}
     residuals = _convert_edges(splicer, plan, spreads, calibrating=calibration is not None)
     inputs = Counter(map(_input_precision, precisions))
-    warnings = _warnings(products, chosen, precisions, plan, settings, calibrating=calibration is not None)
+    warnings = _warnings(matmuls, chosen, precisions, plan, settings, calibrating=calibration is not None)
     _tidy(model, scaffolding)
     size = max(size, weight_bytes(model))  # a weight with other readers is now there twice
     external_data = needs_external_data(settings.external_data, size)
@@ -80,35 +80,35 @@ def quantize_ffns(
     with Output(destination, source, force=True).staged() as path:
         progress("Writing the model", 0, 0)
         save_graph(model, path, external_data=external_data)
-        proof, findings = check_result(reference or source, path, model, inputs["int8"], samples, device, progress)
+        check, findings = check_result(reference or source, path, model, inputs["int8"], samples, device, progress)
     summary = FfnSummary(
         dict(Counter(precision.value for precision in precisions.values())),
         converted,
         dict(inputs),
         residuals,
-        sum(layer.bias is None for layer in products.layers),
-        len(products.at_run_time),
+        sum(layer.bias is None for layer in matmuls.layers),
+        len(matmuls.at_run_time),
         rules,
         len(calibration) if calibration and spreads else 0,
         instruction_set,
         external_data,
-        proof,
+        check,
     )
     return FfnResult(summary, [*warnings, *findings.warnings], findings.ruined)
 
 
 def check_rules(source: Path, settings: FfnSettings) -> None:
     """Raises SettingError for a rule that matches nothing. Filters wait, as they may name nodes yet to be made."""
-    choose_layers(find_products(modernize(load_graph(source))).layers, FfnSettings(rules=settings.rules))
+    choose_layers(find_matmuls(modernize(load_graph(source))).layers, FfnSettings(rules=settings.rules))
 
 
 def _plan_edges(
-    model: ir.Model, products: Products, precisions: Mapping[Linear, Precision], settings: FfnSettings
+    model: ir.Model, matmuls: MatMuls, precisions: Mapping[Linear, FfnPrecision], settings: FfnSettings
 ) -> EdgePlan:
-    found = find_joins(model.graph, products.layers)
+    found = find_joins(model.graph, matmuls.layers)
     joins = [join for join in found if all(layer.is_observable_in(model) for layer in join.layers)]
     observable = {layer: precision for layer, precision in precisions.items() if layer.is_observable_in(model)}
-    return EdgePlan(products, observable, joins, choose_joins(joins, settings), settings.residual)
+    return EdgePlan(matmuls, observable, joins, choose_joins(joins, settings), settings.residual)
 
 
 def _convert_edges(
@@ -141,18 +141,18 @@ def _largest(join: Join, spreads: Mapping[ir.Value, Spread]) -> float | None:
 
 
 def _input_precision(layer: Linear) -> str:
-    now = arrival(layer.input.value)
+    now = input_rounding(layer.input.value)
     return now.rounding.name if now.roundings else type_name(layer.weight.parameter.dtype)
 
 
 def _precision_of(edges: Sequence[Edge]) -> str | None:
-    return ", ".join(sorted({arrival(edge.value).rounding.name for edge in edges})) or None
+    return ", ".join(sorted({input_rounding(edge.value).rounding.name for edge in edges})) or None
 
 
 def _warnings(
-    products: Products,
-    chosen: Mapping[Linear, Precision],
-    precisions: Mapping[Linear, Precision],
+    matmuls: MatMuls,
+    chosen: Mapping[Linear, FfnPrecision],
+    precisions: Mapping[Linear, FfnPrecision],
     plan: EdgePlan,
     settings: FfnSettings,
     *,
@@ -160,13 +160,15 @@ def _warnings(
 ) -> list[str]:
     warnings = []
     if not chosen:
-        unbiased = f" Its {len(products.layers)} linear layers have no bias." if products.layers else ""
+        unbiased = f" Its {len(matmuls.layers)} linear layers have no bias." if matmuls.layers else ""
         warnings.append(f"The model has no FFN.{unbiased} graph_quantize handles layers of other kinds.")
     if left := [layer.name for layer in chosen if layer not in precisions]:
         why = "their weights are also graph inputs, which a caller may replace"
         warnings.append(f"{len(left)} FFNs, such as {left[0]}, were left as they were: {why}.")
-    integer = [layer for layer, precision in precisions.items() if precision is Precision.INT8]
-    if calibrating and (left := [each.name for each in integer if not arrival(each.input.value).rounding.is_8_bit]):
+    integer = [layer for layer, precision in precisions.items() if precision is FfnPrecision.INT8]
+    if calibrating and (
+        left := [each.name for each in integer if not input_rounding(each.input.value).rounding.is_8_bit]
+    ):
         why = "they are not float32, lie inside an If or a Loop, or were not finite"
         warnings.append(f"The inputs of {len(left)} FFNs, such as {left[0]}, stay in float: {why}.")
     if not plan.joins and settings.residual not in (Residual.AUTO, Residual.KEEP):

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from np_cli.models.onnx.modules import members
 from np_cli.models.onnx.splice import Splicer
 from np_cli.quantize.graph.ffn.activations import ACTIVATIONS, rectifies
-from np_cli.quantize.graph.ffn.pairs import arrival, grid_of
+from np_cli.quantize.graph.ffn.pairs import grid_of, input_rounding
 from np_cli.quantize.graph.ffn.parameters import parameter
 from np_cli.quantize.graph.ffn.wiring import VIEWS, Edge, constant, made_by, readers
 
@@ -21,7 +21,7 @@ def expose_outputs(model: ir.Model, splicer: Splicer) -> list[ir.Node]:
     """An Identity before each rounded output, so that the output is a reader like any other."""
     added = []
     for index, value in enumerate(model.graph.outputs):
-        if arrival(value).roundings and model.graph.outputs.count(value) == 1:
+        if input_rounding(value).roundings and model.graph.outputs.count(value) == 1:
             name, value.name = value.name, splicer.fresh_name(f"{value.name}.rounded")
             output = ir.Value(name=name, type=value.type, shape=value.shape)
             added.append(ir.node("Identity", [value], outputs=[output], name=splicer.fresh_name(f"{name}/Identity")))

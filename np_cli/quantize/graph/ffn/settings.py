@@ -7,7 +7,7 @@ from np_cli.machine.instruction_set import InstructionSet
 from np_cli.quantize.graph.settings import RuleKind
 
 
-class Precision(StrEnum):
+class FfnPrecision(StrEnum):
     """In rising order of width."""
 
     INT8 = "int8"
@@ -33,12 +33,12 @@ class ExternalData(StrEnum):
 class LayerRule:
     kind: RuleKind
     pattern: str
-    precision: Precision
+    precision: FfnPrecision
 
 
 @dataclass(frozen=True)
 class FfnSettings:
-    precision: Precision = Precision.INT8
+    precision: FfnPrecision = FfnPrecision.INT8
     layer_filter: str | None = None
     list_only: bool = False
     activations: bool | None = None  # None: if there are real samples

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from np_cli.machine.instruction_set import InstructionSet
-from np_cli.quantize.graph.check import Proof, describe_check
+from np_cli.quantize.graph.check import describe_check
+from np_cli.summaries.graph_quantize import OutputCheck
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class FfnSummary:
     calibration_samples: int
     instruction_set: InstructionSet
     external_data: bool
-    check: Proof | None
+    check: OutputCheck | None
 
     def highlights(self) -> list[str]:
         lines = [

@@ -14,13 +14,13 @@ from np_cli.progress import Progress
 from np_cli.quantize.graph.ffn.layers import Linear, Operand
 from np_cli.quantize.graph.ffn.pairs import BFLOAT16, rounded
 from np_cli.quantize.graph.ffn.parameters import Parameter
-from np_cli.quantize.graph.ffn.settings import Precision
+from np_cli.quantize.graph.ffn.settings import FfnPrecision
 
 _LARGEST_PAIR = 128  # see BoundedPairs
 
 
 def convert_weights(
-    splicer: Splicer, precisions: Mapping[Linear, Precision], saturating: Set[Linear], progress: Progress
+    splicer: Splicer, precisions: Mapping[Linear, FfnPrecision], saturating: Set[Linear], progress: Progress
 ) -> int:
     """Returns how many layers changed. `saturating` are those that a kernel with 16-bit sums will run."""
     writer, converted = _Writer(splicer), 0
@@ -38,7 +38,7 @@ class _Writer:
         self._integers: dict[object, tuple[ir.Value, ...]] = {}
         self._floats: dict[object, ir.Value] = {}
 
-    def convert(self, layer: Linear, precision: Precision, *, bounded_pairs: bool) -> bool:
+    def convert(self, layer: Linear, precision: FfnPrecision, *, bounded_pairs: bool) -> bool:
         """Returns whether anything changed."""
         changed = False
         for role, operand in (("weight", layer.weight), ("bias", layer.bias)):
@@ -46,11 +46,11 @@ class _Writer:
             if operand is None or _is_stored_as(operand, precision, bounded):
                 continue
             splice, dtype = self._splicer.before(operand.edge.node, f"{layer.name}.{role}"), operand.parameter.dtype
-            if precision is Precision.INT8:
+            if precision is FfnPrecision.INT8:
                 value = splice.op("DequantizeLinear", *self._as_integers(splice, operand, bounded))
             else:
                 value = self._as_floats(splice, operand.parameter)
-                value = rounded(splice, value, BFLOAT16) if precision is Precision.BF16 else value
+                value = rounded(splice, value, BFLOAT16) if precision is FfnPrecision.BF16 else value
             if dtype is not ir.DataType.FLOAT:
                 value = splice.op("Cast", value, to=dtype)
             operand.edge.node.replace_input_with(operand.edge.idx, value)
@@ -88,16 +88,16 @@ class _Writer:
         return self._floats[key]
 
 
-def growth(layer: Linear, precision: Precision) -> int:
+def growth(layer: Linear, precision: FfnPrecision) -> int:
     """At most how many bytes the conversion adds to the file."""
     old = layer.weight.parameter.tensor
-    return 0 if precision is Precision.INT8 else max(0, 4 * old.size - old.nbytes)
+    return 0 if precision is FfnPrecision.INT8 else max(0, 4 * old.size - old.nbytes)
 
 
-def _is_stored_as(operand: Operand, precision: Precision, bounded: bool) -> bool:
+def _is_stored_as(operand: Operand, precision: FfnPrecision, bounded: bool) -> bool:
     old = operand.parameter
-    if precision is not Precision.INT8:
-        return old.precision == precision or (precision is Precision.FP32 and not old.is_narrowed)
+    if precision is not FfnPrecision.INT8:
+        return old.precision == precision or (precision is FfnPrecision.FP32 and not old.is_narrowed)
     steps, decoder = [step for step in old.path if step != "Cast"], old.decoder
     if decoder is None or steps != ["DequantizeLinear"] or old.tensor.dtype is not ir.DataType.INT8:
         return False

@@ -2,7 +2,7 @@
 
 import onnx_ir as ir
 
-from np_cli.targets.onnxruntime.decoder.session import PAST, PRESENT
+from np_cli.models.decoder import PAST, PRESENT
 
 ATTENTION = "GroupQueryAttention"
 _KINDS = ("key", "value")

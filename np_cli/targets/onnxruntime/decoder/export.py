@@ -1,9 +1,9 @@
-"""From a checkpoint, float or quantized, to a proven decoder graph."""
+"""From a checkpoint, float or quantized, to a checked decoder graph."""
 
 import tempfile
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -21,41 +21,25 @@ from np_cli.models.language import DEFAULT_MAX_LENGTH
 from np_cli.models.loading import loading
 from np_cli.models.onnx.files import save_graph
 from np_cli.progress import Progress, silent
+from np_cli.summaries.graph_quantize import DecoderExport, LogitsCheck
 from np_cli.targets.onnxruntime.decoder.cache import attach_cache, attention_nodes
+from np_cli.targets.onnxruntime.decoder.check import ROUNDING_ERROR, Expected, TextOrigin, check_logits, random_text
 from np_cli.targets.onnxruntime.decoder.folder import Generation, describe_graph
-from np_cli.targets.onnxruntime.decoder.integers import CheckpointLayer, Quantized, quantized_modules, store_integers
 from np_cli.targets.onnxruntime.decoder.join import join_linears
 from np_cli.targets.onnxruntime.decoder.padding import accept_any_padding
-from np_cli.targets.onnxruntime.decoder.proof import ROUNDING_ERROR, Expected, Origin, Proof, prove, random_text
 from np_cli.targets.onnxruntime.decoder.running import open_decoder
 from np_cli.targets.onnxruntime.decoder.tracing.graph import implementation, trace_graph
 from np_cli.targets.onnxruntime.decoder.tracing.traced import unexportable
 from np_cli.targets.onnxruntime.decoder.weights import LazyModel, Reading
+from np_cli.targets.onnxruntime.integers import CheckpointLayer, IntegerLinear, quantized_modules, store_integers
 
 LONGEST_CONTEXT = 2**18  # the graph holds the rotary angles of every position
 _SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "repetition_penalty")
 
 
-@dataclass(frozen=True)
-class ExportSummary:
-    nodes: int
-    attention_layers: int
-    fused_rotary_layers: int
-    context: int
-    quantized_modules: dict[str, int]  # by scheme
-    check: Proof  # against transformers, with the checkpoint's weights and float activations
-    check_with_integer_activations: Proof | None
-
-
-@dataclass(frozen=True)
-class ExportResult:
-    summary: ExportSummary
-    warnings: list[str]
-
-
 def export_decoder(
     checkpoint: Path, destination: Path, *, trust_code: bool = False, progress: Progress = silent
-) -> ExportResult:
+) -> tuple[DecoderExport, list[str]]:
     """Writes the graph, and all that np and onnxruntime-genai need beside it, into an existing folder."""
     progress("Tracing the model", 0, 0)
     source = LazyModel(checkpoint, trust_code=trust_code)
@@ -71,19 +55,19 @@ def export_decoder(
     schemes = Counter(module.scheme for module in quantized_modules(model).values())
     progress("Comparing the graph with the checkpoint", 0, 0)
     tokens = random_text(generation.vocabulary, generation.context)
-    expected = Expected.of(partial(_reference, source), Origin.RANDOM, tokens)
-    exact, rounded = prove(expected, open_decoder(destination)), None
+    expected = Expected.of(partial(_reference, source), TextOrigin.RANDOM, tokens)
+    exact, rounded = check_logits(expected, open_decoder(destination)), None
     if any(not scheme.endswith(ActivationMode.FLOAT) for scheme in schemes):
         # Rounded activations would hide a small fault, so the same graph is also run without that rounding.
         with tempfile.TemporaryDirectory(prefix="np-") as scratch:
             _write(plain, {name: _unrounded(layer) for name, layer in layers.items()}, generation, Path(scratch))
-            exact, rounded = prove(expected, open_decoder(Path(scratch))), exact
+            exact, rounded = check_logits(expected, open_decoder(Path(scratch))), exact
     _require_equal(exact, rounded, expected)
 
     attention = attention_nodes(model)
     rotary = sum("do_rotary" in node.attributes for node in attention)
-    summary = ExportSummary(len(model.graph), len(attention), rotary, generation.context, dict(schemes), exact, rounded)
-    return ExportResult(summary, warnings)
+    summary = DecoderExport(len(model.graph), len(attention), rotary, generation.context, dict(schemes), exact, rounded)
+    return summary, warnings
 
 
 def _write(plain: ir.Model, layers: Mapping[str, CheckpointLayer], generation: Generation, folder: Path) -> ir.Model:
@@ -95,7 +79,7 @@ def _write(plain: ir.Model, layers: Mapping[str, CheckpointLayer], generation: G
 
 
 def _unrounded(layer: CheckpointLayer) -> CheckpointLayer:
-    return replace(layer, read=lambda: Quantized(layer.read().weight, ActivationMode.FLOAT))
+    return replace(layer, read=lambda: IntegerLinear(layer.read().weight, ActivationMode.FLOAT))
 
 
 def _reference(source: LazyModel, tokens: np.ndarray) -> np.ndarray:
@@ -107,12 +91,12 @@ def _reference(source: LazyModel, tokens: np.ndarray) -> np.ndarray:
     return logits.numpy()
 
 
-def _require_equal(exact: Proof, rounded: Proof | None, expected: Expected) -> None:
+def _require_equal(exact: LogitsCheck, rounded: LogitsCheck | None, expected: Expected) -> None:
     if not np.isfinite(expected.logits).all():
         raise StepError("The checkpoint's own logits are not finite.", "Check that its weights are whole.")
     if not exact.error <= ROUNDING_ERROR:
         raise unexportable("", f"computes something that the graph misses: their logits differ by {exact.error:.1%}")
-    if rounded and not rounded.is_finite:
+    if rounded and not np.isfinite(rounded.error):
         raise StepError("With integer activations, the graph's logits are not finite.", "Use an A16 scheme.")
 
 

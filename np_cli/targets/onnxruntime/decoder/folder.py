@@ -11,10 +11,11 @@ from np_cli.data.card import MODEL_FILE, ModelCard, copy_companions, write_card
 from np_cli.data.descriptions import Task
 from np_cli.data.reader import ports_of
 from np_cli.errors import InputError
+from np_cli.models.decoder import LOGITS, MASK, PAST, PRESENT, TOKENS
 from np_cli.models.onnx.files import input_specs, load_graph, output_specs, save_graph
 from np_cli.targets.onnxruntime.decoder.cache import attention_nodes
 from np_cli.targets.onnxruntime.decoder.padding import accept_any_padding
-from np_cli.targets.onnxruntime.decoder.session import GENAI_FILE, LOGITS, MASK, PAST, PRESENT, TOKENS
+from np_cli.targets.onnxruntime.decoder.session import GENAI_FILE
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from np_cli.models.onnx.layers import Layer, find_layers
+from np_cli.models.onnx.layers import OnnxLayer, find_layers
 from np_cli.models.onnx.modules import Part, set_parts
 from np_cli.models.onnx.splice import Splice, Splicer, integers
 from np_cli.models.operators import Operator
@@ -25,7 +25,7 @@ _ENDS_OF_ROUTING = (
 
 def join_linears(model: ir.Model, kind: Callable[[str], Hashable]) -> None:
     """Joins only layers of one `kind`, which is asked of each module's name. No weight is read."""
-    groups: defaultdict[Hashable, list[Layer]] = defaultdict(list)
+    groups: defaultdict[Hashable, list[OnnxLayer]] = defaultdict(list)
     for layer in find_layers(model):
         if layer.operator is Operator.LINEAR and layer.weight and layer.weight.axes == (0, 1) and not routes(layer):
             groups[layer.inputs[0], kind(layer.name)].append(layer)
@@ -39,7 +39,7 @@ def join_linears(model: ir.Model, kind: Callable[[str], Hashable]) -> None:
     RemoveUnusedNodesPass()(model)
 
 
-def routes(layer: Layer) -> bool:
+def routes(layer: OnnxLayer) -> bool:
     """Whether a layer's scores choose experts or weigh one. Rounding them would save nothing, and change the choice."""
     if layer.operator is not Operator.LINEAR or layer.weight is None:
         return False
@@ -50,7 +50,7 @@ def routes(layer: Layer) -> bool:
     return bool(readers) or layer.weight.shape[1] == 1
 
 
-def _join(splicer: Splicer, layers: Sequence[Layer]) -> None:
+def _join(splicer: Splicer, layers: Sequence[OnnxLayer]) -> None:
     first = layers[0]
     splice = splicer.before(first.head, "+".join([first.name, *(each.name.rpartition(".")[2] for each in layers[1:])]))
     splice.members = tuple(member for layer in layers for member in layer.members)
@@ -70,7 +70,7 @@ def _join(splicer: Splicer, layers: Sequence[Layer]) -> None:
         splice.replace(layer.nodes, piece)
 
 
-def _side_by_side(splice: Splice, layers: Sequence[Layer], width: int) -> ir.Value:
+def _side_by_side(splice: Splice, layers: Sequence[OnnxLayer], width: int) -> ir.Value:
     weights = [layer.weight for layer in layers if layer.weight]
     value = splice.constant(np.zeros(0, np.float32), "weight")
     value.shape = ir.Shape([weights[0].shape[0], width])

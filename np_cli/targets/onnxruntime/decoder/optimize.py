@@ -7,13 +7,15 @@ import numpy as np
 
 from np_cli.data.card import MODEL_FILE
 from np_cli.errors import NpError
+from np_cli.models.decoder import TOKENS
+from np_cli.models.error_measures import snr_db
 from np_cli.optimize.graph import OptimizeResult, optimize_graph
 from np_cli.optimize.rewrite.self_check import Verdict
 from np_cli.progress import Progress, silent
+from np_cli.summaries.graph_quantize import LogitsCheck
+from np_cli.targets.onnxruntime.decoder.check import ROUNDING_ERROR, Expected, TextOrigin, check_logits, random_text
 from np_cli.targets.onnxruntime.decoder.folder import copy_all_but_graph
-from np_cli.targets.onnxruntime.decoder.proof import ROUNDING_ERROR, Expected, Origin, Proof, prove, random_text
 from np_cli.targets.onnxruntime.decoder.running import open_decoder
-from np_cli.targets.onnxruntime.decoder.session import TOKENS
 
 _NOISE_MARGIN = 3
 
@@ -22,12 +24,14 @@ class DecoderCheck:
     def __init__(self, source: Path, windows: np.ndarray | None, device: str) -> None:
         session = open_decoder(source, device)
         tokens = random_text(session.vocabulary, session.context) if windows is None else windows
-        self._expected = Expected.of(session.logits, Origin.RANDOM if windows is None else Origin.CALIBRATION, tokens)
+        self._expected = Expected.of(
+            session.logits, TextOrigin.RANDOM if windows is None else TextOrigin.CALIBRATION, tokens
+        )
         # Where activations are rounded to integers, a last bit can flip a whole step. The source's own decoding
         # against its own prefill shows how much that moves the logits.
-        self._tolerance = max(ROUNDING_ERROR, _NOISE_MARGIN * prove(self._expected, session).error)
+        self._tolerance = max(ROUNDING_ERROR, _NOISE_MARGIN * check_logits(self._expected, session).error)
         self._device = device
-        self._latest: Proof | None = None
+        self._latest: LogitsCheck | None = None
         self.input_shapes = [{TOKENS: list(self._expected.tokens.shape)}, {TOKENS: [len(self._expected.tokens), 1]}]
 
     @property
@@ -36,12 +40,12 @@ class DecoderCheck:
 
     def judge(self, path: Path) -> Verdict:
         try:
-            self._latest = proof = prove(self._expected, open_decoder(path.parent, self._device))
+            self._latest = proof = check_logits(self._expected, open_decoder(path.parent, self._device))
         except NpError as error:
             return Verdict(error.problem)
         if not proof.error <= self._tolerance:
             return Verdict(f"the logits changed by {proof.error:.1%}")
-        return Verdict(None, round(proof.snr, 1))
+        return Verdict(None, round(snr_db(1, proof.error**2), 1))
 
 
 def optimize_decoder(

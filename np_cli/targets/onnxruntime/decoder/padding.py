@@ -8,8 +8,9 @@ tokens first, and the next call writes over the padding behind them.
 import numpy as np
 import onnx_ir as ir
 
+from np_cli.models.decoder import LOGITS, MASK, TOKENS
 from np_cli.models.onnx.splice import Splice, Splicer, integers
-from np_cli.targets.onnxruntime.decoder.session import LOGITS, LOGITS_TO_KEEP, MASK, TOKENS
+from np_cli.targets.onnxruntime.decoder.session import LOGITS_TO_KEEP
 
 # The runtime's error quotes the name of the node that failed.
 NOT_A_MASK = f"{MASK} must hold only zeros and ones"

@@ -7,18 +7,10 @@ import numpy as np
 
 from np_cli.data.card import MODEL_FILE
 from np_cli.machine.devices import CPU
+from np_cli.models.decoder import LOGITS, MASK, PAST, PRESENT, TOKENS
 from np_cli.models.onnx.blocks import BlockSession, fits_in_memory
 from np_cli.models.onnx.files import input_specs, load_graph
-from np_cli.targets.onnxruntime.decoder.session import (
-    GENAI_FILE,
-    LOGITS,
-    MASK,
-    PAST,
-    PRESENT,
-    TOKENS,
-    DecoderSession,
-    read_sizes,
-)
+from np_cli.targets.onnxruntime.decoder.session import GENAI_FILE, DecoderSession, read_sizes
 
 
 class DecoderInBlocks:

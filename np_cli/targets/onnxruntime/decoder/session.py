@@ -10,15 +10,14 @@ from np_cli.data.card import MODEL_FILE
 from np_cli.data.tokens import TextTokenizer
 from np_cli.errors import InputError, StepError
 from np_cli.machine.devices import CPU
+from np_cli.models.decoder import LOGITS, MASK, PAST, PRESENT, TOKENS
 from np_cli.models.language import LocalModel
 from np_cli.models.onnx.placement import placement, time_operators
 from np_cli.models.onnx.session import OnnxSession
 from np_cli.models.session import OperatorTime
 
 GENAI_FILE = "genai_config.json"
-TOKENS, MASK, LOGITS = "input_ids", "attention_mask", "logits"
 LOGITS_TO_KEEP = "logits_to_keep"  # optional: only the last so many tokens get logits. Its default, 0, is all
-PAST, PRESENT = "past_key_values", "present"
 # The name of a node that fails, which the runtime's error quotes. LongRoPE changes every angle past some length.
 STALE_CACHE = "the text has outgrown the rotary angles of its cache, so read all of it again with an empty cache"
 

@@ -15,7 +15,7 @@ from np_cli.formats.integer_arrays import IntegerWeight
 from np_cli.models.checkpoint.names import place, stored_rows
 from np_cli.models.checkpoint.quantized import QuantizedLayer, dequantizing_weights, integer_layers
 from np_cli.models.checkpoint.skeleton import empty_model
-from np_cli.targets.onnxruntime.decoder.integers import CheckpointLayer, Quantized, store_integers
+from np_cli.targets.onnxruntime.integers import CheckpointLayer, IntegerLinear, store_integers
 
 
 class LazyModel:
@@ -93,6 +93,6 @@ def _kind(layer: QuantizedLayer) -> tuple[object, ...]:
     return layer.precision, None if scale is None else scale.item()
 
 
-def _quantized(layer: QuantizedLayer) -> Quantized:
+def _quantized(layer: QuantizedLayer) -> IntegerLinear:
     weight, scale = IntegerWeight(layer.levels().numpy(), layer.scales().numpy(), layer.format), layer.input_scale()
-    return Quantized(weight, layer.precision.activation_mode, None if scale is None else np.float32(scale.item()))
+    return IntegerLinear(weight, layer.precision.activation_mode, None if scale is None else np.float32(scale.item()))

@@ -4,7 +4,7 @@ import pytest
 from np_cli.errors import InputError, SettingError, StepError
 from np_cli.quantize.graph.ffn import check, destination
 from np_cli.quantize.graph.ffn.pipeline import quantize_ffns
-from np_cli.quantize.graph.ffn.settings import ExternalData, FfnSettings, Precision
+from np_cli.quantize.graph.ffn.settings import ExternalData, FfnPrecision, FfnSettings
 from tests.quantize.graph.ffn.harness import convert, encoder, fidelity
 from tests.quantize.graph.harness import normal, write_model
 
@@ -24,7 +24,7 @@ def test_auto_goes_external_when_the_input_or_the_output_is_large(tmp_path, monk
     assert not small.result.summary.external_data
     monkeypatch.setattr(destination, "EXTERNAL_DATA_THRESHOLD", 80_000)  # between the INT8 and the float weights
     for start, precision, external in ((source, "int8", True), (small.path, "int8", False), (small.path, "fp32", True)):
-        result = convert(start, name=(name := f"{start.stem}-{precision}.onnx"), precision=Precision(precision))
+        result = convert(start, name=(name := f"{start.stem}-{precision}.onnx"), precision=FfnPrecision(precision))
         assert (tmp_path / f"{name}.data").exists() == external
         assert fidelity(source, result.path, samples) > 30
 

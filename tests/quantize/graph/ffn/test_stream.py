@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 from np_cli.errors import SettingError
-from np_cli.quantize.graph.ffn.settings import Precision, Residual
+from np_cli.quantize.graph.ffn.settings import FfnPrecision, Residual
 from tests.quantize.graph.ffn.harness import Converted, convert, encoder, fidelity, peer_quantized
 from tests.quantize.graph.harness import Arrays, mlp, normal, write_model
 
@@ -147,7 +147,7 @@ def test_lifting_a_pair_keeps_the_clamp_that_was_folded_into_it(tmp_path, clamp)
     peer = peer_quantized(source, samples := Arrays.of(x=normal(32, 16)))
     assert clamp[:4] not in {node.op_type for node in onnx.load(peer).graph.node}
     assert clamp[:4] not in {node.op_type for node in convert(peer, residual=Residual.KEEP).graph.node}
-    for data, precision in ((samples, Precision.INT8), (None, Precision.FP32)):
+    for data, precision in ((samples, FfnPrecision.INT8), (None, FfnPrecision.FP32)):
         assert fidelity(source, convert(peer, data, precision=precision).path, samples) > 25
 
 

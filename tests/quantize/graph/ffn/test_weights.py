@@ -11,7 +11,7 @@ from np_cli.models.onnx.session import OnnxSession
 from np_cli.quantize.graph.ffn import parameters
 from np_cli.quantize.graph.ffn.listing import list_ffns
 from np_cli.quantize.graph.ffn.pipeline import quantize_ffns
-from np_cli.quantize.graph.ffn.settings import FfnSettings, LayerRule, Precision
+from np_cli.quantize.graph.ffn.settings import FfnPrecision, FfnSettings, LayerRule
 from np_cli.quantize.graph.settings import RuleKind
 from tests.quantize.graph.ffn.harness import Converted, convert, encoder, fidelity, peer_quantized
 from tests.quantize.graph.harness import Arrays, mlp, normal, run, write_model
@@ -38,16 +38,16 @@ def test_int8_is_symmetric_and_per_tensor(tmp_path, gemm, monkeypatch):
 def test_bf16_rounds_as_the_format_does_and_loses_nothing(tmp_path):
     weight, bias, x = normal(8, 6), normal(6), normal(4, 8)
     text = "g (float[4, 8] x) => (float[4, 6] y) { u = Transpose(t)  y = Gemm(x, u, b) }"
-    result = convert(write_model(tmp_path, text, t=weight.T, b=bias), precision=Precision.BF16)
+    result = convert(write_model(tmp_path, text, t=weight.T, b=bias), precision=FfnPrecision.BF16)
     assert [result.arrives("y", index) for index in range(3)] == ["fp32", "bf16", "bf16"]
     narrow = [each.astype(ml_dtypes.bfloat16).astype(np.float32) for each in (weight, bias)]
     np.testing.assert_allclose(run(result.path, {"x": x})[0], x @ narrow[0] + narrow[1], atol=1e-5)
-    back = convert(result.path, name="back.onnx", precision=Precision.FP32)
+    back = convert(result.path, name="back.onnx", precision=FfnPrecision.FP32)
     np.testing.assert_allclose(run(back.path, {"x": x})[0], x @ weight + bias, atol=1e-5)
 
 
 @pytest.mark.parametrize("calibrated", [False, True])
-@pytest.mark.parametrize(("first", "second"), list(itertools.product(Precision, repeat=2)))
+@pytest.mark.parametrize(("first", "second"), list(itertools.product(FfnPrecision, repeat=2)))
 def test_any_precision_converts_to_any_other_and_repeats_change_nothing(tmp_path, first, second, calibrated):
     source, samples = encoder(tmp_path, layers=2)
     data = samples if calibrated else None
@@ -57,17 +57,17 @@ def test_any_precision_converts_to_any_other_and_repeats_change_nothing(tmp_path
     assert fidelity(source, two.path, samples) > 22
     again = convert(two.path, data, "again.onnx", precision=second)
     assert again.path.read_bytes() == two.path.read_bytes()
-    if second is Precision.FP32:
+    if second is FfnPrecision.FP32:
         assert not {"Cast", "DequantizeLinear"} & {node.op_type for node in two.graph.node}
 
 
 def test_back_to_float_needs_no_data(tmp_path):
     source, samples = encoder(tmp_path, outlier=1000)
-    back = convert(convert(source, samples).path, name="back.onnx", precision=Precision.FP32)
+    back = convert(convert(source, samples).path, name="back.onnx", precision=FfnPrecision.FP32)
     assert [node.op_type for node in back.graph.node] == [node.op_type for node in Converted(source).graph.node]
 
 
-@pytest.mark.parametrize("precision", Precision)
+@pytest.mark.parametrize("precision", FfnPrecision)
 @pytest.mark.parametrize("gemm", [False, True])
 def test_another_tools_weights_by_channel_are_read_right(tmp_path, precision, gemm):
     from onnxruntime.quantization import QuantType
@@ -86,7 +86,7 @@ def test_weights_in_blocks_are_read_as_the_runtime_reads_them(tmp_path):
         w = DequantizeLinear<axis = 1, block_size = 4>(i, s)  u = Transpose(w)  y = Gemm(x, u, b) }"""
     integers = np.random.default_rng(0).integers(-9, 9, (6, 8), np.int8)
     source = write_model(tmp_path, text, 21, i=integers, s=np.abs(normal(6, 2)), b=normal(6))
-    assert fidelity(source, convert(source, precision=Precision.FP32).path, Arrays.of(x=normal(4, 8))) > 100
+    assert fidelity(source, convert(source, precision=FfnPrecision.FP32).path, Arrays.of(x=normal(4, 8))) > 100
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_integers_that_are_transposed_before_they_are_dequantized(tmp_path, opti
     scale = np.float32(np.arange(1, np.prod(scales) + 1).reshape(scales))
     source = write_model(tmp_path, text, 21, q=np.int8(normal(3, 4) * 30), s=scale, b=normal(3))
     assert list(precisions(source).values()) == ["int8"]
-    result, inputs = convert(source, precision=Precision.FP32), {"x": normal(2, 4)}
+    result, inputs = convert(source, precision=FfnPrecision.FP32), {"x": normal(2, 4)}
     assert [node.op_type for node in result.graph.node] == ["Gemm"]
     expected = OnnxSession(source, optimize=False).run(inputs)["y"]  # optimized, it would round x as well
     np.testing.assert_allclose(run(result.path, inputs)[0], expected, rtol=1e-5)
@@ -137,14 +137,14 @@ def test_the_filter_and_the_rules_choose_each_layers_precision(tmp_path):
     source, samples = encoder(tmp_path, layers=2)
     ids = {row.name: str(row.module_id) for row in list_ffns(source).ffns}
     rules = (
-        LayerRule(RuleKind.BY_MODULE, ids["down1"], Precision.FP32),
-        LayerRule(RuleKind.BY_NAME, "down|proj0", Precision.BF16),
+        LayerRule(RuleKind.BY_MODULE, ids["down1"], FfnPrecision.FP32),
+        LayerRule(RuleKind.BY_NAME, "down|proj0", FfnPrecision.BF16),
     )
     result = convert(source, samples, layer_filter="up|down", rules=rules)
     expected = dict.fromkeys(ids, "fp32") | {"up0": "int8", "up1": "int8", "down0": "bf16", "proj0": "bf16"}
     assert precisions(result.path) == expected == {name: result.arrives(name) for name in ids}
     with pytest.raises(SettingError, match="matches no FFN"):
-        convert(source, rules=(LayerRule(RuleKind.BY_NAME, "gelu", Precision.BF16),))
+        convert(source, rules=(LayerRule(RuleKind.BY_NAME, "gelu", FfnPrecision.BF16),))
 
 
 def test_zeros_stay_finite_and_nan_is_refused(tmp_path):
@@ -170,13 +170,13 @@ def test_float16_layers_and_those_in_a_branch_get_integer_weights_only(tmp_path)
     assert convert(result.path, name="again.onnx").result.summary.converted == 0
 
 
-@pytest.mark.parametrize("precision", Precision)
+@pytest.mark.parametrize("precision", FfnPrecision)
 @pytest.mark.parametrize(("element", "name"), [("float16", "fp16"), ("double", "fp64")])
 def test_a_layer_of_another_float_type_is_reported_as_it_is_and_converted_once(tmp_path, precision, element, name):
     text = f"g ({element}[4, 8] x) => ({element}[4, 8] y) {{ y = Gemm(x, w, b) }}"
     source = write_model(tmp_path, text, w=normal(8, 8).astype(element), b=normal(8).astype(element))
     result = convert(source, precision=precision)
-    assert list(precisions(result.path).values()) == [name if precision is Precision.FP32 else precision]
+    assert list(precisions(result.path).values()) == [name if precision is FfnPrecision.FP32 else precision]
     assert result.result.summary.inputs == {name: 1}
     assert convert(result.path, name="again.onnx", precision=precision).result.summary.converted == 0
 
@@ -202,6 +202,6 @@ def test_block_floating_point_converts_though_the_runtime_cannot_run_it(tmp_path
     model = onnx.load(source := write_model(tmp_path, text, w=weight, b=bias))
     model.opset_import.append(onnx.helper.make_opsetid("com.amd.quark", 1))
     onnx.save(model, source)
-    result = quantize_ffns(source, path := tmp_path / "out.onnx", FfnSettings(Precision.FP32))
+    result = quantize_ffns(source, path := tmp_path / "out.onnx", FfnSettings(FfnPrecision.FP32))
     assert result.summary.check is None and "was not checked" in result.warnings[0]
     np.testing.assert_allclose(run(path, {"x": x})[0], x @ weight + bias, atol=1e-5)

@@ -13,9 +13,14 @@ from np_cli.formats.integers import WEIGHT_INTEGERS, int8_activations
 from np_cli.formats.precision import Precision
 from np_cli.formats.schemes import ActivationMode
 from np_cli.models.checkpoint.compressed import Compression, quantization_config
+from np_cli.models.decoder import TokenSamples
 from np_cli.models.onnx.files import load_graph
 from np_cli.models.onnx.modules import members
+from np_cli.quantize.graph import driver, sensitivity
+from np_cli.search.graph.automatic import MixSearch
+from np_cli.steps import quantizing
 from np_cli.targets.onnxruntime.decoder.export import export_decoder
+from np_cli.targets.onnxruntime.decoder.quantizer import DecoderQuantizer
 from tests.tiny_language_models import random_tokens
 
 TOKENS = random_tokens(2, 40).numpy()
@@ -80,3 +85,20 @@ def round_checkpoint(folder, precision_of):
     config["quantization_config"] = quantization_config(list(groups.items()), [])
     (folder / "config.json").write_text(json.dumps(config))
     return layers
+
+
+def quantize_decoder(source, folder, settings, windows=None):
+    samples = TokenSamples.of(source, windows)
+    search = MixSearch(timed_on=None if windows is None else samples.one_token())
+    return driver.quantize(
+        DecoderQuantizer.open(source / "model.onnx", settings), folder / "model.onnx", samples, search
+    )
+
+
+def list_modules(source, settings, searched):
+    return quantizing.list_modules(DecoderQuantizer.open(source / "model.onnx", settings), searched)
+
+
+def analyze_sensitivity(source, settings, windows, metric, count):
+    quantizer = DecoderQuantizer.open(source / "model.onnx", settings)
+    return sensitivity.analyze_sensitivity(quantizer, TokenSamples.of(source, windows), metric, count)

@@ -11,9 +11,9 @@ from np_cli.formats.schemes import ActivationMode
 from np_cli.models.checkpoint.quantized import dequantized_model
 from np_cli.models.onnx import files
 from np_cli.models.onnx.modules import label_modules, parts
-from np_cli.targets.onnxruntime.decoder.integers import CheckpointLayer, Quantized, store_integers
 from np_cli.targets.onnxruntime.decoder.session import DecoderSession
 from np_cli.targets.onnxruntime.decoder.tracing import operators as table
+from np_cli.targets.onnxruntime.integers import CheckpointLayer, IntegerLinear, store_integers
 from tests.quantize.graph.harness import run, write_model
 from tests.targets.onnxruntime.decoder.harness import (
     TOKENS,
@@ -157,7 +157,7 @@ def test_a_checkpoints_full_range_integers_do_not_overflow_x86_without_vnni(tmp_
     label_modules(model)
     format = Format(INT8, CHANNEL)
     weight = IntegerWeight(np.full((32, 128), 127, np.int8), np.full((32, 1), 1 / 127, "f"), format)
-    layer = Quantized(weight, activations[0], np.float32(1 / 127) if activations is STATIC else None)
+    layer = IntegerLinear(weight, activations[0], np.float32(1 / 127) if activations is STATIC else None)
     assert store_integers(model, {"y": CheckpointLayer(None, lambda: layer)}) == ["y"]
     files.save_graph(model, tmp_path / "integers.onnx")
     for tokens in (1, 9):

@@ -10,9 +10,14 @@ from np_cli.quantize.graph.settings import QuantizeSettings
 from np_cli.targets.onnxruntime.decoder import export
 from np_cli.targets.onnxruntime.decoder.folder import adopt
 from np_cli.targets.onnxruntime.decoder.optimize import optimize_decoder
-from np_cli.targets.onnxruntime.decoder.quantize.pipeline import quantize_decoder
 from np_cli.targets.onnxruntime.decoder.session import DecoderSession
-from tests.targets.onnxruntime.decoder.harness import exported, module_ids, relative_error, transformers_logits
+from tests.targets.onnxruntime.decoder.harness import (
+    exported,
+    module_ids,
+    quantize_decoder,
+    relative_error,
+    transformers_logits,
+)
 from tests.tiny_language_models import random_tokens, save_tiny_model
 
 PROMPT = 9

@@ -9,10 +9,9 @@ import torch
 from np_cli.errors import InputError
 from np_cli.formats.schemes import Scheme
 from np_cli.quantize.graph.settings import QuantizeSettings
-from np_cli.targets.onnxruntime.decoder.quantize.pipeline import quantize_decoder
 from np_cli.targets.onnxruntime.decoder.session import DecoderSession, OnnxDecoder
 from tests.devices import GRAPH_DEVICES
-from tests.targets.onnxruntime.decoder.harness import TOKENS, exported
+from tests.targets.onnxruntime.decoder.harness import TOKENS, exported, quantize_decoder
 from tests.tiny_language_models import save_tiny_model, tiny_model
 
 PROMPT = TOKENS[0, :11].tolist()
@@ -46,7 +45,7 @@ def test_a_text_longer_than_the_model_reads_is_refused(graph):
 
 
 def test_running_and_quantizing_a_graph_import_no_torch():
-    code = "import sys, np_cli.targets.onnxruntime.decoder.quantize.quantizer; sys.exit('torch' in sys.modules)"
+    code = "import sys, np_cli.targets.onnxruntime.decoder.quantizer; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -17,7 +17,7 @@ from np_cli.quantize.graph.precision import resolve_precision
 from np_cli.quantize.graph.settings import (
     AutomaticSettings,
     Candidate,
-    DamageMetric,
+    ErrorMetric,
     Override,
     QuantizeSettings,
     Rule,
@@ -25,18 +25,20 @@ from np_cli.quantize.graph.settings import (
     Techniques,
 )
 from np_cli.quantize.settings import ActivationSettings, WeightSettings
-from np_cli.targets.onnxruntime.decoder.integers import Quantized
+from np_cli.targets.onnxruntime.decoder.head import HeadInputs, RoundedLayer, round_head, round_to_nearest
 from np_cli.targets.onnxruntime.decoder.optimize import optimize_decoder
-from np_cli.targets.onnxruntime.decoder.quantize.head import HeadInputs, RoundedLayer, round_head, round_to_nearest
-from np_cli.targets.onnxruntime.decoder.quantize.pipeline import analyze_sensitivity, list_modules, quantize_decoder
 from np_cli.targets.onnxruntime.decoder.running import DecoderInBlocks, open_decoder
 from np_cli.targets.onnxruntime.decoder.session import DecoderSession
+from np_cli.targets.onnxruntime.integers import IntegerLinear
 from tests.targets.onnxruntime.decoder.harness import (
     TOKENS,
+    analyze_sensitivity,
     exported,
     integers,
+    list_modules,
     module_ids,
     operators,
+    quantize_decoder,
     relative_error,
     round_checkpoint,
     size,
@@ -125,7 +127,7 @@ def test_ruin_counts_on_real_text_and_is_a_warning_on_any_other(tmp_path):
     sure.lm_head.weight.data *= 30
     sure.save_pretrained(tmp_path / "sure")
     source, coarse = exported(tmp_path / "sure")[0], QuantizeSettings(Scheme.W4_A16)
-    real = quantize_decoder(source, tmp_path / "real", coarse, WINDOWS[:2], trace_errors=True)
+    real = quantize_decoder(source, tmp_path / "real", coarse, WINDOWS[:2])
     (sentence,) = real.ruined
     assert f"KLD {real.summary.check.kld:.2g}" in sentence and "4 bits" in sentence and "advanced_quantize" in sentence
     assert not real.warnings
@@ -175,7 +177,7 @@ def test_calibration_makes_a_four_bit_head_more_faithful():
     inputs = (generator.normal(size=(600, 8)) @ mixing + 3 + 0.3 * generator.normal(size=(600, 64))).astype(np.float32)
     seen.update(inputs[:300])
     weight, errors = round_to_nearest(rows, resolve_precision(QuantizeSettings(Scheme.W4_A16))), []
-    nearest = RoundedLayer(Quantized(weight, ActivationMode.FLOAT), np.zeros(len(rows), np.float32))
+    nearest = RoundedLayer(IntegerLinear(weight, ActivationMode.FLOAT), np.zeros(len(rows), np.float32))
     for feedback, correction in ((False, False), (False, True), (True, True)):
         techniques = Techniques(error_feedback=feedback, bias_correction=correction, outlier_channels=False)
         head = round_head(nearest, rows, seen, techniques)
@@ -201,7 +203,7 @@ def test_the_heads_loudest_inputs_stay_in_float(graphs, tmp_path, scheme, window
 def test_the_summary_gives_each_layers_error(graphs, tmp_path):
     found = {}
     for scheme in (Scheme.W4_A16, Scheme.W8_A16):
-        result = quantize_decoder(graphs["llama"], tmp_path, QuantizeSettings(scheme), WINDOWS[:2], trace_errors=True)
+        result = quantize_decoder(graphs["llama"], tmp_path, QuantizeSettings(scheme), WINDOWS[:2])
         found[scheme.bits] = {row.name: row.output_snr_db for row in result.summary.layers if row.shape}
     assert len(found[4]) == 16 and all(found[8][name] > snr + 15 for name, snr in found[4].items())
 
@@ -241,14 +243,14 @@ def test_what_cannot_be_honoured_is_refused(graphs, tmp_path, settings, refusal,
 
 def test_the_search_keeps_its_ratios_and_its_budget(graphs, tmp_path):
     halves = Candidate(Scheme.W4_A8_DYNAMIC, 0.6), Candidate(Scheme.W8_A8_DYNAMIC, 0.4)
-    settings = QuantizeSettings(Scheme.W4_A8_DYNAMIC, automatic=AutomaticSettings(DamageMetric.KLD, halves, (), 2))
+    settings = QuantizeSettings(Scheme.W4_A8_DYNAMIC, automatic=AutomaticSettings(ErrorMetric.KLD, halves, (), 2))
     summary = quantize_decoder(graphs["llama"], tmp_path / "ratios", settings, WINDOWS).summary
     assert summary.automatic.shares == {"W4-A8_dynamic": 9, "W8-A8_dynamic": 6} and summary.tied_weights == "once"
     listed = {row.name: row.precision for row in list_modules(graphs["llama"], settings, summary.automatic.modules)}
     assert listed["model.embed_tokens"][:2] == listed["lm_head"][:2] == summary.automatic.modules["lm_head"][:2]
 
     limit = summary.check.kld / 2
-    budget = AutomaticSettings(DamageMetric.KLD, budget=(Requirement(Metric.KLD, limit),), num_samples=2)
+    budget = AutomaticSettings(ErrorMetric.KLD, budget=(Requirement(Metric.KLD, limit),), num_samples=2)
     settings = QuantizeSettings(Scheme.W4_A8_DYNAMIC, automatic=budget)
     summary = quantize_decoder(graphs["llama"], tmp_path / "budget", settings, WINDOWS).summary
     assert summary.automatic.budget.met and summary.check.kld < 1.5 * limit
@@ -257,6 +259,6 @@ def test_the_search_keeps_its_ratios_and_its_budget(graphs, tmp_path):
 @pytest.mark.parametrize("windows", [WINDOWS, None], ids=["text", "no data"])
 def test_sensitivity_ranks_only_what_the_step_would_quantize(graphs, windows):
     settings = QuantizeSettings(Scheme.W4_A16)
-    rows = analyze_sensitivity(graphs["int4"], settings, windows, DamageMetric.KLD, 2).modules
+    rows = analyze_sensitivity(graphs["int4"], settings, windows, ErrorMetric.KLD, 2).modules
     assert {row.name for row in rows} == {"lm_head", "model.embed_tokens"}
     assert all(row.kld > 0 for row in rows) and np.isclose(sum(row.share for row in rows), 1)

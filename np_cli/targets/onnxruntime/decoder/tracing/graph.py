@@ -14,9 +14,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.moe import ExpertsInterface
 
 from np_cli.errors import NpError
+from np_cli.models.decoder import LOGITS
 from np_cli.models.onnx.modules import MEMBERS_KEY, SCOPES_KEY, label_modules
 from np_cli.models.onnx.splice import integers
-from np_cli.targets.onnxruntime.decoder.session import LOGITS
 from np_cli.targets.onnxruntime.decoder.tracing.attention import Attention, positions
 from np_cli.targets.onnxruntime.decoder.tracing.experts import run_experts
 from np_cli.targets.onnxruntime.decoder.tracing.norms import recognize_norm

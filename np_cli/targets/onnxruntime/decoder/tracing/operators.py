@@ -10,9 +10,9 @@ import onnx_ir as ir
 import torch
 
 from np_cli.models.onnx.splice import integers
-from np_cli.targets.onnxruntime.decoder.integers import kept
 from np_cli.targets.onnxruntime.decoder.tracing.traced import Matrix, Traced, Write, unexportable
 from np_cli.targets.onnxruntime.decoder.tracing.writer import Writer, onnx_type
+from np_cli.targets.onnxruntime.integers import kept
 
 OPERATORS: dict[str, Write] = {}
 

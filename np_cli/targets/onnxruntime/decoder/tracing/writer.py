@@ -8,9 +8,10 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from np_cli.models.decoder import MASK, TOKENS
 from np_cli.models.onnx.modules import SCOPES_KEY
 from np_cli.models.onnx.splice import MICROSOFT, integers
-from np_cli.targets.onnxruntime.decoder.session import LOGITS_TO_KEEP, MASK, TOKENS
+from np_cli.targets.onnxruntime.decoder.session import LOGITS_TO_KEEP
 from np_cli.targets.onnxruntime.decoder.tracing.traced import Matrix, Traced, ancestry, unexportable
 
 OPSET = 23  # for RMSNormalization

@@ -12,11 +12,13 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from np_cli.errors import InputError
 from np_cli.formats.integer_arrays import IntegerWeight, in_groups, pack_unsigned
 from np_cli.formats.schemes import ActivationMode
-from np_cli.models.onnx.layers import Layer, find_layers
-from np_cli.models.onnx.modules import Member, Part, members, parts, set_parts
+from np_cli.models.layers import Member
+from np_cli.models.onnx.layers import OnnxLayer, find_layers
+from np_cli.models.onnx.modules import Part, members, parts, set_parts
 from np_cli.models.onnx.splice import Splice, Splicer, integers
 from np_cli.models.operators import Operator
 from np_cli.optimize.rewrite.nodes import KEPT_KEY
+from np_cli.quantize.graph.quantizer import KeptModule
 
 SCHEME_KEY = "np.scheme"  # on the node that does a quantized layer's work
 _BLOCK_SIZES = (256, 128, 64, 32, 16)  # those that the runtime has kernels for
@@ -24,29 +26,22 @@ _ZERO = np.uint8(128)
 
 
 @dataclass(frozen=True)
-class Quantized:
+class IntegerLinear:
     weight: IntegerWeight
     activations: ActivationMode
     input_scale: np.float32 | None = None  # of static activations, whose levels run from -128 to 127
 
 
 @dataclass(frozen=True)
-class QuantizedModule:
-    operator: Operator
-    shape: tuple[int, int]
-    scheme: str
-
-
-@dataclass(frozen=True)
 class CheckpointLayer:
     kind: Hashable  # equal for layers that can share one kernel
-    read: Callable[[], Quantized]
+    read: Callable[[], IntegerLinear]
 
 
 class Blocks:
     """A weight's constants as [rows, blocks, ...], from which both products and lookups can be written."""
 
-    def __init__(self, splice: Splice, layer: Quantized) -> None:
+    def __init__(self, splice: Splice, layer: IntegerLinear) -> None:
         weight, self._layer = layer.weight, layer
         self._rows, self._columns = weight.values.shape
         group, size = weight.format.group_size, block_size(weight)
@@ -60,7 +55,7 @@ class Blocks:
         self._values = splice.constant(pack_unsigned(blocks, weight.format.bits) if self.packed else blocks, "weight")
         self._scales = _widened(splice, splice.constant(_narrowest(scales), "weight_scale"))
 
-    def product(self, splice: Splice, source: ir.Value, bias: np.ndarray | None) -> ir.Value:
+    def matmul(self, splice: Splice, source: ir.Value, bias: np.ndarray | None) -> ir.Value:
         if not self.packed:  # the runtime expands it once, at load
             weight = splice.op("Mul", _widened(splice, self._values), self._scale_columns(splice))
             weight = self._trimmed(splice, splice.op("Reshape", weight, integers([self._rows, -1])))
@@ -124,9 +119,9 @@ def store_integers(model: ir.Model, layers: Mapping[str, CheckpointLayer]) -> li
     return stored
 
 
-def quantized_modules(model: ir.Model) -> dict[Member, QuantizedModule]:
+def quantized_modules(model: ir.Model) -> dict[Member, KeptModule]:
     """Those whose integers were written here."""
-    found: dict[Member, QuantizedModule] = {}
+    found: dict[Member, KeptModule] = {}
     for node in model.graph:
         if SCHEME_KEY in node.metadata_props:
             scheme, rows, columns = json.loads(node.metadata_props[SCHEME_KEY])
@@ -135,30 +130,30 @@ def quantized_modules(model: ir.Model) -> dict[Member, QuantizedModule]:
                 operator, shape = (
                     (Operator.EMBEDDING, (rows, columns)) if looks_up else (Operator.LINEAR, (columns, width))
                 )
-                found |= dict.fromkeys(owners, QuantizedModule(operator, shape, scheme))
+                found |= dict.fromkeys(owners, KeptModule(operator, shape, scheme))
     return found
 
 
-def _replace(splice: Splice, layer: Layer, quantized: Quantized) -> None:
+def _replace(splice: Splice, layer: OnnxLayer, quantized: IntegerLinear) -> None:
     assert layer.weight is not None
     weight, source = quantized.weight, layer.inputs[0]
     if sorted(weight.values.shape) != sorted(layer.weight.shape):
         raise InputError(f"The integers of {layer.name} are {list(weight.values.shape)}, and its weight is not.")
     bias = None if layer.bias is None else layer.bias_values(len(weight.values))
     if quantized.input_scale is None:
-        result = Blocks(splice, quantized).product(splice, source, bias)
+        result = Blocks(splice, quantized).matmul(splice, source, bias)
     else:
         scale = splice.constant(quantized.input_scale, "input_scale")
         zero = splice.constant(_ZERO, "input_zero_point")
         levels = splice.op("QuantizeLinear", source, scale, zero)
         if weight.format.group_size is None and weight.format.bits == 8:
-            result = _static_product(splice, (levels, scale, zero), quantized, bias)
+            result = _static_matmul(splice, (levels, scale, zero), quantized, bias)
         else:  # no integer kernel has both fixed ranges and groups
-            result = Blocks(splice, quantized).product(splice, splice.op("DequantizeLinear", levels, scale, zero), bias)
-    replace_product(splice, layer, result)
+            result = Blocks(splice, quantized).matmul(splice, splice.op("DequantizeLinear", levels, scale, zero), bias)
+    replace_matmul(splice, layer, result)
 
 
-def replace_product(splice: Splice, layer: Layer, result: ir.Value) -> None:
+def replace_matmul(splice: Splice, layer: OnnxLayer, result: ir.Value) -> None:
     """The node that does the work takes over the record of which layers were joined."""
     worker = result.producer()
     while worker is not None and SCHEME_KEY not in worker.metadata_props:  # past the bias
@@ -168,8 +163,8 @@ def replace_product(splice: Splice, layer: Layer, result: ir.Value) -> None:
     splice.replace(layer.nodes, result)
 
 
-def _static_product(
-    splice: Splice, source: tuple[ir.Value, ir.Value, ir.Value], layer: Quantized, bias: np.ndarray | None
+def _static_matmul(
+    splice: Splice, source: tuple[ir.Value, ir.Value, ir.Value], layer: IntegerLinear, bias: np.ndarray | None
 ) -> ir.Value:
     """The weights are offset to unsigned bytes: signed ones overflow the kernels of x86 without VNNI."""
     (levels, scale, zero), weight = source, layer.weight
@@ -182,7 +177,7 @@ def _static_product(
     )
 
 
-def _stacked(layers: Sequence[Quantized]) -> Quantized:
+def _stacked(layers: Sequence[IntegerLinear]) -> IntegerLinear:
     weights = [layer.weight for layer in layers]
     scales = [np.broadcast_to(each.scales, (len(each.values), each.scales.shape[1])) for each in weights]
     joined = replace(weights[0], values=np.vstack([each.values for each in weights]), scales=np.vstack(scales))
@@ -213,7 +208,7 @@ def kept(value: ir.Value) -> ir.Value:
     return _noted(value, KEPT_KEY, "")
 
 
-def _with_scheme(value: ir.Value, layer: Quantized) -> ir.Value:
+def _with_scheme(value: ir.Value, layer: IntegerLinear) -> ir.Value:
     scheme = f"W{layer.weight.format.bits}-{layer.activations}"
     return _noted(value, SCHEME_KEY, json.dumps([scheme, *layer.weight.values.shape]))
 

@@ -1,21 +1,18 @@
 """Why quantizing has ruined a decoder, as far as its precisions and its layers' errors show."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from np_cli.formats.format import Granularity
 from np_cli.formats.schemes import CalibrationMethod
 from np_cli.models.quality import RUINED_BELOW_DB
-from np_cli.quantize.graph.kernels import Assignments, Kernel
-from np_cli.quantize.graph.layer_errors import LayerRow
-from np_cli.quantize.graph.listing import ModuleRow
+from np_cli.quantize.graph.kernels import PER_TENSOR_MATMULS, Assignments
 
 _CLIPPING = (CalibrationMethod.PERCENTILE, CalibrationMethod.MOVING_AVERAGE_MINMAX)
 
 
-def likely_cause(assigned: Assignments, rows: Sequence[ModuleRow]) -> str:
-    """Sentences that give the cause, and what to try."""
-    errors = [(row.name, row.output_snr_db) for row in rows if isinstance(row, LayerRow)]
-    harmed = next(((name, snr) for name, snr in errors if snr is not None and snr < RUINED_BELOW_DB), None)
+def likely_cause(assigned: Assignments, snrs: Mapping[str, float | None]) -> str:
+    """Sentences that give the cause, and what to try. `snrs` are of the layers' outputs, by name and in order."""
+    harmed = next(((name, snr) for name, snr in snrs.items() if snr is not None and snr < RUINED_BELOW_DB), None)
     if harmed is None:
         return _of_precisions(assigned)
     name, snr = harmed
@@ -28,7 +25,7 @@ def _of_precisions(assigned: Assignments) -> str:
     methods = {method.method for each in precisions for method in (each.weight_range, each.activation_range) if method}
     if clipping := next((method for method in _CLIPPING if method in methods), None):
         return f"The likely cause is {clipping}, which clips the largest values. Try `calibration_method: MINMAX`."
-    if any(each.kernel in (Kernel.STATIC_PRODUCT, Kernel.DYNAMIC_PRODUCT) for each in assigned.values()):
+    if any(each.kernel in PER_TENSOR_MATMULS for each in assigned.values()):
         return (
             "The likely cause is one activation range for all tokens, which a few huge values stretch. "
             "Try W8-A8_dynamic with TOKEN activations."

@@ -1,13 +1,17 @@
-"""Windows of tokens as the quantizer's samples: each starts a text, and only its logits are judged."""
+"""A decoder graph's tensors, and windows of tokens as its samples. Each starts a text, and only logits are judged."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
+from np_cli.data.card import read_card
 from np_cli.data.samples import Batch, Samples, Tensors
-from np_cli.targets.onnxruntime.decoder.session import LOGITS, MASK, PAST, TOKENS
+
+TOKENS, MASK, LOGITS = "input_ids", "attention_mask", "logits"
+PAST, PRESENT = "past_key_values", "present"
+WINDOWS, LENGTH = 2, 128  # of an output check
 
 
 @dataclass(frozen=True)
@@ -17,10 +21,12 @@ class TokenSamples:
     is_random: bool
 
     @classmethod
-    def of(cls, model: ir.Model, windows: np.ndarray, *, is_random: bool = False) -> "TokenSamples":
-        pasts = {str(each.name): each.shape for each in model.graph.inputs if str(each.name).startswith(PAST)}
+    def of(cls, folder: Path, windows: np.ndarray | None) -> "TokenSamples":
+        """Without windows, there are no samples, and they count as random."""
+        pasts = {port.name: port.shape for port in read_card(folder).inputs if port.name.startswith(PAST)}
         sizes = {name: (1, int(str(shape[1])), 0, int(str(shape[3]))) for name, shape in pasts.items() if shape}
-        return cls(windows, {name: np.zeros(shape, np.float32) for name, shape in sizes.items()}, is_random)
+        cache = {name: np.zeros(shape, np.float32) for name, shape in sizes.items()}
+        return cls(np.zeros((0, 0), np.int64) if windows is None else windows, cache, windows is None)
 
     def __len__(self) -> int:
         return len(self.windows)

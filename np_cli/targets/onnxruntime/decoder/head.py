@@ -18,13 +18,13 @@ from np_cli.formats.schemes import ActivationMode
 from np_cli.models.error_measures import logit_divergences
 from np_cli.models.onnx.layers import OUTLIER_WEIGHT
 from np_cli.models.onnx.splice import Splice
-from np_cli.quantize.graph.gptq import Correlations, round_with_feedback
+from np_cli.quantize.graph.gptq import Hessian, gptq_round
 from np_cli.quantize.graph.settings import Techniques
-from np_cli.targets.onnxruntime.decoder.integers import Blocks, Quantized, block_size
+from np_cli.targets.onnxruntime.integers import Blocks, IntegerLinear, block_size
 
-_DAMPING = 0.2  # strong, because feedback moves each weight further, and a tied embedding reads them one by one
+_DAMPING = 0.2  # strong, because GPTQ moves each weight further, and a tied embedding reads them one by one
 _OUTLIERS = 8
-_WORTHWHILE_KLD = 0.005  # nats a token that the outliers' float product must save, since every token pays for it
+_WORTHWHILE_KLD = 0.005  # nats a token that the outliers' float matmul must save, since every token pays for it
 _EXAMPLES_A_WINDOW = 8
 _LIKELY_TOKENS = 16  # of each example; the others carry too little probability to move a KLD
 
@@ -32,31 +32,33 @@ _LIKELY_TOKENS = 16  # of each example; the others carry too little probability 
 @dataclass(frozen=True)
 class HeadInputs:
     statistics: ChannelStatistics = field(default_factory=ChannelStatistics)
-    correlations: Correlations = field(default_factory=Correlations)
+    hessian: Hessian = field(default_factory=Hessian)
     examples: list[np.ndarray] = field(default_factory=list)
 
     def update(self, rows: np.ndarray) -> None:
         self.statistics.update(rows)
-        self.correlations.update(rows.astype(np.float64))  # the mean is taken out later, and it is large
+        self.hessian.update(rows.astype(np.float64))  # the mean is taken out later, and it is large
         self.examples.append(rows[:: -max(len(rows) // _EXAMPLES_A_WINDOW, 1)].copy())
 
 
 @dataclass(frozen=True)
 class RoundedLayer:
-    quantized: Quantized
+    quantized: IntegerLinear
     bias: np.ndarray
     outliers: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))  # the input channels kept in float
     outlier_weight: np.ndarray | None = None  # [outliers, outputs]
 
-    def product(self, splice: Splice, blocks: Blocks, source: ir.Value) -> ir.Value:
+    def matmul(self, splice: Splice, blocks: Blocks, source: ir.Value) -> ir.Value:
         """The outliers are zeroed in the input and not in the integers, which a tied embedding reads too."""
         bias = self.bias if self.bias.any() else None
         if self.outlier_weight is None:
-            return blocks.product(splice, source, bias)
+            return blocks.matmul(splice, source, bias)
         others = splice.constant(_all_but(self.outliers, self.quantized.weight.values.shape[1]), "other_channels")
-        rest = blocks.product(splice, splice.op("Mul", source, others), bias)
-        loud = splice.op("Gather", source, self.outliers, axis=-1)
-        return splice.op("Add", rest, splice.op("MatMul", loud, splice.constant(self.outlier_weight, OUTLIER_WEIGHT)))
+        rest = blocks.matmul(splice, splice.op("Mul", source, others), bias)
+        outliers = splice.op("Gather", source, self.outliers, axis=-1)
+        return splice.op(
+            "Add", rest, splice.op("MatMul", outliers, splice.constant(self.outlier_weight, OUTLIER_WEIGHT))
+        )
 
 
 def round_to_nearest(rows: np.ndarray, precision: Precision) -> IntegerWeight:
@@ -69,18 +71,18 @@ def round_head(nearest: RoundedLayer, rows: np.ndarray, seen: HeadInputs, techni
     if not seen.statistics.is_usable:
         return nearest
     head, weight = nearest, nearest.quantized.weight
-    loudest = np.sort(np.argsort(-seen.statistics.mean_square)[:_OUTLIERS])
-    if techniques.outlier_channels and _saved_kld(nearest, rows, loudest, np.vstack(seen.examples)) > _WORTHWHILE_KLD:
-        head = replace(head, outliers=loudest, outlier_weight=np.ascontiguousarray(rows[:, loudest].T))
+    largest = np.sort(np.argsort(-seen.statistics.mean_square)[:_OUTLIERS])
+    if techniques.outlier_channels and _saved_kld(nearest, rows, largest, np.vstack(seen.examples)) > _WORTHWHILE_KLD:
+        head = replace(head, outliers=largest, outlier_weight=np.ascontiguousarray(rows[:, largest].T))
     if weight.format.bits > 4:  # the rest would gain nothing
         return head
     others = _all_but(head.outliers, rows.shape[1])
     mean = seen.statistics.mean * others
-    if techniques.error_feedback and seen.correlations.is_usable:
+    if techniques.error_feedback and seen.hessian.is_usable:
         constant = seen.statistics.count * np.outer(mean, mean) if techniques.bias_correction else 0
-        products = seen.correlations.products * np.outer(others, others) - constant
-        weight = round_with_feedback(rows, weight, products, _DAMPING)
-    correction = weight.shortfall(rows, mean.astype(np.float32)) if techniques.bias_correction else 0
+        hessian = seen.hessian.matrix * np.outer(others, others) - constant
+        weight = gptq_round(rows, weight, hessian, _DAMPING)
+    correction = weight.mean_error(rows, mean.astype(np.float32)) if techniques.bias_correction else 0
     return replace(head, quantized=replace(head.quantized, weight=weight), bias=head.bias + correction)
 
 

@@ -1,15 +1,17 @@
-"""Taking a finished .pte as a model, to be profiled or evaluated as it is."""
+"""Taking a runtime's own finished file as a model, to be profiled or evaluated as it is."""
 
 import shutil
+from pathlib import Path
 
 from np_cli.data.card import ModelCard, write_card
 from np_cli.data.reader import ports_of
+from np_cli.machine.devices import CPU
 from np_cli.models.describe import describe_graph
 from np_cli.models.source import ModelSource, locate_model
 from np_cli.steps.check_inputs import check_sets
 from np_cli.steps.jobs import CheckJob, Context, Outcome, PrepareJob
-from np_cli.targets.xnnpack.backend import PTE_FILE
-from np_cli.targets.xnnpack.session import PteSession
+from np_cli.targets.graphs import GraphSupport
+from np_cli.targets.lookup import graph_support, target_of_file
 
 
 def check(job: CheckJob, context: Context) -> Outcome:
@@ -19,13 +21,17 @@ def check(job: CheckJob, context: Context) -> Outcome:
 
 def prepare(job: PrepareJob, context: Context) -> Outcome:
     _describe(job.model, context)
-    shutil.copyfile(job.model.path, context.output / PTE_FILE)
+    shutil.copyfile(job.model.path, context.output / _graphs(job.model).file)
     return Outcome()
 
 
 def _describe(model: ModelSource, context: Context) -> None:
     context.progress("Reading the model", 0, 0)
     located = locate_model(model, trust_code=context.trust_code)
-    session = PteSession(located.path)
+    session = _graphs(model).runtime.open(located.path, CPU)
     bare = ModelCard(ports_of(session.inputs), ports_of(session.outputs))
     write_card(describe_graph(bare, model, located, context.output, context.trust_code), context.output)
+
+
+def _graphs(model: ModelSource) -> GraphSupport:
+    return graph_support(target_of_file(Path(model.path)).name)

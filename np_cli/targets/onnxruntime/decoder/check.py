@@ -4,20 +4,25 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
+from pathlib import Path
 
 import numpy as np
 
-from np_cli.models.error_measures import SNR_CAP, log_softmax, logit_divergences
-from np_cli.models.quality import RUINED_ABOVE_KLD
-from np_cli.targets.onnxruntime.decoder.running import Decoder
+from np_cli.errors import InputError, StepError
+from np_cli.models.decoder import LENGTH, WINDOWS, TokenSamples
+from np_cli.models.error_measures import log_softmax, logit_divergences
+from np_cli.summaries.graph_quantize import (
+    LogitsCheck,
+)
+from np_cli.targets.onnxruntime.decoder.folder import start_token
+from np_cli.targets.onnxruntime.decoder.running import Decoder, open_decoder
 from np_cli.targets.onnxruntime.decoder.session import DecoderSession
 
-WINDOWS, LENGTH = 2, 128
 DECODED = 8  # the last tokens of each window are also fed one at a time
 ROUNDING_ERROR = 2e-3  # of the logits' spread; another order of float32 sums stays far under it
 
 
-class Origin(StrEnum):
+class TextOrigin(StrEnum):
     CALIBRATION = "calibration text"
     WRITTEN = "text that the input model wrote"
     RANDOM = "random text"
@@ -27,48 +32,21 @@ class Origin(StrEnum):
 class Expected:
     """Kept, so that only one model is in memory at a time."""
 
-    origin: Origin
+    origin: TextOrigin
     tokens: np.ndarray  # [windows, length]
     logits: np.ndarray
 
     @classmethod
-    def of(cls, logits: Callable[[np.ndarray], np.ndarray], origin: Origin, tokens: np.ndarray) -> "Expected":
+    def of(cls, logits: Callable[[np.ndarray], np.ndarray], origin: TextOrigin, tokens: np.ndarray) -> "Expected":
         tokens = tokens[:WINDOWS, :LENGTH]
         return cls(origin, tokens, logits(tokens))
 
 
-@dataclass(frozen=True)
-class Proof:
-    text: Origin
-    tokens: int
-    kld: float  # nats a token
-    decode_kld: float  # over the tokens that were fed one at a time
-    source_perplexity: float
-    perplexity: float
-    agreement: float
-    error: float  # of the logits, as a share of their spread; the worse of prefill and decoding
-
-    @property
-    def is_finite(self) -> bool:
-        return bool(np.isfinite(self.error))
-
-    @property
-    def is_ruined(self) -> bool:
-        return max(self.kld, self.decode_kld / 2) > RUINED_ABOVE_KLD  # few tokens are decoded, so they vary more
-
-    @property
-    def snr(self) -> float:
-        return min(-20 * math.log10(self.error or 1e-30), SNR_CAP)
-
-    def __str__(self) -> str:
-        return f"KLD {self.kld:.2g} ({self.decode_kld:.2g} in cached decoding) on {self.tokens} tokens of {self.text}"
-
-
-def prove(expected: Expected, session: Decoder) -> Proof:
+def check_logits(expected: Expected, session: Decoder) -> LogitsCheck:
     tokens, wanted = expected.tokens, expected.logits
     prefill, first = session.logits(tokens), max(tokens.shape[1] - DECODED, 1)
     decoded = session.decode(np.split(tokens, range(first, tokens.shape[1]), axis=1))
-    return Proof(
+    return LogitsCheck(
         expected.origin,
         tokens.size,
         _divergence(wanted, prefill),
@@ -78,6 +56,27 @@ def prove(expected: Expected, session: Decoder) -> Proof:
         float((wanted.argmax(axis=-1) == prefill.argmax(axis=-1)).mean()),
         float(np.max([_error(wanted, prefill), _error(wanted[:, first - 1 :], decoded)])),
     )
+
+
+def check_quantized(source: Path, result: Path, samples: TokenSamples, device: str) -> LogitsCheck:
+    """Of two folders. Raises StepError if the result cannot be used at all."""
+    session = open_decoder(source, device)
+    if not samples.is_random:
+        origin, tokens = TextOrigin.CALIBRATION, samples.windows
+    elif isinstance(session, DecoderSession):
+        origin, tokens = TextOrigin.WRITTEN, written_text(session, start_token(source))
+    else:
+        origin, tokens = TextOrigin.RANDOM, random_text(session.vocabulary, session.context)
+    expected = Expected.of(session.logits, origin, tokens)
+    del session
+    try:
+        check = check_logits(expected, open_decoder(result, device))
+    except InputError as error:
+        raise StepError(f"The quantized model was discarded. {error.problem}", "This is a fault in np.") from error
+    if not math.isfinite(check.error):
+        fix = "Quantize the blocks with `advanced_quantize` first, or use W8-A8_dynamic."
+        raise StepError("The quantized model was discarded: its logits are not finite.", fix)
+    return check
 
 
 def random_text(vocabulary: int, context: int) -> np.ndarray:

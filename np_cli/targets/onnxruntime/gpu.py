@@ -1,4 +1,4 @@
-"""Where graphs run under `gpu_device: auto`: on a GPU only if ONNX Runtime has kernels for them there.
+"""What ONNX Runtime cannot run on a GPU.
 
 Its CUDA provider has MatMulNBits and GatherBlockQuantized, so weights in blocks run on it. It has none of the kernels
 that take an activation as unsigned bytes, and no GroupQueryAttention in float32.
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from np_cli.formats.precision import Precision
 from np_cli.formats.schemes import ActivationMode
-from np_cli.machine.devices import CPU
+from np_cli.models.onnx.files import load_graph
 from np_cli.models.source import ModelKind, ModelSource, model_kind
 from np_cli.quantize.graph.ffn import settings as ffn
 from np_cli.quantize.graph.precision import (
@@ -21,7 +21,6 @@ from np_cli.quantize.graph.precision import (
 )
 from np_cli.quantize.graph.settings import QuantizeSettings
 from np_cli.quantize.llm.settings import LlmSettings
-from np_cli.runner.routes import Route
 
 # A QuantizeLinear has a CUDA kernel, but only the CPU's provider fuses it and its neighbours into integer arithmetic.
 _INT8_OPERATORS = (
@@ -29,24 +28,9 @@ _INT8_OPERATORS = (
 )  # fmt: skip
 
 
-def graph_device(
-    asked: str, route: Route, models: Sequence[ModelSource], settings: Sequence[object] = ()
-) -> tuple[str, list[str]]:
-    """The one device of these models and of what steps with these settings make of them, so that their timings
-    compare; and a note, if `auto` has passed over a GPU for their sake."""
-    device = route.device(asked)
-    if device == CPU or asked.strip().lower() != "auto":
-        return device, []
-    if route.measures_checkpoints:
-        lacking = "a language model's attention in float32"
-    elif any(map(_makes_int8, settings)) or any(map(_holds_int8, models)):
-        lacking = "INT8 activations"
-    else:
-        return device, []
-    return CPU, [
-        f"`auto` is cpu for every graph here, the input model's too: ONNX Runtime has no GPU kernels for {lacking}. "
-        f"To use the GPU all the same, name {device}."
-    ]
+def has_int8_activations(models: Sequence[ModelSource], settings: Sequence[object]) -> bool:
+    """Whether these models have them, or steps with these settings give them some."""
+    return any(map(_makes_int8, settings)) or any(map(_holds_int8, models))
 
 
 def _makes_int8(settings: object) -> bool:
@@ -58,7 +42,7 @@ def _makes_int8(settings: object) -> bool:
             return settings.has_static_activations
         case ffn.FfnSettings():
             precisions = (settings.precision, *(rule.precision for rule in settings.rules))
-            return ffn.Precision.INT8 in precisions and settings.activations is not False and not settings.list_only
+            return ffn.FfnPrecision.INT8 in precisions and settings.activations is not False and not settings.list_only
     return False
 
 
@@ -75,9 +59,5 @@ def _precisions(settings: QuantizeSettings) -> Iterator[Precision | None]:
 
 def _holds_int8(model: ModelSource) -> bool:
     paths = [path for path in (*model.components.values(), model.path) if model_kind(path) is ModelKind.ONNX]
-    if not paths:
-        return False
-    from np_cli.models.onnx.files import load_graph  # only on a machine with a GPU, so other plans stay quick
-
     graphs = (load_graph(Path(path)).graph for path in dict.fromkeys(paths))
     return any(node.op_type.startswith(_INT8_OPERATORS) for graph in graphs for node in graph.all_nodes())

@@ -1,0 +1,232 @@
+"""The quantizer of an ONNX graph, for ONNX Runtime."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+from np_cli.data.samples import Batch, Samples
+from np_cli.formats.precision import Precision
+from np_cli.machine.devices import CPU
+from np_cli.machine.instruction_set import this_instruction_set
+from np_cli.measure.ruin import Findings
+from np_cli.models.onnx.blocks import open_session
+from np_cli.models.onnx.files import load_graph, save_graph
+from np_cli.models.onnx.layers import OnnxLayer, find_layers, float_modules
+from np_cli.models.onnx.session import OnnxSession
+from np_cli.models.onnx.splice import Splicer
+from np_cli.models.operators import Operator
+from np_cli.models.session import Runnable
+from np_cli.progress import Progress, silent
+from np_cli.quantize.graph.calibrate import Calibration
+from np_cli.quantize.graph.decide import BY_SCHEME, NOT_FINITE, Decision, decide
+from np_cli.quantize.graph.kernels import MATMULS, PER_TENSOR_MATMULS, Assignment, Assignments
+from np_cli.quantize.graph.layer_errors import output_snrs
+from np_cli.quantize.graph.observe import Activations, Tap, input_taps, observing, output_tap
+from np_cli.quantize.graph.onnx_check import CONVOLUTION_KERNELS, MATMUL_KERNELS, check_onnx, kernels_run
+from np_cli.quantize.graph.quantizer import Lowered, Mix, Quantizer
+from np_cli.quantize.graph.settings import QuantizeSettings
+from np_cli.quantize.graph.smoothing import choose_smoothing
+from np_cli.quantize.graph.trials import LayerOption, Options, OutputError
+from np_cli.summaries.graph_quantize import Kernel, OutputCheck
+from np_cli.targets.onnxruntime import equalize, kernels, trials
+from np_cli.targets.onnxruntime.integers import quantized_modules
+from np_cli.targets.onnxruntime.lower import lower
+from np_cli.targets.onnxruntime.lower_linear import scalable_norm
+from np_cli.targets.onnxruntime.prepare import prepare
+from np_cli.targets.onnxruntime.segments import Segments
+
+_FRONT_END = "the default for a generating model's convolutions"  # they do little of the work, and cause much error
+
+
+@dataclass(frozen=True)
+class OnnxQuantizer(Quantizer[OnnxLayer]):
+    source: Path
+    source_opset: int | None
+    model: ir.Model  # prepared, and still in float
+    device: str
+
+    @classmethod
+    def open(cls, source: Path, settings: QuantizeSettings, device: str = CPU) -> Self:
+        model = load_graph(source)
+        opset, model = model.opset_imports.get(""), prepare(model, settings)
+        layers = find_layers(model)
+        others = float_modules(model, layers)
+        decisions = decide(layers, others, settings)
+        for layer in layers:
+            if layer.weight and not np.isfinite(layer.weight.read()).all():
+                decisions[layer.key] = Decision(None, NOT_FINITE)
+            elif settings.generates and layer.operator is Operator.CONV and decisions[layer.key].chosen_by == BY_SCHEME:
+                decisions[layer.key] = Decision(None, _FRONT_END)
+        return cls(settings, layers, others, decisions, source, opset, model, device, kept=quantized_modules(model))
+
+    def kernel_for(self, layer: OnnxLayer, precision: Precision) -> Assignment:
+        return kernels.kernel_for(
+            layer,
+            precision,
+            self.calibration.statistics,
+            nested=layer.head.graph is not self.model.graph,
+            is_head=layer.nodes[-1] not in self._before_weights,
+            portable=self.settings.portable,
+        )
+
+    def keep_joins_between_convolutions(self, assigned: dict[str, Assignment]) -> None:
+        kernels.keep_joins_between_convolutions(self.layers, assigned)
+
+    def copy(self) -> Self:
+        model = self.model.clone()
+        return replace(self, model=model, layers=find_layers(model))
+
+    def equalizable(self, convolutions: Sequence[OnnxLayer]) -> Mapping[OnnxLayer, Sequence[OnnxLayer]]:
+        return equalize.equalizable(convolutions)
+
+    def rescaled(self, pairs: Sequence[tuple[OnnxLayer, np.ndarray, Sequence[OnnxLayer]]]) -> Self:
+        splicer = Splicer(self.model)
+        for pair in pairs:
+            equalize.rescale(splicer, *pair)
+        RemoveUnusedNodesPass()(self.model)
+        return replace(self, layers=find_layers(self.model))
+
+    def observed_taps(self, layer: OnnxLayer, assignment: Assignment) -> list[Tap]:
+        techniques = self.settings.techniques
+        uses_data = (
+            techniques.smoothing
+            or techniques.outlier_channels
+            or techniques.bias_correction
+            or techniques.error_feedback
+        )
+        if layer.head.graph is not self.model.graph or (assignment.kernel is Kernel.DYNAMIC_MATMUL and not uses_data):
+            return []
+        return kernels.taps(layer, assignment.kernel)
+
+    def uses_gptq(self, layer: OnnxLayer) -> bool:
+        """Where it gains much: convolutions, a model's first matmul, and every matmul of a model that generates."""
+        source: ir.Value | None = layer.inputs[0]
+        while source is not None and (move := source.producer()) and move.op_type in ("Reshape", "Transpose"):
+            source = move.inputs[0]
+        return layer.operator is Operator.CONV or self.settings.generates or bool(source and source.is_graph_input())
+
+    def observing(
+        self, taps: Collection[Tap], samples: Samples, progress: Progress
+    ) -> AbstractContextManager[Activations]:
+        return observing(self.model, taps, samples, self.device, progress)
+
+    def smoothed(self, calibration: Calibration, wanted: Sequence[Assignments], activations: Activations) -> Self:
+        readers: defaultdict[Tap, list[OnnxLayer]] = defaultdict(list)
+        for layer in self.layers:
+            if layer.head.graph is self.model.graph and any(
+                each[layer.key].kernel in PER_TENSOR_MATMULS for each in wanted
+            ):
+                readers[input_taps(layer)[0]].append(layer)
+        # A weight that meets several inputs would need a copy for each one's smoothing, and the file would grow.
+        inputs_met = Counter(weight for layers in readers.values() for weight in _weights(layers))
+        smoothings = {}
+        for tap, layers in readers.items():
+            statistics = calibration.statistics.get(tap)
+            if statistics and statistics.is_usable and all(inputs_met[weight] == 1 for weight in _weights(layers)):
+                is_free = scalable_norm(layers[0].inputs[0], layers) is not None
+                smoothings[tap] = choose_smoothing(
+                    statistics,
+                    layers,
+                    self.settings.techniques,
+                    smoothing_is_free=is_free,
+                    generates=self.settings.generates,
+                )
+        useful = {tap: each for tap, each in smoothings.items() if not each.is_identity}
+        return replace(self, calibration=calibration.smoothed([useful], activations)[0])
+
+    def measure_errors(
+        self, options: Options[OnnxLayer], samples: Samples, progress: Progress
+    ) -> Mapping[LayerOption[OnnxLayer], OutputError]:
+        return trials.measure_errors(
+            self, Segments(self.model, self.layers), self.build, options, samples, self.device, progress
+        )
+
+    def measure_seconds(
+        self, options: Options[OnnxLayer], batch: Batch, progress: Progress
+    ) -> Mapping[LayerOption[OnnxLayer], float]:
+        return trials.measure_seconds(
+            self, Segments(self.model, self.layers), self.build, options, batch, self.device, progress
+        )
+
+    def open_source(self) -> Runnable:
+        return OnnxSession(self.source, self.device)
+
+    def open_mix(self, mix: Mix) -> Runnable:
+        return open_session(self.build(mix), self.device)
+
+    def build(self, mix: Mix, part: ir.Model | None = None, progress: Progress = silent) -> ir.Model:
+        """The quantized model, or the quantized form of some segments of it."""
+        return lower(part or self.model, self.assign(mix), self.calibration, self.settings, progress)
+
+    def lower(self, mix: Mix, destination: Path, samples: Samples, progress: Progress) -> Lowered:
+        built = self.build(mix, progress=progress)
+        save_graph(built, destination)
+        check, findings = check_onnx(self.source, destination, samples, self.device, progress)
+        if overflow := self.overflow_warning():
+            findings = Findings(warnings=[*findings.ruined, *findings.warnings, overflow])
+        warnings = list(self._speed_warnings(self.assign(mix), check))
+        if (opset := built.opset_imports.get("")) != self.source_opset:
+            warnings.append(f"The opset was raised from {self.source_opset} to {opset}, for these weights.")
+        smoothings = self.calibration.smoothings.values()
+        complete = partial(
+            replace,
+            instruction_set=self.settings.quantized_for,
+            smoothed_inputs=sum(each.factors is not None for each in smoothings),
+            outlier_channels=sum(each.outliers.size for each in smoothings),
+        )
+        return Lowered(
+            check, findings + Findings(warnings=warnings), self.output_snrs(built, samples, progress), complete
+        )
+
+    def overflow_warning(self) -> str | None:
+        if self.settings.quantized_for.saturates or not this_instruction_set().saturates:
+            return None
+        return (
+            f"These weights are for {self.settings.quantized_for}. This machine's kernels overflow on them, "
+            "so the model measures as less accurate here than it is there."
+        )
+
+    def output_snrs(self, built: ir.Model, samples: Samples, progress: Progress) -> dict[str, float | None]:
+        surviving = {value.name for node in built.graph for value in node.outputs}
+        layers = [layer for layer in self.layers if layer.output_name in surviving and self._gives_float32(layer)]
+        before, after = (
+            partial(observing, each, device=self.device, progress=progress) for each in (self.model, built)
+        )
+        by_tap = output_snrs(before, after, list(map(output_tap, layers)), samples)
+        return {layer.key: by_tap[output_tap(layer)] for layer in layers}
+
+    @cached_property
+    def _before_weights(self) -> set[ir.Node]:
+        return kernels.nodes_before([layer.head for layer in self.layers if layer.weight])
+
+    def _gives_float32(self, layer: OnnxLayer) -> bool:
+        if layer.weight is None or layer.head.graph is not self.model.graph:
+            return False
+        return (layer.output.dtype or layer.weight.source.dtype) is ir.DataType.FLOAT
+
+    def _speed_warnings(self, assignments: Assignments, check: OutputCheck) -> Iterator[str]:
+        weighted = [layer for layer in self.layers if layer.weight]
+        weight_only = (each for each in assignments.values() if each.kernel is Kernel.WEIGHT_ONLY)
+        for reason, count in Counter(
+            each.reason for each in weight_only if each.precision and each.precision.activations
+        ).items():
+            yield f"{count} of {len(weighted)} layers are smaller but still compute in float: {reason}."
+        planned = Counter(assignments[layer.key].kernel for layer in weighted if layer.head.graph is self.model.graph)
+        for kind, expected, operators in (
+            ("linear layers", sum(planned[kernel] for kernel in MATMULS), MATMUL_KERNELS),
+            ("convolutions", planned[Kernel.STATIC_CONVOLUTION], CONVOLUTION_KERNELS),
+        ):
+            if (ran := kernels_run(check, operators)) is not None and ran < expected:
+                yield f"The runtime runs only {ran} of {expected} {kind} on integer kernels: expect it to be slow."
+
+
+def _weights(layers: Sequence[OnnxLayer]) -> set[ir.Value]:
+    return {layer.weight.source for layer in layers if layer.weight is not None}
