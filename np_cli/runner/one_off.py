@@ -10,7 +10,7 @@ from np_cli.config.measures import ProfileDetail, Windowing
 from np_cli.config.suitability import check_metric, only_for_language_models
 from np_cli.data.descriptions import DataSource
 from np_cli.errors import InputError, StepError
-from np_cli.machine.devices import CPU
+from np_cli.machine.devices import CPU, resolve_device
 from np_cli.measure.harness.files import LmTask
 from np_cli.measure.metrics import Metric
 from np_cli.models.source import ModelKind, ModelSource, guess_task, model_kind
@@ -132,7 +132,7 @@ def _device(builder: Builder, asked: str, route: Route, models: Sequence[Named[M
         for model in models:
             own = choose_route(model.source)
             if route.measures_checkpoints and model_kind(model.source.path) is ModelKind.HUGGING_FACE:
-                found.add(own.device(asked, for_torch=True))
+                found.add(resolve_device(asked, for_torch=True))
             else:
                 device, why = graph_device(asked, own, [model.source])
                 found.add(device)

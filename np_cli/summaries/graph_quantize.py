@@ -1,6 +1,6 @@
 """The summary of graph_quantize, for any kind of model and any target."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -90,6 +90,7 @@ class OutputCheck:
     samples: int
     random_inputs: bool
     outputs: dict[str, OutputFigures]
+    ungraded: Mapping[str, str] | None = optional()  # why the SNR of each of these outputs means little
     device: str | None = optional()  # where the quantized model really ran
     integer_kernels: dict[str, int] | None = optional()  # as the runtime ran them, after its own optimizations
     float_kernels: dict[str, int] | None = optional()

@@ -25,6 +25,7 @@ def describe_check(check: OutputCheck) -> list[str]:
     """A highlight for the worst output, if any could be compared."""
     if not check.outputs:
         return []
-    snr, name = min((output.snr or 0.0, name) for name, output in check.outputs.items())
-    figure = f"SNR of {name}: {snr:.1f} dB on {check.samples}"
-    return [f"{figure} random inputs" if check.random_inputs else f"{figure} samples ({describe_snr(snr)})"]
+    graded = [name for name in check.outputs if name not in (check.ungraded or {})]
+    snr, name = min((check.outputs[name].snr or 0.0, name) for name in graded or check.outputs)
+    figure = f"SNR of {name}: {snr:.1f} dB on {check.samples} {'random inputs' if check.random_inputs else 'samples'}"
+    return [f"{figure} ({describe_snr(snr)})" if graded and not check.random_inputs else figure]

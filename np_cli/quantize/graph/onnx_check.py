@@ -71,6 +71,7 @@ def check_onnx(
         len(checked),
         samples.is_random,
         outputs,
+        ungraded=findings.ungraded or None,
         device=placement.device,
         integer_kernels={
             name: count for name, count in counts.items() if name in MATMUL_KERNELS or name.startswith("QLinear")

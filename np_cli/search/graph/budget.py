@@ -5,8 +5,6 @@ evaluations then bisect that order, and samples that took no part in any of it c
 """
 
 import math
-from np_cli.measure.metrics import Metric
-from np_cli.search.graph.flips import Flips
 import statistics
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,12 +13,13 @@ from functools import cache
 from np_cli.data.samples import Batch, Samples, Tensors
 from np_cli.formats.precision import Precision
 from np_cli.measure.evaluate import Meter
-from np_cli.measure.metrics import MetricResult, Requirement, RequirementCheck, judge
+from np_cli.measure.metrics import Metric, MetricResult, Requirement, RequirementCheck, judge
 from np_cli.models.layers import AnyLayer
 from np_cli.models.session import Runnable
 from np_cli.progress import Progress
 from np_cli.quantize.graph.quantizer import Mix
 from np_cli.quantize.graph.trials import LayerOption, Options
+from np_cli.search.graph.flips import Flips
 from np_cli.search.greedy import cheapest_changes
 from np_cli.summaries.graph_quantize import BudgetReport
 

@@ -171,7 +171,7 @@ class OnnxQuantizer(Quantizer[OnnxLayer]):
         save_graph(built, destination)
         check, findings = check_onnx(self.source, destination, samples, self.device, progress)
         if overflow := self.overflow_warning():
-            findings = Findings(warnings=[*findings.ruined, *findings.warnings, overflow])
+            findings = replace(findings, ruined=(), warnings=[*findings.ruined, *findings.warnings, overflow])
         warnings = list(self._speed_warnings(self.assign(mix), check))
         if (opset := built.opset_imports.get("")) != self.source_opset:
             warnings.append(f"The opset was raised from {self.source_opset} to {opset}, for these weights.")

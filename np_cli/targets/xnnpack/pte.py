@@ -77,4 +77,4 @@ def check_quantized(
             )
             raise StepError(problem, "This is a fault in the lowering. Another scheme may avoid it.")
     findings = find_ruin(fidelity, final_outputs(original), final_outputs(result), checked)
-    return OutputCheck(len(checked), samples.is_random, outputs), findings
+    return OutputCheck(len(checked), samples.is_random, outputs, ungraded=findings.ungraded or None), findings

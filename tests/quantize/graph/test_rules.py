@@ -55,8 +55,8 @@ def test_one_convolutions_own_calibration_method(tmp_path):
 @pytest.mark.parametrize(
     ("rule", "hint"),
     [
-        (by_name("dwon", None), "nearest names are down"),
-        (by_name("own", None), r"`\.\*own` would find down"),
+        (by_name("dwon", None), "nearest names are `down"),
+        (by_name("own", None), r"`\.\*own` finds `down"),
         (Rule(RuleKind.BY_MODULE, "99", None), "Ids end at 2"),
         (Rule(RuleKind.BY_OPERATOR, "CONV", INT4), "This model has LINEAR"),
         (by_name("active", INT4), "nothing that can be quantized"),

@@ -11,6 +11,7 @@ from np_cli.data.samples import Batch
 from np_cli.errors import SettingError
 from np_cli.formats.schemes import Scheme, WeightType
 from np_cli.measure.metrics import Metric, Requirement
+from np_cli.quantize.graph import trials
 from np_cli.quantize.graph.precision import check_settings
 from np_cli.quantize.graph.settings import (
     AutomaticSettings,
@@ -24,7 +25,7 @@ from np_cli.quantize.graph.settings import (
 )
 from np_cli.quantize.settings import WeightSettings
 from np_cli.search.graph.budget import promotions
-from np_cli.targets.onnxruntime import trials
+from np_cli.search.graph.flips import Flips
 from tests.quantize.graph.harness import (
     Arrays,
     analyze_sensitivity,
@@ -149,7 +150,41 @@ def test_a_budget_on_labels(tmp_path):
         source, samples, automatic=AutomaticSettings(budget=(Requirement(Metric.TOP1_ACCURACY, max_drop=0.01),))
     ).result
     assert result.summary.automatic.budget.met
-    assert any("4 confirmation samples cannot show a loss of 1.0%" in warning for warning in result.warnings)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_agreement_that_few_samples_cannot_count_holds_on_new_inputs(tmp_path, seed):
+    source = write_model(
+        tmp_path,
+        "g (float[N, 64] x) => (float[N, 10] y) { up = MatMul(x, w1)  active = Relu(up)  y = MatMul(active, w2) }",
+        w1=normal(64, 96, seed=seed),
+        w2=normal(96, 10, seed=seed),
+    )
+    samples, unseen = Arrays.of(1, x=normal(32, 64, seed=seed)), {"x": normal(4000, 64, seed=9)}
+
+    def agreement(**settings):
+        found = quantize(source, samples, scheme=Scheme.W4_A16, **settings).path
+        return np.mean(run(source, unseen)[0].argmax(axis=1) == run(found, unseen)[0].argmax(axis=1))
+
+    assert agreement() < 0.92
+    assert agreement(automatic=AutomaticSettings(budget=(Requirement(Metric.AGREEMENT, 0.97),))) > 0.97
+
+
+@pytest.mark.parametrize(("count", "noise"), [(32, 0.01), (32, 0.1), (2000, 0.01), (2000, 0.3)])
+def test_the_bound_on_flips_holds_and_is_not_far_too_high(count, noise):
+    def scores(rows, seed):
+        exact = normal(rows, 10, seed=seed)
+        return exact, exact + noise * normal(rows, 10, seed=seed + 1000)
+
+    def bound(seed):
+        flips, (exact, noisy) = Flips(), scores(count, seed)
+        flips.update({"y": exact}, {"y": noisy}, Batch({}, count))
+        return flips.upper_bound()
+
+    exact, noisy = scores(200_000, 999)
+    truth, bounds = np.mean(exact.argmax(axis=1) != noisy.argmax(axis=1)), np.array([bound(seed) for seed in range(40)])
+    assert np.mean(bounds >= truth) >= 0.85
+    assert np.median(bounds) < 2.5 * truth
 
 
 def test_a_budget_that_a_manual_rule_puts_out_of_reach_gives_the_nearest_result(tmp_path):

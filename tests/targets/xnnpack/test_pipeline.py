@@ -112,14 +112,14 @@ def test_every_precision_mixes_in_one_file(tokens):
     assert wanted.items() <= precisions(result).items()
     assert 15 < tokens.snr(session) < 30 < tokens.snr(tokens.emulated())
     assert result.summary.delegation.integer_products == 2
-    [norm] = [each for each in result.summary.delegation.not_delegated if "layer_norm" in each.operator]
+    [norm] = [each for each in result.summary.not_delegated if "layer_norm" in each.operator]
     assert (norm.count, norm.modules) == (1, ["norm"])
     assert errors(result)["head"] == pytest.approx(traced_snr(tokens, session), abs=1)
     assert 15 < errors(result)["table"] < 30  # four bits
 
 
 def test_a_rule_that_matches_nothing_is_an_error(tokens):
-    with pytest.raises(SettingError, match="nearest names are head"):
+    with pytest.raises(SettingError, match="nearest names are `head"):
         list_modules(tokens.quantizer(rules=(Rule(RuleKind.BY_NAME, "haed", None),)), None)
 
 

@@ -61,7 +61,7 @@ def test_a_failed_check_leaves_the_input_as_it_was(tmp_path, monkeypatch):
 
     path = with_external_data(encoder(tmp_path)[0])
     before = contents(tmp_path)
-    monkeypatch.setattr(check, "prove", fail)
+    monkeypatch.setattr(check, "check_onnx", fail)
     with pytest.raises(StepError):
         quantize_ffns(path, path, FfnSettings(external_data=ExternalData.ON))
     assert contents(tmp_path) == before

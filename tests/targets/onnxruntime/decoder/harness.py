@@ -29,7 +29,7 @@ TOKENS = random_tokens(2, 40).numpy()
 def exported(checkpoint):
     folder = checkpoint.with_name(f"{checkpoint.name}-graph")
     folder.mkdir()
-    return folder, export_decoder(checkpoint, folder)
+    return folder, export_decoder(checkpoint, folder)[0]
 
 
 def transformers_logits(checkpoint, tokens=TOKENS):

@@ -59,9 +59,9 @@ def test_each_family_is_fused_and_follows_transformers(tmp_path, family):
     assert_follows_transformers(checkpoint, graph)
     found = operators(graph)
     assert found["GroupQueryAttention"] == 2
-    assert result.summary.fused_rotary_layers == (0 if family == "gpt2" else 2)
+    assert result.fused_rotary_layers == (0 if family == "gpt2" else 2)
     assert not found.keys() & {"ReduceMean", "Cos"}
-    assert result.summary.check.kld < 1e-6
+    assert result.check.kld < 1e-6
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_structure_is_found_from_the_model(tmp_path, family, config, fused_rotar
     checkpoint = other_family(tmp_path / family, family, **config)
     graph, result = exported(checkpoint)
     assert_follows_transformers(checkpoint, graph)
-    assert result.summary.fused_rotary_layers == fused_rotary
+    assert result.fused_rotary_layers == fused_rotary
 
 
 def test_long_rope_changes_its_angles_where_the_model_does(tmp_path):
@@ -144,8 +144,8 @@ def test_a_quantized_checkpoint_computes_what_compressed_tensors_does(tmp_path, 
     graph, result = exported(checkpoint)
     assert relative_error(DecoderSession(graph).logits(TOKENS), transformers_logits(checkpoint)) < tolerance
     assert operators(graph)[kernel] == 8 + (kernel == "MatMul")
-    assert result.summary.quantized_modules == {format.scheme: 14}
-    rounded = result.summary.check_with_integer_activations
+    assert result.quantized_modules == {format.scheme: 14}
+    rounded = result.check_with_integer_activations
     assert rounded is None if format.activations is None else rounded.error > 1e-3
 
 

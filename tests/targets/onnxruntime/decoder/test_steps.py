@@ -122,7 +122,7 @@ def test_a_model_that_does_not_fit_in_memory_gets_the_same_checks(graphs, tmp_pa
     assert optimize_decoder(source, tmp_path / "optimized", HANDLER_NAMES).summary.proof_snr_db > 80
 
 
-def test_ruin_counts_on_real_text_and_is_a_warning_on_any_other(tmp_path):
+def test_ruin_counts_on_real_text_and_on_the_models_own(tmp_path):
     sure = tiny_model("llama", tie_word_embeddings=False)
     sure.lm_head.weight.data *= 30
     sure.save_pretrained(tmp_path / "sure")
@@ -132,7 +132,7 @@ def test_ruin_counts_on_real_text_and_is_a_warning_on_any_other(tmp_path):
     assert f"KLD {real.summary.check.kld:.2g}" in sentence and "4 bits" in sentence and "advanced_quantize" in sentence
     assert not real.warnings
     written = quantize_decoder(source, tmp_path / "written", coarse)
-    assert not written.ruined and "ruined" in written.warnings[0]
+    assert "text that the input model wrote" in written.ruined[0]
     assert not quantize_decoder(source, tmp_path / "fine", QuantizeSettings(Scheme.W8_A16), WINDOWS[:2]).ruined
 
 
@@ -197,7 +197,7 @@ def test_the_heads_loudest_inputs_stay_in_float(graphs, tmp_path, scheme, window
     assert errors[1] < errors[0] / 2
     assert precisions(tmp_path / "True")["lm_head"] == scheme
     again = quantize_decoder(tmp_path / "True", tmp_path / "again", QuantizeSettings(Scheme.W8_A8_DYNAMIC)).summary
-    assert again.kept == {scheme: 1} and again.check.is_finite
+    assert again.kept == {scheme: 1} and np.isfinite(again.check.error)
 
 
 def test_the_summary_gives_each_layers_error(graphs, tmp_path):
@@ -223,7 +223,7 @@ def test_the_embedding_follows_its_head_unless_a_rule_says_otherwise(graphs, tmp
     assert [found[f"model.layers.0.self_attn.{each}_proj"] for each in "qkv"] == ["W4-A16", "W8-A16", "W4-A16"]
     result = quantize_decoder(graphs["llama"], tmp_path, settings)
     assert result.summary.tied_weights == stored
-    assert any("stored twice" in warning for warning in result.warnings) == (stored == "twice")
+    assert any("saved twice" in warning for warning in result.warnings) == (stored == "twice")
 
 
 @pytest.mark.parametrize(
