@@ -61,6 +61,7 @@ from np_cli.steps.quantizing import (
     unmet_budget,
 )
 from np_cli.steps.samples import open_data, open_with_labels, random_data, step_samples
+from np_cli.summaries.graph_optimize import OptimizedComponents
 from np_cli.summaries.graph_quantize import (
     ComponentsSummary,
     QuantizeSummary,
@@ -112,11 +113,11 @@ def optimize(job: StepJob[OptimizeSettings], context: Context) -> Outcome:
             read_program_report(job.input_model, component.name),
         )
         summary = result.summary
-        summaries[component.name] = asdict(summary)
+        summaries[component.name] = summary
         warnings += _about(component.name, result.warnings)
         lines.append(f"{component.name}: {summary.highlight()}")
     copy_companions(job.input_model, context.output)
-    return Outcome({"components": summaries}, warnings, lines)
+    return Outcome(as_stored(OptimizedComponents(summaries)), warnings, lines)
 
 
 def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:

@@ -1,7 +1,6 @@
 """The adapters of a target that lowers programs. All its models are lowered from one captured program."""
 
 import shutil
-from dataclasses import asdict
 
 from np_cli.data.card import copy_companions, read_card
 from np_cli.optimize.handlers.catalog import PROGRAM_HANDLERS
@@ -9,6 +8,7 @@ from np_cli.optimize.handlers.program.report import read_program_report, write_p
 from np_cli.optimize.settings import OptimizeSettings
 from np_cli.steps.jobs import CaptureJob, Context, LowerJob, Outcome, StepJob
 from np_cli.steps.quantizing import describe_delegation
+from np_cli.summaries.graph_optimize import OptimizedProgram
 from np_cli.summaries.stored import as_stored
 from np_cli.targets.graphs import ProgramBackend
 from np_cli.targets.lookup import graph_support, unreachable_handlers
@@ -39,14 +39,17 @@ def optimize(job: StepJob[OptimizeSettings], context: Context) -> Outcome:
     warnings = unreachable_handlers(handlers, job.target)
     if report is None:
         warnings.append(f"This step changed nothing: for {job.target}, handlers act once, before the first lowering.")
-        return Outcome({"fired": {}, "not_applicable": list(handlers)}, warnings)
-    summary = {
-        **{key: value for key, value in asdict(report).items() if key != "warnings"},
-        "not_applicable": [name for name in handlers if name not in PROGRAM_HANDLERS],
-        "proof": "outputs compared on the program's example inputs",
-    }
-    highlight = f"{report.nodes_before} nodes became {report.nodes_after}; {summary['proof']}"
-    return Outcome(summary, [*warnings, *report.warnings], [highlight])
+        return Outcome(as_stored(OptimizedProgram({}, list(handlers))), warnings)
+    summary = OptimizedProgram(
+        report.fired,
+        [name for name in handlers if name not in PROGRAM_HANDLERS],
+        nodes_before=report.nodes_before,
+        nodes_after=report.nodes_after,
+        rejected_handlers=report.rejected_handlers,
+        proof="outputs compared on the program's example inputs",
+    )
+    highlight = f"{report.nodes_before} nodes became {report.nodes_after}; {summary.proof}"
+    return Outcome(as_stored(summary), [*warnings, *report.warnings], [highlight])
 
 
 def _backend(target: str) -> ProgramBackend:

@@ -18,7 +18,7 @@ def operator_blocks(report: Report) -> Iterator[Block]:
             "The runtime's own kernels, after its fusions, on one scale. They are traced apart from the timed runs, "
             "so their sum is not the latency."
         )
-    elif report.profile and (target := target_of(report)) and target.graphs and target.graphs.lowers_programs:
+    elif report.profile and (target := target_of(report)) and target.graphs and target.graphs.programs:
         yield Paragraph(
             f"The runtime does not time single operators inside the parts that it delegates to {target.title}."
         )

@@ -53,7 +53,7 @@ def _bound(before: np.ndarray, after: np.ndarray) -> float:
     count, flipped = len(before), int((after < 0).sum())
     counted = (flipped + 2 * math.sqrt(flipped) + 3) / count
     # Half of the noise lowers a margin, and it flips as many decisions as have a margin below it.
-    near = min(max(count // 4, _FEWEST_NEAR), count)
+    near = min(max(count // 8, _FEWEST_NEAR), count)
     density = (near + 2 * math.sqrt(near)) / count / max(np.sort(before)[near - 1], 1e-30)
     estimated = density * float(np.abs(before - after).mean()) / 2
     return min(counted, max(estimated, flipped / count))
