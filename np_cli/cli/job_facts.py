@@ -4,16 +4,16 @@ import shlex
 from dataclasses import asdict
 from datetime import datetime
 
-from np_cli.cli.options import Format
+from np_cli.cli.options import OutputFormat
 from np_cli.config.problems import shown
 from np_cli.report.tables import show_seconds
 from np_cli.workspace.jobs import RUNNING, Job, Jobs, now
 
 
-def job_facts(jobs: Jobs, job: Job, format: Format) -> dict[str, object]:
+def job_facts(jobs: Jobs, job: Job, format: OutputFormat) -> dict[str, object]:
     end = now() if job.status == RUNNING else job.ended
     seconds = (datetime.fromisoformat(end) - datetime.fromisoformat(job.started)).total_seconds() if end else None
-    if format is Format.JSON:
+    if format is OutputFormat.JSON:
         return asdict(job) | {"seconds": seconds, "log": str(jobs.log(job.id))}
     facts = {
         "job": job.id,

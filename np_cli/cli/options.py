@@ -7,14 +7,14 @@ from typing import Annotated
 import typer
 
 
-class Format(StrEnum):
+class OutputFormat(StrEnum):
     TABLE = "table"
     JSON = "json"
 
 
 HERE = Path()
 
-FormatOption = Annotated[Format, typer.Option("--format", case_sensitive=False, help="How to show the result.")]
+FormatOption = Annotated[OutputFormat, typer.Option("--format", case_sensitive=False, help="How to show the result.")]
 Folder = Annotated[
     Path, typer.Argument(metavar="DIR", show_default=False, help="An experiment's folder; by default this one.")
 ]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 
-from np_cli.cli.options import Format
+from np_cli.cli.options import OutputFormat
 from np_cli.cli.output import show, show_json
 from np_cli.cli.tables import as_text, show_facts, show_table
 from np_cli.config.sweep import spell_setting
@@ -12,8 +12,8 @@ from np_cli.runner.preview import Preview
 from np_cli.runner.preview_sweep import SweepPreview
 
 
-def show_sweep_preview(preview: SweepPreview, format: Format) -> None:
-    if format is Format.JSON:
+def show_sweep_preview(preview: SweepPreview, format: OutputFormat) -> None:
+    if format is OutputFormat.JSON:
         show_json(asdict(preview))
         return
     work = [[task.id for task in trial.tasks if task.would_run] for trial in preview.trials]
@@ -28,9 +28,9 @@ def show_sweep_preview(preview: SweepPreview, format: Format) -> None:
         show(f"Note: {note}")
 
 
-def show_preview(preview: Preview, format: Format) -> None:
+def show_preview(preview: Preview, format: OutputFormat) -> None:
     facts = asdict(preview)
-    if format is Format.JSON:
+    if format is OutputFormat.JSON:
         show_json(facts)
         return
     show_facts({key: value for key, value in facts.items() if key not in ("steps", "tasks", "notes")}, format)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from np_cli.cli.options import Format, FormatOption
+from np_cli.cli.options import FormatOption, OutputFormat
 from np_cli.cli.output import show
 from np_cli.cli.tables import show_rows
 from np_cli.config.problems import shown
@@ -28,7 +28,7 @@ def registration_commands(kind: str, noun: str) -> typer.Typer:
         show(f"Registered the {noun} `{path.stem}` in {shown(path)}")
 
     @app.command(help=f"List the registered {noun}s.")
-    def ls(format: FormatOption = Format.TABLE) -> None:
+    def ls(format: FormatOption = OutputFormat.TABLE) -> None:
         rows = [
             {"name": name, "path": written_path(file), "file": shown(file)}
             for name, file in current_workspace().registrations(kind).items()

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.segment import Segment, SegmentLines
 from rich.text import Text
 
-from np_cli.cli.options import Format
+from np_cli.cli.options import OutputFormat
 from np_cli.cli.output import printable, show, show_json
 from np_cli.report.model import Report
 from np_cli.report.tables import Table
@@ -55,8 +55,8 @@ def _indented(prose: str, width: int) -> str:
     return "\n".join(map(wrapper.fill, printable(prose).splitlines()))
 
 
-def show_rows(rows: Sequence[Mapping[str, object]], format: Format, when_empty: str) -> None:
-    if format is Format.JSON:
+def show_rows(rows: Sequence[Mapping[str, object]], format: OutputFormat, when_empty: str) -> None:
+    if format is OutputFormat.JSON:
         show_json(rows)
     elif rows:
         show_table(Table("", list(map(_heading, rows[0])), [list(map(as_text, row.values())) for row in rows]))
@@ -64,15 +64,15 @@ def show_rows(rows: Sequence[Mapping[str, object]], format: Format, when_empty: 
         show(when_empty)
 
 
-def show_facts(facts: Mapping[str, object], format: Format) -> None:
-    if format is Format.JSON:
+def show_facts(facts: Mapping[str, object], format: OutputFormat) -> None:
+    if format is OutputFormat.JSON:
         show_json(facts)
     else:
         show_table(Table("", ("", ""), [(_heading(key), as_text(value)) for key, value in facts.items()]))
 
 
-def show_report(report: Report, format: Format) -> None:
-    if format is Format.JSON:
+def show_report(report: Report, format: OutputFormat) -> None:
+    if format is OutputFormat.JSON:
         print(report.model_dump_json(indent=2))
         return
     for table in result_tables(report):

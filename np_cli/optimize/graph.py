@@ -17,7 +17,7 @@ from np_cli.optimize.handlers.catalog import HANDLER_NAMES, PROGRAM_HANDLERS
 from np_cli.optimize.handlers.program.report import ProgramReport
 from np_cli.optimize.handlers.registry import graph_rules
 from np_cli.optimize.rewrite.driver import Driver, RuleError
-from np_cli.optimize.rewrite.self_check import OutputChecker, SelfCheck, Verdict
+from np_cli.optimize.rewrite.self_check import CheckResult, OutputChecker, SelfCheck
 from np_cli.progress import Progress, silent
 from np_cli.summaries.graph_optimize import OptimizeSummary
 
@@ -65,11 +65,11 @@ def optimize_graph(
     while True:
         chosen = [name for name in handlers if name not in rejected]
         try:
-            history, nodes_after, notes, verdict = _attempt(source, destination, chosen, check, progress)
-            if verdict.problem is None:
+            history, nodes_after, notes, checked = _attempt(source, destination, chosen, check, progress)
+            if checked.problem is None:
                 break
             raise RuleError(
-                _find_faulty_handler(source, destination, chosen, check, history, progress), verdict.problem
+                _find_faulty_handler(source, destination, chosen, check, history, progress), checked.problem
             )
         except RuleError as error:
             rejected.append(error.handler)
@@ -83,7 +83,7 @@ def optimize_graph(
         not_applicable=[name for name in PROGRAM_HANDLERS if name in handlers and not program],
         program_nodes=[program.nodes_before, program.nodes_after] if program else None,
         proof=str(check.proof),
-        proof_snr_db=verdict.snr,
+        proof_snr_db=checked.snr,
         proof_input_shapes=check.input_shapes,
     )
     return OptimizeResult(summary, (*warnings, *notes))
@@ -157,7 +157,7 @@ def _attempt(
     check: OutputChecker,
     progress: Progress,
     limit: int | None = None,
-) -> tuple[tuple[str, ...], int, tuple[str, ...], Verdict]:
+) -> tuple[tuple[str, ...], int, tuple[str, ...], CheckResult]:
     progress("Rewriting" if limit is None else "Finding the handler that changed the outputs", 0, 0)
     rewritten = rewrite_graph(load_graph(source), handlers, limit)
     save_graph(rewritten.model, destination)

@@ -11,7 +11,7 @@ from np_cli.report.model import ComponentReport, MetricReport, ProfileReport, Re
 from np_cli.report.step_summaries import read_summary, step_summaries
 from np_cli.report.text import counted
 from np_cli.summaries.graph_quantize import LoweringSummary, QuantizeSummary
-from np_cli.summaries.search import SearchSummary
+from np_cli.summaries.search import SearchSummary, stage_label
 
 EMULATED = (
     "transformers runs a quantized Hugging Face model on float kernels, so its timings and memory are not a server's. "
@@ -150,7 +150,7 @@ def search_table(search: SearchSummary) -> Table:
     rows = [
         (
             str(number),
-            each.stage,
+            stage_label(each.stage),
             each.label,
             f"{each.decode_tokens_per_second / search.baseline.decode_tokens_per_second:.2f}x",
             show_drop(search, each.drop),

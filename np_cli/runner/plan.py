@@ -11,7 +11,7 @@ from np_cli.errors import InputError, SettingError
 from np_cli.models.source import guess_task
 from np_cli.runner.plan_data import divide_data, one_at_a_time
 from np_cli.runner.plan_measures import (
-    ModelPair,
+    ComparedModels,
     comparisons_of,
     evaluate_job,
     labels_of,
@@ -36,7 +36,7 @@ class Plan:
     notes: Sequence[str]
     calibration: Data | None
     evaluation: Data | None
-    comparisons: Sequence[ModelPair]
+    comparisons: Sequence[ComparedModels]
     check: Task | None
     program: Task | None  # the capture, for a target that lowers programs
     steps: Sequence[Task]  # one for each step of the recipe

@@ -11,7 +11,7 @@ from np_cli.steps.jobs import Data, EvaluateJob, Labels, ModelInput, Pair, Profi
 
 
 @dataclass(frozen=True)
-class ModelPair:
+class ComparedModels:
     """The metrics of an evaluate entry that concern one pair of models."""
 
     evaluation: Evaluation
@@ -58,19 +58,19 @@ def evaluate_job(
     return EvaluateJob(pairs, data, labels_of(recipe), device, recipe.batch_size, calibration)
 
 
-def comparisons_of(recipe: Recipe) -> list[ModelPair]:
+def comparisons_of(recipe: Recipe) -> list[ComparedModels]:
     return [comparison for entry in recipe.evaluations for comparison in _comparisons(entry)]
 
 
-def _comparisons(evaluation: Evaluation) -> list[ModelPair]:
+def _comparisons(evaluation: Evaluation) -> list[ComparedModels]:
     if evaluation.metrics is None:
         required = tuple(requirement.metric for requirement in evaluation.requirements)
-        return [ModelPair(evaluation, evaluation.source, evaluation.target, required)]
+        return [ComparedModels(evaluation, evaluation.source, evaluation.target, required)]
     by_pair: dict[tuple[Checkpoint, Checkpoint], list[MetricRequest]] = {}
     for request in evaluation.metrics:
         by_pair.setdefault((request.source, request.target), []).append(request)
     return [
-        ModelPair(
+        ComparedModels(
             evaluation,
             *pair,
             tuple(dict.fromkeys(each.metric for each in requests)),

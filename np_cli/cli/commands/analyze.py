@@ -9,8 +9,8 @@ from np_cli.cli.options import (
     Assignments,
     DeviceOption,
     Folder,
-    Format,
     FormatOption,
+    OutputFormat,
     StepOption,
     TrustCode,
     with_device,
@@ -36,13 +36,13 @@ def sensitivity(
     assignments: Assignments = None,
     gpu_device: DeviceOption = None,
     trust_code: TrustCode = False,
-    format: FormatOption = Format.TABLE,
+    format: FormatOption = OutputFormat.TABLE,
 ) -> None:
     """Rank the modules by their sensitivity: the error from quantizing each alone."""
     experiment = load_experiment(folder, with_device(assignments, gpu_device))
     with ProgressDisplay() as display, one_off_builder(experiment.workspace, display, trust_code=trust_code) as builder:
         found = analyze_sensitivity(builder, experiment, step, metric, samples)
-    if format is Format.JSON:
+    if format is OutputFormat.JSON:
         show_json(found)
         return
     cells = ("{id}", "{name}", "{operator}", "{precision}", "{snr:.1f} dB", "{mse:.3g}", "{kld:.3g}", "{share:.1%}")

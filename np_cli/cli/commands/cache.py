@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from np_cli.cli.options import Format, FormatOption
+from np_cli.cli.options import FormatOption, OutputFormat
 from np_cli.cli.output import show, show_json
 from np_cli.cli.tables import show_table
 from np_cli.report.tables import Table, show_bytes
@@ -17,10 +17,10 @@ app = typer.Typer()
 
 
 @app.command()
-def ls(format: FormatOption = Format.TABLE) -> None:
+def ls(format: FormatOption = OutputFormat.TABLE) -> None:
     """List the store's entries, the largest first, and what uses each."""
     entries = cache.list_entries(current_workspace())
-    if format is Format.JSON:
+    if format is OutputFormat.JSON:
         show_json(list(map(asdict, entries)))
     elif not entries:
         show("The store is empty.")
@@ -33,7 +33,7 @@ def ls(format: FormatOption = Format.TABLE) -> None:
 @app.command()
 def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would go, and remove nothing.")] = False,
-    format: FormatOption = Format.TABLE,
+    format: FormatOption = OutputFormat.TABLE,
 ) -> None:
     """Remove what no experiment's last result uses, and no job needs."""
     workspace = current_workspace()
@@ -41,7 +41,7 @@ def prune(
         unused = [entry for entry in cache.list_entries(workspace) if not entry.used_by]
     else:
         unused = cache.prune(workspace)
-    if format is Format.JSON:
+    if format is OutputFormat.JSON:
         size = sum(entry.size_bytes for entry in unused)
         show_json({"dry_run": dry_run, "size_bytes": size, "entries": list(map(asdict, unused))})
         return

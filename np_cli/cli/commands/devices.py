@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 import typer
 
-from np_cli.cli.options import Format, FormatOption
+from np_cli.cli.options import FormatOption, OutputFormat
 from np_cli.cli.output import show, show_json
 from np_cli.cli.tables import show_table
 from np_cli.machine.devices import cpu_threads, list_devices, passed_over_gpu, resolve_device
@@ -18,7 +18,7 @@ app = typer.Typer()
 
 
 @app.command()
-def ls(format: FormatOption = Format.TABLE) -> None:
+def ls(format: FormatOption = OutputFormat.TABLE) -> None:
     """List this machine's CPU and GPUs, the targets that are installed, and the Roofline's GPUs."""
     devices, auto, versions = list_devices(), resolve_device("auto"), library_versions()
     targets = {
@@ -27,7 +27,7 @@ def ls(format: FormatOption = Format.TABLE) -> None:
         for name in versions
         if name.startswith(target.library)
     }
-    if format is Format.JSON:
+    if format is OutputFormat.JSON:
         show_json(
             {
                 "devices": [asdict(device) for device in devices],

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from np_cli.cli.options import DeviceOption, Format, FormatOption, ModelArgument, Shapes, TaskOption, TrustCode
+from np_cli.cli.options import DeviceOption, FormatOption, ModelArgument, OutputFormat, Shapes, TaskOption, TrustCode
 from np_cli.cli.output import show, show_json, warn
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import show_table
@@ -44,7 +44,7 @@ def command(
     task: TaskOption = None,
     gpu_device: DeviceOption = None,
     trust_code: TrustCode = False,
-    format: FormatOption = Format.TABLE,
+    format: FormatOption = OutputFormat.TABLE,
 ) -> None:
     workspace = find_workspace(Path.cwd())
     listed = metrics and metrics.replace(",", " ").split()
@@ -73,7 +73,7 @@ def command(
         )
     results = evaluation.metrics
     warn(*evaluation.warnings)
-    if format is Format.JSON:
+    if format is OutputFormat.JSON:
         stored = [metric.model_dump(mode="json") for metric in results]
         show_json({"metrics": stored, "warnings": evaluation.warnings, "ruined": evaluation.ruined})
     else:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from np_cli.api.workspace import Workspace
-from np_cli.cli.options import HERE, Folder, Format, FormatOption, ProjectOption
+from np_cli.cli.options import HERE, Folder, FormatOption, OutputFormat, ProjectOption
 from np_cli.cli.output import show, show_json, warn
 from np_cli.cli.tables import show_facts, show_rows, show_table
 from np_cli.config.problems import shown, suggest
@@ -66,7 +66,7 @@ def detail(
 
 
 @app.command()
-def ls(project: ProjectOption = None, format: FormatOption = Format.TABLE) -> None:
+def ls(project: ProjectOption = None, format: FormatOption = OutputFormat.TABLE) -> None:
     """List the experiments of every project, or of one."""
     workspace = current_workspace()
     projects = [workspace.project(project)] if project else workspace.projects.values()
@@ -82,7 +82,7 @@ def ls(project: ProjectOption = None, format: FormatOption = Format.TABLE) -> No
 def info(
     name: Annotated[str, typer.Argument(help="An experiment's folder or name; by default the current one.")] = ".",
     project: ProjectOption = None,
-    format: FormatOption = Format.TABLE,
+    format: FormatOption = OutputFormat.TABLE,
 ) -> None:
     """Show what an experiment does, and how its last run ended."""
     trials = load_trials(_folder_of(name, project))
@@ -109,7 +109,7 @@ def compare(
         list[str], typer.Argument(metavar="A B ...", help="Names, PROJECT/NAME or folders. NAME:N is a sweep's trial.")
     ],
     project: ProjectOption = None,
-    format: FormatOption = Format.TABLE,
+    format: FormatOption = OutputFormat.TABLE,
 ) -> None:
     """Show experiments' results side by side, with the settings that differ."""
     chosen = []
@@ -117,7 +117,7 @@ def compare(
         trial = re.fullmatch(r"(.+):([0-9]{1,9})", name)
         chosen.append((_folder_of(trial[1], project), int(trial[2])) if trial else (_folder_of(name, project), None))
     comparison = compare_experiments(chosen)
-    if format is Format.JSON:
+    if format is OutputFormat.JSON:
         show_json(comparison.as_json())
         return
     for table in comparison.tables():

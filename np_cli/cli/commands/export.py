@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from np_cli.api.experiment import Experiment
-from np_cli.cli.options import HERE, Folder, Format, FormatOption, TrialOption, TrustCode
+from np_cli.cli.options import HERE, Folder, FormatOption, OutputFormat, TrialOption, TrustCode
 from np_cli.cli.output import show, show_json, warn
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
@@ -31,7 +31,7 @@ def command(
         bool, typer.Option("--anyway", help="Export a result that is unfinished, out of date or misses a requirement.")
     ] = False,
     trust_code: TrustCode = False,
-    format: FormatOption = Format.TABLE,
+    format: FormatOption = OutputFormat.TABLE,
 ) -> None:
     with ProgressDisplay() as display:
         progress = partial(display.progressed, "export")
@@ -45,7 +45,7 @@ def command(
             progress=progress,
         )
     warn(*exported.warnings)
-    if format is Format.JSON:
+    if format is OutputFormat.JSON:
         show_json(asdict(exported))
     else:
         show(f"Exported {exported.checkpoint} to {exported.output}: {', '.join(exported.files)}")

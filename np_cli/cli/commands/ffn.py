@@ -1,12 +1,11 @@
 """np ffn"""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from np_cli.cli.options import DeviceOption, Format, FormatOption, TrustCode
+from np_cli.cli.options import DeviceOption, FormatOption, OutputFormat, TrustCode
 from np_cli.cli.output import say, show, show_json, warn
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import as_text, show_table
@@ -15,6 +14,7 @@ from np_cli.config.steps.graph_quantize import Calibration
 from np_cli.errors import InputError, RequirementError
 from np_cli.models.onnx.external_data import external_data_files
 from np_cli.report.tables import Table
+from np_cli.summaries.stored import as_stored
 from np_cli.workspace.arguments import dataset_argument, device_argument, flag_values, model_argument, naming_flags
 from np_cli.workspace.layout import find_workspace
 
@@ -33,18 +33,21 @@ LayerFilter = Annotated[
 
 @app.command("list")
 def list_layers(
-    model: Model, layer_filter: LayerFilter = None, trust_code: TrustCode = False, format: FormatOption = Format.TABLE
+    model: Model,
+    layer_filter: LayerFilter = None,
+    trust_code: TrustCode = False,
+    format: FormatOption = OutputFormat.TABLE,
 ) -> None:
     """List the linear layers that have a bias, with their activations, precisions and blocks."""
-    from np_cli.quantize.graph.ffn.listing import list_ffns
+    from np_cli.quantize.graph.ffn.listing import describe_listing, list_ffns
     from np_cli.runner.ffn import graph_file
 
     pattern, workspace = flag_values(FfnChoices, layer_filter=layer_filter).layer_filter, find_workspace(Path.cwd())
     source = model_argument(model, workspace, None, ()).source
     with naming_flags(), ProgressDisplay() as display, graph_file(source, workspace, display, trust_code) as graph:
         listing = list_ffns(graph, pattern)
-    if format is Format.JSON:
-        show_json(asdict(listing))
+    if format is OutputFormat.JSON:
+        show_json(as_stored(listing))
         return
     if listing.ffns:
         rows = [
@@ -54,7 +57,7 @@ def list_layers(
         columns = ("Id", "Name", "In x out", "Activation", "Precision", "Block")
         show_table(Table("", columns, [list(map(as_text, row)) for row in rows]))
         show()
-    show("\n".join(listing.highlights()))
+    show("\n".join(describe_listing(listing)))
 
 
 @app.command()
@@ -81,7 +84,7 @@ def quantize(
     gpu_device: DeviceOption = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the output, and its data file.")] = False,
     trust_code: TrustCode = False,
-    format: FormatOption = Format.TABLE,
+    format: FormatOption = OutputFormat.TABLE,
 ) -> None:
     """Convert the FFNs to a precision, and keep the residual stream out of INT8 where that would destroy it."""
     flags = {
@@ -116,8 +119,8 @@ def quantize(
     with naming_flags(), ProgressDisplay() as display, graph_file(source, workspace, display, trust_code) as graph:
         result = quantize_file(source, graph, target, resolved.settings, data, count, device, display, trust_code)
     warn(*result.warnings)
-    if format is Format.JSON:
-        show_json({"output": output, **asdict(result.summary), "warnings": result.warnings, "ruined": result.ruined})
+    if format is OutputFormat.JSON:
+        show_json({"output": output, **as_stored(result.summary), "warnings": result.warnings, "ruined": result.ruined})
     else:
         _show_result(result, output)
     for text in result.ruined:
@@ -131,6 +134,6 @@ def _show_result(result: "FfnResult", output: Path) -> None:
         cells = [(row.name, f"{row.largest:.4g}", row.carry or "", row.norm or "") for row in rows]
         show_table(Table("", ("Residual Add", "Largest value", "Carried on as", "Into the norm as"), cells))
         show()
-    show("\n".join(result.summary.highlights()))
+    show("\n".join(result.highlights()))
     data = external_data_files(output).values() if result.summary.external_data else ()
     show(f"Wrote {' and '.join([str(output), *(file.name for file in data)])}.")

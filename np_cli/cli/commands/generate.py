@@ -11,8 +11,8 @@ from np_cli.cli.options import (
     Assignments,
     DeviceOption,
     Folder,
-    Format,
     FormatOption,
+    OutputFormat,
     TrialOption,
     TrustCode,
     with_device,
@@ -44,7 +44,7 @@ def command(
     assignments: Assignments = None,
     gpu_device: DeviceOption = None,
     trust_code: TrustCode = False,
-    format: FormatOption = Format.TABLE,
+    format: FormatOption = OutputFormat.TABLE,
 ) -> None:
     if not prompt.strip() or any("\ud800" <= character <= "\udfff" for character in prompt):
         raise InputError("The prompt is empty, or is not UTF-8 text.", "Write some text.", "--prompt")
@@ -55,7 +55,7 @@ def command(
     names = checkpoint or [INPUT_MODEL, OUTPUT_MODEL]
     with ProgressDisplay() as display, one_off_builder(experiment.workspace, display, trust_code=trust_code) as builder:
         answers = generate_answers(builder, experiment, names, prompt, max_tokens, chat=chat)
-    if format is Format.JSON:
+    if format is OutputFormat.JSON:
         show_json({"prompt": prompt, "answers": answers})
         return
     width = max(shutil.get_terminal_size().columns // len(answers) - _GAP, _NARROWEST)

@@ -7,8 +7,8 @@ from np_cli.cli.options import (
     Assignments,
     DeviceOption,
     Folder,
-    Format,
     FormatOption,
+    OutputFormat,
     StepOption,
     TrustCode,
     with_device,
@@ -29,7 +29,7 @@ def ls(
     assignments: Assignments = None,
     gpu_device: DeviceOption = None,
     trust_code: TrustCode = False,
-    format: FormatOption = Format.TABLE,
+    format: FormatOption = OutputFormat.TABLE,
 ) -> None:
     """List each module's id, name, operator, shape and precision, as graph_quantize meets them."""
     experiment = load_experiment(folder, with_device(assignments, gpu_device))

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from np_cli.cli.options import DeviceOption, Format, FormatOption, ModelArgument, Shapes, TaskOption, TrustCode
+from np_cli.cli.options import DeviceOption, FormatOption, ModelArgument, OutputFormat, Shapes, TaskOption, TrustCode
 from np_cli.cli.output import show, show_json
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import show_table
@@ -30,7 +30,7 @@ def command(
     task: TaskOption = None,
     gpu_device: DeviceOption = None,
     trust_code: TrustCode = False,
-    format: FormatOption = Format.TABLE,
+    format: FormatOption = OutputFormat.TABLE,
 ) -> None:
     workspace = find_workspace(Path.cwd())
     detail = flag_values(
@@ -45,7 +45,7 @@ def command(
     samples = dataset_argument(data, workspace) if data else None
     with ProgressDisplay() as display, one_off_builder(workspace, display, trust_code=trust_code) as builder:
         result = profile_model(builder, named, samples, detail, device)
-    if format is Format.JSON:
+    if format is OutputFormat.JSON:
         show_json(result.model_dump(mode="json"))
         return
     show_table(profile_table([result]))

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from np_cli.api.workspace import Workspace
-from np_cli.cli.options import DeviceOption, Format, FormatOption, ProjectOption, Shapes, TaskOption
+from np_cli.cli.options import DeviceOption, FormatOption, OutputFormat, ProjectOption, Shapes, TaskOption
 from np_cli.cli.output import show
 from np_cli.cli.tables import show_facts, show_rows
 from np_cli.config.problems import shown
@@ -56,7 +56,7 @@ def create(
 
 
 @app.command()
-def ls(format: FormatOption = Format.TABLE) -> None:
+def ls(format: FormatOption = OutputFormat.TABLE) -> None:
     """List the workspace's projects."""
     rows = [
         {"name": name, "model": written_path(folder / PROJECT_FILE, "model"), "experiments": [*experiments_of(folder)]}
@@ -69,7 +69,7 @@ def ls(format: FormatOption = Format.TABLE) -> None:
 def info(
     name: Annotated[str | None, typer.Argument(help="By default the current or the only one.")] = None,
     project: ProjectOption = None,
-    format: FormatOption = Format.TABLE,
+    format: FormatOption = OutputFormat.TABLE,
 ) -> None:
     """Show a project's model, data and settings."""
     workspace = current_workspace()

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from np_cli.api.experiment import Experiment
-from np_cli.cli.options import HERE, Folder, Format, TrialOption
+from np_cli.cli.options import HERE, Folder, OutputFormat, TrialOption
 from np_cli.cli.output import say, show_document, warn
 from np_cli.cli.tables import show_report
 from np_cli.report.documents import render_csv, render_markdown
@@ -39,7 +39,7 @@ def command(
         case ReportFormat.HTML:
             show_document(render_page(chosen))
         case _:
-            show_report(chosen, Format(format))
+            show_report(chosen, OutputFormat(format))
     if chosen.error:
         say(f"The run ended with: {chosen.error}")
     for caveat in caveats(experiment.folder, report):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
-from np_cli.cli.options import Format, FormatOption
+from np_cli.cli.options import FormatOption, OutputFormat
 from np_cli.cli.output import show, show_json, warn
 from np_cli.cli.roofline_options import (
     Batch,
@@ -52,7 +52,7 @@ def command(
     gpu_memory_utilization: GpuMemoryUtilization = None,
     top: Annotated[int, flag("top", min=1, help="The table's rows besides native; JSON has all.")] = 20,
     trust_code: TrustCodeFlag = False,
-    format: FormatOption = Format.TABLE,
+    format: FormatOption = OutputFormat.TABLE,
 ) -> None:
     choices = flag_values(
         RooflineChoices,
@@ -74,7 +74,7 @@ def command(
 
         analysis = analyze(folder, resolved.settings, trust_code)
     warn(*analysis.warnings)
-    if format is Format.JSON:
+    if format is OutputFormat.JSON:
         show_json(as_stored(analysis.summary()) | {"warnings": analysis.warnings})
     else:
         _show(analysis, top)

@@ -8,7 +8,16 @@ import typer
 
 from np_cli.api.experiment import Experiment
 from np_cli.cli.job_facts import job_facts
-from np_cli.cli.options import HERE, Assignments, DeviceOption, Folder, Format, FormatOption, TrustCode, with_device
+from np_cli.cli.options import (
+    HERE,
+    Assignments,
+    DeviceOption,
+    Folder,
+    FormatOption,
+    OutputFormat,
+    TrustCode,
+    with_device,
+)
 from np_cli.cli.output import say, show, show_json
 from np_cli.cli.previews import show_preview, show_sweep_preview
 from np_cli.cli.progress import ProgressDisplay
@@ -43,7 +52,7 @@ def command(
         str | None, typer.Option(metavar="HOST:PORT", help="A cluster to join. By default Ray starts on this machine.")
     ] = None,
     trust_code: TrustCode = False,
-    format: FormatOption = Format.TABLE,
+    format: FormatOption = OutputFormat.TABLE,
     detached_id: Annotated[int | None, typer.Option("--as-job", hidden=True)] = None,
 ) -> None:
     if detach and (wait or dry_run):
@@ -82,7 +91,7 @@ def command(
     _show_end(experiment.folder, report, format)
 
 
-def _show_plan(folder: Path, options: RunOptions, format: Format) -> None:
+def _show_plan(folder: Path, options: RunOptions, format: OutputFormat) -> None:
     trials = load_trials(folder, options.assignments)
     if trials[0].settings:
         show_sweep_preview(preview_sweep(trials, force=options.force, trust_code=options.trust_code), format)
@@ -90,9 +99,9 @@ def _show_plan(folder: Path, options: RunOptions, format: Format) -> None:
         show_preview(preview_run(trials[0], force=options.force, trust_code=options.trust_code), format)
 
 
-def _show_start(folder: Path, job: Job, format: Format) -> None:
+def _show_start(folder: Path, job: Job, format: OutputFormat) -> None:
     jobs = Jobs(find_experiment(folder)[0])
-    if format is Format.JSON:
+    if format is OutputFormat.JSON:
         show_json(job_facts(jobs, job, format))
         return
     named = "" if shown(folder) == "." else f" {shlex.quote(shown(folder))}"
@@ -100,9 +109,9 @@ def _show_start(folder: Path, job: Job, format: Format) -> None:
     show(f"Log: {shown(jobs.log(job.id))}")
 
 
-def _show_end(folder: Path, report: Report, format: Format) -> None:
+def _show_end(folder: Path, report: Report, format: OutputFormat) -> None:
     show_report(report, format)
-    if format is Format.TABLE:
+    if format is OutputFormat.TABLE:
         show(f"Details: {shown(folder / PAGE_FILE)}")
     if report.status is Status.REQUIREMENT_NOT_MET:
         for text in ["No trial meets every requirement and budget."] if report.trials else report.unmet():

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from np_cli.cli.options import Format, FormatOption
+from np_cli.cli.options import FormatOption, OutputFormat
 from np_cli.cli.output import say, show, show_json, warn
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.roofline_options import (
@@ -96,7 +96,7 @@ def command(
     from_mix: Annotated[Path | None, flag("from_mix", help="Export an earlier mix.json, and search nothing.")] = None,
     force: Annotated[bool, flag("force", help="Replace files of the same names, and np's earlier export.")] = False,
     trust_code: TrustCodeFlag = False,
-    format: FormatOption = Format.TABLE,
+    format: FormatOption = OutputFormat.TABLE,
 ) -> None:
     given = {key: context.params[key] for key in SearchChoices.model_fields}
     flags = {key: value for key, value in given.items() if value is not None and value is not False and value != ()}
@@ -127,7 +127,7 @@ def command(
         check = for_export if export_best_model else destination.check_for_mix
         record, folder = run_search(job, workspace, display, trust_code, check)
     warn(*(warning for warning in record.warnings if warning not in early))
-    if format is Format.TABLE:
+    if format is OutputFormat.TABLE:
         _show(record.summary)
         show("\n".join(record.highlights))
     if record.unmet:
@@ -168,10 +168,10 @@ def _format_alone(flags: dict[str, Any]) -> ExportFormat | None:
     return flag_values(SearchChoices, export_format=flags.get("export_format")).export_format
 
 
-def _conclude(summary: dict[str, Any], warnings: list[str], delivery: Delivery | None, format: Format) -> None:
+def _conclude(summary: dict[str, Any], warnings: list[str], delivery: Delivery | None, format: OutputFormat) -> None:
     later = [warning for warning in (delivery.warnings if delivery else ()) if warning not in warnings]
     warn(*later)
-    if format is Format.JSON:
+    if format is OutputFormat.JSON:
         written = {"output_dir": delivery and delivery.folder, "exported": bool(delivery and delivery.serve)}
         show_json(summary | written | {"warnings": [*warnings, *later]})
     elif delivery and delivery.serve:

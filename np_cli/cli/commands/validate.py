@@ -1,7 +1,7 @@
 """np validate"""
 
 from np_cli.api.experiment import Experiment
-from np_cli.cli.options import HERE, Assignments, Folder, Format, FormatOption
+from np_cli.cli.options import HERE, Assignments, Folder, FormatOption, OutputFormat
 from np_cli.cli.output import show, show_json, warn
 from np_cli.config.problems import InvalidFiles
 from np_cli.errors import InputError
@@ -15,18 +15,18 @@ _LEFT_TO_RUN = (
 )
 
 
-def command(folder: Folder = HERE, assignments: Assignments = None, format: FormatOption = Format.TABLE) -> None:
+def command(folder: Folder = HERE, assignments: Assignments = None, format: FormatOption = OutputFormat.TABLE) -> None:
     try:
         experiment = Experiment(folder)
         found = experiment.validate(assignments or ())
     except InputError as failure:
-        if format is Format.JSON:
+        if format is OutputFormat.JSON:
             errors = failure.errors if isinstance(failure, InvalidFiles) else [failure]
             listed = [{"where": error.where, "problem": error.problem, "fix": error.fix} for error in errors]
             show_json({"valid": False, "errors": listed, "warnings": [], "left_to_run": _LEFT_TO_RUN})
         raise
     warn(*found.warnings)
-    if format is Format.JSON:
+    if format is OutputFormat.JSON:
         show_json({"valid": True, "errors": [], "warnings": found.warnings, "left_to_run": _LEFT_TO_RUN})
         return
     steps = ", ".join(found.steps) or "no steps"

@@ -7,7 +7,7 @@ from np_cli.optimize.handlers.catalog import PREFIX, TARGET_DEPENDENT
 from np_cli.optimize.handlers.program.registry import PROGRAM_RULES
 from np_cli.optimize.handlers.program.rules import ProgramRule
 from np_cli.optimize.handlers.registry import GRAPH_RULES
-from np_cli.optimize.rewrite.rules import Phase, Rule
+from np_cli.optimize.rewrite.rules import Phase, RewriteRule
 
 PAGE = Path("docs/handlers.md")
 _INTRODUCTION = f"""# Pattern handlers
@@ -25,7 +25,7 @@ def render() -> str:
     return "\n".join([_INTRODUCTION, *sections])
 
 
-def _section(title: str, rules: Sequence[Rule | ProgramRule]) -> str:
+def _section(title: str, rules: Sequence[RewriteRule | ProgramRule]) -> str:
     lines = [f"## {title}", "", "| Handler | Does | On by default | File |", "|---|---|---|---|"]
     for rule in sorted(rules, key=lambda rule: rule.name):
         default = "where it is faster" if rule.name in TARGET_DEPENDENT else "yes"

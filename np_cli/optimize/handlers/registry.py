@@ -20,7 +20,7 @@ from np_cli.optimize.handlers import (
     reductions,
     redundancy,
 )
-from np_cli.optimize.rewrite.rules import RULES, Rule
+from np_cli.optimize.rewrite.rules import RULES, RewriteRule
 
 # Where two rules match one node, the family listed first wins, so the narrower rule comes before the general one.
 _FAMILIES = [
@@ -33,5 +33,5 @@ _FAMILIES = [
 GRAPH_RULES = tuple(sorted(RULES.values(), key=lambda rule: _FAMILIES.index(rule.rewrite.__module__)))
 
 
-def graph_rules(names: Collection[str]) -> list[Rule]:
+def graph_rules(names: Collection[str]) -> list[RewriteRule]:
     return [rule for rule in GRAPH_RULES if rule.name in names]

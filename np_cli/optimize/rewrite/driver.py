@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from np_cli.optimize.rewrite.editor import Editor
 from np_cli.optimize.rewrite.nodes import Refused, bodies, is_quantized, operator, require
-from np_cli.optimize.rewrite.rules import Phase, Replacement, Rule
+from np_cli.optimize.rewrite.rules import Phase, Replacement, RewriteRule
 
 # A rewrite's nodes are one generation after its root. Only rules that undo each other get this far.
 _MAX_GENERATION = 64
@@ -29,14 +29,14 @@ class Driver:
     The rewrites always come in the same order, so stopping after `limit` of them can find one that is wrong.
     """
 
-    def __init__(self, model: ir.Model, rules: Sequence[Rule], limit: int | None = None) -> None:
+    def __init__(self, model: ir.Model, rules: Sequence[RewriteRule], limit: int | None = None) -> None:
         model.graph.sort()
         self.editor = Editor(model)
         self.history: list[str] = []  # the handler of each rewrite
         self._model = model
         self._rules = rules
         self._limit = limit
-        self._by_root: dict[tuple[Phase, str | None], list[Rule]] = {}
+        self._by_root: dict[tuple[Phase, str | None], list[RewriteRule]] = {}
         self._generation: dict[ir.Node, int] = {}
         self._quiet: set[Phase] = set()
         self._out_of_order = False

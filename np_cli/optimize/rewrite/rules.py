@@ -23,7 +23,7 @@ class Phase(Enum):
 
 
 @dataclass(frozen=True)
-class Rule:
+class RewriteRule:
     name: str
     phase: Phase
     roots: tuple[str, ...]  # the operators that it is tried on; none means all
@@ -35,14 +35,14 @@ class Rule:
         return (self.rewrite.__doc__ or "").partition("\n")[0]
 
 
-RULES: dict[str, Rule] = {}
+RULES: dict[str, RewriteRule] = {}
 
 
 def rule(name: str, phase: Phase, *roots: str, enters_quantized: bool = False) -> Callable[[Rewrite], Rewrite]:
     """Registers a function as a handler. The first line of its docstring is the handler's documentation."""
 
     def register(rewrite: Rewrite) -> Rewrite:
-        RULES[PREFIX + name] = Rule(PREFIX + name, phase, roots, rewrite, enters_quantized)
+        RULES[PREFIX + name] = RewriteRule(PREFIX + name, phase, roots, rewrite, enters_quantized)
         return rewrite
 
     return register

@@ -12,7 +12,7 @@ from np_cli.models.operators import Operator
 from np_cli.optimize.handlers.catalog import PREFIX
 from np_cli.optimize.handlers.registry import graph_rules
 from np_cli.optimize.rewrite.driver import Driver, RuleError
-from np_cli.optimize.rewrite.rules import Phase, Rule
+from np_cli.optimize.rewrite.rules import Phase, RewriteRule
 from np_cli.quantize.graph.decide import RuleMatcher
 from np_cli.quantize.graph.qdq import modernize
 from np_cli.quantize.graph.settings import QuantizeSettings
@@ -56,12 +56,14 @@ def _rewrite(model: ir.Model, settings: QuantizeSettings) -> None:
     rules = graph_rules([PREFIX + name for name in _GROUNDWORK])
     fusing, ours = settings.techniques.fused_attention and not settings.portable, []
     if fusing or settings.techniques.read_tokens_only:
-        ours.append(Rule("fused_attention and read_tokens_only", Phase.FUSE, ("Split",), split_before_heads, False))
+        ours.append(
+            RewriteRule("fused_attention and read_tokens_only", Phase.FUSE, ("Split",), split_before_heads, False)
+        )
     if settings.techniques.read_tokens_only:
-        ours.append(Rule("read_tokens_only", Phase.FUSE, ("Slice",), hoist_token_slice, False))
+        ours.append(RewriteRule("read_tokens_only", Phase.FUSE, ("Slice",), hoist_token_slice, False))
     if fusing:
-        ours.append(Rule("fused_attention", Phase.FUSE, ("Where",), add_mask, False))
-        ours.append(Rule("fused_attention", Phase.FUSE_LAST, ("MatMul",), fuse_attention, False))
+        ours.append(RewriteRule("fused_attention", Phase.FUSE, ("Where",), add_mask, False))
+        ours.append(RewriteRule("fused_attention", Phase.FUSE_LAST, ("MatMul",), fuse_attention, False))
     try:
         driver = Driver(model, [*rules, *ours])
         driver.simplify()

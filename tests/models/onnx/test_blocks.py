@@ -9,7 +9,7 @@ from np_cli.models.onnx.files import load_graph, save_graph
 from np_cli.optimize import graph as optimize
 from np_cli.optimize.graph import optimize_graph
 from np_cli.optimize.handlers.catalog import HANDLER_NAMES
-from np_cli.optimize.rewrite.rules import Phase, Rule
+from np_cli.optimize.rewrite.rules import Phase, RewriteRule
 from tests.quantize.graph.harness import Arrays, mlp, normal, quantize, residual_cnn, run, write_model
 
 
@@ -58,7 +58,7 @@ def test_blocks_give_the_whole_graphs_outputs(tmp_path, make):
 
 def test_a_wrong_handler_is_caught_in_a_model_that_does_not_fit(tmp_path, monkeypatch):
     source, name = mlp(tmp_path)[0], HANDLER_NAMES[0]
-    wrong = Rule(name, Phase.FUSE, ("Relu",), lambda g, node: g.op("Abs", node.inputs[0]), False)
+    wrong = RewriteRule(name, Phase.FUSE, ("Relu",), lambda g, node: g.op("Abs", node.inputs[0]), False)
     monkeypatch.setattr(optimize, "graph_rules", lambda handlers: [wrong] * len(handlers))
     summary = optimize_graph(source, tmp_path / "new.onnx", [name], Arrays.of(x=normal(4, 3, 64))).summary
     assert (summary.rejected_handlers, summary.proof) == ([name], "outputs compared on calibration samples")

@@ -11,7 +11,7 @@ from np_cli.models.onnx.files import load_graph, save_graph
 from np_cli.optimize.graph import rewrite_graph
 from np_cli.optimize.handlers.catalog import GRAPH_HANDLERS
 from np_cli.optimize.rewrite.driver import Driver, RuleError
-from np_cli.optimize.rewrite.rules import Phase, Rule
+from np_cli.optimize.rewrite.rules import Phase, RewriteRule
 from tests.optimize.handlers.graphs import (
     ALL,
     DEFAULTS,
@@ -185,7 +185,7 @@ def test_rules_that_undo_each_other_are_detected():
 
     driver = Driver(
         ir.from_proto(parse("(float a, float b) => (y) {y = Add(a, b)}")),
-        [Rule("Swap", Phase.FOLD, ("Add",), swap, False)],
+        [RewriteRule("Swap", Phase.FOLD, ("Add",), swap, False)],
     )
     with pytest.raises(RuleError, match="Swap: it went round in a loop"):
         driver.simplify()

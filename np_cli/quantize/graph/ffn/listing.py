@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,52 +14,26 @@ from np_cli.models.onnx.modules import label_modules, members
 from np_cli.quantize.graph.ffn.blocks import BlockType, find_blocks
 from np_cli.quantize.graph.ffn.layers import Linear, find_matmuls, node_names
 from np_cli.quantize.graph.ffn.stream import find_joins
+from np_cli.summaries.ffn_quantize import FfnBlockRow, FfnListing, FfnRow
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class FfnRow:
-    name: str
-    node: str | None
-    module_id: int | None
-    weight: str | None
-    bias: str | None
-    shape: tuple[int, int]  # inputs, outputs
-    activation: str | None
-    precision: str
-    block: str
+def describe_listing(listing: FfnListing) -> list[str]:
+    blocks = Counter(block.type for block in listing.blocks)
+    kinds = ", ".join(f"{blocks[kind]} {kind}" for kind in BlockType)
+    lines = [
+        f"FFNs: {len(listing.ffns)}, in blocks: {kinds}",
+        f"Linear layers with no bias, which are not FFNs: {len(listing.without_bias)}",
+        f"Matmuls of two activations, excluded: {listing.excluded_products}",
+        f"Residual Adds: {len(listing.residual_adds)}",
+    ]
+    if listing.other_products:
+        lines.append(f"Matmuls whose constant is not a 2-D weight: {listing.other_products}")
+    return lines
 
 
-@dataclass(frozen=True)
-class BlockRow:
-    name: str
-    type: BlockType
-    ffns: list[str]
-
-
-@dataclass(frozen=True)
-class Listing:
-    ffns: list[FfnRow]
-    blocks: list[BlockRow]
-    without_bias: list[str]
-    excluded_products: int  # of two runtime tensors
-    other_products: int  # with a constant that is no plain matrix
-    residual_adds: list[str]
-
-    def highlights(self) -> list[str]:
-        blocks = Counter(block.type for block in self.blocks)
-        kinds = ", ".join(f"{blocks[kind]} {kind}" for kind in BlockType)
-        lines = [
-            f"FFNs: {len(self.ffns)}, in blocks: {kinds}",
-            f"Linear layers with no bias, which are not FFNs: {len(self.without_bias)}",
-            f"MatMuls of two runtime tensors, excluded: {self.excluded_products}",
-            f"Residual Adds: {len(self.residual_adds)}",
-        ]
-        return lines + [f"MatMuls whose constant is no plain matrix: {self.other_products}"] * bool(self.other_products)
-
-
-def list_ffns(source: Path, layer_filter: str | None = None) -> Listing:
+def list_ffns(source: Path, layer_filter: str | None = None) -> FfnListing:
     model = load_graph(source)
     label_modules(model)
     products = find_matmuls(model)
@@ -72,7 +45,7 @@ def list_ffns(source: Path, layer_filter: str | None = None) -> Listing:
         name = f"{block.type}_{counts[block.type]}"
         counts[block.type] += 1
         if inside := [layer for layer in block.layers if layer in wanted]:
-            blocks.append(BlockRow(name, block.type, [layer.name for layer in inside]))
+            blocks.append(FfnBlockRow(name, block.type, [layer.name for layer in inside]))
             block_of |= dict.fromkeys(inside, name)
     ffns = [
         FfnRow(
@@ -91,7 +64,7 @@ def list_ffns(source: Path, layer_filter: str | None = None) -> Listing:
     ]
     unbiased = [layer.name for layer in shown if not layer.bias]
     names = [join.name for join in joins]
-    return Listing(ffns, blocks, unbiased, len(products.at_run_time), len(products.others), names)
+    return FfnListing(ffns, blocks, unbiased, len(products.at_run_time), len(products.others), names)
 
 
 def filter_layers(layers: Sequence[Linear], pattern: str | None, noun: str) -> list[Linear]:

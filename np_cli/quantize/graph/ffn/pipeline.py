@@ -24,10 +24,11 @@ from np_cli.quantize.graph.ffn.parameters import type_name
 from np_cli.quantize.graph.ffn.scaffolding import expose_outputs, remove_idle, restore_clamps
 from np_cli.quantize.graph.ffn.settings import FfnPrecision, FfnSettings, Residual
 from np_cli.quantize.graph.ffn.stream import Join, find_joins
-from np_cli.quantize.graph.ffn.summary import FfnResult, FfnSummary, ResidualRow
+from np_cli.quantize.graph.ffn.summary import FfnResult
 from np_cli.quantize.graph.ffn.weights import convert_weights, growth
 from np_cli.quantize.graph.ffn.wiring import Edge
 from np_cli.quantize.graph.qdq import modernize
+from np_cli.summaries.ffn_quantize import FfnSummary, ResidualRow
 
 
 def quantize_ffns(

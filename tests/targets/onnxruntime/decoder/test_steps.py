@@ -11,8 +11,7 @@ from np_cli.models.onnx import blocks
 from np_cli.models.onnx.files import load_graph
 from np_cli.optimize import graph as optimize
 from np_cli.optimize.handlers.catalog import HANDLER_NAMES
-from np_cli.optimize.rewrite.rules import Phase
-from np_cli.optimize.rewrite.rules import Rule as Rewrite
+from np_cli.optimize.rewrite.rules import Phase, RewriteRule
 from np_cli.quantize.graph.precision import resolve_precision
 from np_cli.quantize.graph.settings import (
     AutomaticSettings,
@@ -92,7 +91,7 @@ def test_every_handler_keeps_a_decoder_right_and_small(graphs, tmp_path, name):
 
 def test_a_handler_that_changes_the_logits_is_left_out(graphs, tmp_path, monkeypatch):
     name = HANDLER_NAMES[0]
-    wrong = Rewrite(name, Phase.FUSE, ("Sigmoid",), lambda g, node: g.op("HardSigmoid", node.inputs[0]), False)
+    wrong = RewriteRule(name, Phase.FUSE, ("Sigmoid",), lambda g, node: g.op("HardSigmoid", node.inputs[0]), False)
     monkeypatch.setattr(optimize, "graph_rules", lambda handlers: [wrong] * len(handlers))
     assert optimize_decoder(graphs["llama"], tmp_path, [name]).summary.rejected_handlers == [name]
     assert operators(tmp_path)["Sigmoid"] == 2
