@@ -13,7 +13,7 @@ from benchmarks.headlines import Comparison
 from np_cli.data.samples import Batch
 from np_cli.models.onnx.placement import trace_kernels
 from np_cli.models.onnx.session import ort
-from np_cli.quantize.graph.onnx_check import CONVOLUTION_KERNELS, PRODUCT_KERNELS
+from np_cli.quantize.graph.onnx_check import CONVOLUTION_KERNELS, MATMUL_KERNELS
 
 STEPS = "steps: [graph_optimize, graph_quantize]"
 TOKENS = 128
@@ -81,13 +81,13 @@ def timed_inputs(batch: Batch) -> Inputs:
     return {name: np.resize(array, (1, TOKENS)) for name, array in batch.inputs.items()}
 
 
-def outside_integer_products(model: Path, inputs: Inputs) -> str:
-    """From the fastest of three traces. QAttention counts as integer, though its two inner products are float."""
+def outside_integer_kernels(model: Path, inputs: Inputs) -> str:
+    """From the fastest of three traces. QAttention counts as integer, though its two matmuls are float."""
     kernels = min((trace_kernels(model, inputs) for _ in range(3)), key=lambda run: sum(k.microseconds for k in run))
     times: Counter[str] = Counter()
     for kernel in kernels:
         times[kernel.operator] += kernel.microseconds
-    inside = sum(times[name] for name in (*PRODUCT_KERNELS, *CONVOLUTION_KERNELS))
+    inside = sum(times[name] for name in (*MATMUL_KERNELS, *CONVOLUTION_KERNELS))
     largest = ", ".join(f"{name} {time / times.total():.0%}" for name, time in times.most_common(5))
     return f"{1 - inside / times.total():.0%} of np's time is outside integer kernels ({largest})."
 
@@ -134,7 +134,7 @@ def compare(name: str, data: Path, work: Path, limit: int) -> None:
             for label, each in scores.items()
         ),
     )
-    print(outside_integer_products(models["np"], timed_inputs(batches[0])), "\n", flush=True)
+    print(outside_integer_kernels(models["np"], timed_inputs(batches[0])), "\n", flush=True)
     harness.record("graph_quantize", headline(TITLES[name], scores, times))
 
 

@@ -30,7 +30,7 @@ NAMESAKES = ["peer-RTN", "peer-AWQ", "np-AWQ", "peer-AUTOROUND", "np-AUTOROUND",
 
 
 @dataclass(frozen=True)
-class JournalEntry:
+class Entry:
     """One tool's algorithm on one model."""
 
     arguments: argparse.Namespace
@@ -111,7 +111,7 @@ def difference(values: np.ndarray, baseline: np.ndarray, digits: int = 3) -> str
     return f"{gaps.mean():+.{digits}f} ({low:+.{digits}f} to {high:+.{digits}f})"
 
 
-def wikitext_rows(entries: dict[str, JournalEntry]) -> Iterator[list[str]]:
+def wikitext_rows(entries: dict[str, Entry]) -> Iterator[list[str]]:
     for name, entry in entries.items():
         scores, ours = entry.scores(), entries.get(f"np-{entry.algorithm}", entry).scores()
         costs = ["", ""] if name == FLOAT else [f"{seconds:.0f}" for seconds in entry.cost().values()]
@@ -119,14 +119,14 @@ def wikitext_rows(entries: dict[str, JournalEntry]) -> Iterator[list[str]]:
         yield [name, f"{perplexity:.2f}", f"{scores['kl'].mean():.4f}", difference(scores["kl"], ours["kl"], 4), *costs]
 
 
-def lambada_rows(entries: dict[str, JournalEntry], questions: int) -> Iterator[list[str]]:
+def lambada_rows(entries: dict[str, Entry], questions: int) -> Iterator[list[str]]:
     for name in (name for name in entries if name in EVERYWHERE):
         scores, ours = entries[name].scores(questions), entries.get("np-GPTQ", entries[name]).scores(questions)
         cells = ((f"{scores[key].mean():.3f}", difference(scores[key], ours[key])) for key in ("correct", "loss", "kl"))
         yield [name, *(cell for pair in cells for cell in pair)]
 
 
-def record(subject: str, entries: dict[str, JournalEntry], questions: int) -> None:
+def record(subject: str, entries: dict[str, Entry], questions: int) -> None:
     rows = []
     for ours in (entry for name, entry in entries.items() if name.startswith("np")):
         if not (theirs := entries.get(f"peer-{ours.algorithm}")):
@@ -134,18 +134,16 @@ def record(subject: str, entries: dict[str, JournalEntry], questions: int) -> No
         pair = ours, theirs
         figures = {"KL, nats a token": [each.scores()["kl"].mean() for each in pair]}
         if ours.algorithm == "GPTQ":
-            figures["Quantizing, s"] = [each.cost()["seconds"] for each in pair]
+            figures["Quantizing, CPU s"] = [each.cost()["cpu_seconds"] for each in pair]
             if questions:
                 figures["KL on LAMBADA"] = [each.scores(questions)["kl"].mean() for each in pair]
         title = f"{MODELS[subject].rpartition('/')[2]}, {ours.algorithm}"
         peer = "auto-round" if ours.algorithm == "AUTOROUND" else "llm-compressor"
-        rows += (
-            harness.LogitsComparison(title, measure, *values, peer, "lower") for measure, values in figures.items()
-        )
+        rows += (harness.Comparison(title, measure, *values, peer, "lower") for measure, values in figures.items())
     harness.record("llm_quantize", rows)
 
 
-def built(entry: JournalEntry) -> bool:
+def built(entry: Entry) -> bool:
     entry.folder.parent.mkdir(parents=True, exist_ok=True)
     try:
         return entry.name == FLOAT or bool(entry.cost())
@@ -165,7 +163,7 @@ def main() -> None:
     harness.print_machine()
     for subject in arguments.models:
         names = arguments.only or EVERYWHERE + NAMESAKES * (subject == "135m")
-        entries = {name: entry for name in names if built(entry := JournalEntry(arguments, subject, name))}
+        entries = {name: entry for name in names if built(entry := Entry(arguments, subject, name))}
         print(f"{MODELS[subject]}, WikiText-2\n")
         header = ["", "Perplexity", "KL", "KL less np's", "Seconds", "CPU seconds"]
         harness.print_table(header, list(wikitext_rows(entries)))

@@ -24,14 +24,14 @@ from np_cli.search.settings import TORCH, SearchSettings, TextMetric
 
 SHAPING = ("model", "hardware", "windows", "calibration_windows", "length", "device")  # what is saved depends on them
 COLUMNS = (
-    "DropBudget",
+    "Budget",
     "Best whole partitions",
-    "SavedResults",
+    "Saved",
     "Drop",
     "Refined: groups by mode",
-    "SavedResults",
+    "Saved",
     "Drop on unseen text",
-    "Evaluations: walk + refine + confirm",
+    "Evaluations: partitions + refine + confirm",
 )
 
 
