@@ -43,7 +43,7 @@ S = TypeVar("S", bound=Section)
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class NamedModel:
     name: str
     position: int  # how many steps have acted on it
 
@@ -74,7 +74,7 @@ class Step:
 @dataclass(frozen=True)
 class Profile:
     id: str
-    checkpoint: Checkpoint
+    checkpoint: NamedModel
     num_executions: int
     timeout: float
     prompt_tokens: int | None = None
@@ -85,8 +85,8 @@ class Profile:
 @dataclass(frozen=True)
 class MetricRequest:
     metric: Metric
-    source: Checkpoint
-    target: Checkpoint
+    source: NamedModel
+    target: NamedModel
     where: str
     task: LmTask | None = None
 
@@ -101,8 +101,8 @@ class Requirement:
 @dataclass(frozen=True)
 class Evaluation:
     id: str
-    source: Checkpoint
-    target: Checkpoint
+    source: NamedModel
+    target: NamedModel
     metrics: tuple[MetricRequest, ...] | None  # None until the task and the labels are known
     requirements: tuple[Requirement, ...]
     sequence_length: int | None = None
@@ -168,10 +168,10 @@ def _refuse_rounding_twice(steps: Sequence[Step], problems: Problems) -> None:
             problems.add(second.body.error(problem, "To compose two steps, give the first one `scheme: null`."))
 
 
-def find_checkpoint(name: str, checkpoints: Mapping[str, int], where: str) -> Checkpoint:
+def find_model(name: str, checkpoints: Mapping[str, int], where: str) -> NamedModel:
     if name.upper() not in checkpoints:
-        raise InputError(f"This experiment has no checkpoint `{name}`.", suggest(name, checkpoints), where)
-    return Checkpoint(name.upper(), checkpoints[name.upper()])
+        raise InputError(f"This experiment has no model `{name}`.", suggest(name, checkpoints), where)
+    return NamedModel(name.upper(), checkpoints[name.upper()])
 
 
 def _checkpoints(entries: Sequence[StepEntry]) -> dict[str, int]:
@@ -231,7 +231,7 @@ def _profile(id: str, item: Place, block: Place, checkpoints: Mapping[str, int],
     entry = _parse_own(ProfileEntry, item, ProfileDetail, id, f"{DETAIL_FILE}, under `{id}`", problems)
     detail = parse(ProfileDetail, block, problems)
     with problems.collecting():
-        checkpoint = entry and find_checkpoint(entry.model, checkpoints, item.where)
+        checkpoint = entry and find_model(entry.model, checkpoints, item.where)
         if checkpoint and detail:
             tokens = detail.prompt_tokens, detail.new_tokens
             where = block.at("prompt_tokens" if detail.prompt_tokens else "new_tokens").where
@@ -246,10 +246,10 @@ def _evaluation(
     if entry is None or detail is None:
         return None
 
-    def find(name: str, place: Place) -> Checkpoint:
+    def find(name: str, place: Place) -> NamedModel:
         with problems.collecting():
-            return find_checkpoint(name, checkpoints, place.where)
-        return Checkpoint(name, 0)
+            return find_model(name, checkpoints, place.where)
+        return NamedModel(name, 0)
 
     source = find(entry.source_model, item.at("source_model"))
     target = find(entry.target_model, item.at("target_model"))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from np_cli.config.steps.kind import Defaults
+from np_cli.targets.table import SERVER
 from np_cli.workspace.experiment import Experiment
 from np_cli.workspace.sources import Named
 
@@ -64,7 +65,7 @@ def task_settings(experiment: Experiment) -> dict[str, Mapping[str, object]]:
     settings: dict[str, Mapping[str, object]] = {}
     for step in recipe.steps:
         defaults = step.kind.defaults(step.choices, experiment.project.target)
-        recorded = asdict(step.resolved.settings, dict_factory=partial(_naming_target, experiment.project.target))
+        recorded = asdict(step.resolved.settings, dict_factory=partial(_as_recorded, experiment.project.target))
         own = _with_defaults(recorded, defaults, ())
         settings[step.id] = own | {"num_samples": step.resolved.num_samples}
     settings["profile"] = {
@@ -84,9 +85,34 @@ def task_settings(experiment: Experiment) -> dict[str, Mapping[str, object]]:
     return settings
 
 
-def _naming_target(target: str, fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A step's settings hold the table of its target's kernels, which a report records by the target's name."""
-    return dict(("target", target) if key == "kernels" else (key, value) for key, value in fields)
+def _as_recorded(target: str, fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A step's settings under the keys that reports have always had. What a target declares goes by its name."""
+    recorded: dict[str, Any] = {}
+    for key, value in fields:
+        if key == "kernels":
+            recorded["target"] = target
+        elif key == "target" and isinstance(value, Mapping):
+            recorded[f"for_{SERVER.name}"] = target == SERVER.name
+        elif key == "engine":
+            recorded[key] = value["name"]
+        else:
+            recorded[key] = _precision(value) if key == "precision" and isinstance(value, Mapping) else value
+    return recorded
+
+
+def _precision(precision: Mapping[str, Any]) -> dict[str, Any]:
+    weights, activations = precision["weights"], precision["activations"]
+    return {
+        "scheme": precision["name"],  # a target's own
+        "weight": {
+            "bits": weights["element"]["bits"],
+            "group_size": weights["group_size"],
+            "range": precision["weight_range"],
+            "signed_scales": weights["signed_scales"],
+        },
+        "activation": activations
+        and {"granularity": activations["granularity"], "dynamic": not precision["is_static"]},
+    }
 
 
 def _with_defaults(settings: Mapping[str, object], defaults: Defaults, parent: tuple[str, ...]) -> dict[str, object]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from np_cli.config.recipe import Checkpoint, Recipe, Step
+from np_cli.config.recipe import NamedModel, Recipe, Step
 from np_cli.measure.metrics import judge
 from np_cli.quantize.graph.settings import QuantizeSettings
 from np_cli.report.model import MetricReport
@@ -13,7 +13,7 @@ def is_accepted_in_step(recipe: Recipe, step: Step) -> bool:
 
 
 def is_accepted_in_evaluation(
-    recipe: Recipe, source: Checkpoint, target: Checkpoint, metrics: Sequence[MetricReport]
+    recipe: Recipe, source: NamedModel, target: NamedModel, metrics: Sequence[MetricReport]
 ) -> bool:
     """Whether a `require` that spans the later model, or a budget, takes the default requirement's place.
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from np_cli.config.recipe import find_checkpoint
+from np_cli.config.recipe import find_model
 from np_cli.data.descriptions import GENERATING_TASKS
 from np_cli.errors import InputError
 from np_cli.machine.devices import CPU
@@ -19,7 +19,7 @@ def generate_answers(
     builder: Builder, experiment: Experiment, names: Sequence[str], prompt: str, max_tokens: int, *, chat: bool
 ) -> list[dict[str, Any]]:
     """An answer from each model that is named."""
-    checkpoints = [find_checkpoint(name, experiment.recipe.checkpoints, "--checkpoint") for name in names]
+    checkpoints = [find_model(name, experiment.recipe.checkpoints, "--checkpoint") for name in names]
     plan, logs = make_plan(experiment, builder), experiment.folder / "logs"
     if plan.route.generate is None or guess_task(experiment.project.model.source) not in GENERATING_TASKS:
         fix = "`np generate` takes a language, translation or speech model."

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from np_cli.config.recipe import Checkpoint, Evaluation, MetricRequest, Recipe
+from np_cli.config.recipe import Evaluation, MetricRequest, NamedModel, Recipe
 from np_cli.measure.harness.files import LmTask
 from np_cli.measure.metrics import Metric
 from np_cli.runner.environment import machine_identity
@@ -15,8 +15,8 @@ class ComparedModels:
     """The metrics of an evaluate entry that concern one pair of models."""
 
     evaluation: Evaluation
-    source: Checkpoint
-    target: Checkpoint
+    source: NamedModel
+    target: NamedModel
     metrics: tuple[Metric, ...]
     tasks: tuple[LmTask, ...] = ()
 
@@ -66,7 +66,7 @@ def _comparisons(evaluation: Evaluation) -> list[ComparedModels]:
     if evaluation.metrics is None:
         required = tuple(requirement.metric for requirement in evaluation.requirements)
         return [ComparedModels(evaluation, evaluation.source, evaluation.target, required)]
-    by_pair: dict[tuple[Checkpoint, Checkpoint], list[MetricRequest]] = {}
+    by_pair: dict[tuple[NamedModel, NamedModel], list[MetricRequest]] = {}
     for request in evaluation.metrics:
         by_pair.setdefault((request.source, request.target), []).append(request)
     return [

@@ -17,7 +17,7 @@ from np_cli.progress import Progress
 from np_cli.search.emulation.taps import with_scales
 from np_cli.search.layout import Layout
 from np_cli.search.mix import Mix
-from np_cli.search.samples import Samples
+from np_cli.search.samples import SearchData
 from np_cli.search.verdicts import DropBudget, MixVerdict, is_hopeless, judge, looks
 
 NATIVE = Mix({})
@@ -66,7 +66,12 @@ class Evaluator:
     """`start` is called when the first result that is not saved is needed."""
 
     def __init__(
-        self, layout: Layout, samples: Samples, start: Callable[[], Emulator], saved: SavedResults, progress: Progress
+        self,
+        layout: Layout,
+        samples: SearchData,
+        start: Callable[[], Emulator],
+        saved: SavedResults,
+        progress: Progress,
     ) -> None:
         self.samples = samples
         self._layout, self._emulator, self._saved, self._progress = layout, cache(start), saved, progress

@@ -24,7 +24,7 @@ from np_cli.search.refine import frontier_of, refine
 from np_cli.search.results import MixTrial, SearchResult, Stage
 from np_cli.search.roofline.scorer import Estimate, Roofline
 from np_cli.search.roofline.settings import RooflineSettings
-from np_cli.search.samples import Samples, Texts, load_samples
+from np_cli.search.samples import SearchData, Texts, load_samples
 from np_cli.search.sensitivity import measure_sensitivity
 from np_cli.search.settings import EngineOptions, SearchSettings, TextMetric
 from np_cli.search.verdicts import DropBudget, why_coarse, why_unusable
@@ -105,7 +105,7 @@ def _source(checkpoint: Path, settings: SearchSettings, trust_code: bool) -> Sou
 
 
 def _sensitivities(
-    source: SourceCheckpoint, samples: Samples, usable: RooflineSettings, context: SearchContext
+    source: SourceCheckpoint, samples: SearchData, usable: RooflineSettings, context: SearchContext
 ) -> dict[str, dict[str, float]]:
     if (windows := samples.calibration) is None:
         problem = "Refining measures sensitivity on calibration text, and the data has none to spare."
@@ -178,7 +178,7 @@ def _try_partitions(
 
 @contextmanager
 def _evaluating(
-    source: SourceCheckpoint, settings: SearchSettings, samples: Samples, context: SearchContext
+    source: SourceCheckpoint, settings: SearchSettings, samples: SearchData, context: SearchContext
 ) -> Iterator[Evaluator]:
     with ExitStack() as stack:
 

@@ -30,7 +30,7 @@ Score = Callable[[LanguageModel, Sequence[int], Progress], Scores]
 
 
 @dataclass(frozen=True)
-class Samples:
+class SearchData:
     score: Score
     score_baseline: Score
     chosen_on: tuple[int, ...]  # shuffled, so that the first few stand for all
@@ -59,7 +59,7 @@ class Texts:
 
 def load_samples(
     settings: SearchSettings, checkpoint: Path, texts: Texts, saved: Path, *, trust_code: bool = False
-) -> Samples:
+) -> SearchData:
     tokenizer = TextTokenizer(checkpoint, trust_code=trust_code)
     length, count = settings.sequence_length, settings.calibration_windows
     if tokenizer.max_length:
@@ -82,7 +82,7 @@ def load_samples(
         order = _divide(asked, sorted(set(range(len(questions))) - set(asked)), parts)
         shortfall = f"The task has only {len(asked)} questions." if len(asked) < (wanted or 0) else None
         score, longest = questions.scores, max(length, _TASK_LENGTH)
-        return Samples(score, score, *order, _FEWEST_QUESTIONS, longest, calibration, shortfall)
+        return SearchData(score, score, *order, _FEWEST_QUESTIONS, longest, calibration, shortfall)
 
     if judged is None:
         raise SettingError(f"`{settings.metric}` needs a text.", "Name one, such as a .txt file.", key=("eval_data",))
@@ -99,7 +99,7 @@ def load_samples(
         found = " windows of ".join(map(str, first.shape))
         shortfall = f"The text and the model allow {found} tokens, not {wanted} of {settings.sequence_length}."
     score = partial(_perplexity, windows)
-    samples = Samples(score, score, *order, _FEWEST_WINDOWS, length, calibration, shortfall)
+    samples = SearchData(score, score, *order, _FEWEST_WINDOWS, length, calibration, shortfall)
     if settings.metric is not TextMetric.KLD:
         return samples
     reference = _Reference(windows, saved)

@@ -5,6 +5,7 @@ from pkgutil import resolve_name
 
 from np_cli.measure.loading import StoredModel
 from np_cli.models.language import LocalModel
+from np_cli.targets.lookup import decoder_backend
 from np_cli.targets.table import DEFAULT_TARGET, TARGETS
 
 
@@ -21,9 +22,7 @@ def with_opener(model: StoredModel) -> StoredModel:
 
 
 def _open_graph(model: StoredModel) -> LocalModel:
-    from np_cli.targets.onnxruntime.decoder.session import OnnxDecoder
-
-    return OnnxDecoder(model.folder, model.device, model.batch_size)
+    return decoder_backend().open(model.folder, model.device, model.batch_size)
 
 
 def _open_mix(model: StoredModel) -> LocalModel:

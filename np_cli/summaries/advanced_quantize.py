@@ -15,7 +15,7 @@ class LinearRow:
 
 
 @dataclass(frozen=True)
-class BlockRow:
+class BlockError:
     name: str
     output_snr_db: float
 
@@ -53,7 +53,7 @@ class AdvancedQuantizeSummary:
     size_bytes: int
     precisions: Mapping[str, int]  # how many layers have each
     modules: Sequence[LinearRow]
-    blocks: Sequence[BlockRow]
+    blocks: Sequence[BlockError]
     rules: Sequence[RuleMatch]
     notes: Sequence[Note]
     unused_tensors: Sequence[str]

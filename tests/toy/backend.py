@@ -1,6 +1,6 @@
 """The part of the toy target that is loaded late: how its checkpoints are written and opened."""
 
-from np_cli.models.checkpoint.quantized import QuantizedLayer, dequantized_model
+from np_cli.models.checkpoint.quantized import EncodedLayer, dequantized_model
 from np_cli.models.checkpoint.reading import stored_tensors
 from np_cli.quantize.llm.writer import CheckpointWriter
 from tests.toy.target import CHECKPOINTS, PRECISION
@@ -19,7 +19,7 @@ class ToyWriter(CheckpointWriter):
     def read_layers(folder):
         stored = stored_tensors(folder)
         names = (key.removesuffix(".weight_packed") for key in stored if key.endswith(".weight_packed"))
-        return {name: QuantizedLayer(name, PRECISION, stored) for name in names}
+        return {name: EncodedLayer(name, PRECISION, stored) for name in names}
 
 
 def open_toy(model):

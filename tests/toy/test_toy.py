@@ -15,10 +15,11 @@ from safetensors.numpy import load_file
 from np_cli.formats.floats import FP8_CHANNEL
 from np_cli.formats.mx import MXFP4
 from np_cli.formats.precision import Precision
+from np_cli.measure.loading import StoredModel
 from np_cli.quantize.llm.pipeline import quantize_checkpoint
-from np_cli.quantize.llm.settings import PARAMETERS, Algorithm, LlmSettings
+from np_cli.quantize.llm.settings import PARAMETERS, Algorithm, LlmSettings, RtnParameters
 from tests.experiments import make_experiment, np
-from tests.tiny_language_models import random_tokens, save_tiny_model, tiny_text
+from tests.tiny_language_models import random_tokens, save_tiny_model, tiny_text, tiny_tokenizer
 from tests.toy import backend
 from tests.toy.format import LEVELS, TOY3
 
@@ -57,13 +58,18 @@ def np_with_toy(folder, *arguments):
 
 
 def test_gptq_rounds_to_the_toy_format_better_than_rtn(folder, tmp_path):
-    def kld(algorithm):
-        result = np_with_toy(folder, "run", "--set", f"advanced_quantize[0].algorithm={algorithm}", "--format", "json")
-        assert result.returncode == 0, result.stderr
-        return json.loads(result.stdout)["evaluate"][0]["metrics"][0]["value"]
-
-    assert kld("RTN") * 0.7 > kld("GPTQ") > 0
+    result = np_with_toy(folder, "run", "--format", "json")
+    assert result.returncode == 0, result.stderr
     assert np_with_toy(folder, "export", "--output", tmp_path / "out").returncode == 0
+    nearest = LlmSettings(RtnParameters(), backend.PRECISION, target=backend.CHECKPOINTS)
+    quantize_checkpoint(tmp_path / "llama", tmp_path / "rtn", nearest)
+    tokens = numpy.array([tiny_tokenizer().encode(tiny_text(400, seed=1))[:64]])
+    exact, gptq, rtn = (
+        backend.open_toy(StoredModel(tmp_path / name)).logits(tokens) for name in ("llama", "out", "rtn")
+    )
+    assert numpy.linalg.norm(gptq - exact) < 0.8 * numpy.linalg.norm(rtn - exact)
+    assert json.loads(result.stdout)["evaluate"][0]["metrics"][0]["value"] > 0  # which the toy's own opener measured
+
     written, source = (load_file(tmp_path / name / "model.safetensors") for name in ("out", "llama"))
     assert sum(name.endswith("weight_packed") for name in written) == 7
     name = "model.layers.0.self_attn.o_proj.weight"

@@ -20,7 +20,7 @@ from np_cli.quantize.llm.settings import (
     PARAMETERS,
     Algorithm,
     CheckpointSupport,
-    Component,
+    ComponentPrecision,
     LlmSettings,
     NameRule,
 )
@@ -186,7 +186,7 @@ class _Resolver:
             rules.append(NameRule(pattern, self.precision(key, own.over(base))))
         return tuple(rules)
 
-    def component(self, name: str, entry: AdvancedComponent, step: Choices, shared: LayerRules) -> Component:
+    def component(self, name: str, entry: AdvancedComponent, step: Choices, shared: LayerRules) -> ComponentPrecision:
         key, scheme = ("components", name), step.scheme
         if "scheme" in entry.model_fields_set:
             scheme = _scheme(entry.scheme, self.support)
@@ -194,7 +194,7 @@ class _Resolver:
         inherited = (
             self.rules((), choices, shared) if scheme else tuple(NameRule(each, None) for each in shared.by_name)
         )
-        return Component(
+        return ComponentPrecision(
             name, self.precision(key, choices), inherited + self.rules(key, choices, entry.mixed_precision)
         )
 
@@ -207,7 +207,7 @@ def _resolve(
     step = _choices(usual.scheme, detail).over(usual)
     precision = resolver.precision((), step)
     rules: tuple[NameRule, ...] = ()
-    components: tuple[Component, ...] = ()
+    components: tuple[ComponentPrecision, ...] = ()
     if not resolver.errors:  # the rest inherits from the step, and would repeat its error
         rules = resolver.rules((), step, detail.mixed_precision)
         components = tuple(

@@ -26,7 +26,7 @@ _PARTS = (*_WEIGHTS, *_SCALES, "weight_shape", "input_scale", "input_scale_ub")
 
 
 @dataclass(frozen=True)
-class QuantizedLayer:
+class EncodedLayer:
     """A layer that is still in the files."""
 
     name: str
@@ -84,7 +84,7 @@ def row_spans(tensor: StoredTensor) -> Iterator[slice]:
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 
 
-def integer_layers(folder: Path) -> dict[str, QuantizedLayer]:
+def integer_layers(folder: Path) -> dict[str, EncodedLayer]:
     """A checkpoint's integer layers by their names in the files; none for a float one. Other formats are refused."""
     config = read_config(folder).get("quantization_config")
     if not config:
@@ -108,11 +108,11 @@ def integer_layers(folder: Path) -> dict[str, QuantizedLayer]:
         group = group_of.get(name if name in group_of else next(matching, "Linear"))
         if group is None or f"{name}.weight_g_idx" in stored:
             raise _unreadable(f"the layout of {name}", folder)
-        layers[name] = QuantizedLayer(name, precisions[group], stored, group)
+        layers[name] = EncodedLayer(name, precisions[group], stored, group)
     return layers
 
 
-def small_float_layers(stored: Mapping[str, StoredTensor]) -> dict[str, QuantizedLayer]:
+def small_float_layers(stored: Mapping[str, StoredTensor]) -> dict[str, EncodedLayer]:
     """The FP8 and MX layers. Several dialects of config.json describe them, so they are recognized by their tensors."""
     layers = {}
     for key, weight in stored.items():
@@ -124,7 +124,7 @@ def small_float_layers(stored: Mapping[str, StoredTensor]) -> dict[str, Quantize
         if part not in _WEIGHTS or not scale or len(weight.shape) != 2 or not (format := _format(weight, scale)):
             problem = f"np cannot read how {key} is quantized, or its scale is missing."
             raise InputError(problem, "Give the model in 16 bits or in FP8.", str(weight.path))
-        layers[name] = QuantizedLayer(name, Precision(format), stored)
+        layers[name] = EncodedLayer(name, Precision(format), stored)
     return layers
 
 
@@ -139,14 +139,14 @@ def _format(weight: StoredTensor, scale: StoredTensor) -> Format | None:
     return by_shape.get(scale.shape)
 
 
-def plain_tensors(stored: Mapping[str, StoredTensor], layers: Mapping[str, QuantizedLayer]) -> dict[str, StoredTensor]:
+def plain_tensors(stored: Mapping[str, StoredTensor], layers: Mapping[str, EncodedLayer]) -> dict[str, StoredTensor]:
     """The tensors that are no part of a quantized layer."""
     parts = {f"{name}.{part}" for name in layers for part in _PARTS}
     return {key: tensor for key, tensor in stored.items() if key not in parts}
 
 
 def dequantizing_weights(
-    model: torch.nn.Module, folder: Path, layers: Mapping[str, QuantizedLayer] | None = None
+    model: torch.nn.Module, folder: Path, layers: Mapping[str, EncodedLayer] | None = None
 ) -> ModelWeights:
     """A checkpoint's parameters, with these layers dequantized to float32: by default, its integer layers."""
     layers = integer_layers(folder) if layers is None else layers
@@ -156,7 +156,7 @@ def dequantizing_weights(
 
 
 def dequantized_model(
-    folder: Path, layers: Mapping[str, QuantizedLayer] | None = None, *, trust_code: bool = False
+    folder: Path, layers: Mapping[str, EncodedLayer] | None = None, *, trust_code: bool = False
 ) -> torch.nn.Module:
     """The whole model with plain float32 layers, exactly the levels times their scales. Activations stay float."""
     model = empty_model(folder, trust_code=trust_code)

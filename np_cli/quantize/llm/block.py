@@ -34,7 +34,7 @@ from np_cli.summaries.advanced_quantize import Note
 
 
 @dataclass(frozen=True)
-class Observed:
+class LayerInputs:
     """One sample on its way through the block, as [tokens, channels]."""
 
     inputs: dict[Linear, torch.Tensor]  # an expert that none of its tokens reached is left out
@@ -51,7 +51,7 @@ class Block:
         self._inputs = inputs
         self._norms = norms_of(module)
         self._budget = CacheBudget()
-        self._float_runs: dict[int, tuple[Observed, torch.Tensor]] = {}
+        self._float_runs: dict[int, tuple[LayerInputs, torch.Tensor]] = {}
         traced = self._retrace() if inputs else None
         self.stages: list[Stage] = stages_of(traced, self.linears) if traced else []
         """The layers in the order in which they run, grouped by input. Float ones are there too."""
@@ -91,28 +91,28 @@ class Block:
         linear.input_scale = scale
         self._cache.forget([linear])
 
-    def observe(self, linears: Collection[Linear], samples: Sequence[int] | None = None) -> Iterator[Observed]:
+    def observe(self, linears: Collection[Linear], samples: Sequence[int] | None = None) -> Iterator[LayerInputs]:
         """What some layers are given in the working stream, by sample. The block runs no further than it must."""
         for sample in range(self.samples) if samples is None else samples:
-            seen = Observed({}, {})
+            seen = LayerInputs({}, {})
             with suppress(Finished):
                 self._run_working(sample, {}, set(linears), seen)
             yield seen
 
     def run(self, sample: int, weights: Mapping[Linear, torch.Tensor] | None = None) -> torch.Tensor:
         """The working stream's output. `weights` stand in for those layers' own, and gradients reach them."""
-        return self._run_working(sample, weights or {}, set(), Observed({}, {}))
+        return self._run_working(sample, weights or {}, set(), LayerInputs({}, {}))
 
     def target(self, sample: int) -> torch.Tensor:
         """The float model's output."""
         return self._run_float(sample)[1]
 
-    def observe_float(self, sample: int) -> Observed:
+    def observe_float(self, sample: int) -> LayerInputs:
         """What the float model's layers are given, but for routed experts, whose tokens differ between the streams."""
         return self._run_float(sample)[0]
 
     def _run_working(
-        self, sample: int, weights: Mapping[Linear, torch.Tensor], watched: Collection[Linear], seen: Observed
+        self, sample: int, weights: Mapping[Linear, torch.Tensor], watched: Collection[Linear], seen: LayerInputs
     ) -> torch.Tensor:
         assert self._inputs is not None
         norms: dict[str, Call] = {}
@@ -134,11 +134,11 @@ class Block:
         ):
             return self._inputs.working[sample].through(self.module)
 
-    def _run_float(self, sample: int) -> tuple[Observed, torch.Tensor]:
+    def _run_float(self, sample: int) -> tuple[LayerInputs, torch.Tensor]:
         assert self._inputs is not None
         if sample in self._float_runs:
             return self._float_runs[sample]
-        seen = Observed({}, {})
+        seen = LayerInputs({}, {})
         norms: dict[str, Call] = {}
 
         def matmul(linear: Linear, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -152,7 +152,7 @@ class Block:
             self._float_runs[sample] = seen, output
         return seen, output
 
-    def _record(self, seen: Observed, linear: Linear, inputs: torch.Tensor, norms: Mapping[str, Call]) -> None:
+    def _record(self, seen: LayerInputs, linear: Linear, inputs: torch.Tensor, norms: Mapping[str, Call]) -> None:
         if inputs.numel():
             seen.inputs[linear] = rows(inputs)
         if (norm := self._residuals.get(linear)) is not None and norm in norms:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from np_cli.models.checkpoint.names import stored_rows
-from np_cli.models.checkpoint.quantized import QuantizedLayer, dequantizing_weights
+from np_cli.models.checkpoint.quantized import EncodedLayer, dequantizing_weights
 from np_cli.models.checkpoint.skeleton import empty_model
 from np_cli.models.error_measures import snr_db
 from np_cli.quantize.llm.layers import block_lists
@@ -23,7 +23,7 @@ _KEPT_TOKENS = 32  # of each block's output
 
 
 @dataclass(frozen=True)
-class Run:
+class BlockwiseRun:
     logits: list[torch.Tensor]  # for each window, [tokens, vocabulary]
     block_outputs: dict[str, torch.Tensor]  # for the first window's first tokens, in the order in which they ran
     activation_snr_db: dict[str, float]  # by layer: its outputs with rounded inputs, against those with exact ones
@@ -31,8 +31,8 @@ class Run:
 
 @torch.no_grad()
 def run_blockwise(
-    folder: Path, layers: Mapping[str, QuantizedLayer], batches: Sequence[Sample], device: str, trust_code: bool = False
-) -> Run:
+    folder: Path, layers: Mapping[str, EncodedLayer], batches: Sequence[Sample], device: str, trust_code: bool = False
+) -> BlockwiseRun:
     """The model's own forward pass, in float32. Layers round their inputs as the checkpoint says."""
     model = empty_model(folder, trust_code=trust_code)
     loader = Loader(model, dequantizing_weights(model, folder, layers), device)
@@ -56,13 +56,13 @@ def run_blockwise(
         for batch in batches:
             inputs = {name: tensor.to(device) for name, tensor in batch.items()}
             logits += model(**inputs, use_cache=False).logits.float().cpu()
-    return Run(logits, block_outputs, rounding.snr_db())
+    return BlockwiseRun(logits, block_outputs, rounding.snr_db())
 
 
 class _InputRounding:
     """Rounds the inputs of the layers that have quantized activations, and measures what that costs each."""
 
-    def __init__(self, loader: Loader, layers: Mapping[str, QuantizedLayer]) -> None:
+    def __init__(self, loader: Loader, layers: Mapping[str, EncodedLayer]) -> None:
         self._loader = loader
         self._layers = {name: layer for name, layer in layers.items() if layer.precision.activations}
         self._errors: dict[str, list[torch.Tensor]] = defaultdict(list)

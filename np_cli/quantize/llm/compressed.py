@@ -16,7 +16,7 @@ from compressed_tensors.quantization import QuantizationConfig
 from np_cli.formats.precision import Precision
 from np_cli.models.checkpoint.compressed import Compression, as_read_back, quantization_config
 from np_cli.models.checkpoint.fusions import fused_layers
-from np_cli.models.checkpoint.quantized import QuantizedLayer, integer_layers
+from np_cli.models.checkpoint.quantized import EncodedLayer, integer_layers
 from np_cli.models.checkpoint.reading import read_config, stored_tensors
 from np_cli.models.checkpoint.unloaded import module_patterns
 from np_cli.quantize.llm import gpt2
@@ -85,7 +85,7 @@ class CompressedWriter(CheckpointWriter):
     ) -> Mapping[str, torch.Tensor]:
         return self.compressions[layer.name].tensors(layer.stored.name, levels, scales, input_scale)
 
-    def read_layers(self, folder: Path) -> Mapping[str, QuantizedLayer]:
+    def read_layers(self, folder: Path) -> Mapping[str, EncodedLayer]:
         return integer_layers(folder)
 
     def reference_reader(self, folder: Path) -> Callable[[str], torch.Tensor]:

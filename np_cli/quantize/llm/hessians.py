@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from np_cli.quantize.llm.block import Block, Observed
+from np_cli.quantize.llm.block import Block, LayerInputs
 from np_cli.quantize.llm.linears import Linear
 from np_cli.quantize.llm.structure import Group, Stage, rows
 
@@ -74,7 +74,7 @@ class _Sums:
         self._by_outputs: torch.Tensor | None = None
         self._fitted = (weight.new_zeros(()), weight.new_zeros(()))
 
-    def add(self, block: Block, sample: int, seen: Observed) -> None:
+    def add(self, block: Block, sample: int, seen: LayerInputs) -> None:
         first = self.linears[0]
         if (inputs := seen.inputs.get(first)) is None:
             return
@@ -123,7 +123,7 @@ def _accumulated(total: torch.Tensor | None, left: torch.Tensor, right: torch.Te
     return matmul.float() if total is None else total.add_(matmul)
 
 
-def _emphasis(block: Block, sample: int, linear: Linear, seen: Observed) -> torch.Tensor | None:
+def _emphasis(block: Block, sample: int, linear: Linear, seen: LayerInputs) -> torch.Tensor | None:
     """How much each token counts. Attention sinks are known by their residual stream, which is huge.
 
     Every query reads a sink's key and value, so in the first stage it counts as many tokens. An error that is added

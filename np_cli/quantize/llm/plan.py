@@ -16,7 +16,7 @@ from np_cli.models.checkpoint.fusions import fused_layers
 from np_cli.models.checkpoint.reading import read_config
 from np_cli.models.checkpoint.skeleton import empty_model
 from np_cli.quantize.llm.layers import LinearLayer, Stack, layers_of, stacks_of
-from np_cli.quantize.llm.rules import LayerPrecisions, assign
+from np_cli.quantize.llm.rules import PrecisionMap, assign
 from np_cli.quantize.llm.settings import CheckpointSupport, LlmSettings
 
 
@@ -26,7 +26,7 @@ class LayerPlan:
     model: PreTrainedModel  # on the meta device
     stacks: list[Stack]
     layers: list[LinearLayer]
-    assignment: LayerPrecisions  # a layer with an obstacle has None, whatever was asked
+    assignment: PrecisionMap  # a layer with an obstacle has None, whatever was asked
 
     @property
     def quantized(self) -> dict[str, tuple[LinearLayer, Precision]]:
@@ -67,7 +67,7 @@ def plan_layers(folder: Path, settings: LlmSettings, tensor_parallel: int = 1, t
     obstacles = {layer.name: layer.obstacle for layer in layers if layer.obstacle}
     _refuse_hopeless_rules(asked, obstacles)
     found = LayerPlan(
-        folder, model, stacks, layers, LayerPrecisions(asked.precisions | dict.fromkeys(obstacles), asked.matches)
+        folder, model, stacks, layers, PrecisionMap(asked.precisions | dict.fromkeys(obstacles), asked.matches)
     )
 
     for layer, precision in found.quantized.values():
@@ -92,7 +92,7 @@ def _refuse_quantized(folder: Path) -> None:
         raise InputError(problem, fix, str(folder))
 
 
-def _refuse_hopeless_rules(asked: LayerPrecisions, obstacles: dict[str, str]) -> None:
+def _refuse_hopeless_rules(asked: PrecisionMap, obstacles: dict[str, str]) -> None:
     for match in asked.matches:
         if all(name in obstacles and asked.precisions[name] for name in match.matched):
             name = match.matched[0]

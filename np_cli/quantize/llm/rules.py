@@ -11,7 +11,7 @@ from np_cli.summaries.advanced_quantize import RuleMatch
 
 
 @dataclass(frozen=True)
-class LayerPrecisions:
+class PrecisionMap:
     precisions: dict[str, Precision | None]  # by layer; None is float
     matches: tuple[RuleMatch, ...]
 
@@ -21,7 +21,7 @@ def assign(
     layers: Sequence[str],
     float_by_default: Collection[str] = (),
     components: Mapping[str, Collection[str]] | None = None,
-) -> LayerPrecisions:
+) -> PrecisionMap:
     """Those of `layers` that are `float_by_default`, such as the output head, are quantized only by a rule.
 
     `components` gives the layers of each part of a model that has several.
@@ -40,7 +40,7 @@ def assign(
         for rule, match in zip(component.rules, shared + own, strict=True):
             precisions |= dict.fromkeys(members.intersection(match.matched), rule.precision)
         matches += own
-    return LayerPrecisions(precisions, tuple(matches))
+    return PrecisionMap(precisions, tuple(matches))
 
 
 def _members(name: str, components: Mapping[str, Collection[str]]) -> Collection[str]:

@@ -48,7 +48,7 @@ class NameRule:
 
 
 @dataclass(frozen=True)
-class Component:
+class ComponentPrecision:
     """What replaces the step's precision in one part of a model. Its rules come after the step's."""
 
     name: str
@@ -114,7 +114,7 @@ class LlmSettings:
     parameters: Parameters  # their type says which algorithm runs
     precision: Precision | None  # of the blocks' linear layers; None, under SMOOTHQUANT, leaves them in float
     rules: tuple[NameRule, ...] = ()  # in the order written
-    components: tuple[Component, ...] = ()
+    components: tuple[ComponentPrecision, ...] = ()
     sequence_length: int | None = None  # of a calibration window; by default, what the model takes of the default
     target: CheckpointSupport = field(default_factory=CheckpointSupport)
 
@@ -124,7 +124,7 @@ class LlmSettings:
 
     @property
     def has_static_activations(self) -> bool:
-        parts: list[LlmSettings | Component] = [self, *self.components]
+        parts: list[LlmSettings | ComponentPrecision] = [self, *self.components]
         precisions = [each.precision for part in parts for each in (part, *part.rules)]
         return any(each and each.is_static for each in precisions)
 

@@ -12,7 +12,7 @@ from np_cli.quantize.llm.output_check import LogitsComparison
 from np_cli.quantize.llm.settings import LlmSettings
 from np_cli.quantize.llm.streams import Sample
 from np_cli.quantize.llm.writer import CheckpointWriter
-from np_cli.summaries.advanced_quantize import AdvancedQuantizeSummary, BlockRow, CheckpointCheck, LinearRow, Note
+from np_cli.summaries.advanced_quantize import AdvancedQuantizeSummary, BlockError, CheckpointCheck, LinearRow, Note
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def summarize(
         size_bytes=size_bytes,
         precisions=precisions,
         modules=modules,
-        blocks=[BlockRow(each.name, each.output_snr_db) for each in records if each.output_snr_db is not None],
+        blocks=[BlockError(each.name, each.output_snr_db) for each in records if each.output_snr_db is not None],
         rules=plan.assignment.matches,
         notes=[Note(text, names) for text, names in notes.items()],
         unused_tensors=source.weights.unloaded(),

@@ -10,7 +10,7 @@ import torch
 
 from np_cli.errors import StepError
 from np_cli.models.checkpoint.names import to_stored
-from np_cli.models.checkpoint.quantized import QuantizedLayer
+from np_cli.models.checkpoint.quantized import EncodedLayer
 from np_cli.models.checkpoint.reading import read_config
 from np_cli.models.checkpoint.writing import ShardWriter, copy_companions, write_json
 from np_cli.quantize.llm.block import Block
@@ -46,7 +46,7 @@ class CheckpointWriter(ABC):
         """The tensors of a quantized layer, by their names in the files. The scales are in their scale type."""
 
     @abstractmethod
-    def read_layers(self, folder: Path) -> Mapping[str, QuantizedLayer]:
+    def read_layers(self, folder: Path) -> Mapping[str, EncodedLayer]:
         """The quantized layers of the written folder."""
 
     def reference_reader(self, folder: Path) -> Callable[[str], torch.Tensor]:

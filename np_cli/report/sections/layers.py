@@ -24,7 +24,7 @@ from np_cli.report.sections.blocks import (
 from np_cli.report.step_summaries import read_summary
 from np_cli.report.tables import Table
 from np_cli.report.text import counted
-from np_cli.summaries.advanced_quantize import AdvancedQuantizeSummary, BlockRow
+from np_cli.summaries.advanced_quantize import AdvancedQuantizeSummary, BlockError
 from np_cli.summaries.ffn_quantize import FfnSummary
 from np_cli.summaries.graph_quantize import ComponentsSummary, QuantizeSummary
 
@@ -57,7 +57,7 @@ class QuantizedModel:
 
     title: str
     modules: Sequence[ShownModule]
-    blocks: Sequence[BlockRow] = ()
+    blocks: Sequence[BlockError] = ()
     is_emulated: bool = False  # its errors were measured in PyTorch, since a delegate's inner values are hidden
 
 

@@ -10,7 +10,7 @@ import torch
 
 from np_cli.errors import InputError
 from np_cli.models.checkpoint.names import ModelWeights
-from np_cli.models.checkpoint.quantized import QuantizedLayer, plain_tensors, row_spans, small_float_layers
+from np_cli.models.checkpoint.quantized import EncodedLayer, plain_tensors, row_spans, small_float_layers
 from np_cli.models.checkpoint.reading import StoredTensor, stored_tensors
 from np_cli.models.checkpoint.skeleton import empty_model
 from np_cli.search.discovery import layout_of, storage_of
@@ -40,7 +40,7 @@ class FloatLayer:
             yield from (self.weight.rows(span).read() for span in row_spans(self.weight))
 
 
-SourceLayer = FloatLayer | QuantizedLayer
+SourceLayer = FloatLayer | EncodedLayer
 
 
 @dataclass(frozen=True)

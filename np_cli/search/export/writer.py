@@ -13,7 +13,7 @@ from np_cli.errors import InputError, StepError
 from np_cli.formats.floats import E4M3, FP8_TENSOR
 from np_cli.formats.format import Format
 from np_cli.formats.precision import Precision
-from np_cli.models.checkpoint.quantized import QuantizedLayer, small_float_layers
+from np_cli.models.checkpoint.quantized import EncodedLayer, small_float_layers
 from np_cli.models.checkpoint.reading import stored_tensors
 from np_cli.models.checkpoint.unloaded import module_patterns
 from np_cli.models.checkpoint.writing import ShardWriter, copy_companions, write_json
@@ -117,7 +117,7 @@ class _Writer:
         if (len(tensor.shape) == 2 and name != key) or container_of(name) != name:
             self._native.add(container_of(name))
 
-    def keep(self, layer: QuantizedLayer) -> None:
+    def keep(self, layer: EncodedLayer) -> None:
         """An FP8 layer keeps its numbers, under the export format's names."""
         precision = self._source.storage.precision
         assert precision is not None

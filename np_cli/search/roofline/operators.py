@@ -25,7 +25,7 @@ class ForwardPass:
 
 
 @dataclass(frozen=True)
-class Operator:
+class Work:
     flops: float = 0
     bytes: float = 0
     compute_bits: int = NATIVE_BITS
@@ -43,12 +43,12 @@ def matrix_bytes(rows: float, columns: float, format: Format | None) -> float:
     return format.size_bytes(rows, columns) if format else rows * columns * FLOAT_BYTES
 
 
-def matmul(outputs: float, inputs: float, rows: float, precision: Precision | None, copies: float = 1) -> Operator:
+def matmul(outputs: float, inputs: float, rows: float, precision: Precision | None, copies: float = 1) -> Work:
     """A GEMM, or with `copies`, a fused MoE kernel that reads so many experts."""
     weights, activations = (precision.weights, precision.activations) if precision else (None, None)
     read = copies * matrix_bytes(outputs, inputs, weights) + matrix_bytes(rows, inputs, activations)
     bits = max(each.bits if each else NATIVE_BITS for each in (weights, activations))  # the wider sets the rate
-    return Operator(2 * rows * outputs * inputs, read + rows * outputs * FLOAT_BYTES, bits)
+    return Work(2 * rows * outputs * inputs, read + rows * outputs * FLOAT_BYTES, bits)
 
 
 def experts_read(experts: int, chosen: int, tokens: float) -> float:
@@ -64,7 +64,7 @@ def cache_bytes(attention: Attention, gpus: int, tokens: float, value_bytes: flo
     return min(tokens, attention.window or tokens) * (attention.latent_size or grouped) * value_bytes
 
 
-def attend(attention: Attention, gpus: int, step: ForwardPass, value_bytes: float) -> Operator:
+def attend(attention: Attention, gpus: int, step: ForwardPass, value_bytes: float) -> Work:
     heads, width = attention.heads / gpus, attention.key_size + attention.value_size
     end = step.start + step.tokens / step.sequences
     cached = step.sequences * cache_bytes(attention, gpus, end, value_bytes)
@@ -81,4 +81,4 @@ def attend(attention: Attention, gpus: int, step: ForwardPass, value_bytes: floa
         flops_a_head = 2 * seen * width
     queries_and_results = step.tokens * heads * width * FLOAT_BYTES
     kernels = _ATTENTION_KERNELS[attention.kind]
-    return Operator(step.tokens * heads * flops_a_head, cached + queries_and_results, kernels=kernels)
+    return Work(step.tokens * heads * flops_a_head, cached + queries_and_results, kernels=kernels)

@@ -12,7 +12,7 @@ from np_cli.search.modes import Mode, Partition
 from np_cli.search.roofline.operators import (
     FLOAT_BYTES,
     ForwardPass,
-    Operator,
+    Work,
     attend,
     cache_bytes,
     experts_read,
@@ -113,14 +113,14 @@ class Roofline:
             self._groups[group.name, mode] = cost
         return self._groups[group.name, mode]
 
-    def _group_operators(self, group: Group, precision: Precision | None, step: ForwardPass) -> Iterator[Operator]:
+    def _group_operators(self, group: Group, precision: Precision | None, step: ForwardPass) -> Iterator[Work]:
         """Quantizing an input adds no kernel: vLLM fuses that into the norm or the activation before it."""
         rows, copies = step.tokens, 1.0
         if group.is_routed:
             experts = group.matrices[0].experts
             chosen = self._layout.experts_per_token or experts
             rows, copies = step.tokens * chosen, experts_read(experts, chosen, step.tokens)
-            yield Operator(bytes=rows * self._layout.hidden_size * FLOAT_BYTES, kernels=_ROUTING_KERNELS)
+            yield Work(bytes=rows * self._layout.hidden_size * FLOAT_BYTES, kernels=_ROUTING_KERNELS)
         for matrices in group.fused:
             shards = [self._shard(matrix, group.layer) for matrix in matrices]
             outputs, inputs = sum(outputs for outputs, _ in shards), shards[0][1]
@@ -128,10 +128,10 @@ class Roofline:
             if matrices[0].split is not Split.INPUTS:
                 continue
             if group.partition in (Partition.MLP, Partition.SHARED_EXPERT):
-                yield Operator(bytes=3 * rows * inputs * FLOAT_BYTES)  # the gated activation
+                yield Work(bytes=3 * rows * inputs * FLOAT_BYTES)  # the gated activation
             if group.partition is not Partition.SHARED_EXPERT:  # which joins the routed experts' result first
                 stream = step.tokens * self._layout.hidden_size * FLOAT_BYTES
-                yield Operator(bytes=4 * stream, all_reduce_bytes=stream)  # the residual and the next norm
+                yield Work(bytes=4 * stream, all_reduce_bytes=stream)  # the residual and the next norm
 
     def _attention_cost(self, value_bytes: float) -> _Cost:
         layers, length = self._layout.attention, self._settings.isl + self._settings.osl
@@ -148,8 +148,8 @@ class Roofline:
         small = max(0, kept - layout.unread_parameters - sum(matrix.parameters for matrix in layout.native))
         shards = [self._shard(matrix) for matrix in layout.native]
 
-        def operators(step: ForwardPass) -> Iterator[Operator]:
-            yield Operator(bytes=small * FLOAT_BYTES)
+        def operators(step: ForwardPass) -> Iterator[Work]:
+            yield Work(bytes=small * FLOAT_BYTES)
             for matrix, sizes in zip(layout.native, shards, strict=True):
                 yield matmul(*sizes, step.sequences if matrix == layout.head else step.tokens, None)
 
@@ -160,20 +160,20 @@ class Roofline:
     def _shard(self, matrix: Matrix, layer: int = -1) -> tuple[float, float]:
         return shard(matrix, self._gpus, self._kv_heads.get(layer, self._gpus))
 
-    def _time(self, decode: Iterable[Operator], prefill: Iterable[Operator]) -> _Cost:
+    def _time(self, decode: Iterable[Work], prefill: Iterable[Work]) -> _Cost:
         decode = list(decode)
         ceiling = sum(self._busy_seconds(operator, 1, 1, self._layout.unknown is None) for operator in decode)
         decoding = sum(self._seconds(operator, self._layout.unknown is None) for operator in decode)
         work = sum(operator.flops for operator in decode), sum(operator.bytes for operator in decode)
         return _Cost(decoding, sum(self._seconds(operator, True) for operator in prefill), ceiling, *work)
 
-    def _seconds(self, operator: Operator, counts_arithmetic: bool) -> float:
+    def _seconds(self, operator: Work, counts_arithmetic: bool) -> float:
         constants = self._settings.hardware.constants
         busy = self._busy_seconds(operator, COMPUTE_EFFICIENCY, constants.memory_efficiency, counts_arithmetic)
         launches = operator.kernels * constants.launch_microseconds * 1e-6
         return busy + launches + self._all_reduce_seconds(operator.all_reduce_bytes)
 
-    def _busy_seconds(self, operator: Operator, compute: float, memory: float, counts_arithmetic: bool) -> float:
+    def _busy_seconds(self, operator: Work, compute: float, memory: float, counts_arithmetic: bool) -> float:
         """At these shares of the peak rates."""
         gpu = self._settings.hardware
         arithmetic = operator.flops / (gpu.tflops(operator.compute_bits) * 1e12 * compute) if counts_arithmetic else 0

@@ -14,7 +14,7 @@ from np_cli.quantize.llm import activation_cache
 from np_cli.quantize.llm.algorithms import gptq
 from np_cli.quantize.llm.pipeline import quantize_checkpoint
 from np_cli.quantize.llm.precision import Choices, precision_of
-from np_cli.quantize.llm.settings import Component, GptqParameters, LlmSettings, NameRule, RtnParameters
+from np_cli.quantize.llm.settings import ComponentPrecision, GptqParameters, LlmSettings, NameRule, RtnParameters
 from np_cli.quantize.llm.writer import CheckpointWriter
 from np_cli.summaries.stored import as_stored
 from tests.devices import DEVICES
@@ -178,7 +178,7 @@ def test_an_override_on_one_component_changes_only_that_one(saved, tmp_path, fam
 
     plain = integer_layers(tmp_path / "plain")
     for component in ("encoder", "decoder"):
-        overrides = (Component(component, precision("W8-A16")),)
+        overrides = (ComponentPrecision(component, precision("W8-A16")),)
         settings = LlmSettings(GptqParameters(), GPTQ.precision, components=overrides)
         quantize_checkpoint(source, tmp_path / component, settings, samples)
         for name, layer in integer_layers(tmp_path / component).items():

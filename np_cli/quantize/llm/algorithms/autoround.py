@@ -19,7 +19,7 @@ _FACTORS = (0.5, 1.25)
 
 
 @dataclass(frozen=True)
-class Rounding:
+class LearnedRounding:
     """What is learned for one layer."""
 
     linear: Linear
@@ -28,7 +28,7 @@ class Rounding:
     offsets: torch.Tensor
 
     @classmethod
-    def nearest(cls, linear: Linear, importance: torch.Tensor | None) -> "Rounding":
+    def nearest(cls, linear: Linear, importance: torch.Tensor | None) -> "LearnedRounding":
         scales = linear.choose_scales(importance)
         return cls(linear, scales, torch.ones_like(scales), linear.weight.new_zeros(linear.weight.shape))
 
@@ -69,7 +69,7 @@ def quantize(block: Block, parameters: AutoRoundParameters) -> None:
     importance = input_powers(block, tuned)
     unreached = [linear for linear in tuned if linear.expert is not None and linear not in importance]
     block.note("Rounded to nearest, as no calibration token reached them", unreached)
-    roundings = [Rounding.nearest(linear, importance.get(linear)) for linear in tuned]
+    roundings = [LearnedRounding.nearest(linear, importance.get(linear)) for linear in tuned]
     first_step = parameters.learning_rate or 1 / parameters.iterations
     checked, loss_at_first = list[int](), 0.0
     for iteration, batch in zip(range(parameters.iterations), _batches(block, parameters.batch_size), strict=False):
@@ -85,7 +85,7 @@ def quantize(block: Block, parameters: AutoRoundParameters) -> None:
 
     if not _loss(block, checked, {each.linear: each.weight() for each in roundings}) <= loss_at_first:
         block.note("Tuning raised the error, so they are rounded to nearest", tuned)
-        roundings = [Rounding.nearest(linear, importance.get(linear)) for linear in tuned]
+        roundings = [LearnedRounding.nearest(linear, importance.get(linear)) for linear in tuned]
     for each in roundings:
         block.set(each.linear, *each.levels_and_scales())
 

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from np_cli.formats.integer_arrays import IntegerWeight
 from np_cli.models.checkpoint.names import place, stored_rows
-from np_cli.models.checkpoint.quantized import QuantizedLayer, dequantizing_weights, integer_layers
+from np_cli.models.checkpoint.quantized import EncodedLayer, dequantizing_weights, integer_layers
 from np_cli.models.checkpoint.skeleton import empty_model
 from np_cli.targets.onnxruntime.integers import CheckpointLayer, IntegerLinear, store_integers
 
@@ -88,11 +88,11 @@ def _stand_in(shape: torch.Size) -> torch.nn.Parameter:
     return torch.nn.Parameter(torch.zeros(()).expand(shape), requires_grad=False)
 
 
-def _kind(layer: QuantizedLayer) -> tuple[object, ...]:
+def _kind(layer: EncodedLayer) -> tuple[object, ...]:
     scale = layer.input_scale()
     return layer.precision, None if scale is None else scale.item()
 
 
-def _quantized(layer: QuantizedLayer) -> IntegerLinear:
+def _quantized(layer: EncodedLayer) -> IntegerLinear:
     weight, scale = IntegerWeight(layer.levels().numpy(), layer.scales().numpy(), layer.format), layer.input_scale()
     return IntegerLinear(weight, layer.precision.activation_mode, None if scale is None else np.float32(scale.item()))

@@ -13,7 +13,7 @@ from np_cli.quantize.llm.precision import Choices, precision_of
 from np_cli.quantize.llm.settings import (
     AutoRoundParameters,
     AwqParameters,
-    Component,
+    ComponentPrecision,
     LlmSettings,
     NameRule,
     RtnParameters,
@@ -72,7 +72,7 @@ def test_modules_say_what_chose_their_precision(bench, context):
 @pytest.mark.parametrize("parameters", [AwqParameters(grid_points=2), SmoothQuantParameters(), AutoRoundParameters(2)])
 def test_an_encoder_decoder_models_components_get_their_own_precisions(bench, context, tmp_path, parameters):
     (tmp_path / "texts.csv").write_text("text\na small model\nevery layer runs\nthe token\n")
-    settings = LlmSettings(parameters, INT4, components=(Component("encoder", INT8),))
+    settings = LlmSettings(parameters, INT4, components=(ComponentPrecision("encoder", INT8),))
     job = CheckpointJob(bench.saved("t5"), settings, Data(DataSource(tmp_path / "texts.csv")), 2, "cpu")
     assert advanced_quantize.run(job, context).summary["calibration_samples"] == 2
     bits = {name: layer.format.bits for name, layer in integer_layers(context.output).items()}
