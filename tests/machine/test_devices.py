@@ -6,7 +6,7 @@ import pytest
 from np_cli.errors import InputError
 from np_cli.machine import devices
 from np_cli.machine.devices import Device, list_devices, passed_over_gpu, resolve_device
-from np_cli.targets.vllm.language_model import keep_only
+from np_cli.targets.vllm.language_model import select_devices
 
 
 @pytest.fixture
@@ -52,5 +52,5 @@ def test_hidden_gpus_are_absent(two_gpus, monkeypatch, visible):
 @pytest.mark.parametrize(("before", "after"), [(None, "2,1"), ("4,5,6", "6,5")])
 def test_vllm_is_shown_only_the_gpus_that_were_named(before, after):
     with patch.dict(os.environ, {"CUDA_VISIBLE_DEVICES": before} if before else {}, clear=True):
-        assert keep_only(keep_only(("cuda:2", "cuda:1"))) == ("cuda:0", "cuda:1")
+        assert select_devices(select_devices(("cuda:2", "cuda:1"))) == ("cuda:0", "cuda:1")
         assert os.environ["CUDA_VISIBLE_DEVICES"] == after
