@@ -17,7 +17,7 @@ from np_cli.optimize.handlers.catalog import HANDLER_NAMES, PROGRAM_HANDLERS
 from np_cli.optimize.handlers.program.report import ProgramReport
 from np_cli.optimize.handlers.registry import graph_rules
 from np_cli.optimize.rewrite.driver import Driver, RuleError
-from np_cli.optimize.rewrite.self_check import CheckResult, OutputChecker, SelfCheck
+from np_cli.optimize.rewrite.self_check import OutputChecker, RewriteCheck, SelfCheck
 from np_cli.progress import Progress, silent
 from np_cli.summaries.graph_optimize import OptimizeSummary
 
@@ -157,7 +157,7 @@ def _attempt(
     check: OutputChecker,
     progress: Progress,
     limit: int | None = None,
-) -> tuple[tuple[str, ...], int, tuple[str, ...], CheckResult]:
+) -> tuple[tuple[str, ...], int, tuple[str, ...], RewriteCheck]:
     progress("Rewriting" if limit is None else "Finding the handler that changed the outputs", 0, 0)
     rewritten = rewrite_graph(load_graph(source), handlers, limit)
     save_graph(rewritten.model, destination)

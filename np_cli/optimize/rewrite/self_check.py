@@ -40,7 +40,7 @@ class CheckBasis(StrEnum):
 
 
 @dataclass(frozen=True)
-class CheckResult:
+class RewriteCheck:
     problem: str | None
     snr: float | None = None  # of the worst float output
 
@@ -52,7 +52,7 @@ class OutputChecker(Protocol):
     def proof(self) -> str:
         """What was compared, in words."""
 
-    def judge(self, path: Path) -> CheckResult: ...
+    def judge(self, path: Path) -> RewriteCheck: ...
 
 
 class SelfCheck:
@@ -105,26 +105,26 @@ class SelfCheck:
             names = ", ".join(sorted(self._random_outputs))
             self.warnings.append(f"These outputs are random, so their values were not compared: {names}.")
 
-    def judge(self, path: Path) -> CheckResult:
+    def judge(self, path: Path) -> RewriteCheck:
         if self.proof is CheckBasis.STRUCTURE:
-            return CheckResult(None if _flaw(self._path) else _flaw(path))
+            return RewriteCheck(None if _flaw(self._path) else _flaw(path))
         fidelity = Fidelity()
         try:
             session = open_graph(path, self._device, optimize=False)
             outputs = run_batches(session, (batch.inputs for batch, _ in self._expected))
             for (batch, expected), found in zip(self._expected, outputs, strict=True):
                 if problem := self._compare(expected, _tensors(found), batch, fidelity):
-                    return CheckResult(problem)
+                    return RewriteCheck(problem)
         except NpError as error:
-            return CheckResult(error.problem)
+            return RewriteCheck(error.problem)
         results = fidelity.results()
         discrete = {name for _, outputs in self._expected for name, a in outputs.items() if a.dtype.kind != "f"}
         for name, result in results.items():
             if problem := self._shortfall(result, name in discrete):
-                return CheckResult(f"output '{name}' changed: {problem}")
+                return RewriteCheck(f"output '{name}' changed: {problem}")
         changed = [each.snr for name, each in results.items() if name not in discrete and each.max_error > _NOISE_FLOOR]
         worst = min(changed or [each.snr for each in results.values() if each.snr > 0], default=SNR_CAP)
-        return CheckResult(None, round(worst, 1) if results else None)
+        return RewriteCheck(None, round(worst, 1) if results else None)
 
     def _compare(
         self, expected: dict[str, np.ndarray], found: dict[str, np.ndarray], batch: Batch, fidelity: Fidelity

@@ -74,12 +74,12 @@ class Strip:
 
 
 @dataclass(frozen=True)
-class PrecisionMap:
+class PrecisionStrips:
     shares: Sequence[Cell]
     strips: Sequence[Strip]
 
 
-Block = Heading | Paragraph | Figure | Beside | Folded | JsonTable | StatusBox | PrecisionMap | Table
+Block = Heading | Paragraph | Figure | Beside | Folded | JsonTable | StatusBox | PrecisionStrips | Table
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from np_cli.report.sections.blocks import (
     Figure,
     Heading,
     Paragraph,
-    PrecisionMap,
+    PrecisionStrips,
     Strip,
     long_table,
 )
@@ -161,7 +161,7 @@ def _by_precision(measured: Measured, colours: Mapping[str, Colour], label: str,
     return Plot(Axis(order, is_count=True), Axis(label), series)
 
 
-def _map(modules: Sequence[ShownModule], colours: Mapping[str, Colour]) -> PrecisionMap:
+def _map(modules: Sequence[ShownModule], colours: Mapping[str, Colour]) -> PrecisionStrips:
     counts, weights = Counter(each.precision for each in modules), Counter[str]()
     for each in modules:
         weights[each.precision] += math.prod(each.shape) if each.shape else 0
@@ -176,7 +176,7 @@ def _map(modules: Sequence[ShownModule], colours: Mapping[str, Colour]) -> Preci
         for name, colour in colours.items()
         if counts[name]
     ]
-    return PrecisionMap(shares, [_strip(name, members, colours) for name, members in _families(modules).items()])
+    return PrecisionStrips(shares, [_strip(name, members, colours) for name, members in _families(modules).items()])
 
 
 def _families(modules: Sequence[ShownModule]) -> dict[str, list[ShownModule]]:

@@ -10,7 +10,7 @@ from np_cli.errors import NpError
 from np_cli.models.decoder import TOKENS
 from np_cli.models.error_measures import snr_db
 from np_cli.optimize.graph import OptimizeResult, optimize_graph
-from np_cli.optimize.rewrite.self_check import CheckResult
+from np_cli.optimize.rewrite.self_check import RewriteCheck
 from np_cli.progress import Progress, silent
 from np_cli.summaries.graph_quantize import LogitsCheck
 from np_cli.targets.onnxruntime.decoder.check import ROUNDING_ERROR, Expected, TextOrigin, check_logits, random_text
@@ -38,14 +38,14 @@ class DecoderCheck:
     def proof(self) -> str:
         return str(self._latest)
 
-    def judge(self, path: Path) -> CheckResult:
+    def judge(self, path: Path) -> RewriteCheck:
         try:
             self._latest = proof = check_logits(self._expected, open_decoder(path.parent, self._device))
         except NpError as error:
-            return CheckResult(error.problem)
+            return RewriteCheck(error.problem)
         if not proof.error <= self._tolerance:
-            return CheckResult(f"the logits changed by {proof.error:.1%}")
-        return CheckResult(None, round(snr_db(1, proof.error**2), 1))
+            return RewriteCheck(f"the logits changed by {proof.error:.1%}")
+        return RewriteCheck(None, round(snr_db(1, proof.error**2), 1))
 
 
 def optimize_decoder(
