@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 from np_cli.data.card import read_card
 from np_cli.data.dataset import open_samples
 from np_cli.data.descriptions import DataSource
+from np_cli.data.random_inputs import model_samples
 from np_cli.data.sound import load_windows
 from np_cli.errors import SettingError
 from np_cli.measure.components.answer import answer
@@ -17,6 +18,8 @@ from np_cli.models.components.loading import ComponentSamples, open_pipeline
 from np_cli.models.onnx.files import load_graph
 from np_cli.models.source import ModelSource
 from np_cli.optimize.settings import OptimizeSettings
+from np_cli.progress import silent
+from np_cli.quantize.graph.components.check import check_pipeline
 from np_cli.quantize.graph.settings import ErrorMetric
 from np_cli.steps import components
 from np_cli.steps.jobs import (
@@ -165,6 +168,9 @@ def test_evaluate_gives_the_agreement_that_separate_runs_of_each_model_show(t5, 
     assert found["AGREEMENT"]["components"] == {"encoder": 1.0, "decoder": found["AGREEMENT"]["value"]}
     assert found["SNR"]["components"]["encoder"] > 100
     assert found["TEXT_AGREEMENT"]["value"] == np.mean(equal) < 1 and "became" in found["TEXT_AGREEMENT"]["note"]
+
+    _, guessed = check_pipeline(folder / "float", rough, model_samples(rough).take(2), (), device, silent)
+    assert not guessed.ruined and "The model is ruined on random inputs" in " ".join(guessed.warnings)
 
 
 def test_profile_times_each_component_within_the_whole(t5, tmp_path):
