@@ -85,7 +85,7 @@ def test_bad_input(folder, flags, file, message):
         ('{"model_type": "llama", "hidden_size": "wide"}', "hidden_size"),
         ('{"model_type": "llama", "quantization_config": {"bits": 4}}', "quantization_config"),
         ('{"model_type": "llama",', "not valid JSON"),
-        ("[]", "is unknown"),
+        ("[]", "not a JSON object"),
     ],
 )
 def test_a_bad_config(folder, config, message):

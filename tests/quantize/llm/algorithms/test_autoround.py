@@ -38,7 +38,7 @@ def test_a_step_follows_the_sign_of_autograds_straight_through_gradient():
     generator = torch.Generator().manual_seed(0)
     weight, pull = torch.randn(2, 16, 64, generator=generator)
     precision = precision_of(Choices(Scheme.W4_A16))
-    rounding = autoround.Rounding.nearest(Linear("w", "w", None, weight, None, precision, torch.float32), None)
+    rounding = autoround.LearnedRounding.nearest(Linear("w", "w", None, weight, None, precision, torch.float32), None)
     offsets, factors = (each.clone().requires_grad_() for each in (rounding.offsets, rounding.factors))
     scales = (rounding.first_scales * factors).repeat_interleave(32, dim=1)
     levels = weight / scales + offsets
