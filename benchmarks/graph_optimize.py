@@ -29,7 +29,8 @@ from benchmarks.harness import (
 from np_cli.data.random_inputs import random_samples
 from np_cli.models.onnx.files import input_specs, load_graph, save_graph
 from np_cli.optimize.graph import count_nodes, rewrite_graph
-from np_cli.optimize.handlers.catalog import PREFIX, TARGET_DEPENDENT
+from np_cli.optimize.handlers.catalog import TARGET_DEPENDENT
+from np_cli.optimize.rewrite import PREFIX
 from np_cli.targets.lookup import graph_support
 
 HANDLERS = graph_support("onnxruntime").default_handlers

@@ -14,7 +14,7 @@ from np_cli.data.descriptions import Columns, DataSource, Task
 from np_cli.data.formats import DataFormat, list_files
 from np_cli.data.images import ImageReader
 from np_cli.data.reader import Sample, SampleReader, fixed_size
-from np_cli.data.samples import Batch, Samples
+from np_cli.data.samples import Batch, Samples, count_rows
 from np_cli.data.texts import Encoder, TextReader
 from np_cli.errors import InputError, SettingError
 from np_cli.progress import Progress, silent
@@ -154,7 +154,7 @@ class DataSet:
         if self.batch_size not in (1, self.fixed_batch):
             problem = f"The sample already has every axis of the model, so `batch_size` cannot be {self.batch_size}."
             raise SettingError(problem, "Set `batch_size: 1`.", sample.where, key=("batch_size",))
-        rows = next((len(array) for array in sample.inputs.values() if array.ndim), 1)
+        rows = count_rows(sample.inputs)
         labels = None if sample.label is None else np.atleast_1d(sample.label)
         return Batch(sample.inputs, rows, labels, sample.token_mask, label_mapping=sample.label_mapping)
 

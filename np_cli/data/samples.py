@@ -36,6 +36,10 @@ class Batch:
         return self.judge(outputs) if self.judge else outputs
 
 
+def count_rows(inputs: Tensors) -> int:
+    return next((len(array) for array in inputs.values() if np.ndim(array)), 1)
+
+
 class Samples(Protocol):
     """A data set bound to one model's inputs and a batch size. It reads lazily, and can be iterated many times."""
 

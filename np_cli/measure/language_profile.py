@@ -3,7 +3,6 @@
 import statistics
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 from np_cli.machine.devices import cpu_threads
@@ -33,12 +32,8 @@ class LanguageProfile(Profile):
 
 
 def profile_language(workloads: Sequence[Workload], progress: Progress = silent) -> list[LanguageProfile]:
-    total = sum(each.num_executions for each in workloads)
-    with ExitStack() as stack:
-        progress("Profiling", 0, total)
-        workers = [stack.enter_context(Worker(_DecodeTimer, each, torch=not each.model.is_graph)) for each in workloads]
-        take_turns(workers, total, progress)
-        return [worker.call(_DecodeTimer.finish) for worker in workers]
+    workers = (Worker(_DecodeTimer, each, torch=not each.model.is_graph) for each in workloads)
+    return take_turns(workers, sum(each.num_executions for each in workloads), progress)
 
 
 class _DecodeTimer(Timer):

@@ -2,10 +2,11 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,7 @@ class Profile:
     input_shapes: dict[str, tuple[int, ...]]
     random_inputs: bool
     operators: tuple[OperatorTime, ...] = field(default=(), kw_only=True)  # traced apart from the timed runs
-    runtime: str = field(default="onnxruntime", kw_only=True)
+    runtime: str = field(kw_only=True)
 
 
 class Timer:
@@ -114,36 +115,25 @@ def profile(
 ) -> list[Profile]:
     """Times each model on one sample of median size, or without samples on random inputs."""
     inputs = None if samples is None else typical_inputs(samples)
-    total = sum(request.num_executions for request in requests)
-    limits = {} if inputs else {request.model: read_index_limits(request.model) for request in requests}
+    is_random = samples is None or samples.is_random
+
+    def start(request: ProfileRequest) -> Worker[Timer]:
+        limits = {} if inputs else read_index_limits(request.model)
+        return Worker(_GraphTimer, request, runtime, inputs, is_random, limits, seed, torch=runtime.needs_torch)
+
+    return take_turns(map(start, requests), sum(request.num_executions for request in requests), progress)
+
+
+def take_turns(starting: Iterable[Worker[Any]], executions: int, progress: Progress) -> list[Any]:
+    """Each worker holds a Timer. Returns their profiles, once they have taken turns for so many executions in all."""
+    progress("Profiling", 0, executions)
     with ExitStack() as stack:
-        progress("Profiling", 0, total)
-        workers = [
-            stack.enter_context(
-                Worker(
-                    _GraphTimer,
-                    request,
-                    runtime,
-                    inputs,
-                    limits.get(request.model, {}),
-                    seed,
-                    torch=runtime.needs_torch,
-                )
-            )
-            for request in requests
-        ]
-        take_turns(workers, total, progress)
-        is_random = samples is None or samples.is_random
-        return [replace(worker.call(_GraphTimer.finish), random_inputs=is_random) for worker in workers]
-
-
-def take_turns(workers: Sequence[Worker[Any]], total: int, progress: Progress) -> None:
-    """Each worker holds a Timer, and `total` is the sum of their executions."""
-    done = [0] * len(workers)
-    for _ in range(_TURNS):
-        for index, worker in enumerate(workers):
-            done[index] = worker.call(Timer.take_turn)
-            progress("Profiling", sum(done), total)
+        done = {stack.enter_context(worker): 0 for worker in starting}
+        for _ in range(_TURNS):
+            for worker in done:
+                done[worker] = worker.call(Timer.take_turn)
+                progress("Profiling", sum(done.values()), executions)
+        return [worker.call(methodcaller("finish")) for worker in done]
 
 
 def latency_of(seconds: Sequence[float]) -> Latency:
@@ -164,6 +154,7 @@ class _GraphTimer(Timer):
         request: ProfileRequest,
         runtime: Runtime,
         inputs: Mapping[str, np.ndarray] | None,
+        is_random: bool,
         index_limits: Mapping[str, int],
         seed: int,
     ) -> None:
@@ -171,7 +162,7 @@ class _GraphTimer(Timer):
         if not inputs:
             specs = with_index_limits(self._session.inputs, index_limits, request.model.parent)
             inputs = next(random_samples(specs, 1, seed=seed).batches()).inputs
-        self._inputs = inputs
+        self._inputs, self._is_random = inputs, is_random
         super().__init__(request, lambda: self._session.run(self._inputs))
 
     def finish(self) -> Profile:
@@ -189,7 +180,7 @@ class _GraphTimer(Timer):
             cpu_operators=where.cpu_operators,
             threads=threads,
             input_shapes={name: array.shape for name, array in self._inputs.items()},
-            random_inputs=False,
+            random_inputs=self._is_random,
             operators=() if self.timed_out else self._runtime.time_operators(*run),
             runtime=self._runtime.name,
         )

@@ -39,8 +39,8 @@ class TokenSamples:
     def take(self, count: int) -> "TokenSamples":
         return replace(self, windows=self.windows[np.sort(self._shuffled()[:count])])
 
-    def deal(self, hands: int) -> list[Samples]:
-        return [replace(self, windows=self.windows[np.sort(self._shuffled()[hand::hands])]) for hand in range(hands)]
+    def deal(self, folds: int) -> list[Samples]:
+        return [replace(self, windows=self.windows[np.sort(self._shuffled()[fold::folds])]) for fold in range(folds)]
 
     def one_token(self) -> Batch:
         """What a step of decoding costs is the time to read the weights, which a long window hides."""

@@ -15,12 +15,7 @@ from np_cli.data.side_files import CARD_FILE, PROCESSOR_FILE, SENTENCE_FILE, rea
 from np_cli.data.texts import text_roles
 from np_cli.errors import InputError
 from np_cli.machine.worker import Worker
-from np_cli.models.processors import (
-    position_limit,
-    save_feature_extractor,
-    save_image_processor,
-    save_tokenizer,
-)
+from np_cli.models.processors import position_limit, save_feature_extractor, save_image_processor, save_tokenizer
 from np_cli.models.shapes import pin_ports, with_sizes
 from np_cli.models.source import LocatedModel, ModelKind, ModelSource, task_of
 

@@ -1,4 +1,4 @@
-"""Exporting a Hugging Face model, and proving the export against the PyTorch model that it came from."""
+"""Exporting a Hugging Face model, and checking the export against the PyTorch model that it came from."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,11 +9,10 @@ import torch
 
 from np_cli.data.card import ModelCard, Port
 from np_cli.data.reader import named_axes
-from np_cli.data.samples import Batch
+from np_cli.data.samples import Batch, Tensors
 from np_cli.data.side_files import read_settings
-from np_cli.errors import StepError
 from np_cli.machine.devices import CPU
-from np_cli.models.fidelity import Fidelity
+from np_cli.models.fidelity import MIN_EXPORT_SNR, Fidelity
 from np_cli.models.onnx.files import save_graph
 from np_cli.models.onnx.placement import placement
 from np_cli.models.onnx.session import OnnxSession
@@ -22,7 +21,6 @@ from np_cli.models.program.conversion import Conversion
 from np_cli.models.program.to_onnx import DynamicAxes, capture
 from np_cli.progress import Progress
 
-MIN_EXPORT_SNR = 50.0
 _TRACED_SIZES = (2, 9)  # batch and sequence; the tracer takes a size of 1 for a constant
 _CHECKED_SIZES = ((1, 5), (3, 17))
 _PIXELS_A_STEP, _FRAMES_A_STEP = 8, 8  # images and sounds grow with those lengths, from well above their strides
@@ -35,53 +33,51 @@ class ExportCheck:
     torch_device: str
 
 
+class Traceable:
+    """A Hugging Face model as a module of plain tensors, with inputs to trace it with and to check the result."""
+
+    def __init__(self, folder: Path, card: ModelCard, trust_code: bool) -> None:
+        assert card.task
+        self.module, self.output_names, accepted = load_module(folder, card.task, trust_code=trust_code)
+        self.ports = tuple(port for port in card.inputs if port.name in accepted)
+        vocabulary = read_settings(folder / "config.json").get("vocab_size", 100)
+        traced, *self.checked = example_batches(self.ports, card, vocabulary)
+        self.example = as_tensors(traced.inputs)
+
+    def expected_outputs(self, device: str = CPU) -> list[tuple[Batch, Tensors]]:
+        """Each batch to check with, and what PyTorch makes of it."""
+        expected: list[tuple[Batch, Tensors]] = []
+        self.module.to(device)
+        with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            for batch in self.checked:
+                outputs = (each.cpu().numpy() for each in self.module(**as_tensors(batch.inputs, device)))
+                expected.append((batch, dict(zip(self.output_names, outputs, strict=True))))
+        return expected
+
+
 def export_pretrained(
-    source: Path,
-    card: ModelCard,
-    path: Path,
-    convert: Conversion,
-    device: str,
-    trust_code: bool,
-    progress: Progress,
+    source: Path, card: ModelCard, path: Path, convert: Conversion, device: str, trust_code: bool, progress: Progress
 ) -> ExportCheck:
-    assert card.task
     progress("Loading the model", 0, 4)
-    module, output_names, accepted = load_module(source, card.task, trust_code=trust_code)
-    ports = [port for port in card.inputs if port.name in accepted]
-    vocabulary = read_settings(source / "config.json").get("vocab_size", 100)
-    traced, *checked = example_batches(ports, card, vocabulary)
-    axes: DynamicAxes = {port.name: named_axes(port) for port in ports}
+    model = Traceable(source, card, trust_code)
+    axes: DynamicAxes = {port.name: named_axes(port) for port in model.ports}
     progress("Capturing the model", 1, 4)
-    program = capture(module, _tensors(traced, CPU), axes)
+    program = capture(model.module, model.example, axes)
     progress("Converting to ONNX", 2, 4)
-    save_graph(convert(program, output_names, axes), path)
+    save_graph(convert(program, model.output_names, axes), path)
     del program
 
     progress("Checking the export", 3, 4)
     torch_device = device if torch.cuda.is_available() else CPU
-    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        module.to(torch_device)
-        expected = [[each.cpu().numpy() for each in module(**_tensors(batch, torch_device))] for batch in checked]
-    del module
-    session, fidelity = OnnxSession(path, device), Fidelity()
-    for batch, outputs in zip(checked, expected, strict=True):
-        fidelity.update(dict(zip(output_names, outputs, strict=True)), session.run(batch.inputs), batch)
+    expected, inputs = model.expected_outputs(torch_device), model.checked[0].inputs
+    del model
     fix = "Pin the dynamic axes with the model's `shapes`, or export it yourself and give np the .onnx file."
-    snr = require_match(fidelity, MIN_EXPORT_SNR, fix)
-    return ExportCheck(snr, placement(path, checked[0].inputs, device).device, torch_device)
+    snr = Fidelity.of(OnnxSession(path, device), expected).require_match(MIN_EXPORT_SNR, fix)
+    return ExportCheck(snr, placement(path, inputs, device).device, torch_device)
 
 
-def require_match(fidelity: Fidelity, min_snr: float, fix: str, subject: str = "The ONNX export") -> float:
-    """Returns the worst output's SNR."""
-    name, worst = min(fidelity.results().items(), key=lambda pair: pair[1].snr)
-    if worst.snr < min_snr:
-        finding = worst.problem or f"its SNR is {worst.snr:.1f} dB, under {min_snr:g}"
-        raise StepError(f"{subject} does not match the PyTorch model at '{name}': {finding}.", fix)
-    return worst.snr
-
-
-def _tensors(batch: Batch, device: str) -> dict[str, torch.Tensor]:
-    return {name: torch.from_numpy(array).to(device) for name, array in batch.inputs.items()}
+def as_tensors(arrays: Tensors, device: str = CPU) -> dict[str, torch.Tensor]:
+    return {name: torch.from_numpy(array).to(device) for name, array in arrays.items()}
 
 
 def example_batches(ports: Sequence[Port], card: ModelCard, vocabulary: int) -> Iterator[Batch]:

@@ -1,16 +1,19 @@
 """How closely one model's outputs follow another's, batch by batch, without padding or filler samples."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from np_cli.data.samples import Batch
+from np_cli.data.samples import Batch, Tensors
+from np_cli.errors import StepError
 from np_cli.models.channels import Channel, ChannelErrors
 from np_cli.models.error_measures import Magnitudes, RunningMoments, cosines, kl_divergences, snr_db
+from np_cli.models.session import Runnable
 
 ERROR_PERCENTILE = 99.9
+MIN_EXPORT_SNR, MIN_HALF_SNR = 50.0, 25.0  # of an export against PyTorch, in float32 and in float16
 _EMPTIED_SHARE = 0.25
 _FEWEST_EMPTIED = 4  # batches; a short list may lose its rows to a threshold by chance
 
@@ -43,7 +46,15 @@ class Fidelity:
     def __init__(self) -> None:
         self._outputs: dict[str, _OutputSums] = {}
 
-    def update(self, reference: Mapping[str, np.ndarray], actual: Mapping[str, np.ndarray], batch: Batch) -> None:
+    @classmethod
+    def of(cls, model: Runnable, expected: Iterable[tuple[Batch, Tensors]]) -> "Fidelity":
+        """Runs a model on each batch, and compares its outputs with those that are expected."""
+        fidelity = cls()
+        for batch, reference in expected:
+            fidelity.update(batch.judged(reference), batch.judged(model.run(batch.inputs)), batch)
+        return fidelity
+
+    def update(self, reference: Tensors, actual: Tensors, batch: Batch) -> None:
         """Counts each of the reference's numeric outputs; strings, sequences and maps are passed over."""
         for name, expected in reference.items():
             if not isinstance(expected, np.ndarray) or expected.dtype.kind in "OSU":
@@ -64,6 +75,14 @@ class Fidelity:
 
     def results(self) -> dict[str, OutputFidelity]:
         return {name: sums.result() for name, sums in self._outputs.items()}
+
+    def require_match(self, min_snr: float, fix: str, subject: str = "The ONNX export") -> float:
+        """Returns the worst output's SNR, or raises StepError if that is too low."""
+        name, worst = min(self.results().items(), key=lambda pair: pair[1].snr)
+        if worst.snr < min_snr:
+            finding = worst.problem or f"its SNR is {worst.snr:.1f} dB, under {min_snr:g}"
+            raise StepError(f"{subject} does not match the PyTorch model at '{name}': {finding}.", fix)
+        return worst.snr
 
 
 def _is_by_token(name: str, output: np.ndarray, batch: Batch) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
-from np_cli.data.card import copy_companions, read_card
+from np_cli.data.card import copy_companions
 from np_cli.data.samples import Samples
 from np_cli.errors import InputError
 from np_cli.machine.devices import CPU
@@ -14,8 +14,6 @@ from np_cli.machine.instruction_set import required_instruction_set
 from np_cli.measure.components.answer import answer
 from np_cli.measure.components.evaluate import evaluate_pipelines
 from np_cli.measure.components.profile import profile_pipelines
-from np_cli.measure.evaluate import ModelPair
-from np_cli.measure.metrics import default_metrics
 from np_cli.measure.profile import ProfileRequest
 from np_cli.models.components.describe import describe_components
 from np_cli.models.components.loading import ComponentSamples, open_pipeline
@@ -36,23 +34,8 @@ from np_cli.search.graph.automatic import MixSearch
 from np_cli.steps import prepare_model
 from np_cli.steps.check_inputs import check_sets
 from np_cli.steps.checkpoints import model_folder, stored_folder
-from np_cli.steps.evaluate import evaluation_entries
-from np_cli.steps.jobs import (
-    SEED,
-    CheckJob,
-    Context,
-    EvaluateJob,
-    ExportJob,
-    GenerateJob,
-    Labels,
-    ModulesJob,
-    Outcome,
-    PrepareJob,
-    ProfileJob,
-    SensitivityJob,
-    StepJob,
-)
-from np_cli.steps.quantizing import (
+from np_cli.steps.evaluate import compare
+from np_cli.steps.graph_quantize import (
     check_names,
     highlights,
     list_modules,
@@ -60,13 +43,22 @@ from np_cli.steps.quantizing import (
     refuse_windows,
     unmet_budget,
 )
-from np_cli.steps.samples import open_data, open_with_labels, random_data, step_samples
-from np_cli.summaries.graph_optimize import OptimizedComponents
-from np_cli.summaries.graph_quantize import (
-    ComponentsSummary,
-    QuantizeSummary,
-    SearchedModules,
+from np_cli.steps.jobs import (
+    CheckJob,
+    Context,
+    EvaluateJob,
+    ExportJob,
+    GenerateJob,
+    ModulesJob,
+    Outcome,
+    PrepareJob,
+    ProfileJob,
+    SensitivityJob,
+    StepJob,
 )
+from np_cli.steps.samples import open_data, random_data, step_samples
+from np_cli.summaries.graph_optimize import OptimizedComponents
+from np_cli.summaries.graph_quantize import ComponentsSummary, QuantizeSummary, SearchedModules
 from np_cli.summaries.stored import as_stored
 from np_cli.targets.lookup import decoder_backend, graph_support
 
@@ -112,10 +104,9 @@ def optimize(job: StepJob[OptimizeSettings], context: Context) -> Outcome:
             _named(context.progress, component.name),
             read_program_report(job.input_model, component.name),
         )
-        summary = result.summary
-        summaries[component.name] = summary
+        summaries[component.name] = result.summary
         warnings += _about(component.name, result.warnings)
-        lines.append(f"{component.name}: {summary.highlight()}")
+        lines.append(f"{component.name}: {result.summary.highlight()}")
     copy_companions(job.input_model, context.output)
     return Outcome(as_stored(OptimizedComponents(summaries)), warnings, lines)
 
@@ -127,7 +118,8 @@ def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
     warnings, lines, unmet, searched = list[str](), list[str](), list[str](), dict[str, str]()
     ruined: list[str] = []
     for plan in plans:
-        name, source, destination = plan.component.name, *_files(plan, job.input_model, context.output)
+        name, file = plan.component.name, plan.component.file
+        source, destination = job.input_model / file, context.output / file
         if plan.settings is None:
             save_graph(load_graph(source), destination)
             lines.append(f"{name}: left as it was")
@@ -235,20 +227,7 @@ def profile(job: ProfileJob, context: Context) -> Outcome:
 
 
 def evaluate(job: EvaluateJob, context: Context) -> Outcome:
-    model = stored_folder(job.entries[0].source)
-    card = read_card(model)
-    samples: Samples
-    labels = Labels.UNUSED if card.generation and job.labels is Labels.WELCOME else job.labels
-    samples, labelled, warnings = (
-        open_with_labels(job.data, model, labels) if job.data else (random_data(model), False, [])
-    )
-    defaults = default_metrics(card.task, labelled)
-    comparisons = [
-        ModelPair(stored_folder(each.source), stored_folder(each.target), each.metrics_with(defaults))
-        for each in job.entries
-    ]
-    results = evaluate_pipelines(comparisons, samples, device=job.device, seed=SEED, progress=context.progress)
-    return Outcome({"entries": evaluation_entries(results, job, samples)}, warnings)
+    return compare(job, context, stored_folder, evaluate_pipelines)
 
 
 def generate(job: GenerateJob, context: Context) -> Outcome:
@@ -264,10 +243,6 @@ def _plans(model: Path, settings: QuantizeSettings) -> list[ComponentPlan]:
         with plan.locating(settings):
             refuse_windows(plan.settings or settings)
     return plans
-
-
-def _files(plan: ComponentPlan, *folders: Path) -> list[Path]:
-    return [folder / plan.component.file for folder in folders]
 
 
 def _samples(job: StepJob[QuantizeSettings], settings: QuantizeSettings, count: int | None = None) -> Samples:

@@ -7,11 +7,11 @@ from np_cli.optimize.handlers.catalog import PROGRAM_HANDLERS
 from np_cli.optimize.handlers.program.report import read_program_report, write_program_report
 from np_cli.optimize.settings import OptimizeSettings
 from np_cli.steps.jobs import CaptureJob, Context, LowerJob, Outcome, StepJob
-from np_cli.steps.quantizing import describe_delegation
 from np_cli.summaries.graph_optimize import OptimizedProgram
+from np_cli.summaries.graph_quantize import LoweringSummary, QuantizeSummary
 from np_cli.summaries.stored import as_stored
 from np_cli.targets.graphs import ProgramBackend
-from np_cli.targets.lookup import graph_support, unreachable_handlers
+from np_cli.targets.lookup import graph_support, graph_target, unreachable_handlers
 
 
 def capture(job: CaptureJob, context: Context) -> Outcome:
@@ -50,6 +50,17 @@ def optimize(job: StepJob[OptimizeSettings], context: Context) -> Outcome:
     )
     highlight = f"{report.nodes_before} nodes became {report.nodes_after}; {summary.proof}"
     return Outcome(as_stored(summary), [*warnings, *report.warnings], [highlight])
+
+
+def describe_delegation(summary: QuantizeSummary | LoweringSummary, target: str) -> list[str]:
+    if not (delegation := summary.delegation):
+        return []
+    others = summary.not_delegated or []
+    total = delegation.operators + sum(each.count for each in others)
+    parts = "one part" if delegation.partitions == 1 else f"{delegation.partitions} parts"
+    listed = ", ".join(f"{each.count} {each.operator}" for each in others) or "none"
+    title = graph_target(target).title
+    return [f"{title} runs {delegation.operators} of {total} operators, in {parts}. Not delegated: {listed}"]
 
 
 def _backend(target: str) -> ProgramBackend:

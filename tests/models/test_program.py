@@ -10,8 +10,9 @@ from np_cli.errors import StepError
 from np_cli.models.onnx.session import OnnxSession
 from np_cli.models.prepare import describe_model
 from np_cli.models.source import ModelSource
-from np_cli.optimize.handlers.catalog import PREFIX, PROGRAM_HANDLERS
+from np_cli.optimize.handlers.catalog import PROGRAM_HANDLERS
 from np_cli.optimize.handlers.program.report import read_program_report
+from np_cli.optimize.rewrite import PREFIX
 from tests.tiny_models import prepare_folder
 
 DYNAMIC = torch.export.Dim.DYNAMIC

@@ -11,7 +11,8 @@ from np_cli.data.samples import Batch
 from np_cli.errors import InputError
 from np_cli.optimize.graph import optimize_graph
 from np_cli.optimize.handlers import registry
-from np_cli.optimize.handlers.catalog import HANDLER_NAMES, PREFIX, PROGRAM_HANDLERS
+from np_cli.optimize.handlers.catalog import HANDLER_NAMES, PROGRAM_HANDLERS
+from np_cli.optimize.rewrite import PREFIX
 from np_cli.optimize.rewrite.nodes import operand
 from tests.optimize.handlers.graphs import assert_equivalent, operators, parse
 

@@ -7,12 +7,7 @@ from compressed_tensors.quantization import QuantizationArgs, fake_quantize, pre
 from compressed_tensors.quantization.utils import calculate_qparams
 
 from np_cli.search.modes import PRECISIONS, Mode
-from np_cli.search.quantizers import (
-    emulate_activation,
-    emulate_weight,
-    shared_scale,
-    static_scale,
-)
+from np_cli.search.quantizers import emulate_activation, emulate_weight, shared_scale, static_scale
 from tests.devices import DEVICES
 from tests.search.reference import decoded, expected_weight, rounded
 from tests.search.saved import as_saved

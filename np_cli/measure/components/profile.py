@@ -3,30 +3,21 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from np_cli.data.card import read_card
-from np_cli.data.samples import Batch, Samples, Tensors
+from np_cli.data.samples import Batch, Samples, Tensors, count_rows
 from np_cli.machine.memory import peak_memory
 from np_cli.machine.worker import Worker
-from np_cli.measure.profile import (
-    Latency,
-    Profile,
-    ProfileRequest,
-    Timer,
-    latency_of,
-    take_turns,
-    typical_inputs,
-)
+from np_cli.measure.profile import Latency, Profile, ProfileRequest, Timer, latency_of, take_turns, typical_inputs
 from np_cli.measure.sizes import model_size
 from np_cli.models.components.generator import DECODER, LOGITS
 from np_cli.models.components.loading import open_pipeline, pipeline_of, pipeline_placement
 from np_cli.models.components.pipeline import Run
 from np_cli.models.onnx.placement import time_operators
-from np_cli.models.onnx.session import OnnxSession
+from np_cli.models.onnx.session import OnnxSession, ort
 from np_cli.models.session import OperatorTime
 from np_cli.progress import Progress, silent
 
@@ -48,15 +39,11 @@ def profile_pipelines(
     requests: Sequence[ProfileRequest], samples: Samples, *, progress: Progress = silent
 ) -> list[PipelineProfile]:
     """Each request names a model folder. All generate the first one's tokens, so that each does the same work."""
-    total = sum(request.num_executions for request in requests)
-    progress("Profiling", 0, total)
     inputs = typical_inputs(samples)
-    batch = Batch(inputs, next((len(array) for array in inputs.values() if array.ndim), 1))
+    batch = Batch(inputs, count_rows(inputs))
     leader = Run({}, {}, open_pipeline(requests[0].model, requests[0].device).run(batch).tokens)
-    with ExitStack() as stack:
-        workers = [stack.enter_context(Worker(_PipelineTimer, request, batch, leader)) for request in requests]
-        take_turns(workers, total, progress)
-        return [replace(worker.call(_PipelineTimer.finish), random_inputs=samples.is_random) for worker in workers]
+    workers = (Worker(_PipelineTimer, request, batch, samples.is_random, leader) for request in requests)
+    return take_turns(workers, sum(request.num_executions for request in requests), progress)
 
 
 @dataclass
@@ -72,8 +59,8 @@ class _Stopwatch:
 
 
 class _PipelineTimer(Timer):
-    def __init__(self, request: ProfileRequest, batch: Batch, leader: Run) -> None:
-        card = read_card(request.model)
+    def __init__(self, request: ProfileRequest, batch: Batch, is_random: bool, leader: Run) -> None:
+        card, self._is_random = read_card(request.model), is_random
         self._watches = {
             each.name: _Stopwatch(OnnxSession(request.model / each.file, request.device)) for each in card.components
         }
@@ -105,7 +92,8 @@ class _PipelineTimer(Timer):
             cpu_operators=where.cpu_operators,
             threads=next(iter(self._watches.values())).session.threads,
             input_shapes={name: array.shape for name, array in self._batch.inputs.items()},
-            random_inputs=False,
+            random_inputs=self._is_random,
+            runtime=ort.__name__,
             operators=() if self.timed_out else tuple(self._operators()),
             components=components,
             generated_tokens=self._tokens,

@@ -1,4 +1,4 @@
-"""An encoder-decoder model as encoder.onnx and decoder.onnx, proved against the PyTorch model that they came from."""
+"""An encoder-decoder model as encoder.onnx and decoder.onnx, checked against the PyTorch model that they came from."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -16,20 +16,11 @@ from np_cli.data.card import Component, ModelCard
 from np_cli.data.reader import named_axes, ports_of
 from np_cli.data.samples import Batch, Tensors
 from np_cli.errors import InputError
-from np_cli.models.components.generator import (
-    CROSS,
-    DECODER,
-    ENCODER,
-    LOGITS,
-    PAST,
-    PRESENT,
-    TOKENS,
-    limited_to,
-)
+from np_cli.models.components.generator import CROSS, DECODER, ENCODER, LOGITS, PAST, PRESENT, TOKENS, limited_to
 from np_cli.models.components.loading import open_pipeline, pipeline_placement
 from np_cli.models.components.torch_model import Function, cache_names, decoder_function, encoder_function
-from np_cli.models.export import MIN_EXPORT_SNR, example_batches, require_match
-from np_cli.models.fidelity import Fidelity
+from np_cli.models.export import as_tensors, example_batches
+from np_cli.models.fidelity import MIN_EXPORT_SNR, Fidelity
 from np_cli.models.onnx.files import input_specs, load_graph, output_specs, save_graph
 from np_cli.models.onnx.modules import label_modules
 from np_cli.models.onnx.session import OnnxSession
@@ -64,14 +55,14 @@ def export_encoder_decoder(
     progress: Progress,
     put_integers: Callable[[ir.Model], object] | None = None,
 ) -> tuple[ModelCard, Prepared]:
-    """The completed card, and the proof. `put_integers` changes each labelled graph once it is proved in float."""
+    """The completed card, and the check's result. `put_integers` changes each graph once it has passed in float."""
     traced, *checked = example_batches(card.inputs, card, model.get_input_embeddings().weight.shape[0])
     references = [_reference(model, batch) for batch in checked]
     generated = _generate(model, card, checked[0])
 
     names = [port.name for port in card.inputs]
     axes = {port.name: named_axes(port) for port in card.inputs}
-    encode, inputs = encoder_function(model.forward, names), _torch(traced.inputs)
+    encode, inputs = encoder_function(model.forward, names), as_tensors(traced.inputs)
     with torch.no_grad():
         states, *cross = encode(**inputs)
     if not cross:
@@ -98,7 +89,7 @@ def export_encoder_decoder(
     components = write(ENCODER, encode, inputs, axes), write(DECODER, decode, step, step_axes)
     card = replace(card, components=components, outputs=components[1].outputs[:1])
     progress("Checking the export", 2, 3)
-    snr = _prove(card, folder, references, device, MIN_EXPORT_SNR)
+    snr = _check(card, folder, references, device, MIN_EXPORT_SNR)
     pipeline, first = open_pipeline(folder, device, limited_to(card, _GENERATED_TOKENS)), replace(checked[0], size=1)
     warnings = []
     if (ours := list(pipeline.run(first).tokens[0])) != generated:
@@ -112,7 +103,7 @@ def export_encoder_decoder(
             label_modules(graph)
             put_integers(graph)
             save_graph(graph, folder / component.file)
-        snr = _prove(card, folder, references, device, _MIN_ROUNDED_SNR)
+        snr = _check(card, folder, references, device, _MIN_ROUNDED_SNR)
     return card, Prepared(card.task, snr, pipeline_placement(folder, pipeline, first, device).device, tuple(warnings))
 
 
@@ -137,12 +128,12 @@ def _decoder_inputs(
     return inputs, axes
 
 
-def _prove(card: ModelCard, folder: Path, references: Sequence[_Reference], device: str, min_snr: float) -> float:
+def _check(card: ModelCard, folder: Path, references: Sequence[_Reference], device: str, min_snr: float) -> float:
     sessions = {each.name: OnnxSession(folder / each.file, device) for each in card.components}
     fidelity = Fidelity()
     for reference in references:
         fidelity.update(reference.outputs, _in_steps(card, sessions, reference), reference.batch)
-    return require_match(fidelity, min_snr, _EXPORT_YOURSELF)
+    return fidelity.require_match(min_snr, _EXPORT_YOURSELF)
 
 
 def _in_steps(card: ModelCard, sessions: Mapping[str, OnnxSession], reference: _Reference) -> Tensors:
@@ -162,7 +153,7 @@ def _in_steps(card: ModelCard, sessions: Mapping[str, OnnxSession], reference: _
 def _reference(model: PreTrainedModel, batch: Batch) -> _Reference:
     vocabulary = model.get_output_embeddings().weight.shape[0]
     tokens = np.random.default_rng(0).integers(min(5, vocabulary - 1), vocabulary, (batch.size, _CHECKED_CALLS[-1]))
-    outputs = model(**_torch({**batch.inputs, TOKENS: tokens}), use_cache=False, return_dict=True)
+    outputs = model(**as_tensors({**batch.inputs, TOKENS: tokens}), use_cache=False, return_dict=True)
     return _Reference(
         batch, tokens, {STATES: outputs.encoder_last_hidden_state.numpy(), LOGITS: outputs.logits.numpy()}
     )
@@ -175,10 +166,6 @@ def _generate(model: PreTrainedModel, card: ModelCard, batch: Batch) -> list[int
     options: dict[str, object] = {"max_length": rules.max_length, "max_new_tokens": None}
     if "force_unique_generate_call" in inspect.signature(model.generate).parameters:  # Whisper's, in one window
         options = {"max_new_tokens": rules.max_length - len(rules.prompt), "force_unique_generate_call": True}
-    first = {name: tensor[:1] for name, tensor in _torch(batch.inputs).items()}
+    first = {name: tensor[:1] for name, tensor in as_tensors(batch.inputs).items()}
     options |= {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "use_cache": False}
     return model.generate(**first, **options)[0].tolist()
-
-
-def _torch(arrays: Tensors) -> dict[str, torch.Tensor]:
-    return {name: torch.from_numpy(array) for name, array in arrays.items()}

@@ -31,7 +31,7 @@ class Generator(Pipeline):
             for port in self._ports
             if port.name.startswith(PAST)
         }
-        self._generated: dict[bytes, Sequence[Sequence[int]]] = {}  # calibration walks its samples several times
+        self._generated: dict[bytes, Sequence[Sequence[int]]] = {}  # calibration reads its samples several times
 
     def run(self, batch: Batch, following: Run | None = None, known: Mapping[str, Tensors] | None = None) -> Run:
         encoded = (known or {}).get(ENCODER) or self.sessions[ENCODER].run(batch.inputs)

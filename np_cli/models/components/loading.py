@@ -61,5 +61,5 @@ class ComponentSamples:
     def take(self, count: int) -> Samples:
         return replace(self, source=self.source.take(count))
 
-    def deal(self, hands: int) -> list[Samples]:
-        return [replace(self, source=hand) for hand in self.source.deal(hands)]
+    def deal(self, folds: int) -> list[Samples]:
+        return [replace(self, source=fold) for fold in self.source.deal(folds)]

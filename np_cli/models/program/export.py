@@ -1,4 +1,4 @@
-"""A .pt2 file as a model: its inputs and outputs, and its conversion to ONNX, proved against PyTorch."""
+"""A .pt2 file as a model: its inputs and outputs, and its conversion to ONNX, checked against PyTorch."""
 
 from pathlib import Path
 from typing import Any
@@ -9,17 +9,14 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree
 
 from np_cli.data.card import ModelCard, Port
-from np_cli.data.samples import Batch
+from np_cli.data.samples import Batch, count_rows
 from np_cli.errors import InputError
-from np_cli.models.export import MIN_EXPORT_SNR, require_match
-from np_cli.models.fidelity import Fidelity
+from np_cli.models.fidelity import MIN_EXPORT_SNR, MIN_HALF_SNR, Fidelity
 from np_cli.models.onnx.files import save_graph
 from np_cli.models.onnx.session import OnnxSession
 from np_cli.models.program.conversion import Conversion
 from np_cli.models.program.running import example_inputs, run_program
 from np_cli.models.program.to_onnx import DynamicAxes
-
-MIN_HALF_SNR = 25.0
 
 
 def program_card(program: ExportedProgram) -> ModelCard:
@@ -44,16 +41,15 @@ def export_program(program: ExportedProgram, convert: Conversion, path: Path) ->
     names = [name for name, value in traced.items() if value is not None]
     save_graph(convert(program, names, _dynamic_axes(program)), path)
 
-    session, fidelity = OnnxSession(path), Fidelity()
+    session = OnnxSession(path)
     examples = dict(zip(_traced_inputs(program), example_inputs(program), strict=True))
     inputs = {spec.name: torch.as_tensor(examples[spec.name]).detach().cpu().numpy() for spec in session.inputs}
     results = zip(traced, run_program(program), strict=True)
     expected = {name: value.detach().numpy() for name, value in results if isinstance(value, torch.Tensor)}
-    rows = next((len(array) for array in inputs.values() if array.ndim), 1)
-    fidelity.update(expected, session.run(inputs), Batch(inputs, rows))
+    fidelity = Fidelity.of(session, [(Batch(inputs, count_rows(inputs)), expected)])
     is_half = any(tensor.dtype == torch.float16 for tensor in program.state_dict.values())
     fix = "Call `model.eval()` before `torch.export.export`, and give it typical example inputs."
-    return require_match(fidelity, MIN_HALF_SNR if is_half else MIN_EXPORT_SNR, fix)
+    return fidelity.require_match(MIN_HALF_SNR if is_half else MIN_EXPORT_SNR, fix)
 
 
 def _traced_inputs(program: ExportedProgram) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """The handlers' names and defaults. Imports nothing heavy, so that checking a configuration stays quick."""
 
-PREFIX = "PatternHandler"
-
 # These act on a torch.export program, before it becomes ONNX.
 PROGRAM_HANDLERS = (
     "PatternHandlerAdjustNonContiguousConstantMathInput",

@@ -13,16 +13,7 @@ from np_cli.models.onnx import modules
 from np_cli.models.onnx.tensors import SIZE_LIMIT, derive, read, transposed
 from np_cli.optimize.handlers.layers import LINEARS, FoldableLayer, is_bias_add, layer_from, per_channel
 from np_cli.optimize.rewrite.editor import Editor
-from np_cli.optimize.rewrite.nodes import (
-    FLOATS,
-    Refused,
-    attribute,
-    is_quantized,
-    operand,
-    operator,
-    optional,
-    require,
-)
+from np_cli.optimize.rewrite.nodes import FLOATS, Refused, attribute, is_quantized, operand, operator, optional, require
 from np_cli.optimize.rewrite.rules import Phase, rule
 
 LINEAR = "LINEAR"

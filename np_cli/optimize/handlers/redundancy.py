@@ -6,16 +6,7 @@ import onnx_ir as ir
 
 from np_cli.models.onnx import modules
 from np_cli.optimize.rewrite.editor import Editor
-from np_cli.optimize.rewrite.nodes import (
-    RANDOM,
-    attribute_key,
-    bodies,
-    known,
-    operand,
-    operator,
-    optional,
-    require,
-)
+from np_cli.optimize.rewrite.nodes import RANDOM, attribute_key, bodies, known, operand, operator, optional, require
 from np_cli.optimize.rewrite.rules import Phase, rule
 
 _COMMUTATIVE = frozenset({"Add", "Mul", "And", "Or", "Equal"})

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from np_cli.optimize.handlers.catalog import PREFIX, TARGET_DEPENDENT
+from np_cli.optimize.handlers.catalog import TARGET_DEPENDENT
 from np_cli.optimize.handlers.program.registry import PROGRAM_RULES
 from np_cli.optimize.handlers.program.rules import ProgramRule
 from np_cli.optimize.handlers.registry import GRAPH_RULES
+from np_cli.optimize.rewrite import PREFIX
 from np_cli.optimize.rewrite.rules import Phase, RewriteRule
 
 PAGE = Path("docs/handlers.md")

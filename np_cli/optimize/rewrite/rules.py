@@ -6,7 +6,7 @@ from enum import Enum
 
 import onnx_ir as ir
 
-from np_cli.optimize.handlers.catalog import PREFIX
+from np_cli.optimize.rewrite import PREFIX
 from np_cli.optimize.rewrite.editor import Editor
 
 # What stands for the root's outputs, or for any values. Empty when a rule only relabels, or removes its root.

@@ -9,12 +9,12 @@ from typing import Any
 from np_cli.data.samples import Samples
 from np_cli.errors import InputError
 from np_cli.progress import Progress, silent
-from np_cli.quantize.graph.cause import likely_cause
 from np_cli.quantize.graph.decide import BY_SCHEME, match_rules
 from np_cli.quantize.graph.kernels import Assignment, Assignments
 from np_cli.quantize.graph.listing import kernel_counts, left_in_float, module_rows
 from np_cli.quantize.graph.precision import needs_calibration
 from np_cli.quantize.graph.quantizer import Mix, Quantizer
+from np_cli.quantize.graph.sensitivity import likely_cause
 from np_cli.quantize.graph.settings import QuantizeSettings
 from np_cli.summaries.graph_quantize import AutomaticReport, Kernel, LayerRow, QuantizeSummary
 

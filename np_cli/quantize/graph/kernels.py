@@ -15,6 +15,7 @@ CONVOLUTIONS = (Kernel.STATIC_CONVOLUTION, Kernel.DYNAMIC_CONVOLUTION)
 PER_TENSOR_MATMULS = (Kernel.STATIC_MATMUL, Kernel.DYNAMIC_MATMUL)
 MATMULS = (*PER_TENSOR_MATMULS, Kernel.PER_TOKEN_MATMUL, Kernel.BLOCKWISE_MATMUL)
 WEIGHTS_ONLY = (Kernel.WEIGHT_ONLY, Kernel.EMBEDDING)
+LARGEST_BIAS = 2.0**30  # in steps of the accumulator, which is int32 and must hold the sums too
 UNEQUAL_RANGES = 16  # under one scale, a part this much narrower than the whole keeps only 4 bits
 UNUSABLE_RANGE = "calibration gave it no values, or values that no integer range holds"
 

@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 import onnx_ir as ir
 
-from np_cli.data.samples import Batch, Samples
+from np_cli.data.samples import Batch, Samples, count_rows
 from np_cli.models.layers import Layer
 from np_cli.models.onnx.blocks import open_graph, temporary_file
 from np_cli.models.session import Runnable
@@ -85,7 +85,7 @@ def _by_sample(tensor: np.ndarray, tap: Tap, batch: Batch) -> Iterator[np.ndarra
         yield from (_windows(sample, tap.window) for sample in tensor[: batch.size])
         return
     tensor, real = np.atleast_2d(tensor), batch.token_mask
-    slots = next((len(array) for array in batch.inputs.values() if np.ndim(array)), 1)
+    slots = count_rows(batch.inputs)
     if real is not None and slots != len(tensor) and tensor.shape[:2] == real.shape[::-1]:
         tensor = tensor.swapaxes(0, 1)  # torch's own attention puts tokens first
     if len(tensor) % slots:  # its first axis does not follow the batch

@@ -14,9 +14,7 @@ from np_cli.models.onnx.session import OnnxSession
 from np_cli.models.session import Placement
 from np_cli.progress import Progress
 from np_cli.quantize.graph.check import CHECKED_SAMPLES, CURE, output_figures
-from np_cli.summaries.graph_quantize import (
-    OutputCheck,
-)
+from np_cli.summaries.graph_quantize import OutputCheck
 
 CONVOLUTION_KERNELS = ("QLinearConv",)
 MATMUL_KERNELS = (

@@ -18,14 +18,13 @@ from np_cli.models.onnx.modules import label_modules
 from np_cli.models.onnx.opset import allow_constants, raise_opset
 from np_cli.models.onnx.splice import Splice, Splicer, integers
 from np_cli.quantize.graph.calibrate import Calibration
-from np_cli.quantize.graph.kernels import INTEGERS_IN_AND_OUT, Assignments
+from np_cli.quantize.graph.kernels import INTEGERS_IN_AND_OUT, LARGEST_BIAS, Assignments
 from np_cli.quantize.graph.observe import input_taps, output_tap
 from np_cli.quantize.graph.precision import static_range
 from np_cli.quantize.graph.settings import QuantizeSettings
 from np_cli.summaries.graph_quantize import Kernel
 
 PER_CHANNEL_OPSET = 13
-LARGEST_BIAS = 2.0**30  # in steps of the accumulator, which is int32 and must hold the products too
 
 
 def modernize(model: ir.Model) -> ir.Model:

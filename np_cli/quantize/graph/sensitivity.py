@@ -5,14 +5,20 @@ from dataclasses import dataclass
 
 from np_cli.data.samples import Samples
 from np_cli.errors import InputError
+from np_cli.measure.causes import outlier_sample
 from np_cli.models.fidelity import Fidelity
 from np_cli.models.layers import AnyLayer
 from np_cli.models.quality import RUINED_BELOW_DB
 from np_cli.progress import Progress, silent
+from np_cli.quantize.graph.check import CURE
 from np_cli.quantize.graph.precision import precision_name
 from np_cli.quantize.graph.quantizer import Mix, Quantizer
 from np_cli.quantize.graph.settings import ErrorMetric
 from np_cli.quantize.graph.trials import LayerOption, OutputError
+
+_TRIED_SAMPLES = 4  # each runs once for every layer
+_MOST_NAMED = 3
+_MOST_OF_THE_ERROR = 0.8
 
 
 class NothingQuantized(InputError):
@@ -75,10 +81,9 @@ def analyze_sensitivity(
     ]
     rows.sort(key=lambda row: -row.share)
 
-    source, quantized, fidelity = quantizer.open_source(), quantizer.open_mix({}), Fidelity()
-    for batch in tried_on.batches():
-        fidelity.update(batch.judged(source.run(batch.inputs)), batch.judged(quantized.run(batch.inputs)), batch)
-    snr = OutputError.of(fidelity).snr
+    source = quantizer.open_source()
+    expected = ((batch, source.run(batch.inputs)) for batch in tried_on.batches())
+    snr = OutputError.of(Fidelity.of(quantizer.open_mix({}), expected)).snr
     state = f"The quantized model is {'ruined, ' if snr < RUINED_BELOW_DB else ''}at {snr:.1f} dB."
     culprit, finding = describe_culprit(rows)
     return Sensitivity(snr, len(tried_on), culprit, f"{state} {finding}", rows)
@@ -91,3 +96,26 @@ def describe_culprit(ranked: Sequence[SensitivityRow], place: str = "") -> tuple
         return None, f"No module causes more than {worst.share:.0%} of the error."
     advice = f'Leave it in float with `by_module: {{"{worst.id}": null}}`{place}.'
     return worst.name, f"{worst.name} causes {worst.share:.0%} of the error. {advice}"
+
+
+def likely_cause(quantizer: Quantizer[AnyLayer], mix: Mix, samples: Samples, progress: Progress) -> str:
+    """Why quantizing ruined a model on its own calibration samples, and what to try."""
+    if cause := outlier_sample(samples):
+        return cause
+    try:
+        errors = layer_errors(quantizer, mix, samples.take(_TRIED_SAMPLES), progress)
+    except NothingQuantized:
+        return CURE
+    ranked = sorted(((error.noise, layer) for (layer, _), error in errors.items()), key=lambda each: -each[0])
+    total = sum(noise for noise, _ in ranked)
+    for count in range(1, _MOST_NAMED + 1):
+        share = sum(noise for noise, _ in ranked[:count]) / (total or 1.0)
+        layers = [layer for _, layer in ranked[:count]]
+        if share >= _MOST_OF_THE_ERROR and all(layer.members for layer in layers):
+            names = ", ".join(name for layer in layers for name in layer.module_names)
+            rules = ", ".join(f'"{layer.members[0].id}": null' for layer in layers)
+            return (
+                f"The likely cause: {share:.0%} of the error comes from {names}. To leave that in float, write "
+                f"`mixed_precision: {{by_module: {{{rules}}}}}` in this step's block of run.detail.yaml."
+            )
+    return f"The error is spread over many layers. {CURE}"

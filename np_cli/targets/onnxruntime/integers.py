@@ -39,7 +39,7 @@ class CheckpointLayer:
 
 
 class Blocks:
-    """A weight's constants as [rows, blocks, ...], from which both products and lookups can be written."""
+    """A weight's constants as [rows, blocks, ...], from which both matmuls and embeddings can be written."""
 
     def __init__(self, splice: Splice, layer: IntegerLinear) -> None:
         weight, self._layer = layer.weight, layer

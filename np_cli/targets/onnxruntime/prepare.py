@@ -9,8 +9,8 @@ from np_cli.models.onnx.layers import OnnxLayer, find_layers, is_dilated, is_row
 from np_cli.models.onnx.modules import members, parts, set_members
 from np_cli.models.onnx.splice import MICROSOFT, Splice, Splicer, integers
 from np_cli.models.operators import Operator
-from np_cli.optimize.handlers.catalog import PREFIX
 from np_cli.optimize.handlers.registry import graph_rules
+from np_cli.optimize.rewrite import PREFIX
 from np_cli.optimize.rewrite.driver import Driver, RuleError
 from np_cli.optimize.rewrite.rules import Phase, RewriteRule
 from np_cli.quantize.graph.decide import RuleMatcher

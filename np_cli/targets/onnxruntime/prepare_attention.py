@@ -131,7 +131,7 @@ def _is_cached(g: Editor, keys: ir.Value) -> bool:
 
 
 def _are_scores(g: Editor, value: ir.Value, steps: int = 3) -> bool:
-    """Whether a value is a product of activations, but for a few steps of arithmetic."""
+    """Whether a value is a matmul of activations, but for a few steps of arithmetic."""
     if steps and (step := g.made_by(value, ["Add", "Div", "Mul"])):
         return any(_are_scores(g, each, steps - 1) for each in operands(step))
     multiplied = g.made_by(value, ["MatMul"])

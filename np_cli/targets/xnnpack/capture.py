@@ -12,14 +12,12 @@ from torch.export import ExportedProgram
 from np_cli.data.card import ModelCard, Port, read_card, write_card
 from np_cli.data.random_inputs import random_samples
 from np_cli.data.reader import describe
-from np_cli.data.samples import Batch, TensorSpec
-from np_cli.data.side_files import read_settings
+from np_cli.data.samples import Batch, TensorSpec, count_rows
 from np_cli.errors import InputError
 from np_cli.models.describe import describe_graph, describe_pretrained
-from np_cli.models.export import MIN_EXPORT_SNR, example_batches, require_match
-from np_cli.models.fidelity import Fidelity
+from np_cli.models.export import Traceable
+from np_cli.models.fidelity import MIN_EXPORT_SNR, Fidelity
 from np_cli.models.padding import measure_padding
-from np_cli.models.pretrained import load_module
 from np_cli.models.program.archive import load_program
 from np_cli.models.program.export import program_card
 from np_cli.models.program.flat import Bounds, bounds_of, dynamic_shapes, export_graph, flatten
@@ -55,7 +53,7 @@ class Captured:
 
     def example_batch(self) -> Batch:
         inputs = {port.name: tensor.numpy() for port, tensor in zip(self.card.inputs, self.examples, strict=True)}
-        return Batch(inputs, next((len(array) for array in inputs.values() if array.ndim), 1))
+        return Batch(inputs, count_rows(inputs))
 
 
 def capture_model(
@@ -83,31 +81,18 @@ def _trace_pretrained(
     source: ModelSource, located: LocatedModel, folder: Path, largest_batch: int, trust_code: bool, progress: Progress
 ) -> tuple[ExportedProgram, ModelCard]:
     card = describe_pretrained(source, located, folder, trust_code)
-    assert card.task
-    module, output_names, accepted = load_module(located.path, card.task, trust_code=trust_code)
-    ports = tuple(port for port in card.inputs if port.name in accepted)
-    bounds = _bounds(ports, {"batch": largest_batch, "sequence": (card.text and card.text.max_length) or 0})
-    vocabulary = read_settings(located.path / "config.json").get("vocab_size", 100)
-    traced, *checked = example_batches(ports, card, vocabulary)
-
-    def tensors(batch: Batch) -> dict[str, torch.Tensor]:
-        return {port.name: torch.from_numpy(batch.inputs[port.name]) for port in ports}
-
+    model = Traceable(located.path, card, trust_code)
+    bounds = _bounds(model.ports, {"batch": largest_batch, "sequence": (card.text and card.text.max_length) or 0})
     progress("Capturing the model", 0, 0)
-    shapes = {port.name: axes for port, axes in zip(ports, dynamic_shapes(bounds), strict=True)}
+    shapes = {port.name: axes for port, axes in zip(model.ports, dynamic_shapes(bounds), strict=True)}
     with explaining("PyTorch could not capture the model"), torch.no_grad():
-        program = torch.export.export(module, (), tensors(traced), dynamic_shapes=shapes)
+        program = torch.export.export(model.module, (), model.example, dynamic_shapes=shapes)
     graph = flatten(program)
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # it holds this machine's paths
-    card = replace(card, inputs=ports, outputs=_output_ports(graph, ports, output_names))
-
-    session, fidelity = GraphSession(graph, card.inputs, card.outputs), Fidelity()
-    for batch in checked:
-        with torch.no_grad():
-            expected = [each.numpy() for each in module(**tensors(batch))]
-        fidelity.update(dict(zip(output_names, expected, strict=True)), session.run(batch.inputs), batch)
-    require_match(fidelity, MIN_EXPORT_SNR, PIN_OR_USE_ONNX, "The captured program")
+    card = replace(card, inputs=model.ports, outputs=_output_ports(graph, model.ports, model.output_names))
+    fidelity = Fidelity.of(GraphSession(graph, card.inputs, card.outputs), model.expected_outputs())
+    fidelity.require_match(MIN_EXPORT_SNR, PIN_OR_USE_ONNX, "The captured program")
     return program, card
 
 

@@ -8,17 +8,12 @@ from np_cli.data.random_inputs import card_inputs, random_samples
 from np_cli.data.samples import Samples
 from np_cli.errors import InputError, StepError
 from np_cli.measure.ruin import Findings, final_outputs, find_ruin
-from np_cli.models.export import MIN_EXPORT_SNR, require_match
-from np_cli.models.fidelity import Fidelity
-from np_cli.models.program.export import MIN_HALF_SNR
+from np_cli.models.fidelity import MIN_EXPORT_SNR, MIN_HALF_SNR, Fidelity
 from np_cli.models.program.flat import export_graph
 from np_cli.models.session import Runnable
 from np_cli.progress import Progress
 from np_cli.quantize.graph.check import CHECKED_SAMPLES, output_figures
-from np_cli.summaries.graph_quantize import (
-    LoweringSummary,
-    OutputCheck,
-)
+from np_cli.summaries.graph_quantize import LoweringSummary, OutputCheck
 from np_cli.targets.xnnpack.capture import PIN_OR_USE_ONNX, Captured
 from np_cli.targets.xnnpack.serialize import Serialized, serialize
 from np_cli.targets.xnnpack.session import PteSession
@@ -41,12 +36,13 @@ def lower_float(folder: Path, destination: Path, progress: Progress) -> Lowering
     source = Captured.read(folder)
     serialized = to_pte(source, source.graph)
     progress("Checking the export", 0, 0)
-    original, result, fidelity = source.session(), open_result(serialized.content), Fidelity()
+    original, result = source.session(), open_result(serialized.content)
     other_sizes = random_samples(card_inputs(folder), 1).batches() if source.card.text else ()
-    for batch in (source.example_batch(), *other_sizes):
-        fidelity.update(original.run(batch.inputs), result.run(batch.inputs), batch)
+    fidelity = Fidelity.of(
+        result, ((each, original.run(each.inputs)) for each in (source.example_batch(), *other_sizes))
+    )
     is_half = any(port.dtype == "float16" for port in source.card.outputs)
-    snr = require_match(fidelity, MIN_HALF_SNR if is_half else MIN_EXPORT_SNR, PIN_OR_USE_ONNX, "The .pte")
+    snr = fidelity.require_match(MIN_HALF_SNR if is_half else MIN_EXPORT_SNR, PIN_OR_USE_ONNX, "The .pte")
     destination.write_bytes(serialized.content)
     return LoweringSummary(snr, result.largest_shapes, serialized.delegation, serialized.not_delegated)
 
@@ -60,14 +56,10 @@ def check_quantized(
 ) -> tuple[OutputCheck, Findings]:
     """Raises StepError if the result cannot be used at all, or if it is far worse than the `emulated` graph that it
     was lowered from."""
-    checked, original, done = samples.take(CHECKED_SAMPLES), source.session(), 0
-    fidelity, intended = Fidelity(), Fidelity()
-    for batch in checked.batches():
-        progress("Checking the result", done, len(checked))
-        expected = original.run(batch.inputs)
-        fidelity.update(expected, result.run(batch.inputs), batch)
-        intended.update(expected, emulated.run(batch.inputs), batch)
-        done += batch.size
+    checked, original = samples.take(CHECKED_SAMPLES), source.session()
+    progress("Checking the result", 0, 0)
+    expected = [(batch, original.run(batch.inputs)) for batch in checked.batches()]
+    fidelity, intended = Fidelity.of(result, expected), Fidelity.of(emulated, expected)
     outputs = output_figures(fidelity, samples.is_random)
     for name, planned in intended.results().items():
         if name in outputs and (snr := fidelity.results()[name].snr) < min(planned.snr, _GOOD_DB) - _MOST_SHORTFALL_DB:

@@ -17,9 +17,10 @@ from np_cli.data.card import Port
 from np_cli.errors import StepError, first_line
 from np_cli.models.program.modules import scope
 from np_cli.summaries.graph_quantize import Delegation, NotDelegated
+from np_cli.targets.xnnpack.capture import PIN_OR_USE_ONNX
 from np_cli.targets.xnnpack.session import SIGNATURE, signature_text
 
-_PRODUCTS = ("linear", "addmm", "mm", "convolution")
+_MATMULS = ("linear", "addmm", "mm", "convolution")
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,7 @@ def serialize(program: ExportedProgram, inputs: Sequence[Port], outputs: Sequenc
             return Serialized(edge.to_executorch().buffer, delegation, not_delegated)
     except Exception as error:  # its passes share no narrower base
         cause = first_line(error.__cause__ or error)
-        fix = "Pin the dynamic axes with the model's `shapes`, or use `target: onnxruntime`."
-        raise StepError(f"ExecuTorch could not lower the model: {cause}", fix) from error
+        raise StepError(f"ExecuTorch could not lower the model: {cause}", PIN_OR_USE_ONNX) from error
     finally:
         logging.disable(logging.NOTSET)
 
@@ -53,13 +53,13 @@ def serialize(program: ExportedProgram, inputs: Sequence[Port], outputs: Sequenc
 def _delegation(module: fx.GraphModule) -> tuple[Delegation, list[NotDelegated]]:
     parts = [each.original_module for each in module.modules() if hasattr(each, "original_module")]
     delegated = [node for part in parts for node in _operators(part.graph) if not _converts(node)]
-    products = [node for node in delegated if _name(node) in _PRODUCTS]
+    matmuls = [node for node in delegated if _name(node) in _MATMULS]
     graphs = [each.graph for each in module.modules() if isinstance(each, fx.GraphModule)]
     others = [node for graph in graphs for node in _operators(graph)]
     callers: defaultdict[str, dict[str, None]] = defaultdict(dict)
     for node in others:
         callers[_name(node)][scope(node)] = None
-    integer_products = sum(any(map(_expands_weight, node.all_input_nodes)) for node in products)
+    integer_products = sum(any(map(_expands_weight, node.all_input_nodes)) for node in matmuls)
     counts = Counter(map(_name, others)).most_common()
     not_delegated = [NotDelegated(name, count, list(filter(None, callers[name]))) for name, count in counts]
     return Delegation(len(parts), len(delegated), integer_products), not_delegated

@@ -73,8 +73,9 @@ class PteSession:
             results = self._method(tensors)
         except RuntimeError as error:
             shapes = ", ".join(f"{name} {list(np.shape(array))}" for name, array in inputs.items())
-            fix = FAILED_RUN_FIX
-            raise StepError(f"The model failed on {shapes}: {first_line(error)}", fix, self._where) from error
+            raise StepError(
+                f"The model failed on {shapes}: {first_line(error)}", FAILED_RUN_FIX, self._where
+            ) from error
         return {spec.name: result.numpy() for spec, result in zip(self.outputs, results, strict=True)}
 
     def _signature(self) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]] | None:

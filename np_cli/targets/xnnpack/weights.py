@@ -10,12 +10,11 @@ from np_cli.formats.precision import Precision
 from np_cli.models.operators import Operator
 from np_cli.quantize.graph.calibrate import Calibration
 from np_cli.quantize.graph.gptq import gptq_round
+from np_cli.quantize.graph.kernels import LARGEST_BIAS
 from np_cli.quantize.graph.observe import input_taps
 from np_cli.quantize.graph.settings import Techniques
 from np_cli.quantize.graph.smoothing import Smoothing
 from np_cli.targets.xnnpack.layers import ProgramLayer
-
-_ACCUMULATOR = 2.0**30  # half of an int32 is for the bias, and the rest for the products
 
 
 def round_layer(
@@ -33,7 +32,7 @@ def round_layer(
     bias = layer.bias_values(len(rows))
     if after.factors is not None:
         rows, bias = rows / after.factors[:, None], bias / after.factors
-    floor = params and np.maximum(np.abs(bias), params[1].scale) / (params[0].scale * _ACCUMULATOR)
+    floor = params and np.maximum(np.abs(bias), params[1].scale) / (params[0].scale * LARGEST_BIAS)
     scale_type = ScaleType.BFLOAT16 if precision.weights.group_size else ScaleType.FLOAT32  # as the kernels keep them
     format = replace(precision.weights, signed_scales=False, scale_type=scale_type)
     weight = quantize_weight(rows, format, precision.weight_range, floor)

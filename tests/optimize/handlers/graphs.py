@@ -9,7 +9,8 @@ import onnx_ir as ir
 
 from np_cli.models.onnx.session import OnnxSession
 from np_cli.optimize.graph import rewrite_graph
-from np_cli.optimize.handlers.catalog import GRAPH_HANDLERS, PREFIX
+from np_cli.optimize.handlers.catalog import GRAPH_HANDLERS
+from np_cli.optimize.rewrite import PREFIX
 from np_cli.targets.lookup import graph_support
 
 ALL = [name.removeprefix(PREFIX) for name in GRAPH_HANDLERS]

@@ -13,8 +13,9 @@ from np_cli.models.onnx.session import OnnxSession
 from np_cli.models.program.running import operator
 from np_cli.optimize import program as engine
 from np_cli.optimize.conversion import OptimizingConversion
-from np_cli.optimize.handlers.catalog import PREFIX, PROGRAM_HANDLERS
+from np_cli.optimize.handlers.catalog import PROGRAM_HANDLERS
 from np_cli.optimize.handlers.program.report import read_program_report
+from np_cli.optimize.rewrite import PREFIX
 
 
 class Net(nn.Module):

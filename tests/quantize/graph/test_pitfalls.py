@@ -145,7 +145,7 @@ def test_shared_constants_are_copied_on_write(tmp_path, scheme):
     np.testing.assert_array_equal(*quantized.outputs(2))
 
 
-def test_a_weight_that_layers_share_is_stored_once(tmp_path):
+def test_a_weight_that_layers_share_is_saved_once(tmp_path):
     text = "g (float[N, 96] x) => (float[N, 96] y) { a = MatMul(x, w)  b = MatMul(a, w)  y = MatMul(b, w) }"
     x = normal(32, 96) * np.geomspace(1, 9, 96, dtype="f")
     quantized = quantize(write_model(tmp_path, text, w=normal(96, 96)), Arrays.of(x=x))

@@ -19,7 +19,7 @@ from np_cli.quantize.graph.layer_errors import TRACED_SAMPLES
 from np_cli.quantize.graph.sensitivity import analyze_sensitivity
 from np_cli.quantize.graph.settings import AutomaticSettings, Candidate, ErrorMetric, Override, Rule, RuleKind
 from np_cli.quantize.settings import WeightSettings
-from np_cli.steps.quantizing import list_modules
+from np_cli.steps.graph_quantize import list_modules
 from np_cli.targets.xnnpack import lower
 from np_cli.targets.xnnpack.session import PteSession
 from tests.targets.xnnpack.programs import Model, normal, subject

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch.export import ExportGraphSignature
 
-from np_cli.optimize.handlers.catalog import PREFIX
+from np_cli.optimize.rewrite import PREFIX
 from np_cli.optimize.rewrite.nodes import require
 
 

@@ -12,11 +12,11 @@ from np_cli.models.onnx.modules import members
 from np_cli.quantize.graph.decide import RuleMatcher, describe_rule
 from np_cli.quantize.graph.ffn.layers import Linear, MatMuls
 from np_cli.quantize.graph.ffn.listing import filter_layers, matching
-from np_cli.quantize.graph.ffn.measure import Spread
+from np_cli.quantize.graph.ffn.measure import ActivationRange
 from np_cli.quantize.graph.ffn.pairs import BFLOAT16, FLOAT, Rounding, input_rounding
 from np_cli.quantize.graph.ffn.parameters import parameter
 from np_cli.quantize.graph.ffn.settings import FfnPrecision, FfnSettings, Residual
-from np_cli.quantize.graph.ffn.stream import Join
+from np_cli.quantize.graph.ffn.stream import ResidualAdd
 from np_cli.quantize.graph.ffn.wiring import TRANSPARENT, Edge, source, upstream
 from np_cli.quantize.graph.settings import Rule, RuleKind
 
@@ -48,7 +48,7 @@ def choose_layers(
     return chosen, matched
 
 
-def choose_joins(joins: Sequence[Join], settings: FfnSettings) -> list[Join]:
+def choose_joins(joins: Sequence[ResidualAdd], settings: FfnSettings) -> list[ResidualAdd]:
     return matching({join: join.node for join in joins}, settings.residual_filter, "residual_filter", "residual Add")
 
 
@@ -58,8 +58,8 @@ class EdgePlan:
 
     matmuls: MatMuls
     precisions: Mapping[Linear, FfnPrecision]
-    joins: Sequence[Join]
-    named: Sequence[Join]  # those that `residual` applies to
+    joins: Sequence[ResidualAdd]
+    named: Sequence[ResidualAdd]  # those that `residual` applies to
     residual: Residual
 
     def to_measure(self) -> list[ir.Value]:
@@ -67,7 +67,7 @@ class EdgePlan:
         edges += [edge for join in self.joins for edge in (*join.carrying, *join.normalizing)]
         return list(dict.fromkeys(input_rounding(edge.value).source for edge in edges))
 
-    def decide(self, spreads: Mapping[ir.Value, Spread], *, calibrating: bool) -> dict[Edge, Rounding]:
+    def decide(self, spreads: Mapping[ir.Value, ActivationRange], *, calibrating: bool) -> dict[Edge, Rounding]:
         """Edges that are left out stay as they are."""
         edges: dict[Edge, Rounding] = {}
         for join in self.joins:
@@ -81,11 +81,11 @@ class EdgePlan:
                 continue
             if calibrating or _present(layer.input) != FLOAT:
                 edges[layer.input] = _WIDE[precision]
-            if layer.product and _present(layer.product) != FLOAT:
-                edges[layer.product] = _WIDE[precision]
+            if layer.into_bias and _present(layer.into_bias) != FLOAT:
+                edges[layer.into_bias] = _WIDE[precision]
         return edges
 
-    def _stream(self, join: Join, spreads: Mapping[ir.Value, Spread]) -> dict[Edge, Rounding]:
+    def _stream(self, join: ResidualAdd, spreads: Mapping[ir.Value, ActivationRange]) -> dict[Edge, Rounding]:
         written = {self.precisions[layer] for layer in join.layers if layer in self.precisions}
         mode = self.residual if join in self.named else Residual.KEEP
         stays_integer = any(
@@ -112,13 +112,13 @@ class EdgePlan:
                     edges[edge] = BFLOAT16
         return edges
 
-    def _estimated_typical(self, join: Join) -> float:
+    def _estimated_typical(self, join: ResidualAdd) -> float:
         stream = [each for each in self.joins if (each.first or each) is (join.first or join)]
         widths = [span.width for each in stream if (span := recorded_range(each))]
         return min([1.0, *(width / _RANGE_OVER_TYPICAL for width in widths)])
 
     def _scores(self) -> list[Edge]:
-        """From the product of queries and keys, through the mask and Softmax, into the product with the values."""
+        """The edges from the matmul of queries and keys, through the mask and Softmax, to that with the values."""
         mixing = {node.outputs[0] for node in self.matmuls.at_run_time}
         ends = mixing | self._ends
         paths = [_edges_into(Edge(node, 0), ends) for node in self.matmuls.at_run_time]
@@ -129,13 +129,13 @@ class EdgePlan:
         return {layer.head.outputs[0] for layer in self.matmuls.layers} | {join.output for join in self.joins}
 
 
-def recorded_range(join: Join) -> Range | None:
+def recorded_range(join: ResidualAdd) -> Range | None:
     """Of an Add's output, from the scale of any pair that reads it."""
-    arrivals = [input_rounding(edge.value) for edge in (*join.normalizing, *join.carrying)]
-    return next((each.rounding.range for each in arrivals if each.rounding.range), None)
+    roundings = [input_rounding(edge.value) for edge in (*join.normalizing, *join.carrying)]
+    return next((each.rounding.range for each in roundings if each.rounding.range), None)
 
 
-def _too_coarse(rounding: Rounding, spread: Spread | None, typical: float, *, carries: bool) -> bool:
+def _too_coarse(rounding: Rounding, spread: ActivationRange | None, typical: float, *, carries: bool) -> bool:
     """`typical` stands in where the tensor itself was not measured."""
     if not rounding.is_8_bit or rounding.range is None:
         return False
@@ -143,7 +143,7 @@ def _too_coarse(rounding: Rounding, spread: Spread | None, typical: float, *, ca
     return span.with_zero().width / STEPS > typical * (CARRYING_STEP if carries else NORMALIZING_STEP)
 
 
-def _forced(mode: Residual, edge: Edge, spread: Spread | None, join: Join) -> Rounding:
+def _forced(mode: Residual, edge: Edge, spread: ActivationRange | None, join: ResidualAdd) -> Rounding:
     if mode is not Residual.INT16:
         return _WIDE[FfnPrecision(mode.value)]
     if spread is None and _present(edge).name == "int16":

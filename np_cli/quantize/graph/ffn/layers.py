@@ -35,7 +35,7 @@ class Linear:
         return Edge(self.head, 1 - self.weight.edge.idx)
 
     @property
-    def product(self) -> Edge | None:
+    def into_bias(self) -> Edge | None:
         """The edge from the MatMul to the Add of its bias; a Gemm has none."""
         if self.bias is None or self.bias.edge.node is self.head:
             return None

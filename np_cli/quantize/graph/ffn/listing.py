@@ -36,12 +36,12 @@ def describe_listing(listing: FfnListing) -> list[str]:
 def list_ffns(source: Path, layer_filter: str | None = None) -> FfnListing:
     model = load_graph(source)
     label_modules(model)
-    products = find_matmuls(model)
-    joins = find_joins(model.graph, products.layers)
-    shown = filter_layers(products.layers, layer_filter, "linear layer")
+    matmuls = find_matmuls(model)
+    joins = find_joins(model.graph, matmuls.layers)
+    shown = filter_layers(matmuls.layers, layer_filter, "linear layer")
     wanted = {layer for layer in shown if layer.bias}
     blocks, block_of, counts = [], dict[Linear, str](), Counter[BlockType]()
-    for block in find_blocks(products, joins):
+    for block in find_blocks(matmuls, joins):
         name = f"{block.type}_{counts[block.type]}"
         counts[block.type] += 1
         if inside := [layer for layer in block.layers if layer in wanted]:
@@ -64,7 +64,7 @@ def list_ffns(source: Path, layer_filter: str | None = None) -> FfnListing:
     ]
     unbiased = [layer.name for layer in shown if not layer.bias]
     names = [join.name for join in joins]
-    return FfnListing(ffns, blocks, unbiased, len(products.at_run_time), len(products.others), names)
+    return FfnListing(ffns, blocks, unbiased, len(matmuls.at_run_time), len(matmuls.others), names)
 
 
 def filter_layers(layers: Sequence[Linear], pattern: str | None, noun: str) -> list[Linear]:

@@ -16,7 +16,7 @@ from np_cli.quantize.graph.observe import Tap, observing
 
 
 @dataclass(frozen=True)
-class Spread:
+class ActivationRange:
     extremes: Range
     for_int8: Range  # with the least squared error
     typical: float  # the median magnitude, zeros aside
@@ -35,7 +35,7 @@ def unrounded(model: ir.Model) -> ir.Model:
 
 def measure(
     model: ir.Model, values: Iterable[ir.Value], samples: Samples, device: str, progress: Progress
-) -> dict[ir.Value, Spread]:
+) -> dict[ir.Value, ActivationRange]:
     """Leaves out a value that was always empty, or that no range can hold."""
     listeners = {value: (Extremes(), LeastSquaresRange()) for value in values}
     if not listeners:
@@ -50,5 +50,5 @@ def measure(
         if centres.size and np.isfinite(centres).all() and np.isfinite(np.float32(extremes.range().width / 2)):
             sizes, weights = np.abs(centres[centres != 0]), counts[centres != 0]
             typical = np.quantile(sizes, 0.5, weights=weights, method="inverted_cdf") if sizes.size else 1
-            spreads[value] = Spread(extremes.range(), histogram.range(), float(typical))
+            spreads[value] = ActivationRange(extremes.range(), histogram.range(), float(typical))
     return spreads

@@ -20,7 +20,7 @@ _FLOAT_NAMES = {
 
 
 @dataclass(frozen=True)
-class Decoder:
+class Dequantization:
     """What a DequantizeLinear makes of stored integers. It outlives the node."""
 
     scale: ir.TensorProtocol
@@ -50,7 +50,7 @@ class Parameter:
     axes: tuple[int, ...]  # the stored axes, in the order that the layer gets them
     dtype: ir.DataType  # as the layer gets it
     precision: str  # the first format that it is narrowed to
-    decoder: Decoder | None
+    dequantization: Dequantization | None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -78,10 +78,10 @@ class Parameter:
         values = np.array(self.tensor.numpy().transpose(self.axes)[place], np.float32)
         if isinstance(self.tensor, ir.ExternalTensor):
             self.tensor.release()
-        if (decoder := self.decoder) is not None:
+        if (dequantization := self.dequantization) is not None:
             sizes = self.tensor.shape.numpy()
-            values -= decoder.spread(decoder.zero_point, sizes).transpose(self.axes)[place]
-            values *= decoder.spread(decoder.scale, sizes).transpose(self.axes)[place]
+            values -= dequantization.spread(dequantization.zero_point, sizes).transpose(self.axes)[place]
+            values *= dequantization.spread(dequantization.scale, sizes).transpose(self.axes)[place]
         return values
 
 
@@ -94,7 +94,7 @@ def parameter(value: ir.Value | None) -> Parameter | None:
     if value is None or (tensor := constant(value)) is None:
         return None
     steps = [node for node in path if node.op_type != "Identity"]
-    first, decoder = next((node for node in steps if node.op_type != "Transpose"), None), None
+    first, dequantization = next((node for node in steps if node.op_type != "Transpose"), None), None
     axes, dtype, formats = tuple(range(len(tensor.shape))), tensor.dtype, [type_name(tensor.dtype)]
     for node in steps:
         if node.op_type == "Transpose":
@@ -106,23 +106,23 @@ def parameter(value: ir.Value | None) -> Parameter | None:
         elif node.op_type in QUANTIZE:
             dtype = quantized_type(node)
         elif node.op_type in DEQUANTIZE:
-            decoder = _decoder(node, axes) if node is first else decoder
+            dequantization = _dequantization(node, axes) if node is first else dequantization
             dtype = scale.dtype if (scale := constant(node.inputs[1])) is not None else ir.DataType.FLOAT
         formats.append(BLOCK_ROUNDING.get(node.op_type) or type_name(dtype))
-    if dtype not in FLOAT_TYPES or (decoder is None and tensor.dtype not in FLOAT_TYPES):
+    if dtype not in FLOAT_TYPES or (dequantization is None and tensor.dtype not in FLOAT_TYPES):
         return None
     others = [name for name in formats if name != type_name(dtype)]
     # A float16 or double layer's bf16 weight is stored as float32, which is not what narrows it.
     precision = min(others, key=lambda name: name == "fp32", default=type_name(dtype))
-    return Parameter(value, tensor, tuple(node.op_type for node in steps), axes, dtype, precision, decoder)
+    return Parameter(value, tensor, tuple(node.op_type for node in steps), axes, dtype, precision, dequantization)
 
 
-def _decoder(node: ir.Node, axes: Sequence[int]) -> Decoder | None:
+def _dequantization(node: ir.Node, axes: Sequence[int]) -> Dequantization | None:
     given = [constant(value) for value in node.inputs[1:] if value is not None]
     scale, zero_point = (*given, None)[:2]
     if scale is None or None in given:
         return None
-    return Decoder(
+    return Dequantization(
         scale, zero_point, node.attributes.get_int("axis", 1), node.attributes.get_int("block_size", 0), tuple(axes)
     )
 

@@ -1,4 +1,4 @@
-"""Quantizing a model's FFNs, from file to proven file."""
+"""Quantizing a model's FFNs, from file to checked file."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -18,12 +18,12 @@ from np_cli.quantize.graph.ffn.check import check_result
 from np_cli.quantize.graph.ffn.decide import EdgePlan, choose_joins, choose_layers, recorded_range
 from np_cli.quantize.graph.ffn.destination import Output, check_destination, needs_external_data
 from np_cli.quantize.graph.ffn.layers import Linear, MatMuls, find_matmuls
-from np_cli.quantize.graph.ffn.measure import Spread, measure, unrounded
+from np_cli.quantize.graph.ffn.measure import ActivationRange, measure, unrounded
 from np_cli.quantize.graph.ffn.pairs import choose_domains, input_rounding, set_rounding
 from np_cli.quantize.graph.ffn.parameters import type_name
 from np_cli.quantize.graph.ffn.scaffolding import expose_outputs, remove_idle, restore_clamps
 from np_cli.quantize.graph.ffn.settings import FfnPrecision, FfnSettings, Residual
-from np_cli.quantize.graph.ffn.stream import Join, find_joins
+from np_cli.quantize.graph.ffn.stream import ResidualAdd, find_joins
 from np_cli.quantize.graph.ffn.summary import FfnResult
 from np_cli.quantize.graph.ffn.weights import convert_weights, growth
 from np_cli.quantize.graph.ffn.wiring import Edge
@@ -113,7 +113,7 @@ def _plan_edges(
 
 
 def _convert_edges(
-    splicer: Splicer, plan: EdgePlan, spreads: Mapping[ir.Value, Spread], *, calibrating: bool
+    splicer: Splicer, plan: EdgePlan, spreads: Mapping[ir.Value, ActivationRange], *, calibrating: bool
 ) -> list[ResidualRow]:
     reaches = [_largest(join, spreads) for join in plan.joins]  # before the pairs that record them go
     for edge, rounding in plan.decide(spreads, calibrating=calibrating).items():
@@ -136,7 +136,7 @@ def _is_replaceable(layer: Linear) -> bool:
     return any(each.parameter.source.is_graph_input() for each in (layer.weight, layer.bias) if each)
 
 
-def _largest(join: Join, spreads: Mapping[ir.Value, Spread]) -> float | None:
+def _largest(join: ResidualAdd, spreads: Mapping[ir.Value, ActivationRange]) -> float | None:
     span: Range | None = spreads[join.output].extremes if join.output in spreads else recorded_range(join)
     return span and max(-span.low, span.high)
 

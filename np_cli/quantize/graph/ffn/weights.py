@@ -98,11 +98,11 @@ def _is_stored_as(operand: Operand, precision: FfnPrecision, bounded: bool) -> b
     old = operand.parameter
     if precision is not FfnPrecision.INT8:
         return old.precision == precision or (precision is FfnPrecision.FP32 and not old.is_narrowed)
-    steps, decoder = [step for step in old.path if step != "Cast"], old.decoder
-    if decoder is None or steps != ["DequantizeLinear"] or old.tensor.dtype is not ir.DataType.INT8:
+    steps, dequantization = [step for step in old.path if step != "Cast"], old.dequantization
+    if dequantization is None or steps != ["DequantizeLinear"] or old.tensor.dtype is not ir.DataType.INT8:
         return False
-    scale = decoder.scale.numpy()
-    if scale.size != 1 or (decoder.zero_point is not None and decoder.zero_point.numpy().any()):
+    scale = dequantization.scale.numpy()
+    if scale.size != 1 or (dequantization.zero_point is not None and dequantization.zero_point.numpy().any()):
         return False
     pieces = (_rows(piece, operand.output_axis) for _, piece in old.pieces(operand.output_axis))
     pairs = (np.abs(rows[:, :-1:2] + rows[:, 1::2]).max(initial=0) for rows in pieces)
@@ -114,7 +114,8 @@ def _rows(piece: np.ndarray, output_axis: int) -> np.ndarray:
 
 
 def _identity(old: Parameter) -> object:
-    return old.source, old.axes, old.decoder and (id(old.decoder.scale), id(old.decoder.zero_point))
+    scaling = old.dequantization
+    return old.source, old.axes, scaling and (id(scaling.scale), id(scaling.zero_point))
 
 
 def _deferred(

@@ -11,9 +11,7 @@ import numpy as np
 from np_cli.errors import InputError, StepError
 from np_cli.models.decoder import LENGTH, WINDOWS, TokenSamples
 from np_cli.models.error_measures import log_softmax, logit_divergences
-from np_cli.summaries.graph_quantize import (
-    LogitsCheck,
-)
+from np_cli.summaries.graph_quantize import LogitsCheck
 from np_cli.targets.onnxruntime.decoder.folder import start_token
 from np_cli.targets.onnxruntime.decoder.running import Decoder, open_decoder
 from np_cli.targets.onnxruntime.decoder.session import DecoderSession
@@ -29,20 +27,22 @@ class TextOrigin(StrEnum):
 
 
 @dataclass(frozen=True)
-class Expected:
-    """Kept, so that only one model is in memory at a time."""
+class ReferenceLogits:
+    """What the source model gives for some tokens. They are kept, so that only one model is in memory at a time."""
 
     origin: TextOrigin
     tokens: np.ndarray  # [windows, length]
     logits: np.ndarray
 
     @classmethod
-    def of(cls, logits: Callable[[np.ndarray], np.ndarray], origin: TextOrigin, tokens: np.ndarray) -> "Expected":
+    def of(
+        cls, logits: Callable[[np.ndarray], np.ndarray], origin: TextOrigin, tokens: np.ndarray
+    ) -> "ReferenceLogits":
         tokens = tokens[:WINDOWS, :LENGTH]
         return cls(origin, tokens, logits(tokens))
 
 
-def check_logits(expected: Expected, session: Decoder) -> LogitsCheck:
+def check_logits(expected: ReferenceLogits, session: Decoder) -> LogitsCheck:
     tokens, wanted = expected.tokens, expected.logits
     prefill, first = session.logits(tokens), max(tokens.shape[1] - DECODED, 1)
     decoded = session.decode(np.split(tokens, range(first, tokens.shape[1]), axis=1))
@@ -67,7 +67,7 @@ def check_quantized(source: Path, result: Path, samples: TokenSamples, device: s
         origin, tokens = TextOrigin.WRITTEN, written_text(session, start_token(source))
     else:
         origin, tokens = TextOrigin.RANDOM, random_text(session.vocabulary, session.context)
-    expected = Expected.of(session.logits, origin, tokens)
+    expected = ReferenceLogits.of(session.logits, origin, tokens)
     del session
     try:
         check = check_logits(expected, open_decoder(result, device))

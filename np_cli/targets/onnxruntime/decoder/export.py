@@ -23,8 +23,14 @@ from np_cli.models.onnx.files import save_graph
 from np_cli.progress import Progress, silent
 from np_cli.summaries.graph_quantize import DecoderExport, LogitsCheck
 from np_cli.targets.onnxruntime.decoder.cache import attach_cache, attention_nodes
-from np_cli.targets.onnxruntime.decoder.check import ROUNDING_ERROR, Expected, TextOrigin, check_logits, random_text
-from np_cli.targets.onnxruntime.decoder.folder import Generation, describe_graph
+from np_cli.targets.onnxruntime.decoder.check import (
+    ROUNDING_ERROR,
+    ReferenceLogits,
+    TextOrigin,
+    check_logits,
+    random_text,
+)
+from np_cli.targets.onnxruntime.decoder.folder import GenaiSettings, describe_graph
 from np_cli.targets.onnxruntime.decoder.join import join_linears
 from np_cli.targets.onnxruntime.decoder.padding import accept_any_padding
 from np_cli.targets.onnxruntime.decoder.running import open_decoder
@@ -55,7 +61,7 @@ def export_decoder(
     schemes = Counter(module.scheme for module in quantized_modules(model).values())
     progress("Comparing the graph with the checkpoint", 0, 0)
     tokens = random_text(generation.vocabulary, generation.context)
-    expected = Expected.of(partial(_reference, source), TextOrigin.RANDOM, tokens)
+    expected = ReferenceLogits.of(partial(_reference, source), TextOrigin.RANDOM, tokens)
     exact, rounded = check_logits(expected, open_decoder(destination)), None
     if any(not scheme.endswith(ActivationMode.FLOAT) for scheme in schemes):
         # Rounded activations would hide a small fault, so the same graph is also run without that rounding.
@@ -70,7 +76,7 @@ def export_decoder(
     return summary, warnings
 
 
-def _write(plain: ir.Model, layers: Mapping[str, CheckpointLayer], generation: Generation, folder: Path) -> ir.Model:
+def _write(plain: ir.Model, layers: Mapping[str, CheckpointLayer], generation: GenaiSettings, folder: Path) -> ir.Model:
     model = plain.clone()
     store_integers(model, layers)
     save_graph(model, folder / MODEL_FILE)
@@ -91,7 +97,7 @@ def _reference(source: LazyModel, tokens: np.ndarray) -> np.ndarray:
     return logits.numpy()
 
 
-def _require_equal(exact: LogitsCheck, rounded: LogitsCheck | None, expected: Expected) -> None:
+def _require_equal(exact: LogitsCheck, rounded: LogitsCheck | None, expected: ReferenceLogits) -> None:
     if not np.isfinite(expected.logits).all():
         raise StepError("The checkpoint's own logits are not finite.", "Check that its weights are whole.")
     if not exact.error <= ROUNDING_ERROR:
@@ -100,7 +106,7 @@ def _require_equal(exact: LogitsCheck, rounded: LogitsCheck | None, expected: Ex
         raise StepError("With integer activations, the graph's logits are not finite.", "Use an A16 scheme.")
 
 
-def _generation(source: LazyModel) -> tuple[Generation, list[str]]:
+def _generation(source: LazyModel) -> tuple[GenaiSettings, list[str]]:
     config, folder = source.model.config.get_text_config(), source.folder
     own = GenerationConfig.from_pretrained(folder) if (folder / "generation_config.json").is_file() else None
 
@@ -111,7 +117,7 @@ def _generation(source: LazyModel) -> tuple[Generation, list[str]]:
 
     ends = ids("eos_token_id") or [0]
     positions = getattr(config, "max_position_embeddings", None) or DEFAULT_MAX_LENGTH
-    generation = Generation(
+    generation = GenaiSettings(
         min(positions, LONGEST_CONTEXT),
         config.vocab_size,
         config.hidden_size,

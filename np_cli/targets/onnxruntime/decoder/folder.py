@@ -1,7 +1,6 @@
 """What a decoder's folder holds besides its graph: the card, and the settings that onnxruntime-genai loads it by."""
 
 import json
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from np_cli.targets.onnxruntime.decoder.session import GENAI_FILE
 
 
 @dataclass(frozen=True)
-class Generation:
+class GenaiSettings:
     context: int
     vocabulary: int
     hidden_size: int
@@ -29,7 +28,7 @@ class Generation:
     search: dict[str, bool | int | float]  # the model's own choices for sampling
 
 
-def describe_graph(model: ir.Model, generation: Generation, folder: Path) -> None:
+def describe_graph(model: ir.Model, generation: GenaiSettings, folder: Path) -> None:
     inputs, outputs = ports_of(input_specs(model)), ports_of(output_specs(model))
     write_card(ModelCard(inputs, outputs, Task.TEXT_GENERATION), folder)
     layers = attention_nodes(model)
@@ -84,11 +83,3 @@ def adopt(graph: Path, folder: Path) -> None:
 
 def start_token(folder: Path) -> int:
     return int(json.loads((folder / GENAI_FILE).read_bytes())["model"]["bos_token_id"])
-
-
-def copy_all_but_graph(source: Path, destination: Path) -> None:
-    for path in source.rglob("*"):
-        if path.is_file() and not path.name.startswith(MODEL_FILE):
-            copy = destination / path.relative_to(source)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, copy)

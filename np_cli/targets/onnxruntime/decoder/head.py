@@ -6,12 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from np_cli.formats.format import ScaleType
-from np_cli.formats.integer_arrays import (
-    SMALLEST_SCALE,
-    IntegerWeight,
-    in_groups,
-    quantize_weight,
-)
+from np_cli.formats.integer_arrays import SMALLEST_SCALE, IntegerWeight, in_groups, quantize_weight
 from np_cli.formats.precision import Precision
 from np_cli.formats.ranges import ChannelStatistics
 from np_cli.formats.schemes import ActivationMode

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from np_cli.data.card import MODEL_FILE
+from np_cli.data.card import MODEL_FILE, copy_companions
 from np_cli.errors import NpError
 from np_cli.models.decoder import TOKENS
 from np_cli.models.error_measures import snr_db
@@ -13,8 +13,13 @@ from np_cli.optimize.graph import OptimizeResult, optimize_graph
 from np_cli.optimize.rewrite.self_check import RewriteCheck
 from np_cli.progress import Progress, silent
 from np_cli.summaries.graph_quantize import LogitsCheck
-from np_cli.targets.onnxruntime.decoder.check import ROUNDING_ERROR, Expected, TextOrigin, check_logits, random_text
-from np_cli.targets.onnxruntime.decoder.folder import copy_all_but_graph
+from np_cli.targets.onnxruntime.decoder.check import (
+    ROUNDING_ERROR,
+    ReferenceLogits,
+    TextOrigin,
+    check_logits,
+    random_text,
+)
 from np_cli.targets.onnxruntime.decoder.running import open_decoder
 
 _NOISE_MARGIN = 3
@@ -24,7 +29,7 @@ class DecoderCheck:
     def __init__(self, source: Path, windows: np.ndarray | None, device: str) -> None:
         session = open_decoder(source, device)
         tokens = random_text(session.vocabulary, session.context) if windows is None else windows
-        self._expected = Expected.of(
+        self._expected = ReferenceLogits.of(
             session.logits, TextOrigin.RANDOM if windows is None else TextOrigin.CALIBRATION, tokens
         )
         # Where activations are rounded to integers, a last bit can flip a whole step. The source's own decoding
@@ -40,12 +45,12 @@ class DecoderCheck:
 
     def judge(self, path: Path) -> RewriteCheck:
         try:
-            self._latest = proof = check_logits(self._expected, open_decoder(path.parent, self._device))
+            self._latest = check = check_logits(self._expected, open_decoder(path.parent, self._device))
         except NpError as error:
             return RewriteCheck(error.problem)
-        if not proof.error <= self._tolerance:
-            return RewriteCheck(f"the logits changed by {proof.error:.1%}")
-        return RewriteCheck(None, round(snr_db(1, proof.error**2), 1))
+        if not check.error <= self._tolerance:
+            return RewriteCheck(f"the logits changed by {check.error:.1%}")
+        return RewriteCheck(None, round(snr_db(1, check.error**2), 1))
 
 
 def optimize_decoder(
@@ -57,7 +62,7 @@ def optimize_decoder(
     progress: Progress = silent,
 ) -> OptimizeResult:
     """From one folder to another."""
-    copy_all_but_graph(source, destination)
+    copy_companions(source, destination)
     progress("Running the source model", 0, 0)
     check = DecoderCheck(source, windows, device)
     return optimize_graph(source / MODEL_FILE, destination / MODEL_FILE, handlers, None, device, progress, check=check)

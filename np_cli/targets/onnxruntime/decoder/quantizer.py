@@ -9,6 +9,7 @@ from typing import Self
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from np_cli.data.card import copy_companions
 from np_cli.data.samples import Samples
 from np_cli.errors import SettingError
 from np_cli.formats.format import Format, Granularity
@@ -34,7 +35,7 @@ from np_cli.quantize.settings import ActivationSettings
 from np_cli.summaries.graph_quantize import Kernel, LogitsCheck, QuantizeSummary
 from np_cli.targets.onnxruntime.decoder.check import TextOrigin, check_quantized, written_text
 from np_cli.targets.onnxruntime.decoder.diagnosis import likely_cause
-from np_cli.targets.onnxruntime.decoder.folder import copy_all_but_graph, start_token
+from np_cli.targets.onnxruntime.decoder.folder import start_token
 from np_cli.targets.onnxruntime.decoder.head import HeadInputs, RoundedLayer, round_head, round_to_nearest
 from np_cli.targets.onnxruntime.decoder.join import routes
 from np_cli.targets.onnxruntime.decoder.session import DecoderSession
@@ -86,13 +87,13 @@ class DecoderQuantizer(OnnxQuantizer):
         head = assigned[self.head]
         if head.precision and self.decisions[self.table].chosen_by == TIED and self.table not in mix:
             assigned[self.table] = Assignment(Kernel.EMBEDDING, head.precision)
-        if head.precision and self.is_stored_once(assigned) and head.kernel in PER_TENSOR_MATMULS:
+        if head.precision and self.is_saved_once(assigned) and head.kernel in PER_TENSOR_MATMULS:
             assigned[self.head] = Assignment(
                 Kernel.BLOCKWISE_MATMUL, dynamic(head.precision, Granularity.TOKEN), UNSMOOTHED
             )
         return assigned
 
-    def is_stored_once(self, assigned: Assignments) -> bool:
+    def is_saved_once(self, assigned: Assignments) -> bool:
         formats = {_format(assigned[key].precision) for key in (self.head, self.table) if key}
         return self.table is not None and len(formats) == 1
 
@@ -111,7 +112,7 @@ class DecoderQuantizer(OnnxQuantizer):
     def build(self, mix: Mix, part: ir.Model | None = None, progress: Progress = silent) -> ir.Model:
         assigned = self.assign(mix)
         ours = {key: each.precision for key, each in assigned.items() if each.kernel is Kernel.BLOCKWISE_MATMUL}
-        if self.is_stored_once(assigned):
+        if self.is_saved_once(assigned):
             ours |= {key: assigned[key].precision for key in (self.head, self.table) if key}
         others = {**assigned, **dict.fromkeys(ours, Assignment(Kernel.FLOAT))}
         model = lower(part or self.model, others, self.calibration, self.settings, progress)
@@ -137,7 +138,7 @@ class DecoderQuantizer(OnnxQuantizer):
 
     def lower(self, mix: Mix, destination: Path, samples: Samples, progress: Progress) -> Lowered:
         assert isinstance(samples, TokenSamples)
-        copy_all_but_graph(self.source.parent, destination.parent)
+        copy_companions(self.source.parent, destination.parent)
         built, assigned = self.build(mix, progress=progress), self.assign(mix)
         save_graph(built, destination)
         progress("Checking the result", 0, 0)
@@ -154,7 +155,7 @@ class DecoderQuantizer(OnnxQuantizer):
                 calibration_samples=summary.calibration_samples or read_by_head,
                 modules=dict(Counter(each.kernel.value for each in assigned.values() if each.precision)),
                 kept=dict(Counter(module.scheme for module in self.kept.values())),
-                tied_weights=self.table and ("once" if self.is_stored_once(assigned) else "twice"),
+                tied_weights=self.table and ("once" if self.is_saved_once(assigned) else "twice"),
                 left_in_float=[
                     each
                     for each in summary.left_in_float
@@ -166,7 +167,7 @@ class DecoderQuantizer(OnnxQuantizer):
 
     def _findings(self, assigned: Assignments, check: LogitsCheck, cause: str) -> Findings:
         warnings = []
-        if self.table and not self.is_stored_once(assigned):
+        if self.table and not self.is_saved_once(assigned):
             warnings.append("The tied head and embedding have different precisions, so their weight is saved twice.")
         asked = (self.settings.activation, *(rule.override.activation for rule in self.settings.rules if rule.override))
         if set(asked) != {ActivationSettings()} and self.head and assigned[self.head].reason == UNSMOOTHED:

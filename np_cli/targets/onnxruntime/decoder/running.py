@@ -10,7 +10,7 @@ from np_cli.machine.devices import CPU
 from np_cli.models.decoder import LOGITS, MASK, PAST, PRESENT, TOKENS
 from np_cli.models.onnx.blocks import BlockSession, fits_in_memory
 from np_cli.models.onnx.files import input_specs, load_graph
-from np_cli.targets.onnxruntime.decoder.session import GENAI_FILE, DecoderSession, read_sizes
+from np_cli.targets.onnxruntime.decoder.session import GENAI_FILE, DecoderSession, cache_sizes, read_sizes
 
 
 class DecoderInBlocks:
@@ -18,12 +18,7 @@ class DecoderInBlocks:
 
     def __init__(self, folder: Path, device: str = CPU) -> None:
         self.context, self.vocabulary, head_size = read_sizes(folder / GENAI_FILE)
-        pasts = (spec for spec in input_specs(load_graph(folder / MODEL_FILE)) if spec.name.startswith(PAST))
-        self._cache = {
-            spec.name: (int(spec.shape[1] or 0), spec.shape[3] if isinstance(spec.shape[3], int) else head_size)
-            for spec in pasts
-            if spec.shape
-        }
+        self._cache = cache_sizes(input_specs(load_graph(folder / MODEL_FILE)), head_size)
         self._session = BlockSession(folder / MODEL_FILE, device)
 
     def logits(self, tokens: np.ndarray) -> np.ndarray:

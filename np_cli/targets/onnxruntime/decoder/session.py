@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from np_cli.data.card import MODEL_FILE
+from np_cli.data.samples import TensorSpec
 from np_cli.data.tokens import TextTokenizer
 from np_cli.errors import InputError, StepError
 from np_cli.machine.devices import CPU
@@ -28,15 +29,10 @@ class DecoderSession(OnnxSession):
     def __init__(self, folder: Path, device: str = CPU, *, threads: int | None = None) -> None:
         super().__init__(folder / MODEL_FILE, device, threads=threads, shapes_repeat=False)
         self.context, self.vocabulary, head_size = read_sizes(folder / GENAI_FILE)
-        pasts = [spec for spec in self.inputs if spec.name.startswith(PAST) and spec.shape]
-        if {spec.name for spec in self.inputs} != {TOKENS, MASK, *(spec.name for spec in pasts)}:
+        self._cache = cache_sizes(self.inputs, head_size)
+        if {spec.name for spec in self.inputs} != {TOKENS, MASK, *self._cache}:
             problem = f"np runs a decoder whose inputs are {TOKENS}, {MASK} and {PAST}.*, and this one has others."
             raise InputError(problem, "Give np the Hugging Face checkpoint, and it exports one.", str(folder))
-        self._cache = {
-            spec.name: (int(spec.shape[1] or 0), spec.shape[3] if isinstance(spec.shape[3], int) else head_size)
-            for spec in pasts
-            if spec.shape
-        }
         self._can_keep = any(each.name == LOGITS_TO_KEEP for each in self._session.get_overridable_initializers())
 
     def first_inputs(self, tokens: np.ndarray) -> dict[str, np.ndarray]:
@@ -130,6 +126,14 @@ class OnnxDecoder(LocalModel):
 def _place(array: np.ndarray) -> tuple[str, int, type, tuple[int, ...], int]:
     """In the host's memory on any device: the runtime has float32 attention only for the CPU."""
     return CPU, 0, array.dtype.type, array.shape, array.ctypes.data
+
+
+def cache_sizes(inputs: Sequence[TensorSpec], head_size: int) -> dict[str, tuple[int, int]]:
+    """For each input of the KV cache, its heads and their size."""
+    shapes = {spec.name: spec.shape for spec in inputs if spec.name.startswith(PAST) and spec.shape}
+    return {
+        name: (int(each[1] or 0), each[3] if isinstance(each[3], int) else head_size) for name, each in shapes.items()
+    }
 
 
 def read_sizes(path: Path) -> tuple[int, int, int]:

@@ -118,7 +118,7 @@ def test_a_wrong_graph_is_refused(tmp_path, monkeypatch, memory):
         exported(save_tiny_model(tmp_path / "llama"))
 
 
-def test_a_tied_weight_is_stored_once_and_large_weights_go_beside_the_graph(tmp_path, monkeypatch):
+def test_a_tied_weight_is_saved_once_and_large_weights_go_beside_the_graph(tmp_path, monkeypatch):
     checkpoint = save_tiny_model(tmp_path / "llama", vocab_size=4096)
     monkeypatch.setattr(files, "EXTERNAL_DATA_THRESHOLD", 1)
     graph, _ = exported(checkpoint)

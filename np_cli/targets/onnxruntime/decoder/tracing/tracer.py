@@ -105,7 +105,7 @@ class Tracer(Reading):
                 return None
         source = self.of(x) or x
         while isinstance(source, Traced) and source.write is reshape and source.args[0].shape[-1] == x.shape[-1]:
-            source = source.args[0]  # a product takes any rank, so flattening the tokens for it is needless
+            source = source.args[0]  # a matmul takes any rank, so flattening the tokens for it is needless
         result = self.record(self.random(*source.shape[:-1], rows.shape[0]), linear, source, rows, bias, fresh=True)
         return self.record(result.view(*x.shape[:-1], -1), reshape, result) if source.shape != x.shape else result
 
