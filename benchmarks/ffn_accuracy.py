@@ -3,12 +3,12 @@
 import sys
 from pathlib import Path
 
-import numpy as np
-
 from benchmarks import harness, peers
+from benchmarks.graph_quantize import outputs_of, score, score_of
 
 SUBJECT = harness.SUBJECTS["vit"]
 CALIBRATION_SAMPLES = 32
+RUINED = 3  # the exit status; some of these settings are here to show that they ruin the model
 RESIDUALS = ("auto", "bf16", "int16", "fp32", "keep")
 ROWS = ("float", *RESIDUALS, "peer", "peer+auto")
 MOST_POINTS_LOST = {"auto": 2, "peer+auto": 5}
@@ -38,7 +38,7 @@ def build(row: str, source: Path, calibration: Path, folder: Path) -> Path:
     else:
         flags = ["--model", source, "--residual", row, "--calibration", calibration]
         flags += ["--num-samples", CALIBRATION_SAMPLES]
-    harness.np_command("ffn", "quantize", *flags, "--output", output, cwd=folder)
+    harness.np_command("ffn", "quantize", *flags, "--output", output, "--force", cwd=folder, allowed=(0, RUINED))
     return output
 
 
@@ -51,25 +51,19 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     source = exported(options.work, calibration)
     test = harness.samples(options.data / SUBJECT.evaluation, source, labelled=True).take(options.images)
-    labels = np.concatenate([batch.labels for batch in test.batches()])
-
-    def logits(model: Path) -> np.ndarray:
-        return np.concatenate(harness.first_outputs(model, (batch.inputs for batch in test.batches())))
-
-    def top_1(scores: np.ndarray) -> float:
-        return 100 * float(np.mean(scores.argmax(axis=1) == labels))
-
-    # Kept, so that the rows can be run a few at a time.
-    if "float" in options.rows or not (folder / f"float-{len(test)}.npy").exists():
-        np.save(folder / f"float-{len(test)}.npy", logits(source))
-    expected, rows, misses, accuracies = np.load(folder / f"float-{len(test)}.npy"), [], [], {}
+    batches = list(test.batches())
+    expected, rows, misses, accuracies = outputs_of(source, batches), [], [], {}
     for row in options.rows:
-        actual = expected if row == "float" else logits(build(row, source, calibration, folder))
-        agreement = 100 * np.mean(actual.argmax(axis=1) == expected.argmax(axis=1))
-        figures = (top_1(actual), top_1(expected), agreement, harness.snr([expected], [actual]))
-        rows.append((row, len(test), *(f"{figure:.2f}" for figure in figures)))
-        accuracies[row] = top_1(actual)
-        if top_1(expected) - top_1(actual) > MOST_POINTS_LOST.get(row, 100):
+        model = build(row, source, calibration, folder)
+        is_headline = row in ("float", "auto", "peer")  # the others stop early if they are ruined
+        found = (
+            score_of(outputs_of(model, batches), batches, expected) if is_headline else score(model, batches, expected)
+        )
+        in_float = score_of(expected[: found.samples], batches[: found.samples], expected[: found.samples])
+        figures = (found.accuracy, in_float.accuracy, found.agreement, found.snr)
+        rows.append((row, found.samples, *(f"{figure:.2f}" for figure in figures)))
+        accuracies[row] = found.accuracy
+        if in_float.accuracy - found.accuracy > MOST_POINTS_LOST.get(row, 100):
             misses.append(f"{row} is more than {MOST_POINTS_LOST[row]} points below float.")
     if {"auto", "peer"} <= accuracies.keys():
         subject, scores = f"ViT-base as Q/DQ, {len(test)} images", (accuracies["auto"], accuracies["peer"])
