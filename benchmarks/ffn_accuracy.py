@@ -55,10 +55,10 @@ def main() -> None:
     expected, rows, misses, accuracies = outputs_of(source, batches), [], [], {}
     for row in options.rows:
         model = build(row, source, calibration, folder)
-        is_headline = row in ("float", "auto", "peer")  # the others stop early if they are ruined
-        found = (
-            score_of(outputs_of(model, batches), batches, expected) if is_headline else score(model, batches, expected)
-        )
+        if row in ("float", "auto", "peer"):  # the headline's rows are scored on every image, even if ruined
+            found = score_of(outputs_of(model, batches), batches, expected)
+        else:
+            found = score(model, batches, expected)
         in_float = score_of(expected[: found.samples], batches[: found.samples], expected[: found.samples])
         figures = (found.accuracy, in_float.accuracy, found.agreement, found.snr)
         rows.append((row, found.samples, *(f"{figure:.2f}" for figure in figures)))
