@@ -18,7 +18,7 @@ from np_cli.models.onnx.files import load_graph
 from np_cli.models.onnx.modules import members
 from np_cli.quantize.graph import driver, sensitivity
 from np_cli.search.graph.automatic import MixSearch
-from np_cli.steps import quantizing
+from np_cli.steps import graph_quantize
 from np_cli.targets.onnxruntime.decoder.export import export_decoder
 from np_cli.targets.onnxruntime.decoder.quantizer import DecoderQuantizer
 from tests.tiny_language_models import random_tokens
@@ -96,7 +96,7 @@ def quantize_decoder(source, folder, settings, windows=None):
 
 
 def list_modules(source, settings, searched):
-    return quantizing.list_modules(DecoderQuantizer.open(source / "model.onnx", settings), searched)
+    return graph_quantize.list_modules(DecoderQuantizer.open(source / "model.onnx", settings), searched)
 
 
 def analyze_sensitivity(source, settings, windows, metric, count):
