@@ -27,7 +27,7 @@ then is depends on the model, the scheme or the machine, and `np experiments det
 
 def generated_files() -> dict[Path, str]:
     schemas = {SCHEMAS / name: json.dumps(schema, indent=2) + "\n" for name, schema in json_schemas().items()}
-    return schemas | {SCHEMAS.parent / "docs" / "settings.md": _page()}
+    return schemas | {SCHEMAS.parent / "docs/reference/settings.md": _page()}
 
 
 def _page() -> str:

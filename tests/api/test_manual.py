@@ -1,4 +1,4 @@
-"""docs/python.md: its examples as they stand, and the names that it promises."""
+"""docs/reference/python.md: its examples as they stand, and the names that it promises."""
 
 import contextlib
 import re
@@ -14,7 +14,7 @@ import torch
 import np_cli
 from tests.experiments import np
 
-PAGE = (Path(__file__).parents[2] / "docs/python.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/reference/python.md").read_text()
 
 
 @pytest.fixture(scope="module")

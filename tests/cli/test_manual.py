@@ -1,4 +1,4 @@
-"""docs/commands.md against the commands that there are."""
+"""docs/reference/commands.md against the commands that there are."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ import typer
 
 from np_cli.cli.main import COMMANDS, application
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = Path(__file__).parents[2] / "docs/reference"
 PAGE = (DOCS / "commands.md").read_text()
 FLAG = r"--[a-z][\w-]*"
 SHARED = set(re.findall(rf"^\| `({FLAG})", PAGE, re.MULTILINE))

@@ -1,4 +1,4 @@
-"""Writes docs/handlers.md from the handlers' docstrings: `python -m np_cli.optimize.handlers.reference`."""
+"""Writes the page of handlers from their docstrings: `python -m np_cli.optimize.handlers.reference`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +10,7 @@ from np_cli.optimize.handlers.registry import GRAPH_RULES
 from np_cli.optimize.rewrite import PREFIX
 from np_cli.optimize.rewrite.rules import Phase, RewriteRule
 
-PAGE = Path("docs/handlers.md")
+PAGE = Path("docs/reference/handlers.md")
 _INTRODUCTION = f"""# Pattern handlers
 
 <!-- Generated from the handlers' docstrings by `python -m {__spec__.name}`. Do not edit. -->
