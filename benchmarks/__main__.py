@@ -1,4 +1,4 @@
-"""Reruns the comparisons with other tools, and writes the summary table in docs/benchmarks.md."""
+"""Reruns the comparisons with other tools, and writes their tables in docs/benchmarks.md."""
 
 import argparse
 import os
@@ -13,7 +13,7 @@ from benchmarks import headlines
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 
-# The scripts that call `harness.record`, in the table's order, with the options that each needs besides --work.
+# The scripts that call `harness.record`, with the options that each needs besides --work.
 COMPARISONS = {
     "graph_optimize": (),
     "graph_quantize": ("data",),
@@ -43,9 +43,9 @@ def measure(name: str, options: argparse.Namespace) -> bool:
     return True
 
 
-def write_table(page: Path) -> None:
+def write_tables(page: Path) -> None:
     files = [file for name in COMPARISONS if (file := headlines.results_folder() / f"{name}.json").exists()]
-    page.write_text(headlines.with_table(page.read_text(), files))
+    page.write_text(headlines.with_tables(page.read_text(), files))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -55,7 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--work", type=Path, default=Path("build/benchmarks"), help="keeps the models that are built")
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--only", nargs="+", choices=COMPARISONS, help="the others keep their saved rows")
-    which.add_argument("--table", action="store_true", help="measure nothing, and write the table from the saved rows")
+    which.add_argument("--table", action="store_true", help="measure nothing, and write the tables from the saved rows")
     options = parser.parse_args(arguments)
     names = [] if options.table else options.only or list(COMPARISONS)
     for name in names:
@@ -63,8 +63,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
             if not ((path := getattr(options, option)) and path.exists()):
                 parser.error(f"{name} needs --{option}, with a path that exists")
     failed = [name for name in names if not measure(name, options)]
-    write_table(PAGE)
-    print(f"Wrote the table in {PAGE}.")
+    write_tables(PAGE)
+    print(f"Wrote the tables in {PAGE}.")
     if failed:
         sys.exit(f"These failed or recorded nothing, and keep their earlier rows: {', '.join(failed)}.")
 

@@ -104,7 +104,8 @@ def compare(name: str, data: Path, work: Path, executions: int) -> None:
     tokens, times = (100 * scores[ours][0], 100 * scores[peer][0]), (timings[i].latency_ms.median for i in (1, -1))
     rows = [
         harness.Comparison(subject, "Token agreement, %", *tokens, peer, "higher", ratio=False),
-        harness.Comparison(subject, "Generating, ms", *times, peer, "lower"),
+        harness.Comparison(subject, "KL, nats a token", scores[ours][1], scores[peer][1], peer, "lower"),
+        harness.Comparison(subject, "Generating, ms", *times, peer, "lower", original=timings[0].latency_ms.median),
     ]
     harness.record("components", rows)
 

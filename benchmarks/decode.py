@@ -76,13 +76,15 @@ def fidelity(folders: Mapping[str, Path], windows: np.ndarray) -> None:
     rows = ([name, f"{size[name]:.1f}", f"{np.exp(loss[name]):.2f}", f"{kl[name]:.3f}"] for name in folders)
     print_table(["Model", "MB", "Perplexity", "KL"], rows)
     headline("KL, nats a token", kl, "lower")
+    headline("Perplexity", {name: np.exp(each) for name, each in loss.items()}, "lower")
     headline("Size, MB", size, "lower")
 
 
 def headline(measure: str, values: Mapping[str, float], better: Literal["lower", "higher"]) -> None:
     """Of the recipe that `np experiments create` writes."""
     ours, subject = next(iter(HEADS)), "SmolLM2-135M, INT4 graph"
-    record("decode", [Comparison(subject, measure, values[ours], values[PEER], "onnxruntime-genai", better)])
+    figures = values[ours], values[PEER]
+    record("decode", [Comparison(subject, measure, *figures, "onnxruntime-genai", better, original=values.get(FLOAT))])
 
 
 def genai_loop(folder: Path) -> Loop:

@@ -114,9 +114,11 @@ def main() -> None:
     )
     subject, peer = f"{MODEL['path']}, W8-A8", f"ORT {PEERS[0]}"
     boxes = (harness.snr([outputs["float"]["pred_boxes"]], [outputs[each]["pred_boxes"]]) for each in ("np", peer))
+    (objects, ours), (_, theirs) = (matches(outputs["float"], outputs[each]) for each in ("np", peer))
     rows = [
+        harness.Comparison(subject, "Objects kept", len(ours), len(theirs), peer, "higher", original=objects),
         harness.Comparison(subject, "Boxes' SNR, dB", *boxes, peer, "higher", ratio=False),
-        harness.Comparison(subject, "Latency, ms", times["np"], times[peer], peer, "lower"),
+        harness.Comparison(subject, "Latency, ms", times["np"], times[peer], peer, "lower", original=times["float"]),
     ]
     harness.record("detector", rows)
 

@@ -67,7 +67,9 @@ def main() -> None:
             misses.append(f"{row} is more than {MOST_POINTS_LOST[row]} points below float.")
     if {"auto", "peer"} <= accuracies.keys():
         subject, scores = f"ViT-base as Q/DQ, {len(test)} images", (accuracies["auto"], accuracies["peer"])
-        comparison = harness.Comparison(subject, "Top-1, %", *scores, "ORT static", "higher", ratio=False)
+        comparison = harness.Comparison(
+            subject, "Top-1, %", *scores, "ORT static", "higher", ratio=False, original=accuracies.get("float")
+        )
         harness.record("ffn_accuracy", [comparison])
     harness.print_machine()
     harness.print_table(("Model", "Images", "Top-1", "Float's", "Agreement", "SNR dB"), rows)

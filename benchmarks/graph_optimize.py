@@ -95,9 +95,9 @@ def example(model: ir.Model) -> dict[str, np.ndarray]:
     return dict(next(random_samples(input_specs(model), 1, dynamic_size=SEQUENCE).batches()).inputs)
 
 
-def against_the_best(model: str, measure: str, by_tool: Mapping[str, float]) -> Comparison:
+def against_the_best(model: str, measure: str, by_tool: Mapping[str, float], original: int | None) -> Comparison:
     best = min(figure for tool, figure in by_tool.items() if tool != "np")
-    return Comparison(model, measure, by_tool["np"], best, "onnxscript or onnxslim, the better", "lower")
+    return Comparison(model, measure, by_tool["np"], best, "the better of the two", "lower", original=original)
 
 
 def peers(options: argparse.Namespace) -> None:
@@ -129,8 +129,9 @@ def peers(options: argparse.Namespace) -> None:
             )
             rows.append((f"{name} ({nodes})", tool, left[tool], *figures))
         if name in MODELS:
-            measures = {"Nodes left": left, "Rewriting, CPU s": rewriting, "Latency, ms": latency}
-            record("graph_optimize", [against_the_best(name, *measure) for measure in measures.items()])
+            measures = ("Nodes", left, nodes), ("Rewriting, CPU s", rewriting, None), ("Latency, ms", latency, None)
+            title = MODELS[name][0].rpartition("/")[2]
+            record("graph_optimize", [against_the_best(title, *measure) for measure in measures])
         shutil.rmtree(folder)
     print_table(["Model (nodes)", "Tool", "Nodes", "CPU seconds", "Latency, ms", "MB", "SNR, dB"], rows)
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -139,15 +139,21 @@ def compare(name: str, data: Path, work: Path, limit: int) -> None:
 
 
 def headline(title: str, scores: dict[str, Score], times: dict[str, float]) -> list[Comparison]:
-    """The peer's figure is its best in each measure, among the settings that do not ruin the model."""
+    """Speed is against the peer's fastest setting that does not ruin the model, the rest against its most faithful."""
     usable = [label for label, each in scores.items() if label.startswith("ORT") and each.snr > RUINED_DB]
     usable = usable or [label for label in scores if label.startswith("ORT")]
-    subject, peer = f"{title}, INT8", "ONNX Runtime's quantizer"
-    fastest, most_faithful = min(times[label] for label in usable), max(scores[label].snr for label in usable)
-    return [
-        Comparison(subject, "Latency, ms", times["np"], fastest, peer, "lower"),
-        Comparison(subject, "SNR, dB", scores["np"].snr, most_faithful, peer, "higher", ratio=False),
+    fastest = min(usable, key=times.__getitem__)
+    most_faithful = max(usable, key=lambda label: scores[label].snr)
+    ours, theirs = scores["np"], scores[most_faithful]
+    rows = [
+        Comparison(title, "Latency, ms", times["np"], times[fastest], fastest, "lower", original=times["float"]),
+        Comparison(title, "SNR, dB", ours.snr, theirs.snr, most_faithful, "higher", ratio=False),
     ]
+    if ours.accuracy is not None:
+        top1 = Comparison(title, "Top-1, %", ours.accuracy, theirs.accuracy, most_faithful, "higher", ratio=False)
+        agreement = replace(top1, measure="Agreement, %", np=ours.agreement, peer=theirs.agreement)
+        rows += agreement, replace(top1, original=scores["float"].accuracy)
+    return rows
 
 
 def main() -> None:

@@ -156,6 +156,6 @@ def print_machine() -> None:
 
 
 def record(benchmark: str, rows: Iterable[Comparison]) -> None:
-    """Saves headline figures under the script's name, for the table that `python -m benchmarks` writes."""
-    measured = [replace(row, np=float(row.np), peer=float(row.peer), machine=row.machine or machine()) for row in rows]
+    """Saves headline figures under the script's name, for the tables that `python -m benchmarks` writes."""
+    measured = [replace(row, machine=row.machine or machine()) for row in rows]
     headlines.save(headlines.results_folder() / f"{benchmark}.json", measured)

@@ -1,4 +1,4 @@
-"""Each benchmark's headline figures: saved in benchmarks/results/, and shown as one table in docs/benchmarks.md."""
+"""Each benchmark's headline figures: saved in benchmarks/results/, and shown as tables in docs/benchmarks.md."""
 
 import json
 import math
@@ -11,7 +11,7 @@ from typing import Literal
 
 VERSION = 1
 FOLDER_VARIABLE = "NP_BENCHMARK_RESULTS"
-_START, _END = "<!-- python -m benchmarks writes from here -->", "<!-- to here -->"
+_START, _END = "<!-- python -m benchmarks writes {} from here -->", "<!-- to here -->"
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Comparison:
     better: Literal["lower", "higher"]
     ratio: bool = True  # False for decibels and accuracies, which are compared by their difference
     machine: str = ""
+    original: float | None = None  # the same figure of the model that both tools were given
 
     def advantage(self) -> str:
         """Above 1, or above 0 for a difference, np is ahead."""
@@ -47,44 +48,44 @@ def read(file: Path) -> list[Comparison]:
 def save(file: Path, rows: Iterable[Comparison]) -> None:
     """A row replaces the saved one of the same subject, measure and peer, so a benchmark can be run in parts."""
     merged = {(row.subject, row.measure, row.peer_name): row for row in (*(read(file) if file.exists() else ()), *rows)}
-    lines = ",\n".join(f"  {json.dumps(asdict(row), allow_nan=False)}" for row in merged.values())
+    lines = ",\n".join(f"  {json.dumps(asdict(row), allow_nan=False, default=float)}" for row in merged.values())
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(f'{{"version": {VERSION}, "rows": [\n{lines}\n]}}\n')
 
 
-def with_table(page: str, files: Sequence[Path]) -> str:
-    """The page, with what lies between its two marks rewritten from the results."""
-    marked = re.search(f"{_START}\n(.*){_END}", page, re.DOTALL)
-    if not marked:
-        raise ValueError(f"The page needs a line `{_START}`, and after it a line `{_END}`.")
-    table = "".join(f"{line}\n" for line in _table({file.stem: read(file) for file in files}))
-    return page[: marked.start(1)] + table + page[marked.end(1) :]
+def with_tables(page: str, files: Sequence[Path]) -> str:
+    """The page, with what lies between each benchmark's two marks rewritten from its results."""
+    for file in files:
+        start = _START.format(file.stem)
+        marked = re.search(f"{start}\n(.*?){_END}", page, re.DOTALL)
+        if not marked:
+            raise ValueError(f"The page needs a line `{start}`, and after it a line `{_END}`.")
+        table = "".join(f"{line}\n" for line in _table(read(file)))
+        page = page[: marked.start(1)] + table + page[marked.end(1) :]
+    return page
 
 
-def _table(results: dict[str, list[Comparison]]) -> Iterator[str]:
-    machines = list(dict.fromkeys(row.machine for rows in results.values() for row in rows))
-    yield ""
-    yield "| Benchmark | Subject | Measure | np | Peer | Which peer | np's advantage | Machine |"
-    yield "|---|---|---|--:|--:|---|--:|--:|"
-    for benchmark, rows in results.items():
-        for index, row in enumerate(rows):
-            figures = _figure(row.np), _figure(row.peer)
-            cells = (
-                row.subject,
-                row.measure,
-                *figures,
-                row.peer_name,
-                row.advantage(),
-                machines.index(row.machine) + 1,
-            )
-            yield f"| {'' if index else f'`{benchmark}`'} | {' | '.join(map(str, cells))} |"
-    yield ""
-    yield from (f"{number}. {machine}" for number, machine in enumerate(machines, 1))
+def _table(rows: Sequence[Comparison]) -> Iterator[str]:
+    """Each machine's rows form a table of their own, which names it."""
+    for machine in dict.fromkeys(row.machine for row in rows):
+        yield ""
+        yield "| Subject | Measure | Original | np | Peer | np's advantage | Which peer |"
+        yield "|---|---|--:|--:|--:|--:|---|"
+        above = None
+        for row in (row for row in rows if row.machine == machine):
+            subject = row.subject if row.subject != above else ""
+            figures = map(_figure, (row.original, row.np, row.peer))
+            yield f"| {' | '.join((subject, row.measure, *figures, row.advantage(), row.peer_name))} |"
+            above = row.subject
+        yield ""
+        yield f"Measured on {machine}."
     yield ""
 
 
-def _figure(value: float) -> str:
+def _figure(value: float | None) -> str:
     """Four significant digits, with no exponent."""
+    if value is None:
+        return ""
     if value == int(value):
         return str(int(value))
     return f"{value:.{max(0, 3 - math.floor(math.log10(abs(value))))}f}"

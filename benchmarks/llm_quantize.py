@@ -68,6 +68,9 @@ class Entry:
             np.savez(file, **score(checkpoint, model, items, self.folder.with_name(f"{task}.pt")))
         return dict(np.load(file))
 
+    def perplexity(self) -> float:
+        return float(np.exp(self.scores()["loss"].mean() / (WINDOW_TOKENS - 1)))
+
     def _by_np(self) -> dict[str, float]:
         scheme = "W8-A8_dynamic" if self.algorithm == "SMOOTHQUANT" else "W4-A16"
         run_yaml = f"steps: [advanced_quantize: {{algorithm: {self.algorithm}, scheme: {scheme}}}]"
@@ -115,8 +118,8 @@ def wikitext_rows(entries: dict[str, Entry]) -> Iterator[list[str]]:
     for name, entry in entries.items():
         scores, ours = entry.scores(), entries.get(f"np-{entry.algorithm}", entry).scores()
         costs = ["", ""] if name == FLOAT else [f"{seconds:.0f}" for seconds in entry.cost().values()]
-        perplexity = np.exp(scores["loss"].mean() / (WINDOW_TOKENS - 1))
-        yield [name, f"{perplexity:.2f}", f"{scores['kl'].mean():.4f}", difference(scores["kl"], ours["kl"], 4), *costs]
+        gap = difference(scores["kl"], ours["kl"], 4)
+        yield [name, f"{entry.perplexity():.2f}", f"{scores['kl'].mean():.4f}", gap, *costs]
 
 
 def lambada_rows(entries: dict[str, Entry], questions: int) -> Iterator[list[str]]:
@@ -134,12 +137,15 @@ def record(subject: str, entries: dict[str, Entry], questions: int) -> None:
         pair = ours, theirs
         figures = {"KL, nats a token": [each.scores()["kl"].mean() for each in pair]}
         if ours.algorithm == "GPTQ":
+            figures["Perplexity"] = [each.perplexity() for each in pair]
             figures["Quantizing, CPU s"] = [each.cost()["cpu_seconds"] for each in pair]
             if questions:
                 figures["KL on LAMBADA"] = [each.scores(questions)["kl"].mean() for each in pair]
         title = f"{MODELS[subject].rpartition('/')[2]}, {ours.algorithm}"
         peer = "auto-round" if ours.algorithm == "AUTOROUND" else "llm-compressor"
-        rows += (harness.Comparison(title, measure, *values, peer, "lower") for measure, values in figures.items())
+        in_float = {"Perplexity": entries[FLOAT].perplexity()} if FLOAT in entries else {}
+        for measure, values in figures.items():
+            rows.append(harness.Comparison(title, measure, *values, peer, "lower", original=in_float.get(measure)))
     harness.record("llm_quantize", rows)
 
 

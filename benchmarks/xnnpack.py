@@ -7,6 +7,7 @@ import json
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -191,14 +192,15 @@ def show(work: Path, data: Path, name: str) -> None:
     machine = f"{harness.machine().rpartition(', ')[0]}, ExecuTorch {metadata.version('executorch')}"
     rows = []
     for scheme, rivals in case.rivals.items():
-        subject, own = f"{case.title}, {scheme}, XNNPACK", f"np {scheme}"
+        subject, own = f"{case.title}, {scheme}", f"np {scheme}"
         for peer in rivals[-1:]:  # the strongest
-            shared = {"peer_name": peer, "machine": machine}
-            snr = {"np": found[own]["snr"], "peer": found[peer]["snr"], "ratio": False}
-            rows.append(
-                harness.Comparison(subject, "Latency, ms", np=times[own], peer=times[peer], better="lower", **shared)
+            row = partial(harness.Comparison, subject, peer_name=peer, machine=machine)
+            snr, top1 = ((found[own][key], found[peer][key]) for key in ("snr", "accuracy"))
+            rows += (
+                row("Latency, ms", times[own], times[peer], better="lower", original=times[FLOAT]),
+                row("SNR, dB", *snr, better="higher", ratio=False),
+                row("Top-1, %", *top1, better="higher", ratio=False, original=found[FLOAT]["accuracy"]),
             )
-            rows.append(harness.Comparison(subject, "SNR, dB", better="higher", **snr, **shared))
     harness.record("xnnpack", rows)
 
 

@@ -29,7 +29,7 @@ def test_the_page_shows_the_saved_results():
     files = [file for name in command.COMPARISONS if (file := SCRIPTS / f"results/{name}.json").exists()]
     assert set(files) == set(SCRIPTS.glob("results/*"))
     text = command.PAGE.read_text()
-    assert headlines.with_table(text, files) == text, "Run `python -m benchmarks --table`."
+    assert headlines.with_tables(text, files) == text, "Run `python -m benchmarks --table`."
 
 
 def test_the_command_knows_every_script_that_records():
@@ -39,15 +39,17 @@ def test_the_command_knows_every_script_that_records():
 
 def test_parts_of_a_benchmark_add_up_and_each_ratio_favours_the_better_figure(page):
     harness.record("costs", [latency("A", 1, 1), latency("B", 40.0, 30.0)])
-    accuracy = Comparison("A", "Top-1", numpy.float32(88.25), 88.75, "a peer", "higher", ratio=False, machine="Other")
+    accuracy = Comparison(
+        "A", "Top-1", numpy.float32(88.25), 88.75, "a peer", "higher", ratio=False, machine="Other", original=89
+    )
     harness.record("costs", [latency("A", 0.012346, 0.024692), accuracy])
     command.main(["--table"])
     rows = """
-| `costs` | A | Latency, ms | 0.01235 | 0.02469 | a peer | 2.00x | 1 |
-|  | B | Latency, ms | 40 | 30 | a peer | 0.75x | 1 |
-|  | A | Top-1 | 88.25 | 88.75 | a peer | -0.5 | 2 |
+| A | Latency, ms |  | 0.01235 | 0.02469 | 2.00x | a peer |
+| B | Latency, ms |  | 40 | 30 | 0.75x | a peer |
 """
-    assert f"{rows}\n1. {harness.machine()}\n2. Other\n" in page.read_text()
+    assert f"{rows}\nMeasured on {harness.machine()}.\n" in page.read_text()
+    assert "| A | Top-1 | 89 | 88.25 | 88.75 | -0.5 | a peer |\n\nMeasured on Other.\n" in page.read_text()
 
 
 def test_a_rerun_replaces_a_scripts_rows_unless_it_fails(page, tmp_path, monkeypatch):
