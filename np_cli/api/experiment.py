@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING
 
 from np_cli.errors import InputError
 from np_cli.progress import Progress, silent
-from np_cli.workspace.experiment import Experiment as Trial
-from np_cli.workspace.experiment import load_trials
+from np_cli.workspace.experiment import ExperimentSpec, load_trials
 from np_cli.workspace.jobs import Job, Jobs
 from np_cli.workspace.layout import experiment_name, find_experiment
 from np_cli.workspace.sources import located
@@ -169,7 +168,7 @@ def _assignments(overrides: Overrides) -> tuple[str, ...]:
     return (overrides,) if isinstance(overrides, str) else tuple(overrides)
 
 
-def _absent_gpu(trial: Trial) -> list[str]:
+def _absent_gpu(trial: ExperimentSpec) -> list[str]:
     """No error, since files are often checked on one machine and run on another."""
     if trial.device in ("auto", "cpu"):
         return []

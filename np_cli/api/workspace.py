@@ -27,7 +27,7 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 class Project:
     """A model with its data."""
 
-    def __init__(self, workspace: layout.Workspace, folder: Path) -> None:
+    def __init__(self, workspace: layout.WorkspaceDir, folder: Path) -> None:
         self._layout = workspace
         self.folder = folder
 
@@ -65,7 +65,7 @@ class Workspace:
 
     def __init__(self, root: str | os.PathLike[str]) -> None:
         self.root = Path(os.path.abspath(Path(root).expanduser()))  # noqa: PTH100 (links are kept)
-        self._layout = layout.Workspace(self.root)
+        self._layout = layout.WorkspaceDir(self.root)
 
     def __repr__(self) -> str:
         return f"Workspace({str(self.root)!r})"

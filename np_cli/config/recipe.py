@@ -72,7 +72,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Profile:
+class ProfileRequest:
     id: str
     checkpoint: NamedModel
     num_executions: int
@@ -92,7 +92,7 @@ class MetricRequest:
 
 
 @dataclass(frozen=True)
-class Requirement:
+class RequiredLimit:
     metric: Metric
     limit: Limit
     where: str
@@ -104,7 +104,7 @@ class Evaluation:
     source: NamedModel
     target: NamedModel
     metrics: tuple[MetricRequest, ...] | None  # None until the task and the labels are known
-    requirements: tuple[Requirement, ...]
+    requirements: tuple[RequiredLimit, ...]
     sequence_length: int | None = None
     num_samples: int | None = None
     where: str = field(default="", compare=False, repr=False)  # of the first of those two
@@ -113,21 +113,21 @@ class Evaluation:
 @dataclass(frozen=True)
 class Recipe:
     steps: tuple[Step, ...]
-    profiles: tuple[Profile, ...]
+    profiles: tuple[ProfileRequest, ...]
     evaluations: tuple[Evaluation, ...]
     checkpoints: Mapping[str, int]
     batch_size: int
     gpu_device: str | None
 
-    def metric_uses(self) -> list[Requirement | MetricRequest]:
+    def metric_uses(self) -> list[RequiredLimit | MetricRequest]:
         """Where the user names a metric."""
-        uses: list[Requirement | MetricRequest] = []
+        uses: list[RequiredLimit | MetricRequest] = []
         for evaluation in self.evaluations:
             uses += evaluation.requirements
             uses += evaluation.metrics or ()
         return uses
 
-    def label_uses(self) -> list[Requirement | MetricRequest]:
+    def label_uses(self) -> list[RequiredLimit | MetricRequest]:
         return [use for use in self.metric_uses() if use.metric.needs_labels]
 
 
@@ -227,7 +227,9 @@ def _parse_own(own: type[S], place: Place, other: type[Section], id: str, home: 
     return parse(own, place, problems, without=misplaced, also_suggest=alike)
 
 
-def _profile(id: str, item: Place, block: Place, checkpoints: Mapping[str, int], problems: Problems) -> Profile | None:
+def _profile(
+    id: str, item: Place, block: Place, checkpoints: Mapping[str, int], problems: Problems
+) -> ProfileRequest | None:
     entry = _parse_own(ProfileEntry, item, ProfileDetail, id, f"{DETAIL_FILE}, under `{id}`", problems)
     detail = parse(ProfileDetail, block, problems)
     with problems.collecting():
@@ -235,7 +237,7 @@ def _profile(id: str, item: Place, block: Place, checkpoints: Mapping[str, int],
         if checkpoint and detail:
             tokens = detail.prompt_tokens, detail.new_tokens
             where = block.at("prompt_tokens" if detail.prompt_tokens else "new_tokens").where
-            return Profile(id, checkpoint, detail.num_executions, float(detail.timeout), *tokens, where)
+            return ProfileRequest(id, checkpoint, detail.num_executions, float(detail.timeout), *tokens, where)
     return None
 
 
@@ -265,7 +267,7 @@ def _evaluation(
             task = resolve_task(metric, own, at)
         metrics.append(MetricRequest(metric, own_source, own_target, at.where, task))
     requirements = tuple(
-        Requirement(metric, limit, _ignoring_case(item.at("require"), (metric,)).where)
+        RequiredLimit(metric, limit, _ignoring_case(item.at("require"), (metric,)).where)
         for metric, limit in entry.require.items()
     )
     for requirement in requirements:
@@ -299,7 +301,7 @@ def resolve_task(metric: Metric, settings: MetricSettings, place: Place) -> LmTa
     return task
 
 
-def _check_requirement(requirement: Requirement, metrics: Sequence[MetricRequest], listing: Place) -> None:
+def _check_requirement(requirement: RequiredLimit, metrics: Sequence[MetricRequest], listing: Place) -> None:
     metric, limit = requirement.metric, requirement.limit
     if metric is Metric.LM_EVAL and not metrics:
         fix = "Add it to `metrics`, as `LM_EVAL: {task: gsm8k}`."

@@ -9,11 +9,11 @@ from typing import Any
 
 from np_cli.config.steps.kind import Defaults
 from np_cli.targets.table import SERVER
-from np_cli.workspace.experiment import Experiment
+from np_cli.workspace.experiment import ExperimentSpec
 from np_cli.workspace.sources import Named
 
 
-def configuration(experiment: Experiment) -> dict[str, Any]:
+def configuration(experiment: ExperimentSpec) -> dict[str, Any]:
     """As JSON values, by dotted path. A setting that is not in use is left out."""
     project, recipe, tasks = experiment.project, experiment.recipe, task_settings(experiment)
     measures = {**tasks.pop("profile"), **tasks.pop("evaluate")}
@@ -60,7 +60,7 @@ def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[
             yield prefix + key, value
 
 
-def task_settings(experiment: Experiment) -> dict[str, Mapping[str, object]]:
+def task_settings(experiment: ExperimentSpec) -> dict[str, Mapping[str, object]]:
     recipe = experiment.recipe
     settings: dict[str, Mapping[str, object]] = {}
     for step in recipe.steps:

@@ -22,11 +22,13 @@ from np_cli.runner.space import explaining_lack_of_space
 from np_cli.runner.tasks import Observer
 from np_cli.steps.jobs import Data, PrepareJob
 from np_cli.steps.samples import open_data
-from np_cli.workspace.layout import Workspace
+from np_cli.workspace.layout import WorkspaceDir
 
 
 @contextmanager
-def graph_file(model: ModelSource, workspace: Workspace | None, observer: Observer, trust_code: bool) -> Iterator[Path]:
+def graph_file(
+    model: ModelSource, workspace: WorkspaceDir | None, observer: Observer, trust_code: bool
+) -> Iterator[Path]:
     """An ONNX file as it is; any other model is exported first."""
     if model_kind(model.path) is ModelKind.ONNX and not model.shapes:
         yield Path(model.path)

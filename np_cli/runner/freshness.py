@@ -17,7 +17,7 @@ from np_cli.runner.inputs import Input, contents_of, inputs_of
 from np_cli.runner.keys import Contents, Hasher
 from np_cli.runner.settings_digest import settings_digest
 from np_cli.workspace.digests import Digests, QuickDigests, TooMuchToRead
-from np_cli.workspace.experiment import Experiment, load_trials
+from np_cli.workspace.experiment import ExperimentSpec, load_trials
 from np_cli.workspace.jobs import CANCELLED, DIED, RUNNING, Job, Jobs
 from np_cli.workspace.layout import find_experiment
 
@@ -71,7 +71,7 @@ def changes(folder: Path, report: Report, *, thorough: bool = False, of_inputs: 
     return list(dict.fromkeys(found))
 
 
-def matching_trial(run: Report, trials: Sequence[Experiment]) -> Experiment | None:
+def matching_trial(run: Report, trials: Sequence[ExperimentSpec]) -> ExperimentSpec | None:
     """What the files now say for the same point of the sweep."""
     point = run.settings if isinstance(run, TrialReport) else {}
     return next((trial for trial in trials if trial.settings == point), None)
@@ -81,7 +81,7 @@ def is_same_input(run: Report, role: str, source: Input, digests: Digests) -> bo
     return _InputChecker(digests, thorough=True).is_same(run, role, source)
 
 
-def _has_same_settings(run: Report, trial: Experiment) -> bool:
+def _has_same_settings(run: Report, trial: ExperimentSpec) -> bool:
     if trial.files == run.environment.files or settings_digest(trial) == run.environment.settings_sha256:
         return True
     return released_reports.is_released(run) and released_reports.has_same_settings(run, trial)
@@ -96,7 +96,7 @@ class _InputChecker:
         # Some of a model's files are listed only under `--trust-code`. Hashing runs none of them.
         self._hashers = [Hasher(self.digests, trust_code=trusted) for trusted in (False, True)]
 
-    def changes(self, run: Report, trial: Experiment) -> Iterator[str]:
+    def changes(self, run: Report, trial: ExperimentSpec) -> Iterator[str]:
         for role, source in inputs_of(trial).items():
             if role not in run.environment.inputs or (_may_need_hub(source) and not self.thorough):
                 continue

@@ -12,11 +12,11 @@ from np_cli.models.source import guess_task
 from np_cli.runner.plan import Plan, make_plan
 from np_cli.runner.tasks import Builder
 from np_cli.steps.jobs import ExportJob, GenerateJob, Mixed, ModelInput, PrepareJob
-from np_cli.workspace.experiment import Experiment
+from np_cli.workspace.experiment import ExperimentSpec
 
 
 def generate_answers(
-    builder: Builder, experiment: Experiment, names: Sequence[str], prompt: str, max_tokens: int, *, chat: bool
+    builder: Builder, experiment: ExperimentSpec, names: Sequence[str], prompt: str, max_tokens: int, *, chat: bool
 ) -> list[dict[str, Any]]:
     """An answer from each model that is named."""
     checkpoints = [find_model(name, experiment.recipe.checkpoints, "--checkpoint") for name in names]

@@ -8,17 +8,17 @@ from np_cli.measure.harness.files import LmTask
 from np_cli.runner.keys import Contents, Hasher, Source
 from np_cli.search.settings import SearchSettings
 from np_cli.workspace.digests import file_digest
-from np_cli.workspace.experiment import Experiment
+from np_cli.workspace.experiment import ExperimentSpec
 from np_cli.workspace.sources import resolve_dataset
 
 Input = Source | Path
 
 
-def inputs_of(experiment: Experiment) -> dict[str, Input]:
+def inputs_of(experiment: ExperimentSpec) -> dict[str, Input]:
     return {role: named.source for role, named in experiment.project.inputs().items()} | step_inputs(experiment)
 
 
-def step_inputs(experiment: Experiment) -> dict[str, Input]:
+def step_inputs(experiment: ExperimentSpec) -> dict[str, Input]:
     """The inputs that run.yaml and run.detail.yaml name."""
     found: dict[str, Input] = {}
     tasks: dict[str, object] = {}
@@ -36,7 +36,7 @@ def step_inputs(experiment: Experiment) -> dict[str, Input]:
     return found | {role: task for role, task in tasks.items() if isinstance(task, LmTask) and _has_files(task)}
 
 
-def hashed_step_inputs(experiment: Experiment, hasher: Hasher) -> Mapping[str, Contents]:
+def hashed_step_inputs(experiment: ExperimentSpec, hasher: Hasher) -> Mapping[str, Contents]:
     return {
         role: {"name": _name(source), **contents_of(source, hasher)} for role, source in step_inputs(experiment).items()
     }

@@ -11,12 +11,12 @@ from np_cli.config.steps.graph_quantize import GRAPH_QUANTIZE
 from np_cli.errors import InputError
 from np_cli.quantize.graph.settings import ErrorMetric, QuantizeSettings
 from np_cli.runner.plan import Plan, make_plan
-from np_cli.runner.tasks import Builder, Task
+from np_cli.runner.tasks import Builder, BuildTask
 from np_cli.steps.jobs import CheckpointJob, ModulesJob, SensitivityJob, StepJob
-from np_cli.workspace.experiment import Experiment
+from np_cli.workspace.experiment import ExperimentSpec
 
 
-def list_modules(builder: Builder, experiment: Experiment, step_id: str | None) -> Sequence[Mapping[str, Any]]:
+def list_modules(builder: Builder, experiment: ExperimentSpec, step_id: str | None) -> Sequence[Mapping[str, Any]]:
     step = _find_step(experiment, step_id, (GRAPH_QUANTIZE.name, ADVANCED_QUANTIZE.name))
     plan = make_plan(experiment, builder)
     adapter = f"{plan.route.inspect}.modules"
@@ -42,7 +42,7 @@ def list_modules(builder: Builder, experiment: Experiment, step_id: str | None) 
 
 
 def analyze_sensitivity(
-    builder: Builder, experiment: Experiment, step_id: str | None, metric: ErrorMetric, samples: int
+    builder: Builder, experiment: ExperimentSpec, step_id: str | None, metric: ErrorMetric, samples: int
 ) -> Mapping[str, Any]:
     if (step := _find_step(experiment, step_id, (GRAPH_QUANTIZE.name,))) is None:
         fix = "Add one to run.yaml: its scheme is what each module is tried at."
@@ -55,7 +55,7 @@ def analyze_sensitivity(
     return _look(builder, plan, task, f"{plan.route.inspect}.sensitivity", job)
 
 
-def _find_step(experiment: Experiment, step_id: str | None, kinds: Sequence[str]) -> Step | None:
+def _find_step(experiment: ExperimentSpec, step_id: str | None, kinds: Sequence[str]) -> Step | None:
     """The one named, or else the first of the first kind that is present."""
     steps = {step.id: step for kind in kinds for step in experiment.recipe.steps if step.kind.name == kind}
     if step_id and step_id.lower() not in steps:
@@ -64,7 +64,7 @@ def _find_step(experiment: Experiment, step_id: str | None, kinds: Sequence[str]
     return steps[step_id.lower()] if step_id else next(iter(steps.values()), None)
 
 
-def _look(builder: Builder, plan: Plan, step: Task | None, adapter: str, job: object) -> Mapping[str, Any]:
+def _look(builder: Builder, plan: Plan, step: BuildTask | None, adapter: str, job: object) -> Mapping[str, Any]:
     logs, makers = plan.experiment.folder / "logs", [model.task for model in plan.models]
     for task in plan.tasks:
         if task is step:

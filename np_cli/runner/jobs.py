@@ -23,7 +23,7 @@ from np_cli.runner.executors import ExecutorChoice, ExecutorKind
 from np_cli.runner.run import run_trials
 from np_cli.runner.space import explaining_lack_of_space
 from np_cli.runner.tasks import Done, Observer
-from np_cli.workspace.experiment import Experiment, load_trials
+from np_cli.workspace.experiment import ExperimentSpec, load_trials
 from np_cli.workspace.jobs import CANCELLED, FAILED, Job, Jobs, now
 
 _SAVE_SECONDS = 1
@@ -142,7 +142,7 @@ def _ending(done: Done) -> str:
 
 @contextmanager
 def _as_job(
-    experiment: Experiment, arguments: Sequence[str], observer: Observer, detached_id: int | None
+    experiment: ExperimentSpec, arguments: Sequence[str], observer: Observer, detached_id: int | None
 ) -> Iterator[JobKeeper]:
     """The block ends by calling `conclude`, or by raising. A detached process has inherited its job's lock."""
     jobs = Jobs(experiment.workspace)

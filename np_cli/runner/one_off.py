@@ -20,7 +20,7 @@ from np_cli.runner.results import metric_reports
 from np_cli.runner.routes import GRAPH, Route, choose_route, graph_device
 from np_cli.runner.tasks import Builder, Observer
 from np_cli.steps.jobs import CheckJob, Data, EvaluateJob, Labels, ModelInput, Pair, PrepareJob, ProfileJob, Timing
-from np_cli.workspace.layout import Workspace
+from np_cli.workspace.layout import WorkspaceDir
 from np_cli.workspace.sources import Named, pointing_at
 
 
@@ -32,7 +32,7 @@ class OneOffEvaluation:
 
 
 @contextmanager
-def one_off_builder(workspace: Workspace | None, observer: Observer, *, trust_code: bool) -> Iterator[Builder]:
+def one_off_builder(workspace: WorkspaceDir | None, observer: Observer, *, trust_code: bool) -> Iterator[Builder]:
     """Inside a workspace its store is used, so a model is exported once. Outside, nothing is left behind."""
     if workspace:
         workspace.ensure_state()

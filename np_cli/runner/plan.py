@@ -21,15 +21,15 @@ from np_cli.runner.plan_measures import (
 )
 from np_cli.runner.plan_steps import Chain, Model
 from np_cli.runner.routes import Route, choose_route
-from np_cli.runner.tasks import Builder, Locate, Task
+from np_cli.runner.tasks import Builder, BuildTask, Locate
 from np_cli.steps.jobs import CheckJob, Data, Labels
-from np_cli.workspace.experiment import Experiment
+from np_cli.workspace.experiment import ExperimentSpec
 from np_cli.workspace.sources import Named, located, pointing_at
 
 
 @dataclass(frozen=True)
 class Plan:
-    experiment: Experiment
+    experiment: ExperimentSpec
     route: Route
     inputs: Mapping[str, Named[Any]]  # the user's files, as far as this experiment reads them
     device: str
@@ -37,16 +37,16 @@ class Plan:
     calibration: Data | None
     evaluation: Data | None
     comparisons: Sequence[ComparedModels]
-    check: Task | None
-    program: Task | None  # the capture, for a target that lowers programs
-    steps: Sequence[Task]  # one for each step of the recipe
+    check: BuildTask | None
+    program: BuildTask | None  # the capture, for a target that lowers programs
+    steps: Sequence[BuildTask]  # one for each step of the recipe
     models: Sequence[Model]  # by checkpoint position: INPUT_MODEL, then each step's result
-    profile: Task | None
-    evaluate: Task | None
-    tasks: Sequence[Task]  # all, in an order in which they can run
+    profile: BuildTask | None
+    evaluate: BuildTask | None
+    tasks: Sequence[BuildTask]  # all, in an order in which they can run
 
 
-def make_plan(experiment: Experiment, builder: Builder) -> Plan:
+def make_plan(experiment: ExperimentSpec, builder: Builder) -> Plan:
     project, recipe = experiment.project, experiment.recipe
     is_measured = bool(recipe.profiles or recipe.evaluations)
     reads_weights = is_measured or not recipe.steps or not all(step.kind.passes_on for step in recipe.steps)
@@ -113,7 +113,7 @@ def _budgets_on_labels(recipe: Recipe) -> list[str]:
     return [step.place_of(budget.key).where for step, budget in budgets if budget and budget.needs_labels]
 
 
-def _locator(experiment: Experiment) -> Locate:
+def _locator(experiment: ExperimentSpec) -> Locate:
     def locate(error: InputError) -> InputError:
         key = error.key if isinstance(error, SettingError) else ()
         if key == ("batch_size",):

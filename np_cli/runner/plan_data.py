@@ -5,11 +5,11 @@ from dataclasses import replace
 from np_cli.config.recipe import Recipe
 from np_cli.data.descriptions import DataSource
 from np_cli.steps.jobs import Data, Part
-from np_cli.workspace.experiment import Project
+from np_cli.workspace.experiment import ProjectSpec
 from np_cli.workspace.sources import Named
 
 
-def divide_data(project: Project, recipe: Recipe) -> tuple[Data | None, Data | None, list[str]]:
+def divide_data(project: ProjectSpec, recipe: Recipe) -> tuple[Data | None, Data | None, list[str]]:
     """The samples that steps may see, the samples that results are measured on, and what to tell the user."""
 
     def use(named: Named[DataSource], part: Part = Part.WHOLE) -> Data:

@@ -14,7 +14,7 @@ from np_cli.optimize.handlers.catalog import PROGRAM_HANDLERS
 from np_cli.optimize.settings import OptimizeSettings
 from np_cli.runner.environment import machine_identity
 from np_cli.runner.routes import Route, graph_device
-from np_cli.runner.tasks import Builder, Locate, Task
+from np_cli.runner.tasks import Builder, BuildTask, Locate
 from np_cli.steps.jobs import (
     CaptureJob,
     CheckpointJob,
@@ -27,7 +27,7 @@ from np_cli.steps.jobs import (
     StepJob,
 )
 from np_cli.targets.lookup import graph_support
-from np_cli.workspace.experiment import Experiment
+from np_cli.workspace.experiment import ExperimentSpec
 from np_cli.workspace.sources import pointing_at, resolve_dataset
 
 
@@ -36,14 +36,14 @@ class Model:
     """One of the experiment's models, in the form in which it is exported."""
 
     input: ModelInput
-    task: Task | None  # None for the user's own checkpoint
+    task: BuildTask | None  # None for the user's own checkpoint
 
 
 class Chain:
     """In an experiment with graph steps every model is a graph; otherwise checkpoints stay as they are."""
 
     def __init__(
-        self, experiment: Experiment, source: ModelSource, route: Route, builder: Builder, locate: Locate
+        self, experiment: ExperimentSpec, source: ModelSource, route: Route, builder: Builder, locate: Locate
     ) -> None:
         self._experiment, self._source, self._route = experiment, source, route
         self._builder, self._locate = builder, locate
@@ -55,9 +55,9 @@ class Chain:
         stays = self._is_checkpoint and (Form.CHECKPOINT in forms or route.measures_checkpoints)
         self.makes_graphs = Form.GRAPH in forms or not stays
         self.notes: list[str] = []
-        self.steps: list[Task] = []
-        self._early: list[Task] = []  # cheap, and able to refuse the experiment
-        self._work: list[Task] = []
+        self.steps: list[BuildTask] = []
+        self._early: list[BuildTask] = []  # cheap, and able to refuse the experiment
+        self._work: list[BuildTask] = []
         is_measured = experiment.recipe.profiles or experiment.recipe.evaluations
         runs_graphs = self.makes_graphs or bool(is_measured and not route.measures_checkpoints)
         self._choose_devices(runs_graphs, Form.CHECKPOINT in forms or not runs_graphs)
@@ -68,7 +68,7 @@ class Chain:
         self._early, self._work = ([self.program], self._work) if self.program else (self._work, [])
 
     @property
-    def tasks(self) -> list[Task]:
+    def tasks(self) -> list[BuildTask]:
         return self._early + self._work
 
     def add(self, step: Step, data: Data | None, locate: Locate) -> None:
@@ -143,12 +143,12 @@ class Chain:
         task = self._run(step, self._route.steps[step.kind.name], job, locate)
         self.models.append(Model(task.output, task))
 
-    def _run(self, step: Step, adapter: str, job: object, locate: Locate) -> Task:
+    def _run(self, step: Step, adapter: str, job: object, locate: Locate) -> BuildTask:
         self.steps.append(self._builder.task(step.id, adapter, job, locate))
         self._work.append(self.steps[-1])
         return self.steps[-1]
 
-    def _capture(self, adapter: str) -> Task:
+    def _capture(self, adapter: str) -> BuildTask:
         job = CaptureJob(self._source, self._program_handlers(), self._experiment.recipe.batch_size, self._route.target)
         return self._builder.task("capture_model", adapter, job, self._locate)
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from np_cli.runner.configuration import task_settings
 from np_cli.runner.keys import Ingredients, digest
 from np_cli.runner.plan import make_plan
-from np_cli.runner.tasks import Builder, Quiet, Task
-from np_cli.workspace.experiment import Experiment
+from np_cli.runner.tasks import Builder, BuildTask, Quiet
+from np_cli.workspace.experiment import ExperimentSpec
 from np_cli.workspace.layout import write_whole
 
 _IN_WORDS = {
@@ -47,12 +47,12 @@ class Preview:
     tasks: Sequence[PlannedTask]  # all of them in order, the steps too
 
 
-def preview_run(experiment: Experiment, *, force: bool = False, trust_code: bool = False) -> Preview:
+def preview_run(experiment: ExperimentSpec, *, force: bool = False, trust_code: bool = False) -> Preview:
     builder = Builder(experiment.workspace.state, Quiet(), trust_code=trust_code)
     plan, history = make_plan(experiment, builder), _history(experiment)
     settings = task_settings(experiment)
 
-    def planned(task: Task) -> PlannedTask:
+    def planned(task: BuildTask) -> PlannedTask:
         is_cached = not force and builder.store.find(task.key) is not None
         reason = "cached" if is_cached else "--force" if force else _why(task.ingredients, history.get(task.id))
         return PlannedTask(task.id, task.key, not is_cached, reason, settings.get(task.id, {}))
@@ -64,17 +64,17 @@ def preview_run(experiment: Experiment, *, force: bool = False, trust_code: bool
     )
 
 
-def remember_ingredients(experiment: Experiment, tasks: Sequence[Task]) -> None:
+def remember_ingredients(experiment: ExperimentSpec, tasks: Sequence[BuildTask]) -> None:
     path = _history_file(experiment)
     path.parent.mkdir(exist_ok=True)
     write_whole(path, json.dumps(_history(experiment) | {task.id: task.ingredients for task in tasks}))
 
 
-def _history_file(experiment: Experiment) -> Path:
+def _history_file(experiment: ExperimentSpec) -> Path:
     return experiment.workspace.state / "history-1" / f"{digest(experiment.name)}.json"
 
 
-def _history(experiment: Experiment) -> dict[str, Ingredients]:
+def _history(experiment: ExperimentSpec) -> dict[str, Ingredients]:
     try:
         return json.loads(_history_file(experiment).read_bytes())
     except (OSError, ValueError):

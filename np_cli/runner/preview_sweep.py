@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from np_cli.runner.plan import make_plan
-from np_cli.runner.tasks import Builder, Quiet, Task
-from np_cli.workspace.experiment import Experiment
+from np_cli.runner.tasks import Builder, BuildTask, Quiet
+from np_cli.workspace.experiment import ExperimentSpec
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,12 @@ class SweepPreview:
     trials: Sequence[PlannedTrial]
 
 
-def preview_sweep(trials: Sequence[Experiment], *, force: bool = False, trust_code: bool = False) -> SweepPreview:
+def preview_sweep(trials: Sequence[ExperimentSpec], *, force: bool = False, trust_code: bool = False) -> SweepPreview:
     builder = Builder(trials[0].workspace.state, Quiet(), trust_code=trust_code)
     plans = [make_plan(trial, builder) for trial in trials]
     makers: dict[str, int] = {}
 
-    def planned(task: Task, number: int) -> TrialTask:
+    def planned(task: BuildTask, number: int) -> TrialTask:
         if task.key in makers:
             return TrialTask(task.id, task.key, False, f"shared with trial {makers[task.key]}")
         if not force and builder.store.find(task.key):

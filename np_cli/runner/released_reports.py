@@ -20,7 +20,7 @@ from np_cli.report.model import MetricReport, Report, TaskReport
 from np_cli.report.tables import show_metric
 from np_cli.runner.configuration import configuration
 from np_cli.runner.settings_digest import HASH_VERSION
-from np_cli.workspace.experiment import Experiment
+from np_cli.workspace.experiment import ExperimentSpec
 
 _ROLES = ("model", "calibration", "evaluation")
 _TOKENIZER = ("tokenizer*.json", "vocab.*", "merges.txt", "*.model", "*_tokens*.json")
@@ -93,7 +93,7 @@ def _shows_ruin(metric: MetricReport) -> bool:
     return metric.is_score and metric.value < (metric.source_value or -math.inf) / 2
 
 
-def has_same_settings(report: Report, trial: Experiment) -> bool:
+def has_same_settings(report: Report, trial: ExperimentSpec) -> bool:
     then, now = _comparable(report.configuration), _comparable(configuration(_as_released(trial)))
     if report.environment.files == {name: digest for name, digest in trial.files.items() if "/" not in name}:
         # Only a registration can have changed, and a default of np's that has changed since is not the user's doing.
@@ -117,7 +117,7 @@ def file_lists(source: ModelSource | DataSource) -> Iterator[dict[str, Path]]:
         yield _matching(path, *_IN_A_FOLDER, *code) | weights | tokenizer
 
 
-def _as_released(trial: Experiment) -> Experiment:
+def _as_released(trial: ExperimentSpec) -> ExperimentSpec:
     """A step's defaults did not depend on whether it is the last."""
     target = trial.project.target
     steps = (
@@ -145,7 +145,7 @@ def _rules(settings: Mapping[str, object]) -> list[str]:
     return [key for key in settings if ".mixed_precision." in key]
 
 
-def _has_same_tasks(report: Report, trial: Experiment) -> bool:
+def _has_same_tasks(report: Report, trial: ExperimentSpec) -> bool:
     then = {metric.task for entry in report.evaluate for metric in entry.metrics if metric.task}
     now = {each.task.name for entry in trial.recipe.evaluations for each in entry.metrics or () if each.task}
     return then == now or not report.evaluate

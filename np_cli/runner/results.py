@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from importlib import metadata
 from typing import Any
 
-from np_cli.config.recipe import Evaluation, Requirement, Step
+from np_cli.config.recipe import Evaluation, RequiredLimit, Step
 from np_cli.errors import InputError
 from np_cli.machine.devices import cpu_threads
 from np_cli.machine.instruction_set import this_instruction_set
@@ -35,11 +35,11 @@ from np_cli.runner.keys import Hasher, digest
 from np_cli.runner.plan import Plan
 from np_cli.runner.plan_steps import Model
 from np_cli.runner.settings_digest import HASH_VERSION, settings_digest
-from np_cli.runner.tasks import Done, Task
+from np_cli.runner.tasks import BuildTask, Done
 from np_cli.steps.jobs import SEED, Part
 from np_cli.summaries.stored import SUMMARY_VERSION
 from np_cli.targets.lookup import graph_suffixes
-from np_cli.workspace.experiment import Experiment
+from np_cli.workspace.experiment import ExperimentSpec
 
 
 def make_report(
@@ -50,7 +50,7 @@ def make_report(
     ending = Status.CANCELLED if isinstance(stop, KeyboardInterrupt) else Status.FAILED
     stopped = stop and next((task for task in plan.tasks if task.id not in done), None)
 
-    def task_report(task: Task, step: Step | None = None) -> TaskReport:
+    def task_report(task: BuildTask, step: Step | None = None) -> TaskReport:
         if task.id not in done:
             return TaskReport(id=task.id, key=task.key, status=ending if task is stopped else Status.SKIPPED)
         fields = asdict(done[task.id].record)
@@ -64,7 +64,7 @@ def make_report(
             id=task.id, key=task.key, status=status, artifacts=artifacts, summary_version=SUMMARY_VERSION, **fields
         )
 
-    def entries(task: Task | None) -> Sequence[Mapping[str, Any]]:
+    def entries(task: BuildTask | None) -> Sequence[Mapping[str, Any]]:
         return done[task.id].record.summary["entries"] if task and task.id in done else []
 
     evaluations, warnings = _evaluations(plan, entries(plan.evaluate))
@@ -94,7 +94,7 @@ def make_report(
     return report.model_copy(update={"status": Status.REQUIREMENT_NOT_MET}) if report.unmet() and not stop else report
 
 
-def refused_report(trial: Experiment, error: InputError, environment: Environment) -> Report:
+def refused_report(trial: ExperimentSpec, error: InputError, environment: Environment) -> Report:
     """For a trial that could not be planned. `environment` is another trial's."""
     return Report(
         status=Status.FAILED,
@@ -150,7 +150,7 @@ def _verdicts(entry: Evaluation, metrics: Sequence[MetricReport]) -> list[Requir
     return [_verdict(each, metric) for each in entry.requirements for metric in metrics if metric.name == each.metric]
 
 
-def _verdict(required: Requirement, metric: MetricReport) -> RequirementReport:
+def _verdict(required: RequiredLimit, metric: MetricReport) -> RequirementReport:
     limit = required.limit.on(required.metric)
     verdict = judge(limit, metric.value, metric.source_value, metric.higher_is_better, near_chance=metric.near_chance)
     verdict = replace(verdict, message=verdict.message.replace(metric.name, metric.label, 1))

@@ -21,7 +21,7 @@ from np_cli.runner.schedule import Attempt, Schedule
 from np_cli.runner.settings_digest import settings_digest
 from np_cli.runner.space import explaining_lack_of_space
 from np_cli.runner.tasks import Builder, Observer, Quiet
-from np_cli.workspace.experiment import Experiment
+from np_cli.workspace.experiment import ExperimentSpec
 from np_cli.workspace.store import TRIALS_FOLDER, link_artifacts
 from np_cli.writing import write_whole
 
@@ -37,7 +37,7 @@ class RunFailed(StepError):
 
 
 def run_trials(
-    trials: Sequence[Experiment],
+    trials: Sequence[ExperimentSpec],
     *,
     force: bool = False,
     trust_code: bool = False,
@@ -70,7 +70,7 @@ def run_trials(
     return report
 
 
-def _plan(number: int, trial: Experiment, builder: Builder) -> Attempt | InputError:
+def _plan(number: int, trial: ExperimentSpec, builder: Builder) -> Attempt | InputError:
     try:
         plan, logs = make_plan(trial, builder), trial.folder / "logs"
     except InputError as error:
@@ -104,7 +104,9 @@ def _refuse_bad_input(stops: Sequence[BaseException | None]) -> None:
         problems.raise_any()
 
 
-def _reports(trials: Sequence[Experiment], planned: Sequence[Attempt | InputError], builder: Builder) -> list[Report]:
+def _reports(
+    trials: Sequence[ExperimentSpec], planned: Sequence[Attempt | InputError], builder: Builder
+) -> list[Report]:
     made = [
         make_report(each.plan, each.done, builder.hasher, trial.files, each.stop) if isinstance(each, Attempt) else each
         for trial, each in zip(trials, planned, strict=True)
@@ -116,7 +118,7 @@ def _reports(trials: Sequence[Experiment], planned: Sequence[Attempt | InputErro
     ]
 
 
-def _sweep_report(trials: Sequence[Experiment], reports: Sequence[Report]) -> Report:
+def _sweep_report(trials: Sequence[ExperimentSpec], reports: Sequence[Report]) -> Report:
     entries = []
     for number, (trial, report, pareto) in enumerate(zip(trials, reports, pareto_flags(reports), strict=True)):
         steps = [

@@ -8,7 +8,7 @@ from pathlib import Path
 from np_cli.errors import NpError
 from np_cli.runner.executors import Executor
 from np_cli.runner.plan import Plan
-from np_cli.runner.tasks import Builder, Done, Task
+from np_cli.runner.tasks import Builder, BuildTask, Done
 
 
 @dataclass
@@ -21,12 +21,12 @@ class Attempt:
     done: dict[str, Done] = field(default_factory=dict)
     stop: NpError | KeyboardInterrupt | None = None
 
-    def next_task(self) -> Task | None:
+    def next_task(self) -> BuildTask | None:
         if self.stop or self._found_nothing():
             return None
         return next((task for task in self.plan.tasks if task.id not in self.done), None)
 
-    def name_of(self, task: Task) -> str:
+    def name_of(self, task: BuildTask) -> str:
         return f"{self.label}, {task.id}" if self.label else task.id
 
     def _found_nothing(self) -> bool:
@@ -43,7 +43,9 @@ class Schedule:
         self._executor = executor
         self._force = force
         self._results: dict[str, Done | NpError] = {}
-        self._started: dict[str, tuple[Attempt, Task, Path]] = {}  # with the attempt that it is done for, and its log
+        self._started: dict[
+            str, tuple[Attempt, BuildTask, Path]
+        ] = {}  # with the attempt that it is done for, and its log
 
     def carry_out(self, attempts: Sequence[Attempt]) -> None:
         """Earlier attempts go first, so that an interrupted sweep has whole trials to show."""
@@ -75,7 +77,7 @@ class Schedule:
             if attempt.label and attempt is owner:
                 builder.observer.noted(f"{attempt.name_of(task)} failed: {attempt.stop.problem}")
 
-    def _look_up(self, attempt: Attempt, task: Task) -> bool:
+    def _look_up(self, attempt: Attempt, task: BuildTask) -> bool:
         """Whether the store has the task's result. If not, it is started as soon as there is room."""
         builder, name = self._builder, attempt.name_of(task)
         if task.key in self._started:

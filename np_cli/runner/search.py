@@ -25,7 +25,7 @@ from np_cli.search.settings import SearchSettings
 from np_cli.steps.jobs import CheckpointJob
 from np_cli.targets.table import SERVER
 from np_cli.workspace.digests import folder_hashes
-from np_cli.workspace.layout import Workspace
+from np_cli.workspace.layout import WorkspaceDir
 from np_cli.workspace.state import prepare_state
 from np_cli.workspace.store import Record
 from np_cli.writing import differs, staging
@@ -75,7 +75,7 @@ def check_for_export(destination: Destination, model: ModelSource, mix: Path | N
 
 def run_search(
     job: CheckpointJob[SearchSettings],
-    workspace: Workspace | None,
+    workspace: WorkspaceDir | None,
     observer: Observer,
     trust_code: bool,
     check: Callable[[Path | None], None],

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from np_cli.config.declaration import Section
-from np_cli.config.recipe import Evaluation, Profile, Step
+from np_cli.config.recipe import Evaluation, ProfileRequest, Step
 from np_cli.config.steps.kind import Resolved
 from np_cli.data.descriptions import DataSource, TextPreprocess
 from np_cli.formats.schemes import ActivationMode
@@ -23,7 +23,7 @@ from np_cli.quantize.graph.precision import resolve_precision
 from np_cli.quantize.graph.settings import QuantizeSettings
 from np_cli.quantize.settings import ActivationSettings, WeightSettings
 from np_cli.runner.inputs import inputs_of
-from np_cli.workspace.experiment import Experiment
+from np_cli.workspace.experiment import ExperimentSpec
 
 HASH_VERSION = 2  # of this digest, and of the list of files behind each hash in a report's `inputs`
 _UNORDERED = ("pattern_handlers", "modes")
@@ -32,12 +32,12 @@ _PATHS = ("hardware", "eval_data", "eval_metric")
 S = TypeVar("S", bound=Section)
 
 
-def settings_digest(*trials: Experiment) -> str:
+def settings_digest(*trials: ExperimentSpec) -> str:
     """Where a model or a data set lies is left out, since its contents have a hash of their own."""
     return hashlib.sha256(json.dumps(list(map(_settings, trials)), sort_keys=True).encode()).hexdigest()
 
 
-def _settings(experiment: Experiment) -> dict[str, object]:
+def _settings(experiment: ExperimentSpec) -> dict[str, object]:
     recipe, target, inputs = experiment.recipe, experiment.project.target, inputs_of(experiment)
     return {
         "model": _model(experiment.project.model.source),
@@ -69,7 +69,7 @@ def _data(source: DataSource) -> dict[str, object]:
     return {"columns": _stated(source.columns), "label_map": source.label_map}
 
 
-def _profile(entry: Profile) -> dict[str, object]:
+def _profile(entry: ProfileRequest) -> dict[str, object]:
     return {
         "model": entry.checkpoint.position,
         "num_executions": entry.num_executions,

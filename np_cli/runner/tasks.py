@@ -28,7 +28,7 @@ Locate = Callable[[InputError], InputError]
 
 
 @dataclass(frozen=True)
-class Task:
+class BuildTask:
     id: str
     adapter: str  # `module.function` in np_cli.steps
     job: object
@@ -78,7 +78,7 @@ class Builder:
         self._noted: set[str] = set()
         self._names: dict[Path, str] = {}  # what the user calls the model in each task's output
 
-    def task(self, id: str, adapter: str, job: object, locate: Locate = lambda error: error) -> Task:
+    def task(self, id: str, adapter: str, job: object, locate: Locate = lambda error: error) -> BuildTask:
         ingredients = self.hasher.ingredients(job)
         for note in local_copy_notes():
             if note not in self._noted:
@@ -87,9 +87,9 @@ class Builder:
         key = digest([adapter, ingredients])
         name = job.model.path if isinstance(job, PrepareJob) else f"{id}'s result"
         self._names[self.store.artifacts(key)] = self._names[self.store.staged(key) / "artifacts"] = name
-        return Task(id, adapter, job, ingredients, key, self.store.artifacts(key), locate)
+        return BuildTask(id, adapter, job, ingredients, key, self.store.artifacts(key), locate)
 
-    def build(self, task: Task, logs: Path | None = None, *, force: bool = False) -> Done:
+    def build(self, task: BuildTask, logs: Path | None = None, *, force: bool = False) -> Done:
         order = self.order(task, logs or self.store.root / "logs", force=force)
         try:
             done = fulfil(order, self.store, partial(self.observer.progressed, task.id))
@@ -98,7 +98,7 @@ class Builder:
         self.observer.finished(task.id, done)
         return done
 
-    def order(self, task: Task, logs: Path, *, force: bool) -> Order:
+    def order(self, task: BuildTask, logs: Path, *, force: bool) -> Order:
         log = logs / f"{task.id.replace('[', '_').replace(']', '')}.log"
         inputs = self.hasher.inputs(task.job)
         order = Order(
@@ -107,7 +107,7 @@ class Builder:
         self.claim.add([task.key, *(merge.key for merge in _merges(order, self.hasher).values())])
         return order
 
-    def explain(self, error: NpError, task: Task, log: Path) -> NpError:
+    def explain(self, error: NpError, task: BuildTask, log: Path) -> NpError:
         """A task's error in the user's terms: their file and line, and no path in the store."""
         error = copy(error)  # several trials may share a task, and each has its own lines
         error.fix = error.fix or f"See {shown(log)}."

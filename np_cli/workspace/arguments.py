@@ -15,14 +15,14 @@ from np_cli.data.descriptions import DataSource
 from np_cli.errors import InputError, SettingError
 from np_cli.machine.devices import resolve_device
 from np_cli.models.source import ModelSource
-from np_cli.workspace.layout import Workspace
+from np_cli.workspace.layout import WorkspaceDir
 from np_cli.workspace.sources import Named, pointing_at, resolve_dataset, resolve_model
 
 S = TypeVar("S", bound=Section)
 
 
 def model_argument(
-    text: str, workspace: Workspace | None, task: str | None, shapes: Sequence[str]
+    text: str, workspace: WorkspaceDir | None, task: str | None, shapes: Sequence[str]
 ) -> Named[ModelSource]:
     problems = Problems()
     document, base = described_by(text, problems)
@@ -36,7 +36,7 @@ def model_argument(
     return model
 
 
-def dataset_argument(text: str, workspace: Workspace | None) -> Named[DataSource]:
+def dataset_argument(text: str, workspace: WorkspaceDir | None) -> Named[DataSource]:
     problems = Problems()
     document, base = described_by(text, problems)
     drop_registration_keys(document)

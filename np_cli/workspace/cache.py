@@ -13,7 +13,7 @@ from pathlib import Path
 
 from np_cli.config.run_files import PROJECT_FILE
 from np_cli.workspace.claims import PRUNING, read_claims
-from np_cli.workspace.layout import Workspace, experiment_name
+from np_cli.workspace.layout import WorkspaceDir, experiment_name
 from np_cli.workspace.locks import is_held
 from np_cli.workspace.store import Store, artifact_links, files_in
 
@@ -39,7 +39,7 @@ class CacheEntry:
     used_by: list[str]
 
 
-def list_entries(workspace: Workspace) -> list[CacheEntry]:
+def list_entries(workspace: WorkspaceDir) -> list[CacheEntry]:
     """The largest first."""
     store, entries = Store(workspace.state), []
     users = _users(workspace, store)
@@ -55,7 +55,7 @@ def list_entries(workspace: Workspace) -> list[CacheEntry]:
     return sorted(entries, key=lambda entry: (-entry.size_bytes, entry.key))
 
 
-def prune(workspace: Workspace) -> list[CacheEntry]:
+def prune(workspace: WorkspaceDir) -> list[CacheEntry]:
     """Removes what nothing uses, and returns it. It writes no data, so it works on a full disk."""
     if not workspace.state.is_dir():
         return []
@@ -73,7 +73,7 @@ def prune(workspace: Workspace) -> list[CacheEntry]:
     return unused
 
 
-def _users(workspace: Workspace, store: Store) -> defaultdict[str, set[str]]:
+def _users(workspace: WorkspaceDir, store: Store) -> defaultdict[str, set[str]]:
     """Claims are read before reports, since a run that ends writes its report before it drops its claim."""
     users = defaultdict[str, set[str]](set)
     claims = read_claims(store)
@@ -90,7 +90,7 @@ def _users(workspace: Workspace, store: Store) -> defaultdict[str, set[str]]:
     return users
 
 
-def _projects(workspace: Workspace) -> Iterator[Path]:
+def _projects(workspace: WorkspaceDir) -> Iterator[Path]:
     """Wherever they lie, since an experiment runs in any folder whose parent is a project."""
     yield from workspace.root.glob("projects/*/")  # these may be links
     for folder, inside, files in os.walk(workspace.root):

@@ -24,7 +24,7 @@ from np_cli.targets.table import find_target
 from np_cli.workspace.arguments import flag_name, set_in_model, set_shapes
 from np_cli.workspace.experiment import DATA_ROLES, load_project, resolve_project
 from np_cli.workspace.jobs import Jobs
-from np_cli.workspace.layout import Workspace, check_name, experiments_of, find_experiment
+from np_cli.workspace.layout import WorkspaceDir, check_name, experiments_of, find_experiment
 from np_cli.workspace.sources import move_paths, resolve_model
 from np_cli.writing import refuse_existing, write_texts, write_whole
 
@@ -32,7 +32,7 @@ _RESULTS = "report.json\nreport.html\nlogs/\n[0-9][0-9]_*/\n"
 
 
 def create_project(
-    workspace: Workspace,
+    workspace: WorkspaceDir,
     name: str,
     flags: Mapping[str, Value],
     shapes: Sequence[str] = (),
@@ -68,7 +68,7 @@ def create_project(
 
 
 def create_experiment(
-    workspace: Workspace,
+    workspace: WorkspaceDir,
     project_folder: Path,
     name: str,
     steps: str | None,
@@ -125,7 +125,7 @@ def write_detail(given: Path, *, force: bool = False) -> tuple[Path, Update]:
     return path, update
 
 
-def _trial_blocks(files: Files, folder: Path, workspace: Workspace, problems: Problems) -> dict[str, list[str]]:
+def _trial_blocks(files: Files, folder: Path, workspace: WorkspaceDir, problems: Problems) -> dict[str, list[str]]:
     project = files.project.at()
     options = parse(ProjectOptions, project, problems, ("model", *DATA_ROLES), ProjectFile.model_fields)
     options = options or ProjectOptions()
@@ -136,7 +136,7 @@ def _trial_blocks(files: Files, folder: Path, workspace: Workspace, problems: Pr
     return detail_blocks(recipe, options.target, options.gpu_device, task, components)
 
 
-def _set_flag(document: Document, key: str, value: Value, folder: Path, workspace: Workspace) -> None:
+def _set_flag(document: Document, key: str, value: Value, folder: Path, workspace: WorkspaceDir) -> None:
     flag = flag_name(key)
     if key == "task":
         set_in_model(document.at("model"), (key,), value, flag)
@@ -149,7 +149,7 @@ def _set_flag(document: Document, key: str, value: Value, folder: Path, workspac
         move_paths(document.at(key), kind, Path.cwd(), folder, workspace)
 
 
-def _experiment_named(name: str, project_folder: Path, workspace: Workspace) -> Path:
+def _experiment_named(name: str, project_folder: Path, workspace: WorkspaceDir) -> Path:
     known = experiments_of(project_folder) | {
         f"{project}/{experiment}": path
         for project, folder in workspace.projects.items()

@@ -20,14 +20,14 @@ from np_cli.data.descriptions import DataSource
 from np_cli.errors import InputError
 from np_cli.models.source import ModelSource, guess_task, is_hub_id
 from np_cli.workspace.digests import file_digest
-from np_cli.workspace.layout import Workspace, experiment_name, find_experiment
+from np_cli.workspace.layout import WorkspaceDir, experiment_name, find_experiment
 from np_cli.workspace.sources import Named, pointing_at, resolve_dataset, resolve_model
 
 DATA_ROLES = ("calibration", "evaluation")
 
 
 @dataclass(frozen=True)
-class Project:
+class ProjectSpec:
     model: Named[ModelSource]
     calibration: Named[DataSource] | None
     evaluation: Named[DataSource] | None
@@ -41,10 +41,10 @@ class Project:
 
 
 @dataclass(frozen=True)
-class Experiment:
-    workspace: Workspace
+class ExperimentSpec:
+    workspace: WorkspaceDir
     folder: Path
-    project: Project
+    project: ProjectSpec
     recipe: Recipe
     device: str  # as asked for; it may be `auto`
     device_where: str
@@ -58,7 +58,9 @@ class Experiment:
         return experiment_name(self.folder)
 
 
-def resolve_project(document: Document, folder: Path, workspace: Workspace, problems: Problems) -> Project | None:
+def resolve_project(
+    document: Document, folder: Path, workspace: WorkspaceDir, problems: Problems
+) -> ProjectSpec | None:
     options = parse(ProjectOptions, document.at(), problems, ("model", *DATA_ROLES), ProjectFile.model_fields)
     model = None
     if document.at("model").value is not None:
@@ -73,10 +75,10 @@ def resolve_project(document: Document, folder: Path, workspace: Workspace, prob
         return None
     with problems.collecting(), pointing_at(model.where):
         check_target(model.source, options.target, model.source.task)
-    return Project(model, calibration, evaluation, options.gpu_device, options.target)
+    return ProjectSpec(model, calibration, evaluation, options.gpu_device, options.target)
 
 
-def load_project(folder: Path, workspace: Workspace) -> Project:
+def load_project(folder: Path, workspace: WorkspaceDir) -> ProjectSpec:
     problems = Problems()
     project = resolve_project(load_document(folder / PROJECT_FILE, problems), folder, workspace, problems)
     problems.raise_any()
@@ -84,12 +86,12 @@ def load_project(folder: Path, workspace: Workspace) -> Project:
     return project
 
 
-def load_experiment(given: Path, assignments: Sequence[str] = ()) -> Experiment:
+def load_experiment(given: Path, assignments: Sequence[str] = ()) -> ExperimentSpec:
     """Of a sweep, the first trial."""
     return load_trials(given, assignments)[0]
 
 
-def load_trials(given: Path, assignments: Sequence[str] = ()) -> list[Experiment]:
+def load_trials(given: Path, assignments: Sequence[str] = ()) -> list[ExperimentSpec]:
     """One for each point of the sweep, or one alone. Raises every error that the files hold, at once."""
     workspace, folder = find_experiment(given)
     problems, digests = Problems(), _file_digests(folder)
@@ -116,13 +118,13 @@ def load_trials(given: Path, assignments: Sequence[str] = ()) -> list[Experiment
 
 
 def _resolve(
-    workspace: Workspace,
+    workspace: WorkspaceDir,
     folder: Path,
     project_file: Document | None,
     run: Document | None,
     detail: Document,
     problems: Problems,
-) -> Experiment | None:
+) -> ExperimentSpec | None:
     project = project_file and resolve_project(project_file, folder.parent, workspace, problems)
     recipe = run and resolve_recipe(run, detail, (project or ProjectOptions()).target, problems)
     if project_file and recipe and all(project_file.at(role).value is None for role in DATA_ROLES):
@@ -134,7 +136,7 @@ def _resolve(
             has_data = bool(project.evaluation or project.calibration)
             check_measures(recipe, guess_task(project.model.source), has_data=has_data)
     device_place = detail.at("detail", "gpu_device") if recipe.gpu_device else project_file.at("gpu_device")
-    return Experiment(
+    return ExperimentSpec(
         workspace,
         folder,
         project,
@@ -149,7 +151,7 @@ def _file_digests(folder: Path) -> dict[str, str]:
     return {path.name: file_digest(path) for path in _files(folder) if os.access(path, os.R_OK) and path.is_file()}
 
 
-def _registration_digests(trial: Experiment) -> dict[str, str]:
+def _registration_digests(trial: ExperimentSpec) -> dict[str, str]:
     names = [named.name for named in trial.project.inputs().values()]
     names += [str(step.place_of((key,)).value) for step in trial.recipe.steps for key in step.resolved.datasets]
     workspace = trial.workspace

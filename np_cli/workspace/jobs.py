@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 
 from np_cli.config.problems import shown
 from np_cli.errors import InputError
-from np_cli.workspace.layout import Workspace, experiment_name
+from np_cli.workspace.layout import WorkspaceDir, experiment_name
 from np_cli.workspace.locks import acquire, is_held, locked
 from np_cli.writing import write_whole
 
@@ -45,7 +45,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Jobs:
-    workspace: Workspace
+    workspace: WorkspaceDir
 
     def log(self, id: int) -> Path:
         return self._folder(id) / "log.txt"

@@ -15,7 +15,7 @@ _NAME = re.compile(r"\w[\w.+-]{0,63}")
 
 
 @dataclass(frozen=True)
-class Workspace:
+class WorkspaceDir:
     root: Path
 
     @property
@@ -54,15 +54,15 @@ class Workspace:
         raise InputError(f"There is no project `{name}`.", suggest(name, projects))
 
 
-def find_workspace(start: Path) -> Workspace | None:
+def find_workspace(start: Path) -> WorkspaceDir | None:
     start = Path(os.path.abspath(start))  # noqa: PTH100 (links are kept: a project may be one)
     for folder in (start, *start.parents):
         if (folder / ".np").is_dir() or any(folder.glob(f"projects/*/{PROJECT_FILE}")):
-            return Workspace(folder)
+            return WorkspaceDir(folder)
     return None
 
 
-def current_workspace() -> Workspace:
+def current_workspace() -> WorkspaceDir:
     if workspace := find_workspace(Path.cwd()):
         return workspace
     fix = "Change into one, or start one with `np workspace init` or `np projects create`."
@@ -78,7 +78,7 @@ def experiment_name(folder: Path) -> str:
     return f"{folder.parent.name}/{folder.name}"
 
 
-def find_experiment(given: Path) -> tuple[Workspace, Path]:
+def find_experiment(given: Path) -> tuple[WorkspaceDir, Path]:
     """The workspace and the experiment's folder, from that folder or a file in it."""
     folder = Path(os.path.abspath(given.parent if given.is_file() else given))  # noqa: PTH100
     workspace = find_workspace(folder)

@@ -7,12 +7,12 @@ from np_cli.config.problems import Problems
 from np_cli.config.project import DatasetRegistration, ModelRegistration
 from np_cli.config.scaffold import registration_text
 from np_cli.workspace.arguments import described_by, drop_registration_keys
-from np_cli.workspace.layout import Workspace, check_name
+from np_cli.workspace.layout import WorkspaceDir, check_name
 from np_cli.workspace.sources import local_path, move_paths, resolve_dataset, resolve_model
 from np_cli.writing import refuse_existing, write_texts
 
 
-def register(workspace: Workspace, kind: str, file: str, name: str | None, *, force: bool = False) -> Path:
+def register(workspace: WorkspaceDir, kind: str, file: str, name: str | None, *, force: bool = False) -> Path:
     """Registers what a YAML file describes, or else the model or data set `file` itself."""
     problems, given = Problems(), Path(file)
     document, base = described_by(file, problems)

@@ -8,14 +8,14 @@ from np_cli.config.problems import shown
 from np_cli.config.resources import TEMPLATES
 from np_cli.errors import InputError
 from np_cli.workspace.create import create_experiment, create_project
-from np_cli.workspace.layout import Workspace
+from np_cli.workspace.layout import WorkspaceDir
 from np_cli.writing import staging
 
 _FEATURES, _WIDE, _NARROW, _CLASSES = 128, 1024, 512, 10
 _SAMPLES = {"training": 4000, "calibration": 128, "evaluation": 500}
 
 
-def create_sample(workspace: Workspace) -> None:
+def create_sample(workspace: WorkspaceDir) -> None:
     folder = workspace.root / "projects" / "sample"
     if folder.exists():
         fix = "The workspace is ready as it is. To have the sample again, move this folder away."

@@ -18,7 +18,7 @@ from np_cli.data.formats import data_format
 from np_cli.data.side_files import CARD_FILE
 from np_cli.errors import InputError, nearest
 from np_cli.models.source import FILE_SUFFIXES, ModelSource, model_kind
-from np_cli.workspace.layout import Workspace, is_name
+from np_cli.workspace.layout import WorkspaceDir, is_name
 
 Source = TypeVar("Source", ModelSource, DataSource)
 
@@ -33,7 +33,7 @@ class Named(Generic[Source]):
 
 
 def resolve_model(
-    place: Place, base: Path, workspace: Workspace | None, problems: Problems
+    place: Place, base: Path, workspace: WorkspaceDir | None, problems: Problems
 ) -> Named[ModelSource] | None:
     """`base` is the folder that relative paths start from. A registration's keys yield to the entry's own."""
     if (entry := parse(ModelEntry, place, problems)) is None:
@@ -52,7 +52,7 @@ def resolve_model(
 
 
 def resolve_dataset(
-    place: Place, base: Path, workspace: Workspace | None, problems: Problems
+    place: Place, base: Path, workspace: WorkspaceDir | None, problems: Problems
 ) -> Named[DataSource] | None:
     if (entry := parse(DatasetEntry, place, problems)) is None:
         return None
@@ -105,7 +105,7 @@ def is_local(text: str, base: Path) -> bool:
     return looks_local or os.path.exists(local_path(text, base))  # noqa: PTH110 (a name too long is no error)
 
 
-def move_paths(entry: Place, registry: str | None, old_base: Path, new_base: Path, workspace: Workspace) -> None:
+def move_paths(entry: Place, registry: str | None, old_base: Path, new_base: Path, workspace: WorkspaceDir) -> None:
     """Rewrites an entry's paths for a file in another folder.
 
     What lies inside the workspace moves with it, so it is named relatively; anything else is named in full.

@@ -8,7 +8,7 @@ import pytest
 
 from np_cli.report.model import read_report
 from np_cli.workspace.jobs import Jobs
-from np_cli.workspace.layout import Workspace
+from np_cli.workspace.layout import WorkspaceDir
 from tests.experiments import edit, np
 from tests.processes import ENDLESS, is_gone, task_processes, wait_for
 
@@ -94,7 +94,7 @@ def test_prune_spares_what_a_job_needs_while_it_runs_and_after_it_dies(finished,
 
 
 def test_a_reused_process_id_is_neither_believed_nor_signalled(finished):
-    jobs = Jobs(Workspace(finished.parents[2]))
+    jobs = Jobs(WorkspaceDir(finished.parents[2]))
     job, lock = jobs.create(finished, [], is_detached=True)
     with subprocess.Popen(["sleep", "60"]) as bystander:
         try:

@@ -10,7 +10,7 @@ from np_cli.cli.output import say, show, show_json, warn
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import as_text, show_table
 from np_cli.config.steps.ffn_quantize import FfnChoices, FfnDetail, resolve_ffn
-from np_cli.config.steps.graph_quantize import Calibration
+from np_cli.config.steps.graph_quantize import GraphCalibration
 from np_cli.errors import InputError, RequirementError
 from np_cli.models.onnx.external_data import external_data_files
 from np_cli.report.tables import Table
@@ -111,7 +111,7 @@ def quantize(
     from np_cli.quantize.graph.ffn.destination import Output
     from np_cli.runner.ffn import graph_file, quantize_file
 
-    count, workspace = flag_values(Calibration, num_samples=num_samples).num_samples, find_workspace(Path.cwd())
+    count, workspace = flag_values(GraphCalibration, num_samples=num_samples).num_samples, find_workspace(Path.cwd())
     source, device = model_argument(model, workspace, None, ()).source, device_argument(gpu_device)
     data = None if calibration is None else dataset_argument(calibration, workspace).source
     target = Output(output := output.expanduser(), Path(source.path), force)

@@ -52,22 +52,22 @@ class FfnChoices(Settings):
     )
 
 
-class LayerWeight(Settings):
+class FfnWeight(Settings):
     dtype: AnyPrecision | None = Field(default=None, description="The same as `precision`, in graph_quantize's form.")
 
 
-class LayerOverride(Settings):
+class FfnOverride(Settings):
     shorthand = "precision"
 
     precision: AnyPrecision | None = Field(default=None, description="That of these FFNs. It may stand alone.")
-    weight: LayerWeight = Field(default_factory=LayerWeight)
+    weight: FfnWeight = Field(default_factory=FfnWeight)
 
 
 class LayerPrecisions(Settings):
-    by_name: dict[Pattern, LayerOverride | None] = Field(
+    by_name: dict[Pattern, FfnOverride | None] = Field(
         default={}, description="Precisions by regular expression, from the name's start. `null` is fp32."
     )
-    by_module: dict[str, LayerOverride | None] = Field(
+    by_module: dict[str, FfnOverride | None] = Field(
         default={}, description="Precisions by the id that `np ffn list` shows. They beat `by_name`."
     )
 

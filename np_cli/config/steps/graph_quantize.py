@@ -121,7 +121,7 @@ class Automatic(Settings):
     )
 
 
-class Calibration(Settings):
+class GraphCalibration(Settings):
     num_samples: SampleCount = Field(
         default=ALL_SAMPLES,
         description="Calibration samples to use; -1 is all, or at most 64 windows for a language model.",
@@ -132,7 +132,7 @@ class Calibration(Settings):
 
 
 class Parameters(Settings):
-    calibration: Calibration = Field(default_factory=Calibration)
+    calibration: GraphCalibration = Field(default_factory=GraphCalibration)
 
 
 _SWITCHES: dict[str, Any] = {
