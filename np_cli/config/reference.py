@@ -1,7 +1,7 @@
 """The settings reference. `python -m np_cli.config.reference` writes it and the schemas again, in a checkout."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import get_args, get_origin
 
@@ -17,11 +17,12 @@ _MOST_CHOICES = 15
 _INTRODUCTION = """\
 # Settings
 
-Every key of np's YAML files. [Experiments](experiments.md) says how the files work together.
-This page is generated from the declarations in `np_cli/config/` by `python -m np_cli.config.reference`.
+<!-- Generated from the declarations in np_cli/config/ by `python -m np_cli.config.reference`. Do not edit. -->
 
-Enumerated values ignore letter case. A key with no default here is optional unless it is marked as required; what it
-then is depends on the model, the scheme or the machine, and `np experiments detail` shows it.
+This page lists every key of np's YAML files. [Experiments](experiments.md) says how the files work together.
+
+Enumerated values ignore letter case. Where no default is given, it depends on the model, the scheme or the machine, and
+`np experiments detail` shows it.
 """
 
 
@@ -41,34 +42,56 @@ def _page() -> str:
         _table("### A profile entry", ProfileEntry),
         _table("### An evaluate entry", EvaluateEntry),
         _table("## run.detail.yaml\n\nEvery key goes under `detail`. Any value may be `default`.", GlobalDetail),
-        *(_table(f"### {name}[N]", block) for name, block in BLOCKS.items()),
+        *(_detail_table(name, block) for name, block in BLOCKS.items()),
     ]
     return "\n".join(parts)
 
 
-def _table(heading: str, section: type[Section]) -> str:
-    rows = list(_rows(section, "", {}))
+def _detail_table(name: str, block: type[Section]) -> str:
+    """A step's keys that may stand in either file are listed once, under run.yaml."""
+    heading = f"### {name}[N]"
+    repeated = _shared_keys(block, STEP_KINDS[name].choices) if name in STEP_KINDS else []
+    if repeated:
+        heading += f"\n\nThis block also takes [the step's keys in run.yaml](#{name})."
+    return _table(heading, block, repeated)
+
+
+def _shared_keys(section: type[Section], other: type[Section]) -> list[str]:
+    """The keys that mean the same in both sections."""
+    theirs = {(name, field.description) for name, field in other.model_fields.items()}
+    return [name for name, field in section.model_fields.items() if (name, field.description) in theirs]
+
+
+def _table(heading: str, section: type[Section], omitted: Collection[str] = ()) -> str:
+    rows = list(_rows(section, "", {}, omitted))
     header = ["", "| Key | Default | Choices | Meaning |", "|---|---|---|---|"] if rows else []
     return "\n".join([heading, *header, *rows, ""])
 
 
-def _rows(section: type[Section], prefix: str, seen: dict[type[Section], str]) -> Iterator[str]:
+def _rows(
+    section: type[Section], prefix: str, seen: dict[type[Section], str], omitted: Collection[str]
+) -> Iterator[str]:
     for name, field in section.model_fields.items():
+        if name in omitted:
+            continue
         key, annotation = prefix + name, field.annotation
         while get_origin(bare := bare_type(annotation)) in (list, dict):
             annotation, key = get_args(bare)[-1], key + (".*" if get_origin(bare) is dict else "")
         inner = section_type(annotation)
         is_repeat = inner in seen and key.endswith("*")
+        inherited = _shared_keys(inner, section) if inner and name == "components" else []
         if field.description or inner is None:
             choices = choices_of(section, name)
             listed = ", ".join(choices) if len(choices) <= _MOST_CHOICES else "see the generated detail file"
             plain = isinstance(field.default, str | int | float)
             default = "required" if field.is_required() else f"`{spell(field.default)}`" if plain else ""
             like = f" Each takes the keys of `{seen[inner]}`." if inner and is_repeat else ""
+            if inherited:
+                like = f" Each takes {', '.join(f'`{each}`' for each in inherited)}, as above."
             yield f"| `{prefix}{name}` | {default} | {listed} | {field.description}{like} |"
         if inner and inner not in (ModelEntry, DatasetEntry) and not is_repeat:
             seen[inner] = key
-            yield from _rows(inner, f"{key}.", seen)
+            yield from _rows(inner, f"{key}.", seen, inherited)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ def test_the_page_lists_every_command_and_no_other():
 @pytest.mark.parametrize("path", LEAVES)
 def test_its_rows_or_the_page_of_its_flags_name_every_flag(path):
     rows = "".join(row for row in PAGE.splitlines() if path in commands_in(row))
-    pages = "".join((DOCS / page).read_text() for page in re.findall(r"flags\]\((.+?)\)", rows))
+    pages = "".join((DOCS / page).read_text() for page in re.findall(r"flags\]\((.+?)[#)]", rows))
     named = {flag.replace("_", "-") for flag in re.findall(FLAG, rows + pages)} | SHARED
     options = [each for each in LEAVES[path].params if each.opts[0].startswith("-") and not each.hidden]
     assert [each.opts[0] for each in options if named.isdisjoint(each.opts + each.secondary_opts)] == []

@@ -15,8 +15,8 @@ _INTRODUCTION = f"""# Pattern handlers
 
 <!-- Generated from the handlers' docstrings by `python -m {__spec__.name}`. Do not edit. -->
 
-In `run.detail.yaml` each name starts with `{PREFIX}`. [graph_optimize](graph-optimize.md) says how to choose them and
-in what order they run. Files are under `np_cli/optimize/handlers/`.
+In `run.detail.yaml`, each name starts with `{PREFIX}`. [graph_optimize](graph-optimize.md) says how to choose
+the handlers, and in what order they run. Their files are under `np_cli/optimize/handlers/`.
 """
 
 

@@ -1,6 +1,8 @@
 """Random graphs under random subsets of handlers.
 
 For a long campaign: `python -m tests.optimize.handlers.test_random_graphs FIRST_SEED COUNT`.
+Seeds 9324 and 19491 fail on a fault in ONNX Runtime, which cannot run an input that is cast to double and back and
+then read inside an `If` or a `Loop`. In a run, the output check catches that.
 """
 
 import random
