@@ -16,9 +16,11 @@ class NpError(Exception):
         self.where = where
 
     def __str__(self) -> str:
-        place = f"{self.where}: " if self.where else ""
-        fix = f"\n  Fix: {self.fix}" if self.fix else ""
-        return f"{place}{self.problem}{fix}"
+        return f"{self.placed_problem}\n  Fix: {self.fix}" if self.fix else self.placed_problem
+
+    @property
+    def placed_problem(self) -> str:
+        return f"{self.where}: {self.problem}" if self.where else self.problem
 
 
 class StepError(NpError):
@@ -48,7 +50,7 @@ class SettingError(InputError):
 
 
 def first_line(error: BaseException) -> str:
-    """Of a library's message, which may run to pages."""
+    """The first line of a library's message, which may run to pages."""
     return str(error).strip().partition("\n")[0]
 
 
@@ -59,5 +61,5 @@ def nearest(word: str, choices: Iterable[str], count: int = 3) -> list[str]:
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """The start of a fix, with the space after it; empty if no choice is close."""
+    """A "Did you mean" sentence with a space after it, or nothing if no choice is close."""
     return "".join(f"Did you mean `{each}`? " for each in nearest(word, choices, 1))

@@ -1,4 +1,4 @@
-"""How long work tells its caller where it is."""
+"""The callback through which long work reports its progress."""
 
 from collections.abc import Callable
 

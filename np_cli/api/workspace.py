@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from np_cli.api.experiment import Experiment, as_yaml
 from np_cli.api.in_memory import Writer, array_writer, module_writer, written
 from np_cli.config.document import Value, parse_document
-from np_cli.config.problems import Problems, suggest
+from np_cli.config.problems import Problems
 from np_cli.config.run_files import PROJECT_FILE
 from np_cli.errors import InputError
 from np_cli.workspace import create, layout
@@ -43,9 +43,7 @@ class Project:
         return {name: Experiment(folder) for name, folder in layout.experiments_of(self.folder).items()}
 
     def experiment(self, name: str) -> Experiment:
-        if name not in (known := self.experiments):
-            raise InputError(f"There is no experiment `{name}`.", suggest(name, known) if known else "Create it first.")
-        return known[name]
+        return Experiment(layout.experiment_in(self.folder, name))
 
     def create_experiment(
         self,
@@ -122,7 +120,7 @@ class Workspace:
             shapes = [f"{input}={','.join(map(str, shape))}" for input, shape in shapes.items()]
         flags = {key: _as_value(entry, key) for key, entry in entries.items()}
         with written(folder, writers, force=force):
-            create.create_project(self._layout, name, flags, shapes, copy_config, force=force)
+            create.create_project(self._layout, folder, flags, shapes, copy_config, force=force)
         return Project(self._layout, folder)
 
 
@@ -144,7 +142,7 @@ def init_workspace(path: str | os.PathLike[str]) -> Workspace:
 
 
 def _is_description(data: object) -> bool:
-    """A mapping of arrays may be told from project.yaml's by its `path`, even if an input has that name."""
+    """Whether it names data, as project.yaml does. In a mapping of arrays, a `path` would be an array too."""
     return data is None or isinstance(data.get("path") if isinstance(data, Mapping) else data, str | os.PathLike)
 
 
@@ -152,6 +150,4 @@ def _as_value(entry: object, key: str) -> Value:
     if entry is None or isinstance(entry, str):
         return entry
     problems = Problems()
-    value = parse_document(as_yaml(entry, key), key, problems).root
-    problems.raise_any()
-    return value
+    return problems.checked(parse_document(as_yaml(entry, key), key, problems)).root

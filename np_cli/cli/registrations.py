@@ -9,7 +9,7 @@ from np_cli.cli.options import FormatOption, OutputFormat
 from np_cli.cli.output import show
 from np_cli.cli.tables import show_rows
 from np_cli.config.problems import shown
-from np_cli.workspace import registrations
+from np_cli.workspace.create import create_registration
 from np_cli.workspace.layout import WorkspaceDir, current_workspace, find_workspace
 from np_cli.workspace.listing import written_path
 
@@ -23,8 +23,8 @@ def registration_commands(kind: str, noun: str) -> typer.Typer:
         name: Annotated[str | None, typer.Option(help="By default the file's `name`, or else its own.")] = None,
         force: Annotated[bool, typer.Option("--force", help="Replace a registration of that name.")] = False,
     ) -> None:
-        workspace = find_workspace(Path.cwd()) or WorkspaceDir(Path.cwd())
-        path = registrations.register(workspace, kind, file, name, force=force)
+        workspace = find_workspace() or WorkspaceDir(Path.cwd())
+        path = create_registration(workspace, kind, file, name, force=force)
         show(f"Registered the {noun} `{path.stem}` in {shown(path)}")
 
     @app.command(help=f"List the registered {noun}s.")

@@ -8,7 +8,6 @@ import typer
 from np_cli.errors import InputError
 from np_cli.models.source import ModelKind, ModelSource, model_kind
 from np_cli.workspace.arguments import flag_name, model_argument
-from np_cli.workspace.layout import find_workspace
 
 
 def flag(name: str, *others: str, **options: Any) -> Any:
@@ -43,7 +42,7 @@ def listed_modes(modes: list[str] | None, more_modes: list[str] | None) -> list[
 def checkpoint_argument(model_dir: str) -> ModelSource:
     """A model's config.json stands for its folder."""
     folder = str(Path(model_dir).parent) if Path(model_dir).name == "config.json" else model_dir
-    source = model_argument(folder, find_workspace(Path.cwd()), None, ()).source
+    source = model_argument(folder).source
     if model_kind(source.path) is not ModelKind.HUGGING_FACE:
         raise InputError("This is not a Hugging Face model.", "Give a folder with a config.json.", model_dir)
     return source

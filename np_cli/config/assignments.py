@@ -54,18 +54,15 @@ def split_path(path: str) -> list[str]:
 def assign(place: Place, value: Value, where: str, files: Files) -> None:
     is_steps = place.document is files.run and place.key == ("steps",)
     before = outline_steps(deepcopy(files.run), Problems()) if is_steps else []
-    _mark(place, where)
-    place.replace(value)
+    place.override(value, where)
     if before:
         _carry_over(before, files)
 
 
 def _carry_over(before: Sequence[StepEntry], files: Files) -> None:
-    """In a new list of steps, a bare name has the settings that it had. A step that goes takes its block with it."""
-    after, blocks = (
-        {step.id: step.body for step in outline_steps(files.run, Problems())},
-        files.detail.at("detail").value,
-    )
+    """After `steps` is replaced, a step given by name alone keeps its settings, and a removed one loses its block."""
+    after = {step.id: step.body for step in outline_steps(files.run, Problems())}
+    blocks = files.detail.at("detail").value
     for step in before:
         if step.id not in after and isinstance(blocks, dict):
             blocks.pop(step.id, None)
@@ -99,7 +96,7 @@ def find_place(key: Sequence[str], files: Files, where: str) -> Place:
 
 
 def _meant_for_a_step(key: Sequence[str], run: Document) -> str | None:
-    """The right path for such as `scheme`, `gq.scheme` or `steps[1].scheme`."""
+    """The path that the user probably meant by one such as `scheme`, `gq.scheme` or `steps[1].scheme`."""
     head = key[0].partition("[")[0]
     if head in (*STEP_KINDS, *GlobalDetail.model_fields, *RunFile.model_fields.keys() - {"steps"}):
         return None
@@ -114,12 +111,3 @@ def _inside(place: Place, key: list[str], shorthand: str) -> Place:
     if key and isinstance(place.value, str):
         place.replace({shorthand: place.value})
     return place.at(*key)
-
-
-def _mark(place: Place, where: str) -> None:
-    """Errors in the new value, and in keys made for it, point at where it came from and not at the file."""
-    places = place.document.places
-    for key in [key for key in places if key[: len(place.key)] == place.key]:
-        del places[key]
-    for length in range(1, len(place.key) + 1):
-        places.setdefault(place.key[:length], where)

@@ -1,12 +1,18 @@
 """How settings are declared. The validator, the schemas, the scaffolds and the reference all read one declaration."""
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from enum import StrEnum
+from collections.abc import Iterable, Mapping
 from types import NoneType, UnionType
 from typing import Annotated, Any, ClassVar, Union, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, GetJsonSchemaHandler, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
+    PlainValidator,
+    WithJsonSchema,
+    model_validator,
+)
 from pydantic_core import CoreSchema, core_schema
 
 from np_cli.config.problems import suggest
@@ -16,17 +22,8 @@ DEFAULT = "default"
 FORMAT_VERSION = "1.0"
 
 
-class Refusal(ValueError):
+class Refusal(InputError, ValueError):
     """What a validator raises. Pydantic adds the key, from which the line is found."""
-
-    def __init__(self, problem: str, fix: str | None) -> None:
-        super().__init__(problem)
-        self.problem = problem
-        self.fix = fix
-
-    @classmethod
-    def of(cls, error: InputError) -> "Refusal":
-        return cls(error.problem, error.fix)
 
 
 class Section(BaseModel):
@@ -78,20 +75,6 @@ class KeepEmpty:
     """Marks a key whose empty value means something else than leaving the key out."""
 
 
-@dataclass(frozen=True, eq=False)
-class Accepts:
-    """Marks a field that is read by `convert`, and that editors check against `json_schema`."""
-
-    convert: Callable[[Any], object]
-    json_schema: Mapping[str, object]
-
-    def __get_pydantic_core_schema__(self, source: object, handler: GetCoreSchemaHandler) -> CoreSchema:
-        return core_schema.no_info_plain_validator_function(self.convert)
-
-    def __get_pydantic_json_schema__(self, core: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-        return dict(self.json_schema)
-
-
 class OneOf:
     """Marks a field of enumerated values, which ignore letter case."""
 
@@ -101,7 +84,7 @@ class OneOf:
 
     def match(self, value: object) -> str:
         if not isinstance(value, str):
-            several = " To try several, list them under `sweep:` in run.yaml." * isinstance(value, list)
+            several = " To try several, list them under `sweep:` in run.yaml." if isinstance(value, list) else ""
             raise Refusal(f"One {self.noun} is expected here.", suggest("", self.choices) + several)
         for choice in self.choices:
             if choice.casefold() == value.casefold():
@@ -117,7 +100,7 @@ class OneOf:
 
 
 def distinct_keys(mapping: object) -> object:
-    """For mappings whose keys ignore letter case."""
+    """Refuses a mapping with two keys that differ only in letter case."""
     if isinstance(mapping, dict) and len({name.upper() for name in mapping}) < len(mapping):
         raise Refusal("A key is repeated in another letter case.", "Keep one of the two.")
     return mapping
@@ -130,7 +113,7 @@ def _version(value: object) -> str:
     raise Refusal(f"The format version `{value}` is not one that this np knows.", fix)
 
 
-Version = Annotated[str, Accepts(_version, {"enum": [FORMAT_VERSION, 1]})]
+Version = Annotated[str, PlainValidator(_version), WithJsonSchema({"enum": [FORMAT_VERSION, 1]})]
 
 
 def bare_type(annotation: Any) -> Any:
@@ -162,6 +145,4 @@ def choices_of(section: type[Section], name: str) -> tuple[str, ...]:
 
 def spell(value: object) -> str:
     """A default as a file would hold it."""
-    if isinstance(value, bool):
-        return str(value).lower()
-    return value.value if isinstance(value, StrEnum) else str(value)
+    return str(value).lower() if isinstance(value, bool) else str(value)

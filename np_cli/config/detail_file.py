@@ -68,8 +68,7 @@ def fresh_detail(blocks: Mapping[str, Sequence[str]]) -> str:
 
 def _step_lines(step: Step, target: str, components: Sequence[str], hidden: Hidden) -> list[str]:
     kind = step.kind
-    off: list[tuple[str, ...]] = [(name,) for name in kind.switched if not getattr(step.choices, name)]
-    off += [key for key, exists in kind.conditional.items() if not exists(step.choices)]
+    off = [key for key, exists in kind.conditional.items() if not exists(step.choices)]
     off += kind.foreign(target)
     lines = _section_lines(kind.detail, kind.defaults(step.choices, target), [*hidden, *off], ())
     if components and _COMPONENTS in kind.detail.model_fields:
@@ -103,7 +102,7 @@ def _field_lines(
 
 
 def generated_comment(section: type[Section], key: tuple[str, ...]) -> str:
-    """What np writes beside a key, before its present value."""
+    """The comment that np writes beside a key, without its "(now ...)" part."""
     if key[1:] and (inner := section_type(section.model_fields[key[0]].annotation)):
         return generated_comment(inner, key[1:])
     if choices := choices_of(section, key[0]):

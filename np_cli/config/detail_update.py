@@ -36,13 +36,12 @@ def update_detail(text: str, name: str, blocks: Mapping[str, Sequence[str]]) -> 
         fix = "Put every setting under the key `detail:`, or start afresh with `--force`."
         raise original.at().error("The file has no `detail` mapping.", fix)
     stale, missing = _changed_keys(original, blocks)
-    switched_off, switched_on = _switched_keys(original, blocks)
     present = original.at("detail").names()
     retired: list[Keys] = [(key,) for key in present if key not in blocks and INDEXED.fullmatch(key)]
     added: dict[Keys, Sequence[str]] = {(key,): block for key, block in blocks.items() if key not in present}
-    added |= {path: new for path, new in (switched_on | missing).items() if not is_alias(text, ("detail", *path[:-1]))}
+    added |= {path: new for path, new in missing.items() if not is_alias(text, ("detail", *path[:-1]))}
     try:
-        lines, retired = _edited_lines(text, original, blocks, [*retired, *switched_off], stale, added)
+        lines, retired = _edited_lines(text, original, blocks, retired, stale, added)
     except (InputError, yaml.YAMLError) as error:
         fix = "Add the new blocks by hand, or start afresh with `--force`."
         raise InputError("np cannot add to this file's layout, and has left it as it is.", fix, name) from error
@@ -80,12 +79,13 @@ def _edited_lines(
 
 
 def _changed_keys(original: Document, blocks: Mapping[str, Sequence[str]]) -> tuple[list[Keys], dict[Keys, list[str]]]:
-    """Of the keys that depend on run.yaml, such as an algorithm's parameters: those that must go, and those to add."""
+    """The keys to remove and the keys to add, among those that depend on run.yaml, such as GPTQ's parameters."""
     stale, missing = [], {}
     for id in (key for key in original.at("detail").names() if key in blocks):
         kind = STEP_KINDS.get(id.partition("[")[0])
-        written = {key for key in (kind.conditional if kind else ()) if ("detail", id, *key) in original.places}
-        wanted = [key for key in (kind.conditional if kind else ()) if _inner_block(blocks[id], key)]
+        conditional = kind.conditional if kind else ()
+        written = {key for key in conditional if ("detail", id, *key) in original.places}
+        wanted = [key for key in conditional if _inner_block(blocks[id], key)]
         stale += [(id, *key) for key in written.difference(wanted)]
         for key in () if written.intersection(wanted) else wanted:  # if one is there, the user deleted the others
             starts = (key[:length] for length in range(1, len(key) + 1))
@@ -93,20 +93,6 @@ def _changed_keys(original: Document, blocks: Mapping[str, Sequence[str]]) -> tu
             if absent[-1] not in original.at("detail", id, *absent[:-1]).names():  # else it is merged in
                 missing[id, *absent] = _inner_block(blocks[id], absent)
     return sorted(stale), missing
-
-
-def _switched_keys(original: Document, blocks: Mapping[str, Sequence[str]]) -> tuple[list[Keys], dict[Keys, list[str]]]:
-    """Of the blocks that run.yaml switches on: those that must go, and those to add."""
-    stale, missing = list[Keys](), dict[Keys, list[str]]()
-    for id in (key for key in original.at("detail").names() if key in blocks):
-        kind = STEP_KINDS.get(id.partition("[")[0])
-        for key in kind.switched if kind else ():
-            wanted = _inner_block(blocks[id], (key,))
-            if wanted and key not in original.at("detail", id).names():
-                missing[id, key] = wanted
-            elif not wanted and ("detail", id, key) in original.places:
-                stale.append((id, key))
-    return stale, missing
 
 
 def _is_generated(line: str, path: Keys) -> bool:
@@ -139,7 +125,7 @@ def _end(document: Document, key: Key, lines: Sequence[str]) -> int:
 
 
 def _is_outside(line: str, key_line: str) -> bool:
-    """For the lines that follow a key's value."""
+    """Whether a line after a key's value is blank, or is a comment that is not indented into that value."""
     is_value = not line.lstrip().startswith(("#", "...", "---"))
     return not line.strip() or (not is_value and len(_indent(line)) <= len(_indent(key_line)))
 
@@ -178,9 +164,7 @@ def _reread(lines: Sequence[str]) -> Document:
 
 def _read(text: str, name: str) -> Document:
     problems = Problems()
-    document = parse_document(text, name, problems)
-    problems.raise_any()
-    return document
+    return problems.checked(parse_document(text, name, problems))
 
 
 def _line(document: Document, *key: str | int) -> int:

@@ -68,12 +68,8 @@ class Place:
     @property
     def where(self) -> str:
         """`file:line` of this value, or else of the nearest one around it."""
-        around = (self.key[:length] for length in range(len(self.key), 0, -1))
-        return next((self.document.places[key] for key in around if key in self.document.places), self._top)
-
-    @property
-    def _top(self) -> str:
-        return self.document.places.get((), self.document.name)
+        around = (self.key[:length] for length in range(len(self.key), -1, -1))
+        return next((self.document.places[key] for key in around if key in self.document.places), self.document.name)
 
     def replace(self, value: Value) -> None:
         """Sets the value, making the mappings above it where there are none."""
@@ -88,6 +84,14 @@ class Place:
             container[str(last)] = value
         else:
             parent.replace({str(last): value})
+
+    def override(self, value: Value, where: str) -> None:
+        """Sets a value from a flag or a sweep. Errors in it, and in keys made for it, point at `where`."""
+        places = {key: line for key, line in self.document.places.items() if key[: len(self.key)] != self.key}
+        for length in range(1, len(self.key) + 1):
+            places.setdefault(self.key[:length], where)
+        self.document.places = places
+        self.replace(value)
 
     def take(self, other: "Place") -> None:
         """Gets the other's value, with the lines that it was written on."""
@@ -180,7 +184,7 @@ class _Builder:
                 fix = "Define it above with `&`; or, if this is text, put it in quotes."
                 raise self._error(event, f"The alias `*{event.anchor}` refers to nothing.", fix)
             return self._copy(self._anchors[event.anchor], event, len(key))
-        self._spend(event, len(key))
+        self._count_value(event, len(key))
         if (tag := getattr(event, "tag", None)) not in _PLAIN_TAGS:
             raise self._error(event, f"The YAML tag `{tag}` is not allowed.", "Remove it, or put the text in quotes.")
         value: Value
@@ -223,14 +227,14 @@ class _Builder:
         return inherited | own
 
     def _copy(self, value: Value, alias: yaml.Event, depth: int) -> Value:
-        self._spend(alias, depth)
+        self._count_value(alias, depth)
         if isinstance(value, dict):
             return {name: self._copy(item, alias, depth + 1) for name, item in value.items()}
         if isinstance(value, list):
             return [self._copy(item, alias, depth + 1) for item in value]
         return value
 
-    def _spend(self, event: yaml.Event, depth: int) -> None:
+    def _count_value(self, event: yaml.Event, depth: int) -> None:
         self._count += 1
         if depth > MAX_DEPTH:
             raise self._error(event, f"The nesting passes the limit of {MAX_DEPTH} levels.", "Flatten it.")

@@ -4,9 +4,9 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, Field, ValidationInfo
+from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, WithJsonSchema
 
-from np_cli.config.declaration import FORMAT_VERSION, Accepts, OneOf, Refusal, Section, Version
+from np_cli.config.declaration import FORMAT_VERSION, OneOf, Refusal, Section, Version
 from np_cli.config.document import Place, Value, load_document
 from np_cli.config.parsing import describe, parse
 from np_cli.config.problems import Problems, suggest
@@ -15,7 +15,8 @@ from np_cli.search.modes import PRECISIONS, Mode
 from np_cli.summaries.roofline import Constants
 
 _MODES = OneOf(Mode, "mode")
-_DEFAULT_KIN = "h200"  # it has the most measurements
+_MODES_SCHEMA = {"type": ["array", "string"], "items": {"enum": list(map(str, Mode))}}
+_DEFAULT_LIKE = "h200"  # it has the most measurements
 
 
 def _read_modes(value: Value) -> tuple[Mode, ...]:
@@ -38,9 +39,7 @@ def _name_or_file(text: str, info: ValidationInfo) -> str:
     return str(path.resolve())
 
 
-Modes = Annotated[
-    tuple[Mode, ...], Accepts(_read_modes, {"type": ["array", "string"], "items": {"enum": list(map(str, Mode))}})
-]
+Modes = Annotated[tuple[Mode, ...], PlainValidator(_read_modes), WithJsonSchema(_MODES_SCHEMA)]
 HardwareName = Annotated[str, AfterValidator(_name_or_file)]
 # The upper bounds catch figures in another unit, such as GB/s or FLOPS.
 Tflops = Annotated[float, Field(ge=0.01, le=1e6)]
@@ -51,7 +50,7 @@ class HardwareFile(Section):
     version: Version = FORMAT_VERSION
     name: str | None = Field(default=None, description="By default the file's name.")
     like: Annotated[str, OneOf(HARDWARE, "GPU")] = Field(
-        default=_DEFAULT_KIN, description="The GPU whose fitted constants it borrows."
+        default=_DEFAULT_LIKE, description="The GPU whose fitted constants it borrows."
     )
     bf16_tflops: Tflops = Field(description="The dense peak in 16 bits, in TFLOPS.")
     fp8_tflops: Tflops | None = None
@@ -69,16 +68,14 @@ class HardwareFile(Section):
 
 
 def find_hardware(name: str) -> Hardware:
-    """From a `HardwareName`."""
+    """The GPU that a `HardwareName` stands for: a row of the table, or what a file describes."""
     if name in HARDWARE:
         return HARDWARE[name]
     path, problems = Path(name), Problems()
     place = load_document(path, problems).at()
-    given = parse(HardwareFile, place, problems)
-    problems.raise_any()
-    assert given is not None
+    given = problems.checked(parse(HardwareFile, place, problems))
     own = {each.name: value for each in fields(Constants) if (value := getattr(given, each.name)) is not None}
-    kin = HARDWARE[given.like]
+    similar = HARDWARE[given.like]
     return Hardware(
         name=given.name or path.stem,
         description=given.name or path.stem,
@@ -91,8 +88,8 @@ def find_hardware(name: str) -> Hardware:
         links=given.links if given.link_gb_per_second else 0,
         link_gb_per_second=given.link_gb_per_second or 0,
         modes=_modes(given, place),
-        constants=replace(kin.constants, **own),
-        borrowed_from=None if len(own) == len(fields(Constants)) else kin.borrowed_from or kin.name,
+        constants=replace(similar.constants, **own),
+        borrowed_from=None if len(own) == len(fields(Constants)) else similar.borrowed_from or similar.name,
     )
 
 

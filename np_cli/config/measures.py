@@ -22,7 +22,7 @@ class ProfileEntry(Section):
     model: str = Field(description="The model to time. Its name alone is a whole entry.")
 
 
-class ProfileDetail(Settings):
+class ProfileDetail(Settings, validate_default=True):
     num_executions: PositiveInt = Field(default=30, description="Timed runs, after a warm-up.")
     timeout: PositiveFloat = Field(default=60, description="Seconds after which the runs so far are reported.")
     prompt_tokens: PositiveInt | None = Field(
@@ -61,7 +61,7 @@ class TaskSettings(Settings):
         default=None, description="Which of the task's metrics counts. By default its first where higher is better."
     )
     filter: str | None = Field(default=None, description="Which of the task's filters counts. By default its first.")
-    max_tokens: PositiveInt | None = Field(default=None, description="Of a generated answer. By default the task's.")
+    max_tokens: PositiveInt | None = Field(default=None, description="An answer's length. By default the task's.")
     apply_chat_template: bool = Field(default=False, description="Ask each question as a chat.")
 
 
@@ -122,7 +122,7 @@ Limits = Annotated[
 
 
 def limit_errors(requirement: Requirement, key: tuple[str, ...] = ()) -> list[SettingError]:
-    """Of a step's budget, which is measured on single runs of a graph."""
+    """The errors in one limit of a step's budget, which is measured on single runs of a graph."""
     if (metric := requirement.metric).needs_language_model or metric.needs_generated_text:
         return [SettingError(f"A budget cannot be on {metric}.", "Use KLD or AGREEMENT.", key=key)]
     return requirement_errors(requirement, key)

@@ -4,8 +4,11 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from np_cli.errors import InputError, did_you_mean
+
+T = TypeVar("T")
 
 
 class InvalidFiles(InputError):
@@ -36,10 +39,18 @@ class Problems:
         except InputError as error:
             self.add(error)
 
+    def errors(self) -> list[InputError]:
+        return sorted(self._errors.values(), key=_file_and_line)
+
     def raise_any(self) -> None:
-        errors = sorted(self._errors.values(), key=_file_and_line)
-        if errors:
+        if errors := self.errors():
             raise errors[0] if len(errors) == 1 else InvalidFiles(errors)
+
+    def checked(self, value: T | None) -> T:
+        """Raises any errors, or else returns what was read, which is None only after an error."""
+        self.raise_any()
+        assert value is not None
+        return value
 
 
 def _file_and_line(error: InputError) -> tuple[str, int]:

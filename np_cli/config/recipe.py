@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from np_cli.config.declaration import DEFAULT, Section
 from np_cli.config.document import Document, Place
@@ -20,7 +20,7 @@ from np_cli.config.measures import (
     TaskSettings,
     requirement_errors,
 )
-from np_cli.config.parsing import parse
+from np_cli.config.parsing import S, parse
 from np_cli.config.problems import Problems, suggest
 from np_cli.config.run_files import (
     DETAIL_FILE,
@@ -32,14 +32,12 @@ from np_cli.config.run_files import (
     StepEntry,
     outline_steps,
 )
-from np_cli.config.steps import STEP_KINDS, order
-from np_cli.config.steps.kind import Resolved, StepKind
+from np_cli.config.steps import STEP_KINDS
+from np_cli.config.steps.kind import AnyKind, Resolved, order_error
 from np_cli.errors import InputError, SettingError, nearest
 from np_cli.measure.harness.files import LmTask, check_task
 from np_cli.measure.metrics import Metric
 from np_cli.quantize.llm.settings import LlmSettings
-
-S = TypeVar("S", bound=Section)
 
 
 @dataclass(frozen=True)
@@ -52,10 +50,10 @@ class NamedModel:
 class Step:
     id: str
     position: int  # from 1
-    kind: StepKind[Any, Any, Any]
+    kind: AnyKind
     choices: Section
     detail: Section
-    resolve: Callable[[Any, Any, str], Resolved[Any]]  # its kind's, for its place in the list
+    resolve: Callable[[Any, Any, str], Resolved[Any]]  # its kind's `resolve`, or `resolve_last`
     resolved: Resolved[Any]
     body: Place  # in run.yaml
     block: Place  # in run.detail.yaml
@@ -64,7 +62,7 @@ class Step:
         return self.place_of(error.key).error(error.problem, error.fix)
 
     def place_of(self, key: tuple[str, ...]) -> Place:
-        """Some keys may stand in either file."""
+        """Where a setting is written. Some keys may stand in either file."""
         in_run_file = self.block.value is None or (
             key and key[0] in self.kind.choices.model_fields and self.block.at(key[0]).value in (None, DEFAULT)
         )
@@ -75,11 +73,8 @@ class Step:
 class ProfileRequest:
     id: str
     checkpoint: NamedModel
-    num_executions: int
-    timeout: float
-    prompt_tokens: int | None = None
-    new_tokens: int | None = None
-    where: str = field(default="", compare=False, repr=False)  # of the first of those two
+    detail: ProfileDetail
+    where: str = field(compare=False)  # of `prompt_tokens` or `new_tokens`
 
 
 @dataclass(frozen=True)
@@ -105,9 +100,9 @@ class Evaluation:
     target: NamedModel
     metrics: tuple[MetricRequest, ...] | None  # None until the task and the labels are known
     requirements: tuple[RequiredLimit, ...]
-    sequence_length: int | None = None
-    num_samples: int | None = None
-    where: str = field(default="", compare=False, repr=False)  # of the first of those two
+    sequence_length: int | None
+    num_samples: int | None
+    where: str = field(compare=False)  # of `sequence_length` or `num_samples`
 
 
 @dataclass(frozen=True)
@@ -146,7 +141,7 @@ def resolve_recipe(run: Document, detail: Document, target: str, problems: Probl
     ]
     known = [(STEP_KINDS[entry.name], entry.body) for entry in entries if entry.name in STEP_KINDS]
     for at, (kind, body) in enumerate(known):
-        if error := order.misplaced(kind, [before for before, _ in known[:at]], target):
+        if error := order_error(kind, [before for before, _ in known[:at]], target):
             problems.add(body.error(error.problem, error.fix))
     _refuse_rounding_twice(list(filter(None, steps)), problems)
     timed = [_profile(id, item, blocks.at(id), checkpoints, problems) for id, item in profiles.items()]
@@ -200,10 +195,9 @@ def _step(
 ) -> Step | None:
     if not (kind := STEP_KINDS.get(entry.name)):
         return None
-    choices = _parse_own(
-        kind.choices, entry.body, kind.detail, entry.id, f"{DETAIL_FILE}, under `{entry.id}`", problems
-    )
-    detail = _parse_own(kind.detail, block, kind.choices, entry.id, f"{RUN_FILE}, under `{entry.name}`", problems)
+    in_detail_file, in_run_file = f"{DETAIL_FILE}, under `{entry.id}`", f"{RUN_FILE}, under `{entry.name}`"
+    choices = _parse_own(kind.choices, entry.body, kind.detail, entry.id, in_detail_file, problems)
+    detail = _parse_own(kind.detail, block, kind.choices, entry.id, in_run_file, problems)
     if choices is None or detail is None:
         return None
     resolve = (kind.resolve_last if is_last else None) or kind.resolve
@@ -235,9 +229,8 @@ def _profile(
     with problems.collecting():
         checkpoint = entry and find_model(entry.model, checkpoints, item.where)
         if checkpoint and detail:
-            tokens = detail.prompt_tokens, detail.new_tokens
             where = block.at("prompt_tokens" if detail.prompt_tokens else "new_tokens").where
-            return ProfileRequest(id, checkpoint, detail.num_executions, float(detail.timeout), *tokens, where)
+            return ProfileRequest(id, checkpoint, detail, where)
     return None
 
 
@@ -297,7 +290,7 @@ def resolve_task(metric: Metric, settings: MetricSettings, place: Place) -> LmTa
     try:
         check_task(task := LmTask(**given))
     except InputError as error:
-        raise place.error(f"{error.where}: " * bool(error.where) + error.problem, error.fix) from error
+        raise place.error(error.placed_problem, error.fix) from error
     return task
 
 

@@ -3,7 +3,6 @@
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jinja2
 import yaml
@@ -14,8 +13,7 @@ from np_cli.config.problems import suggest
 from np_cli.config.project import ProjectOptions
 from np_cli.config.resources import TEMPLATES
 from np_cli.config.steps import STEP_KINDS
-from np_cli.config.steps.kind import Form, StepKind
-from np_cli.config.steps.order import misplaced
+from np_cli.config.steps.kind import AnyKind, Form, order_error
 from np_cli.data.descriptions import Task
 from np_cli.errors import InputError
 from np_cli.measure.metrics import default_metrics, metrics_for
@@ -37,25 +35,19 @@ def dump(entries: Mapping[str, Value]) -> str:
 
 def project_text(entries: Mapping[str, Value]) -> str:
     options = {name: entries.get(name) or field.default for name, field in ProjectOptions.model_fields.items()}
-    return _render("project.yaml", entries=entries, options=options)
+    return render_template("project.yaml", entries=entries, options=options)
 
 
-def registration_text(kind: str, entries: Mapping[str, Value]) -> str:
-    return _render("registration.yaml", kind=kind, entries=entries)
-
-
-def run_text(
-    steps: Sequence[StepKind[Any, Any, Any]], task: Task | None, *, has_data: bool, has_labels: bool = False
-) -> str:
+def run_text(steps: Sequence[AnyKind], task: Task | None, *, has_data: bool, has_labels: bool) -> str:
     metrics = default_metrics(task, has_labels)
     is_decoder = task is Task.TEXT_GENERATION and any(kind.takes is Form.GRAPH for kind in steps)
 
-    def body(kind: StepKind[Any, Any, Any]) -> list[tuple[str, str, tuple[str, ...]]]:
+    def body(kind: AnyKind) -> list[tuple[str, str, tuple[str, ...]]]:
         chosen = {**kind.first_choices(has_data), **(kind.decoder_choices if is_decoder else {})}
         return [(key, value, choices_of(kind.choices, key)) for key, value in chosen.items()]
 
     labelled = next((metric for metric in metrics if metric.needs_labels), None)
-    return _render(
+    return render_template(
         "run.yaml",
         steps=[(kind, body(kind)) for kind in steps],
         # A model that is only scored or searched may be far too large to load outside vLLM.
@@ -68,14 +60,14 @@ def run_text(
     )
 
 
-def steps_named(names: str, target: str) -> list[StepKind[Any, Any, Any]]:
+def steps_named(names: str, target: str) -> list[AnyKind]:
     """The steps of a list such as `go,gq`."""
     kinds = {name: kind for kind in STEP_KINDS.values() for name in (kind.short_name, kind.name)}
-    steps: list[StepKind[Any, Any, Any]] = []
+    steps: list[AnyKind] = []
     for name in names.lower().replace(",", " ").split():
         if name not in kinds:
             raise InputError(f"There is no step `{name}`.", suggest(name, kinds), "--steps")
-        if error := misplaced(kinds[name], steps, target):
+        if error := order_error(kinds[name], steps, target):
             raise InputError(error.problem, error.fix, "--steps")
         steps.append(kinds[name])
     if not steps:
@@ -83,7 +75,7 @@ def steps_named(names: str, target: str) -> list[StepKind[Any, Any, Any]]:
     return steps
 
 
-def _render(name: str, **values: object) -> str:
+def render_template(name: str, **values: object) -> str:
     template = jinja2.Template(
         (TEMPLATES / f"{name}.jinja").read_text(encoding="utf-8"),
         trim_blocks=True,

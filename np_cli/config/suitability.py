@@ -30,7 +30,7 @@ def check_measures(recipe: Recipe, task: Task | None, *, has_data: bool) -> None
         with problems.collecting():
             check_metric(use.metric, task, use.where, has_data=has_data)
     if task is not Task.TEXT_GENERATION:
-        places = [each.where for each in recipe.profiles if each.prompt_tokens or each.new_tokens]
+        places = [each.where for each in recipe.profiles if each.detail.prompt_tokens or each.detail.new_tokens]
         for where in places + [each.where for each in recipe.evaluations if each.sequence_length or each.num_samples]:
             problems.add(only_for_language_models(where))
     problems.raise_any()

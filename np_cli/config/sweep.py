@@ -11,7 +11,7 @@ from pathlib import Path
 
 from np_cli.config.assignments import Files, assign, find_place, split_path
 from np_cli.config.document import MAX_DEPTH, Place, Value
-from np_cli.config.problems import InvalidFiles, Problems
+from np_cli.config.problems import Problems
 from np_cli.config.run_files import merge_items
 from np_cli.errors import InputError
 
@@ -76,7 +76,7 @@ def take_grid(files: Files, assigned: Sequence[Place], problems: Problems) -> Sw
 def apply_point(
     grid: SweepGrid, point: Sequence[Value], files: Files, assigned: Sequence[Place], folder: Path, problems: Problems
 ) -> None:
-    """`folder` is the experiment's."""
+    """Writes one point's values into the files. `folder` is the experiment's."""
     written: list[tuple[Place, SweepAxis]] = []
     for axis, value in zip(grid.axes, point, strict=True):
         place = find_place(axis.key, files, axis.where)
@@ -91,12 +91,12 @@ def apply_point(
         written.append((place, axis))
 
 
-def blame(grid: SweepGrid, errors: Sequence[Problems], problems: Problems) -> None:
+def add_trial_errors(grid: SweepGrid, errors: Sequence[Problems], problems: Problems) -> None:
     """Adds each point's errors. One that only some points have goes to the line of the values that they share."""
     points = grid.points()
     failing: dict[str, tuple[InputError, list[tuple[Value, ...]]]] = {}
     for point, own in zip(points, errors, strict=True):
-        for error in _errors_in(own):
+        for error in own.errors():
             failing.setdefault(str(error), (error, []))[1].append(point)
     for error, (first, *others) in failing.values():
         shared = [
@@ -135,14 +135,6 @@ def _axis(path: str, place: Place) -> SweepAxis:
     if len(set(spelt)) < len(spelt):
         raise place.error(f"`{path}` lists a value twice.", "Keep one of the two.")
     return SweepAxis(path, key, values, place.where)
-
-
-def _errors_in(problems: Problems) -> Sequence[InputError]:
-    try:
-        problems.raise_any()
-    except InputError as error:
-        return error.errors if isinstance(error, InvalidFiles) else [error]
-    return []
 
 
 def _is_inside(inner: Place, outer: Place) -> bool:

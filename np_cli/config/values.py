@@ -4,16 +4,16 @@ import math
 import re
 from typing import Annotated
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, PlainValidator, WithJsonSchema
 
-from np_cli.config.declaration import Accepts, Refusal
+from np_cli.config.declaration import Refusal
 from np_cli.config.document import Value
 from np_cli.config.parsing import describe
 from np_cli.data.descriptions import ALL_SAMPLES
 
 
 def read_device(value: Value) -> str:
-    """Several GPUs come back as one text, with commas."""
+    """A device's name. A list of GPUs is returned as one string, joined by commas."""
     listed = [name.strip() for name in value.split(",")] if isinstance(value, str) else value
     if isinstance(listed, list) and len(listed) > 1:
         names = [read_device(name) for name in listed]
@@ -77,14 +77,12 @@ def _sample_count(count: int) -> int:
 
 _NUMBER = {"type": ["number", "string"]}
 _GPU = {"type": "string", "pattern": r"^cuda(:\d+)?(, ?cuda:\d+)*$"}
+_DEVICE = {"anyOf": [{"enum": ["auto", "cpu"]}, _GPU, {"type": "array", "items": _GPU}]}
+_NUMBERS = {"anyOf": [_NUMBER, {"type": "array", "items": _NUMBER}]}
 
-Device = Annotated[
-    str, Accepts(read_device, {"anyOf": [{"enum": ["auto", "cpu"]}, _GPU, {"type": "array", "items": _GPU}]})
-]
-Shape = Annotated[tuple[int | str, ...], Accepts(read_shape, {"type": ["array", "string"]})]
-Size = Annotated[int | tuple[int, int], Accepts(_size, {"type": ["integer", "array", "string"]})]
-Number = Annotated[float, Accepts(read_number, _NUMBER)]
-ByChannel = Annotated[
-    float | tuple[float, ...], Accepts(_by_channel, {"anyOf": [_NUMBER, {"type": "array", "items": _NUMBER}]})
-]
+Device = Annotated[str, PlainValidator(read_device), WithJsonSchema(_DEVICE)]
+Shape = Annotated[tuple[int | str, ...], PlainValidator(read_shape), WithJsonSchema({"type": ["array", "string"]})]
+Size = Annotated[int | tuple[int, int], PlainValidator(_size), WithJsonSchema({"type": ["integer", "array", "string"]})]
+Number = Annotated[float, PlainValidator(read_number), WithJsonSchema(_NUMBER)]
+ByChannel = Annotated[float | tuple[float, ...], PlainValidator(_by_channel), WithJsonSchema(_NUMBERS)]
 SampleCount = Annotated[int, AfterValidator(_sample_count)]

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from np_cli.config.recipe import Evaluation
 from np_cli.config.steps.kind import Defaults
 from np_cli.targets.table import SERVER
 from np_cli.workspace.experiment import ExperimentSpec
@@ -14,7 +15,7 @@ from np_cli.workspace.sources import Named
 
 
 def configuration(experiment: ExperimentSpec) -> dict[str, Any]:
-    """As JSON values, by dotted path. A setting that is not in use is left out."""
+    """Every setting in use, as a JSON value, by its dotted path."""
     project, recipe, tasks = experiment.project, experiment.recipe, task_settings(experiment)
     measures = {**tasks.pop("profile"), **tasks.pop("evaluate")}
     settings: dict[str, Any] = {
@@ -26,14 +27,8 @@ def configuration(experiment: ExperimentSpec) -> dict[str, Any]:
         **tasks,
         **measures,
     }
-    for entry in recipe.profiles:
-        settings[entry.id] |= {"prompt_tokens": entry.prompt_tokens, "new_tokens": entry.new_tokens}
-    for each in recipe.evaluations:
-        settings[each.id] |= {"sequence_length": each.sequence_length, "num_samples": each.num_samples}
-    plain = json.loads(
-        json.dumps(settings, default=lambda value: value.name if isinstance(value, Path) else str(value))
-    )
-    return dict(_flattened(plain))
+    text = json.dumps(settings, default=lambda value: value.name if isinstance(value, Path) else str(value))
+    return dict(_flattened(json.loads(text)))
 
 
 def _input(role: str, named: Named[Any]) -> Iterator[tuple[str, object]]:
@@ -68,21 +63,19 @@ def task_settings(experiment: ExperimentSpec) -> dict[str, Mapping[str, object]]
         recorded = asdict(step.resolved.settings, dict_factory=partial(_as_recorded, experiment.project.target))
         own = _with_defaults(recorded, defaults, ())
         settings[step.id] = own | {"num_samples": step.resolved.num_samples}
-    settings["profile"] = {
-        entry.id: {"model": entry.checkpoint.name, "num_executions": entry.num_executions, "timeout": entry.timeout}
-        for entry in recipe.profiles
-    }
-    settings["evaluate"] = {
-        entry.id: {
-            "metrics": [
-                f"{request.metric} ({request.source.name} to {request.target.name})" for request in entry.metrics or ()
-            ]
-            or f"the defaults ({entry.source.name} to {entry.target.name})",
-            "require": {each.metric: each.limit.model_dump(exclude_none=True) for each in entry.requirements},
-        }
-        for entry in recipe.evaluations
-    }
+    settings["profile"] = {each.id: {"model": each.checkpoint.name, **dict(each.detail)} for each in recipe.profiles}
+    settings["evaluate"] = {each.id: _evaluation(each) for each in recipe.evaluations}
     return settings
+
+
+def _evaluation(entry: Evaluation) -> dict[str, object]:
+    metrics = [f"{each.metric} ({each.source.name} to {each.target.name})" for each in entry.metrics or ()]
+    return {
+        "metrics": metrics or f"the defaults ({entry.source.name} to {entry.target.name})",
+        "require": {each.metric: each.limit.model_dump(exclude_none=True) for each in entry.requirements},
+        "sequence_length": entry.sequence_length,
+        "num_samples": entry.num_samples,
+    }
 
 
 def _as_recorded(target: str, fields: list[tuple[str, Any]]) -> dict[str, Any]:

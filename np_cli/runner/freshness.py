@@ -16,13 +16,14 @@ from np_cli.runner import released_reports
 from np_cli.runner.inputs import Input, contents_of, inputs_of
 from np_cli.runner.keys import Contents, Hasher
 from np_cli.runner.settings_digest import settings_digest
-from np_cli.workspace.digests import Digests, QuickDigests, TooMuchToRead
+from np_cli.workspace.digests import Digests, TooMuchToRead
 from np_cli.workspace.experiment import ExperimentSpec, load_trials
 from np_cli.workspace.jobs import CANCELLED, DIED, RUNNING, Job, Jobs
 from np_cli.workspace.layout import find_experiment
 
 RUN_AGAIN = "`np run` brings it up to date."
 _SETTINGS_CHANGED = "The experiment's settings have changed since this result was made."
+_QUICK_BYTES = 500_000_000
 _ROLE_NAMES = {"model": "the model", "calibration": "the calibration data", "evaluation": "the evaluation data"}
 
 
@@ -58,7 +59,7 @@ def changes(folder: Path, report: Report, *, thorough: bool = False, of_inputs: 
     if thorough:
         start_run()
     state = trials[0].workspace.state
-    checker = _InputChecker(Digests(state) if thorough else QuickDigests(state), thorough)
+    checker = _InputChecker(Digests(state) if thorough else Digests(state, _QUICK_BYTES), thorough)
     found = [_SETTINGS_CHANGED] if report.trials and len(report.trials) != len(trials) else []
     runs: Sequence[Report] = report.trials or [report]
     for run in runs:

@@ -9,7 +9,6 @@ from np_cli.runner.keys import Contents, Hasher, Source
 from np_cli.search.settings import SearchSettings
 from np_cli.workspace.digests import file_digest
 from np_cli.workspace.experiment import ExperimentSpec
-from np_cli.workspace.sources import resolve_dataset
 
 Input = Source | Path
 
@@ -23,9 +22,7 @@ def step_inputs(experiment: ExperimentSpec) -> dict[str, Input]:
     found: dict[str, Input] = {}
     tasks: dict[str, object] = {}
     for step in experiment.recipe.steps:
-        for key in step.resolved.datasets:
-            if named := resolve_dataset(step.place_of((key,)), experiment.folder, experiment.workspace, Problems()):
-                found[f"{step.id}.{key}"] = named.source
+        found |= {f"{step.id}.{key}": source for key, source in experiment.datasets_of(step, Problems()).items()}
         for section in (step.choices, step.detail):
             if (hardware := Path(getattr(section, "hardware", None) or "")).is_absolute():
                 found[f"{step.id}.hardware"] = hardware

@@ -56,7 +56,7 @@ def profile_model(
         raise only_for_language_models("--prompt-tokens" if detail.prompt_tokens else "--new-tokens")
     device = _device(builder, device, route, [model])
     prepared = _prepared(builder, route, model, samples, Labels.UNUSED, device)
-    timing = Timing(prepared, detail.num_executions, detail.timeout, detail.prompt_tokens, detail.new_tokens)
+    timing = Timing(prepared, **dict(detail))
     task = builder.task("profile", route.profile, ProfileJob((timing,), samples, device, machine_identity()))
     [result] = builder.build(task, force=True).record.summary["entries"]
     return ProfileReport(id="profile[0]", model=model.name, **result)

@@ -27,16 +27,13 @@ def lm_tasks(recipe: Recipe) -> tuple[LmTask, ...]:
 
 def tokens_needed(recipe: Recipe) -> tuple[int, str]:
     """The most tokens that an entry asks a language model to read at once, and where it does."""
-    timed = [((each.prompt_tokens or 0) + (each.new_tokens or 0), each.where) for each in recipe.profiles]
+    timed = [((each.detail.prompt_tokens or 0) + (each.detail.new_tokens or 0), each.where) for each in recipe.profiles]
     return max([(0, ""), *timed, *((each.sequence_length or 0, each.where) for each in recipe.evaluations)])
 
 
 def profile_job(recipe: Recipe, models: Sequence[ModelInput], data: Data | None, device: str) -> ProfileJob:
     """`models` holds the input model, then each step's result."""
-    timings = tuple(
-        Timing(models[p.checkpoint.position], p.num_executions, p.timeout, p.prompt_tokens, p.new_tokens)
-        for p in recipe.profiles
-    )
+    timings = tuple(Timing(models[each.checkpoint.position], **dict(each.detail)) for each in recipe.profiles)
     return ProfileJob(timings, data, device, machine_identity())
 
 

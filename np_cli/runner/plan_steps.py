@@ -6,7 +6,6 @@ from pathlib import Path
 from np_cli.config.problems import Problems
 from np_cli.config.recipe import Step
 from np_cli.config.steps.kind import Form
-from np_cli.data.descriptions import DataSource
 from np_cli.errors import InputError
 from np_cli.machine.devices import passed_over_gpu, resolve_devices
 from np_cli.models.source import ModelKind, ModelSource, model_kind
@@ -28,7 +27,7 @@ from np_cli.steps.jobs import (
 )
 from np_cli.targets.lookup import graph_support
 from np_cli.workspace.experiment import ExperimentSpec
-from np_cli.workspace.sources import pointing_at, resolve_dataset
+from np_cli.workspace.sources import pointing_at
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,9 @@ class Chain:
         if step.kind.passes_on and isinstance(model, ModelSource):
             model = replace(model, weights=False)
         shared = devices if len(devices) > 1 else ()
-        job = CheckpointJob(model, resolved.settings, data, resolved.num_samples, devices[0], shared, self._sets(step))
+        problems = Problems()
+        datasets = problems.checked(self._experiment.datasets_of(step, problems))
+        job = CheckpointJob(model, resolved.settings, data, resolved.num_samples, devices[0], shared, datasets)
         if resolved.names_modules and (step.position > 1 or self.makes_graphs):
             early = replace(job, model=self._source, data=None)
             self._early.insert(0, self._builder.task(f"check_{step.id}", f"{step.kind.name}.check", early, locate))
@@ -175,12 +176,3 @@ class Chain:
         if not isinstance(first, OptimizeSettings) or model_kind(self._source.path) is ModelKind.ONNX:
             return PROGRAM_HANDLERS
         return tuple(name for name in PROGRAM_HANDLERS if name in first.pattern_handlers)
-
-    def _sets(self, step: Step) -> dict[str, DataSource]:
-        problems, experiment = Problems(), self._experiment
-        found = {
-            key: resolve_dataset(step.place_of((key,)), experiment.folder, experiment.workspace, problems)
-            for key in step.resolved.datasets
-        }
-        problems.raise_any()
-        return {key: named.source for key, named in found.items() if named}

@@ -10,7 +10,7 @@ from np_cli.runner.keys import Ingredients, digest
 from np_cli.runner.plan import make_plan
 from np_cli.runner.tasks import Builder, BuildTask, Quiet
 from np_cli.workspace.experiment import ExperimentSpec
-from np_cli.workspace.layout import write_whole
+from np_cli.writing import write_whole
 
 _IN_WORDS = {
     "input_model": "its input model",

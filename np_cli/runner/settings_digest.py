@@ -10,10 +10,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from np_cli.config.declaration import Section
-from np_cli.config.recipe import Evaluation, ProfileRequest, Step
+from np_cli.config.parsing import S
+from np_cli.config.recipe import Evaluation, Step
 from np_cli.config.steps.kind import Resolved
 from np_cli.data.descriptions import DataSource, TextPreprocess
 from np_cli.formats.schemes import ActivationMode
@@ -29,11 +30,9 @@ HASH_VERSION = 2  # of this digest, and of the list of files behind each hash in
 _UNORDERED = ("pattern_handlers", "modes")
 _PATHS = ("hardware", "eval_data", "eval_metric")
 
-S = TypeVar("S", bound=Section)
-
 
 def settings_digest(*trials: ExperimentSpec) -> str:
-    """Where a model or a data set lies is left out, since its contents have a hash of their own."""
+    """The paths of models and data sets are left out, since their contents are hashed separately."""
     return hashlib.sha256(json.dumps(list(map(_settings, trials)), sort_keys=True).encode()).hexdigest()
 
 
@@ -46,7 +45,7 @@ def _settings(experiment: ExperimentSpec) -> dict[str, object]:
         "gpu_device": experiment.device,
         "batch_size": recipe.batch_size,
         "steps": [{step.kind.name: _step(step, target)} for step in recipe.steps],
-        "profile": list(map(_profile, recipe.profiles)),
+        "profile": [{"model": entry.checkpoint.position, **dict(entry.detail)} for entry in recipe.profiles],
         "evaluate": list(map(_evaluation, recipe.evaluations)),
     }
 
@@ -67,16 +66,6 @@ def _model(source: ModelSource) -> dict[str, object]:
 
 def _data(source: DataSource) -> dict[str, object]:
     return {"columns": _stated(source.columns), "label_map": source.label_map}
-
-
-def _profile(entry: ProfileRequest) -> dict[str, object]:
-    return {
-        "model": entry.checkpoint.position,
-        "num_executions": entry.num_executions,
-        "timeout": entry.timeout,
-        "prompt_tokens": entry.prompt_tokens,
-        "new_tokens": entry.new_tokens,
-    }
 
 
 def _evaluation(entry: Evaluation) -> dict[str, object]:
@@ -115,9 +104,8 @@ def _step(step: Step, target: str) -> dict[str, object]:
     detail = _shortest(step.detail, partial(is_same, step.choices))
     choices = _shortest(step.choices, lambda shorter: is_same(shorter, detail))
     in_run_file, in_detail_file = _plain_section(choices), _plain_section(detail)
-    for key in step.kind.switched:  # a switch in one file, and its block in the other
-        if key in in_detail_file:
-            in_detail_file[f"{key} block"] = in_detail_file.pop(key)
+    for key in in_run_file.keys() & in_detail_file.keys():  # a switch in one file, and its block in the other
+        in_detail_file[f"{key} block"] = in_detail_file.pop(key)
     return in_run_file | in_detail_file
 
 

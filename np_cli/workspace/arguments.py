@@ -4,46 +4,34 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
-from np_cli.config.declaration import Section
 from np_cli.config.document import Document, Place, Value, load_document
-from np_cli.config.parsing import parse
+from np_cli.config.parsing import S, parse
 from np_cli.config.problems import Problems
 from np_cli.config.project import ProjectOptions
 from np_cli.data.descriptions import DataSource
 from np_cli.errors import InputError, SettingError
 from np_cli.machine.devices import resolve_device
 from np_cli.models.source import ModelSource
-from np_cli.workspace.layout import WorkspaceDir
+from np_cli.workspace.layout import find_workspace
 from np_cli.workspace.sources import Named, pointing_at, resolve_dataset, resolve_model
 
-S = TypeVar("S", bound=Section)
 
-
-def model_argument(
-    text: str, workspace: WorkspaceDir | None, task: str | None, shapes: Sequence[str]
-) -> Named[ModelSource]:
+def model_argument(text: str, task: str | None = None, shapes: Sequence[str] | None = None) -> Named[ModelSource]:
     problems = Problems()
     document, base = described_by(text, problems)
     drop_registration_keys(document)
     if task:
         set_in_model(document.at(), ("task",), task, "--task")
-    set_shapes(document.at(), shapes)
-    model = resolve_model(document.at(), base, workspace, problems)
-    problems.raise_any()
-    assert model is not None
-    return model
+    set_shapes(document.at(), shapes or ())
+    return problems.checked(resolve_model(document.at(), base, find_workspace(), problems))
 
 
-def dataset_argument(text: str, workspace: WorkspaceDir | None) -> Named[DataSource]:
+def dataset_argument(text: str) -> Named[DataSource]:
     problems = Problems()
     document, base = described_by(text, problems)
     drop_registration_keys(document)
-    data = resolve_dataset(document.at(), base, workspace, problems)
-    problems.raise_any()
-    assert data is not None
-    return data
+    return problems.checked(resolve_dataset(document.at(), base, find_workspace(), problems))
 
 
 def asked_device(text: str | None) -> str:
@@ -58,15 +46,12 @@ def device_argument(text: str | None) -> str:
 
 
 def flag_values(section: type[S], **flags: object) -> S:
-    """Flags that are named after a declaration's keys."""
+    """Checks flags against the declaration whose keys they are named after. An error names the flag."""
     values: dict[str, Value] = {
         key: value if value is None or isinstance(value, list) else str(value) for key, value in flags.items()
     }
     document, problems = Document("", values, {(key,): flag_name(key) for key in flags}), Problems()
-    parsed = parse(section, document.at(), problems)
-    problems.raise_any()
-    assert parsed is not None
-    return parsed
+    return problems.checked(parse(section, document.at(), problems))
 
 
 def flag_name(key: str) -> str:
@@ -111,5 +96,4 @@ def set_shapes(model: Place, shapes: Sequence[str]) -> None:
 def set_in_model(model: Place, key: Sequence[str], value: Value, where: str) -> None:
     if isinstance(model.value, str):
         model.replace({"path": model.value})
-    model.at(*key).replace(value)
-    model.document.places[model.at(*key).key] = where
+    model.at(*key).override(value, where)

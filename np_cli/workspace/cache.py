@@ -40,14 +40,15 @@ class CacheEntry:
 
 
 def list_entries(workspace: WorkspaceDir) -> list[CacheEntry]:
-    """The largest first."""
+    """Every entry of the store, the largest first."""
     store, entries = Store(workspace.state), []
     users = _users(workspace, store)
     for kind, name in _FOLDERS.items():
         for folder in (store.root / name).glob("*/"):
             key = folder.name
             used_by = [] if kind is EntryKind.TEMPORARY else sorted(users[key])
-            used_by = used_by or ["a running task"] * is_held(store.lock_file(key))
+            if not used_by and is_held(store.lock_file(key)):
+                used_by = ["a running task"]
             with suppress(FileNotFoundError):  # a running task moves its files
                 size = sum(file.stat().st_size for file in files_in(folder).values())
                 made = datetime.fromtimestamp(folder.stat().st_mtime, UTC).isoformat(timespec="seconds")
@@ -91,7 +92,7 @@ def _users(workspace: WorkspaceDir, store: Store) -> defaultdict[str, set[str]]:
 
 
 def _projects(workspace: WorkspaceDir) -> Iterator[Path]:
-    """Wherever they lie, since an experiment runs in any folder whose parent is a project."""
+    """Every project's folder, also outside `projects/`, since an experiment can run there too."""
     yield from workspace.root.glob("projects/*/")  # these may be links
     for folder, inside, files in os.walk(workspace.root):
         inside[:] = [name for name in inside if not name.startswith(".")]

@@ -24,9 +24,8 @@ class Claim:
     def __init__(self, store: Store, experiment: str = "") -> None:
         self._store = store
         self._heading = f"{experiment}\n".encode()
-        self._path = (
-            store.root / _FOLDER / (uuid.uuid5(uuid.NAMESPACE_URL, experiment) if experiment else uuid.uuid4()).hex
-        )
+        name = uuid.uuid5(uuid.NAMESPACE_URL, experiment) if experiment else uuid.uuid4()
+        self._path = store.root / _FOLDER / name.hex
         self._file: BinaryIO | None = None
         self._keys: set[str] = set()
         self._is_lasting = bool(experiment)

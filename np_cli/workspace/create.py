@@ -1,4 +1,4 @@
-"""Making projects, experiments and detail files. Nothing is written until it is known to be good."""
+"""Making projects, experiments, registrations and detail files. Nothing is written until it is known to be good."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -11,21 +11,21 @@ from np_cli.config.detail_update import Update, update_detail
 from np_cli.config.document import Document, Value, load_document, read_text
 from np_cli.config.parsing import parse
 from np_cli.config.problems import Problems, shown, suggest
-from np_cli.config.project import ProjectFile, ProjectOptions
+from np_cli.config.project import DatasetRegistration, ModelRegistration, ProjectFile, ProjectOptions
 from np_cli.config.recipe import resolve_recipe
 from np_cli.config.run_files import DETAIL_FILE, PROJECT_FILE, RUN_FILE
-from np_cli.config.scaffold import project_text, run_text, steps_named
+from np_cli.config.scaffold import project_text, render_template, run_text, steps_named
 from np_cli.config.sweep import apply_point, take_grid
 from np_cli.config.yaml_text import styled_like
 from np_cli.data.formats import has_labels
 from np_cli.errors import InputError
 from np_cli.models.source import component_names, guess_task
 from np_cli.targets.table import find_target
-from np_cli.workspace.arguments import flag_name, set_in_model, set_shapes
+from np_cli.workspace.arguments import described_by, drop_registration_keys, flag_name, set_in_model, set_shapes
 from np_cli.workspace.experiment import DATA_ROLES, load_project, resolve_project
 from np_cli.workspace.jobs import Jobs
 from np_cli.workspace.layout import WorkspaceDir, check_name, experiments_of, find_experiment
-from np_cli.workspace.sources import move_paths, resolve_model
+from np_cli.workspace.sources import local_path, move_paths, resolve_dataset, resolve_model
 from np_cli.writing import refuse_existing, write_texts, write_whole
 
 _RESULTS = "report.json\nreport.html\nlogs/\n[0-9][0-9]_*/\n"
@@ -33,18 +33,14 @@ _RESULTS = "report.json\nreport.html\nlogs/\n[0-9][0-9]_*/\n"
 
 def create_project(
     workspace: WorkspaceDir,
-    name: str,
+    folder: Path,
     flags: Mapping[str, Value],
     shapes: Sequence[str] = (),
     copy_config: str | None = None,
     *,
     force: bool = False,
-) -> Path:
-    """`flags` holds project.yaml's keys and `task`, as typed: their paths start from the current folder."""
-    check_name(name, "a project")
-    folder = workspace.root / "projects" / name
-    if not force:
-        refuse_existing(folder / PROJECT_FILE, f"The project `{name}`")
+) -> None:
+    """Writes project.yaml. `flags` holds its keys and `task`, whose paths start from the current folder."""
     problems = Problems()
     original = workspace.project(copy_config) / PROJECT_FILE if copy_config else None
     document = load_document(original, problems) if original else Document("np projects create", {})
@@ -64,7 +60,6 @@ def create_project(
     text = read_text(original) if original and unchanged else project_text(document.root)
     workspace.ensure_state()
     write_texts(folder, {PROJECT_FILE: text}, force=force)
-    return folder
 
 
 def create_experiment(
@@ -101,6 +96,34 @@ def create_experiment(
         texts[".gitignore"] = _RESULTS
     write_texts(folder, texts, force=force)
     return folder
+
+
+def create_registration(
+    workspace: WorkspaceDir, kind: str, file: str, name: str | None, *, force: bool = False
+) -> Path:
+    """Registers what a YAML file describes, or else the model or data set `file` itself."""
+    problems, given = Problems(), Path(file)
+    document, base = described_by(file, problems)
+    parse(ModelRegistration if kind == "model" else DatasetRegistration, document.at(), problems)
+    problems.raise_any()
+    own_name = given.stem if given.is_file() else local_path(file, Path.cwd()).name
+    name_where = "--name" if name else document.at("name").where
+    name = name or str(document.at("name").value or own_name)
+    check_name(name, f"a {kind}", name_where)
+    path = workspace.root / f"{kind}s" / f"{name}.yaml"
+    entries = drop_registration_keys(document)
+    move_paths(document.at(), None, base, path.parent, workspace)
+    resolve = resolve_model if kind == "model" else resolve_dataset
+    resolve(document.at(), path.parent, None, problems)  # with no workspace: one registration cannot name another
+    problems.raise_any()
+    if path.exists() and path.resolve() == given.resolve():
+        return path
+    if not force:
+        refuse_existing(path, f"The {kind} `{name}`", "Choose another `--name`, or replace it with `--force`.")
+    text = render_template("registration.yaml", kind=kind, entries=entries)
+    workspace.ensure_state()
+    write_texts(path.parent, {path.name: text}, force=force)
+    return path
 
 
 def write_detail(given: Path, *, force: bool = False) -> tuple[Path, Update]:
@@ -141,8 +164,7 @@ def _set_flag(document: Document, key: str, value: Value, folder: Path, workspac
     if key == "task":
         set_in_model(document.at("model"), (key,), value, flag)
         return
-    document.at(key).replace(value)
-    document.places = {at: where for at, where in document.places.items() if at[:1] != (key,)} | {(key,): flag}
+    document.at(key).override(value, flag)
     if key in ("model", *DATA_ROLES):
         path = value.get("path") if isinstance(value, dict) else value
         kind = None if os.path.exists(str(path)) else "model" if key == "model" else "dataset"  # noqa: PTH110

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 import time
 from collections.abc import Mapping
@@ -25,8 +26,13 @@ def folder_hashes(folder: Path) -> dict[str, str]:
     return {file.relative_to(folder).as_posix(): file_digest(file) for file in files}
 
 
+class TooMuchToRead(Exception):
+    """Hashing a file would pass `most_bytes`, which a command sets if it must answer at once."""
+
+
 class Digests:
-    def __init__(self, state: Path) -> None:
+    def __init__(self, state: Path, most_bytes: float = math.inf) -> None:
+        self._bytes_left = most_bytes
         self._path = state / "digests-1.json"
         self._is_changed = False
         self._known = self._load()
@@ -48,7 +54,9 @@ class Digests:
         stamp = f"{stat.st_ino}:{stat.st_size}:{stat.st_mtime_ns}:{stat.st_ctime_ns}"
         if stat.st_ino and _SHA256.fullmatch(str(self._known.get(stamp))):
             return self._known[stamp]
-        self._before_reading(stat.st_size)
+        if stat.st_size > self._bytes_left:
+            raise TooMuchToRead
+        self._bytes_left -= stat.st_size
         # A second write within one tick of the file system's clock would leave the same stamp.
         tick = 0.05 if stat.st_ctime_ns % 10**9 else 2
         if stat.st_size > _WORTH_WAITING_BYTES:
@@ -59,26 +67,8 @@ class Digests:
             self._known[stamp], self._is_changed = digest, True
         return digest
 
-    def _before_reading(self, size: int) -> None:
-        pass
-
     def _load(self) -> dict[str, str]:
         try:
             return dict(json.loads(self._path.read_bytes()))
         except (OSError, ValueError, TypeError):
             return {}
-
-
-class TooMuchToRead(Exception):
-    pass
-
-
-class QuickDigests(Digests):
-    """Raises TooMuchToRead rather than hash for seconds, for a command that must answer at once."""
-
-    _bytes_left = 500_000_000
-
-    def _before_reading(self, size: int) -> None:
-        if size > self._bytes_left:
-            raise TooMuchToRead
-        self._bytes_left -= size

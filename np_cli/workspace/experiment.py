@@ -12,10 +12,10 @@ from np_cli.config.document import Document, load_document
 from np_cli.config.parsing import parse
 from np_cli.config.problems import Problems, shown
 from np_cli.config.project import ProjectFile, ProjectOptions
-from np_cli.config.recipe import Recipe, resolve_recipe
+from np_cli.config.recipe import Recipe, Step, resolve_recipe
 from np_cli.config.run_files import DETAIL_FILE, PROJECT_FILE, RUN_FILE
 from np_cli.config.suitability import check_measures, check_target
-from np_cli.config.sweep import apply_point, blame, take_grid
+from np_cli.config.sweep import add_trial_errors, apply_point, take_grid
 from np_cli.data.descriptions import DataSource
 from np_cli.errors import InputError
 from np_cli.models.source import ModelSource, guess_task, is_hub_id
@@ -57,6 +57,12 @@ class ExperimentSpec:
     def name(self) -> str:
         return experiment_name(self.folder)
 
+    def datasets_of(self, step: Step, problems: Problems) -> dict[str, DataSource]:
+        """The data sets that a step's own keys name, by key."""
+        places = {key: step.place_of((key,)) for key in step.resolved.datasets}
+        found = {key: resolve_dataset(place, self.folder, self.workspace, problems) for key, place in places.items()}
+        return {key: named.source for key, named in found.items() if named}
+
 
 def resolve_project(
     document: Document, folder: Path, workspace: WorkspaceDir, problems: Problems
@@ -80,22 +86,21 @@ def resolve_project(
 
 def load_project(folder: Path, workspace: WorkspaceDir) -> ProjectSpec:
     problems = Problems()
-    project = resolve_project(load_document(folder / PROJECT_FILE, problems), folder, workspace, problems)
-    problems.raise_any()
-    assert project is not None
-    return project
+    document = load_document(folder / PROJECT_FILE, problems)
+    return problems.checked(resolve_project(document, folder, workspace, problems))
 
 
 def load_experiment(given: Path, assignments: Sequence[str] = ()) -> ExperimentSpec:
-    """Of a sweep, the first trial."""
+    """The experiment, or the first trial of its sweep."""
     return load_trials(given, assignments)[0]
 
 
 def load_trials(given: Path, assignments: Sequence[str] = ()) -> list[ExperimentSpec]:
-    """One for each point of the sweep, or one alone. Raises every error that the files hold, at once."""
+    """A trial for each point of the sweep, or just the experiment. Raises every error in the files at once."""
     workspace, folder = find_experiment(given)
-    problems, digests = Problems(), _file_digests(folder)
-    project_file, run, detail = (_read(path, problems) for path in _files(folder))
+    problems, paths = Problems(), (folder.parent / PROJECT_FILE, folder / RUN_FILE, folder / DETAIL_FILE)
+    digests = {path.name: file_digest(path) for path in paths if os.access(path, os.R_OK) and path.is_file()}
+    project_file, run, detail = (_read(path, problems) for path in paths)
     detail = detail or Document(shown(folder / DETAIL_FILE))
     if not (project_file and run):
         _resolve(workspace, folder, project_file, run, detail, problems)  # for the other files' errors
@@ -112,7 +117,7 @@ def load_trials(given: Path, assignments: Sequence[str] = ()) -> list[Experiment
             read = digests | _registration_digests(trial)
             trials.append(replace(trial, assignments=tuple(assignments), files=read, settings=grid.settings(point)))
         errors.append(own_problems)
-    blame(grid, errors, problems)
+    add_trial_errors(grid, errors, problems)
     problems.raise_any()
     return trials
 
@@ -135,20 +140,10 @@ def _resolve(
         with problems.collecting():
             has_data = bool(project.evaluation or project.calibration)
             check_measures(recipe, guess_task(project.model.source), has_data=has_data)
+    device = recipe.gpu_device or project.gpu_device
     device_place = detail.at("detail", "gpu_device") if recipe.gpu_device else project_file.at("gpu_device")
-    return ExperimentSpec(
-        workspace,
-        folder,
-        project,
-        recipe,
-        recipe.gpu_device or project.gpu_device,
-        device_place.where,
-        detail.at("detail", "batch_size").where,
-    )
-
-
-def _file_digests(folder: Path) -> dict[str, str]:
-    return {path.name: file_digest(path) for path in _files(folder) if os.access(path, os.R_OK) and path.is_file()}
+    batch_size_place = detail.at("detail", "batch_size")
+    return ExperimentSpec(workspace, folder, project, recipe, device, device_place.where, batch_size_place.where)
 
 
 def _registration_digests(trial: ExperimentSpec) -> dict[str, str]:
@@ -159,10 +154,6 @@ def _registration_digests(trial: ExperimentSpec) -> dict[str, str]:
         file for kind in ("model", "dataset") for name, file in workspace.registrations(kind).items() if name in names
     )
     return {workspace.name_of(file): file_digest(file) for file in used}
-
-
-def _files(folder: Path) -> tuple[Path, Path, Path]:
-    return folder.parent / PROJECT_FILE, folder / RUN_FILE, folder / DETAIL_FILE
 
 
 def _read(path: Path, problems: Problems) -> Document | None:

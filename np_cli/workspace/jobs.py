@@ -8,7 +8,6 @@ import platform
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
-from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
@@ -43,6 +42,9 @@ class Job:
     error: str | None = None
 
 
+_JOB = TypeAdapter(Job)
+
+
 @dataclass(frozen=True)
 class Jobs:
     workspace: WorkspaceDir
@@ -58,10 +60,9 @@ class Jobs:
         self.workspace.ensure_state()
         with locked(self.workspace.state / "locks" / "jobs.lock"):
             if other := self.running(experiment):
+                problem = f"This experiment is running already, as job {other.id}."
                 fix = "Follow it with `np status`, or stop it with `np cancel`."
-                raise InputError(
-                    f"This experiment is running already, as job {other.id}.", fix, experiment_name(experiment)
-                )
+                raise InputError(problem, fix, experiment_name(experiment))
             job = Job(
                 max(self._ids(), default=0) + 1,
                 experiment_name(experiment),
@@ -104,7 +105,7 @@ class Jobs:
         return next((job for job in alive if (job.folder, job.status) == (folder, RUNNING)), None)
 
     def disown(self, experiment: Path) -> None:
-        """A new experiment does not inherit the jobs of a deleted one of its name."""
+        """Detaches the jobs of a deleted experiment, so that a new one of its name does not inherit them."""
         for job in self.newest_first():
             if job.folder == self.workspace.name_of(experiment) and job.status != RUNNING:
                 self.save(replace(job, folder=""))
@@ -114,7 +115,10 @@ class Jobs:
             stored = json.loads(self._record(id).read_bytes())
             if stored["version"] > JOB_VERSION:
                 raise InputError("A newer np wrote this job's record.", "Upgrade np.", shown(self._record(id)))
-            return _parse_job(stored | {"id": id})
+            job = _JOB.validate_python(stored | {"id": id})
+            for time in (job.started, job.ended or job.started):
+                datetime.fromisoformat(time)  # raises ValueError if it is damaged
+            return job
         except (IsADirectoryError, ValueError, LookupError, TypeError):
             return Job(id, status="unknown", error="Its record is damaged.")
 
@@ -126,19 +130,6 @@ class Jobs:
 
     def _record(self, id: int) -> Path:
         return self._folder(id) / "job.json"
-
-
-def _parse_job(stored: object) -> Job:
-    """Raises ValueError if a value is not of its field's kind."""
-    job = _job_adapter().validate_python(stored)
-    for time in (job.started, job.ended or job.started):
-        datetime.fromisoformat(time)
-    return job
-
-
-@cache
-def _job_adapter() -> TypeAdapter[Job]:
-    return TypeAdapter(Job)
 
 
 def now() -> str:

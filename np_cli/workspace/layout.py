@@ -9,7 +9,6 @@ from np_cli.config.problems import shown, suggest
 from np_cli.config.run_files import PROJECT_FILE, RUN_FILE
 from np_cli.errors import InputError
 from np_cli.workspace.state import prepare_state
-from np_cli.writing import write_whole as write_whole
 
 _NAME = re.compile(r"\w[\w.+-]{0,63}")
 
@@ -54,7 +53,7 @@ class WorkspaceDir:
         raise InputError(f"There is no project `{name}`.", suggest(name, projects))
 
 
-def find_workspace(start: Path) -> WorkspaceDir | None:
+def find_workspace(start: Path = Path()) -> WorkspaceDir | None:
     start = Path(os.path.abspath(start))  # noqa: PTH100 (links are kept: a project may be one)
     for folder in (start, *start.parents):
         if (folder / ".np").is_dir() or any(folder.glob(f"projects/*/{PROJECT_FILE}")):
@@ -63,7 +62,7 @@ def find_workspace(start: Path) -> WorkspaceDir | None:
 
 
 def current_workspace() -> WorkspaceDir:
-    if workspace := find_workspace(Path.cwd()):
+    if workspace := find_workspace():
         return workspace
     fix = "Change into one, or start one with `np workspace init` or `np projects create`."
     raise InputError("This folder is not inside a workspace.", fix, str(Path.cwd()))
@@ -71,6 +70,12 @@ def current_workspace() -> WorkspaceDir:
 
 def experiments_of(project: Path) -> dict[str, Path]:
     return _folders_with(project, RUN_FILE)
+
+
+def experiment_in(project: Path, name: str) -> Path:
+    if name not in (known := experiments_of(project)):
+        raise InputError(f"There is no experiment `{name}`.", suggest(name, known) if known else "Create it first.")
+    return known[name]
 
 
 def experiment_name(folder: Path) -> str:

@@ -29,7 +29,7 @@ def create_sample(workspace: WorkspaceDir) -> None:
         for role, (features, labels) in data.items():
             np.savez(staged.new / files[role], features=features, label=labels)
         staged.put_in_place()
-        create_project(workspace, "sample", {key: str(folder / name) for key, name in files.items()})
+        create_project(workspace, folder, {key: str(folder / name) for key, name in files.items()})
     create_experiment(workspace, folder, "int8", "go,gq")
 
 

@@ -1,4 +1,4 @@
-"""From what a file says of a model or a data set, through registrations and relative paths, to where it lies."""
+"""Resolving what a file says of a model or a data set, through registrations and relative paths, to a source."""
 
 import os
 from collections.abc import Iterator
@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from np_cli.config.declaration import Section
 from np_cli.config.document import Place, load_document
-from np_cli.config.parsing import parse
+from np_cli.config.parsing import S, parse
 from np_cli.config.problems import Problems, shown
 from np_cli.config.project import DatasetEntry, DatasetRegistration, ModelEntry, ModelRegistration
 from np_cli.data.card import MODEL_FILE, read_card
@@ -40,7 +39,7 @@ def resolve_model(
         return None
     source = _model_source(entry, base)
     if file := workspace and workspace.registrations("model").get(entry.path):
-        if (registered := read_registration(ModelRegistration, file, problems)) is None:
+        if (registered := _read_registration(ModelRegistration, file, problems)) is None:
             return None
         own = {key: getattr(source, key) for key in entry.model_fields_set - {"path"}}
         source = replace(_model_source(registered, file.parent), **own)
@@ -58,7 +57,7 @@ def resolve_dataset(
         return None
     source, names = _data_source(entry, base), workspace.registrations("dataset") if workspace else {}
     if file := names.get(entry.path):
-        if (registered := read_registration(DatasetRegistration, file, problems)) is None:
+        if (registered := _read_registration(DatasetRegistration, file, problems)) is None:
             return None
         own = {key: getattr(source, key) for key in entry.model_fields_set - {"path"}}
         source = replace(_data_source(registered, file.parent), **own)
@@ -70,10 +69,7 @@ def resolve_dataset(
     return None
 
 
-Registration = TypeVar("Registration", bound=Section)
-
-
-def read_registration(section: type[Registration], file: Path, problems: Problems) -> Registration | None:
+def _read_registration(section: type[S], file: Path, problems: Problems) -> S | None:
     with problems.collecting():
         return parse(section, load_document(file, problems).at(), problems)
     return None

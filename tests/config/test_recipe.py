@@ -46,7 +46,7 @@ def test_every_value_of_a_detail_file_reaches_the_recipe(tmp_path):
         Rule(RuleKind.BY_MODULE, "42", Override(WeightSettings("INT8"))),
         Rule(RuleKind.BY_MODULE, "57", None),
     }
-    assert [(entry.num_executions, entry.timeout) for entry in recipe.profiles] == [(30, 60), (7, 1.5)]
+    assert [(each.detail.num_executions, each.detail.timeout) for each in recipe.profiles] == [(30, 60), (7, 1.5)]
     [snr] = recipe.evaluations[0].metrics
     assert (snr.source.position, snr.target.position) == (1, 2)
 

@@ -6,8 +6,7 @@ import jsonschema
 import pytest
 import yaml
 
-from np_cli.config.reference import generated_files
-from np_cli.config.schemas import json_schemas
+from np_cli.config.reference import generated_files, json_schemas
 from tests.config.test_recipe import FULL_DETAIL
 from tests.experiments import RUN, np, write_inputs
 

@@ -1,6 +1,5 @@
 """np evaluate"""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -46,7 +45,7 @@ def command(
     trust_code: TrustCode = False,
     format: FormatOption = OutputFormat.TABLE,
 ) -> None:
-    workspace = find_workspace(Path.cwd())
+    workspace = find_workspace()
     listed = metrics and metrics.replace(",", " ").split()
     detail = flag_values(EvaluateDetail, metrics=listed, sequence_length=sequence_length, num_samples=num_samples)
     names = [name for item in detail.metrics or () for name in item]
@@ -56,9 +55,9 @@ def command(
         names.append(Metric.LM_EVAL)
     elif Metric.LM_EVAL in names or limit is not None or num_fewshot is not None:
         raise InputError("No lm-eval task is named.", "Name one, as in `--lm-eval gsm8k`.")
-    target = model_argument(model, workspace, task, shape or ())
-    reference = model_argument(source, workspace, task, shape or ()) if source else None
-    samples = dataset_argument(data, workspace) if data else None
+    target = model_argument(model, task, shape)
+    reference = model_argument(source, task, shape) if source else None
+    samples = dataset_argument(data) if data else None
     with ProgressDisplay() as display, one_off_builder(workspace, display, trust_code=trust_code) as builder:
         evaluation = evaluate_model(
             builder,

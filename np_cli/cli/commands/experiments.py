@@ -11,7 +11,7 @@ from np_cli.api.workspace import Workspace
 from np_cli.cli.options import HERE, Folder, FormatOption, OutputFormat, ProjectOption
 from np_cli.cli.output import show, show_json, warn
 from np_cli.cli.tables import show_facts, show_rows, show_table
-from np_cli.config.problems import shown, suggest
+from np_cli.config.problems import shown
 from np_cli.config.run_files import DETAIL_FILE, RUN_FILE
 from np_cli.config.steps import STEP_KINDS
 from np_cli.errors import InputError
@@ -21,7 +21,7 @@ from np_cli.runner.compare import compare_experiments
 from np_cli.runner.freshness import changes, later_job
 from np_cli.workspace.create import write_detail
 from np_cli.workspace.experiment import load_trials
-from np_cli.workspace.layout import current_workspace, experiments_of
+from np_cli.workspace.layout import current_workspace, experiment_in, experiments_of
 from np_cli.workspace.listing import step_names
 
 app = typer.Typer()
@@ -135,10 +135,7 @@ def _folder_of(name: str, project: str | None) -> Path:
         return Path(name)
     workspace = current_workspace()
     owners = [each for each in workspace.projects.values() if name in experiments_of(each)]
-    known = experiments_of(owners[0] if len(owners) == 1 and not project else workspace.project(project))
-    if name not in known:
-        raise InputError(f"There is no experiment `{name}`.", suggest(name, known) if known else "Create it first.")
-    return known[name]
+    return experiment_in(owners[0] if len(owners) == 1 and not project else workspace.project(project), name)
 
 
 def _last_run(folder: Path) -> dict[str, object]:

@@ -42,8 +42,8 @@ def list_layers(
     from np_cli.quantize.graph.ffn.listing import describe_listing, list_ffns
     from np_cli.runner.ffn import graph_file
 
-    pattern, workspace = flag_values(FfnChoices, layer_filter=layer_filter).layer_filter, find_workspace(Path.cwd())
-    source = model_argument(model, workspace, None, ()).source
+    pattern, workspace = flag_values(FfnChoices, layer_filter=layer_filter).layer_filter, find_workspace()
+    source = model_argument(model).source
     with naming_flags(), ProgressDisplay() as display, graph_file(source, workspace, display, trust_code) as graph:
         listing = list_ffns(graph, pattern)
     if format is OutputFormat.JSON:
@@ -111,9 +111,9 @@ def quantize(
     from np_cli.quantize.graph.ffn.destination import Output
     from np_cli.runner.ffn import graph_file, quantize_file
 
-    count, workspace = flag_values(GraphCalibration, num_samples=num_samples).num_samples, find_workspace(Path.cwd())
-    source, device = model_argument(model, workspace, None, ()).source, device_argument(gpu_device)
-    data = None if calibration is None else dataset_argument(calibration, workspace).source
+    count, workspace = flag_values(GraphCalibration, num_samples=num_samples).num_samples, find_workspace()
+    source, device = model_argument(model).source, device_argument(gpu_device)
+    data = None if calibration is None else dataset_argument(calibration).source
     target = Output(output := output.expanduser(), Path(source.path), force)
     target.check(resolved.settings.external_data)
     with naming_flags(), ProgressDisplay() as display, graph_file(source, workspace, display, trust_code) as graph:

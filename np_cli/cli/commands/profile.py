@@ -1,6 +1,5 @@
 """np profile"""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -32,7 +31,7 @@ def command(
     trust_code: TrustCode = False,
     format: FormatOption = OutputFormat.TABLE,
 ) -> None:
-    workspace = find_workspace(Path.cwd())
+    workspace = find_workspace()
     detail = flag_values(
         ProfileDetail,
         num_executions=num_executions,
@@ -40,9 +39,9 @@ def command(
         prompt_tokens=prompt_tokens,
         new_tokens=new_tokens,
     )
-    named = model_argument(model, workspace, task, shape or ())
+    named = model_argument(model, task, shape)
     device = asked_device(gpu_device)
-    samples = dataset_argument(data, workspace) if data else None
+    samples = dataset_argument(data) if data else None
     with ProgressDisplay() as display, one_off_builder(workspace, display, trust_code=trust_code) as builder:
         result = profile_model(builder, named, samples, detail, device)
     if format is OutputFormat.JSON:

@@ -39,7 +39,7 @@ def create(
     force: Annotated[bool, typer.Option("--force", help="Replace the project.yaml of that name.")] = False,
 ) -> None:
     """Create a project. Outside a workspace, this starts one in the current folder."""
-    around = find_workspace(Path.cwd())
+    around = find_workspace()
     project = Workspace(around.root if around else Path.cwd()).create_project(
         name,
         model,

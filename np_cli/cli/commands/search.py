@@ -102,7 +102,7 @@ def command(
     flags = {key: value for key, value in given.items() if value is not None and value is not False and value != ()}
     if listed := listed_modes(modes, more_modes):
         flags["modes"] = listed
-    model, workspace = checkpoint_argument(model_dir), find_workspace(Path.cwd())
+    model, workspace = checkpoint_argument(model_dir), find_workspace()
     destination = Destination(
         (output_dir or Path(f"{Path(model.path).name}-mixed")).expanduser(), force, "--output-dir"
     )
@@ -116,7 +116,7 @@ def command(
     with naming_flags(), ProgressDisplay() as display:
         resolved = _resolve(flags)
         settings = resolved.settings
-        texts = {key: dataset_argument(flags[key], workspace).source for key in resolved.datasets}
+        texts = {key: dataset_argument(flags[key]).source for key in resolved.datasets}
         job = search_job(model, settings, texts, _devices(gpu_device))
         early = settings.narrowed()[1]
         warn(*early)

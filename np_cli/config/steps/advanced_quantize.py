@@ -120,8 +120,8 @@ class AdvancedComponent(Settings):
 
     @property
     def says_anything(self) -> bool:
-        values = (value for section in (self.weight, self.activation) for _, value in section if value is not None)
-        return "scheme" in self.model_fields_set or bool(self.mixed_precision.by_name) or bool(list(values))
+        has_values = any(value is not None for _, value in (*self.weight, *self.activation))
+        return has_values or "scheme" in self.model_fields_set or bool(self.mixed_precision.by_name)
 
 
 class AdvancedDetail(Settings):
@@ -145,8 +145,8 @@ def _scheme(name: str | None, support: CheckpointSupport) -> Scheme | Precision 
     return None if name is None or name == _FLOAT else (_SCHEMES | offered)[name]
 
 
-def _usual(choices: AdvancedChoices, support: CheckpointSupport) -> Choices:
-    """AWQ starts from the extremes, since its own `clip` is what narrows them."""
+def _default_choices(choices: AdvancedChoices, support: CheckpointSupport) -> Choices:
+    """The step's defaults. AWQ starts from min-max ranges, since its own `clip` search narrows them."""
     default = Scheme.W8_A8_DYNAMIC if choices.algorithm is Algorithm.SMOOTHQUANT else Scheme.W4_A16
     scheme: Scheme | Precision | None = default if default in support.schemes else support.schemes[0]
     if "scheme" in choices.model_fields_set:
@@ -203,7 +203,7 @@ def _resolve(
     choices: AdvancedChoices, detail: AdvancedDetail, target: str, *, is_last: bool = False
 ) -> Resolved[LlmSettings]:
     resolver = _Resolver(checkpoint_support(target), for_graph=not is_last)
-    usual = _usual(choices, resolver.support)
+    usual = _default_choices(choices, resolver.support)
     step = _choices(usual.scheme, detail).over(usual)
     precision = resolver.precision((), step)
     rules: tuple[NameRule, ...] = ()
@@ -263,7 +263,7 @@ def _calibration_need(settings: LlmSettings) -> CalibrationNeed | None:
 def _defaults(choices: AdvancedChoices, target: str) -> Defaults:
     """An algorithm's parameters are written as `default`, so that an untouched file suits every algorithm."""
     support = checkpoint_support(target)
-    resolve = partial(precision_of, _usual(choices, support), signed_scales=support.signed_scales)
+    resolve = partial(precision_of, _default_choices(choices, support), signed_scales=support.signed_scales)
     precision = resolve()
     weight, activation = (precision.weights, precision.activations) if precision else (None, None)
     present: dict[tuple[str, ...], object] = {

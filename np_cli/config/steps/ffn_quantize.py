@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field
 
 from np_cli.config.declaration import OneOf, Refusal, Settings, spell
 from np_cli.config.steps.graph_quantize import Parameters
-from np_cli.config.steps.kind import CalibrationNeed, Defaults, Resolved, StepKind
+from np_cli.config.steps.kind import CalibrationNeed, Defaults, Resolved, StepKind, merged
 from np_cli.errors import SettingError
 from np_cli.machine.instruction_set import InstructionSet
 from np_cli.quantize.graph.ffn.settings import ExternalData, FfnPrecision, FfnSettings, LayerRule, Residual
@@ -33,7 +33,7 @@ class FfnChoices(Settings):
         "calibration": "Name the data set in project.yaml.",
     }
 
-    precision: AnyPrecision | None = Field(default=None, description="Of the FFNs' weights and biases; int8 if unset.")
+    precision: AnyPrecision | None = Field(default=None, description="The FFNs' weights and biases; int8 if unset.")
     layer_filter: Pattern | None = Field(
         default=None, description="Converts only FFNs with this regular expression in a node's or a module's name."
     )
@@ -59,7 +59,7 @@ class FfnWeight(Settings):
 class FfnOverride(Settings):
     shorthand = "precision"
 
-    precision: AnyPrecision | None = Field(default=None, description="That of these FFNs. It may stand alone.")
+    precision: AnyPrecision | None = Field(default=None, description="These FFNs' precision. It may stand alone.")
     weight: FfnWeight = Field(default_factory=FfnWeight)
 
 
@@ -82,13 +82,8 @@ class FfnDetail(FfnChoices):
 
 
 def resolve_ffn(choices: FfnChoices, detail: FfnDetail) -> Resolved[FfnSettings]:
-    values, errors, rules = {}, [], []
-    for key in FfnChoices.model_fields:
-        given = {getattr(section, key) for section in (choices, detail)} - {None}
-        if len(given) > 1:
-            errors.append(SettingError(f"`{key}` has one value in each file.", "Keep one of the two.", key=(key,)))
-        if given:
-            values[key] = given.pop()
+    errors: list[SettingError] = []
+    values, rules = merged(choices, detail, errors), []
     for kind in (RuleKind.BY_NAME, RuleKind.BY_MODULE):
         for pattern, entry in getattr(detail.mixed_precision, kind.value).items():
             given = {FfnPrecision.FP32} if entry is None else {entry.precision, entry.weight.dtype} - {None}

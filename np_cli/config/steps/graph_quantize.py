@@ -206,20 +206,21 @@ def _resolve(choices: QuantizeChoices, detail: QuantizeDetail, target: str) -> R
 def _resolve_component(
     choices: QuantizeChoices, step: GraphDetail, own: ComponentDetail, target: str
 ) -> Resolved[QuantizeSettings] | None:
-    """With the component's own rules alone. None leaves it in float."""
+    """A component's settings over the step's, with its own rules alone. None leaves it in float."""
     if own.scheme == _FLOAT:
         if own.model_dump() != ComponentDetail(scheme=_FLOAT).model_dump():
             raise SettingError("A component left in float has no other settings.", "Keep `scheme` alone.")
         return None
+    own_weight, step_weight = WeightSettings(**dict(own.weight)), WeightSettings(**dict(step.weight))
     scheme = Scheme(own.scheme or choices.scheme)
-    if scheme is Scheme.W8_A8 and not own.scheme and is_grouped(WeightSettings(**dict(own.weight))):
+    if scheme is Scheme.W8_A8 and not own.scheme and is_grouped(own_weight):
         scheme = Scheme.W8_A8_DYNAMIC  # as with INT4 weights, there is no static kernel
-    weight = inherit_weight(WeightSettings(**dict(own.weight)), WeightSettings(**dict(step.weight)))
-    if scheme is choices.scheme and is_grouped(weight) == is_grouped(WeightSettings(**dict(step.weight))):
+    weight = inherit_weight(own_weight, step_weight)
+    if scheme is choices.scheme and is_grouped(weight) == is_grouped(step_weight):
         activation = inherit_activation(*(ActivationSettings(**dict(each.activation)) for each in (own, step)))
     else:  # the step's were chosen for another kernel
         activation = ActivationSettings(**dict(own.activation))
-        weight = weight if scheme is choices.scheme else WeightSettings(**dict(own.weight))
+        weight = weight if scheme is choices.scheme else own_weight
     merged = _laid_over(own, step).model_copy(
         update={
             "weight": Weight(**{name: getattr(weight, name) for name in Weight.model_fields}),
@@ -231,7 +232,7 @@ def _resolve_component(
 
 
 def _laid_over(own: Settings, base: Block) -> Block:
-    """`base`, with each value that `own` states."""
+    """A copy of `base` in which every value that `own` states replaces its own."""
     stated = {name: getattr(own, name) for name in own.model_fields_set & type(base).model_fields.keys()}
     for name, value in stated.items():
         if isinstance(value, Settings) and (below := getattr(base, name)) is not None:
@@ -249,6 +250,7 @@ def _resolve_graph(choices: QuantizeChoices, detail: GraphDetail, target: str) -
         for kind in RuleKind
         for pattern, entry in getattr(detail.mixed_precision, kind.value).items()
     )
+    automatic = _automatic(detail.automatic_mixed_precision or Automatic())
     settings = QuantizeSettings(
         scheme=choices.scheme,
         weight=WeightSettings(**dict(detail.weight)),
@@ -259,9 +261,7 @@ def _resolve_graph(choices: QuantizeChoices, detail: GraphDetail, target: str) -
         portable=detail.portable,
         kernels=graph_support(target).kernels,
         sequence_length=detail.parameters.calibration.sequence_length,
-        automatic=_automatic(detail.automatic_mixed_precision or Automatic())
-        if choices.automatic_mixed_precision
-        else None,
+        automatic=automatic if choices.automatic_mixed_precision else None,
     )
     errors, budget = check_settings(settings), None
     if detail.automatic_mixed_precision and not settings.automatic:
@@ -275,12 +275,12 @@ def _resolve_graph(choices: QuantizeChoices, detail: GraphDetail, target: str) -
 
 
 def _calibration_need(settings: QuantizeSettings) -> CalibrationNeed | None:
-    ways_out = {}
+    alternatives = {}
     if settings.scheme.activations is ActivationMode.STATIC:
-        ways_out["scheme"] = "choose a dynamic or A16 scheme"
+        alternatives["scheme"] = "choose a dynamic or A16 scheme"
     if settings.automatic:
-        ways_out[_AUTOMATIC] = f"write `{_AUTOMATIC}: null`"
-    return CalibrationNeed(next(iter(ways_out)), " and ".join(ways_out.values())) if ways_out else None
+        alternatives[_AUTOMATIC] = f"write `{_AUTOMATIC}: null`"
+    return CalibrationNeed(next(iter(alternatives)), " and ".join(alternatives.values())) if alternatives else None
 
 
 def _defaults(choices: QuantizeChoices, target: str) -> Defaults:
@@ -302,7 +302,7 @@ GRAPH_QUANTIZE = StepKind(
     defaults=_defaults,
     first_choices=lambda has_data: {"scheme": Scheme.W8_A8 if has_data else Scheme.W8_A8_DYNAMIC, _AUTOMATIC: "null"},
     decoder_choices={"scheme": Scheme.W8_A8_DYNAMIC},
-    switched=(_AUTOMATIC,),
+    conditional={(_AUTOMATIC,): lambda choices: bool(choices.automatic_mixed_precision)},
     foreign=_foreign,
     detail_example="""\
 mixed_precision:  # `np modules ls` shows ids, names and operators; null leaves a module in float

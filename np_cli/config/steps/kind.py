@@ -1,13 +1,15 @@
-"""What the declaration of a step consists of."""
+"""What the declaration of a step consists of, and which steps can follow which."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from np_cli.config.declaration import Section
 from np_cli.data.descriptions import ALL_SAMPLES
-from np_cli.errors import SettingError
+from np_cli.errors import InputError, SettingError
+from np_cli.targets.table import DEFAULT_TARGET, find_target
+from np_cli.targets.target import Target
 
 Choices = TypeVar("Choices", bound=Section)
 Detail = TypeVar("Detail", bound=Section)
@@ -65,14 +67,58 @@ class StepKind(Generic[Choices, Detail, EngineSettings]):
     # In place of `resolve` if no step follows, for a step whose defaults depend on who reads its result.
     resolve_last: Callable[[Choices, Detail, str], Resolved[EngineSettings]] | None = None
     takes: Form = Form.GRAPH
-    passes_on: bool = False  # it only looks at the model's settings, and the next step gets the same model
+    passes_on: bool = False  # it reads only the model's config, and the next step gets the same model
     is_last: bool = False  # it measures its own result, which no step can take
     uses_batch_size: bool = True
     first_choices: Callable[[bool], Mapping[str, str]] = lambda has_data: {}  # what a new run.yaml says
     decoder_choices: Mapping[str, str] = field(default_factory=dict)  # and instead, for a language model's graph
-    switched: tuple[str, ...] = ()  # blocks of the detail file that exist only if run.yaml sets the same key
     # By key of the detail file: whether it exists under run.yaml's choices.
     conditional: Mapping[tuple[str, ...], Callable[[Choices], bool]] = field(default_factory=dict)
     # Given a target: the keys, and items of lists, that cannot act on it. The detail file leaves them out.
     foreign: Callable[[str], Sequence[tuple[str, ...]]] = lambda target: ()
     detail_example: str = ""  # shown commented out in the detail file
+
+
+AnyKind = StepKind[Any, Any, Any]
+
+
+def merged(choices: Section, detail: Section, errors: list[SettingError]) -> dict[str, Any]:
+    """The value of each key of `choices` that either file sets. Two different values are an error."""
+    values = {}
+    for key in type(choices).model_fields:
+        given = [value for section in (choices, detail) if (value := getattr(section, key)) is not None]
+        if given and given[0] != given[-1]:
+            errors.append(SettingError(f"`{key}` has one value in each file.", "Keep one of the two.", key=(key,)))
+        if given:
+            values[key] = given[0]
+    return values
+
+
+def order_error(kind: AnyKind, before: Sequence[AnyKind], target: str) -> InputError | None:
+    """Why a step cannot follow these steps for this target, if it cannot."""
+    if last := next((each for each in before if each.is_last), None):
+        return InputError(f"No step can follow `{last.name}`.", f"Move `{kind.name}` before it, or remove it.")
+    if (kind.is_last or kind.passes_on) and any(each.name == "advanced_quantize" for each in before):
+        problem = f"`{kind.name}` chooses among floating-point formats, and `advanced_quantize` has made integers."
+        return InputError(problem, "Give each its own experiment.")
+    graph = next((each for each in before if each.takes is Form.GRAPH), None)
+    if kind.takes is Form.CHECKPOINT and graph:
+        problem = f"`{kind.name}` takes a checkpoint, and `{graph.name}` has made a graph of it."
+        return InputError(problem, f"Move it before `{graph.name}`.")
+    return _unsuited(kind, before, find_target(target))
+
+
+def _unsuited(kind: AnyKind, before: Sequence[AnyKind], target: Target) -> InputError | None:
+    if kind.takes is Form.GRAPH and target.graphs is None:
+        problem = f"`{kind.name}` makes a graph, and {target.title} serves checkpoints."
+        return InputError(problem, f"Remove the step, or set `target: {DEFAULT_TARGET}` in project.yaml.")
+    if not (target.graphs and target.graphs.programs):
+        return None
+    if kind.name not in ("graph_optimize", "graph_quantize"):
+        made = "an ONNX graph" if kind.takes is Form.GRAPH else "a language model's checkpoint"
+        problem = f"`{kind.name}` acts on {made}, which cannot reach the target {target.name}."
+        return InputError(problem, "Use graph_optimize and graph_quantize, or another `target` in project.yaml.")
+    if kind.name == "graph_quantize" and kind in before:
+        problem = f"For {target.name}, `graph_quantize` gives a finished file, which cannot be quantized again."
+        return InputError(problem, "Keep one such step, and give modules other precisions under `mixed_precision`.")
+    return None

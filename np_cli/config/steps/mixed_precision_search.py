@@ -1,6 +1,6 @@
 """The settings of mixed_precision_search: the flags of `np search`, which may stand in either file."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,11 +9,12 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field, ValidationInfo
 
 from np_cli.config.declaration import OneOf, spell
-from np_cli.config.steps.kind import CalibrationNeed, Defaults, Form, Resolved, StepKind
-from np_cli.config.steps.roofline import FIRST_HARDWARE, RooflineChoices, merged, roofline_defaults, roofline_settings
+from np_cli.config.steps.kind import CalibrationNeed, Defaults, Form, Resolved, StepKind, merged
+from np_cli.config.steps.roofline import FIRST_HARDWARE, RooflineChoices, roofline_defaults, roofline_settings
 from np_cli.errors import InputError, SettingError
 from np_cli.measure.harness.files import TASK_SUFFIXES, LmTask, check_task
 from np_cli.search.export.formats import ExportFormat, check_format
+from np_cli.search.modes import Mode
 from np_cli.search.settings import DEFAULT_WINDOWS, TORCH, Engine, SearchSettings, TextMetric
 from np_cli.targets.table import SERVER, TARGETS
 
@@ -26,7 +27,7 @@ _ENGINES = {each.name: each for each in (*_TARGET_OF, TORCH)}
 
 
 def _placed(text: str, info: ValidationInfo) -> str:
-    """Absolute, if there is such a path."""
+    """The absolute path, if the text names a file or a folder; otherwise the text."""
     path = Path((info.context or {}).get("folder", "")) / Path(text).expanduser()
     return str(path.resolve()) if path.exists() else text
 
@@ -50,23 +51,23 @@ class SearchChoices(RooflineChoices):
         description="ppl, kld, or any lm-eval task by its name or its file; gsm8k if unset.",
     )
     eval_data: Annotated[str, AfterValidator(_placed)] | None = Field(
-        default=None, description="A task's questions, or the text for ppl and kld; else the project's calibration set."
+        default=None, description="A task's questions, or text for ppl and kld. In a step, the project's by default."
     )
     limit: int | None = Field(
         default=None,
         ge=1,
-        description=f"The first questions or windows; all questions, or {DEFAULT_WINDOWS} windows. "
+        description=f"How many questions or windows to use. By default all questions, or {DEFAULT_WINDOWS} windows. "
         "A winner whose verdict is uncertain gets more.",
     )
     num_fewshot: int | None = Field(default=None, ge=0, le=1000, description="Examples in a task's prompt.")
-    max_tokens: int | None = Field(default=None, ge=1, le=100_000, description="The most in a generated answer.")
+    max_tokens: int | None = Field(default=None, ge=1, le=100_000, description="The most tokens in a generated answer.")
     apply_chat_template: bool | None = Field(default=None, description="Asks a task's questions as a conversation.")
     sequence_length: int | None = Field(default=None, ge=4, le=1_000_000, description="The tokens in a window of text.")
     calibration: str | None = Field(
         default=None,
-        description="Text for static scales and `refine`; else the project's, or the task's training text.",
+        description="Text for static scales and `refine`. By default the project's, or the task's training text.",
     )
-    calibration_windows: int | None = Field(default=None, ge=1, description="How many windows of it are read.")
+    calibration_windows: int | None = Field(default=None, ge=1, description="Windows of calibration text to read.")
     max_drop: float | None = Field(
         default=None, ge=0, description="The budget: a share of the baseline's score, or for kld a bound in nats."
     )
@@ -74,11 +75,11 @@ class SearchChoices(RooflineChoices):
     exhaustive: bool | None = Field(default=None, description="Evaluates every candidate.")
     refine: bool | None = Field(default=None, description="Goes on to choose a mode for each layer's fused groups.")
     export_best_model: bool | None = Field(
-        default=None, description="Makes the output a checkpoint. Otherwise it is the mix, which `np export` applies."
+        default=None, description="Writes a checkpoint. Otherwise only the mix is written, to be exported later."
     )
     file2file_quantization: bool | None = Field(default=None, description="Leaves out whatever needs calibration.")
     export_format: Annotated[ExportFormat, OneOf(ExportFormat, "export format")] | None = Field(
-        default=None, description="vLLM loads both; only quark holds every mode."
+        default=None, description="The checkpoint's format. vLLM loads both; only quark holds every mode."
     )
 
 
@@ -92,11 +93,10 @@ def resolve_search(choices: SearchChoices, detail: SearchChoices) -> Resolved[Se
         metric,
         **{key: values[key] for key in _PLAIN_KEYS if key in values},
     )
-    for check in (_check_engine, _check_budget, _check_modes):
-        try:
-            check(settings, values)
-        except SettingError as error:
-            errors.append(error)
+    errors += (*_engine_errors(settings), *_mode_errors(settings, values.get("modes", ())))
+    if isinstance(metric, LmTask) and (drop := settings.max_drop) > 1:
+        fix = f"For {drop:g}%, write {drop / 100:g}."
+        errors.append(SettingError(f"A score cannot drop by {drop:.0%}.", fix, key=("max_drop",)))
     texts = ("eval_data", "calibration") if isinstance(metric, TextMetric) else ("calibration",)
     named = [key for key in texts if key in values]
     lacks_text = "eval_data" in texts and "eval_data" not in named
@@ -123,40 +123,35 @@ def _task_or_text(values: Mapping[str, Any], errors: list[SettingError]) -> Text
         check_task(task)
     except InputError as error:
         key = "eval_data" if task.data and error.where == task.data else "eval_metric"
-        errors.append(SettingError(f"{error.where}: " * bool(error.where) + error.problem, error.fix, key=(key,)))
+        errors.append(SettingError(error.placed_problem, error.fix, key=(key,)))
     return task
 
 
-def _check_engine(settings: SearchSettings, values: Mapping[str, Any]) -> None:
+def _engine_errors(settings: SearchSettings) -> Iterator[SettingError]:
     default = _default_engine()
     target = _TARGET_OF.get(settings.engine) or _TARGET_OF.get(default) or SERVER
     is_installed = target.engine == default or find_spec(target.library)
     install = f"Run `pip install 'np-cli[{target.extra}]'`, or install np in {target.title}'s container."
     if settings.engine != TORCH and not is_installed:
-        raise SettingError(
-            f"{target.title} is not installed.", f"{install} Or use the `torch` engine.", key=("engine",)
-        )
+        fix = f"{install} Or use the `torch` engine."
+        yield SettingError(f"{target.title} is not installed.", fix, key=("engine",))
     if settings.engine == TORCH and settings.roofline.tensor_parallel_size > 1:
         problem = f"Tensor parallelism needs {target.title}, "
         problem += "not the `torch` engine." if is_installed else "which is absent."
         fix = f"Use the `{default.name}` engine." if is_installed else install
-        raise SettingError(problem, f"{fix} `np roofline` ranks candidates without it.", key=("tensor_parallel_size",))
+        yield SettingError(problem, f"{fix} `np roofline` ranks candidates without it.", key=("tensor_parallel_size",))
 
 
-def _check_budget(settings: SearchSettings, values: Mapping[str, Any]) -> None:
-    if isinstance(settings.metric, LmTask) and settings.max_drop > 1:
-        problem = f"A score cannot drop by {settings.max_drop:.0%}."
-        raise SettingError(
-            problem, f"For {settings.max_drop:g}%, write {settings.max_drop / 100:g}.", key=("max_drop",)
-        )
-
-
-def _check_modes(settings: SearchSettings, values: Mapping[str, Any]) -> None:
-    check_format(settings.export_format, values.get("modes", ()))
+def _mode_errors(settings: SearchSettings, named: Sequence[Mode]) -> Iterator[SettingError]:
+    try:
+        check_format(settings.export_format, named)
+    except SettingError as error:
+        yield error
+        return
     usable, warnings = settings.narrowed()
     if len(usable.modes) == 1 and not usable.kv_cache_quant:
         problem = " ".join(("No candidate is left to evaluate.", *warnings))
-        raise SettingError(problem, "Allow another mode, such as ptpc_fp8.", key=("modes",))
+        yield SettingError(problem, "Allow another mode, such as ptpc_fp8.", key=("modes",))
 
 
 def _defaults(choices: SearchChoices, target: str) -> Defaults:

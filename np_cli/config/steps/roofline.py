@@ -8,7 +8,7 @@ from pydantic import Field
 
 from np_cli.config.declaration import Settings, spell
 from np_cli.config.hardware import HardwareName, Modes, find_hardware
-from np_cli.config.steps.kind import Defaults, Form, Resolved, StepKind
+from np_cli.config.steps.kind import Defaults, Form, Resolved, StepKind, merged
 from np_cli.errors import InputError, SettingError
 from np_cli.search.candidates import allowed_modes
 from np_cli.search.hardware import HARDWARE
@@ -32,31 +32,20 @@ class RooflineChoices(Settings):
     isl: int | None = Field(default=None, ge=1, le=_MOST_TOKENS, description="A request's input tokens.")
     osl: int | None = Field(default=None, ge=1, le=_MOST_TOKENS, description="A request's output tokens.")
     batch: int | None = Field(default=None, ge=1, le=1_000_000, description="The requests that are served at once.")
-    modes: Modes | None = Field(default=None, description="Those to try besides `native`; all of the GPU's if unset.")
+    modes: Modes | None = Field(default=None, description="Modes to try besides `native`; all of the GPU's if unset.")
     kv_cache_quant: bool | None = Field(default=None, description="Also tries each candidate with an FP8 KV cache.")
     gpu_memory_utilization: float | None = Field(
         default=None, gt=0, le=1, description="The share of a GPU's memory that weights and cache may take."
     )
 
 
-def merged(choices: Settings, detail: Settings, errors: list[SettingError]) -> dict[str, Any]:
-    """The keys of `choices` that either file sets."""
-    values = {}
-    for key in type(choices).model_fields:
-        given = [value for section in (choices, detail) if (value := getattr(section, key)) is not None]
-        if given and given[0] != given[-1]:
-            errors.append(SettingError(f"`{key}` has one value in each file.", "Keep one of the two.", key=(key,)))
-        if given:
-            values[key] = given[0]
-    return values
-
-
 def roofline_settings(values: Mapping[str, Any], errors: list[SettingError]) -> RooflineSettings:
-    """From `merged`. With errors, the settings only stand in so that the remaining checks can run."""
+    """After an error, it returns placeholder settings, so that the remaining checks can run."""
     hardware, plain = HARDWARE[FIRST_HARDWARE], {key: values[key] for key in _PLAIN_KEYS if key in values}
     try:
         if "hardware" not in values:
-            raise SettingError("No GPU is named.", f"Set `hardware` to {', '.join(HARDWARE)} or a file.")
+            fix = f"Set `hardware` to {', '.join(HARDWARE)} or a file."
+            raise SettingError("No GPU is named.", fix, key=("hardware",))
         hardware = find_hardware(values["hardware"])
         settings = RooflineSettings(hardware, allowed_modes(hardware, values.get("modes")), **plain)
         if settings.tensor_parallel_size > 1 and not hardware.links:
@@ -67,7 +56,7 @@ def roofline_settings(values: Mapping[str, Any], errors: list[SettingError]) -> 
         errors.append(error)
     except InputError as error:  # in the hardware's file, which has places of its own
         for each in getattr(error, "errors", (error,)):
-            errors.append(SettingError(f"{each.where}: {each.problem}", each.fix, key=("hardware",)))
+            errors.append(SettingError(each.placed_problem, each.fix, key=("hardware",)))
     return RooflineSettings(hardware, hardware.modes, **plain)
 
 
