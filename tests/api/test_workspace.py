@@ -8,6 +8,7 @@ import np_cli
 from np_cli.errors import InputError
 from np_cli.models.program.archive import load_program
 from np_cli.models.program.export import export_program, program_card
+from np_cli.optimize.conversion import OptimizingConversion
 from np_cli.workspace.experiment import load_experiment
 from tests.experiments import write_inputs
 
@@ -57,7 +58,9 @@ def test_a_module_whose_first_axis_is_no_batch_keeps_the_examples_shape(tmp_path
 def test_attention_captured_on_one_sample_runs_on_many_as_onnx(tmp_path):
     module, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), torch.randn(5, 3, 8)
     project = np_cli.Workspace(tmp_path).create_project("p", module, example_inputs=x[:1])
-    export_program(load_program(project.folder / "model.pt2"), [], tmp_path / "model.onnx")
+    export_program(
+        load_program(project.folder / "model.pt2"), OptimizingConversion([], tmp_path), tmp_path / "model.onnx"
+    )
     [actual] = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"src": x.numpy()})
     numpy.testing.assert_allclose(actual, module.eval()(x).detach(), atol=1e-5)
 

@@ -32,11 +32,11 @@ def test_without_a_gpu(no_gpu):
 
 
 def test_auto_needs_a_runtime_that_can_use_the_gpu(two_gpus, monkeypatch):
-    monkeypatch.setattr(devices, "_GPU_RUNTIMES", ("not-installed",))
+    monkeypatch.setattr(devices, "GPU_RUNTIMES", ("not-installed",))
     assert resolve_device("auto") == "cpu"
     assert "cannot use the Small" in passed_over_gpu("auto")
     assert passed_over_gpu("cpu") is None
-    monkeypatch.setattr(devices, "_GPU_RUNTIMES", ("pytest",))
+    monkeypatch.setattr(devices, "GPU_RUNTIMES", ("pytest",))
     assert (resolve_device("auto"), passed_over_gpu("auto")) == ("cuda:0", None)
 
 

@@ -87,7 +87,8 @@ def test_prune_spares_what_a_job_needs_while_it_runs_and_after_it_dies(finished,
     assert len(list((finished.parents[2] / ".np/tmp").iterdir())) == 1
     processes[0].kill()
     wait_for(lambda: all(map(is_gone, processes)))
-    assert (status(finished)["status"], "died" in status(finished)["error"]) == ("failed", True)
+    assert status(finished)["status"] == "failed"
+    assert "ended unexpectedly" in status(finished)["error"]
     assert [entry["kind"] for entry in np(finished, "cache", "prune", "--format", "json").json["entries"]] == [
         "temporary"
     ]

@@ -148,7 +148,7 @@ def test_files_that_do_not_fit_together_are_refused(tmp_path, graphs, message):
         ({"mixed_precision": {"by_module": {"0": None}}}, "numbers its own", ("mixed_precision", "by_module", "0")),
         (
             {"mixed_precision": {"by_name": {"ouy": None}}},
-            "nearest names are out",
+            "nearest names are `out`",
             ("mixed_precision", "by_name", "ouy"),
         ),
         (

@@ -12,7 +12,7 @@ from np_cli.models.onnx.session import ort
 from np_cli.quantize.graph import driver, sensitivity
 from np_cli.quantize.graph.settings import ErrorMetric, QuantizeSettings
 from np_cli.search.graph.automatic import MixSearch
-from np_cli.steps import quantizing
+from np_cli.steps import graph_quantize
 from np_cli.targets.onnxruntime.quantizer import OnnxQuantizer
 
 
@@ -110,7 +110,7 @@ def quantize_graph(source, destination, settings, samples):
 
 
 def list_modules(source, settings, searched=None):
-    return quantizing.list_modules(OnnxQuantizer.open(source, settings), searched)
+    return graph_quantize.list_modules(OnnxQuantizer.open(source, settings), searched)
 
 
 def analyze_sensitivity(source, settings, samples, metric=ErrorMetric.SNR, num_samples=8):
