@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from np_cli.formats.element import Element
 from np_cli.formats.format import Format, Granularity
-from np_cli.formats.precision import Precision
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -73,11 +72,3 @@ FP8_TENSOR = Format(E4M3, Granularity.TENSOR)
 FP8_CHANNEL = Format(E4M3, Granularity.CHANNEL)
 FP8_TOKEN = Format(E4M3, Granularity.TOKEN)
 FP8_BLOCKS = Format(E4M3, Granularity.BLOCK, FP8_BLOCK)  # for activations, 128 values of one token
-
-
-def fp8_precision(strategy: str, block: list[int] | None, is_dynamic: bool) -> Precision | None:
-    """The precision that a config.json describes by the strategy of its weights, or None if np does not know it."""
-    if strategy == "block":
-        return Precision(FP8_BLOCKS, FP8_BLOCKS) if list(block or ()) == [FP8_BLOCK, FP8_BLOCK] else None
-    weights = {"tensor": FP8_TENSOR, "channel": FP8_CHANNEL}.get(strategy)
-    return Precision(weights, FP8_TOKEN if is_dynamic else FP8_TENSOR, is_static=not is_dynamic) if weights else None

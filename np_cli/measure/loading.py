@@ -75,7 +75,7 @@ def load_checkpoint(folder: Path, device: str = CPU, *, trust_code: bool = False
     from compressed_tensors.quantization import QuantizationConfig
 
     from np_cli.measure.experts import is_integer_mixture, round_inputs
-    from np_cli.models.checkpoint.quantized import dequantized_model
+    from np_cli.models.checkpoint.loader import dequantized_model
 
     config = QuantizationConfig.model_validate({"config_groups": settings["config_groups"]})
     if is_integer_mixture(folder, config):

@@ -1,7 +1,6 @@
-"""The mixes of whole partitions that a model can take on a GPU."""
+"""The mixes of whole partitions that a model can take on a GPU, and the order in which a search tries them."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 from itertools import product
 
 from np_cli.errors import SettingError
@@ -10,11 +9,7 @@ from np_cli.search.layout import Layout
 from np_cli.search.mix import Mix
 from np_cli.search.modes import Mode, Partition
 
-
-@dataclass(frozen=True)
-class Candidates:
-    mixes: tuple[Mix, ...]  # the first is all native
-    warnings: tuple[str, ...]  # what was left out, and why
+_FAILS_THAT_BRACKET = 2
 
 
 def allowed_modes(hardware: Hardware, requested: Collection[Mode] | None) -> tuple[Mode, ...]:
@@ -27,8 +22,8 @@ def allowed_modes(hardware: Hardware, requested: Collection[Mode] | None) -> tup
 
 def list_candidates(
     layout: Layout, modes: Collection[Mode], tensor_parallel_size: int = 1, kv_cache_quant: bool = False
-) -> Candidates:
-    """Every way to give each partition one of `modes`, which are from `allowed_modes`."""
+) -> tuple[list[Mix], list[str]]:
+    """Every way to give each partition one of `modes`, all native first, and a warning for each that is left out."""
     layout.check_tensor_parallel_size(tensor_parallel_size)
     choices: dict[Partition, list[Mode]] = {partition: [] for partition in layout.partitions}
     warnings = []
@@ -44,5 +39,19 @@ def list_candidates(
         if not layout.cached_attention:
             raise SettingError("This model has no KV cache to quantize.", "Leave it out.", key=("kv_cache_quant",))
         choices[Partition.KV_CACHE] = [Mode.NATIVE, Mode.FP8]
-    mixes = tuple(Mix(dict(zip(choices, chosen, strict=True))) for chosen in product(*choices.values()))
-    return Candidates(mixes, tuple(warnings))
+    return [Mix(dict(zip(choices, chosen, strict=True))) for chosen in product(*choices.values())], warnings
+
+
+def next_candidate(passed: Mapping[int, bool], count: int, anchor: int, *, exhaustive: bool = False) -> int | None:
+    """The candidate to try next, given the verdicts so far, or None when none is left. Number 0 is the fastest.
+
+    Until one passes, the search goes from the anchor to ever slower candidates. After that only a faster one could win,
+    so it goes the other way, until the two just faster than the best pass have both failed.
+    """
+    best = best_candidate(passed)
+    ahead = range(anchor, count) if best is None else range(best - 1, max(best - 1 - _FAILS_THAT_BRACKET, -1), -1)
+    return next((index for index in (*ahead, *range(count * exhaustive)) if index not in passed), None)
+
+
+def best_candidate(passed: Mapping[int, bool]) -> int | None:
+    return min((index for index, has_passed in passed.items() if has_passed), default=None)

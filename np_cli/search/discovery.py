@@ -38,7 +38,7 @@ _SPLITS = {
 
 def read_layout(folder: Path, trust_code: bool = False) -> Layout:
     """From config.json alone."""
-    storage = storage_of(folder)
+    storage = read_storage(folder)
     return layout_of(empty_model(folder, trust_code=trust_code), storage)
 
 
@@ -53,15 +53,6 @@ def check_model(folder: Path) -> None:
 
 def text_settings(config: dict[str, Any]) -> dict[str, Any]:
     return config["text_config"] if isinstance(config.get("text_config"), dict) else config
-
-
-def storage_of(folder: Path) -> SourcePrecision:
-    path = folder / "config.json"
-    if not path.is_file():
-        raise InputError(
-            "This folder has no config.json.", "Give the folder that `save_pretrained` wrote.", str(folder)
-        )
-    return read_storage(read_settings(path).get("quantization_config"), str(path))
 
 
 def layout_of(model: torch.nn.Module, storage: SourcePrecision | None = None) -> Layout:

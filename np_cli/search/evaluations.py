@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from np_cli.measure.scores import Scores
-from np_cli.models.checkpoint.seals import discard, is_intact, seal
+from np_cli.models.checkpoint.seals import is_intact, sealing
 from np_cli.models.language import Continuation, LanguageModel
 from np_cli.progress import Progress
 from np_cli.search.emulation.taps import with_scales
@@ -49,12 +49,8 @@ class SavedResults:
         return json.loads(path.read_bytes()) if is_intact(path) else None
 
     def put(self, name: str, value: object) -> None:
-        path, partial = self._folder / f"{name}.json", self._folder / f"{name}.partial"
-        discard(partial)
-        partial.write_text(json.dumps(value), encoding="utf-8")
-        discard(path)
-        partial.replace(path)
-        seal(path)
+        with sealing(self._folder / f"{name}.json") as path:
+            path.write_text(json.dumps(value), encoding="utf-8")
 
     def kept(self, name: str, make: Callable[[], object]) -> Any:
         if self.get(name) is None:

@@ -9,17 +9,15 @@ from pathlib import Path
 from np_cli.errors import SettingError
 from np_cli.machine.devices import CPU
 from np_cli.progress import Progress, silent
-from np_cli.search.candidates import list_candidates
+from np_cli.search.candidates import best_candidate, list_candidates, next_candidate
 from np_cli.search.discovery import check_model
-from np_cli.search.emulation.torch_engine import TorchEmulator
-from np_cli.search.emulation.torch_weights import TorchWeights
+from np_cli.search.emulation.torch_engine import TorchEmulator, open_weights
 from np_cli.search.evaluations import NATIVE, Emulator, Evaluator, SavedResults
 from np_cli.search.export.formats import first_conv1d, refusal
 from np_cli.search.export.source import SourceCheckpoint
 from np_cli.search.layout import Layout
 from np_cli.search.mix import Mix
 from np_cli.search.modes import FP6_WARNING, Mode, Partition
-from np_cli.search.order import best_candidate, next_candidate
 from np_cli.search.refine import frontier_of, refine
 from np_cli.search.results import MixTrial, SearchResult, Stage
 from np_cli.search.roofline.scorer import Estimate, Roofline
@@ -112,16 +110,16 @@ def _sensitivities(
         raise SettingError(problem, "Name a text as `calibration`.", key=("refine",))
 
     def measure() -> dict[str, dict[str, float]]:
-        weights = TorchWeights(source.folder, context.devices[0], context.trust_code)
+        weights = open_weights(source.folder, context.devices[0], context.trust_code)
         return measure_sensitivity(weights, source.layout, windows, usable, context.progress)
 
     return SavedResults(context.saved).kept("sensitivity", measure)
 
 
 def _candidates(layout: Layout, settings: SearchSettings, usable: RooflineSettings, warnings: list[str]) -> list[Mix]:
-    listed = list_candidates(layout, usable.modes, usable.tensor_parallel_size, usable.kv_cache_quant)
-    warnings += listed.warnings
-    reasons = [(mix, refusal(settings.export_format, layout, mix)) for mix in listed.mixes if mix.used_modes]
+    listed, left_out = list_candidates(layout, usable.modes, usable.tensor_parallel_size, usable.kv_cache_quant)
+    warnings += left_out
+    reasons = [(mix, refusal(settings.export_format, layout, mix)) for mix in listed if mix.used_modes]
     mixes, reason = [mix for mix, why in reasons if not why], next((why for _, why in reasons if why), None)
     if reason and not mixes and not settings.export_best_model:
         warnings.append(f"No candidate could be exported: {reason}.")

@@ -9,6 +9,7 @@ import torch
 
 from np_cli.formats.floats import FP8_TENSOR
 from np_cli.formats.format import Granularity
+from np_cli.formats.precision import Precision
 from np_cli.search.modes import PRECISIONS, Mode
 
 
@@ -32,15 +33,13 @@ def static_scale(amax: float) -> float:
     return FP8_TENSOR.scale_for(torch.tensor(amax)).item()
 
 
-def emulate_activation(values: torch.Tensor, mode: Mode, scale: float | None = None) -> torch.Tensor:
-    """A layer's input as the kernel sees it. `Mode.FP8` serves the KV cache too.
-
-    `scale` is from `static_scale`, for the modes that calibrate.
-    """
-    if mode is Mode.NATIVE or (format := PRECISIONS[mode].activations) is None:
+def emulate_activation(values: torch.Tensor, precision: Precision | None, scale: float | None = None) -> torch.Tensor:
+    """A layer's input, rounded as the kernel rounds it. A static precision needs its `static_scale`."""
+    if precision is None or (format := precision.activations) is None:
         return values
-    if not mode.calibrates:
-        return format.rounded_inputs(values)
-    if scale is None:
-        raise ValueError(f"`{mode}` needs a calibrated scale.")
-    return format.rounded_inputs(values, values.new_full((), scale, dtype=torch.float32))
+    if precision.is_static:
+        return format.rounded_inputs(values, values.new_full((), scale, dtype=torch.float32))
+    width = values.shape[-1]
+    if padding := -width % (format.group_size or 1):  # an FP8 model's last block may be short
+        return format.rounded_inputs(torch.nn.functional.pad(values, (0, padding)))[..., :width].contiguous()
+    return format.rounded_inputs(values)

@@ -16,7 +16,7 @@ from np_cli.measure.harness.files import LmTask
 from np_cli.measure.metrics import Metric
 from np_cli.measure.perplexity import divergence, perplexity, window_logits
 from np_cli.measure.scores import Scores
-from np_cli.models.checkpoint.seals import discard, is_intact, seal
+from np_cli.models.checkpoint.seals import is_intact, sealing
 from np_cli.models.language import LanguageModel
 from np_cli.progress import Progress
 from np_cli.search.settings import DEFAULT_WINDOWS, SearchSettings, TextMetric
@@ -137,9 +137,8 @@ class _Reference:
         """Counted from each row's largest, logits lose nothing that matters in float16."""
         for done, logits in enumerate(window_logits(model, self._windows[list(indices)])):
             shifted = (logits - logits.max(axis=-1, keepdims=True)).clip(min=float(np.finfo(np.float16).min))
-            discard(path := self._path(indices[done]))
-            np.save(path, shifted.astype(np.float16))
-            seal(path)
+            with sealing(self._path(indices[done])) as path:
+                np.save(path, shifted.astype(np.float16))
             progress("Scoring", done + 1, len(indices))
         predicted = self._windows.shape[1] - 1
         return Scores(Metric.KLD, (0.0,) * len(indices), (predicted,) * len(indices), higher_is_better=False)

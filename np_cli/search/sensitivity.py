@@ -16,12 +16,12 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from np_cli.machine.devices import CPU
+from np_cli.models.checkpoint.loader import Loader
 from np_cli.progress import Progress
 from np_cli.search.emulation.experts import multiply
 from np_cli.search.emulation.intercept import intercept_matmuls
-from np_cli.search.emulation.torch_weights import TorchWeights
 from np_cli.search.layout import Group, Layout, Matrix
-from np_cli.search.modes import Mode
+from np_cli.search.modes import PRECISIONS, Mode
 from np_cli.search.quantizers import emulate_activation, emulate_weight, static_scale
 from np_cli.search.roofline.settings import RooflineSettings
 
@@ -29,7 +29,7 @@ _TOKENS_AT_ONCE = {True: 2**10, False: 2**12}  # on a CPU and on a GPU; each bat
 
 
 def measure_sensitivity(
-    weights: TorchWeights, layout: Layout, windows: np.ndarray, usable: RooflineSettings, progress: Progress
+    weights: Loader, layout: Layout, windows: np.ndarray, usable: RooflineSettings, progress: Progress
 ) -> dict[str, dict[str, float]]:
     """In nats a token, by group and by each mode that the group can take."""
     modes = [mode for mode in usable.modes if mode is not Mode.NATIVE]
@@ -48,14 +48,14 @@ def measure_sensitivity(
     for name in blocks:
         block = model.get_submodule(name)
         block.forward = partial(checkpoint, partial(_with_weights, weights, name, block.forward), use_reentrant=False)
-    weights.load(without=blocks)
+    weights.load(weights.names_outside(blocks))
     model.get_input_embeddings().register_forward_hook(lambda _, __, embedded: embedded.requires_grad_().clone())
     generator = torch.Generator(device).manual_seed(0)
     batch = max(1, _TOKENS_AT_ONCE[device == CPU] // windows.shape[1])
     for at in range(0, len(windows), batch):
         progress("Measuring each group's sensitivity", at, len(windows))
         _pass(model, torch.tensor(windows[at : at + batch], device=device), generator)
-    weights.unload()
+    weights.unload(model.state_dict())
     torch.cuda.empty_cache()
     return {name: {mode: total / windows.size for mode, total in found.items()} for name, found in totals.items()}
 
@@ -68,12 +68,12 @@ def _pass(model: torch.nn.Module, tokens: torch.Tensor, generator: torch.Generat
     logits.backward(slopes.scatter_add_(-1, sampled, torch.full_like(sampled, -1, dtype=slopes.dtype)).to(logits.dtype))
 
 
-def _with_weights(weights: TorchWeights, block: str, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-    weights.load(block)
+def _with_weights(weights: Loader, block: str, forward: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    weights.load(weights.names_in(block))
     try:
         return forward(*arguments, **named)
     finally:
-        weights.unload(block)
+        weights.unload(weights.names_in(block))
 
 
 class _Probe(torch.autograd.Function):
@@ -98,5 +98,5 @@ def _add_error(totals: dict[str, float], ends: torch.Tensor | None, *tensors: to
         rounded = torch.empty_like(weight)
         for index in range(len(weight)) if weight.ndim == 3 else [...]:  # an expert at a time bounds the memory
             rounded[index] = emulate_weight(weight[index], mode)
-        change = multiply(emulate_activation(inputs, mode, scale), rounded, ends) - outputs
+        change = multiply(emulate_activation(inputs, PRECISIONS[mode], scale), rounded, ends) - outputs
         totals[mode] += (gradient.float() * change).sum(-1).square().sum().item() / 2

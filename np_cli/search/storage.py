@@ -4,12 +4,15 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from np_cli.errors import InputError
-from np_cli.formats.floats import E4M3, FP8_CHANNEL, FP8_TOKEN, fp8_precision
+from np_cli.formats.floats import E4M3, FP8_CHANNEL, FP8_TOKEN
 from np_cli.formats.precision import Precision
 from np_cli.models.checkpoint.compressed import METHOD, read_precision
+from np_cli.models.checkpoint.quantized import fp8_precision
+from np_cli.models.checkpoint.reading import read_config
 
 _SKIP_KEYS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude")
 
@@ -23,7 +26,8 @@ class SourcePrecision:
         return None if any(_matches(module, pattern) for pattern in self.skipped) else self.precision
 
 
-def read_storage(settings: Mapping[str, Any] | None, where: str) -> SourcePrecision:
+def read_storage(folder: Path) -> SourcePrecision:
+    settings = read_config(folder).get("quantization_config")
     if not settings:
         return SourcePrecision()
     try:
@@ -34,7 +38,7 @@ def read_storage(settings: Mapping[str, Any] | None, where: str) -> SourcePrecis
         problem = f"The model is quantized already ({settings['quant_method']}), and not in one FP8 scheme."
     except (KeyError, TypeError, AttributeError) as error:
         problem = f"np cannot read its `quantization_config` ({type(error).__name__}: {error})."
-    raise InputError(problem, "Give the model in 16 bits or in FP8.", where)
+    raise InputError(problem, "Give the model in 16 bits or in FP8.", str(folder / "config.json"))
 
 
 def _uniform_fp8(settings: Mapping[str, Any]) -> Precision | None:

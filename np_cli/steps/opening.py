@@ -26,7 +26,7 @@ def _open_graph(model: StoredModel) -> LocalModel:
 
 
 def _open_mix(model: StoredModel) -> LocalModel:
-    from np_cli.search.loading import load_searched
+    from np_cli.search.emulation.torch_engine import load_searched
 
     assert model.mix is not None
     return model.in_transformers(load_searched(model.folder, model.mix, model.device, model.trust_code))

@@ -19,7 +19,7 @@ from np_cli.measure.metrics import Metric
 from np_cli.measure.perplexity import divergence, perplexity, window_logits
 from np_cli.measure.scores import Scores, paired
 from np_cli.models.checkpoint.compressed import Compression, quantization_config
-from np_cli.models.checkpoint.quantized import dequantized_model
+from np_cli.models.checkpoint.loader import dequantized_model
 from np_cli.models.language import Prompt
 from tests.devices import DEVICES
 from tests.tiny_language_models import random_tokens, save_tiny_model

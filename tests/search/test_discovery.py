@@ -110,12 +110,12 @@ def test_a_model_quantized_to_integers_is_refused(tmp_path):
 
 def test_candidates_follow_the_hardware_the_request_and_the_shapes(tmp_path):
     found = layout(tmp_path, "llama", intermediate_size=32 * 43)
-    assert len(list_candidates(found, allowed_modes(HARDWARE["mi300"], None), kv_cache_quant=True).mixes) == 3 * 3 * 2
+    assert len(list_candidates(found, allowed_modes(HARDWARE["mi300"], None), kv_cache_quant=True)[0]) == 3 * 3 * 2
     modes = allowed_modes(HARDWARE["mi355"], [Mode.MXFP4])
-    assert len(list_candidates(found, modes).mixes) == 4
-    split = list_candidates(found, modes, tensor_parallel_size=2)
-    assert [mix.label for mix in split.mixes] == ["self_attn=native mlp=native", "self_attn=mxfp4 mlp=native"]
-    assert "688 inputs on each of 2 GPUs" in split.warnings[0]
+    assert len(list_candidates(found, modes)[0]) == 4
+    mixes, warnings = list_candidates(found, modes, tensor_parallel_size=2)
+    assert [mix.label for mix in mixes] == ["self_attn=native mlp=native", "self_attn=mxfp4 mlp=native"]
+    assert "688 inputs on each of 2 GPUs" in warnings[0]
     with pytest.raises(InputError, match="h100 has no `mxfp4`"):
         allowed_modes(HARDWARE["h100"], [Mode.MXFP4])
     with pytest.raises(InputError, match="from 1, 2, 4, 8, 16"):

@@ -2,7 +2,7 @@ from itertools import product
 
 import pytest
 
-from np_cli.search.order import best_candidate, next_candidate
+from np_cli.search.candidates import best_candidate, next_candidate
 
 
 def walk(passes, anchor, exhaustive=False):

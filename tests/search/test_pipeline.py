@@ -9,9 +9,8 @@ from np_cli.data.tokens import TextTokenizer
 from np_cli.data.windows import token_windows
 from np_cli.models.checkpoint.language_model import TransformersModel
 from np_cli.progress import silent
-from np_cli.search.emulation.torch_engine import TorchEmulator
+from np_cli.search.emulation.torch_engine import TorchEmulator, load_searched
 from np_cli.search.hardware import HARDWARE
-from np_cli.search.loading import load_searched
 from np_cli.search.mix import write_mix
 from np_cli.search.modes import Mode
 from np_cli.search.pipeline import SearchContext, search

@@ -69,4 +69,4 @@ def test_activations(mode, device):
         expected = rounded(tokens.numpy() / numpy.float32(scale), ml_dtypes.float8_e4m3fn) * numpy.float32(scale)
     else:
         expected = expected_weight(tokens, mode)
-    assert numpy.array_equal(emulate_activation(tokens.to(device), mode, scale).cpu(), expected)
+    assert numpy.array_equal(emulate_activation(tokens.to(device), PRECISIONS.get(mode), scale).cpu(), expected)

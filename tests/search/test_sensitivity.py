@@ -4,8 +4,7 @@ import pytest
 from np_cli.measure.perplexity import divergence
 from np_cli.progress import silent
 from np_cli.search.emulation.taps import with_scales
-from np_cli.search.emulation.torch_engine import TorchEmulator
-from np_cli.search.emulation.torch_weights import TorchWeights
+from np_cli.search.emulation.torch_engine import TorchEmulator, open_weights
 from np_cli.search.export.source import SourceCheckpoint
 from np_cli.search.hardware import HARDWARE
 from np_cli.search.mix import Mix
@@ -25,7 +24,7 @@ USABLE = RooflineSettings(HARDWARE["mi355"], (Mode.NATIVE, Mode.FP8, Mode.MXFP4)
 def test_one_pass_predicts_the_divergence_of_trying_each_group_alone(tmp_path, family, config, device):
     """Every expert is chosen, since no gradient foresees a change of routing."""
     source = SourceCheckpoint(save_tiny_model(tmp_path, family, **config))
-    errors = measure_sensitivity(TorchWeights(tmp_path, device, False), source.layout, WINDOWS, USABLE, silent)
+    errors = measure_sensitivity(open_weights(tmp_path, device, False), source.layout, WINDOWS, USABLE, silent)
     emulator = TorchEmulator(source, device, False, taps_cache=False)
     native, largest, ratios = emulator.model.logits(WINDOWS), observe(emulator, WINDOWS), []
     for group, found in errors.items():
@@ -39,7 +38,7 @@ def test_one_pass_predicts_the_divergence_of_trying_each_group_alone(tmp_path, f
 
 def test_it_holds_one_block_at_a_time(tmp_path):
     layout = SourceCheckpoint(save_tiny_model(tmp_path, num_hidden_layers=3)).layout
-    weights, held = TorchWeights(tmp_path, "cpu", False), []
+    weights, held = open_weights(tmp_path, "cpu", False), []
     blocks = weights.model.model.layers
     for block in blocks:
         block.mlp.register_forward_pre_hook(

@@ -20,7 +20,7 @@ from np_cli.quantize.llm.pipeline import quantize_checkpoint
 from np_cli.quantize.llm.settings import PARAMETERS, Algorithm, LlmSettings, RtnParameters
 from tests.experiments import make_experiment, np
 from tests.tiny_language_models import random_tokens, save_tiny_model, tiny_text, tiny_tokenizer
-from tests.toy import backend
+from tests.toy import target
 from tests.toy.format import LEVELS, TOY3
 
 PROJECT = (
@@ -61,11 +61,11 @@ def test_gptq_rounds_to_the_toy_format_better_than_rtn(folder, tmp_path):
     result = np_with_toy(folder, "run", "--format", "json")
     assert result.returncode == 0, result.stderr
     assert np_with_toy(folder, "export", "--output", tmp_path / "out").returncode == 0
-    nearest = LlmSettings(RtnParameters(), backend.PRECISION, target=backend.CHECKPOINTS)
+    nearest = LlmSettings(RtnParameters(), target.PRECISION, target=target.CHECKPOINTS)
     quantize_checkpoint(tmp_path / "llama", tmp_path / "rtn", nearest)
     tokens = numpy.array([tiny_tokenizer().encode(tiny_text(400, seed=1))[:64]])
     exact, gptq, rtn = (
-        backend.open_toy(StoredModel(tmp_path / name)).logits(tokens) for name in ("llama", "out", "rtn")
+        target.open_toy(StoredModel(tmp_path / name)).logits(tokens) for name in ("llama", "out", "rtn")
     )
     assert numpy.linalg.norm(gptq - exact) < 0.8 * numpy.linalg.norm(rtn - exact)
     assert json.loads(result.stdout)["evaluate"][0]["metrics"][0]["value"] > 0  # which the toy's own opener measured
@@ -77,7 +77,7 @@ def test_gptq_rounds_to_the_toy_format_better_than_rtn(folder, tmp_path):
     assert written[f"{name}_scale"].dtype == numpy.float16
     on_grid = numpy.float32(LEVELS)[bits @ [1, 2, 4]] * written[f"{name}_scale"].repeat(16, axis=1)
     assert numpy.array_equal(
-        backend.ToyWriter.read_layers(tmp_path / "out")[name.removesuffix(".weight")].read(), on_grid
+        target.ToyWriter.read_layers(tmp_path / "out")[name.removesuffix(".weight")].read(), on_grid
     )
     assert numpy.corrcoef(on_grid.ravel(), source[name].ravel())[0, 1] > 0.8
 
@@ -90,17 +90,22 @@ def test_a_target_offers_only_its_own_schemes_and_only_where_it_is_installed(fol
     assert "The target tests.toy.target:PRECISION is left out" in refused
 
 
+def test_the_file_of_a_target_and_its_writer_imports_no_torch():
+    script = "import sys, tests.toy.target; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[2], check=True)
+
+
 @pytest.mark.parametrize("format", [TOY3, FP8_CHANNEL, MXFP4], ids=["toy", "fp8", "mxfp4"])
 @torch.no_grad()
 def test_every_algorithm_takes_any_format(tmp_path, monkeypatch, format):
     """The step's output check has read each layer back, so its levels and scales were all storable."""
     precision = Precision(format, name="OTHER")
-    monkeypatch.setattr(backend, "PRECISION", precision)
+    monkeypatch.setattr(target, "PRECISION", precision)
     source, klds = save_tiny_model(tmp_path / "float", num_hidden_layers=1), {}
     samples = [{"input_ids": batch} for batch in random_tokens(16, 32).split(4)]
     for algorithm, kind in PARAMETERS.items():
         parameters = replace(kind(), iterations=20) if algorithm is Algorithm.AUTOROUND else kind()
-        settings = LlmSettings(parameters, precision, target=backend.CHECKPOINTS)
+        settings = LlmSettings(parameters, precision, target=target.CHECKPOINTS)
         klds[algorithm] = quantize_checkpoint(source, tmp_path / algorithm, settings, samples).summary.proof.kld
     nearest = klds.pop(Algorithm.RTN)
     assert klds.pop(Algorithm.SMOOTHQUANT) < 1.2 * nearest

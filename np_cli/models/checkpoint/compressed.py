@@ -1,15 +1,19 @@
-"""The compressed-tensors format: a layer's tensors, and the `quantization_config` of config.json."""
+"""Writing and reading the compressed-tensors format: a layer's tensors, and config.json's `quantization_config`."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from np_cli.formats.floats import fp8_precision
+from np_cli.errors import InputError
 from np_cli.formats.format import ACTIVATION_GRANULARITIES, WEIGHT_GRANULARITIES, Format, Granularity, ScaleType
 from np_cli.formats.integers import WEIGHT_INTEGERS, Integer, int8_activations
 from np_cli.formats.precision import Precision
+from np_cli.models.checkpoint.quantized import EncodedLayer, fp8_precision
+from np_cli.models.checkpoint.reading import read_config, stored_tensors
 
 if TYPE_CHECKING:
     from compressed_tensors.quantization import QuantizationArgs
@@ -23,6 +27,17 @@ class Compression:
 
     precision: Precision
     is_packed: bool  # otherwise each weight has a byte
+
+    @classmethod
+    def usual(cls, precision: Precision) -> "Compression":
+        """The layout that servers read: a byte a weight for W8A8 kernels, and packed weights for all others."""
+        weights = precision.weights
+        in_bytes = weights.bits == 8 and precision.activations and weights.granularity is not Granularity.GROUP
+        return cls(as_read_back(precision), is_packed=not in_bytes)
+
+    @property
+    def weight_name(self) -> str:
+        return "weight_packed" if self.is_packed else "weight"
 
     @property
     def name(self) -> str:
@@ -38,10 +53,10 @@ class Compression:
         parts = {"weight_scale": scales.reshape(scale_shape(format) or scales.shape)}
         if self.is_packed:
             packed = format.element.pack(levels)
-            parts["weight_packed"] = torch.nn.functional.pad(packed, (0, -packed.shape[1] % 4)).view(torch.int32)
+            parts[self.weight_name] = torch.nn.functional.pad(packed, (0, -packed.shape[1] % 4)).view(torch.int32)
             parts["weight_shape"] = torch.tensor(levels.shape)
         else:
-            parts["weight"] = levels
+            parts[self.weight_name] = levels
         if input_scale is not None:
             parts["input_scale"] = input_scale
         return {f"{layer}.{part}": tensor for part, tensor in parts.items()}
@@ -107,6 +122,50 @@ def _arguments(format: Format, is_dynamic: bool = False) -> "QuantizationArgs":
     )
 
 
+def integer_layers(folder: Path) -> dict[str, EncodedLayer]:
+    """A checkpoint's integer layers by their names in the files; none for a float one. Other formats are refused."""
+    config = read_config(folder).get("quantization_config")
+    if not config:
+        return {}
+    if config.get("quant_method") != METHOD or config.get("transform_config"):
+        raise _unreadable(f"the {config.get('quant_method')} format, as it is used here", folder)
+    precisions, group_of = dict[str, Precision](), dict[str, str]()
+    for key, group in (config.get("config_groups") or {}).items():
+        if not (group.get("weights") or group.get("input_activations")):
+            continue  # it quantizes nothing
+        precision = read_precision(group)
+        if not (precision and isinstance(precision.weights.element, Integer)):
+            raise _unreadable("quantization other than symmetric 4-bit and 8-bit integers", folder)
+        precisions[key] = precision
+        group_of |= dict.fromkeys(group["targets"], key)
+    patterns = [target for target in group_of if target.startswith("re:")]
+    stored = stored_tensors(folder)
+    layers = {}
+    for name in (key.removesuffix(".weight_scale") for key in stored if key.endswith(".weight_scale")):
+        matching = (target for target in patterns if re.match(target.removeprefix("re:"), name))
+        group = group_of.get(name if name in group_of else next(matching, "Linear"))
+        if group is None or f"{name}.weight_g_idx" in stored:
+            raise _unreadable(f"the layout of {name}", folder)
+        layers[name] = EncodedLayer(name, precisions[group], stored, group)
+    return layers
+
+
+def library_reader(folder: Path) -> Callable[[EncodedLayer], torch.Tensor]:
+    """A function that dequantizes the folder's layers with the library's own code, to check np's against."""
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationConfig
+
+    schemes = QuantizationConfig.model_validate(read_config(folder)["quantization_config"]).config_groups
+
+    def decompress(layer: EncodedLayer) -> torch.Tensor:
+        scheme = schemes[layer.group]
+        parts = {part: tensor.read() for part, tensor in layer.parts().items()}
+        parts["weight_scale"] = parts["weight_scale"].float()
+        return BaseCompressor.get_value_from_registry(scheme.format).decompress(parts, scheme)["weight"]
+
+    return decompress
+
+
 def read_precision(group: Mapping[str, Any]) -> Precision | None:
     """The precision of an entry of `config_groups`, if it is symmetric integers, or FP8 for weights and inputs."""
     weights, inputs = group.get("weights") or {}, group.get("input_activations")
@@ -130,3 +189,7 @@ def _integer_granularity(
     strategy = str(arguments.get("strategy")).upper()
     is_integer = arguments.get("type") == "int" and arguments.get("symmetric", True)
     return Granularity(strategy) if is_integer and arguments.get("num_bits") in widths and strategy in known else None
+
+
+def _unreadable(what: str, folder: Path) -> InputError:
+    return InputError(f"np cannot read {what}.", "Start from the model's float checkpoint.", str(folder))

@@ -4,8 +4,9 @@ They differ most for routed experts: one 3-D parameter in memory is a 2-D tensor
 files. transformers' own conversion tables do the translating in both directions.
 """
 
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Protocol
@@ -99,6 +100,9 @@ class ModelWeights:
         """The tensors in the files that a parameter is made from."""
         return [key for key, _ in self._sources[self._made_with[self._held_as(name)]]]
 
+    def to_stored(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return to_stored(self._model, tensors)
+
     def unloaded(self) -> list[str]:
         """The tensors in the files that no parameter is made from."""
         used = {key for name in self._expected if name in self for key in self.stored_names(name)}
@@ -133,12 +137,17 @@ class ModelWeights:
         raise InputError(f"The checkpoint has no weights for {name}.", fix, self._where)
 
 
-def place(model: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
-    """Puts a tensor where the parameter or buffer `name` is, whatever device that was on."""
-    path, _, leaf = name.rpartition(".")
-    module = model.get_submodule(path)
-    if leaf in module._buffers:
-        tensor = tensor.data
-    elif not isinstance(tensor, torch.nn.Parameter):
-        tensor = torch.nn.Parameter(tensor, requires_grad=False)
-    setattr(module, leaf, tensor)
+def module_patterns(keys: Collection[str], others: Collection[str]) -> list[str]:
+    """`re:` patterns for the outermost modules that hold some of these tensors and none of the `others`.
+
+    They are for layers that only vLLM loads, such as multi-token prediction. Plain names are not enough: vLLM drops
+    those under `mtp.` when it renames the main model's layers, and asks for stacked experts one by one.
+    """
+    shared = {module for key in others for module in _modules_around(key)}
+    outermost = (next((module for module in _modules_around(key) if module not in shared), None) for key in keys)
+    return [rf"re:{re.escape(module)}(\..*)?$" for module in sorted(set(filter(None, outermost)))]
+
+
+def _modules_around(key: str) -> Iterator[str]:
+    """From the outermost in."""
+    return (key[: dot.start()] for dot in re.finditer(r"\.", key))

@@ -1,23 +1,17 @@
-"""Reading a checkpoint's quantized layers: integers in compressed-tensors, and FP8 and MX in any layout."""
+"""A checkpoint's quantized layers, in any layout: their tensors, and how they dequantize."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
 from np_cli.errors import InputError
-from np_cli.formats.floats import FP8_BLOCK, FP8_BLOCKS, FP8_CHANNEL, FP8_TENSOR
+from np_cli.formats.floats import FP8_BLOCK, FP8_BLOCKS, FP8_CHANNEL, FP8_TENSOR, FP8_TOKEN
 from np_cli.formats.format import Format, Granularity
-from np_cli.formats.integers import Integer
 from np_cli.formats.mx import MX_BLOCK, MXFP4, MXFP6
 from np_cli.formats.precision import Precision
-from np_cli.models.checkpoint.compressed import METHOD, read_precision
-from np_cli.models.checkpoint.names import ModelWeights, Readable, place
-from np_cli.models.checkpoint.reading import StoredTensor, read_config, stored_tensors
-from np_cli.models.checkpoint.skeleton import empty_model
+from np_cli.models.checkpoint.reading import StoredTensor
 
 _PIECE_VALUES = 1 << 20  # as float32, small enough to stay in the processor's cache through the rounding
 _WEIGHTS = ("weight_packed", "weight")
@@ -59,6 +53,10 @@ class EncodedLayer:
         scales = self.format.unpack_scales(self._part(*_SCALES).read())
         return scales if scales.ndim == 2 else scales.reshape(-1, 1)
 
+    def parts(self) -> dict[str, StoredTensor]:
+        """Its tensors, by the last part of their names."""
+        return {part: self.stored[key] for part in _PARTS if (key := f"{self.name}.{part}") in self.stored}
+
     def input_scale(self) -> torch.Tensor | None:
         scale = self.stored.get(f"{self.name}.input_scale")
         return scale.read().float() if scale else None
@@ -82,34 +80,6 @@ def row_spans(tensor: StoredTensor) -> Iterator[slice]:
     """Slices of a few rows each. None splits an FP8 block."""
     rows, step = tensor.shape[0], FP8_BLOCK * max(1, _PIECE_VALUES // (FP8_BLOCK * math.prod(tensor.shape[1:])))
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
-
-
-def integer_layers(folder: Path) -> dict[str, EncodedLayer]:
-    """A checkpoint's integer layers by their names in the files; none for a float one. Other formats are refused."""
-    config = read_config(folder).get("quantization_config")
-    if not config:
-        return {}
-    if config.get("quant_method") != METHOD or config.get("transform_config"):
-        raise _unreadable(f"the {config.get('quant_method')} format, as it is used here", folder)
-    precisions, group_of = dict[str, Precision](), dict[str, str]()
-    for key, group in config["config_groups"].items():
-        if not (group.get("weights") or group.get("input_activations")):
-            continue  # it quantizes nothing
-        precision = read_precision(group)
-        if not (precision and isinstance(precision.weights.element, Integer)):
-            raise _unreadable("quantization other than symmetric 4-bit and 8-bit integers", folder)
-        precisions[key] = precision
-        group_of |= dict.fromkeys(group["targets"], key)
-    patterns = [target for target in group_of if target.startswith("re:")]
-    stored = stored_tensors(folder)
-    layers = {}
-    for name in (key.removesuffix(".weight_scale") for key in stored if key.endswith(".weight_scale")):
-        matching = (target for target in patterns if re.match(target.removeprefix("re:"), name))
-        group = group_of.get(name if name in group_of else next(matching, "Linear"))
-        if group is None or f"{name}.weight_g_idx" in stored:
-            raise _unreadable(f"the layout of {name}", folder)
-        layers[name] = EncodedLayer(name, precisions[group], stored, group)
-    return layers
 
 
 def small_float_layers(stored: Mapping[str, StoredTensor]) -> dict[str, EncodedLayer]:
@@ -141,33 +111,13 @@ def _format(weight: StoredTensor, scale: StoredTensor) -> Format | None:
 
 def plain_tensors(stored: Mapping[str, StoredTensor], layers: Mapping[str, EncodedLayer]) -> dict[str, StoredTensor]:
     """The tensors that are no part of a quantized layer."""
-    parts = {f"{name}.{part}" for name in layers for part in _PARTS}
+    parts = {f"{name}.{part}" for name, layer in layers.items() for part in layer.parts()}
     return {key: tensor for key, tensor in stored.items() if key not in parts}
 
 
-def dequantizing_weights(
-    model: torch.nn.Module, folder: Path, layers: Mapping[str, EncodedLayer] | None = None
-) -> ModelWeights:
-    """A checkpoint's parameters, with these layers dequantized to float32: by default, its integer layers."""
-    layers = integer_layers(folder) if layers is None else layers
-    readable: dict[str, Readable] = dict(plain_tensors(stored_tensors(folder), layers))
-    readable |= {f"{name}.weight": layer for name, layer in layers.items()}
-    return ModelWeights(model, readable, str(folder))
-
-
-def dequantized_model(
-    folder: Path, layers: Mapping[str, EncodedLayer] | None = None, *, trust_code: bool = False
-) -> torch.nn.Module:
-    """The whole model with plain float32 layers, exactly the levels times their scales. Activations stay float."""
-    model = empty_model(folder, trust_code=trust_code)
-    weights = dequantizing_weights(model, folder, layers)
-    loaded: dict[tuple[int, str], torch.nn.Parameter] = {}  # tied parameters stay one, unless the files hold each
-    for name, empty in model.state_dict(keep_vars=True).items():
-        if (key := (id(empty), weights.stored_names(name)[0])) not in loaded:
-            loaded[key] = torch.nn.Parameter(weights.read(name).to(empty.dtype), requires_grad=False)
-        place(model, name, loaded[key])
-    return model
-
-
-def _unreadable(what: str, folder: Path) -> InputError:
-    return InputError(f"np cannot read {what}.", "Start from the model's float checkpoint.", str(folder))
+def fp8_precision(strategy: str, block: list[int] | None, is_dynamic: bool) -> Precision | None:
+    """The precision that a config.json describes by the strategy of its weights, or None if np does not know it."""
+    if strategy == "block":
+        return Precision(FP8_BLOCKS, FP8_BLOCKS) if list(block or ()) == [FP8_BLOCK, FP8_BLOCK] else None
+    weights = {"tensor": FP8_TENSOR, "channel": FP8_CHANNEL}.get(strategy)
+    return Precision(weights, FP8_TOKEN if is_dynamic else FP8_TENSOR, is_static=not is_dynamic) if weights else None

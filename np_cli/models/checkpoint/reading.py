@@ -9,11 +9,9 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from np_cli.data.side_files import ModelFolder
+from np_cli.data.side_files import CONFIG_FILE, ModelFolder, read_settings
 from np_cli.errors import InputError
-from np_cli.models.weight_files import COPY_AGAIN, is_index, is_pickled, weight_names
-from np_cli.models.weight_files import INDEX_FILE as INDEX_FILE
-from np_cli.models.weight_files import SINGLE_FILE as SINGLE_FILE
+from np_cli.models.weight_files import COPY_AGAIN, INDEX_FILE, SINGLE_FILE, is_index, is_pickled, weight_names
 
 DTYPES = {
     "F64": torch.float64,
@@ -87,10 +85,8 @@ def tensors_in(path: Path) -> dict[str, StoredTensor]:
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    path = folder / "config.json"
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
+    if not (folder / CONFIG_FILE).is_file():
         raise InputError(
-            f"Cannot read the model's settings: {error}", "Copy the whole model folder.", str(path)
-        ) from error
+            "This folder has no config.json.", "Give the folder that `save_pretrained` wrote.", str(folder)
+        )
+    return read_settings(folder / CONFIG_FILE)

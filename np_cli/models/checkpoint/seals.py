@@ -2,13 +2,18 @@
 
 import hashlib
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 _SUFFIX = ".sha256"
 
 
-def seal(path: Path) -> None:
-    """Records the checksum of a file, or of the files directly in a folder."""
+@contextmanager
+def sealing(path: Path) -> Iterator[Path]:
+    """Clears the place for a file or a folder, and records its checksum once it is written. Subfolders do not count."""
+    discard(path)
+    yield path
     _seal_of(path).write_bytes(_digest(path))
 
 
@@ -20,7 +25,7 @@ def is_intact(path: Path) -> bool:
 
 
 def discard(path: Path) -> None:
-    """Makes room for a file or folder, whatever is in its place."""
+    """Removes a file or a folder, with its checksum."""
     for each in (path.with_name(path.name + _SUFFIX), path):
         if each.is_dir():
             shutil.rmtree(each)

@@ -12,29 +12,14 @@ from typing import Any, Self
 
 import torch
 
-from np_cli.models.checkpoint.reading import DTYPES, INDEX_FILE, SINGLE_FILE, StoredTensor
+from np_cli.data.side_files import CARD_FILE, CONFIG_FILE, ModelFolder, side_files
+from np_cli.models.checkpoint.reading import DTYPES, StoredTensor
+from np_cli.models.weight_files import INDEX_FILE, SINGLE_FILE
 
 SHARD_BYTES = 4 * 10**9
 _PIECE_BYTES = 1 << 24
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_COMPANIONS = (
-    "tokenizer*",
-    "*.model",
-    "*.spm",
-    "*.tiktoken",
-    "vocab.*",
-    "merges.txt",
-    "added_tokens.json",
-    "special_tokens_map.json",
-    "normalizer.json",
-    "chat_template.*",
-    "additional_chat_templates/*",
-    "generation_config.json",
-    "*processor_config.json",
-    "*.py",
-    "LICENSE*",
-    "NOTICE*",
-)
+_GRAPH_FILES = (CARD_FILE, "genai_config.json")  # they describe a graph that was exported from the source
 
 
 @dataclass(frozen=True)
@@ -133,12 +118,14 @@ def byte_pieces(tensor: StoredTensor) -> Iterator[torch.Tensor]:
         yield replace(tensor, shape=(size,), dtype=torch.uint8, offset=tensor.offset + start).read()
 
 
-def copy_companions(source: Path, folder: Path) -> None:
-    """Copies the tokenizer, chat template, generation config, processor, model code and licence; not config.json."""
-    for path in {path for pattern in _COMPANIONS for path in source.glob(pattern) if path.is_file()}:
-        copy = folder / path.relative_to(source)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, copy)
+def write_side_files(source: Path, folder: Path, config: dict[str, Any]) -> None:
+    """Copies the tokenizer, code and other side files. config.json comes last, so no unfinished folder loads."""
+    for name, file in side_files(ModelFolder(source)).items():
+        if name not in (CONFIG_FILE, *_GRAPH_FILES):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, folder / name)
+    config.pop("transformers_weights", None)  # it names the source's file of weights
+    write_json(folder / CONFIG_FILE, config)
 
 
 def write_json(path: Path, contents: dict[str, Any]) -> None:

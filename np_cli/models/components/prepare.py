@@ -70,7 +70,8 @@ def export_checkpoint(
     """A checkpoint that may hold integer layers, which reach the graphs as they are. Also says how many did."""
     from transformers import GenerationConfig
 
-    from np_cli.models.checkpoint.quantized import dequantized_model, integer_layers
+    from np_cli.models.checkpoint.compressed import integer_layers
+    from np_cli.models.checkpoint.loader import dequantized_model
     from np_cli.models.components.export import export_encoder_decoder
 
     checkpoint, kept = Path(source.path), set[str]()

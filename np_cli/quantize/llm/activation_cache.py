@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from np_cli.models.checkpoint.loader import replacing_forward
 from np_cli.quantize.llm.linears import Linear
-from np_cli.quantize.llm.streams import replacing_forward
 from np_cli.quantize.llm.structure import Stage
 
 KEPT_BYTES = 600 * 2**20

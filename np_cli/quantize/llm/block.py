@@ -11,26 +11,16 @@ through the quantized blocks before this one, and runs this one with the layers 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
 from np_cli.quantize.llm.activation_cache import CacheBudget, OutputCache
 from np_cli.quantize.llm.folds import Fold, find_folds
+from np_cli.quantize.llm.layers import LinearLayer
 from np_cli.quantize.llm.linears import Intercepting, Linear
 from np_cli.quantize.llm.streams import BlockInputs, Finished
-from np_cli.quantize.llm.structure import (
-    Call,
-    Stage,
-    Trace,
-    norms_of,
-    residuals_of,
-    rows,
-    stages_of,
-    trace,
-    watching_norms,
-)
-from np_cli.summaries.advanced_quantize import Note
+from np_cli.quantize.llm.structure import Call, Stage, norms_of, residuals_of, rows, stages_of, trace, watching_norms
 
 
 @dataclass(frozen=True)
@@ -47,12 +37,12 @@ class Block:
         self.module = module
         self.linears = tuple(linears)
         self.samples = len(inputs.working) if inputs else 0  # each is a batch of calibration windows
-        self.notes: list[Note] = []
+        self.notes: dict[str, list[str]] = {}  # the layers that each note is about
         self._inputs = inputs
         self._norms = norms_of(module)
         self._budget = CacheBudget()
         self._float_runs: dict[int, tuple[LayerInputs, torch.Tensor]] = {}
-        traced = self._retrace() if inputs else None
+        traced = trace(module, self.linears, inputs.probe) if inputs else None
         self.stages: list[Stage] = stages_of(traced, self.linears) if traced else []
         """The layers in the order in which they run, grouped by input. Float ones are there too."""
         self._residuals = residuals_of(traced) if traced else {}
@@ -61,7 +51,9 @@ class Block:
     @cached_property
     def folds(self) -> list[Fold]:
         """The places where channel scales can be folded without changing the block's outputs."""
-        folds, unreached = find_folds(self.name, self.module, self.stages, self._retrace)
+        assert self._inputs is not None
+        retrace = partial(trace, self.module, self.linears, self._inputs.probe)
+        folds, unreached = find_folds(self.name, self.module, self.stages, retrace)
         in_float = not any(linear.precision for linear in self.linears)
         missed = [linear for linear in unreached if linear.precision or in_float]
         self.note("No channel scale can be folded into what feeds them", missed)
@@ -69,7 +61,7 @@ class Block:
 
     def note(self, text: str, linears: Collection[Linear]) -> None:
         if linears:
-            self.notes.append(Note(text, tuple(linear.name for linear in linears)))
+            self.notes.setdefault(text, []).extend(linear.name for linear in linears)
 
     def scale(self, fold: Fold, scales: torch.Tensor) -> torch.Tensor:
         """Divides the readers' inputs by `fold.size` positive scales, and returns the slightly rounded ones it used."""
@@ -90,6 +82,16 @@ class Block:
     def set_input_scale(self, linear: Linear, scale: torch.Tensor) -> None:
         linear.input_scale = scale
         self._cache.forget([linear])
+
+    def quantized_rows(
+        self, layers: Sequence[LinearLayer]
+    ) -> Iterator[tuple[LinearLayer, Linear, torch.Tensor, torch.Tensor]]:
+        """Each quantized layer of the files, the layer in memory that it is a part of, and its levels and scales."""
+        linears = {(f"{self.name}.{linear.parameter}", linear.expert): linear for linear in self.linears}
+        for layer in layers:
+            linear = linears.get((layer.parameter, layer.stored.expert))
+            if linear and linear.levels is not None and linear.scales is not None:
+                yield layer, linear, linear.levels[layer.stored.rows], linear.scales[layer.stored.rows]
 
     def observe(self, linears: Collection[Linear], samples: Sequence[int] | None = None) -> Iterator[LayerInputs]:
         """What some layers are given in the working stream, by sample. The block runs no further than it must."""
@@ -157,9 +159,3 @@ class Block:
             seen.inputs[linear] = rows(inputs)
         if (norm := self._residuals.get(linear)) is not None and norm in norms:
             seen.residuals[linear] = norms[norm].inputs
-
-    def _retrace(self) -> Trace:
-        assert self._inputs is not None
-        probe = self._inputs.probe
-        with torch.no_grad():
-            return trace(self.module, self.linears, lambda hidden: probe.through(self.module, hidden), probe.hidden())

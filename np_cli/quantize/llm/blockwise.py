@@ -5,19 +5,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from np_cli.models.checkpoint.loader import Loader, replacing_forward
 from np_cli.models.checkpoint.names import stored_rows
-from np_cli.models.checkpoint.quantized import EncodedLayer, dequantizing_weights
-from np_cli.models.checkpoint.skeleton import empty_model
+from np_cli.models.checkpoint.quantized import EncodedLayer
 from np_cli.models.error_measures import snr_db
 from np_cli.quantize.llm.layers import block_lists
 from np_cli.quantize.llm.linears import Intercepting, Linear
-from np_cli.quantize.llm.loader import Loader
-from np_cli.quantize.llm.streams import Sample, replacing_forward
+from np_cli.quantize.llm.streams import Sample
 
 _KEPT_TOKENS = 32  # of each block's output
 
@@ -30,12 +28,9 @@ class BlockwiseRun:
 
 
 @torch.no_grad()
-def run_blockwise(
-    folder: Path, layers: Mapping[str, EncodedLayer], batches: Sequence[Sample], device: str, trust_code: bool = False
-) -> BlockwiseRun:
-    """The model's own forward pass, in float32. Layers round their inputs as the checkpoint says."""
-    model = empty_model(folder, trust_code=trust_code)
-    loader = Loader(model, dequantizing_weights(model, folder, layers), device)
+def run_blockwise(loader: Loader, layers: Mapping[str, EncodedLayer], batches: Sequence[Sample]) -> BlockwiseRun:
+    """The model's own forward pass, in float32. The quantized `layers` round their inputs as the checkpoint says."""
+    model, device = loader.model, loader.device
     rounding = _InputRounding(loader, layers)
     blocks = [f"{name}.{index}" for name, each in block_lists(model).items() for index in range(len(each))]
     block_outputs: dict[str, torch.Tensor] = {}

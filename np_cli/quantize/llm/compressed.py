@@ -10,20 +10,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from compressed_tensors.compressors import BaseCompressor
-from compressed_tensors.quantization import QuantizationConfig
 
-from np_cli.formats.precision import Precision
-from np_cli.models.checkpoint.compressed import Compression, as_read_back, quantization_config
+from np_cli.models.checkpoint.compressed import (
+    Compression,
+    integer_layers,
+    library_reader,
+    quantization_config,
+)
 from np_cli.models.checkpoint.fusions import fused_layers
-from np_cli.models.checkpoint.quantized import EncodedLayer, integer_layers
-from np_cli.models.checkpoint.reading import read_config, stored_tensors
-from np_cli.models.checkpoint.unloaded import module_patterns
+from np_cli.models.checkpoint.names import module_patterns
+from np_cli.models.checkpoint.quantized import EncodedLayer
 from np_cli.quantize.llm import gpt2
 from np_cli.quantize.llm.layers import LinearLayer
 from np_cli.quantize.llm.plan import LayerPlan
 from np_cli.quantize.llm.source import Source
-from np_cli.quantize.llm.writer import CheckpointWriter, Named
+from np_cli.quantize.llm.writer import CheckpointWriter, NamedTensors
 
 
 class CompressedWriter(CheckpointWriter):
@@ -33,7 +34,7 @@ class CompressedWriter(CheckpointWriter):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         quantized = source.plan.quantized
-        self.compressions = {name: usual_compression(precision) for name, (_, precision) in quantized.items()}
+        self.compressions = {name: Compression.usual(precision) for name, (_, precision) in quantized.items()}
         self.as_opt = any(layer.is_conv1d for layer, _ in quantized.values())
         if self.as_opt:
             self.carried = [key for key in self.carried if not gpt2.is_causal_mask(key)]
@@ -88,28 +89,17 @@ class CompressedWriter(CheckpointWriter):
     def read_layers(self, folder: Path) -> Mapping[str, EncodedLayer]:
         return integer_layers(folder)
 
-    def reference_reader(self, folder: Path) -> Callable[[str], torch.Tensor]:
-        settings = read_config(folder)["quantization_config"]
-        schemes = QuantizationConfig.model_validate(settings).config_groups
-        layers, stored = integer_layers(folder), stored_tensors(folder)
-
-        def decompress(name: str) -> torch.Tensor:
-            scheme = schemes[layers[name].group]
-            compressor = BaseCompressor.get_value_from_registry(scheme.format)
-            keys = {part: f"{name}.{part}" for part in ("weight", "weight_packed", "weight_scale", "weight_shape")}
-            parts = {part: stored[key].read() for part, key in keys.items() if key in stored}
-            return compressor.decompress(parts | {"weight_scale": parts["weight_scale"].float()}, scheme)["weight"]
-
-        return decompress
+    def reference_reader(self, folder: Path) -> Callable[[EncodedLayer], torch.Tensor]:
+        return library_reader(folder)
 
     def stored_names(self, layer: LinearLayer) -> list[str]:
         return gpt2.opt_names(layer.stored.name) if self.as_opt else [layer.stored.name]
 
-    def renamed(self, name: str, tensor: torch.Tensor) -> Named:
+    def renamed(self, name: str, tensor: torch.Tensor) -> NamedTensors:
         return gpt2.opt_tensors(name, tensor) if self.as_opt else super().renamed(name, tensor)
 
-    def config(self) -> dict[str, Any]:
-        source, config = self.source, super().config()
+    def config(self, config: dict[str, Any]) -> dict[str, Any]:
+        source = self.source
         if self.as_opt:
             config = gpt2.opt_config(source.model.config, source.dtype_of(source.plan.layers[0].parameter))
         if not self.compressions:
@@ -154,9 +144,3 @@ class CompressedWriter(CheckpointWriter):
         joined = {name for each in fused_layers([*matrices, *integers]) if integers & {*each} for name in each}
         floats = {name: key for name, key in matrices.items() if name not in joined}
         return [*floats, *module_patterns(floats.values(), source.stored.keys() - set(self.carried))]
-
-
-def usual_compression(precision: Precision) -> Compression:
-    """W8A8 kernels take a byte a weight, and all others take packed words."""
-    in_bytes = precision.weights.bits == 8 and precision.activations and not precision.weights.group_size
-    return Compression(as_read_back(precision), is_packed=not in_bytes)

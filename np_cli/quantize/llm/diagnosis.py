@@ -4,16 +4,16 @@ import re
 from collections.abc import Mapping
 
 from np_cli.models.quality import RUINED_BELOW_DB
-from np_cli.quantize.llm.output_check import LogitsComparison
+from np_cli.quantize.llm.output_check import OutputCheck
 from np_cli.quantize.llm.settings import Algorithm, LlmSettings
 
 _STANDS_OUT_DB = 10.0  # a layer's error is then ten times the next one's
 _FEW_LAYERS = 3
 
 
-def likely_cause(comparison: LogitsComparison, weight_snr_db: Mapping[str, float], settings: LlmSettings) -> str:
+def likely_cause(check: OutputCheck, weight_snr_db: Mapping[str, float], settings: LlmSettings) -> str:
     """Whole sentences: the cause, and what to try."""
-    by_part = {"inputs": comparison.activation_snr_db, "weights": weight_snr_db}
+    by_part = {"inputs": check.activation_snr_db, "weights": weight_snr_db}
     errors = sorted((snr, name, part) for part, snrs in by_part.items() for name, snr in snrs.items())
     if errors:
         snr, name, part = errors[0]
@@ -28,7 +28,7 @@ def likely_cause(comparison: LogitsComparison, weight_snr_db: Mapping[str, float
                 remedy = f"{_keep_in_float(re.escape(name) + '$')}, or {remedy}"
             return f"{found}. Try {remedy}."
     remedy = _remedy(errors[0][2] if errors else "weights", settings)
-    if block := _harmful_block(comparison.block_errors):
+    if block := _harmful_block(check.block_errors):
         remedy = f"{_keep_in_float(re.escape(f'{block}.'))}, or {remedy}"
         return f"The likely cause is `{block}`, where most of the error arises. Try {remedy}."
     return f"No one layer stands out, so the scheme is likely too coarse for this model. Try {remedy}."

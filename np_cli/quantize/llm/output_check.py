@@ -7,39 +7,79 @@ from pathlib import Path
 import torch
 
 from np_cli.errors import StepError
-from np_cli.models.checkpoint.quantized import dequantizing_weights
+from np_cli.models.checkpoint.loader import Loader, open_checkpoint
+from np_cli.models.checkpoint.quantized import EncodedLayer
 from np_cli.models.checkpoint.reading import StoredTensor, stored_tensors
-from np_cli.models.checkpoint.skeleton import auto_class, empty_model
+from np_cli.models.checkpoint.skeleton import auto_class
 from np_cli.models.checkpoint.writing import byte_pieces
 from np_cli.models.error_measures import logit_divergences
 from np_cli.models.loading import loading
 from np_cli.quantize.llm.blockwise import run_blockwise, token_errors
-from np_cli.quantize.llm.source import Source
 from np_cli.quantize.llm.streams import Sample
-from np_cli.quantize.llm.writer import CheckpointWriter, checksum
+from np_cli.quantize.llm.writer import CheckpointWriter
+from np_cli.summaries.advanced_quantize import CheckpointCheck
 
 WHOLE_MODEL_BYTES = 2 * 10**9  # in float32; a larger model is never loaded whole
+RANDOM_INPUTS = "random inputs"
 COMPARED_WINDOWS = 4
 _COMPARED_TOKENS = 128  # of each
 _REPORT = "Please report this, with the model's config.json."
 
 
 @dataclass(frozen=True)
-class LogitsComparison:
+class OutputCheck:
     """The quantized model's next-token predictions, compared with the float model's."""
 
-    tokens: int
-    kld: float
-    agreement: float
+    summary: CheckpointCheck
     block_errors: dict[str, float]  # each block's output's squared error, as a share of its squared size
     activation_snr_db: dict[str, float]  # by layer, of those that round their inputs
 
 
-def check_tensors(folder: Path, writer: CheckpointWriter, checksums: Mapping[str, tuple[float, float]]) -> None:
+def check_output(
+    folder: Path, writer: CheckpointWriter, checksums: Mapping[str, tuple[float, float]], samples: Sequence[Sample]
+) -> OutputCheck:
+    """Runs the source and the written files a block at a time, so the model may have any size.
+
+    Without samples, it runs them on random inputs.
+    """
+    source, layers = writer.source, writer.read_layers(folder)
+    trust_code = source.model.is_custom_code()
+    written = open_checkpoint(folder, layers, source.device, trust_code=trust_code)
+    _check_tensors(folder, writer, layers, checksums)
+
+    batches = _compared_batches(samples or [_random_sample(source.model)])
+    expected, found = run_blockwise(source, {}, batches), run_blockwise(written, layers, batches)
+    if not all(logits.isfinite().all() for logits in found.logits):
+        raise StepError("The quantized model's output is not finite.", "Leave more layers in float.")
+    is_small = 4 * sum(parameter.numel() for parameter in source.model.parameters()) <= WHOLE_MODEL_BYTES
+    if loads_whole := is_small and writer.loads_in_transformers:
+        _check_in_transformers(folder, written, batches[0], trust_code)
+
+    windows = list(zip(expected.logits, found.logits, strict=True))
+    tokens = sum(len(before) for before, _ in windows)
+    divergence = sum(float(logit_divergences(before.numpy(), after.numpy()).sum()) for before, after in windows)
+    agreeing = sum(int((before.argmax(dim=1) == after.argmax(dim=1)).sum()) for before, after in windows)
+    kind, inputs = "loaded" if loads_whole else "blockwise", "calibration samples" if samples else RANDOM_INPUTS
+    summary = CheckpointCheck(kind, inputs, tokens, divergence / tokens, agreeing / tokens)
+    blocks = zip(expected.block_outputs.items(), found.block_outputs.values(), strict=True)
+    errors = {name: float(token_errors(after, before).mean()) for (name, before), after in blocks}
+    return OutputCheck(summary, errors, found.activation_snr_db)
+
+
+def checksum(weight: torch.Tensor) -> tuple[float, float]:
+    """A weighted sum of the weights, and the sum of their magnitudes. The checksums of a layer's parts add up."""
+    factors = torch.arange(weight.shape[1], device=weight.device).sin() + 2
+    return float((weight @ factors).double().sum()), float(weight.norm(p=1, dim=1).double().sum())
+
+
+def _check_tensors(
+    folder: Path,
+    writer: CheckpointWriter,
+    layers: Mapping[str, EncodedLayer],
+    checksums: Mapping[str, tuple[float, float]],
+) -> None:
     """Every tensor of the source is accounted for, and each layer reads back as it was quantized."""
     source, written = writer.source, stored_tensors(folder)
-    model = empty_model(folder, trust_code=source.model.is_custom_code())
-    dequantizing_weights(model, folder, writer.read_layers(folder)).require(model.state_dict())
     for key in writer.carried:
         if not (key in written and _is_copy(written[key], source.stored[key])):
             raise StepError(f"{key} is missing from the quantized model, or has changed.", _REPORT)
@@ -47,34 +87,14 @@ def check_tensors(folder: Path, writer: CheckpointWriter, checksums: Mapping[str
         return
     decompress = writer.reference_reader(folder)
     for layer, _ in source.plan.quantized.values():
-        found = torch.tensor([checksum(decompress(name)) for name in writer.stored_names(layer)], dtype=torch.float64)
+        parts = [checksum(decompress(layers[name])) for name in writer.stored_names(layer)]
+        found = torch.tensor(parts, dtype=torch.float64)
         expected = torch.tensor(checksums[layer.name], dtype=torch.float64)
         if not (found.sum(dim=0) - expected).abs().max() <= 1e-5 * expected[1]:
             raise StepError(f"{layer.name} does not read back as it was quantized.", _REPORT)
 
 
-def can_load_whole(writer: CheckpointWriter) -> bool:
-    size = 4 * sum(parameter.numel() for parameter in writer.source.model.parameters())
-    return size <= WHOLE_MODEL_BYTES and writer.loads_in_transformers
-
-
-def compare(folder: Path, writer: CheckpointWriter, batches: Sequence[Sample]) -> LogitsComparison:
-    """Runs the source and the written files a block at a time, so the model may have any size."""
-    source, trust_code = writer.source, writer.source.model.is_custom_code()
-    expected = run_blockwise(source.folder, {}, batches, source.device, trust_code)
-    found = run_blockwise(folder, writer.read_layers(folder), batches, source.device, trust_code)
-    if not all(logits.isfinite().all() for logits in found.logits):
-        raise StepError("The quantized model's output is not finite.", "Leave more layers in float.")
-    windows = list(zip(expected.logits, found.logits, strict=True))
-    tokens = sum(len(before) for before, _ in windows)
-    divergence = sum(float(logit_divergences(before.numpy(), after.numpy()).sum()) for before, after in windows)
-    agreeing = sum(int((before.argmax(dim=1) == after.argmax(dim=1)).sum()) for before, after in windows)
-    blocks = zip(expected.block_outputs.items(), found.block_outputs.values(), strict=True)
-    errors = {name: float(token_errors(after, before).mean()) for (name, before), after in blocks}
-    return LogitsComparison(tokens, divergence / tokens, agreeing / tokens, errors, found.activation_snr_db)
-
-
-def compared_batches(samples: Sequence[Sample]) -> list[Sample]:
+def _compared_batches(samples: Sequence[Sample]) -> list[Sample]:
     """The starts of the first few windows. Those of one shape make one batch, so that each block is read once."""
     windows: list[Sample] = []
     for sample in samples[:COMPARED_WINDOWS]:
@@ -88,11 +108,22 @@ def compared_batches(samples: Sequence[Sample]) -> list[Sample]:
     return [{name: torch.cat([each[name] for each in alike]) for name in alike[0]} for alike in by_shape.values()]
 
 
+def _random_sample(model: torch.nn.Module) -> Sample:
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(model.config.get_text_config().vocab_size, (1, 16), generator=generator)
+    if not model.config.is_encoder_decoder:
+        return {"input_ids": tokens}
+    if model.main_input_name == "input_ids":
+        return {"input_ids": tokens, "decoder_input_ids": tokens}
+    shape: tuple[int, ...] | None = {"input_values": (1, 16000)}.get(model.main_input_name)
+    shape = shape or (1, model.config.num_mel_bins, 2 * model.config.max_source_positions)
+    return {model.main_input_name: torch.randn(shape, generator=generator), "decoder_input_ids": tokens}
+
+
 @torch.no_grad()
-def check_in_transformers(folder: Path, source: Source, sample: Sample) -> None:
+def _check_in_transformers(folder: Path, written: Loader, sample: Sample, trust_code: bool) -> None:
     """transformers loads the folder, runs it, and holds the weights that np reads from it."""
-    trust_code = source.model.is_custom_code()
-    empty = empty_model(folder, trust_code=trust_code)
+    empty, weights, device = written.model, written.weights, written.device
     with loading("the quantized model", folder):
         model, report = auto_class(empty.config).from_pretrained(
             folder, dtype=torch.float32, trust_remote_code=trust_code, output_loading_info=True
@@ -102,10 +133,10 @@ def check_in_transformers(folder: Path, source: Source, sample: Sample) -> None:
     for parameter in model.parameters():  # experts come in their scales' type, which a GPU's kernels do not convert
         if parameter.ndim == 3 and parameter.is_floating_point():
             parameter.data = parameter.data.float()
-    inputs = {name: each[:1].to(source.device) for name, each in sample.items()}
-    if not model.to(source.device)(**inputs, use_cache=False).logits.isfinite().all():  # which also decompresses it
+    inputs = {name: each[:1].to(device) for name, each in sample.items()}
+    if not model.to(device)(**inputs, use_cache=False).logits.isfinite().all():  # which also decompresses it
         raise StepError("In transformers, the quantized model's output is not finite.", _REPORT)
-    weights, held = dequantizing_weights(empty, folder), model.state_dict()
+    held = model.state_dict()
     for name in empty.state_dict():
         # It multiplies experts' integers and scales in the scales' type, which may be bfloat16.
         if name in weights and not held[name].cpu().float().allclose(weights.read(name).float(), rtol=2**-7, atol=1e-7):

@@ -10,26 +10,18 @@ from pkgutil import resolve_name
 import torch
 
 from np_cli.errors import InputError
-from np_cli.models.checkpoint.quantized import dequantized_model
+from np_cli.models.checkpoint.loader import dequantized_model
 from np_cli.models.components.decoding import read_generation
 from np_cli.models.components.torch_model import decoder_tokens
 from np_cli.progress import Progress, silent
 from np_cli.quantize.llm.block import Block
-from np_cli.quantize.llm.journal import Journal
-from np_cli.quantize.llm.output_check import (
-    COMPARED_WINDOWS,
-    can_load_whole,
-    check_in_transformers,
-    check_tensors,
-    compare,
-    compared_batches,
-)
+from np_cli.quantize.llm.output_check import COMPARED_WINDOWS, check_output
 from np_cli.quantize.llm.plan import plan_layers
-from np_cli.quantize.llm.sequential import BlockQuantizer
+from np_cli.quantize.llm.sequential import BlockQuantizer, read_record
 from np_cli.quantize.llm.settings import LlmSettings
 from np_cli.quantize.llm.source import Source
 from np_cli.quantize.llm.streams import Sample
-from np_cli.quantize.llm.summary import CheckResult, QuantizedCheckpoint, summarize
+from np_cli.quantize.llm.summary import QuantizedCheckpoint, summarize
 from np_cli.quantize.llm.writer import CheckpointWriter
 
 
@@ -58,18 +50,17 @@ def quantize_checkpoint(
 
     destination.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=destination) as scratch:
-        journal = Journal(resume or Path(scratch), _fingerprint(source, settings, calibration))
-        entries = BlockQuantizer(source, writer, _algorithm(settings), calibration, journal).run(progress)
+        journal = (resume or Path(scratch)) / _fingerprint(source, settings, calibration)
+        if journal.is_file():
+            journal.unlink()
+        blocks = BlockQuantizer(source, writer, _algorithm(settings), calibration, journal).run(progress)
         progress("Writing the checkpoint", 0, 0)
-        size = writer.write(destination, entries)
-        records = [entry.record() for entry in entries]
+        size = writer.write(destination, blocks)
+        records = list(map(read_record, blocks))
 
     progress("Checking the checkpoint", 0, 0)
-    check_tensors(destination, writer, {name: sums for each in records for name, sums in each.checksums.items()})
-    batches = compared_batches(samples or [_random_sample(source)])
-    check = CheckResult(compare(destination, writer, batches), not samples, can_load_whole(writer))
-    if check.in_transformers:
-        check_in_transformers(destination, source, batches[0])
+    checksums = {name: sums for record in records for name, sums in record.checksums.items()}
+    check = check_output(destination, writer, checksums, samples)
     return summarize(writer, settings, calibration, records, size, check)
 
 
@@ -93,19 +84,8 @@ def _with_generated_tokens(
     return completed
 
 
-def _random_sample(source: Source) -> Sample:
-    model, generator = source.model, torch.Generator().manual_seed(0)
-    tokens = torch.randint(model.config.get_text_config().vocab_size, (1, 16), generator=generator)
-    if not model.config.is_encoder_decoder:
-        return {"input_ids": tokens}
-    if model.main_input_name == "input_ids":
-        return {"input_ids": tokens, "decoder_input_ids": tokens}
-    shape: tuple[int, ...] | None = {"input_values": (1, 16000)}.get(model.main_input_name)
-    shape = shape or (1, model.config.num_mel_bins, 2 * model.config.max_source_positions)
-    return {model.main_input_name: torch.randn(shape, generator=generator), "decoder_input_ids": tokens}
-
-
 def _fingerprint(source: Source, settings: LlmSettings, samples: Sequence[Sample]) -> str:
+    """The name of the journal, so that blocks are reused only for the same model, settings and samples."""
     files = sorted({tensor.path for tensor in source.stored.values()})
     states = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     digest = hashlib.sha256(repr((states, settings, source.device)).encode())

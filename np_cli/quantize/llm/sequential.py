@@ -1,36 +1,51 @@
-"""Sequential quantization, which every algorithm shares: load one block, quantize it, run the samples, save it."""
+"""Sequential quantization, which every algorithm shares: load one block, quantize it, run the samples, save it.
 
+Each finished block is a folder in the journal, sealed with a checksum, so a crash costs one block.
+"""
+
+import json
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
 from functools import partial
 from itertools import takewhile
+from pathlib import Path
 
 import torch
 
 from np_cli.errors import StepError
-from np_cli.models.checkpoint.reading import StoredTensor
+from np_cli.models.checkpoint.reading import StoredTensor, stored_tensors
+from np_cli.models.checkpoint.seals import discard, is_intact, sealing
+from np_cli.models.checkpoint.writing import ShardWriter, write_json
 from np_cli.models.error_measures import snr_db
 from np_cli.progress import Progress
 from np_cli.quantize.llm.algorithms import rtn
 from np_cli.quantize.llm.block import Block
 from np_cli.quantize.llm.blockwise import token_errors
-from np_cli.quantize.llm.journal import BlockRecord, Journal, JournalEntry
 from np_cli.quantize.llm.layers import LinearLayer, Stack
+from np_cli.quantize.llm.output_check import checksum
 from np_cli.quantize.llm.source import Source
 from np_cli.quantize.llm.streams import Arguments, BlockCall, BlockInputs, InputCatcher, Sample
-from np_cli.quantize.llm.writer import CheckpointWriter, checksum, quantized_rows
+from np_cli.quantize.llm.writer import CheckpointWriter
 
 _PROBE_TOKENS = 24
+_RECORD = "record.json"
+_STREAMS = "streams"  # the folder of a block's outputs, which is kept until the next block is finished
 
 
 @dataclass(frozen=True)
-class _CaughtArguments:
-    """For each sample, and for the probe, each block's arguments."""
+class BlockRecord:
+    """What was measured in one block."""
 
-    samples: list[list[Arguments]]
-    probe: list[Arguments]
-    probe_hidden: torch.Tensor
+    name: str
+    output_snr_db: float | None  # the working stream against the float one
+    weight_snr_db: dict[str, float]  # by layer
+    checksums: dict[str, tuple[float, float]]  # of the dequantized weights, by layer
+    notes: dict[str, list[str]]  # the layers that each is about
+
+
+def read_record(block: Path) -> BlockRecord:
+    return BlockRecord(**json.loads((block / _RECORD).read_bytes()))
 
 
 @dataclass(frozen=True)
@@ -39,42 +54,45 @@ class BlockQuantizer:
     writer: CheckpointWriter
     algorithm: Callable[[Block], None]
     samples: Sequence[Sample]  # none for an algorithm that looks at weights alone
-    journal: Journal
+    journal: Path
 
     @torch.no_grad()
-    def run(self, progress: Progress) -> list[JournalEntry]:
+    def run(self, progress: Progress) -> list[Path]:
         """Finishes the blocks that the journal lacks, then the layers outside the blocks that a rule quantizes."""
-        stacks = self.source.plan.stacks
-        layers: dict[str, list[LinearLayer]] = defaultdict(list)
-        for layer in self.source.plan.layers:
-            if layer.block or self.source.plan.assignment.precisions[layer.name]:
-                layers[layer.block or layer.parameter.rpartition(".")[0]].append(layer)
-        blocks = [name for stack in stacks for name in stack.blocks]
-        outside = [name for name in layers if name not in blocks]
-        for number, stack in enumerate(stacks):
+        plan = self.source.plan
+        blocks = [name for stack in plan.stacks for name in stack.blocks]
+        for number, stack in enumerate(plan.stacks):
             left = range(self._finished(stack), len(stack.blocks))
-            caught = self._catch(stacks[: number + 1]) if left and self.samples else None
+            caught = self._catch(plan.stacks[: number + 1]) if left and self.samples else None
             for index in left:
                 name = stack.blocks[index]
                 progress("Quantizing blocks", blocks.index(name), len(blocks))
-                before = self.journal.entry(stack.blocks[index - 1] if index else "inputs")
-                self._finish(name, layers[name], self._inputs(caught, index, before) if caught else None)
-                before.drop_streams()
-        for name in outside:
-            if name not in self.journal:
-                self._finish(name, layers[name], None, outside=True)
+                streams = self.journal / (stack.blocks[index - 1] if index else "inputs") / _STREAMS
+                inputs = self._inputs(*caught, index, streams) if caught else None
+                self._finish(name, [layer for layer in plan.layers if layer.block == name], inputs)
+                discard(streams)
+        outside: dict[str, list[LinearLayer]] = defaultdict(list)
+        for layer, _ in plan.quantized.values():
+            if not layer.block:
+                outside[layer.parameter.rpartition(".")[0]].append(layer)
+        for name, layers in outside.items():
+            if not is_intact(self.journal / name):
+                self._finish(name, layers, None, outside=True)
         progress("Quantizing blocks", len(blocks), len(blocks))
-        return [self.journal.entry(name) for name in blocks + outside]
+        return [self.journal / name for name in (*blocks, *outside)]
 
     def _finished(self, stack: Stack) -> int:
         """How many of its blocks need not be done again. The next one needs the last one's activations."""
-        count = len(list(takewhile(self.journal.__contains__, stack.blocks)))
-        if self.samples and 0 < count < len(stack.blocks):
-            return count if self.journal.entry(stack.blocks[count - 1]).has_streams() else 0
-        return count
+        done = list(takewhile(is_intact, (self.journal / name for name in stack.blocks)))
+        if self.samples and 0 < len(done) < len(stack.blocks) and not is_intact(done[-1] / _STREAMS):
+            return 0
+        return len(done)
 
-    def _catch(self, stacks: list[Stack]) -> _CaughtArguments:
-        """A decoder is given the float encoder's output, so that one component's settings never change another."""
+    def _catch(self, stacks: list[Stack]) -> tuple[list[list[Arguments]], list[BlockCall]]:
+        """Saves the last stack's inputs. Returns each sample's arguments for each block, and each block's probe.
+
+        A decoder is given the float encoder's output, so that one component's settings never change another.
+        """
         model, device = self.source.model, self.source.device
         catcher = InputCatcher(
             model, [model.get_submodule(name) for name in stacks[-1].blocks], str(self.source.folder)
@@ -82,8 +100,8 @@ class BlockQuantizer:
         arguments = []
         with (
             self.source.loaded(self.source.needed_to_reach(stacks)),
-            self.journal.writing("inputs") as entry,
-            entry.streams_writer() as streams,
+            sealing(self.journal / "inputs") as folder,
+            ShardWriter(folder / _STREAMS) as streams,
         ):
             for number, sample in enumerate(self.samples):
                 hidden, each = catcher.catch({name: tensor.to(device) for name, tensor in sample.items()})
@@ -95,23 +113,22 @@ class BlockQuantizer:
             )
         # Real tokens' few huge channels would hide a wrong fold's error.
         noise = torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0))
-        return _CaughtArguments(arguments, probe, noise.to(device))
+        return arguments, [BlockCall(noise.to(device).clone, each) for each in probe]
 
-    def _inputs(self, caught: _CaughtArguments, index: int, before: JournalEntry) -> BlockInputs:
-        streams = before.streams()
+    def _inputs(self, samples: list[list[Arguments]], probes: list[BlockCall], index: int, saved: Path) -> BlockInputs:
+        streams = stored_tensors(saved)
 
         def calls(stream: str) -> list[BlockCall]:
             return [
                 BlockCall(partial(_read, streams[f"{stream}.{number}"], self.source.device), arguments[index])
-                for number, arguments in enumerate(caught.samples)
+                for number, arguments in enumerate(samples)
             ]
 
-        probe = BlockCall(caught.probe_hidden.clone, caught.probe[index])
-        return BlockInputs(calls("float"), calls("working" if index else "float"), probe)
+        return BlockInputs(calls("float"), calls("working" if index else "float"), probes[index])
 
     def _finish(self, name: str, layers: list[LinearLayer], inputs: BlockInputs | None, outside: bool = False) -> None:
         source = self.source
-        with source.loaded(source.names_in(name)), self.journal.writing(name) as entry:
+        with source.loaded(source.names_in(name)), sealing(self.journal / name) as folder:
             block = Block(name, source.model.get_submodule(name), source.linears(name, layers), inputs)
             if not outside and (any(each.precision for each in block.linears) or not source.plan.quantized):
                 self.algorithm(block)
@@ -121,9 +138,11 @@ class BlockQuantizer:
                 block.note("Rounded to nearest, as calibration does not run them", unseen)
             rtn.quantize(block)
             _calibrate_input_scales(block)
-            output_snr = _pass_samples(block, entry) if inputs else None
-            entry.write_tensors(self.writer.block_tensors(block, layers))
-            entry.write_record(_record(block, layers, output_snr))
+            output_snr = _pass_samples(block, folder / _STREAMS) if inputs else None
+            with ShardWriter(folder) as shards:
+                for named in self.writer.block_tensors(block, layers):
+                    shards.add(*named)
+            write_json(folder / _RECORD, asdict(_record(block, layers, output_snr)))
 
 
 def _read(tensor: StoredTensor, device: str) -> torch.Tensor:
@@ -146,10 +165,10 @@ def _calibrate_input_scales(block: Block) -> None:
         block.set_input_scale(linear, linear.precision.activations.for_dtype(linear.dtype).scale_for(widest))
 
 
-def _pass_samples(block: Block, entry: JournalEntry) -> float:
+def _pass_samples(block: Block, folder: Path) -> float:
     """Writes both streams for the next block. Tokens count alike in the SNR, or attention sinks would decide it."""
     tokens, noise = 0, 0.0
-    with entry.streams_writer() as streams:
+    with sealing(folder), ShardWriter(folder) as streams:
         for number in range(block.samples):
             target, output = block.target(number), block.run(number)
             if not (output.isfinite().all() and target.isfinite().all()):
@@ -163,11 +182,8 @@ def _pass_samples(block: Block, entry: JournalEntry) -> float:
 
 def _record(block: Block, layers: Sequence[LinearLayer], output_snr: float | None) -> BlockRecord:
     snrs, checksums = {}, {}
-    for layer, linear, levels, scales in quantized_rows(block, layers):
+    for layer, linear, levels, scales in block.quantized_rows(layers):
         weight, rounded = linear.weight[layer.stored.rows], linear.format.dequantized(levels, scales)
         snrs[layer.name] = round(snr_db(float(weight.norm()) ** 2, float(rounded.dist(weight)) ** 2), 2)
         checksums[layer.name] = checksum(rounded)
-    notes: Mapping[str, list[str]] = defaultdict(list)
-    for note in block.notes:
-        notes[note.text].extend(note.layers)
-    return BlockRecord(block.name, output_snr, snrs, checksums, dict(notes))
+    return BlockRecord(block.name, output_snr, snrs, checksums, block.notes)

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 import torch
 
 from np_cli.errors import InputError
+from np_cli.models.checkpoint.loader import Loader
 from np_cli.models.checkpoint.names import ModelWeights
 from np_cli.models.checkpoint.reading import stored_tensors
 from np_cli.quantize.llm.layers import LinearLayer, Stack, block_lists
 from np_cli.quantize.llm.linears import Linear
-from np_cli.quantize.llm.loader import Loader
 from np_cli.quantize.llm.plan import LayerPlan
 
 

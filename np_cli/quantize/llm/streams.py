@@ -1,7 +1,7 @@
 """The arguments of a stack's blocks, captured from the model's own forward pass."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from np_cli.errors import InputError
+from np_cli.models.checkpoint.loader import replacing_forward
 
 Sample = Mapping[str, torch.Tensor]
 """The model's keyword arguments for one batch, with no padding."""
@@ -26,9 +27,9 @@ class BlockCall:
     hidden: Callable[[], torch.Tensor]  # read from disk each time, so memory does not follow the number of samples
     arguments: Arguments
 
-    def through(self, block: torch.nn.Module, hidden: torch.Tensor | None = None) -> torch.Tensor:
+    def through(self, block: torch.nn.Module) -> torch.Tensor:
         args, kwargs = self.arguments
-        output = block(self.hidden() if hidden is None else hidden, *args, **kwargs)
+        output = block(self.hidden(), *args, **kwargs)
         return output if isinstance(output, torch.Tensor) else output[0]
 
 
@@ -37,18 +38,6 @@ class BlockInputs:
     float: Sequence[BlockCall]
     working: Sequence[BlockCall]
     probe: BlockCall  # a few random tokens, for finding the block's structure
-
-
-@contextmanager
-def replacing_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    own = vars(module).get("forward")
-    module.forward = forward
-    try:
-        yield
-    finally:
-        del module.forward
-        if own:
-            module.forward = own
 
 
 class InputCatcher:

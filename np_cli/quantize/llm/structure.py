@@ -1,12 +1,13 @@
 """What a block's layers read and write, found by running it on a few tokens."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
 
 from np_cli.quantize.llm.linears import Intercepting, Linear
+from np_cli.quantize.llm.streams import BlockCall
 
 Group = tuple[Linear, ...]
 """Layers that read the same input."""
@@ -54,12 +55,8 @@ def rows(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.reshape(-1, tensor.shape[-1])
 
 
-def trace(
-    module: torch.nn.Module,
-    linears: Sequence[Linear],
-    forward: Callable[[torch.Tensor], torch.Tensor],
-    hidden: torch.Tensor,
-) -> Trace:
+@torch.no_grad()
+def trace(module: torch.nn.Module, linears: Sequence[Linear], probe: BlockCall) -> Trace:
     calls: dict[Linear, Call] = {}
     norms: dict[str, Call] = {}
 
@@ -70,8 +67,8 @@ def trace(
         return outputs
 
     with watching_norms(norms_of(module), norms), Intercepting(linears, matmul):
-        output = forward(hidden.clone())
-    return Trace(calls, norms, Call(rows(hidden), rows(output)))
+        output = probe.through(module)
+    return Trace(calls, norms, Call(rows(probe.hidden()), rows(output)))
 
 
 def stages_of(seen: Trace, linears: Sequence[Linear]) -> list[Stage]:

@@ -6,20 +6,13 @@ from dataclasses import dataclass
 
 from np_cli.models.quality import RUINED_ABOVE_KLD, describe_kld
 from np_cli.quantize.llm.diagnosis import likely_cause
-from np_cli.quantize.llm.journal import BlockRecord
 from np_cli.quantize.llm.layers import LAYOUT
-from np_cli.quantize.llm.output_check import LogitsComparison
+from np_cli.quantize.llm.output_check import RANDOM_INPUTS, OutputCheck
+from np_cli.quantize.llm.sequential import BlockRecord
 from np_cli.quantize.llm.settings import LlmSettings
 from np_cli.quantize.llm.streams import Sample
 from np_cli.quantize.llm.writer import CheckpointWriter
-from np_cli.summaries.advanced_quantize import AdvancedQuantizeSummary, BlockError, CheckpointCheck, LinearRow, Note
-
-
-@dataclass(frozen=True)
-class CheckResult:
-    comparison: LogitsComparison
-    is_random: bool  # its inputs
-    in_transformers: bool  # whether the model was also loaded whole
+from np_cli.summaries.advanced_quantize import AdvancedQuantizeSummary, BlockError, LinearRow, Note
 
 
 @dataclass(frozen=True)
@@ -36,7 +29,7 @@ def summarize(
     calibration: Sequence[Sample],
     records: Sequence[BlockRecord],
     size_bytes: int,
-    check: CheckResult,
+    check: OutputCheck,
 ) -> QuantizedCheckpoint:
     source, plan = writer.source, writer.source.plan
     snrs = {name: snr for record in records for name, snr in record.weight_snr_db.items()}
@@ -50,8 +43,7 @@ def summarize(
             notes[text] += names
     if stuck := [layer.name for layer in plan.layers if layer.block and layer.obstacle == LAYOUT]:
         notes["Left in float, as their layout in the files has no integer form"] = stuck
-    comparison, inputs = check.comparison, "random inputs" if check.is_random else "calibration samples"
-    kind = "loaded" if check.in_transformers else "blockwise"
+    comparison, is_random = check.summary, check.summary.inputs == RANDOM_INPUTS
     source_bytes = sum(tensor.size_bytes for tensor in source.stored.values())
     precisions = Counter(row.precision for row in modules)
     summary = AdvancedQuantizeSummary(
@@ -66,7 +58,7 @@ def summarize(
         rules=plan.assignment.matches,
         notes=[Note(text, names) for text, names in notes.items()],
         unused_tensors=source.weights.unloaded(),
-        proof=CheckpointCheck(kind, inputs, comparison.tokens, comparison.kld, comparison.agreement),
+        proof=comparison,
     )
 
     counts = "; ".join(f"{count} {precision}" for precision, count in precisions.items())
@@ -75,15 +67,13 @@ def summarize(
     if writer.carried:
         highlights.append(f"Kept as they are, as transformers does not load them: {_some(writer.carried)}.")
     highlights += writer.highlights
-    how = "Loads in transformers." if check.in_transformers else "Checked a block at a time."
-    measured = f"KLD {comparison.kld:.3g} on {comparison.tokens} tokens of {inputs}"
-    highlights.append(f"{how} {measured}" + ("." if check.is_random else f" ({describe_kld(comparison.kld)})."))
+    how = "Loads in transformers." if comparison.kind == "loaded" else "Checked a block at a time."
+    measured = f"KLD {comparison.kld:.3g} on {comparison.tokens} tokens of {comparison.inputs}"
+    highlights.append(f"{how} {measured}" + ("." if is_random else f" ({describe_kld(comparison.kld)})."))
     ruined = []
     if comparison.kld > RUINED_ABOVE_KLD:
-        finding = (
-            f"{measured}, where more than {RUINED_ABOVE_KLD:g} is ruin. {likely_cause(comparison, snrs, settings)}"
-        )
-        if check.is_random:
+        finding = f"{measured}, where more than {RUINED_ABOVE_KLD:g} is ruin. {likely_cause(check, snrs, settings)}"
+        if is_random:
             warnings.append(f"The model may be ruined, which a `calibration` set would tell: {finding}")
         else:
             ruined.append(f"The model is ruined: {finding}")

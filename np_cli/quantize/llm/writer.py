@@ -1,26 +1,29 @@
-"""What every target's checkpoint writer shares: a Hugging Face folder, with the float tensors as they were."""
+"""The base of every target's checkpoint writer: a Hugging Face folder, with the float tensors as they were.
+
+Nothing heavy is imported until a method runs, so a target may define its writer in the file that `np validate` reads.
+"""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from np_cli.errors import StepError
-from np_cli.models.checkpoint.names import to_stored
-from np_cli.models.checkpoint.quantized import EncodedLayer
-from np_cli.models.checkpoint.reading import read_config
-from np_cli.models.checkpoint.writing import ShardWriter, copy_companions, write_json
-from np_cli.quantize.llm.block import Block
-from np_cli.quantize.llm.journal import JournalEntry
-from np_cli.quantize.llm.layers import LinearLayer
-from np_cli.quantize.llm.linears import Linear
-from np_cli.quantize.llm.plan import LayerPlan
-from np_cli.quantize.llm.source import Source
 
-Named = Iterator[tuple[str, torch.Tensor]]
+if TYPE_CHECKING:
+    import torch
+
+    from np_cli.models.checkpoint.quantized import EncodedLayer
+    from np_cli.quantize.llm.block import Block
+    from np_cli.quantize.llm.layers import LinearLayer
+    from np_cli.quantize.llm.plan import LayerPlan
+    from np_cli.quantize.llm.source import Source
+
+NamedTensors = Iterator[tuple[str, "torch.Tensor"]]
 
 
 class CheckpointWriter(ABC):
@@ -49,26 +52,24 @@ class CheckpointWriter(ABC):
     def read_layers(self, folder: Path) -> Mapping[str, EncodedLayer]:
         """The quantized layers of the written folder."""
 
-    def reference_reader(self, folder: Path) -> Callable[[str], torch.Tensor]:
-        """What dequantizes a written layer for the output check: the format's own library, if it has one."""
-        layers = self.read_layers(folder)
-        return lambda name: layers[name].read()
+    def reference_reader(self, folder: Path) -> Callable[[EncodedLayer], torch.Tensor]:
+        """The function that dequantizes a written layer for the output check: the format's own library, if any."""
+        return lambda layer: layer.read()
 
     def stored_names(self, layer: LinearLayer) -> list[str]:
         return [layer.stored.name]
 
-    def renamed(self, name: str, tensor: torch.Tensor) -> Named:
+    def renamed(self, name: str, tensor: torch.Tensor) -> NamedTensors:
         """What the files hold for one of the source's tensors."""
         yield name, tensor
 
-    def config(self) -> dict[str, Any]:
-        config = read_config(self.source.folder)
-        config.pop("transformers_weights", None)  # the source's file
+    def config(self, config: dict[str, Any]) -> dict[str, Any]:
+        """The contents of config.json, given the source's."""
         return config
 
-    def block_tensors(self, block: Block, layers: Sequence[LinearLayer]) -> Named:
+    def block_tensors(self, block: Block, layers: Sequence[LinearLayer]) -> NamedTensors:
         source, replaced = self.source, set()
-        for layer, linear, levels, scales in quantized_rows(block, layers):
+        for layer, linear, levels, scales in block.quantized_rows(layers):
             replaced.add(layer.parameter)
             input_scale = None if linear.input_scale is None else linear.input_scale.to(linear.dtype)
             yield from self.layer_tensors(layer, levels, linear.format.pack_scales(scales), input_scale).items()
@@ -76,49 +77,33 @@ class CheckpointWriter(ABC):
         for path, tensor in block.module.state_dict().items():
             if (name := f"{block.name}.{path}") not in replaced and name in source.weights:
                 floats[name] = tensor.to(source.dtype_of(name))
-                if not torch.equal(floats[name].isfinite(), tensor.isfinite()):
+                if not floats[name].isfinite().equal(tensor.isfinite()):
                     problem = f"Scaling took {name} past the range of {floats[name].dtype}."
                     raise StepError(problem, "Save the model in bfloat16, or use `algorithm: RTN`.")
         fused = {layer.parameter for layer in layers if layer.is_expert and self.stacks_float_experts}
         yield from ((name, floats.pop(name)) for name in sorted(fused - replaced))
-        yield from to_stored(source.model, floats).items()
+        yield from source.weights.to_stored(floats).items()
 
-    def write(self, folder: Path, entries: Sequence[JournalEntry]) -> int:
-        """Returns the size of the weights."""
-        finished = ((name, tensor.read()) for entry in entries for name, tensor in entry.tensors().items())
+    def write(self, folder: Path, blocks: Sequence[Path]) -> int:
+        """Joins the finished blocks' folders and the rest of the model, and returns the size of the weights."""
+        from np_cli.models.checkpoint.reading import read_config, stored_tensors
+        from np_cli.models.checkpoint.writing import ShardWriter, write_side_files
+
+        finished = ((name, tensor.read()) for block in blocks for name, tensor in stored_tensors(block).items())
         with ShardWriter(folder) as writer:
-            for part in (self._untouched([entry.folder.name for entry in entries]), finished):
-                for name, tensor in part:
-                    for named in self.renamed(name, tensor):
-                        writer.add(*named)
+            for name, tensor in chain(self._untouched(block.name for block in blocks), finished):
+                for named in self.renamed(name, tensor):
+                    writer.add(*named)
             for key in self.carried:
                 writer.copy(key, self.source.stored[key])
-        copy_companions(self.source.folder, folder)
-        write_json(folder / "config.json", self.config())
+        write_side_files(self.source.folder, folder, self.config(read_config(self.source.folder)))
         return writer.size_bytes
 
-    def _untouched(self, finished: Iterable[str]) -> Named:
-        source, prefixes = self.source, tuple(f"{name}." for name in finished)
+    def _untouched(self, finished: Iterable[str]) -> NamedTensors:
+        source = self.source
         together = defaultdict(list)  # those that the files hold as one tensor
-        for name in source.model.state_dict():
-            if name in source.weights and not name.startswith(prefixes):
+        for name in source.names_outside(finished):
+            if name in source.weights:
                 together[source.weights.stored_names(name)[0]].append(name)
         for names in together.values():
-            yield from to_stored(source.model, {name: source.weights.read(name) for name in names}).items()
-
-
-def quantized_rows(
-    block: Block, layers: Sequence[LinearLayer]
-) -> Iterator[tuple[LinearLayer, Linear, torch.Tensor, torch.Tensor]]:
-    """Each quantized layer of the files, what it is a part of in memory, and its levels and scales."""
-    linears = {(f"{block.name}.{linear.parameter}", linear.expert): linear for linear in block.linears}
-    for layer in layers:
-        linear = linears.get((layer.parameter, layer.stored.expert))
-        if linear and linear.levels is not None and linear.scales is not None:
-            yield layer, linear, linear.levels[layer.stored.rows], linear.scales[layer.stored.rows]
-
-
-def checksum(weight: torch.Tensor) -> tuple[float, float]:
-    """A weighted sum of the weights, and the sum of their magnitudes. The checksums of a layer's parts add up."""
-    factors = torch.arange(weight.shape[1], device=weight.device).sin() + 2
-    return float((weight @ factors).double().sum()), float(weight.norm(p=1, dim=1).double().sum())
+            yield from source.weights.to_stored({name: source.weights.read(name) for name in names}).items()

@@ -4,21 +4,18 @@ A matmul's tap is named after its first matrix. Each engine passes its values th
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 
 import torch
 
-from np_cli.errors import InputError, StepError
-from np_cli.formats.floats import FP8_BLOCK, FP8_BLOCKS
+from np_cli.errors import StepError
+from np_cli.formats.precision import Precision
 from np_cli.search.export.source import SourceCheckpoint
 from np_cli.search.layout import Attention, AttentionKind, Layout
 from np_cli.search.mix import Mix
-from np_cli.search.modes import Mode
+from np_cli.search.modes import PRECISIONS, Mode
 from np_cli.search.quantizers import emulate_activation, static_scale
-
-Rounding = Callable[[torch.Tensor], torch.Tensor]
 
 
 def cache_taps(attention: Attention) -> tuple[str, str]:
@@ -27,8 +24,8 @@ def cache_taps(attention: Attention) -> tuple[str, str]:
 
 class Taps:
     def __init__(self, source: SourceCheckpoint) -> None:
-        self._layout, self._as_stored = source.layout, dict(_stored_roundings(source))
-        self._roundings: dict[str, Rounding] = {}
+        self._layout, self._stored_scales = source.layout, _stored_input_scales(source)
+        self._roundings: dict[str, tuple[Precision | None, float | None]] = {}  # each tap's precision and scale
         self._largest: dict[str, torch.Tensor] | None = None
         self.follow(Mix({}))
 
@@ -38,18 +35,20 @@ class Taps:
         if self._largest is not None:
             largest = values.abs().amax()
             self._largest[tap] = torch.maximum(largest, self._largest.get(tap, largest))
-        return self._roundings[tap](values) if tap in self._roundings else values
+        return emulate_activation(values, *self._roundings[tap]) if tap in self._roundings else values
 
     def follow(self, mix: Mix) -> None:
-        self._roundings = dict(self._as_stored)
+        self._roundings = {}
         for group in self._layout.groups:
-            for first, *_ in group.fused if (mode := mix.mode_of(group)) is not Mode.NATIVE else ():
-                self._roundings[first.name] = _rounding(mode, mix.input_scales.get(first.name))
+            mode = mix.mode_of(group)
+            input_scales = self._stored_scales if mode is Mode.NATIVE else mix.input_scales
+            for first, *_ in group.fused:
+                self._roundings[first.name] = group.precision(mode), input_scales.get(first.name)
         for attention in self._layout.cached_attention if mix.kv_cache is Mode.FP8 else ():
             # vLLM reads no scale for latent attention.
             scales = (1.0, 1.0) if attention.kind is AttentionKind.LATENT else mix.kv_scales[attention.name]
             for tap, scale in zip(cache_taps(attention), scales, strict=True):
-                self._roundings[tap] = _rounding(Mode.FP8, scale)
+                self._roundings[tap] = PRECISIONS[Mode.FP8], scale
 
     def start_observing(self) -> None:
         self._largest = {}
@@ -77,27 +76,11 @@ def with_scales(mix: Mix, layout: Layout, largest: Mapping[str, float]) -> Mix:
     )
 
 
-def _rounding(mode: Mode, scale: float | None = None) -> Rounding:
-    return partial(emulate_activation, mode=mode, scale=scale)
-
-
-def _stored_roundings(source: SourceCheckpoint) -> Iterator[tuple[str, Rounding]]:
-    """What `native` does to the inputs of an FP8 model."""
-    for group in source.layout.groups:
-        if not (precision := group.stored):
-            continue
-        for fused in group.fused:
-            if not precision.is_static:
-                yield fused[0].name, _round_blocks if precision.activations == FP8_BLOCKS else _rounding(Mode.PTPC_FP8)
-                continue
-            layers = [layer for each in source.fused_layers(group) if each.matrices == fused for layer in each.layers]
-            if missing := [layer.name for layer in layers if f"{layer.name}.input_scale" not in source.stored]:
-                fix = "Check that the model's files are all there, and that config.json is theirs."
-                raise InputError(f"The checkpoint has no {missing[0]}.input_scale.", fix, str(source.folder))
-            scale = max(source.stored[f"{layer.name}.input_scale"].read().max().item() for layer in layers)
-            yield fused[0].name, _rounding(Mode.FP8, scale)
-
-
-def _round_blocks(values: torch.Tensor) -> torch.Tensor:
-    blocks = torch.nn.functional.pad(values, (0, -values.shape[-1] % FP8_BLOCK)).unflatten(-1, (-1, FP8_BLOCK))
-    return emulate_activation(blocks, Mode.PTPC_FP8).flatten(-2)[..., : values.shape[-1]].contiguous()
+def _stored_input_scales(source: SourceCheckpoint) -> dict[str, float]:
+    """The static scale of each tap in an FP8 model: the largest among the layers that read that input."""
+    static = (group for group in source.layout.groups if group.stored and group.stored.is_static)
+    scales: dict[str, float] = {}
+    for fused in (fused for group in static for fused in source.fused_layers(group)):
+        tap, own = fused.matrices[0].name, (source.input_scale(layer.name).max().item() for layer in fused.layers)
+        scales[tap] = max(scales.get(tap, 0.0), *own)
+    return scales

@@ -5,15 +5,20 @@ from pathlib import Path
 import torch
 
 from np_cli.data.tokens import TextTokenizer
-from np_cli.machine.devices import CPU
+from np_cli.errors import InputError
+from np_cli.machine.devices import CHOOSE_CPU, CPU
 from np_cli.models.checkpoint.language_model import TransformersModel
+from np_cli.models.checkpoint.loader import Loader, open_checkpoint
+from np_cli.models.checkpoint.quantized import small_float_layers
+from np_cli.models.checkpoint.reading import read_config, stored_tensors
 from np_cli.search.emulation.experts import multiply
 from np_cli.search.emulation.intercept import intercept_cache, intercept_matmuls
 from np_cli.search.emulation.taps import Taps
-from np_cli.search.emulation.torch_weights import TorchWeights
 from np_cli.search.export.source import SourceCheckpoint
 from np_cli.search.layout import Group, Matrix
-from np_cli.search.mix import Mix
+from np_cli.search.mix import Mix, read_mix
+from np_cli.search.modes import Mode
+from np_cli.search.quantizers import emulate_weight, shared_scale
 
 _GPU_BATCH = 8
 
@@ -25,9 +30,9 @@ class TorchEmulator:
         self, source: SourceCheckpoint, device: str, trust_code: bool, *, taps_cache: bool, export: Path | None = None
     ) -> None:
         self._layout, self._mix = source.layout, Mix({})
-        self._weights = TorchWeights(export or source.folder, device, trust_code)
-        self._weights.load()
-        self.module, self.taps = self._weights.model, Taps(source)
+        self._loader = open_weights(export or source.folder, device, trust_code)
+        self.module, self.taps = self._loader.model, Taps(source)
+        self._loader.load(self.module.state_dict())
         intercept_matmuls(self.module, self._layout, self._matmul)
         if taps_cache:
             intercept_cache(self.module, self._layout, self.taps)
@@ -37,7 +42,7 @@ class TorchEmulator:
     def apply(self, mix: Mix) -> None:
         for group in self._layout.groups:
             if mix.mode_of(group) is not self._mix.mode_of(group):
-                self._weights.round(group, mix.mode_of(group))
+                self._round(group, mix.mode_of(group))
         self.taps.follow(mix)
         self._mix = mix
 
@@ -47,8 +52,47 @@ class TorchEmulator:
     def stop_observing(self) -> dict[str, float]:
         return self.taps.stop_observing()
 
+    @torch.no_grad()
+    def _round(self, group: Group, mode: Mode) -> None:
+        """Overwrites a group's weights with those in the files, rounded."""
+        for fused in group.fused:
+            stored = [self._loader.weights.read(matrix.parameter) for matrix in fused]
+            held = [self.module.get_parameter(matrix.parameter) for matrix in fused]
+            if fused[0].is_transposed:
+                stored, held = [each.mT for each in stored], [each.mT for each in held]
+            for index in range(fused[0].experts) if group.is_routed else [...]:
+                parts = [each[index].to(self._loader.device).float() for each in stored]
+                scale = shared_scale(parts, mode)
+                for weight, part in zip(held, parts, strict=True):
+                    weight[index] = emulate_weight(part, mode, scale)
+
     def _matmul(
         self, group: Group, matrix: Matrix, inputs: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor | None
     ) -> torch.Tensor:
         first = matrix if group.is_routed else group.matrices[0]
         return multiply(self.taps(first.name, inputs), weight, ends)
+
+
+def load_searched(checkpoint: Path, folder: Path, device: str = CPU, trust_code: bool = False) -> torch.nn.Module:
+    """A model that computes what the search evaluated. `folder` holds a mix for `checkpoint`, or an export of it."""
+    source, mix = SourceCheckpoint(checkpoint, trust_code), read_mix(folder)
+    mix.check(source.layout)
+    export = folder if (folder / "config.json").exists() else None
+    emulator = TorchEmulator(source, device, trust_code, taps_cache=mix.kv_cache is Mode.FP8, export=export)
+    (emulator.taps.follow if export else emulator.apply)(mix)
+    return emulator.module
+
+
+def open_weights(folder: Path, device: str, trust_code: bool) -> Loader:
+    """A loader that dequantizes FP8 and MX layers: to float32 on a CPU, and to the model's own type on a GPU."""
+    if device != CPU and not torch.cuda.is_available():
+        raise InputError(f"The installed torch cannot use {device}.", CHOOSE_CPU)
+    dtype = torch.float32 if device == CPU else _own_type(folder)
+    return open_checkpoint(folder, small_float_layers(stored_tensors(folder)), device, dtype, trust_code=trust_code)
+
+
+def _own_type(folder: Path) -> torch.dtype:
+    config = read_config(folder)
+    config = (config.get("text_config") or {}) | config
+    named = config.get("dtype") or config.get("torch_dtype")
+    return {"float32": torch.float32, "float16": torch.float16}.get(str(named), torch.bfloat16)

@@ -3,10 +3,14 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from np_cli.formats.floats import FP8_TENSOR
 from np_cli.formats.precision import Precision
+from np_cli.models.checkpoint.compressed import Compression, quantization_config
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+\.\w+|gate_up_proj|down_proj)")
+_FIRST_EXPERT = ("0.gate_proj", "0.up_proj", "0.down_proj")  # the names that vLLM looks up, whatever the files say
 
 
 @dataclass(frozen=True)
@@ -37,3 +41,12 @@ def with_members(names: Iterable[str], *members: str) -> list[str]:
         if is_container(name):
             listed += [*(f"{name}.{member}" for member in members), rf"re:{re.escape(name)}\..+"]
     return listed
+
+
+def compressed_tensors_config(contents: Contents) -> dict[str, Any]:
+    layers: dict[Compression, list[str]] = {}
+    for name, precision in contents.quantized.items():
+        layers.setdefault(Compression.usual(precision), []).append(name)
+    groups = [(compression, with_members(names, *_FIRST_EXPERT)) for compression, names in layers.items()]
+    kv_cache = FP8_TENSOR if contents.has_fp8_cache else None
+    return quantization_config(groups, with_members(contents.native, *_FIRST_EXPERT), kv_cache)

@@ -11,22 +11,13 @@ from np_cli.search.export.contents import Contents, is_container, with_members
 from np_cli.search.export.formats import FUSED_IN_FILES
 from np_cli.search.modes import PRECISIONS, Mode
 
+CACHE_SCALES = ("k_proj.output_scale", "v_proj.output_scale")  # where keys and values have layers of their own
 _DTYPES: dict[Element, str] = {E4M3: "fp8_e4m3", E2M1: "fp4", E2M3: "fp6_e2m3"}
-
-
-def weight_name(format: Format) -> str:
-    return "weight"
 
 
 def scale_shape(format: Format) -> tuple[int, ...] | None:
     """The shape of the scales in the files, unless that is [outputs, groups]."""
     return {Granularity.TENSOR: (), Granularity.CHANNEL: (-1,)}.get(format.granularity)
-
-
-def cache_scale_names(attention: str, has_separate_keys: bool) -> tuple[str, str]:
-    if has_separate_keys:
-        return f"{attention}.k_proj.output_scale", f"{attention}.v_proj.output_scale"
-    return f"{attention}.k_scale", f"{attention}.v_scale"
 
 
 def describe(contents: Contents) -> dict[str, Any]:

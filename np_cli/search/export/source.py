@@ -13,10 +13,11 @@ from np_cli.models.checkpoint.names import ModelWeights
 from np_cli.models.checkpoint.quantized import EncodedLayer, plain_tensors, row_spans, small_float_layers
 from np_cli.models.checkpoint.reading import StoredTensor, stored_tensors
 from np_cli.models.checkpoint.skeleton import empty_model
-from np_cli.search.discovery import layout_of, storage_of
+from np_cli.search.discovery import layout_of
 from np_cli.search.layout import Group, Matrix
 from np_cli.search.modes import Mode
 from np_cli.search.quantizers import emulate_weight, shared_scale
+from np_cli.search.storage import read_storage
 
 _ONE_EXPERT = re.compile(r".*\.(\d+)\.\w+\.weight")
 _STACKED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
@@ -59,7 +60,7 @@ class SourceCheckpoint:
     """It reads config.json and the files' headers, and weights only when they are asked for."""
 
     def __init__(self, folder: Path, trust_code: bool = False) -> None:
-        self.folder, self.storage = folder, storage_of(folder)
+        self.folder, self.storage = folder, read_storage(folder)
         self.stored = stored_tensors(folder)
         self.encoded = small_float_layers(self.stored)
         if self.encoded and not self.storage.precision:
@@ -78,9 +79,12 @@ class SourceCheckpoint:
         """The weight tensors in the files."""
         return [key for matrix in group.matrices for key in self._weights.stored_names(matrix.parameter)]
 
-    def stored_names(self, group: Group) -> list[str]:
-        """The layers' names in an export, which has each expert apart even if the source has them stacked."""
-        return [layer.name for fused in self.fused_layers(group) for layer in fused.layers]
+    def input_scale(self, layer: str) -> torch.Tensor:
+        """The static input scale that an FP8 model's files hold for a layer."""
+        if (scale := self.stored.get(f"{layer}.input_scale")) is None:
+            fix = "Check that the model's files are all there, and that config.json is theirs."
+            raise InputError(f"The checkpoint has no {layer}.input_scale.", fix, str(self.folder))
+        return scale.read().float()
 
     def fused_layers(self, group: Group) -> list[FusedLayers]:
         if group.is_routed:

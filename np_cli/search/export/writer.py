@@ -8,18 +8,18 @@ from pathlib import Path
 
 import torch
 
-from np_cli.data.side_files import read_settings
 from np_cli.errors import InputError, StepError
 from np_cli.formats.floats import E4M3, FP8_TENSOR
 from np_cli.formats.format import Format
 from np_cli.formats.precision import Precision
+from np_cli.models.checkpoint import compressed
+from np_cli.models.checkpoint.names import module_patterns
 from np_cli.models.checkpoint.quantized import EncodedLayer, small_float_layers
-from np_cli.models.checkpoint.reading import stored_tensors
-from np_cli.models.checkpoint.unloaded import module_patterns
-from np_cli.models.checkpoint.writing import ShardWriter, copy_companions, write_json
+from np_cli.models.checkpoint.reading import read_config, stored_tensors
+from np_cli.models.checkpoint.writing import ShardWriter, write_side_files
 from np_cli.progress import Progress, silent
-from np_cli.search.export import compressed, quark
-from np_cli.search.export.contents import Contents, container_of
+from np_cli.search.export import quark
+from np_cli.search.export.contents import Contents, compressed_tensors_config, container_of
 from np_cli.search.export.formats import ExportFormat, refusal
 from np_cli.search.export.source import FusedLayers, SourceCheckpoint, SourceLayer
 from np_cli.search.layout import AttentionKind, Split
@@ -70,12 +70,10 @@ def export_mix(
         quantization = writer.finish()
 
     _check_complete(source, destination, [layer.name for fused, _ in fused_layers for layer in fused.layers], replaced)
-    copy_companions(checkpoint, destination)
     write_mix(mix, destination)
-    config = read_settings(checkpoint / "config.json")
+    config = read_config(checkpoint)
     config.pop("quantization_config", None)
-    config.pop("transformers_weights", None)  # the source's file
-    write_json(destination / "config.json", config | quantization)
+    write_side_files(checkpoint, destination, config | quantization)
     flags = ("--kv-cache-dtype", "fp8") if mix.kv_cache is Mode.FP8 else ()
     return Exported(shards.size_bytes, flags, (FP6_WARNING,) if Mode.MXFP6_E2M3 in mix.used_modes else ())
 
@@ -106,7 +104,7 @@ class _Writer:
 
     def __init__(self, source: SourceCheckpoint, mix: Mix, format: ExportFormat, shards: ShardWriter) -> None:
         self._source, self._mix, self._shards = source, mix, shards
-        self._format = quark if format is ExportFormat.QUARK else compressed
+        self._is_quark = format is ExportFormat.QUARK
         self._quantized: dict[str, Precision] = {}
         self._native = {head.name} if (head := source.layout.head) else set()  # the files lack a tied head
 
@@ -124,10 +122,7 @@ class _Writer:
         self._shards.copy(f"{layer.name}.weight", layer.weight)
         self._add_scale(f"{layer.name}.weight_scale", layer.scales(), precision.weights)
         if precision.is_static:
-            if (scale := layer.input_scale()) is None:
-                fix = "Check that the model's files are all there, and that config.json is theirs."
-                raise InputError(f"The checkpoint has no {layer.name}.input_scale.", fix, str(self._source.folder))
-            self._add_scale(f"{layer.name}.input_scale", scale)
+            self._add_scale(f"{layer.name}.input_scale", self._source.input_scale(layer.name))
         if precision.weights == FP8_TENSOR:  # both formats pair such weights with per-tensor inputs, dynamic or not
             precision = replace(precision, activations=FP8_TENSOR)
         self._quantized[container_of(layer.name)] = precision
@@ -137,9 +132,10 @@ class _Writer:
         format = precision.weights
         row_bytes = fused.matrices[0].inputs * format.bits // 8
         dtype = torch.float8_e4m3fn if format.element == E4M3 else torch.uint8
+        weight_name = "weight" if self._is_quark else compressed.Compression.usual(precision).weight_name
         for layer in fused.layers:
             scales: list[torch.Tensor] = []
-            key = f"{layer.name}.{self._format.weight_name(format)}"
+            key = f"{layer.name}.{weight_name}"
             self._shards.add_pieces(key, dtype, (layer.rows, row_bytes), _packed_rows(layer, format, shared, scales))
             self._add_scale(f"{layer.name}.weight_scale", torch.cat(scales) if shared is None else shared, format)
             if precision.is_static:
@@ -158,7 +154,9 @@ class _Writer:
         matrices = [key for key in floats if len(source.plain[key].shape) > 1]
         native = (*sorted(self._native), *module_patterns(matrices, source.stored.keys() - floats))
         contents = Contents(self._source.layout.model_type, self._quantized, native, has_fp8_cache, writers)
-        return {"quantization_config": self._format.describe(contents)}
+        return {
+            "quantization_config": quark.describe(contents) if self._is_quark else compressed_tensors_config(contents)
+        }
 
     def _add_cache_scales(self) -> Iterator[str]:
         """Yields the layers that compute keys and values. vLLM reads no scale for latent attention."""
@@ -172,15 +170,15 @@ class _Writer:
                 if (group.layer, group.partition) == (attention.layer, Partition.SELF_ATTN)
                 and group.matrices[0].split is not Split.INPUTS
             )
-            names = self._source.stored_names(group)
+            names = [layer.name for fused in self._source.fused_layers(group) for layer in fused.layers]
             separate = [name for name in names if name.endswith((".k_proj", ".v_proj"))]
-            keys = self._format.cache_scale_names(names[0].rpartition(".")[0], bool(separate))
+            keys = quark.CACHE_SCALES if self._is_quark and separate else ("k_scale", "v_scale")
             for key, scale in zip(keys, self._mix.kv_scales[attention.name], strict=True):
-                self._add_scale(key, torch.tensor(scale))
+                self._add_scale(f"{names[0].rpartition('.')[0]}.{key}", torch.tensor(scale))
             yield from separate or names
 
     def _add_scale(self, key: str, scales: torch.Tensor, format: Format = FP8_TENSOR) -> None:
-        shape = self._format.scale_shape(format)
+        shape = quark.scale_shape(format) if self._is_quark else compressed.scale_shape(format)
         self._shards.add(key, format.pack_scales(scales if shape is None else scales.reshape(shape)))
 
 

@@ -17,8 +17,8 @@ from np_cli.quantize.graph.driver import ChosenMix
 from np_cli.quantize.graph.precision import candidate_precision, candidates, dynamic, precision_name
 from np_cli.quantize.graph.quantizer import Mix, Quantizer
 from np_cli.quantize.graph.settings import QuantizeSettings
+from np_cli.quantize.graph.trials import LayerOption
 from np_cli.search.graph.budget import BudgetCheck, fastest_within, promotions
-from np_cli.search.graph.ratios import mix_by_ratio
 from np_cli.summaries.graph_quantize import AutomaticReport
 
 FEWEST_BUDGET_SAMPLES = 8
@@ -55,7 +55,7 @@ class MixSearch:
             warnings += [_UNCONFIRMED] if budget.met and not budget.confirmed else []
         else:
             ratios = [candidate.ratio or 0 for candidate in candidates(settings)]
-            mix = mix_by_ratio(dict(zip(precisions, ratios, strict=True)), errors)
+            mix = _mix_by_ratio(dict(zip(precisions, ratios, strict=True)), errors)
 
         if not options:
             warnings.append("Automatic mixed precision had no module to choose for: manual rules come first.")
@@ -81,6 +81,23 @@ def reported_mix(quantizer: Quantizer[AnyLayer], modules: Mapping[str, str]) -> 
     settings = quantizer.settings
     precisions = {precision_name(each, settings.kernels): each for each in precisions_to_try(settings)}
     return {key: precisions[modules[names[0]]] for key, names in _calls(quantizer.free_layers).items()}
+
+
+def _mix_by_ratio(ratios: Mapping[Precision | None, float], errors: Mapping[LayerOption[AnyLayer], float]) -> Mix:
+    """The candidate that measures most faithful goes first, and takes the modules that gain most from it."""
+    waiting = list(dict.fromkeys(layer for layer, _ in errors))
+    sizes = {layer: len(layer.module_names) for layer in waiting}  # joined q, k and v count as three
+    *better, worst = sorted(ratios, key=lambda precision: sum(errors[layer, precision] for layer in waiting))
+    modules, mix, owed = sum(sizes.values()), {}, 0.0
+    for precision in better:
+        owed += ratios[precision] / sum(ratios.values()) * modules
+        gains = {layer: (errors[layer, worst] - errors[layer, precision]) / sizes[layer] for layer in waiting}
+        for layer in sorted(waiting, key=gains.__getitem__, reverse=True):
+            if sizes[layer] <= round(owed + 1e-9):
+                mix[layer.key] = precision
+                owed -= sizes[layer]
+        waiting = [layer for layer in waiting if layer.key not in mix]
+    return mix | {layer.key: worst for layer in waiting}
 
 
 def _split(samples: Samples) -> tuple[Samples, Samples, Samples]:

@@ -9,11 +9,12 @@ import transformers
 from np_cli.data.side_files import read_settings
 from np_cli.errors import InputError
 from np_cli.search.candidates import list_candidates
-from np_cli.search.discovery import check_model, layout_of, read_layout, storage_of, text_settings
+from np_cli.search.discovery import check_model, layout_of, read_layout, text_settings
 from np_cli.search.layout import Layout
 from np_cli.search.modes import FP6_WARNING, Mode
 from np_cli.search.roofline.scorer import Estimate, Roofline
 from np_cli.search.roofline.settings import RooflineSettings
+from np_cli.search.storage import read_storage
 from np_cli.summaries.roofline import Prediction, RooflineCandidate, RooflineSummary
 
 _GPUS_IN_A_NODE = 8
@@ -76,8 +77,8 @@ class Analysis:
 def analyze(folder: Path, settings: RooflineSettings, trust_code: bool = False) -> Analysis:
     check_model(folder)
     layout = _assumed_layout(folder, trust_code) or read_layout(folder, trust_code)
-    candidates = list_candidates(layout, settings.modes, settings.tensor_parallel_size, settings.kv_cache_quant)
-    estimates, warnings = Roofline(layout, settings).rank(candidates.mixes), list(candidates.warnings)
+    mixes, warnings = list_candidates(layout, settings.modes, settings.tensor_parallel_size, settings.kv_cache_quant)
+    estimates = Roofline(layout, settings).rank(mixes)
     if layout.unknown:
         fallback = "so decoding is scored by aggregate memory traffic, without compute ceilings"
         warnings.append(f"np does not know {layout.unknown}, {fallback}.")
@@ -94,7 +95,7 @@ def analyze(folder: Path, settings: RooflineSettings, trust_code: bool = False) 
 
 def _assumed_layout(folder: Path, trust_code: bool) -> Layout | None:
     """For an architecture that transformers cannot build: a plain decoder of the sizes in config.json."""
-    storage, path = storage_of(folder), folder / "config.json"
+    storage, path = read_storage(folder), folder / "config.json"
     config = read_settings(path)
     model_type = str(config.get("model_type"))
     if model_type in transformers.CONFIG_MAPPING or (trust_code and "auto_map" in config):

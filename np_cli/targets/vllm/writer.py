@@ -5,8 +5,9 @@ from typing import Any
 from np_cli.errors import SettingError
 from np_cli.formats.format import Granularity
 from np_cli.formats.precision import Precision
+from np_cli.models.checkpoint.compressed import Compression
 from np_cli.models.checkpoint.fusions import fused_layers
-from np_cli.quantize.llm.compressed import CompressedWriter, usual_compression
+from np_cli.quantize.llm.compressed import CompressedWriter
 from np_cli.quantize.llm.gpt2 import check_convertible
 from np_cli.quantize.llm.layers import LinearLayer
 from np_cli.quantize.llm.plan import LayerPlan
@@ -50,8 +51,8 @@ class GuardedWriter(CompressedWriter):
         if tensor_parallel > 1:  # only vLLM shares a model between GPUs
             _check_servable(plan, tensor_parallel)
 
-    def config(self) -> dict[str, Any]:
-        config = super().config()
+    def config(self, config: dict[str, Any]) -> dict[str, Any]:
+        config = super().config(config)
         if self._objection:
             # The format allows a group that names no layer and has no `weights`, and vLLM stops on it as it starts.
             group = {"targets": [f"vLLM would compute this checkpoint wrongly. {self._objection}"], "weights": None}
@@ -68,7 +69,7 @@ class GuardedWriter(CompressedWriter):
         for layer in plan.layers if self.compressions else ():
             precision = plan.assignment.precisions[layer.name]
             is_stacked = layer.is_expert and not precision  # float experts, beside integer layers
-            if is_stacked or (precision and self.compressions[layer.name] != usual_compression(precision)):
+            if is_stacked or (precision and self.compressions[layer.name] != Compression.usual(precision)):
                 return f"`{layer.name}` is laid out for transformers, and vLLM expects other tensors."
         return None
 

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
@@ -7,12 +9,12 @@ from np_cli.errors import InputError
 from np_cli.formats.format import Format, Granularity
 from np_cli.formats.integers import WEIGHT_INTEGERS
 from np_cli.formats.precision import Precision
-from np_cli.models.checkpoint.compressed import Compression
+from np_cli.models.checkpoint.compressed import Compression, integer_layers
+from np_cli.models.checkpoint.loader import dequantized_model
 from np_cli.models.checkpoint.names import StoredRows, stored_rows, to_stored
-from np_cli.models.checkpoint.quantized import dequantized_model
 from np_cli.models.checkpoint.reading import stored_tensors, weight_files
 from np_cli.models.checkpoint.skeleton import empty_model
-from np_cli.models.checkpoint.writing import ShardWriter, copy_companions
+from np_cli.models.checkpoint.writing import ShardWriter, write_side_files
 from tests.tiny_language_models import FAMILIES, auto_class, random_tokens, save_tiny_model
 
 
@@ -68,7 +70,7 @@ def test_packing_is_that_of_compressed_tensors(bits, columns):
 
 def test_damaged_folders_are_named(tmp_path):
     source = save_tiny_model(tmp_path / "source", shard_size="100KB")
-    copy_companions(source, tmp_path / "copy")
+    write_side_files(source, tmp_path / "copy", {})
     assert {"chat_template.jinja", "generation_config.json", "tokenizer.json"} <= {
         path.name for path in (tmp_path / "copy").iterdir()
     }
@@ -81,3 +83,25 @@ def test_damaged_folders_are_named(tmp_path):
     shard.unlink()
     with pytest.raises(InputError, match=shard.name):
         stored_tensors(source)
+
+
+def test_every_file_that_a_model_needs_travels_with_it(tmp_path):
+    source = save_tiny_model(tmp_path / "source")
+    (source / "parts").mkdir()
+    needed = {"bpe.codes": "", "modeling.py": "from .parts.norm import Norm", "parts/norm.py": ""}
+    for name, text in (needed | {"genai_config.json": "{}"}).items():
+        (source / name).write_text(text)
+    config = json.loads((source / "config.json").read_text()) | {"auto_map": {"AutoModel": "modeling.Model"}}
+    (source / "config.json").write_text(json.dumps(config))
+    write_side_files(source, tmp_path / "copy", config)
+    assert all((tmp_path / "copy" / name).exists() for name in needed)
+    assert not (tmp_path / "copy" / "genai_config.json").exists()
+
+
+def test_a_compressed_tensors_config_without_groups_has_no_integer_layers(tmp_path):
+    path = save_tiny_model(tmp_path) / "config.json"
+    only_sparse = {
+        "quantization_config": {"quant_method": "compressed-tensors", "sparsity_config": {"format": "dense"}}
+    }
+    path.write_text(json.dumps(json.loads(path.read_text()) | only_sparse))
+    assert integer_layers(tmp_path) == {}

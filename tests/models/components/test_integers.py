@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from np_cli.formats.schemes import Scheme
-from np_cli.models.checkpoint.quantized import integer_layers
+from np_cli.models.checkpoint.compressed import integer_layers
 from np_cli.models.onnx.files import load_graph
 from np_cli.models.onnx.modules import members
 from np_cli.models.source import ModelSource

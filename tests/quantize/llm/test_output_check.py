@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 from np_cli.errors import StepError
 from np_cli.formats.schemes import Scheme
 from np_cli.measure.loading import load_checkpoint
-from np_cli.quantize.llm import loader, output_check
+from np_cli.models.checkpoint import loader
+from np_cli.quantize.llm import output_check
 from np_cli.quantize.llm.pipeline import quantize_checkpoint
 from np_cli.quantize.llm.precision import Choices, precision_of
 from np_cli.quantize.llm.settings import LlmSettings, NameRule, RtnParameters

@@ -9,7 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from np_cli.errors import InputError, StepError
 from np_cli.formats.schemes import Scheme
-from np_cli.models.checkpoint.quantized import dequantized_model, integer_layers
+from np_cli.models.checkpoint.compressed import integer_layers
+from np_cli.models.checkpoint.loader import dequantized_model
 from np_cli.quantize.llm import activation_cache
 from np_cli.quantize.llm.algorithms import gptq
 from np_cli.quantize.llm.pipeline import quantize_checkpoint

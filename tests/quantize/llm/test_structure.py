@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from np_cli.models.checkpoint.quantized import dequantized_model
+from np_cli.models.checkpoint.loader import dequantized_model
 from np_cli.models.checkpoint.reading import read_config
 from np_cli.quantize.llm.algorithms import smoothquant
 from np_cli.quantize.llm.pipeline import quantize_checkpoint

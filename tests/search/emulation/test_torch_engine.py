@@ -3,13 +3,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from np_cli.search.emulation.taps import with_scales
-from np_cli.search.emulation.torch_engine import TorchEmulator
+from np_cli.search.emulation.torch_engine import TorchEmulator, load_searched
 from np_cli.search.export.formats import ExportFormat, held_modes
 from np_cli.search.export.source import SourceCheckpoint
 from np_cli.search.export.writer import export_mix
-from np_cli.search.loading import load_searched
 from np_cli.search.mix import Mix, write_mix
 from np_cli.search.modes import Mode, Partition
 from tests.devices import DEVICES
@@ -67,6 +67,14 @@ def test_native_is_the_model_itself_before_and_after_any_mix(saved, family, devi
     assert distance(logits_as(emulator, varied(layout), layout, largest), native) > 1e-2
     assert distance(logits_as(emulator, uniform(layout, Mode.NATIVE, Mode.FP8), layout, largest), native) > 1e-4
     assert np.array_equal(logits_as(emulator, NATIVE, layout, largest), native)
+
+
+def test_a_tied_head_that_the_files_hold_apart_is_read_as_transformers_reads_it(tmp_path):
+    path = save_tiny_model(tmp_path, "llama") / "model.safetensors"
+    tensors = load_file(path)
+    save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].flip(0)}, path, {"format": "pt"})
+    expected = run(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    assert distance(start(tmp_path)[0].model.logits(TOKENS), expected) < 1e-4
 
 
 def test_experts_are_rounded_before_and_between_their_products(saved, monkeypatch):

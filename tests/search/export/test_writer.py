@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from np_cli.errors import InputError, StepError
-from np_cli.models.checkpoint import quantized
+from np_cli.models.checkpoint import loader, quantized
 from np_cli.models.checkpoint.reading import stored_tensors
 from np_cli.models.checkpoint.writing import ShardWriter
 from np_cli.search.discovery import read_layout
@@ -34,7 +34,7 @@ def llama(tmp_path_factory):
 
 
 def dequantized_model(folder):
-    return quantized.dequantized_model(folder, quantized.small_float_layers(stored_tensors(folder)))
+    return loader.dequantized_model(folder, quantized.small_float_layers(stored_tensors(folder)))
 
 
 def in_memory(folder):

@@ -12,9 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from np_cli.formats.integer_arrays import IntegerWeight
-from np_cli.models.checkpoint.names import place, stored_rows
-from np_cli.models.checkpoint.quantized import EncodedLayer, dequantizing_weights, integer_layers
-from np_cli.models.checkpoint.skeleton import empty_model
+from np_cli.models.checkpoint.compressed import integer_layers
+from np_cli.models.checkpoint.loader import open_checkpoint, place
+from np_cli.models.checkpoint.names import stored_rows
+from np_cli.models.checkpoint.quantized import EncodedLayer
 from np_cli.targets.onnxruntime.integers import CheckpointLayer, IntegerLinear, store_integers
 
 
@@ -23,12 +24,11 @@ class LazyModel:
 
     def __init__(self, folder: Path, *, trust_code: bool = False) -> None:
         self.folder = folder
-        self.model = empty_model(folder, trust_code=trust_code)
-        self._weights = dequantizing_weights(self.model, folder)
+        loader = open_checkpoint(folder, trust_code=trust_code)
+        self.model, self._weights = loader.model, loader.weights
         self._names: dict[int, str] = {}
         self.read = lru_cache(maxsize=2)(self._read)  # experts take turns at two stacked parameters
         empty = self.model.state_dict(keep_vars=True)
-        self._weights.require(empty)
         placed: dict[int, torch.Tensor] = {}  # by the empty tensor's identity, so that tied ones stay one
         for name, tensor in empty.items():
             if id(tensor) not in placed and tensor.ndim > 1 and isinstance(tensor, torch.nn.Parameter):

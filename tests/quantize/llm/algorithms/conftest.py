@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from np_cli.formats.schemes import Scheme
-from np_cli.models.checkpoint.quantized import dequantized_model
+from np_cli.models.checkpoint.loader import dequantized_model
 from np_cli.quantize.llm import output_check
 from np_cli.quantize.llm.pipeline import quantize_checkpoint
 from np_cli.quantize.llm.precision import Choices, precision_of

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from np_cli.formats.schemes import CalibrationMethod, Scheme
-from np_cli.models.checkpoint.quantized import integer_layers
+from np_cli.models.checkpoint.compressed import integer_layers
 from np_cli.quantize.llm.algorithms import autoround
 from np_cli.quantize.llm.linears import Linear
 from np_cli.quantize.llm.precision import Choices, precision_of

@@ -2,7 +2,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from np_cli.models.checkpoint.quantized import dequantized_model
+from np_cli.models.checkpoint.loader import dequantized_model
 from np_cli.models.checkpoint.reading import read_config
 from np_cli.quantize.llm.settings import GptqParameters, SmoothQuantParameters
 from tests.tiny_language_models import FAMILIES, random_tokens

@@ -7,7 +7,7 @@ import pytest
 from np_cli.data.descriptions import DataSource
 from np_cli.errors import SettingError
 from np_cli.formats.schemes import Scheme
-from np_cli.models.checkpoint.quantized import integer_layers
+from np_cli.models.checkpoint.compressed import integer_layers
 from np_cli.progress import silent
 from np_cli.quantize.llm.precision import Choices, precision_of
 from np_cli.quantize.llm.settings import (

@@ -8,7 +8,7 @@ from np_cli.formats.format import Format, Granularity
 from np_cli.formats.integer_arrays import IntegerWeight
 from np_cli.formats.integers import INT8
 from np_cli.formats.schemes import ActivationMode
-from np_cli.models.checkpoint.quantized import dequantized_model
+from np_cli.models.checkpoint.loader import dequantized_model
 from np_cli.models.onnx import files
 from np_cli.models.onnx.modules import label_modules, parts
 from np_cli.targets.onnxruntime.decoder.session import DecoderSession
