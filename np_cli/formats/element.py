@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Element(ABC):
-    """Its values are called levels. They need not be evenly spaced."""
+    """An element type, such as INT4 or E4M3. Its values are called levels, and need not be evenly spaced."""
 
     bits: int
     lowest: float
@@ -41,7 +41,7 @@ class Element(ABC):
         return (values >= self.lowest) & (values <= self.highest)
 
     def spacing(self, values: "Tensor") -> "Tensor | float":
-        """The distance between the levels around each value, or else the mean distance."""
+        """The distance between the levels around each value. By default, the mean distance."""
         return (self.highest - self.lowest) / (2**self.bits - 1)
 
     def compact(self, levels: "Tensor") -> "Tensor":
@@ -49,7 +49,7 @@ class Element(ABC):
         return levels
 
     def pack(self, levels: "Tensor") -> "Tensor":
-        """Bytes. Along the last axis, the codes fill a little-endian stream from its lowest bit."""
+        """The levels' codes as bytes. Along the last axis, they fill a little-endian stream from its lowest bit."""
         from torch.nn.functional import pad
 
         count = 8 // gcd(self.bits, 8)  # so many codes fill whole bytes

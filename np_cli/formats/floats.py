@@ -23,7 +23,7 @@ class SmallFloat(Element):
     smallest_scale = 2.0**-126
 
     def spacing(self, values: "Tensor") -> "Tensor":
-        """Each value's power of two, less the mantissa's bits."""
+        """One unit in the last place: the power of two below each value, divided by 2 ** mantissa_bits."""
         import torch
 
         exponent_bits = self.bits - 1 - self.mantissa_bits

@@ -74,7 +74,7 @@ class Format:
         return replace(self, scale_type=ScaleType(name) if dtype.itemsize == 2 else ScaleType.FLOAT32)
 
     def grouped(self, values: "Tensor") -> "Tensor":
-        """A view as [..., groups, group size]. Without groups, a row is one."""
+        """A view as [..., groups, group size]. In a format without groups, each row is one group."""
         return values.unflatten(-1, (-1, self.group_size or values.shape[-1]))
 
     def levels(self, values: "Tensor", scales: "Tensor") -> "Tensor":
@@ -91,7 +91,7 @@ class Format:
         return self.grouped(self.levels(values, scales)).mul_(scales[..., None]).flatten(-2)
 
     def rounded_inputs(self, inputs: "Tensor", scale: "Tensor | None" = None) -> "Tensor":
-        """Activations as a kernel sees them, in their own type: under a static scale, or else under dynamic ones."""
+        """Fake-quantized activations, in their own type. Without a static `scale`, the scales are dynamic."""
         tokens = inputs.reshape(-1, inputs.shape[-1]).float()
         scales = self.scale_for(self.amax(tokens)) if scale is None else scale
         return self.rounded(tokens, scales).reshape(inputs.shape).to(inputs.dtype)
@@ -115,7 +115,7 @@ class Format:
         return scales.abs().clamp_(smallest, limits.max).to(dtype).float().copysign_(scales)
 
     def pack_scales(self, scales: "Tensor") -> "Tensor":
-        """Storable scales, as files hold them."""
+        """Converts storable scales to the type that files hold them in."""
         import torch
 
         return scales.to(getattr(torch, self.scale_type))
@@ -124,7 +124,7 @@ class Format:
         return packed.float()
 
     def scales(self, weight: "Tensor", method: RangeMethod = MINMAX, importance: "Tensor | None" = None) -> "Tensor":
-        """Storable scales. HISTOGRAM searches for the least squared error, weighted by each input's `importance`."""
+        """The weight's scales. HISTOGRAM minimizes the squared error, weighted by each input's `importance`."""
         import torch
 
         if method.method is CalibrationMethod.HISTOGRAM:

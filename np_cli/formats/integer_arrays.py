@@ -43,7 +43,7 @@ class IntegerWeight:
         return self.values * self.element_scales()
 
     def mean_error(self, rows: np.ndarray, inputs: np.ndarray) -> np.ndarray:
-        """What bias correction adds: the float `rows`' outputs less this weight's, for the mean of the inputs."""
+        """The bias correction: the float `rows`' outputs minus this weight's, at the mean `inputs`."""
         return np.einsum("oc,c->o", rows - self.dequantized(), inputs)
 
 
@@ -69,7 +69,7 @@ def quantize_weight(
 
 
 def in_groups(rows: np.ndarray, size: int) -> np.ndarray:
-    """[rows, groups, size], the last group filled with zeros."""
+    """The weights as [rows, groups, size], with the last group padded with zeros."""
     return np.pad(rows, ((0, 0), (0, -rows.shape[1] % size))).reshape(len(rows), -1, size)
 
 

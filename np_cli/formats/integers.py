@@ -25,7 +25,7 @@ class Integer(Element):
         return self.compact(codes.short() - self._offset)
 
     def covering_scale(self, above: "Tensor", below: "Tensor") -> "Tensor":
-        """Where the positive side has one level fewer, a value may lie half a step above it."""
+        """The smallest scale that clips nothing. A value may lie half a step above the highest level."""
         return (below / -self.lowest).maximum(above / min(self.highest + 0.5, -self.lowest))
 
     def is_in_range(self, values: "Tensor") -> "Tensor":

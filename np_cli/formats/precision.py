@@ -28,6 +28,6 @@ class Precision:
 
     @property
     def label(self) -> str:
-        """As a checkpoint's summary has it, such as `W4-A16, groups of 32`."""
-        size = self.weights.group_size
-        return f"{self.name or self.scheme}, {f'groups of {size}' if size else 'by channel'}"
+        """The text in a checkpoint's summary, such as `W4-A16, groups of 32`."""
+        granularity = f"groups of {self.weights.group_size}" if self.weights.group_size else "by channel"
+        return f"{self.name or self.scheme}, {granularity}"

@@ -14,7 +14,7 @@ class Range(NamedTuple):
     high: float
 
     def with_zero(self) -> "Range":
-        """Zero must be exact, because padding and ReLU produce it."""
+        """The range widened to hold zero, which must be exact because padding and ReLU produce it."""
         return Range(min(self.low, 0.0), max(self.high, 0.0))
 
     @property
@@ -131,13 +131,13 @@ class LeastSquaresRange(Histogram):
 
 
 class ChannelStatistics:
-    """Each channel's extremes and first two moments."""
+    """Each channel's minimum, maximum, mean and variance."""
 
     def __init__(self) -> None:
         self.count = 0
         self.low: np.ndarray = np.array(np.inf, np.float32)
         self.high: np.ndarray = np.array(-np.inf, np.float32)
-        self.second_amax: np.ndarray = np.zeros((), np.float32)  # the largest magnitude but for one sample's
+        self.second_amax: np.ndarray = np.zeros((), np.float32)  # the second largest of the samples' magnitudes
         self._sum: np.ndarray = np.zeros(())
         self._sum_of_squares: np.ndarray = np.zeros(())
 

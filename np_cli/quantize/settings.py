@@ -25,7 +25,7 @@ class ActivationSettings:
 
 
 def weight_format(bits: int, weight: WeightSettings) -> Format:
-    """By default in groups with signed scales at 4 bits, and by channel at 8."""
+    """The weights' format. By default, INT4 is in groups with signed scales, and INT8 is by channel."""
     grouped_by_default = weight.group_size is not None or bits == 4
     granularity = weight.granularity or (Granularity.GROUP if grouped_by_default else Granularity.CHANNEL)
     key = ("weight", "group_size")
@@ -40,7 +40,7 @@ def weight_format(bits: int, weight: WeightSettings) -> Format:
 
 
 def weight_range(bits: int, weight: WeightSettings) -> RangeMethod:
-    """With 16 levels, clipping the largest weights a little buys finer steps for the rest; with 256 it buys nothing."""
+    """The weights' calibration method. By default INT4 is clipped a little, for finer steps; INT8 would not gain."""
     default = CalibrationMethod.HISTOGRAM if bits == 4 else CalibrationMethod.MINMAX
     return range_method(weight, "weight") or RangeMethod(default)
 

@@ -5,7 +5,7 @@ from itertools import product
 
 from np_cli.errors import SettingError
 from np_cli.search.hardware import Hardware
-from np_cli.search.layout import Layout
+from np_cli.search.layout import ModelLayout
 from np_cli.search.mix import Mix
 from np_cli.search.modes import Mode, Partition
 
@@ -13,7 +13,7 @@ _FAILS_THAT_BRACKET = 2
 
 
 def allowed_modes(hardware: Hardware, requested: Collection[Mode] | None) -> tuple[Mode, ...]:
-    """Those requested, or else all that the GPU has. Any partition may also stay native."""
+    """The requested modes, or else all that the GPU has. `native` is always among them."""
     if missing := [mode for mode in requested or () if mode not in hardware.modes]:
         fix = f"Choose from {', '.join(hardware.modes)}."
         raise SettingError(f"{hardware.name} has no `{missing[0]}` mode.", fix, key=("modes",))
@@ -21,7 +21,7 @@ def allowed_modes(hardware: Hardware, requested: Collection[Mode] | None) -> tup
 
 
 def list_candidates(
-    layout: Layout, modes: Collection[Mode], tensor_parallel_size: int = 1, kv_cache_quant: bool = False
+    layout: ModelLayout, modes: Collection[Mode], tensor_parallel_size: int = 1, kv_cache_quant: bool = False
 ) -> tuple[list[Mix], list[str]]:
     """Every way to give each partition one of `modes`, all native first, and a warning for each that is left out."""
     layout.check_tensor_parallel_size(tensor_parallel_size)

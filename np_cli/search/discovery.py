@@ -15,7 +15,7 @@ from np_cli.errors import InputError
 from np_cli.models.checkpoint.fusions import fusions_among
 from np_cli.models.checkpoint.skeleton import empty_model
 from np_cli.models.source import task_of
-from np_cli.search.layout import Attention, AttentionKind, Group, Layout, Matrix, Split
+from np_cli.search.layout import AttentionKind, AttentionLayer, Group, ModelLayout, Split, WeightMatrix
 from np_cli.search.modes import Partition
 from np_cli.search.storage import SourcePrecision, read_storage
 
@@ -36,8 +36,8 @@ _SPLITS = {
 }
 
 
-def read_layout(folder: Path, trust_code: bool = False) -> Layout:
-    """From config.json alone."""
+def read_layout(folder: Path, trust_code: bool = False) -> ModelLayout:
+    """The layout of a checkpoint's model, from its config.json alone."""
     storage = read_storage(folder)
     return layout_of(empty_model(folder, trust_code=trust_code), storage)
 
@@ -55,17 +55,17 @@ def text_settings(config: dict[str, Any]) -> dict[str, Any]:
     return config["text_config"] if isinstance(config.get("text_config"), dict) else config
 
 
-def layout_of(model: torch.nn.Module, storage: SourcePrecision | None = None) -> Layout:
-    """Of a transformers model on any device."""
+def layout_of(model: torch.nn.Module, storage: SourcePrecision | None = None) -> ModelLayout:
+    """The layout of a transformers model, which may be on any device."""
     config = model.config.get_text_config()
     stacks = {name: each for name, each in model.named_modules() if isinstance(each, torch.nn.ModuleList)}
     stack = max(stacks, key=lambda name: _count(stacks[name]), default=None)
     groups: list[Group] = []
-    attention: list[Attention] = []
-    native: list[Matrix] = []
+    attention: list[AttentionLayer] = []
+    native: list[WeightMatrix] = []
     unknown = None
     for index, layer in enumerate(stacks.get(stack, ())):
-        prefix, members = f"{stack}.{index}", dict[tuple[str, Partition], list[Matrix]]()
+        prefix, members = f"{stack}.{index}", dict[tuple[str, Partition], list[WeightMatrix]]()
         for matrix, partition in _matrices(layer, prefix, config.hidden_size):
             if partition is None:
                 native.append(matrix)
@@ -90,7 +90,7 @@ def layout_of(model: torch.nn.Module, storage: SourcePrecision | None = None) ->
     top_k = _setting(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "experts_per_token")
     if not top_k and any(group.is_routed for group in groups):
         unknown = "its routing of experts"
-    return Layout(
+    return ModelLayout(
         model_type=model.config.model_type,
         parameters=_count(language_model),
         tower_parameters=_count(model) - _count(language_model),
@@ -106,14 +106,14 @@ def layout_of(model: torch.nn.Module, storage: SourcePrecision | None = None) ->
     )
 
 
-def _head(model: torch.nn.Module) -> Matrix | None:
+def _head(model: torch.nn.Module) -> WeightMatrix | None:
     head = model.get_output_embeddings()
     name = next((name for name, module in model.named_modules() if module is head), None)
-    return Matrix(name, head.weight.shape[0], head.weight.shape[1], Split.OUTPUTS) if name else None
+    return WeightMatrix(name, head.weight.shape[0], head.weight.shape[1], Split.OUTPUTS) if name else None
 
 
-def _matrices(layer: torch.nn.Module, prefix: str, hidden_size: int) -> Iterator[tuple[Matrix, Partition | None]]:
-    """Each with its partition, or None if it stays native."""
+def _matrices(layer: torch.nn.Module, prefix: str, hidden_size: int) -> Iterator[tuple[WeightMatrix, Partition | None]]:
+    """Yields each of a layer's weight matrices with its partition, or with None if it stays native."""
     for name, parameter in layer.named_parameters():
         owner, _, leaf = name.rpartition(".")
         module = layer.get_submodule(owner)
@@ -129,7 +129,7 @@ def _matrices(layer: torch.nn.Module, prefix: str, hidden_size: int) -> Iterator
             problem = f"np cannot read experts that are separate modules, such as {prefix}.{name}."
             raise InputError(problem, "Use transformers' own code for this model, without --trust-code.")
         outputs, inputs = (inputs, outputs) if is_transposed else (outputs, inputs)
-        matrix = Matrix(f"{prefix}.{name}", outputs, inputs, _split(_leaf(name)), experts, is_transposed)
+        matrix = WeightMatrix(f"{prefix}.{name}", outputs, inputs, _split(_leaf(name)), experts, is_transposed)
         is_linear = experts or isinstance(module, torch.nn.Linear | Conv1D)
         yield matrix, _partition(layer, owner) if is_linear and not _STEERING.search(name) else None
 
@@ -146,11 +146,11 @@ def _split(leaf: str) -> Split:
 
 
 def _groups(
-    owner: str, layer: int, partition: Partition, matrices: list[Matrix], storage: SourcePrecision
+    owner: str, layer: int, partition: Partition, matrices: list[WeightMatrix], storage: SourcePrecision
 ) -> list[Group]:
     leaves = {_leaf(matrix.name) for matrix in matrices}
     fused = {leaf: name for name, parts in fusions_among(leaves).items() for leaf in parts}
-    members: dict[str, list[Matrix]] = {}
+    members: dict[str, list[WeightMatrix]] = {}
     for matrix in matrices:
         leaf = _leaf(matrix.name)
         members.setdefault(owner if matrix.experts else f"{owner}.{fused.get(leaf, leaf)}", []).append(matrix)
@@ -158,19 +158,19 @@ def _groups(
 
 
 def _attention(
-    name: str, layer: int, partition: Partition, module: torch.nn.Module, matrices: list[Matrix], config: Any
-) -> Attention | None:
+    name: str, layer: int, partition: Partition, module: torch.nn.Module, matrices: list[WeightMatrix], config: Any
+) -> AttentionLayer | None:
     if partition is Partition.LINEAR_ATTN:
         sizes = [_setting(module, key) for key in ("num_v_heads", "num_k_heads", "head_k_dim", "head_v_dim")]
         heads, key_heads, key_size, value_size = sizes
-        return (
-            Attention(name, layer, AttentionKind.LINEAR, heads, key_heads, key_size, value_size) if all(sizes) else None
-        )
+        if not all(sizes):
+            return None
+        return AttentionLayer(name, layer, AttentionKind.LINEAR, heads, key_heads, key_size, value_size)
     by_leaf = {_leaf(matrix.name): matrix for matrix in matrices}
     heads, size = _setting(config, "num_attention_heads"), _setting(module, "qk_head_dim", "head_dim", "head_size")
     if not heads or not size:
         return None
-    found = Attention(name, layer, AttentionKind.GROUPED, heads, heads, size, size, _window(config, layer))
+    found = AttentionLayer(name, layer, AttentionKind.GROUPED, heads, heads, size, size, _window(config, layer))
     if latent := by_leaf.get("kv_a_proj_with_mqa"):
         value_size = _setting(module, "v_head_dim")
         return replace(found, kind=AttentionKind.LATENT, kv_heads=1, value_size=value_size, latent_size=latent.outputs)

@@ -15,7 +15,7 @@ from np_cli.models.checkpoint.seals import is_intact, sealing
 from np_cli.models.language import Continuation, LanguageModel
 from np_cli.progress import Progress
 from np_cli.search.emulation.taps import with_scales
-from np_cli.search.layout import Layout
+from np_cli.search.layout import ModelLayout
 from np_cli.search.mix import Mix
 from np_cli.search.samples import SearchData
 from np_cli.search.verdicts import DropBudget, MixVerdict, is_hopeless, judge, looks
@@ -30,7 +30,7 @@ class Emulator(Protocol):
     def model(self) -> LanguageModel: ...
 
     def apply(self, mix: Mix) -> None:
-        """Weights are made anew from the files, so no earlier mix leaves a trace."""
+        """Makes the model compute as the mix would. Weights are read again, so no earlier mix leaves a trace."""
 
     def start_observing(self) -> None: ...
 
@@ -39,7 +39,7 @@ class Emulator(Protocol):
 
 
 class SavedResults:
-    """JSON values in a folder. One that is damaged is as good as missing."""
+    """JSON values in a folder. One that is damaged counts as missing."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -52,18 +52,18 @@ class SavedResults:
         with sealing(self._folder / f"{name}.json") as path:
             path.write_text(json.dumps(value), encoding="utf-8")
 
-    def kept(self, name: str, make: Callable[[], object]) -> Any:
+    def cached(self, name: str, make: Callable[[], object]) -> Any:
         if self.get(name) is None:
             self.put(name, make())
         return self.get(name)
 
 
 class Evaluator:
-    """`start` is called when the first result that is not saved is needed."""
+    """Scores mixes against the baseline. It calls `start` only once it needs a result that is not saved."""
 
     def __init__(
         self,
-        layout: Layout,
+        layout: ModelLayout,
         samples: SearchData,
         start: Callable[[], Emulator],
         saved: SavedResults,
@@ -103,16 +103,16 @@ class Evaluator:
         def observe() -> Mapping[str, float]:
             windows: np.ndarray | None = self.samples.calibration
             assert windows is not None
-            model = self._as(NATIVE, "Calibrating")
+            model = self._model_as(NATIVE, "Calibrating")
             self._emulator().start_observing()
             reading = [Continuation([*window, window[-1]], 1) for window in windows.tolist()]
             model.likelihoods(reading, lambda _, done, total: self._progress("Calibrating", done, total))
             return self._emulator().stop_observing()
 
-        return self._saved.kept("calibration", observe)
+        return self._saved.cached("calibration", observe)
 
     def _scores(self, mix: Mix | None, indices: Sequence[int], count: int, title: str) -> Scores:
-        """On the first `count` of the samples. No mix stands for the baseline."""
+        """The scores on the first `count` of the samples: a mix's, or for None the baseline's."""
         name = f"{self._key(mix) if mix else 'baseline'}-from-{indices[0]}"
         known = None
         if stored := self._saved.get(name):
@@ -127,12 +127,12 @@ class Evaluator:
             self._progress(title, done + (count - done) * finished // max(total, 1), len(indices))
 
         score = self.samples.score if mix else self.samples.score_baseline
-        more = score(self._as(mix or NATIVE, title), indices[done:count], progress)
+        more = score(self._model_as(mix or NATIVE, title), indices[done:count], progress)
         scores = known + more if known else more
         self._saved.put(name, asdict(scores))
         return scores
 
-    def _as(self, mix: Mix, title: str) -> LanguageModel:
+    def _model_as(self, mix: Mix, title: str) -> LanguageModel:
         emulator = self._emulator()
         if self._key(mix) != self._applied:
             scaled = self.calibrated(mix)

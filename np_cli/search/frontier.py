@@ -40,7 +40,7 @@ class Frontier:
 
 
 def build_frontier(options: Sequence[Change]) -> Frontier:
-    """Each option's saving and error are counted from native."""
+    """Orders the options by error added for time saved. Each option's saving and error are counted from native."""
     by_group: dict[str, list[Change]] = {}
     for option in options:
         by_group.setdefault(option.group, []).append(option)

@@ -21,7 +21,7 @@ class Split(StrEnum):
 
 
 @dataclass(frozen=True)
-class Matrix:
+class WeightMatrix:
     name: str  # a linear module's, or for routed experts their 3-D parameter's
     outputs: int
     inputs: int
@@ -45,8 +45,8 @@ class Group:
     name: str  # as in vLLM: model.layers.0.self_attn.qkv_proj, model.layers.0.mlp.experts
     layer: int
     partition: Partition
-    matrices: tuple[Matrix, ...]
-    stored: Precision | None = None  # what `native` is, in an FP8 model
+    matrices: tuple[WeightMatrix, ...]
+    stored: Precision | None = None  # the precision in the files, if the model is in FP8 already
 
     @property
     def is_routed(self) -> bool:
@@ -57,7 +57,7 @@ class Group:
         return sum(matrix.parameters for matrix in self.matrices)
 
     @property
-    def fused(self) -> tuple[tuple[Matrix, ...], ...]:
+    def fused(self) -> tuple[tuple[WeightMatrix, ...], ...]:
         """The matrices of each matmul: they read one input, and under `fp8` share one scale (one an expert)."""
         return tuple((matrix,) for matrix in self.matrices) if self.is_routed else (self.matrices,)
 
@@ -83,7 +83,7 @@ class AttentionKind(StrEnum):
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionLayer:
     name: str  # the module's
     layer: int
     kind: AttentionKind
@@ -96,29 +96,29 @@ class Attention:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ModelLayout:
     model_type: str
     parameters: int  # of the language model
     tower_parameters: int  # of vision and audio towers, which stay native
     layers: int
     hidden_size: int
     groups: tuple[Group, ...]
-    attention: tuple[Attention, ...]
-    native: tuple[Matrix, ...]  # never quantized: the output head, routers and gates
-    head: Matrix | None  # which reads only each sequence's last token
+    attention: tuple[AttentionLayer, ...]
+    native: tuple[WeightMatrix, ...]  # never quantized: the output head, routers and gates
+    head: WeightMatrix | None  # which reads only each sequence's last token
     unread_parameters: int  # towers, and embedding tables, from which a step reads only its tokens' rows
     experts_per_token: int = 0
     unknown: str | None = None  # what was not recognized, which leaves the Roofline with aggregate memory
 
     @property
     def partitions(self) -> tuple[Partition, ...]:
-        """Those with weights in this model."""
+        """The partitions that have weights in this model."""
         present = {group.partition for group in self.groups}
         return tuple(partition for partition in Partition if partition in present)
 
     @property
-    def cached_attention(self) -> tuple[Attention, ...]:
-        """The layers that `kv_cache` is about."""
+    def cached_attention(self) -> tuple[AttentionLayer, ...]:
+        """The attention layers that have a KV cache."""
         return tuple(each for each in self.attention if each.kind is not AttentionKind.LINEAR)
 
     def check_tensor_parallel_size(self, size: int) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from np_cli.errors import InputError
-from np_cli.search.layout import AttentionKind, Group, Layout
+from np_cli.search.layout import AttentionKind, Group, ModelLayout
 from np_cli.search.modes import Mode, Partition
 
 MIX_FILE = "mix.json"
@@ -48,8 +48,8 @@ class Mix:
         overrides = f" and {count} override{'s' * (count > 1)}" if count else ""
         return " ".join(f"{partition}={mode}" for partition, mode in self.modes.items()) + overrides
 
-    def check(self, layout: Layout) -> None:
-        """That it was made for this model, and has every scale that its modes need."""
+    def check(self, layout: ModelLayout) -> None:
+        """Raises unless the mix was made for this model, and has every scale that its modes need."""
         foreign = sorted(self.overrides.keys() - {group.name for group in layout.groups})
         absent = set(Partition) - {*layout.partitions, Partition.KV_CACHE}
         foreign += [partition for partition in absent if self.modes.get(partition, Mode.NATIVE) is not Mode.NATIVE]
@@ -76,7 +76,7 @@ def write_mix(mix: Mix, folder: Path) -> None:
 
 
 def read_mix(given: Path) -> Mix:
-    """From its file, under any name, or from its folder."""
+    """Reads a mix from its file, which may have any name, or from its folder."""
     path = given if given.is_file() or given.suffix == ".json" else given / MIX_FILE
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))

@@ -1,8 +1,9 @@
 """The search: the baseline, mixes of whole partitions, and then, if asked, their refinement."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from np_cli.search.emulation.torch_engine import TorchEmulator, open_weights
 from np_cli.search.evaluations import NATIVE, Emulator, Evaluator, SavedResults
 from np_cli.search.export.formats import first_conv1d, refusal
 from np_cli.search.export.source import SourceCheckpoint
-from np_cli.search.layout import Layout
+from np_cli.search.layout import ModelLayout
 from np_cli.search.mix import Mix
 from np_cli.search.modes import FP6_WARNING, Mode, Partition
 from np_cli.search.refine import frontier_of, refine
@@ -31,7 +32,7 @@ from np_cli.summaries.search import stage_label
 
 @dataclass(frozen=True)
 class SearchContext:
-    saved: Path  # what it holds is taken up again: the same model, data and engine must have made it
+    saved: Path  # the folder to resume from, which the same model, data and engine must have made
     devices: tuple[str, ...] = (CPU,)  # one for each tensor-parallel rank
     progress: Progress = silent
     trust_code: bool = False
@@ -50,7 +51,9 @@ def search(checkpoint: Path, settings: SearchSettings, texts: Texts, context: Se
     # First, while the engine does not yet hold the GPU.
     errors = _sensitivities(source, samples, usable, context) if settings.refine else {}
     trials: list[MixTrial] = []
-    with _evaluating(source, settings, samples, context) as evaluator:
+    with ExitStack() as stack:
+        start = partial(_start_engine, stack, source, settings, samples.max_length, context)
+        evaluator = Evaluator(layout, samples, start, SavedResults(context.saved), context.progress)
 
         def try_mix(stage: Stage, mix: Mix) -> MixTrial:
             indices = samples.held_back if stage is Stage.CONFIRM else samples.chosen_on
@@ -58,9 +61,8 @@ def search(checkpoint: Path, settings: SearchSettings, texts: Texts, context: Se
             verdict = evaluator.verdict(mix, indices, budget, title)
             if stage is Stage.CONFIRM and verdict.passed:
                 verdict = evaluator.settled(mix, indices, budget, title)
-            trials.append(
-                MixTrial(stage, roofline.estimate(mix), verdict, stopped_early=verdict.samples < len(indices))
-            )
+            stopped_early = verdict.samples < len(indices)
+            trials.append(MixTrial(stage, roofline.estimate(mix), verdict, stopped_early))
             return trials[-1]
 
         def settle(winner: MixTrial) -> MixTrial:
@@ -70,8 +72,8 @@ def search(checkpoint: Path, settings: SearchSettings, texts: Texts, context: Se
             return trials[position]
 
         baseline, best = evaluator.baseline(samples.chosen_on), None
-        parts = filter(None, (samples.chosen_on, samples.held_back)) if budget.is_relative else ()
-        unusable = next(filter(None, (why_unusable(evaluator.baseline(part)) for part in parts)), None)
+        judged = [part for part in (samples.chosen_on, samples.held_back) if part and budget.is_relative]
+        unusable = next(filter(None, (why_unusable(evaluator.baseline(part)) for part in judged)), None)
         if not unusable:
             best = _try_partitions(candidates, _anchor(candidates, roofline, usable), settings, try_mix, settle)
         if not unusable and settings.refine:
@@ -80,7 +82,7 @@ def search(checkpoint: Path, settings: SearchSettings, texts: Texts, context: Se
         mix = evaluator.calibrated(best.estimate.mix) if best else None
     warnings += filter(None, [samples.shortfall, None if unusable else why_coarse(baseline, budget)])
     native = roofline.estimate(NATIVE)
-    warnings += _doubts(best, native, usable) if best else ()
+    warnings += _warnings_about(best, native, usable) if best else ()
     unmet = unusable or (None if best else _why_none(trials, len(candidates), budget))
     return SearchResult(
         settings, budget, baseline, native, tuple(candidates), tuple(trials), best, mix, tuple(warnings), unmet
@@ -88,7 +90,7 @@ def search(checkpoint: Path, settings: SearchSettings, texts: Texts, context: Se
 
 
 def check_exportable(checkpoint: Path, settings: SearchSettings, trust_code: bool) -> None:
-    """For a caller who will export what a search finds, and should not learn only then that it cannot be done."""
+    """Raises before the search starts if none of its candidates could be exported."""
     settings = replace(settings, export_best_model=True)
     _candidates(_source(checkpoint, settings, trust_code).layout, settings, *settings.narrowed())
 
@@ -113,14 +115,17 @@ def _sensitivities(
         weights = open_weights(source.folder, context.devices[0], context.trust_code)
         return measure_sensitivity(weights, source.layout, windows, usable, context.progress)
 
-    return SavedResults(context.saved).kept("sensitivity", measure)
+    return SavedResults(context.saved).cached("sensitivity", measure)
 
 
-def _candidates(layout: Layout, settings: SearchSettings, usable: RooflineSettings, warnings: list[str]) -> list[Mix]:
+def _candidates(
+    layout: ModelLayout, settings: SearchSettings, usable: RooflineSettings, warnings: list[str]
+) -> list[Mix]:
     listed, left_out = list_candidates(layout, usable.modes, usable.tensor_parallel_size, usable.kv_cache_quant)
     warnings += left_out
     reasons = [(mix, refusal(settings.export_format, layout, mix)) for mix in listed if mix.used_modes]
-    mixes, reason = [mix for mix, why in reasons if not why], next((why for _, why in reasons if why), None)
+    mixes = [mix for mix, why in reasons if not why]
+    reason = next((why for _, why in reasons if why), None)
     if reason and not mixes and not settings.export_best_model:
         warnings.append(f"No candidate could be exported: {reason}.")
         mixes = [mix for mix, _ in reasons]
@@ -138,7 +143,7 @@ def _candidates(layout: Layout, settings: SearchSettings, usable: RooflineSettin
 
 
 def _anchor(candidates: Sequence[Estimate], roofline: Roofline, usable: RooflineSettings) -> int:
-    """The hardware's usual choice, or else the candidate that is nearest to it in speed."""
+    """The candidate to try first: the GPU's usual mix, or else the one that is nearest to it in speed."""
     mode = Mode.MXFP4 if Mode.MXFP4 in usable.hardware.modes else Mode.PTPC_FP8
     usual = roofline.estimate(Mix({Partition.MLP: mode}))
 
@@ -157,7 +162,7 @@ def _try_partitions(
     try_mix: Callable[[Stage, Mix], MixTrial],
     settle: Callable[[MixTrial], MixTrial],
 ) -> MixTrial | None:
-    """The fastest certain pass. A winner that more samples leave uncertain counts as a fail, and the search goes on."""
+    """The fastest mix that certainly passes. One that more samples leave uncertain fails, and the search goes on."""
     trials: dict[int, MixTrial] = {}
     passed: dict[int, bool] = {}
     while True:
@@ -174,24 +179,18 @@ def _try_partitions(
             passed[best] = trials[best].verdict.is_certain_pass
 
 
-@contextmanager
-def _evaluating(
-    source: SourceCheckpoint, settings: SearchSettings, samples: SearchData, context: SearchContext
-) -> Iterator[Evaluator]:
-    with ExitStack() as stack:
-
-        def start() -> Emulator:
-            context.progress(f"Loading the model in {settings.engine.name}", 0, 0)
-            devices, trust_code = context.devices, context.trust_code
-            if not settings.engine.backend:
-                return TorchEmulator(source, devices[0], trust_code, taps_cache=settings.roofline.kv_cache_quant)
-            options = EngineOptions(devices, samples.max_length, settings.gpu_memory_utilization, trust_code)
-            return stack.enter_context(import_module(settings.engine.backend).start_emulator(source, options))
-
-        yield Evaluator(source.layout, samples, start, SavedResults(context.saved), context.progress)
+def _start_engine(
+    stack: ExitStack, source: SourceCheckpoint, settings: SearchSettings, max_length: int, context: SearchContext
+) -> Emulator:
+    context.progress(f"Loading the model in {settings.engine.name}", 0, 0)
+    devices, trust_code = context.devices, context.trust_code
+    if not settings.engine.backend:
+        return TorchEmulator(source, devices[0], trust_code, taps_cache=settings.roofline.kv_cache_quant)
+    options = EngineOptions(devices, max_length, settings.gpu_memory_utilization, trust_code)
+    return stack.enter_context(import_module(settings.engine.backend).start_emulator(source, options))
 
 
-def _doubts(best: MixTrial, native: Estimate, usable: RooflineSettings) -> Iterator[str]:
+def _warnings_about(best: MixTrial, native: Estimate, usable: RooflineSettings) -> Iterator[str]:
     mix = best.estimate.mix
     if best.estimate.decode_tokens_per_second <= native.decode_tokens_per_second:
         yield "By the estimate, the best mix decodes no faster than the original model."
@@ -210,9 +209,9 @@ def _why_none(trials: Sequence[MixTrial], candidates: int, budget: DropBudget) -
     if confirming:
         least = budget.show(min(trial.verdict.drop for trial in confirming))
         return f"No candidate passes on the held-back samples: the least drop is {least}, and {limit} is allowed."
-    nearest, tried = min(trials, key=lambda trial: trial.verdict.drop), sum(t.stage is Stage.PARTITIONS for t in trials)
+    nearest = min(trials, key=lambda trial: trial.verdict.drop)
     return (
-        f"No candidate passes, of the {tried} evaluated among {candidates}. "
+        f"No candidate passes, of the {len(finalists)} evaluated among {candidates}. "
         f"The nearest, {nearest.estimate.mix.label}, drops {budget.show(nearest.verdict.drop)}, and {limit} is allowed."
     )
 

@@ -1,4 +1,4 @@
-"""Rounding by mode. The search evaluates it and the export saves it, so that the two hold the same numbers.
+"""Fake quantization under each mode. The export rounds with the same formats, so it holds the same numbers.
 
 A weight is [outputs, inputs], or [experts, outputs, inputs] with scales of its own for each expert.
 """
@@ -14,7 +14,7 @@ from np_cli.search.modes import PRECISIONS, Mode
 
 
 def shared_scale(weights: Iterable[torch.Tensor], mode: Mode) -> torch.Tensor | None:
-    """The one scale of weights that are fused, if the mode scales whole tensors. Or else None, and none is read."""
+    """The scale that fused weights share under a per-tensor mode. Under other modes it is None, and none is read."""
     if mode is Mode.NATIVE or (format := PRECISIONS[mode].weights).granularity is not Granularity.TENSOR:
         return None
     return format.scale_for(torch.stack([format.amax(weight) for weight in weights]).amax(0))

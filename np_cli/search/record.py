@@ -19,14 +19,14 @@ def write_record(folder: Path, summary: Mapping[str, object], format: ExportForm
 
 
 def copy_record(source: Path, folder: Path, format: ExportFormat) -> None:
-    """For an export, which may be in another format than the search named."""
+    """Copies the record into an export, with that export's format in place of the search's."""
     if (path := source / RECORD_FILE).exists():
         summary = {key: value for key, value in read_settings(path).items() if key != "export_format"}
         write_record(folder, summary, format)
 
 
 def recorded_format(folder: Path) -> ExportFormat:
-    """quark, for a mix that has lost its record."""
+    """The export format that the search chose for, or quark if the mix has no record."""
     if not (path := folder / RECORD_FILE).exists():
         return ExportFormat.QUARK
     record = read_settings(path)

@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 
-from np_cli.search.export.formats import FUSED_IN_FILES, ExportFormat
+from np_cli.search.export.formats import ExportFormat, is_fused_in_files
 from np_cli.search.frontier import Change, Frontier, build_frontier, next_position
-from np_cli.search.layout import Layout
+from np_cli.search.layout import ModelLayout
 from np_cli.search.mix import Mix
 from np_cli.search.modes import Mode, Partition
 from np_cli.search.results import MixTrial, Stage
@@ -21,14 +21,12 @@ TryMix = Callable[[Stage, Mix], MixTrial]
 
 
 def frontier_of(
-    layout: Layout, roofline: Roofline, errors: Mapping[str, Mapping[str, float]], format: ExportFormat
+    layout: ModelLayout, roofline: Roofline, errors: Mapping[str, Mapping[str, float]], format: ExportFormat
 ) -> Frontier:
-    """`errors` are by group and mode. Groups that the format would give one mode get their gentlest."""
+    """The frontier for `errors` by group and mode. Groups that must share a mode get the one with least error."""
     options, tied = list[Change](), list[Change]()
     for group in layout.groups:
-        is_tied = (
-            format is ExportFormat.QUARK and not group.is_routed and group.matrices[0].name.endswith(FUSED_IN_FILES)
-        )
+        is_tied = format is ExportFormat.QUARK and is_fused_in_files(group)
         for name, error in errors[group.name].items():
             saving = roofline.group_seconds(group, Mode.NATIVE) - roofline.group_seconds(group, Mode(name))
             if math.isfinite(error):
@@ -39,14 +37,14 @@ def frontier_of(
 
 
 def refine(
-    layout: Layout,
+    layout: ModelLayout,
     roofline: Roofline,
     frontier: Frontier,
     incumbent: MixTrial | None,
     budget: DropBudget,
     try_mix: TryMix,
 ) -> MixTrial | None:
-    """The fastest finalist that certainly passes on the held-back samples. All are fixed before the first sees those.
+    """The fastest refined mix that certainly passes on the held-back samples, which take no part in choosing it.
 
     `incumbent` is the best mix of whole partitions, whose KV cache is kept.
     """
@@ -65,12 +63,12 @@ def refine(
 
 
 def _cautious(verdict: MixVerdict, budget: DropBudget) -> float:
-    """A mix that only just passes would fail on other samples half of the time, so it counts a standard error more."""
+    """The drop plus a standard error, since a mix that only just passes would often fail on other samples."""
     return verdict.drop + min(_LARGEST_MARGIN * budget.max_drop, (verdict.drop_interval[1] - verdict.drop) / 2)
 
 
-def _mix(layout: Layout, frontier: Frontier, position: int, kv_cache: Mode) -> Mix:
-    """Each partition takes its commonest mode, and the other groups are overrides."""
+def _mix(layout: ModelLayout, frontier: Frontier, position: int, kv_cache: Mode) -> Mix:
+    """The mix at a position. Each partition takes its commonest mode, and the other groups are overrides."""
     changed = frontier.modes(position)
     chosen = {group: changed.get(group.name, Mode.NATIVE) for group in layout.groups}
     modes = {

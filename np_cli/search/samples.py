@@ -1,5 +1,6 @@
 """What candidates are judged on, and the text that calibrates them."""
 
+import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -51,7 +52,7 @@ class Text:
 
 @dataclass(frozen=True)
 class Texts:
-    """If the two are one, or only the first is given, the windows after those that are judged first calibrate."""
+    """Without a separate calibration text, calibration takes the windows that follow the judged ones."""
 
     judged: Text | None = None  # for a text metric
     calibration: Text | None = None
@@ -87,7 +88,8 @@ def load_samples(
     if judged is None:
         raise SettingError(f"`{settings.metric}` needs a text.", "Name one, such as a .txt file.", key=("eval_data",))
     wanted = (settings.limit or DEFAULT_WINDOWS) * parts
-    count *= calibration is None and settings.needs_calibration
+    if calibration is not None or not settings.needs_calibration:
+        count = 0  # of the judged text's windows that calibrate
     windows = read(judged, wanted + count + max(wanted, _MOST_WINDOWS))
     first = windows[:wanted]
     if count and 1 < len(windows) <= wanted:  # calibrating on windows that are judged would flatter the result
@@ -102,7 +104,7 @@ def load_samples(
     samples = SearchData(score, score, *order, _FEWEST_WINDOWS, length, calibration, shortfall)
     if settings.metric is not TextMetric.KLD:
         return samples
-    reference = _Reference(windows, saved)
+    reference = _BaselineLogits(windows, saved)
     return replace(samples, score=reference.divergence, score_baseline=reference.keep, has_reference=reference.has)
 
 
@@ -113,7 +115,7 @@ def _divide(
     if len(judged) < parts:
         problem = "The data is too short: a second sample is needed, to confirm the choice on."
         raise SettingError(problem, "Give more data.", key=("refine",))
-    order, kept = random.Random(0).sample(judged, len(judged)), -(-len(judged) // parts)
+    order, kept = random.Random(0).sample(judged, len(judged)), math.ceil(len(judged) / parts)
     return tuple(order[:kept]), tuple(order[kept:]), tuple(random.Random(0).sample(reserve, len(reserve)))
 
 
@@ -121,7 +123,7 @@ def _perplexity(windows: np.ndarray, model: LanguageModel, indices: Sequence[int
     return perplexity(model, windows[list(indices)], progress)
 
 
-class _Reference:
+class _BaselineLogits:
     """The baseline's logits for each window, on disk."""
 
     def __init__(self, windows: np.ndarray, saved: Path) -> None:
@@ -134,7 +136,7 @@ class _Reference:
         return index in self._intact
 
     def keep(self, model: LanguageModel, indices: Sequence[int], progress: Progress) -> Scores:
-        """Counted from each row's largest, logits lose nothing that matters in float16."""
+        """Saves the baseline's logits. Shifted so that each row's largest is zero, they lose little in float16."""
         for done, logits in enumerate(window_logits(model, self._windows[list(indices)])):
             shifted = (logits - logits.max(axis=-1, keepdims=True)).clip(min=float(np.finfo(np.float16).min))
             with sealing(self._path(indices[done])) as path:

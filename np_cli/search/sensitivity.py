@@ -20,25 +20,25 @@ from np_cli.models.checkpoint.loader import Loader
 from np_cli.progress import Progress
 from np_cli.search.emulation.experts import multiply
 from np_cli.search.emulation.intercept import intercept_matmuls
-from np_cli.search.layout import Group, Layout, Matrix
+from np_cli.search.layout import Group, ModelLayout, WeightMatrix
 from np_cli.search.modes import PRECISIONS, Mode
 from np_cli.search.quantizers import emulate_activation, emulate_weight, static_scale
 from np_cli.search.roofline.settings import RooflineSettings
 
-_TOKENS_AT_ONCE = {True: 2**10, False: 2**12}  # on a CPU and on a GPU; each batch reads the checkpoint twice
+_CPU_TOKENS, _GPU_TOKENS = 2**10, 2**12  # in a batch; each batch reads the checkpoint twice
 
 
 def measure_sensitivity(
-    weights: Loader, layout: Layout, windows: np.ndarray, usable: RooflineSettings, progress: Progress
+    weights: Loader, layout: ModelLayout, windows: np.ndarray, usable: RooflineSettings, progress: Progress
 ) -> dict[str, dict[str, float]]:
-    """In nats a token, by group and by each mode that the group can take."""
+    """The estimated KL divergence in nats a token, by group and by each mode that the group can take."""
     modes = [mode for mode in usable.modes if mode is not Mode.NATIVE]
     totals = {
         group.name: {mode.value: 0.0 for mode in modes if not group.refusal(mode, usable.tensor_parallel_size)}
         for group in layout.groups
     }
 
-    def matmul(group: Group, matrix: Matrix, *operands: Any) -> torch.Tensor:
+    def matmul(group: Group, matrix: WeightMatrix, *operands: Any) -> torch.Tensor:
         inputs, weight, ends = operands
         return _Probe.apply(multiply(*operands), inputs, weight, partial(_add_error, totals[group.name], ends))
 
@@ -51,17 +51,17 @@ def measure_sensitivity(
     weights.load(weights.names_outside(blocks))
     model.get_input_embeddings().register_forward_hook(lambda _, __, embedded: embedded.requires_grad_().clone())
     generator = torch.Generator(device).manual_seed(0)
-    batch = max(1, _TOKENS_AT_ONCE[device == CPU] // windows.shape[1])
+    batch = max(1, (_CPU_TOKENS if device == CPU else _GPU_TOKENS) // windows.shape[1])
     for at in range(0, len(windows), batch):
         progress("Measuring each group's sensitivity", at, len(windows))
-        _pass(model, torch.tensor(windows[at : at + batch], device=device), generator)
+        _backpropagate(model, torch.tensor(windows[at : at + batch], device=device), generator)
     weights.unload(model.state_dict())
     torch.cuda.empty_cache()
     return {name: {mode: total / windows.size for mode, total in found.items()} for name, found in totals.items()}
 
 
 @torch.enable_grad()
-def _pass(model: torch.nn.Module, tokens: torch.Tensor, generator: torch.Generator) -> None:
+def _backpropagate(model: torch.nn.Module, tokens: torch.Tensor, generator: torch.Generator) -> None:
     logits = model(tokens, use_cache=False).logits
     slopes = logits.detach().float().softmax(-1)
     sampled = torch.multinomial(slopes.flatten(0, 1), 1, generator=generator).unflatten(0, tokens.shape)
@@ -77,7 +77,7 @@ def _with_weights(weights: Loader, block: str, forward: Callable[..., Any], *arg
 
 
 class _Probe(torch.autograd.Function):
-    """Passes a matmul's output on. What it saves is recomputed with the block, so nothing outlives that."""
+    """The identity, which hands a matmul's operands and gradient to `add`. Checkpointing frees them with the block."""
 
     @staticmethod
     def forward(context: Any, outputs: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor, add: Callable) -> Any:

@@ -1,5 +1,6 @@
-"""What the search is asked. Nothing heavy is imported."""
+"""The search's settings. Nothing heavy is imported."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
@@ -27,7 +28,7 @@ TORCH = Engine("torch")
 class EngineOptions:
     devices: tuple[str, ...]  # one for each tensor-parallel rank
     max_length: int
-    memory_utilization: float | None = None  # of a GPU: it says nothing of the host's memory
+    memory_utilization: float | None = None  # the share of a GPU's memory; not used on a CPU
     trust_code: bool = False
 
 
@@ -62,17 +63,17 @@ class SearchSettings:
         """The Roofline's settings without the modes that this search cannot use, and a warning that names them."""
         modes, kv_cache_quant, warnings = self.roofline.modes, self.roofline.kv_cache_quant, []
         if unheld := [mode for mode in modes if mode not in held_modes(self.export_format)]:
-            warnings.append(
-                f"Candidates with {' or '.join(unheld)} are removed: {self.export_format} cannot hold them."
-            )
+            warnings.append(_removed(unheld, f"{self.export_format} cannot hold them"))
             modes = tuple(mode for mode in modes if mode not in unheld)
-        calibrating = [*(mode for mode in modes if mode.calibrates), *["kv_cache=fp8"] * kv_cache_quant]
+        calibrating = [str(mode) for mode in modes if mode.calibrates] + (["kv_cache=fp8"] if kv_cache_quant else [])
         if calibrating and (self.file2file_quantization or not has_calibration):
             why = "there is no text to calibrate on"
             if self.file2file_quantization:
                 why = "file-to-file quantization has none"
-            warnings.append(
-                f"Candidates with {' or '.join(calibrating)} are removed: they need calibration, and {why}."
-            )
+            warnings.append(_removed(calibrating, f"they need calibration, and {why}"))
             modes, kv_cache_quant = tuple(mode for mode in modes if not mode.calibrates), False
         return replace(self.roofline, modes=modes, kv_cache_quant=kv_cache_quant), warnings
+
+
+def _removed(modes: Sequence[str], reason: str) -> str:
+    return f"Candidates with {' or '.join(modes)} are removed: {reason}."

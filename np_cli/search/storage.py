@@ -1,4 +1,4 @@
-"""What `native` means for an FP8 model, from the `quantization_config` in its config.json."""
+"""The precision of a model that is in FP8 already, from any dialect of `quantization_config` that vLLM reads."""
 
 import re
 from collections.abc import Mapping

@@ -38,7 +38,7 @@ class MixVerdict:
 
 
 def judge(baseline: Scores, candidate: Scores, budget: DropBudget) -> MixVerdict:
-    """The candidate may have answered only the first of the baseline's samples."""
+    """The candidate's drop from the baseline. It may have answered only the first few of the baseline's samples."""
     count = len(candidate)
     if not math.isfinite(candidate.value):
         return MixVerdict(candidate.value, baseline[:count].value, math.inf, (math.inf, math.inf), count, False, True)
@@ -54,7 +54,7 @@ def judge(baseline: Scores, candidate: Scores, budget: DropBudget) -> MixVerdict
 
 
 def is_hopeless(verdict: MixVerdict, budget: DropBudget) -> bool:
-    """Whether the rest of the samples could hardly save it."""
+    """Whether the drop is so far over the budget that the remaining samples need not be evaluated."""
     if math.isinf(verdict.drop):
         return True
     return verdict.drop - _STOPPING_WIDTH * (verdict.drop - verdict.drop_interval[0]) > budget.max_drop

@@ -12,7 +12,7 @@ _MOST_NAMED = 5
 
 
 def graph_target(name: str) -> Target:
-    """A target that takes no graph leaves them to the default one, since some checkpoints are measured as graphs."""
+    """The target itself, or the default one if it takes no graphs, since some checkpoints are measured as graphs."""
     target = find_target(name)
     return target if target.graphs else find_target(DEFAULT_TARGET)
 
@@ -35,7 +35,7 @@ def decoder_backend(name: str = DEFAULT_TARGET) -> DecoderBackend:
 
 
 def target_of_file(path: Path) -> Target:
-    """By its suffix."""
+    """The target whose graph files have this suffix, or else the default one."""
     suffix = path.suffix.lower()
     own = (target for target in TARGETS.values() if target.graphs and Path(target.graphs.file).suffix == suffix)
     return next(own, find_target(DEFAULT_TARGET))
@@ -48,7 +48,7 @@ def model_file(folder: Path) -> ModelFile:
 
 
 def unreachable_handlers(handlers: Sequence[str], target: str) -> list[str]:
-    """A warning, if some of them cannot reach the target."""
+    """A warning that names the handlers which cannot reach the target, if there are any."""
     listed = [name for name in handlers if name not in graph_support(target).handlers]
     if not listed:
         return []

@@ -63,7 +63,7 @@ class Compression:
 
 
 def as_read_back(precision: Precision) -> Precision:
-    """The precision without how its scales were chosen, which the files do not say."""
+    """The precision as `read_precision` would return it: the files do not say how the scales were chosen."""
     return Precision(replace(precision.weights, signed_scales=False), precision.activations, precision.is_static)
 
 
@@ -75,7 +75,7 @@ def scale_shape(format: Format) -> tuple[int, ...] | None:
 def quantization_config(
     groups: Sequence[tuple[Compression, list[str]]], ignore: list[str], kv_cache: Format | None = None
 ) -> dict[str, Any]:
-    """Each group lists its layers, by name or by `re:` pattern. The library's own classes check the result."""
+    """The entry of config.json, built by the library's classes. A group lists its layers by name or `re:` pattern."""
     from compressed_tensors.quantization import QuantizationConfig, QuantizationScheme
 
     schemes = {}

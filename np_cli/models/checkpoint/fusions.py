@@ -1,4 +1,4 @@
-"""The sibling layers that a serving runtime joins into one, and reads in the first one's format."""
+"""The sibling layers that a serving runtime fuses into one, and which must therefore share a format."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -28,14 +28,14 @@ USUAL_FUSIONS = (
 
 
 def fusions_among(siblings: Collection[str], fusions: Sequence[Fusion] = USUAL_FUSIONS) -> dict[str, tuple[str, ...]]:
-    """Given the last parts of the names of one module's layers, those that are joined, by the joined layer's name."""
+    """The fusions among one module's layers, as short names: each fused layer's name, and its parts."""
     known = (each for each in fusions if each.marker is None or each.marker in siblings)
     present = {each.name: tuple(part for part in each.parts if part in siblings) for each in known}
     return {name: parts for name, parts in present.items() if len(parts) > 1}
 
 
 def fused_layers(names: Collection[str], fusions: Sequence[Fusion] = USUAL_FUSIONS) -> list[tuple[str, ...]]:
-    """The same for a whole model's layers, by their full names."""
+    """The parts of each fused layer among a whole model's layers, by their full names."""
     siblings: dict[str, set[str]] = {}
     for name in names:
         parent, _, leaf = name.rpartition(".")

@@ -49,7 +49,7 @@ class TransformersModel(LocalModel):
 
     @torch.no_grad()
     def _steps(self, rows: Sequence[Sequence[int]]) -> Iterator[list[int]]:
-        """Each row's next token, without end. Shorter rows are padded on the left."""
+        """Yields each row's next token at every step of greedy decoding. Shorter rows are padded on the left."""
         length = max(map(len, rows))
         tokens = torch.tensor([[row[0]] * (length - len(row)) + list(row) for row in rows], device=self.device)
         mask = torch.tensor([[0] * (length - len(row)) + [1] * len(row) for row in rows], device=self.device)
@@ -61,7 +61,7 @@ class TransformersModel(LocalModel):
             chosen = outputs.logits[:, -1:].argmax(dim=-1)
             yield chosen[:, 0].tolist()
             cache = outputs.get(self._cache_name) if self._cache_name in self._accepted else None
-            tokens = torch.cat([tokens, chosen], dim=1) if cache is None else chosen  # no cache: all again
+            tokens = torch.cat([tokens, chosen], dim=1) if cache is None else chosen  # without a cache, the whole text
             mask = torch.nn.functional.pad(mask, (0, 1), value=1)
 
     def _run(self, tokens: torch.Tensor, last: int, **options: object) -> Any:

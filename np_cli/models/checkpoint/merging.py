@@ -59,7 +59,7 @@ def merge_adapter(source: Path, destination: Path, *, trust_code: bool = False, 
 
 
 class _Merge:
-    """The base's and the adapter's tensors meet under their names in memory, which the files need not use."""
+    """Matches the base's tensors with the adapter's by their names in memory, which may differ from the files'."""
 
     def __init__(
         self, model: transformers.PreTrainedModel, stored: Mapping[str, Readable], adapter: Adapter, where: Path
@@ -86,7 +86,7 @@ class _Merge:
             raise InputError(problem, f"{_WRONG_BASE} Or: {MERGE_WITH_PEFT}", self._where)
 
     def tensors(self) -> Iterator[tuple[str, str, torch.Tensor]]:
-        """Each tensor of the merged model, after its name in memory and its name in the files."""
+        """Yields each merged tensor's name in memory, its name in the files, and the tensor."""
         for name in self._names:
             tensor = self._unmerged(name)
             try:
@@ -111,12 +111,12 @@ class _Merge:
         return tensor.to(self._base[name].read().dtype) if name in self._base else tensor
 
     def _is_transposed(self, name: str) -> bool:
-        """As in PEFT, the module decides, whatever `fan_in_fan_out` says."""
+        """Whether a weight is [inputs, outputs]. As in PEFT, the module's class decides, and not `fan_in_fan_out`."""
         module = self._model.get_submodule(name.rpartition(".")[0]) if name in self._expected else None
         return isinstance(module, Conv1D | torch.nn.Embedding)
 
     def _untie(self) -> bool:
-        """An adapter changes a module, and not those that share its weight. So each of them gets its own copy."""
+        """Gives each tied weight its own copy if the adapter changes one of them, and returns whether it did."""
         tied = defaultdict(list)
         for name, tensor in self._expected.items():
             tied[id(tensor)].append(name)
@@ -171,7 +171,7 @@ def _resize(
     is_classifier: bool,
     where: Path,
 ) -> None:
-    """An adapter does not say that it added tokens, or how many classes it has. The shapes of its tensors do."""
+    """Updates the vocabulary's size and the classes in `config`, which only the adapter's shapes reveal."""
     expected = model.state_dict()
     for name, shape in shapes.items():
         if name not in expected or shape == expected[name].shape:

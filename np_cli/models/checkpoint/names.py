@@ -1,4 +1,4 @@
-"""Names in memory against names in the files.
+"""Translating between a parameter's name in memory and its tensors' names in the files.
 
 They differ most for routed experts: one 3-D parameter in memory is a 2-D tensor for each expert and projection in the
 files. transformers' own conversion tables do the translating in both directions.
@@ -93,7 +93,7 @@ class ModelWeights:
             self._tied[id(tensor)].append(name)
 
     def __contains__(self, name: str) -> bool:
-        """Whether the files hold it under its own name, which a tied copy need not be."""
+        """Whether the files hold this parameter itself. They may leave out one that is tied to another."""
         return name in self._made_with
 
     def stored_names(self, name: str) -> list[str]:
@@ -149,5 +149,5 @@ def module_patterns(keys: Collection[str], others: Collection[str]) -> list[str]
 
 
 def _modules_around(key: str) -> Iterator[str]:
-    """From the outermost in."""
+    """The names of the modules that hold a tensor, from the outermost in."""
     return (key[: dot.start()] for dot in re.finditer(r"\.", key))

@@ -21,7 +21,7 @@ _PARTS = (*_WEIGHTS, *_SCALES, "weight_shape", "input_scale", "input_scale_ub")
 
 @dataclass(frozen=True)
 class EncodedLayer:
-    """A layer that is still in the files."""
+    """A quantized layer, whose tensors are read from the files on demand."""
 
     name: str
     precision: Precision  # of the weights alone, where the layer was recognized by its tensors
@@ -49,7 +49,7 @@ class EncodedLayer:
         return self.format.element.unpack(raw.view(torch.uint8))[:, : int(shape.read()[1]) if shape else None]
 
     def scales(self) -> torch.Tensor:
-        """Float32, as [outputs, groups], [outputs, 1] or [1, 1]. They may be negative."""
+        """The scales in float32, as [outputs, groups], [outputs, 1] or [1, 1]. They may be negative."""
         scales = self.format.unpack_scales(self._part(*_SCALES).read())
         return scales if scales.ndim == 2 else scales.reshape(-1, 1)
 
@@ -77,7 +77,7 @@ class EncodedLayer:
 
 
 def row_spans(tensor: StoredTensor) -> Iterator[slice]:
-    """Slices of a few rows each. None splits an FP8 block."""
+    """Slices of a few rows each, which never split an FP8 block."""
     rows, step = tensor.shape[0], FP8_BLOCK * max(1, _PIECE_VALUES // (FP8_BLOCK * math.prod(tensor.shape[1:])))
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
 

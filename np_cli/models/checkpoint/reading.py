@@ -1,4 +1,4 @@
-"""A checkpoint's config.json, and its safetensors one at a time. Nothing is mapped, so memory goes back with each."""
+"""Reading a checkpoint's config.json, and its tensors one at a time. No file is mapped, so memory stays low."""
 
 import json
 import math

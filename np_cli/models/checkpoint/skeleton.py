@@ -33,7 +33,7 @@ def empty_model(folder: Path, *, trust_code: bool = False) -> transformers.PreTr
 
 
 def auto_class(config: transformers.PreTrainedConfig) -> type[transformers.AutoModel]:
-    """The one that builds the saved architecture, so that a vision tower or an encoder is not dropped."""
+    """The auto class that builds the saved architecture, so that a vision tower or an encoder is not dropped."""
     classes = [getattr(transformers, name) for name in _AUTO_CLASSES]
     fitting = [auto for auto in classes if type(config) in auto._model_mapping]
     for auto in fitting:
@@ -43,7 +43,7 @@ def auto_class(config: transformers.PreTrainedConfig) -> type[transformers.AutoM
 
 
 def _compute_buffers(module: torch.nn.Module, owner: transformers.PreTrainedModel | None = None) -> None:
-    """As `from_pretrained` does: the nearest enclosing model's initializer fills them."""
+    """Fills the buffers that no checkpoint holds, with the nearest model's initializer, as `from_pretrained` does."""
     owner = module if isinstance(module, transformers.PreTrainedModel) else owner
     for child in module.children():
         _compute_buffers(child, owner)

@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self
 
 import torch
@@ -16,6 +15,7 @@ from np_cli.data.side_files import CARD_FILE, CONFIG_FILE, ModelFolder, side_fil
 from np_cli.models.checkpoint.reading import DTYPES, StoredTensor
 from np_cli.models.weight_files import INDEX_FILE, SINGLE_FILE
 
+PLEASE_REPORT = "Please report this, with the model's config.json."  # the fix for a file that np wrote wrongly
 SHARD_BYTES = 4 * 10**9
 _PIECE_BYTES = 1 << 24
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -53,7 +53,7 @@ class ShardWriter:
         self.add_pieces(name, tensor.dtype, tensor.shape, byte_pieces(tensor))
 
     def add_pieces(self, name: str, dtype: torch.dtype, shape: tuple[int, ...], pieces: Iterable[torch.Tensor]) -> None:
-        """A tensor that is given some rows at a time."""
+        """Adds a tensor that comes some rows at a time."""
         if name in self._shard_of:
             raise ValueError(f"{name} was already written")
         size = math.prod(shape) * dtype.itemsize
@@ -71,7 +71,7 @@ class ShardWriter:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         with self._spool:
             if error is None:
                 self._finish_shard()
@@ -112,7 +112,7 @@ class ShardWriter:
 
 
 def byte_pieces(tensor: StoredTensor) -> Iterator[torch.Tensor]:
-    """Its bytes in order, few enough at a time that its size does not matter."""
+    """Yields a tensor's bytes in pieces, so that memory does not grow with its size."""
     for start in range(0, tensor.size_bytes, _PIECE_BYTES):
         size = min(_PIECE_BYTES, tensor.size_bytes - start)
         yield replace(tensor, shape=(size,), dtype=torch.uint8, offset=tensor.offset + start).read()

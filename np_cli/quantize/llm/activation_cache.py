@@ -1,4 +1,4 @@
-"""A cache of activations, up to a cap. The rest are computed again, to the same bits."""
+"""A cache of activations with a size limit. Those that do not fit are computed again, to the same bits."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from np_cli.models.checkpoint.loader import replacing_forward
-from np_cli.quantize.llm.linears import Linear
+from np_cli.quantize.llm.linears import LoadedLinear
 from np_cli.quantize.llm.structure import Stage
 
 KEPT_BYTES = 600 * 2**20
@@ -38,21 +38,21 @@ class OutputCache:
     def __init__(self, block: torch.nn.Module, stages: Sequence[Stage], budget: CacheBudget) -> None:
         self._budget = budget
         self._stage_of = {linear: index for index, stage in enumerate(stages) for group in stage for linear in group}
-        self._parts: dict[torch.nn.Module, list[Linear]] = {}
+        self._parts: dict[torch.nn.Module, list[LoadedLinear]] = {}
         for name, part in block.named_modules():
             if inside := [linear for linear in self._stage_of if linear.parameter.startswith(f"{name}.")]:
                 self._parts[part] = inside
         self._last_stage = {part: max(map(self._stage_of.__getitem__, inside)) for part, inside in self._parts.items()}
         self._kept: dict[torch.nn.Module, dict[tuple[int, int], tuple[Any, list[int]]]] = {}
 
-    def forget(self, changed: Iterable[Linear]) -> None:
+    def forget(self, changed: Iterable[LoadedLinear]) -> None:
         first = min((self._stage_of.get(linear, 0) for linear in changed), default=0)
         for part in [part for part in self._kept if self._last_stage[part] >= first]:
             del self._kept[part]
             self._budget.release(part)
 
     @contextmanager
-    def replaying(self, sample: int, must_run: Collection[Linear]) -> Iterator[None]:
+    def replaying(self, sample: int, must_run: Collection[LoadedLinear]) -> Iterator[None]:
         with ExitStack() as replaced:
             calls: Counter[torch.nn.Module] = Counter()
             for part, inside in self._parts.items():

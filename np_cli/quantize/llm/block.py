@@ -1,8 +1,8 @@
-"""One block in memory: all that an algorithm sees.
+"""One transformer block in memory, which is all that an algorithm works on.
 
-An algorithm is a function `quantize(block, parameters)`. It looks at activations, folds scales with `Block.scale`, and
-quantizes layers with `Block.set`. It rounds only through `Linear.format`, so it works with every number format. The
-remaining layers are then rounded to nearest, and static activations are calibrated.
+An algorithm is a function `quantize(block, parameters)`. It looks at activations, folds scales with `block.scale`, and
+quantizes layers with `block.set`. It rounds only through each layer's `format`, so it works with every number format.
+The remaining layers are then rounded to nearest, and static activations are calibrated.
 
 Two streams of calibration samples pass through. The *float* one is the original model's. The *working* one has come
 through the quantized blocks before this one, and runs this one with the layers that have been quantized so far.
@@ -18,21 +18,23 @@ import torch
 from np_cli.quantize.llm.activation_cache import CacheBudget, OutputCache
 from np_cli.quantize.llm.folds import Fold, find_folds
 from np_cli.quantize.llm.layers import LinearLayer
-from np_cli.quantize.llm.linears import Intercepting, Linear
+from np_cli.quantize.llm.linears import Intercepting, LoadedLinear
 from np_cli.quantize.llm.streams import BlockInputs, Finished
 from np_cli.quantize.llm.structure import Call, Stage, norms_of, residuals_of, rows, stages_of, trace, watching_norms
+
+UNREACHED = "Rounded to nearest, as no calibration token reached them"
 
 
 @dataclass(frozen=True)
 class LayerInputs:
-    """One sample on its way through the block, as [tokens, channels]."""
+    """The inputs of a block's layers for one sample, as [tokens, channels]."""
 
-    inputs: dict[Linear, torch.Tensor]  # an expert that none of its tokens reached is left out
-    residuals: dict[Linear, torch.Tensor]  # for a layer that adds its outputs to the residual stream, that stream
+    inputs: dict[LoadedLinear, torch.Tensor]  # an expert that none of its tokens reached is left out
+    residuals: dict[LoadedLinear, torch.Tensor]  # for a layer that adds its outputs to the residual stream, that stream
 
 
-class Block:
-    def __init__(self, name: str, module: torch.nn.Module, linears: Sequence[Linear], inputs: BlockInputs | None):
+class LoadedBlock:
+    def __init__(self, name: str, module: torch.nn.Module, linears: Sequence[LoadedLinear], inputs: BlockInputs | None):
         self.name = name
         self.module = module
         self.linears = tuple(linears)
@@ -56,10 +58,10 @@ class Block:
         folds, unreached = find_folds(self.name, self.module, self.stages, retrace)
         in_float = not any(linear.precision for linear in self.linears)
         missed = [linear for linear in unreached if linear.precision or in_float]
-        self.note("No channel scale can be folded into what feeds them", missed)
+        self.note("Not scaled by channel, as no norm or layer before them can absorb the scales", missed)
         return folds
 
-    def note(self, text: str, linears: Collection[Linear]) -> None:
+    def note(self, text: str, linears: Collection[LoadedLinear]) -> None:
         if linears:
             self.notes.setdefault(text, []).extend(linear.name for linear in linears)
 
@@ -73,19 +75,19 @@ class Block:
         self._budget.release("float")
         return scales
 
-    def set(self, linear: Linear, levels: torch.Tensor, scales: torch.Tensor) -> None:
+    def set(self, linear: LoadedLinear, levels: torch.Tensor, scales: torch.Tensor) -> None:
         """Quantizes a layer. The levels are those of `linear.format`, and the scales are storable in it."""
         linear.levels = linear.format.element.compact(levels.detach()).contiguous()
         linear.scales = scales.detach().contiguous()
         self._cache.forget([linear])
 
-    def set_input_scale(self, linear: Linear, scale: torch.Tensor) -> None:
+    def set_input_scale(self, linear: LoadedLinear, scale: torch.Tensor) -> None:
         linear.input_scale = scale
         self._cache.forget([linear])
 
     def quantized_rows(
         self, layers: Sequence[LinearLayer]
-    ) -> Iterator[tuple[LinearLayer, Linear, torch.Tensor, torch.Tensor]]:
+    ) -> Iterator[tuple[LinearLayer, LoadedLinear, torch.Tensor, torch.Tensor]]:
         """Each quantized layer of the files, the layer in memory that it is a part of, and its levels and scales."""
         linears = {(f"{self.name}.{linear.parameter}", linear.expert): linear for linear in self.linears}
         for layer in layers:
@@ -93,15 +95,15 @@ class Block:
             if linear and linear.levels is not None and linear.scales is not None:
                 yield layer, linear, linear.levels[layer.stored.rows], linear.scales[layer.stored.rows]
 
-    def observe(self, linears: Collection[Linear], samples: Sequence[int] | None = None) -> Iterator[LayerInputs]:
-        """What some layers are given in the working stream, by sample. The block runs no further than it must."""
+    def observe(self, linears: Collection[LoadedLinear], samples: Sequence[int] | None = None) -> Iterator[LayerInputs]:
+        """Yields these layers' inputs in the working stream, by sample. The block stops at the last of them."""
         for sample in range(self.samples) if samples is None else samples:
-            seen = LayerInputs({}, {})
+            observed = LayerInputs({}, {})
             with suppress(Finished):
-                self._run_working(sample, {}, set(linears), seen)
-            yield seen
+                self._run_working(sample, {}, set(linears), observed)
+            yield observed
 
-    def run(self, sample: int, weights: Mapping[Linear, torch.Tensor] | None = None) -> torch.Tensor:
+    def run(self, sample: int, weights: Mapping[LoadedLinear, torch.Tensor] | None = None) -> torch.Tensor:
         """The working stream's output. `weights` stand in for those layers' own, and gradients reach them."""
         return self._run_working(sample, weights or {}, set(), LayerInputs({}, {}))
 
@@ -110,19 +112,23 @@ class Block:
         return self._run_float(sample)[1]
 
     def observe_float(self, sample: int) -> LayerInputs:
-        """What the float model's layers are given, but for routed experts, whose tokens differ between the streams."""
+        """The layers' inputs in the float stream, except routed experts', whose tokens differ between the streams."""
         return self._run_float(sample)[0]
 
     def _run_working(
-        self, sample: int, weights: Mapping[Linear, torch.Tensor], watched: Collection[Linear], seen: LayerInputs
+        self,
+        sample: int,
+        weights: Mapping[LoadedLinear, torch.Tensor],
+        watched: Collection[LoadedLinear],
+        observed: LayerInputs,
     ) -> torch.Tensor:
         assert self._inputs is not None
         norms: dict[str, Call] = {}
 
-        def matmul(linear: Linear, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        def matmul(linear: LoadedLinear, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
             if linear in watched:
-                self._record(seen, linear, inputs, norms)
-                if len(seen.inputs) == len(watched):
+                self._record(observed, linear, inputs, norms)
+                if len(observed.inputs) == len(watched):
                     raise Finished
             if linear not in weights and (linear.levels is None or linear.is_foreign):
                 return linear.apply(inputs, linear.weight, bias)
@@ -140,22 +146,24 @@ class Block:
         assert self._inputs is not None
         if sample in self._float_runs:
             return self._float_runs[sample]
-        seen = LayerInputs({}, {})
+        observed = LayerInputs({}, {})
         norms: dict[str, Call] = {}
 
-        def matmul(linear: Linear, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        def matmul(linear: LoadedLinear, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
             if linear.expert is None:
-                self._record(seen, linear, inputs, norms)
+                self._record(observed, linear, inputs, norms)
             return linear.apply(inputs, linear.weight, bias)
 
         with torch.no_grad(), watching_norms(self._norms, norms), Intercepting(self.linears, matmul):
             output = self._inputs.float[sample].through(self.module)
-        if self._budget.take("float", [output, *seen.inputs.values(), *seen.residuals.values()]):
-            self._float_runs[sample] = seen, output
-        return seen, output
+        if self._budget.take("float", [output, *observed.inputs.values(), *observed.residuals.values()]):
+            self._float_runs[sample] = observed, output
+        return observed, output
 
-    def _record(self, seen: LayerInputs, linear: Linear, inputs: torch.Tensor, norms: Mapping[str, Call]) -> None:
+    def _record(
+        self, observed: LayerInputs, linear: LoadedLinear, inputs: torch.Tensor, norms: Mapping[str, Call]
+    ) -> None:
         if inputs.numel():
-            seen.inputs[linear] = rows(inputs)
+            observed.inputs[linear] = rows(inputs)
         if (norm := self._residuals.get(linear)) is not None and norm in norms:
-            seen.residuals[linear] = norms[norm].inputs
+            observed.residuals[linear] = norms[norm].inputs

@@ -14,7 +14,7 @@ from np_cli.models.checkpoint.names import stored_rows
 from np_cli.models.checkpoint.quantized import EncodedLayer
 from np_cli.models.error_measures import snr_db
 from np_cli.quantize.llm.layers import block_lists
-from np_cli.quantize.llm.linears import Intercepting, Linear
+from np_cli.quantize.llm.linears import Intercepting, LoadedLinear
 from np_cli.quantize.llm.streams import Sample
 
 _KEPT_TOKENS = 32  # of each block's output
@@ -71,10 +71,10 @@ class _InputRounding:
             yield
 
     def snr_db(self) -> dict[str, float]:
-        """Tokens count alike, or attention sinks would decide it."""
+        """Each layer's output SNR. Every token has the same weight, or attention sinks would dominate it."""
         return {name: snr_db(1, float(torch.cat(errors).mean())) for name, errors in self._errors.items()}
 
-    def _linears(self, names: Iterable[str]) -> Iterator[Linear]:
+    def _linears(self, names: Iterable[str]) -> Iterator[LoadedLinear]:
         model = self._loader.model
         parameters = dict(model.named_parameters(remove_duplicate=False))
         for name in (name for name in names if name in parameters and parameters[name].ndim in (2, 3)):
@@ -82,12 +82,12 @@ class _InputRounding:
                 # An expert's gate and up are one matmul in memory, which goes by the first's name.
                 if (layer := self._layers.get(piece.name)) and piece.rows.start == 0:
                     weight = parameters[name].data if piece.expert is None else parameters[name].data[piece.expert]
-                    linear = Linear(layer.name, name, piece.expert, weight, None, None, weight.dtype)
+                    linear = LoadedLinear(layer.name, name, piece.expert, weight, None, None, weight.dtype)
                     if (scale := layer.input_scale()) is not None:
                         linear.input_scale = scale.to(weight)
                     yield linear
 
-    def _matmul(self, linear: Linear, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    def _matmul(self, linear: LoadedLinear, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         exact = linear.apply(inputs, linear.weight, bias)
         format = self._layers[linear.name].precision.activations
         if not (format and inputs.numel()):

@@ -61,12 +61,11 @@ class CompressedWriter(CheckpointWriter):
         needs_weights = self.initializer_reads_weights()
         self.dequantizes_on_load = is_plain and (needs_weights or plan.model.config.is_encoder_decoder)
         if needs_weights and not self.dequantizes_on_load:
-            compressions |= {
-                name: replace(compressions[name], is_packed=False) for name in compressions.keys() - experts
-            }
+            for name in compressions.keys() - experts:
+                compressions[name] = replace(compressions[name], is_packed=False)
 
     def initializer_reads_weights(self) -> bool:
-        """transformers runs a model's initializer on loading. T5's asks for each `weight`, which packed layers lack."""
+        """Whether the initializer, which runs on loading, reads a `weight` that a packed layer lacks. T5's does."""
         model, quantized = self.source.model, self.source.plan.quantized
         dense = (name for name, (layer, _) in quantized.items() if not (layer.is_expert or self.as_opt))
         packed = {model.get_submodule(name) for name in dense if self.compressions[name].is_packed}
@@ -112,7 +111,7 @@ class CompressedWriter(CheckpointWriter):
         return config | {"quantization_config": settings}
 
     def _groups(self) -> list[tuple[Compression, list[str]]]:
-        """Routed experts come last, in a group of their own, which is how transformers tells them from the rest."""
+        """The `config_groups`. Routed experts come last and apart, which is how transformers finds them."""
         dense: dict[Compression, list[LinearLayer]] = defaultdict(list)
         experts: dict[Compression, list[LinearLayer]] = defaultdict(list)
         for layer, _ in self.source.plan.quantized.values():
@@ -122,7 +121,7 @@ class CompressedWriter(CheckpointWriter):
         return groups + [(kind, self._patterns(layers)) for kind, layers in experts.items()]
 
     def _patterns(self, layers: Iterable[LinearLayer]) -> list[str]:
-        """Both the names in memory, for transformers, and those in the files. Servers rename experts' projections."""
+        """The layers' names in memory and in the files. Experts get a pattern, since servers rename them."""
         names = []
         for layer in layers:
             if layer.block and self.source.model.get_parameter(layer.parameter).ndim == 3:
@@ -133,9 +132,9 @@ class CompressedWriter(CheckpointWriter):
         return list(dict.fromkeys(names))
 
     def _carried_patterns(self) -> list[str]:
-        """Patterns that ignore the carried layers, which a server would otherwise take for integer ones.
+        """The `ignore` entries of the layers that were copied in float, which a server would take for integer ones.
 
-        One that it joins to an integer layer is left out, or it would refuse the model: that is the unused key or
+        One that it fuses with an integer layer is left out, or it would refuse the model: that is the unused key or
         value projection of a block that shares another's cache.
         """
         source = self.source

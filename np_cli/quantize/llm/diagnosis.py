@@ -2,17 +2,18 @@
 
 import re
 from collections.abc import Mapping
+from itertools import pairwise
 
 from np_cli.models.quality import RUINED_BELOW_DB
-from np_cli.quantize.llm.output_check import OutputCheck
+from np_cli.quantize.llm.output_check import CheckResult
 from np_cli.quantize.llm.settings import Algorithm, LlmSettings
 
 _STANDS_OUT_DB = 10.0  # a layer's error is then ten times the next one's
 _FEW_LAYERS = 3
 
 
-def likely_cause(check: OutputCheck, weight_snr_db: Mapping[str, float], settings: LlmSettings) -> str:
-    """Whole sentences: the cause, and what to try."""
+def likely_cause(check: CheckResult, weight_snr_db: Mapping[str, float], settings: LlmSettings) -> str:
+    """Sentences that name the layer or the block with the largest error, and say what to try."""
     by_part = {"inputs": check.activation_snr_db, "weights": weight_snr_db}
     errors = sorted((snr, name, part) for part, snrs in by_part.items() for name, snr in snrs.items())
     if errors:
@@ -36,9 +37,8 @@ def likely_cause(check: OutputCheck, weight_snr_db: Mapping[str, float], setting
 
 def _harmful_block(errors: Mapping[str, float]) -> str | None:
     """The block that adds more than half of the largest error, if any. With only two blocks, that says nothing."""
-    growth = {
-        name: error - before for (name, error), before in zip(errors.items(), (0.0, *errors.values()), strict=False)
-    }
+    steps = pairwise([0.0, *errors.values()])
+    growth = {name: after - before for name, (before, after) in zip(errors, steps, strict=True)}
     if len(growth) <= 2:
         return None
     worst = max(growth, key=growth.__getitem__)
@@ -55,8 +55,9 @@ def _remedy(part: str, settings: LlmSettings) -> str:
         is_static = settings.precision and settings.precision.is_static
         return f"{smoothing}{'`scheme: W8-A8_dynamic`' if is_static else 'an A16 scheme'}"
     weight = settings.precision and settings.precision.weights
-    options = ["`algorithm: GPTQ`"] * (settings.algorithm is not Algorithm.GPTQ)
+    options = [] if settings.algorithm is Algorithm.GPTQ else ["`algorithm: GPTQ`"]
     if settings.precision and settings.precision.name:  # a target's own scheme
         return ", or ".join([*options, "a scheme with more bits"])
-    options += ["groups of 32"] * bool(weight and weight.group_size != 32)
+    if weight and weight.group_size != 32:
+        options.append("groups of 32")
     return ", or ".join([*options, "a W8 scheme" if weight and weight.bits == 4 else "more layers in float"])

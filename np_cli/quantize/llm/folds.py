@@ -1,4 +1,4 @@
-"""Where a scale for each input channel can go, so that the block computes what it did before.
+"""Where the channel scales of AWQ and SmoothQuant can be folded, so that the block computes what it did before.
 
 A candidate comes from the trace. It counts only if scaling by random powers of two leaves the block's outputs alone.
 """
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from np_cli.quantize.llm.linears import Linear
+from np_cli.quantize.llm.linears import LoadedLinear
 from np_cli.quantize.llm.structure import Stage, Trace, is_close
 
 
@@ -17,19 +17,19 @@ class Fold:
     """A source's `size` outputs are divided by scales, and the readers' input columns are multiplied by them."""
 
     source: str  # a norm's or a layer's name
-    readers: tuple[Linear, ...]  # float ones too, such as a router
+    readers: tuple[LoadedLinear, ...]  # float ones too, such as a router
     channels: torch.Tensor  # for each of the readers' inputs, the source's output; grouped-query heads repeat them
     gain: torch.Tensor  # a view of the norm's weight, or of the layer's rows
     bias: torch.Tensor | None
     offset: float = 0.0  # 1 for a norm that multiplies by 1 + weight
-    layer: Linear | None = None  # the source, unless that is a norm
+    layer: LoadedLinear | None = None  # the source, unless that is a norm
 
     @property
     def size(self) -> int:
         return len(self.gain)
 
     def pooled(self, statistic: torch.Tensor, how: str = "mean") -> torch.Tensor:
-        """From a value for each of the readers' inputs to one for each scale, by "mean" or "amax"."""
+        """Reduces a statistic of the readers' input channels to one value for each scale, by "mean" or "amax"."""
         return statistic.new_zeros(self.size).scatter_reduce(0, self.channels, statistic, how, include_self=False)
 
     def storable(self, scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -53,16 +53,16 @@ class Fold:
 
 def find_folds(
     name: str, module: torch.nn.Module, stages: Sequence[Stage], retrace: Callable[[], Trace]
-) -> tuple[list[Fold], list[Linear]]:
+) -> tuple[list[Fold], list[LoadedLinear]]:
     """The folds in the order in which they run, and the layers that none reaches."""
-    seen = retrace()
+    traced = retrace()
     folds: list[Fold] = []
-    unreached: list[Linear] = []
+    unreached: list[LoadedLinear] = []
     for index, stage in enumerate(stages):
         if any(stage[0][0] in fold.readers for fold in folds):
             continue
-        candidates = [*_into_norms(name, module, stage, stages, seen), *_into_layers(module, stage, stages[:index])]
-        if found := next((each for each in candidates if _keeps_outputs(each, seen, retrace)), None):
+        candidates = [*_into_norms(name, module, stage, stages, traced), *_into_layers(module, stage, stages[:index])]
+        if found := next((each for each in candidates if _keeps_outputs(each, traced, retrace)), None):
             folds += found
         else:
             unreached += [linear for group in stage for linear in group]
@@ -70,25 +70,24 @@ def find_folds(
 
 
 def _into_norms(
-    name: str, module: torch.nn.Module, stage: Stage, stages: Sequence[Stage], seen: Trace
+    name: str, module: torch.nn.Module, stage: Stage, stages: Sequence[Stage], traced: Trace
 ) -> Iterator[list[Fold]]:
     def reads(stage: Stage, outputs: torch.Tensor) -> bool:
-        token = next(seen.linears[group[0]].inputs[0] for group in stage if group[0] in seen.linears)
+        token = next(traced.linears[group[0]].inputs[0] for group in stage if group[0] in traced.linears)
         return token.shape == outputs.shape[1:] and bool((outputs == token).all(dim=1).any())
 
-    for path, call in seen.norms.items():
+    for path, call in traced.norms.items():
         norm = module.get_submodule(path)
         if norm.weight.shape == call.outputs.shape[1:] and reads(stage, call.outputs):
-            readers = tuple(
-                linear for each in stages if reads(each, call.outputs) for group in each for linear in group
-            )
+            reading = [each for each in stages if reads(each, call.outputs)]
+            readers = tuple(linear for each in reading for group in each for linear in group)
             channels = torch.arange(len(norm.weight), device=norm.weight.device)
             for offset in (0.0, 1.0):
                 yield [Fold(f"{name}.{path}", readers, channels, norm.weight, norm._parameters.get("bias"), offset)]
 
 
 def _into_layers(module: torch.nn.Module, stage: Stage, earlier: Sequence[Stage]) -> Iterator[list[Fold]]:
-    """Into a sibling layer's rows: all, or one part of a fused layer. Routed experts are tried all at once."""
+    """Candidate folds into an earlier layer's rows, or into one part of a fused layer. Experts are tried together."""
     reader = stage[0][0]
     width = reader.weight.shape[1]
     for before in reversed(earlier):
@@ -107,23 +106,23 @@ def _into_layers(module: torch.nn.Module, stage: Stage, earlier: Sequence[Stage]
                     ]
 
 
-def _into_rows(source: Linear, span: slice, readers: tuple[Linear, ...], channels: torch.Tensor) -> Fold:
+def _into_rows(source: LoadedLinear, span: slice, readers: tuple[LoadedLinear, ...], channels: torch.Tensor) -> Fold:
     bias = None if source.bias is None else source.bias[span]
     return Fold(source.name, readers, channels, source.weight[span], bias, layer=source)
 
 
-def _parent(linear: Linear) -> str:
+def _parent(linear: LoadedLinear) -> str:
     return ".".join(linear.parameter.split(".")[: -2 if linear.expert is None else -1])
 
 
 def _channel_maps(parent: torch.nn.Module, size: int, width: int) -> Iterator[torch.Tensor]:
-    """Where heads share values, each head's channels repeat. Any of the module's numbers may be the head's size."""
+    """Candidates for `Fold.channels`. Grouped-query heads repeat, and any integer attribute may be their size."""
     numbers = {value for value in vars(parent).values() if type(value) is int and value > 0 and size % value == 0}
     for head in sorted(numbers, reverse=True) if size < width else [size]:
         yield torch.arange(size).view(-1, head).repeat_interleave(width // size, dim=0).flatten()
 
 
-def _keeps_outputs(folds: list[Fold], seen: Trace, retrace: Callable[[], Trace]) -> bool:
+def _keeps_outputs(folds: list[Fold], traced: Trace, retrace: Callable[[], Trace]) -> bool:
     generator = torch.Generator().manual_seed(0)
     scales = (2.0 ** torch.randint(-2, 3, (folds[0].size,), generator=generator)).to(folds[0].gain.device)
     tensors = [each for fold in folds for each in (fold.gain, fold.bias) if each is not None]
@@ -135,8 +134,9 @@ def _keeps_outputs(folds: list[Fold], seen: Trace, retrace: Callable[[], Trace])
         fold.apply(1 / scales)  # powers of two restore a matrix to the bit, with no copy kept
     for vector, original in vectors:
         vector.copy_(original)
-    readers = [reader for fold in folds for reader in fold.readers if reader in seen.linears]
-    return is_close(changed.whole.outputs - seen.whole.inputs, seen.whole.outputs - seen.whole.inputs) and all(
-        reader in changed.linears and is_close(changed.linears[reader].outputs, seen.linears[reader].outputs)
-        for reader in readers
-    )
+    readers = [reader for fold in folds for reader in fold.readers if reader in traced.linears]
+    for reader in readers:
+        call = changed.linears.get(reader)
+        if not (call and is_close(call.outputs, traced.linears[reader].outputs)):
+            return False
+    return is_close(changed.whole.outputs - traced.whole.inputs, traced.whole.outputs - traced.whole.inputs)

@@ -60,7 +60,7 @@ def opt_config(config: PreTrainedConfig, dtype: torch.dtype) -> dict[str, Any]:
 
 
 def is_causal_mask(key: str) -> bool:
-    """Older GPT-2 files hold these constants, which both models compute. vLLM would stop on them in an OPT model."""
+    """Whether it is one of the masks that older GPT-2 files hold. vLLM would refuse an OPT model that has them."""
     return key.endswith((".attn.bias", ".attn.masked_bias"))
 
 
@@ -72,7 +72,7 @@ def opt_names(module: str) -> list[str]:
 
 
 def opt_tensors(name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
-    """Integer layers come as [outputs, inputs] already."""
+    """The OPT tensors for one of GPT-2's. Quantized layers are [outputs, inputs] already, and float ones are not."""
     module, _, part = name.rpartition(".")
     names = opt_names(module)
     if module.endswith(".wpe"):

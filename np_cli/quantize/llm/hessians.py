@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
-from np_cli.quantize.llm.block import Block, LayerInputs
-from np_cli.quantize.llm.linears import Linear
-from np_cli.quantize.llm.structure import Group, Stage, rows
+from np_cli.quantize.llm.block import LayerInputs, LoadedBlock
+from np_cli.quantize.llm.linears import LoadedLinear
+from np_cli.quantize.llm.structure import InputGroup, Stage, rows
 
 _HESSIAN_BYTES = 2**30  # of the routed experts that are observed in one pass
 HELD_OUT = 4  # one sample in this many: the last ones, which are likeliest to be about something else
@@ -21,7 +21,7 @@ _SINK_WEIGHT = 128  # how many ordinary tokens an attention sink counts as, at m
 class Hessians:
     """X is the working stream's inputs, and E is the float model's outputs less the layers' outputs on X."""
 
-    linears: Group
+    linears: InputGroup
     tokens: int
     hessian: torch.Tensor  # X'X
     output_error: torch.Tensor | None  # X'E, [inputs, all the layers' outputs]
@@ -29,13 +29,13 @@ class Hessians:
     fitted_output_error: torch.Tensor
 
 
-def input_powers(block: Block, linears: Collection[Linear]) -> dict[Linear, torch.Tensor]:
+def input_powers(block: LoadedBlock, linears: Collection[LoadedLinear]) -> dict[LoadedLinear, torch.Tensor]:
     """Each input channel's sum of squares over a few samples; over all, for routed experts."""
     stride = 1 if any(linear.expert is not None for linear in linears) else max(1, block.samples // _POWER_SAMPLES)
     samples = range(0, block.samples if linears else 0, stride)
-    powers: dict[Linear, torch.Tensor] = {}
-    for seen in block.observe(linears, samples):
-        for linear, inputs in seen.inputs.items():
+    powers: dict[LoadedLinear, torch.Tensor] = {}
+    for observed in block.observe(linears, samples):
+        for linear, inputs in observed.inputs.items():
             squares = inputs.square()
             totals = squares.sum(dim=1)
             emphasis = (4 * totals.median() / totals).nan_to_num(1).clamp(max=1)  # or a sink token would decide
@@ -43,7 +43,7 @@ def input_powers(block: Block, linears: Collection[Linear]) -> dict[Linear, torc
     return powers
 
 
-def stage_hessians(block: Block, stage: Stage, with_output_error: bool) -> Iterator[Hessians]:
+def stage_hessians(block: LoadedBlock, stage: Stage, with_output_error: bool) -> Iterator[Hessians]:
     """Yields the Hessians of each group of the stage that has layers to quantize."""
     groups = [chosen for group in stage if (chosen := tuple(linear for linear in group if linear.precision))]
     if not groups:
@@ -52,19 +52,19 @@ def stage_hessians(block: Block, stage: Stage, with_output_error: bool) -> Itera
     at_once = max(1, _HESSIAN_BYTES // (4 * groups[0][0].weight.shape[1] ** 2))
     fitted = block.samples - math.ceil(block.samples / HELD_OUT) if with_output_error else 0
     for first in range(0, len(groups), at_once):
-        sums = [_Sums(group, bool(fitted)) for group in groups[first : first + at_once]]
+        sums = [_HessianSums(group, bool(fitted)) for group in groups[first : first + at_once]]
         watched = [each.linears[0] for each in sums]
-        for sample, seen in enumerate(block.observe(watched)):
+        for sample, observed in enumerate(block.observe(watched)):
             for each in sums:
-                each.add(block, sample, seen)
+                each.add(block, sample, observed)
                 if sample + 1 == fitted:
                     each.mark_fitted()
         while sums:
             yield sums.pop(0).hessians()
 
 
-class _Sums:
-    def __init__(self, linears: Group, with_output_error: bool) -> None:
+class _HessianSums:
+    def __init__(self, linears: InputGroup, with_output_error: bool) -> None:
         self.linears = linears
         self._tokens = 0
         weight = linears[0].weight
@@ -74,26 +74,25 @@ class _Sums:
         self._by_outputs: torch.Tensor | None = None
         self._fitted = (weight.new_zeros(()), weight.new_zeros(()))
 
-    def add(self, block: Block, sample: int, seen: LayerInputs) -> None:
+    def add(self, block: LoadedBlock, sample: int, observed: LayerInputs) -> None:
         first = self.linears[0]
-        if (inputs := seen.inputs.get(first)) is None:
+        if (inputs := observed.inputs.get(first)) is None:
             return
         self._tokens += len(inputs)
         narrow = inputs.to(first.matmul_type)
-        emphasis = _emphasis(block, sample, first, seen)
+        emphasis = _emphasis(block, sample, first, observed)
         weighted = narrow if emphasis is None else (inputs * emphasis[:, None]).to(narrow.dtype)
         for start in range(0, inputs.shape[1], _STRIP):
-            _accumulated(
-                self._upper[start : start + _STRIP, start:], weighted[:, start : start + _STRIP], narrow[:, start:]
-            )
+            strip = slice(start, start + _STRIP)
+            _accumulated(self._upper[strip, start:], weighted[:, strip], narrow[:, start:])
         if not self._with_output_error:
             return
         original = block.observe_float(sample)
         drift = original.inputs[first] - inputs
-        if len(self.linears) == 1 and (first in seen.residuals or len(first.weight) < inputs.shape[1]):
+        if len(self.linears) == 1 and (first in observed.residuals or len(first.weight) < inputs.shape[1]):
             error = first.apply(drift, first.weight)
-            if first in seen.residuals:
-                error += original.residuals[first] - seen.residuals[first]
+            if first in observed.residuals:
+                error += original.residuals[first] - observed.residuals[first]
             self._by_outputs = _accumulated(self._by_outputs, weighted, error)
         else:
             self._by_inputs = _accumulated(self._by_inputs, weighted, drift)
@@ -106,7 +105,7 @@ class _Sums:
         return Hessians(self.linears, self._tokens, self._hessian(), output_error, *self._fitted)
 
     def _hessian(self) -> torch.Tensor:
-        """In place, as a wide layer's is larger than its whole block."""
+        """The Hessian, mirrored from its upper triangle in place, since a wide layer's is larger than its block."""
         for start in range(0, len(self._upper), _STRIP):
             strip, after = slice(start, start + _STRIP), slice(start + _STRIP, None)
             self._upper[after, strip] = self._upper[strip, after].T
@@ -123,20 +122,20 @@ def _accumulated(total: torch.Tensor | None, left: torch.Tensor, right: torch.Te
     return matmul.float() if total is None else total.add_(matmul)
 
 
-def _emphasis(block: Block, sample: int, linear: Linear, seen: LayerInputs) -> torch.Tensor | None:
-    """How much each token counts. Attention sinks are known by their residual stream, which is huge.
+def _emphasis(block: LoadedBlock, sample: int, linear: LoadedLinear, observed: LayerInputs) -> torch.Tensor | None:
+    """Each token's weight in the Hessian, or None if all are equal. An attention sink has a huge residual stream.
 
     Every query reads a sink's key and value, so in the first stage it counts as many tokens. An error that is added
     to its stream is divided by that stream's size in the next norm, so there it hardly counts.
     """
-    is_first, writes = linear in block.stages[0][0], linear in seen.residuals
+    is_first, writes = linear in block.stages[0][0], linear in observed.residuals
     if linear.expert is not None or linear.is_foreign or not (is_first or writes):
         return None
     powers = rows(block.target(sample)).square().sum(dim=1)
-    if len(powers) != len(seen.inputs[linear]):
+    if len(powers) != len(observed.inputs[linear]):
         return None
     if not writes:
         return (powers / powers.median()).nan_to_num(1).clamp(1, _SINK_WEIGHT)
     # A last block takes the sinks' huge values out again, through inputs that would drown all others.
-    powers = torch.maximum(powers, seen.residuals[linear].square().sum(dim=1))
+    powers = torch.maximum(powers, observed.residuals[linear].square().sum(dim=1))
     return (powers.median() / powers).nan_to_num(1).clamp(max=4)

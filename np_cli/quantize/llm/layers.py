@@ -56,7 +56,7 @@ def block_lists(model: torch.nn.Module) -> dict[str, torch.nn.ModuleList]:
 
 
 def stacks_of(model: PreTrainedModel, where: str) -> list[Stack]:
-    """The text model's blocks, or an encoder's and then a decoder's: the list nearest to each."""
+    """The text model's blocks, or an encoder's and then a decoder's. Each is the list nearest to that module."""
     lists = block_lists(model)
     if not lists:
         raise InputError("The model has no list of blocks.", "Quantize it with `graph_quantize`.", where)
@@ -84,8 +84,8 @@ def layers_of(model: PreTrainedModel, stacks: list[Stack]) -> list[LinearLayer]:
         if module in readers or (not block and component and module in model.get_encoder().modules()):
             component = ENCODER  # its graph computes cross-attention's keys and values, once
         for leaf, weight in ({"weight": module.weight} if module in routers else _matrices(module)).items():
-            obstacle = ROUTER if module in routers else TIED if uses[id(weight)] > 1 else None
-            obstacle = obstacle or (INDEXER if "indexer" in path.split(".") else None)
+            obstacles = {ROUTER: module in routers, TIED: uses[id(weight)] > 1, INDEXER: "indexer" in path.split(".")}
+            obstacle = next((reason for reason, applies in obstacles.items() if applies), None)
             is_conv1d = isinstance(module, Conv1D)
             outputs, inputs = weight.shape[::-1] if is_conv1d else weight.shape[-2:]
             name = path if leaf == "weight" else f"{path}.{leaf}"
@@ -132,7 +132,7 @@ def _routers(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
 
 
 def _encoder_readers(model: PreTrainedModel) -> set[torch.nn.Module]:
-    """The decoder's layers that are given the encoder's output. It runs on weights that take no memory."""
+    """The decoder's layers that read the encoder's output, found by a run on weights that take no memory."""
     decoder, found = model.get_decoder(), set()
     states = torch.zeros(1, 7, model.config.hidden_size)
 

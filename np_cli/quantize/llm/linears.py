@@ -1,6 +1,6 @@
 """A loaded block's linear layers, and a way to see or replace each as the block's own code runs.
 
-They are recognised by their weights' addresses, so a `Linear`, a `Conv1D`, a router and one expert's slice of a 3-D
+They are recognised by their weights' addresses, so an `nn.Linear`, a `Conv1D`, a router and one expert's slice of a 3-D
 parameter are all alike.
 """
 
@@ -17,7 +17,7 @@ from np_cli.formats.precision import Precision
 
 
 @dataclass(eq=False)
-class Linear:
+class LoadedLinear:
     name: str
     parameter: str  # the weight's name in the block; routed experts share one
     expert: int | None
@@ -25,8 +25,8 @@ class Linear:
     bias: torch.Tensor | None
     precision: Precision | None  # None stays in float
     dtype: torch.dtype  # in the files
-    is_foreign: bool = False  # another component's, so the working stream runs it in float
-    levels: torch.Tensor | None = None  # once `Block.set` has been called
+    is_foreign: bool = False  # it runs with the encoder, so the decoder's working stream keeps it in float
+    levels: torch.Tensor | None = None  # once `LoadedBlock.set` has been called
     scales: torch.Tensor | None = None
     input_scale: torch.Tensor | None = None
 
@@ -42,7 +42,7 @@ class Linear:
 
     @cached_property
     def matmul_type(self) -> torch.dtype:
-        """bfloat16 is at least twice as fast where it is native, and its error is 25 dB below that of 4-bit weights."""
+        """bfloat16 for 4-bit weights, where it is native: it is twice as fast, and its error is 25 dB below theirs."""
         if not self.precision or self.precision.weights.bits != 4 or self.is_foreign:
             return torch.float32
         native = torch.cpu._is_avx512_bf16_supported() if self.weight.is_cpu else torch.cuda.is_bf16_supported(False)
@@ -69,14 +69,14 @@ class Linear:
         return inputs + (rounded - inputs.detach()) if inputs.requires_grad else rounded
 
 
-Matmul = Callable[[Linear, torch.Tensor, torch.Tensor | None], torch.Tensor]
+Matmul = Callable[[LoadedLinear, torch.Tensor, torch.Tensor | None], torch.Tensor]
 """Computes a layer's outputs from its inputs and its bias."""
 
 
 class Intercepting(TorchFunctionMode):
     """While it is entered, `matmul` computes each of the `linears`."""
 
-    def __init__(self, linears: Iterable[Linear], matmul: Matmul) -> None:
+    def __init__(self, linears: Iterable[LoadedLinear], matmul: Matmul) -> None:
         super().__init__()
         self._at = {linear.weight.data_ptr(): linear for linear in linears}
         self._matmul = matmul

@@ -11,7 +11,7 @@ from np_cli.models.checkpoint.loader import Loader, open_checkpoint
 from np_cli.models.checkpoint.quantized import EncodedLayer
 from np_cli.models.checkpoint.reading import StoredTensor, stored_tensors
 from np_cli.models.checkpoint.skeleton import auto_class
-from np_cli.models.checkpoint.writing import byte_pieces
+from np_cli.models.checkpoint.writing import PLEASE_REPORT, byte_pieces
 from np_cli.models.error_measures import logit_divergences
 from np_cli.models.loading import loading
 from np_cli.quantize.llm.blockwise import run_blockwise, token_errors
@@ -23,11 +23,10 @@ WHOLE_MODEL_BYTES = 2 * 10**9  # in float32; a larger model is never loaded whol
 RANDOM_INPUTS = "random inputs"
 COMPARED_WINDOWS = 4
 _COMPARED_TOKENS = 128  # of each
-_REPORT = "Please report this, with the model's config.json."
 
 
 @dataclass(frozen=True)
-class OutputCheck:
+class CheckResult:
     """The quantized model's next-token predictions, compared with the float model's."""
 
     summary: CheckpointCheck
@@ -37,7 +36,7 @@ class OutputCheck:
 
 def check_output(
     folder: Path, writer: CheckpointWriter, checksums: Mapping[str, tuple[float, float]], samples: Sequence[Sample]
-) -> OutputCheck:
+) -> CheckResult:
     """Runs the source and the written files a block at a time, so the model may have any size.
 
     Without samples, it runs them on random inputs.
@@ -63,7 +62,7 @@ def check_output(
     summary = CheckpointCheck(kind, inputs, tokens, divergence / tokens, agreeing / tokens)
     blocks = zip(expected.block_outputs.items(), found.block_outputs.values(), strict=True)
     errors = {name: float(token_errors(after, before).mean()) for (name, before), after in blocks}
-    return OutputCheck(summary, errors, found.activation_snr_db)
+    return CheckResult(summary, errors, found.activation_snr_db)
 
 
 def checksum(weight: torch.Tensor) -> tuple[float, float]:
@@ -82,7 +81,7 @@ def _check_tensors(
     source, written = writer.source, stored_tensors(folder)
     for key in writer.carried:
         if not (key in written and _is_copy(written[key], source.stored[key])):
-            raise StepError(f"{key} is missing from the quantized model, or has changed.", _REPORT)
+            raise StepError(f"{key} is missing from the quantized model, or has changed.", PLEASE_REPORT)
     if not checksums:
         return
     decompress = writer.reference_reader(folder)
@@ -91,7 +90,7 @@ def _check_tensors(
         found = torch.tensor(parts, dtype=torch.float64)
         expected = torch.tensor(checksums[layer.name], dtype=torch.float64)
         if not (found.sum(dim=0) - expected).abs().max() <= 1e-5 * expected[1]:
-            raise StepError(f"{layer.name} does not read back as it was quantized.", _REPORT)
+            raise StepError(f"{layer.name} does not read back as it was quantized.", PLEASE_REPORT)
 
 
 def _compared_batches(samples: Sequence[Sample]) -> list[Sample]:
@@ -129,18 +128,18 @@ def _check_in_transformers(folder: Path, written: Loader, sample: Sample, trust_
             folder, dtype=torch.float32, trust_remote_code=trust_code, output_loading_info=True
         )
     if report["missing_keys"]:
-        raise StepError(f"transformers finds no {min(report['missing_keys'])} in the quantized model.", _REPORT)
+        raise StepError(f"transformers finds no {min(report['missing_keys'])} in the quantized model.", PLEASE_REPORT)
     for parameter in model.parameters():  # experts come in their scales' type, which a GPU's kernels do not convert
         if parameter.ndim == 3 and parameter.is_floating_point():
             parameter.data = parameter.data.float()
     inputs = {name: each[:1].to(device) for name, each in sample.items()}
     if not model.to(device)(**inputs, use_cache=False).logits.isfinite().all():  # which also decompresses it
-        raise StepError("In transformers, the quantized model's output is not finite.", _REPORT)
+        raise StepError("In transformers, the quantized model's output is not finite.", PLEASE_REPORT)
     held = model.state_dict()
     for name in empty.state_dict():
         # It multiplies experts' integers and scales in the scales' type, which may be bfloat16.
         if name in weights and not held[name].cpu().float().allclose(weights.read(name).float(), rtol=2**-7, atol=1e-7):
-            raise StepError(f"transformers misreads {name} in the quantized model.", _REPORT)
+            raise StepError(f"transformers misreads {name} in the quantized model.", PLEASE_REPORT)
 
 
 def _is_copy(copy: StoredTensor, original: StoredTensor) -> bool:

@@ -2,8 +2,7 @@
 
 import hashlib
 import tempfile
-from collections.abc import Callable, Sequence
-from importlib import import_module
+from collections.abc import Sequence
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -14,7 +13,6 @@ from np_cli.models.checkpoint.loader import dequantized_model
 from np_cli.models.components.decoding import read_generation
 from np_cli.models.components.torch_model import decoder_tokens
 from np_cli.progress import Progress, silent
-from np_cli.quantize.llm.block import Block
 from np_cli.quantize.llm.output_check import COMPARED_WINDOWS, check_output
 from np_cli.quantize.llm.plan import plan_layers
 from np_cli.quantize.llm.sequential import BlockQuantizer, read_record
@@ -53,7 +51,7 @@ def quantize_checkpoint(
         journal = (resume or Path(scratch)) / _fingerprint(source, settings, calibration)
         if journal.is_file():
             journal.unlink()
-        blocks = BlockQuantizer(source, writer, _algorithm(settings), calibration, journal).run(progress)
+        blocks = BlockQuantizer(source, writer, settings, calibration, journal).run(progress)
         progress("Writing the checkpoint", 0, 0)
         size = writer.write(destination, blocks)
         records = list(map(read_record, blocks))
@@ -64,16 +62,11 @@ def quantize_checkpoint(
     return summarize(writer, settings, calibration, records, size, check)
 
 
-def _algorithm(settings: LlmSettings) -> Callable[[Block], None]:
-    module = import_module(f"np_cli.quantize.llm.algorithms.{settings.algorithm.lower()}")
-    return lambda block: module.quantize(block, settings.parameters)
-
-
 @torch.no_grad()
 def _with_generated_tokens(
     source: Source, samples: Sequence[Sample], trust_code: bool, progress: Progress
 ) -> list[Sample]:
-    """What the decoder really sees. Generating reads every block for every token, so the model is loaded whole."""
+    """The samples, with generated tokens as the decoder's inputs. Generating needs the whole model in memory."""
     model = dequantized_model(source.folder, trust_code=trust_code).to(source.device)
     rules = read_generation(source.folder)
     completed: list[Sample] = []

@@ -1,4 +1,4 @@
-"""From what a user chose to a layer's full precision. Nothing heavy is imported."""
+"""Resolves a scheme and its `weight` and `activation` settings to a Precision. Nothing heavy is imported."""
 
 from dataclasses import dataclass, field, replace
 
@@ -20,7 +20,7 @@ from np_cli.quantize.settings import (
 
 @dataclass(frozen=True)
 class Choices:
-    """None is the default, except that a scheme of None is float."""
+    """What the user stated. A scheme of None means float, and any other None means the default."""
 
     scheme: Scheme | Precision | None  # a Precision is a target's own scheme
     weight: WeightSettings = field(default_factory=WeightSettings)
@@ -52,7 +52,7 @@ def scheme_for(dtype: WeightType | None, base: Scheme | Precision | None) -> Sch
 
 
 def precision_of(choices: Choices, *, signed_scales: bool = True, for_graph: bool = True) -> Precision | None:
-    """`signed_scales` is the target's default. `for_graph` says that later steps make a graph of the checkpoint."""
+    """None for float. `signed_scales` is the target's default, and `for_graph` says that graph steps follow."""
     scheme = choices.scheme
     if scheme is None:
         if choices != Choices(None):
@@ -75,15 +75,13 @@ def precision_of(choices: Choices, *, signed_scales: bool = True, for_graph: boo
 
 def _own_scheme(scheme: Precision, choices: Choices) -> Precision:
     """A target's own scheme fixes the formats, and leaves open how scales are chosen."""
-    fixed = {
+    inputs = scheme.activations
+    fixed = {  # each key's stated value, and the scheme's own
         ("weight", "granularity"): (choices.weight.granularity, scheme.weights.granularity),
         ("weight", "group_size"): (choices.weight.group_size, scheme.weights.group_size),
         ("weight", "signed_scales"): (choices.signed_scales, scheme.weights.signed_scales),
-        ("activation", "granularity"): (
-            choices.activation.granularity,
-            scheme.activations and scheme.activations.granularity,
-        ),
-        ("activation", "calibration_method"): (choices.activation.calibration_method, scheme.activations and "MINMAX"),
+        ("activation", "granularity"): (choices.activation.granularity, inputs and inputs.granularity),
+        ("activation", "calibration_method"): (choices.activation.calibration_method, inputs and "MINMAX"),
     }
     for key, (asked, own) in fixed.items():
         if asked not in (None, own):

@@ -22,7 +22,7 @@ def assign(
     float_by_default: Collection[str] = (),
     components: Mapping[str, Collection[str]] | None = None,
 ) -> PrecisionMap:
-    """Those of `layers` that are `float_by_default`, such as the output head, are quantized only by a rule.
+    """Each layer's precision. Those that are `float_by_default`, such as the head, are quantized only by a rule.
 
     `components` gives the layers of each part of a model that has several.
     """
@@ -45,7 +45,11 @@ def assign(
 
 def _members(name: str, components: Mapping[str, Collection[str]]) -> Collection[str]:
     if name not in components:
-        fix = f"It has: {', '.join(components)}." if components else "It is all one; remove `components`."
+        fix = (
+            f"It has: {', '.join(components)}."
+            if components
+            else "It has no components at all, so remove `components`."
+        )
         raise SettingError(f"The model has no component `{name}`.", fix, key=("components", name))
     return components[name]
 

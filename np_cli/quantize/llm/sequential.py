@@ -5,9 +5,10 @@ Each finished block is a folder in the journal, sealed with a checksum, so a cra
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
+from importlib import import_module
 from itertools import takewhile
 from pathlib import Path
 
@@ -20,10 +21,11 @@ from np_cli.models.checkpoint.writing import ShardWriter, write_json
 from np_cli.models.error_measures import snr_db
 from np_cli.progress import Progress
 from np_cli.quantize.llm.algorithms import rtn
-from np_cli.quantize.llm.block import Block
+from np_cli.quantize.llm.block import LoadedBlock
 from np_cli.quantize.llm.blockwise import token_errors
 from np_cli.quantize.llm.layers import LinearLayer, Stack
 from np_cli.quantize.llm.output_check import checksum
+from np_cli.quantize.llm.settings import LlmSettings
 from np_cli.quantize.llm.source import Source
 from np_cli.quantize.llm.streams import Arguments, BlockCall, BlockInputs, InputCatcher, Sample
 from np_cli.quantize.llm.writer import CheckpointWriter
@@ -52,7 +54,7 @@ def read_record(block: Path) -> BlockRecord:
 class BlockQuantizer:
     source: Source
     writer: CheckpointWriter
-    algorithm: Callable[[Block], None]
+    settings: LlmSettings
     samples: Sequence[Sample]  # none for an algorithm that looks at weights alone
     journal: Path
 
@@ -129,9 +131,10 @@ class BlockQuantizer:
     def _finish(self, name: str, layers: list[LinearLayer], inputs: BlockInputs | None, outside: bool = False) -> None:
         source = self.source
         with source.loaded(source.names_in(name)), sealing(self.journal / name) as folder:
-            block = Block(name, source.model.get_submodule(name), source.linears(name, layers), inputs)
+            block = LoadedBlock(name, source.model.get_submodule(name), source.linears(name, layers), inputs)
             if not outside and (any(each.precision for each in block.linears) or not source.plan.quantized):
-                self.algorithm(block)
+                algorithm = import_module(f"np_cli.quantize.llm.algorithms.{self.settings.algorithm.lower()}")
+                algorithm.quantize(block, self.settings.parameters)
             if inputs:
                 staged = {linear for stage in block.stages for group in stage for linear in group}
                 unseen = [linear for linear in block.linears if linear.precision and linear not in staged]
@@ -149,12 +152,12 @@ def _read(tensor: StoredTensor, device: str) -> torch.Tensor:
     return tensor.read().to(device)
 
 
-def _calibrate_input_scales(block: Block) -> None:
-    """A stage's layers share one scale, since a runtime may join them. That also covers experts that got no token."""
+def _calibrate_input_scales(block: LoadedBlock) -> None:
+    """Sets the static input scales. A stage shares one, since a runtime may fuse it; so do experts with no token."""
     static = [linear for linear in block.linears if linear.precision and linear.precision.is_static]
     amax = dict.fromkeys(static, 0.0)
-    for seen in block.observe(static) if static else ():
-        for linear, inputs in seen.inputs.items():
+    for observed in block.observe(static) if static else ():
+        for linear, inputs in observed.inputs.items():
             amax[linear] = max(amax[linear], float(inputs.abs().max()))
     for stage in block.stages:
         members = [linear for group in stage for linear in group if linear in amax]
@@ -165,8 +168,8 @@ def _calibrate_input_scales(block: Block) -> None:
         block.set_input_scale(linear, linear.precision.activations.for_dtype(linear.dtype).scale_for(widest))
 
 
-def _pass_samples(block: Block, folder: Path) -> float:
-    """Writes both streams for the next block. Tokens count alike in the SNR, or attention sinks would decide it."""
+def _pass_samples(block: LoadedBlock, folder: Path) -> float:
+    """Saves both streams for the next block, and returns the output's SNR, in which all tokens weigh the same."""
     tokens, noise = 0, 0.0
     with sealing(folder), ShardWriter(folder) as streams:
         for number in range(block.samples):
@@ -180,7 +183,7 @@ def _pass_samples(block: Block, folder: Path) -> float:
     return round(snr_db(tokens, noise), 2)
 
 
-def _record(block: Block, layers: Sequence[LinearLayer], output_snr: float | None) -> BlockRecord:
+def _record(block: LoadedBlock, layers: Sequence[LinearLayer], output_snr: float | None) -> BlockRecord:
     snrs, checksums = {}, {}
     for layer, linear, levels, scales in block.quantized_rows(layers):
         weight, rounded = linear.weight[layer.stored.rows], linear.format.dequantized(levels, scales)

@@ -1,4 +1,4 @@
-"""What the quantization of a checkpoint is asked to do. Nothing heavy is imported.
+"""The settings of advanced_quantize. Nothing heavy is imported.
 
 A field with `about` in its metadata is a key of the algorithm's `parameters` block; the rest of the metadata bounds it.
 No two algorithms share a key, so a block that was written for one cannot pass for another's.
@@ -33,7 +33,7 @@ class CheckpointSupport:
     runtime: str = "transformers"  # as messages name it
     writer: str = "np_cli.quantize.llm.compressed:CompressedWriter"  # a CheckpointWriter
     schemes: tuple[Scheme | Precision, ...] = tuple(Scheme)  # a scheme of its own is a Precision with a `name`
-    fusions: tuple[Fusion, ...] = ()  # the layers that it joins, which must then be quantized alike
+    fusions: tuple[Fusion, ...] = ()  # the layers that it fuses, which must then be quantized alike
     signed_scales: bool = True  # whether INT4 scales may be negative by default
     # For a result that transformers cannot load: a file that marks its folder, and the function that opens it, from
     # a StoredModel to a LocalModel.
@@ -115,7 +115,7 @@ class LlmSettings:
     precision: Precision | None  # of the blocks' linear layers; None, under SMOOTHQUANT, leaves them in float
     rules: tuple[NameRule, ...] = ()  # in the order written
     components: tuple[ComponentPrecision, ...] = ()
-    sequence_length: int | None = None  # of a calibration window; by default, what the model takes of the default
+    sequence_length: int | None = None  # of a calibration window; by default 512, or the model's limit if less
     target: CheckpointSupport = field(default_factory=CheckpointSupport)
 
     @property

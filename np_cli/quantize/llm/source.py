@@ -9,7 +9,7 @@ from np_cli.models.checkpoint.loader import Loader
 from np_cli.models.checkpoint.names import ModelWeights
 from np_cli.models.checkpoint.reading import stored_tensors
 from np_cli.quantize.llm.layers import LinearLayer, Stack, block_lists
-from np_cli.quantize.llm.linears import Linear
+from np_cli.quantize.llm.linears import LoadedLinear
 from np_cli.quantize.llm.plan import LayerPlan
 
 
@@ -33,11 +33,11 @@ class Source(Loader):
         blocks = [*(block for stack in stacks[:-1] for block in stack.blocks), stacks[-1].blocks[0]]
         return self.names_outside(skipped) + [name for block in blocks for name in self.names_in(block)]
 
-    def linears(self, block: str, layers: Iterable[LinearLayer]) -> list[Linear]:
-        """Views of a loaded block's weights. An expert's fused gate and up are one, named after the first."""
+    def linears(self, block: str, layers: Iterable[LinearLayer]) -> list[LoadedLinear]:
+        """A loaded block's layers. An expert's fused gate and up projections are one, named after the gate."""
         precisions = self.plan.assignment.precisions
         component = next((stack.component for stack in self.plan.stacks if block in stack.blocks), None)
-        linears: dict[tuple[str, int | None], Linear] = {}
+        linears: dict[tuple[str, int | None], LoadedLinear] = {}
         for layer in layers:
             weight, expert = self.model.get_parameter(layer.parameter).data, layer.stored.expert
             if (layer.parameter, expert) in linears or weight.ndim != (2 if expert is None else 3):
@@ -47,7 +47,7 @@ class Source(Loader):
                 problem = f"The weights of {layer.name} are not all finite."
                 raise InputError(problem, "Save the model again, in bfloat16 or float32.", str(self.folder))
             bias = self.model.get_submodule(layer.parameter.rpartition(".")[0])._parameters.get("bias")
-            linears[layer.parameter, expert] = Linear(
+            linears[layer.parameter, expert] = LoadedLinear(
                 layer.name,
                 layer.parameter.removeprefix(f"{block}."),
                 expert,

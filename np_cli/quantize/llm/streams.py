@@ -19,7 +19,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Finished(Exception):
-    """Ends a forward pass that has given all that was wanted of it."""
+    """Ends a forward pass early, once the wanted activations are captured."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class InputCatcher:
         return caught[0][0], self._shared([arguments for _, arguments in caught])
 
     def _shared(self, arguments: list[Arguments]) -> list[Arguments]:
-        """Windows of one length have the same masks and positions, which are kept once."""
+        """The arguments, sharing the masks and positions that equal the previous sample's, to save memory."""
         leaves, layout = tree_flatten(arguments)
         if len(leaves) == len(self._previous):
             same: dict[int, Any] = {}

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import torch
 
-from np_cli.quantize.llm.linears import Intercepting, Linear
+from np_cli.quantize.llm.linears import Intercepting, LoadedLinear
 from np_cli.quantize.llm.streams import BlockCall
 
-Group = tuple[Linear, ...]
+InputGroup = tuple[LoadedLinear, ...]
 """Layers that read the same input."""
 
-Stage = tuple[Group, ...]
+Stage = tuple[InputGroup, ...]
 """Groups that do not depend on each other: one group, or one for each routed expert."""
 
 
@@ -24,13 +24,13 @@ class Call:
 
 @dataclass(frozen=True)
 class Trace:
-    linears: dict[Linear, Call]  # in the order of their first calls
+    linears: dict[LoadedLinear, Call]  # in the order of their first calls
     norms: dict[str, Call]
     whole: Call
 
 
 def norms_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    """Whatever has a weight for each channel, and no layers of its own."""
+    """The norms: modules with a weight for each channel, and no layers of their own."""
     return {
         name: child
         for name, child in module.named_modules()
@@ -40,6 +40,7 @@ def norms_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
 
 @contextmanager
 def watching_norms(norms: dict[str, torch.nn.Module], calls: dict[str, Call]) -> Iterator[None]:
+    """Records each norm's first call in `calls`."""
     with ExitStack() as hooks:
         for name, norm in norms.items():
 
@@ -56,11 +57,11 @@ def rows(tensor: torch.Tensor) -> torch.Tensor:
 
 
 @torch.no_grad()
-def trace(module: torch.nn.Module, linears: Sequence[Linear], probe: BlockCall) -> Trace:
-    calls: dict[Linear, Call] = {}
+def trace(module: torch.nn.Module, linears: Sequence[LoadedLinear], probe: BlockCall) -> Trace:
+    calls: dict[LoadedLinear, Call] = {}
     norms: dict[str, Call] = {}
 
-    def matmul(linear: Linear, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    def matmul(linear: LoadedLinear, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         outputs = torch.nn.functional.linear(inputs, linear.weight, bias)
         if inputs.numel():
             calls.setdefault(linear, Call(rows(inputs), rows(outputs).clone()))
@@ -71,15 +72,15 @@ def trace(module: torch.nn.Module, linears: Sequence[Linear], probe: BlockCall) 
     return Trace(calls, norms, Call(rows(probe.hidden()), rows(output)))
 
 
-def stages_of(seen: Trace, linears: Sequence[Linear]) -> list[Stage]:
-    """In the order in which they run. An expert that no token reached goes with the others of its parameter."""
-    stages: dict[str, list[list[Linear]]] = {}
-    for linear, call in seen.linears.items():
+def stages_of(traced: Trace, linears: Sequence[LoadedLinear]) -> list[Stage]:
+    """The block's stages, in running order. An expert that no token reached goes with the other experts."""
+    stages: dict[str, list[list[LoadedLinear]]] = {}
+    for linear, call in traced.linears.items():
         if linear.expert is not None:
             stages.setdefault(linear.parameter, [[each] for each in linears if each.parameter == linear.parameter])
             continue
         groups = (group for (group, *_) in stages.values() if group[0].expert is None)
-        shared = next((group for group in groups if torch.equal(seen.linears[group[0]].inputs, call.inputs)), None)
+        shared = next((group for group in groups if torch.equal(traced.linears[group[0]].inputs, call.inputs)), None)
         if shared is None:
             stages[linear.parameter] = [[linear]]
         else:
@@ -87,14 +88,14 @@ def stages_of(seen: Trace, linears: Sequence[Linear]) -> list[Stage]:
     return [tuple(map(tuple, stage)) for stage in stages.values()]
 
 
-def residuals_of(seen: Trace) -> dict[Linear, str]:
+def residuals_of(traced: Trace) -> dict[LoadedLinear, str]:
     """For each layer whose outputs are added straight to the residual stream, the norm that reads the stream before."""
-    shape = seen.whole.outputs.shape
-    streams = {name: call.inputs for name, call in seen.norms.items() if call.inputs.shape == shape}
-    later = [*streams.values(), seen.whole.outputs]
+    shape = traced.whole.outputs.shape
+    streams = {name: call.inputs for name, call in traced.norms.items() if call.inputs.shape == shape}
+    later = [*streams.values(), traced.whole.outputs]
     return {
         linear: name
-        for linear, call in seen.linears.items()
+        for linear, call in traced.linears.items()
         if call.outputs.shape == shape and linear.expert is None
         for name, before in streams.items()
         if any(is_close(after - before, call.outputs) for after in later)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from np_cli.models.quality import RUINED_ABOVE_KLD, describe_kld
 from np_cli.quantize.llm.diagnosis import likely_cause
 from np_cli.quantize.llm.layers import LAYOUT
-from np_cli.quantize.llm.output_check import RANDOM_INPUTS, OutputCheck
+from np_cli.quantize.llm.output_check import RANDOM_INPUTS, CheckResult
 from np_cli.quantize.llm.sequential import BlockRecord
 from np_cli.quantize.llm.settings import LlmSettings
 from np_cli.quantize.llm.streams import Sample
@@ -20,7 +20,7 @@ class QuantizedCheckpoint:
     summary: AdvancedQuantizeSummary
     warnings: list[str]
     highlights: list[str]
-    ruined: list[str]  # how it fails the output check on real samples
+    ruined: list[str]  # why it fails the output check on real samples, if it does
 
 
 def summarize(
@@ -29,7 +29,7 @@ def summarize(
     calibration: Sequence[Sample],
     records: Sequence[BlockRecord],
     size_bytes: int,
-    check: OutputCheck,
+    check: CheckResult,
 ) -> QuantizedCheckpoint:
     source, plan = writer.source, writer.source.plan
     snrs = {name: snr for record in records for name, snr in record.weight_snr_db.items()}
@@ -72,7 +72,7 @@ def summarize(
     highlights.append(f"{how} {measured}" + ("." if is_random else f" ({describe_kld(comparison.kld)})."))
     ruined = []
     if comparison.kld > RUINED_ABOVE_KLD:
-        finding = f"{measured}, where more than {RUINED_ABOVE_KLD:g} is ruin. {likely_cause(check, snrs, settings)}"
+        finding = f"{measured}, above the limit of {RUINED_ABOVE_KLD:g}. {likely_cause(check, snrs, settings)}"
         if is_random:
             warnings.append(f"The model may be ruined, which a `calibration` set would tell: {finding}")
         else:

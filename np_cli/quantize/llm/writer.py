@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import torch
 
     from np_cli.models.checkpoint.quantized import EncodedLayer
-    from np_cli.quantize.llm.block import Block
+    from np_cli.quantize.llm.block import LoadedBlock
     from np_cli.quantize.llm.layers import LinearLayer
     from np_cli.quantize.llm.plan import LayerPlan
     from np_cli.quantize.llm.source import Source
@@ -67,7 +67,7 @@ class CheckpointWriter(ABC):
         """The contents of config.json, given the source's."""
         return config
 
-    def block_tensors(self, block: Block, layers: Sequence[LinearLayer]) -> NamedTensors:
+    def block_tensors(self, block: LoadedBlock, layers: Sequence[LinearLayer]) -> NamedTensors:
         source, replaced = self.source, set()
         for layer, linear, levels, scales in block.quantized_rows(layers):
             replaced.add(layer.parameter)

@@ -6,12 +6,12 @@ import torch
 
 _ALIGNMENT = 16  # the grouped kernel takes only rows of a multiple of these bytes
 
-Stage = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+ExpertsForward = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 """Takes rows that are sorted by expert, each row's expert, and where each expert's rows end."""
 
 
 def multiply(rows: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor | None = None) -> torch.Tensor:
-    """By a weight of [outputs, inputs]; or with `ends`, each expert's rows by its own of [experts, outputs, inputs]."""
+    """Rows times a weight of [outputs, inputs]; or with `ends`, a grouped matmul by [experts, outputs, inputs]."""
     if ends is None:
         return torch.nn.functional.linear(rows, weight)
     if any(size * weight.itemsize % _ALIGNMENT for size in weight.shape[1:]):
@@ -21,9 +21,9 @@ def multiply(rows: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor | None
 
 
 def run_experts(
-    tokens: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor, experts: int, compute: Stage
+    tokens: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor, experts: int, compute: ExpertsForward
 ) -> torch.Tensor:
-    """`chosen` and `shares` are the router's, of [tokens, experts for each]."""
+    """The experts' weighted sum for each token. `chosen` and `shares` come from the router, as [tokens, top k]."""
     by_row, order = chosen.flatten().long().sort(stable=True)
     ends = torch.searchsorted(by_row, torch.arange(experts, device=by_row.device), right=True, out_int32=True)
     results = compute(tokens[order // chosen.shape[-1]], by_row, ends)

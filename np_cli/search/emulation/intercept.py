@@ -1,4 +1,4 @@
-"""Taking over a transformers model's matmuls, and what it caches."""
+"""Replacing a transformers model's matmuls, and rounding its KV cache."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,15 +11,15 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from np_cli.errors import InputError
 from np_cli.search.emulation.experts import run_experts
 from np_cli.search.emulation.taps import Taps, cache_taps
-from np_cli.search.layout import AttentionKind, Group, Layout, Matrix
+from np_cli.search.layout import AttentionKind, Group, ModelLayout, WeightMatrix
 
-Matmul = Callable[[Group, Matrix, torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
-"""Is given a matrix, and then the arguments of `experts.multiply`, whose result it stands for."""
+Matmul = Callable[[Group, WeightMatrix, torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+"""Replaces `experts.multiply`. It takes the group and the matrix, and then that function's arguments."""
 
 _ATTENTION = "np_tapped"
 
 
-def intercept_matmuls(model: torch.nn.Module, layout: Layout, matmul: Matmul) -> None:
+def intercept_matmuls(model: torch.nn.Module, layout: ModelLayout, matmul: Matmul) -> None:
     for group in layout.groups:
         if group.is_routed:
             module = model.get_submodule(group.name)
@@ -33,7 +33,7 @@ def intercept_matmuls(model: torch.nn.Module, layout: Layout, matmul: Matmul) ->
                 module.forward = partial(_linear, module, group, matrix, matmul)
 
 
-def _linear(module: Any, group: Group, matrix: Matrix, matmul: Matmul, inputs: torch.Tensor) -> torch.Tensor:
+def _linear(module: Any, group: Group, matrix: WeightMatrix, matmul: Matmul, inputs: torch.Tensor) -> torch.Tensor:
     outputs = matmul(group, matrix, inputs, module.weight.mT if matrix.is_transposed else module.weight, None)
     return outputs if module.bias is None else outputs + module.bias
 
@@ -43,7 +43,7 @@ def _experts(module: Any, group: Group, matmul: Matmul, *routing: torch.Tensor, 
     up, down = sorted(group.matrices, key=lambda matrix: matrix.name.endswith("down_proj"))
 
     def compute(rows: torch.Tensor, experts: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-        def project(matrix: Matrix, rows: torch.Tensor) -> torch.Tensor:
+        def project(matrix: WeightMatrix, rows: torch.Tensor) -> torch.Tensor:
             leaf = matrix.name.rpartition(".")[2]
             weight = getattr(module, leaf)
             outputs = matmul(group, matrix, rows, weight.mT if matrix.is_transposed else weight, ends)
@@ -57,7 +57,7 @@ def _experts(module: Any, group: Group, matmul: Matmul, *routing: torch.Tensor, 
     return run_experts(tokens, chosen, shares, up.experts, compute)
 
 
-def intercept_cache(model: Any, layout: Layout, taps: Taps) -> None:
+def intercept_cache(model: Any, layout: ModelLayout, taps: Taps) -> None:
     """Keys and values are rounded each time that they are read, which under a static scale is the same as once."""
     for attention in layout.cached_attention:
         module, (keys, values) = model.get_submodule(attention.name), cache_taps(attention)

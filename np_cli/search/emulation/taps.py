@@ -12,13 +12,13 @@ import torch
 from np_cli.errors import StepError
 from np_cli.formats.precision import Precision
 from np_cli.search.export.source import SourceCheckpoint
-from np_cli.search.layout import Attention, AttentionKind, Layout
+from np_cli.search.layout import AttentionKind, AttentionLayer, ModelLayout
 from np_cli.search.mix import Mix
 from np_cli.search.modes import PRECISIONS, Mode
 from np_cli.search.quantizers import emulate_activation, static_scale
 
 
-def cache_taps(attention: Attention) -> tuple[str, str]:
+def cache_taps(attention: AttentionLayer) -> tuple[str, str]:
     return f"{attention.name}.keys", f"{attention.name}.values"
 
 
@@ -58,7 +58,7 @@ class Taps:
         return {tap: value.item() for tap, value in largest.items()}
 
 
-def with_scales(mix: Mix, layout: Layout, largest: Mapping[str, float]) -> Mix:
+def with_scales(mix: Mix, layout: ModelLayout, largest: Mapping[str, float]) -> Mix:
     """The mix with the static scales that its modes need, from the largest magnitude at each tap."""
 
     def scale(tap: str) -> float:

@@ -15,7 +15,7 @@ from np_cli.search.emulation.experts import multiply
 from np_cli.search.emulation.intercept import intercept_cache, intercept_matmuls
 from np_cli.search.emulation.taps import Taps
 from np_cli.search.export.source import SourceCheckpoint
-from np_cli.search.layout import Group, Matrix
+from np_cli.search.layout import Group, WeightMatrix
 from np_cli.search.mix import Mix, read_mix
 from np_cli.search.modes import Mode
 from np_cli.search.quantizers import emulate_weight, shared_scale
@@ -24,7 +24,7 @@ _GPU_BATCH = 8
 
 
 class TorchEmulator:
-    """With `export`, the weights are that export's own, and `taps.follow` completes the model."""
+    """With `export`, it loads that export's weights, and needs only `taps.follow` in place of `apply`."""
 
     def __init__(
         self, source: SourceCheckpoint, device: str, trust_code: bool, *, taps_cache: bool, export: Path | None = None
@@ -67,7 +67,7 @@ class TorchEmulator:
                     weight[index] = emulate_weight(part, mode, scale)
 
     def _matmul(
-        self, group: Group, matrix: Matrix, inputs: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor | None
+        self, group: Group, matrix: WeightMatrix, inputs: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor | None
     ) -> torch.Tensor:
         first = matrix if group.is_routed else group.matrices[0]
         return multiply(self.taps(first.name, inputs), weight, ends)

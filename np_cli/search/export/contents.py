@@ -15,7 +15,7 @@ _FIRST_EXPERT = ("0.gate_proj", "0.up_proj", "0.down_proj")  # the names that vL
 
 @dataclass(frozen=True)
 class Contents:
-    """Names are the files'. A layer's routed experts go by their container's, which ends in `.experts`."""
+    """Layers have their names in the files. Routed experts go by their container's name, which ends in `.experts`."""
 
     model_type: str
     quantized: Mapping[str, Precision]
@@ -25,7 +25,7 @@ class Contents:
 
 
 def container_of(layer: str) -> str:
-    """The name itself, unless it is a routed expert's."""
+    """A routed expert's container, or for any other layer its own name."""
     return match[1] if (match := _EXPERT.fullmatch(layer)) else layer
 
 

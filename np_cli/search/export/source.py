@@ -14,7 +14,7 @@ from np_cli.models.checkpoint.quantized import EncodedLayer, plain_tensors, row_
 from np_cli.models.checkpoint.reading import StoredTensor, stored_tensors
 from np_cli.models.checkpoint.skeleton import empty_model
 from np_cli.search.discovery import layout_of
-from np_cli.search.layout import Group, Matrix
+from np_cli.search.layout import Group, WeightMatrix
 from np_cli.search.modes import Mode
 from np_cli.search.quantizers import emulate_weight, shared_scale
 from np_cli.search.storage import read_storage
@@ -49,15 +49,15 @@ class FusedLayers:
     """Layers that are multiplied as one matrix, such as q, k and v, or one expert's gate and up."""
 
     layers: tuple[SourceLayer, ...]
-    matrices: tuple[Matrix, ...]  # that they are part of
+    matrices: tuple[WeightMatrix, ...]  # that they are part of
 
     def shared_scale(self, mode: Mode) -> torch.Tensor | None:
-        """With a per-tensor scale each, the runtime would round the parts a second time."""
+        """Their one per-tensor scale, if any. Given one each, the runtime would round them a second time."""
         return shared_scale((piece for layer in self.layers for piece in layer.pieces()), mode)
 
 
 class SourceCheckpoint:
-    """It reads config.json and the files' headers, and weights only when they are asked for."""
+    """A checkpoint of which only config.json and the headers are read, until weights are asked for."""
 
     def __init__(self, folder: Path, trust_code: bool = False) -> None:
         self.folder, self.storage = folder, read_storage(folder)
@@ -101,7 +101,7 @@ class SourceCheckpoint:
                 is_conv1d = fused.matrices[0].is_transposed and not group.is_routed
                 yield f"{layer.name}.weight", weight.T if is_conv1d else weight
 
-    def _dense(self, matrix: Matrix) -> SourceLayer:
+    def _dense(self, matrix: WeightMatrix) -> SourceLayer:
         key, *others = self._weights.stored_names(matrix.parameter)
         shape = (matrix.inputs, matrix.outputs) if matrix.is_transposed else (matrix.outputs, matrix.inputs)
         if others or self.stored[key].shape != shape:
@@ -110,7 +110,7 @@ class SourceCheckpoint:
             return FloatLayer(key.removesuffix(".weight"), self.stored[key], slice(0, matrix.outputs))
         return self._layer(key)
 
-    def _experts(self, matrix: Matrix) -> list[tuple[SourceLayer, ...]]:
+    def _experts(self, matrix: WeightMatrix) -> list[tuple[SourceLayer, ...]]:
         keys = self._weights.stored_names(matrix.parameter)
         if len(self.stored[keys[0]].shape) == 3:
             return self._unstacked(keys[0], matrix)
@@ -126,8 +126,8 @@ class SourceCheckpoint:
                 raise InputError(problem, "Check that the model's files are all there.", str(self.folder))
         return [tuple(layers) for layers in experts.values()]
 
-    def _unstacked(self, key: str, matrix: Matrix) -> list[tuple[SourceLayer, ...]]:
-        """vLLM reads quantized experts one by one. A stack with biases interleaves gate and up, and is refused."""
+    def _unstacked(self, key: str, matrix: WeightMatrix) -> list[tuple[SourceLayer, ...]]:
+        """Splits stacked experts, as vLLM reads them one by one. A stack with biases is interleaved, and is refused."""
         container, _, leaf = key.rpartition(".")
         stack, plain = self.stored[key], (matrix.experts, matrix.outputs, matrix.inputs)
         is_transposed = stack.shape != plain or (matrix.is_transposed and matrix.outputs == matrix.inputs)
@@ -152,7 +152,7 @@ class SourceCheckpoint:
         name = key.removesuffix(".weight")
         return self.encoded.get(name) or FloatLayer(name, self.stored[key])
 
-    def _mismatch(self, key: str, matrix: Matrix) -> InputError:
+    def _mismatch(self, key: str, matrix: WeightMatrix) -> InputError:
         shape = [*([matrix.experts] if matrix.experts else ()), matrix.outputs, matrix.inputs]
         problem = f"np cannot quantize {key}, of {list(self.stored[key].shape)}, as {matrix.name}, of {shape}."
         fix = "Check that config.json belongs to these weights. If it does, this partition has to stay native."

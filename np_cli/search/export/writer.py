@@ -1,7 +1,7 @@
 """Applies a mix from file to file. It holds a few rows of one tensor at a time, never the model."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from np_cli.models.checkpoint import compressed
 from np_cli.models.checkpoint.names import module_patterns
 from np_cli.models.checkpoint.quantized import EncodedLayer, small_float_layers
 from np_cli.models.checkpoint.reading import read_config, stored_tensors
-from np_cli.models.checkpoint.writing import ShardWriter, write_side_files
+from np_cli.models.checkpoint.writing import PLEASE_REPORT, ShardWriter, write_side_files
 from np_cli.progress import Progress, silent
 from np_cli.search.export import quark
 from np_cli.search.export.contents import Contents, compressed_tensors_config, container_of
@@ -58,7 +58,7 @@ def export_mix(
     copied = [key for key in source.plain if key not in replaced and not _is_cache_scale(source, key)]
 
     with ShardWriter(destination) as shards:
-        writer = _Writer(source, mix, format, shards)
+        writer = _MixWriter(source, mix, format, shards)
         work = [
             *(partial(writer.copy, key) for key in copied),
             *(partial(writer.keep, layer) for layer in kept),
@@ -69,7 +69,8 @@ def export_mix(
             progress("exporting", done, len(work))
         quantization = writer.finish()
 
-    _check_complete(source, destination, [layer.name for fused, _ in fused_layers for layer in fused.layers], replaced)
+    quantized = [layer.name for fused, _ in fused_layers for layer in fused.layers]
+    _check_complete(source, destination, quantized, copied)
     write_mix(mix, destination)
     config = read_config(checkpoint)
     config.pop("quantization_config", None)
@@ -79,27 +80,23 @@ def export_mix(
 
 
 def _is_cache_scale(source: SourceCheckpoint, key: str) -> bool:
-    """Those of an FP8 source belong to its `quantization_config`, which the mix's replaces."""
+    """Whether it is an FP8 source's KV cache scale, which is dropped with that source's `quantization_config`."""
     return source.storage.precision is not None and key in source.unloaded and bool(_CACHE_SCALE.search(key))
 
 
-def _check_complete(
-    source: SourceCheckpoint, folder: Path, quantized: Iterable[str], replaced: Collection[str]
-) -> None:
+def _check_complete(source: SourceCheckpoint, folder: Path, quantized: list[str], copied: list[str]) -> None:
     """Each tensor of the source is in the written files, as it was or as a quantized layer."""
     written = stored_tensors(folder)
     missing = {*quantized, *source.encoded} - small_float_layers(written).keys()
-    for key, tensor in source.plain.items():
-        is_copied = key in written and (written[key].shape, written[key].dtype) == (tensor.shape, tensor.dtype)
-        if not (is_copied or key in replaced or _is_cache_scale(source, key)):
+    for key in copied:
+        original = source.stored[key]
+        if key not in written or (written[key].shape, written[key].dtype) != (original.shape, original.dtype):
             missing.add(key)
     if missing:
-        raise StepError(
-            f"{min(missing)} is missing from the export.", "Please report this, with the model's config.json."
-        )
+        raise StepError(f"{min(missing)} is missing from the export.", PLEASE_REPORT)
 
 
-class _Writer:
+class _MixWriter:
     """Writes tensors, and notes for config.json what it wrote."""
 
     def __init__(self, source: SourceCheckpoint, mix: Mix, format: ExportFormat, shards: ShardWriter) -> None:

@@ -84,7 +84,7 @@ def reported_mix(quantizer: Quantizer[AnyLayer], modules: Mapping[str, str]) -> 
 
 
 def _mix_by_ratio(ratios: Mapping[Precision | None, float], errors: Mapping[LayerOption[AnyLayer], float]) -> Mix:
-    """The candidate that measures most faithful goes first, and takes the modules that gain most from it."""
+    """Gives each precision its share of the modules. The most accurate goes first, and takes those that gain most."""
     waiting = list(dict.fromkeys(layer for layer, _ in errors))
     sizes = {layer: len(layer.module_names) for layer in waiting}  # joined q, k and v count as three
     *better, worst = sorted(ratios, key=lambda precision: sum(errors[layer, precision] for layer in waiting))

@@ -104,7 +104,7 @@ def fastest_within(
     confirmation: BudgetCheck,
     progress: Progress,
 ) -> tuple[Mix, BudgetReport]:
-    """If no mix meets the budget, the last and most faithful one."""
+    """The first mix that meets the budget, or else the last and most accurate one, with its report."""
     last = len(mixes) - 1
 
     @cache
@@ -148,6 +148,6 @@ def _pessimistic(result: MetricResult, margin: float, flipped: float) -> float |
 
 
 def _standard_error(folds: Sequence[MetricResult]) -> float:
-    """Of an accuracy, only its difference from the source's: how hard the samples are is no fault of the mix."""
+    """The standard error over the folds. An accuracy is paired with the source's, which cancels their difficulty."""
     values = [fold.value - (fold.source_value or 0) for fold in folds if fold.value is not None]
     return statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else 0.0

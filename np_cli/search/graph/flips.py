@@ -31,7 +31,7 @@ class Flips:
 
 
 def _decisions(scores: np.ndarray, batch: Batch) -> np.ndarray:
-    """As [decisions, classes], without padding. A lone score decides between two classes."""
+    """The scores as [decisions, classes], without padding. A lone score decides between two classes."""
     if scores.ndim == 3 and batch.token_mask is not None and scores.shape[:2] == batch.token_mask.shape:
         scores = scores[batch.token_mask.astype(bool)]
     scores = np.moveaxis(scores, 1, -1) if scores.ndim > 3 else scores
@@ -49,7 +49,7 @@ def _margins(scores: np.ndarray, top: np.ndarray) -> np.ndarray:
 
 
 def _bound(before: np.ndarray, after: np.ndarray) -> float:
-    """The tighter of two: one from the flips that were counted, and one from the margins and the noise on them."""
+    """The tighter of two bounds on the share of flips: one from their count, and one from the margins' noise."""
     count, flipped = len(before), int((after < 0).sum())
     counted = (flipped + 2 * math.sqrt(flipped) + 3) / count
     # Half of the noise lowers a margin, and it flips as many decisions as have a margin below it.

@@ -10,7 +10,7 @@ from np_cli.data.side_files import read_settings
 from np_cli.errors import InputError
 from np_cli.search.candidates import list_candidates
 from np_cli.search.discovery import check_model, layout_of, read_layout, text_settings
-from np_cli.search.layout import Layout
+from np_cli.search.layout import ModelLayout
 from np_cli.search.modes import FP6_WARNING, Mode
 from np_cli.search.roofline.scorer import Estimate, Roofline
 from np_cli.search.roofline.settings import RooflineSettings
@@ -25,7 +25,7 @@ _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 @dataclass(frozen=True)
 class Analysis:
-    layout: Layout
+    layout: ModelLayout
     settings: RooflineSettings
     estimates: list[Estimate]  # fastest first
     warnings: list[str]
@@ -93,7 +93,7 @@ def analyze(folder: Path, settings: RooflineSettings, trust_code: bool = False) 
     return Analysis(layout, settings, estimates, warnings)
 
 
-def _assumed_layout(folder: Path, trust_code: bool) -> Layout | None:
+def _assumed_layout(folder: Path, trust_code: bool) -> ModelLayout | None:
     """For an architecture that transformers cannot build: a plain decoder of the sizes in config.json."""
     storage, path = read_storage(folder), folder / "config.json"
     config = read_settings(path)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from np_cli.formats.format import Format
 from np_cli.formats.precision import Precision
-from np_cli.search.layout import Attention, AttentionKind, Matrix, Split
+from np_cli.search.layout import AttentionKind, AttentionLayer, Split, WeightMatrix
 from np_cli.search.modes import NATIVE_BITS
 
 FLOAT_BYTES = NATIVE_BITS / 8
@@ -33,7 +33,7 @@ class Work:
     all_reduce_bytes: float = 0
 
 
-def shard(matrix: Matrix, gpus: int, kv_heads: int) -> tuple[float, float]:
+def shard(matrix: WeightMatrix, gpus: int, kv_heads: int) -> tuple[float, float]:
     """The outputs and inputs that one GPU holds."""
     across_outputs = {Split.OUTPUTS: gpus, Split.KV_HEADS: min(gpus, kv_heads)}.get(matrix.split, 1)
     return matrix.outputs / across_outputs, matrix.inputs / (gpus if matrix.split is Split.INPUTS else 1)
@@ -56,7 +56,7 @@ def experts_read(experts: int, chosen: int, tokens: float) -> float:
     return experts * (1 - (1 - min(chosen / experts, 1)) ** tokens)
 
 
-def cache_bytes(attention: Attention, gpus: int, tokens: float, value_bytes: float) -> float:
+def cache_bytes(attention: AttentionLayer, gpus: int, tokens: float, value_bytes: float) -> float:
     """What one GPU keeps for one sequence of this length."""
     if attention.kind is AttentionKind.LINEAR:
         return attention.heads / gpus * attention.key_size * attention.value_size * _STATE_BYTES
@@ -64,7 +64,7 @@ def cache_bytes(attention: Attention, gpus: int, tokens: float, value_bytes: flo
     return min(tokens, attention.window or tokens) * (attention.latent_size or grouped) * value_bytes
 
 
-def attend(attention: Attention, gpus: int, step: ForwardPass, value_bytes: float) -> Work:
+def attend(attention: AttentionLayer, gpus: int, step: ForwardPass, value_bytes: float) -> Work:
     heads, width = attention.heads / gpus, attention.key_size + attention.value_size
     end = step.start + step.tokens / step.sequences
     cached = step.sequences * cache_bytes(attention, gpus, end, value_bytes)

@@ -1,4 +1,4 @@
-"""Scores a mix. An operator takes the longer of its arithmetic and its memory traffic, and a step is their sum."""
+"""The Roofline model (Williams et al., 2009): an operator takes the longer of its arithmetic and its memory traffic."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from np_cli.formats.precision import Precision
-from np_cli.search.layout import Group, Layout, Matrix, Split
+from np_cli.search.layout import Group, ModelLayout, Split, WeightMatrix
 from np_cli.search.mix import Mix
 from np_cli.search.modes import Mode, Partition
 from np_cli.search.roofline.operators import (
@@ -40,7 +40,7 @@ class Estimate(Prediction):
 
 
 class _Cost(NamedTuple):
-    """Of one part of the model. A mix's is the sum over its parts."""
+    """The cost of one part of the model. A mix's cost is the sum over its parts."""
 
     decode_seconds: float
     prefill_seconds: float
@@ -57,7 +57,7 @@ def _total(costs: Iterable[_Cost]) -> _Cost:
 
 
 class Roofline:
-    def __init__(self, layout: Layout, settings: RooflineSettings) -> None:
+    def __init__(self, layout: ModelLayout, settings: RooflineSettings) -> None:
         layout.check_tensor_parallel_size(settings.tensor_parallel_size)
         self._layout, self._settings, self._gpus = layout, settings, settings.tensor_parallel_size
         self._kv_heads = {each.layer: each.kv_heads for each in layout.attention}
@@ -114,7 +114,7 @@ class Roofline:
         return self._groups[group.name, mode]
 
     def _group_operators(self, group: Group, precision: Precision | None, step: ForwardPass) -> Iterator[Work]:
-        """Quantizing an input adds no kernel: vLLM fuses that into the norm or the activation before it."""
+        """A group's operators. Quantizing an input adds none: vLLM fuses that into the preceding norm or activation."""
         rows, copies = step.tokens, 1.0
         if group.is_routed:
             experts = group.matrices[0].experts
@@ -157,7 +157,7 @@ class Roofline:
         cost = self._time(operators(self._decode), operators(self._prefill))
         return cost._replace(weight_bytes=kept * FLOAT_BYTES, weight_bytes_per_gpu=on_a_gpu * FLOAT_BYTES)
 
-    def _shard(self, matrix: Matrix, layer: int = -1) -> tuple[float, float]:
+    def _shard(self, matrix: WeightMatrix, layer: int = -1) -> tuple[float, float]:
         return shard(matrix, self._gpus, self._kv_heads.get(layer, self._gpus))
 
     def _time(self, decode: Iterable[Work], prefill: Iterable[Work]) -> _Cost:
@@ -174,7 +174,7 @@ class Roofline:
         return busy + launches + self._all_reduce_seconds(operator.all_reduce_bytes)
 
     def _busy_seconds(self, operator: Work, compute: float, memory: float, counts_arithmetic: bool) -> float:
-        """At these shares of the peak rates."""
+        """The operator's time, at these shares of the peak compute and memory rates."""
         gpu = self._settings.hardware
         arithmetic = operator.flops / (gpu.tflops(operator.compute_bits) * 1e12 * compute) if counts_arithmetic else 0
         return max(arithmetic, operator.bytes / (gpu.memory_tb_per_second * 1e12 * memory))

@@ -1,4 +1,4 @@
-"""What the Roofline is asked. Nothing heavy is imported."""
+"""The Roofline's settings. Nothing heavy is imported."""
 
 from dataclasses import dataclass
 

@@ -103,7 +103,7 @@ class VllmModel:
         return [[token for token in output.outputs[0].token_ids if token not in ends] for output in outputs]
 
     def forget_prefixes(self) -> None:
-        """After a change to the model, or answers would build on what the old one cached."""
+        """Empties the prefix cache, or after a change to the model, answers would build on the old one's."""
         if self.engine.reset_prefix_cache() is False:
             raise StepError("vLLM did not empty its prefix cache.")
 

@@ -1,4 +1,4 @@
-"""The emulation's side in each of vLLM's workers.
+"""The part of the `vllm` engine that runs in each of vLLM's workers.
 
 Weights go in through vLLM's own reloading, one layer at a time, into the memory that they had. So vLLM shards, fuses
 and repacks them as it would an export's, the GPU never holds a second copy, and going back to native is exact.
@@ -33,7 +33,7 @@ class EmulatingWorker(LogitsExtension):
     def np_attach(self, folder: str, trust_code: bool) -> None:
         source = self._np_source = SourceCheckpoint(Path(folder), trust_code)
         taps = self._np_taps = Taps(source)
-        modules = _Modules(self.model_runner.get_model())
+        modules = _VllmModules(self.model_runner.get_model())
         for group in source.layout.groups:
             if group.is_routed:
                 _take_over_experts(modules.experts(group), group, taps)
@@ -78,8 +78,8 @@ def _round(taps: Taps, places: dict[int, str], module: torch.nn.Module, argument
     )
 
 
-class _Modules:
-    """vLLM's modules by their layer's number and their path within it, which is all that names have in common."""
+class _VllmModules:
+    """vLLM's modules by layer number and path within the layer, since its prefixes differ from transformers'."""
 
     def __init__(self, model: Any) -> None:
         self._mapper = getattr(model, "hf_to_vllm_mapper", None)

@@ -1,4 +1,4 @@
-"""Checkpoints for vLLM. It loads some wrong mixes of precisions without a word, so they are refused here."""
+"""Checkpoints for vLLM. It silently miscomputes some mixes of precisions, so they are refused here."""
 
 from typing import Any
 

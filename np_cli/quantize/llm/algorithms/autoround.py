@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import torch
 
-from np_cli.quantize.llm.block import Block
+from np_cli.quantize.llm.block import UNREACHED, LoadedBlock
 from np_cli.quantize.llm.hessians import input_powers
-from np_cli.quantize.llm.linears import Linear
+from np_cli.quantize.llm.linears import LoadedLinear
 from np_cli.quantize.llm.settings import AutoRoundParameters
 
 _FACTORS = (0.5, 1.25)
@@ -22,13 +22,13 @@ _FACTORS = (0.5, 1.25)
 class LearnedRounding:
     """What is learned for one layer."""
 
-    linear: Linear
+    linear: LoadedLinear
     first_scales: torch.Tensor
     factors: torch.Tensor
     offsets: torch.Tensor
 
     @classmethod
-    def nearest(cls, linear: Linear, importance: torch.Tensor | None) -> "LearnedRounding":
+    def nearest(cls, linear: LoadedLinear, importance: torch.Tensor | None) -> "LearnedRounding":
         scales = linear.choose_scales(importance)
         return cls(linear, scales, torch.ones_like(scales), linear.weight.new_zeros(linear.weight.shape))
 
@@ -40,7 +40,7 @@ class LearnedRounding:
         return self.linear.format.dequantized(*self.levels_and_scales())
 
     def descend(self, gradient: torch.Tensor, step: float, *, learn_ranges: bool) -> None:
-        """The rounded weight's gradient passes straight through rounding, and stops at a clipped level."""
+        """One step of signed gradient descent, with a straight-through estimator that stops at clipped levels."""
         format, element = self.linear.format, self.linear.format.element
         exact, shifted, scales = self._scaled_weights()
         inside = element.is_in_range(shifted)
@@ -60,7 +60,7 @@ class LearnedRounding:
         return exact, exact + self.offsets * format.element.spacing(exact), scales
 
 
-def quantize(block: Block, parameters: AutoRoundParameters) -> None:
+def quantize(block: LoadedBlock, parameters: AutoRoundParameters) -> None:
     foreign = [linear for linear in block.linears if linear.precision and linear.is_foreign]
     block.note("Rounded to nearest, as they run with the encoder and their error shows in the decoder", foreign)
     tuned = [linear for linear in block.linears if linear.precision and not linear.is_foreign]
@@ -68,7 +68,7 @@ def quantize(block: Block, parameters: AutoRoundParameters) -> None:
         return
     importance = input_powers(block, tuned)
     unreached = [linear for linear in tuned if linear.expert is not None and linear not in importance]
-    block.note("Rounded to nearest, as no calibration token reached them", unreached)
+    block.note(UNREACHED, unreached)
     roundings = [LearnedRounding.nearest(linear, importance.get(linear)) for linear in tuned]
     first_step = parameters.learning_rate or 1 / parameters.iterations
     checked, loss_at_first = list[int](), 0.0
@@ -90,8 +90,8 @@ def quantize(block: Block, parameters: AutoRoundParameters) -> None:
         block.set(each.linear, *each.levels_and_scales())
 
 
-def _batches(block: Block, windows: int) -> Iterator[list[int]]:
-    """Endlessly, each sample once before any comes again."""
+def _batches(block: LoadedBlock, windows: int) -> Iterator[list[int]]:
+    """Yields batches of sample numbers without end, using each sample once before any comes again."""
     generator = torch.Generator().manual_seed(zlib.crc32(block.name.encode()))
     size = min(max(windows // len(block.target(0)), 1), block.samples)  # a sample may hold several windows
     waiting: list[int] = []
@@ -102,8 +102,8 @@ def _batches(block: Block, windows: int) -> Iterator[list[int]]:
         del waiting[:size]
 
 
-def _loss(block: Block, batch: Sequence[int], weights: Mapping[Linear, torch.Tensor]) -> float:
-    """Leaves its gradient in the `weights` that take one.
+def _loss(block: LoadedBlock, batch: Sequence[int], weights: Mapping[LoadedLinear, torch.Tensor]) -> float:
+    """The block's output error on a batch. Its gradient is left in the `weights` that take one.
 
     A token's squared error counts relative to its size, as the next norm will see it. Otherwise the few attention
     sinks, which are hundreds of times larger than the rest, would be all that is fitted.

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 
 import torch
 
-from np_cli.quantize.llm.block import Block
+from np_cli.quantize.llm.block import UNREACHED, LoadedBlock
 from np_cli.quantize.llm.folds import Fold
-from np_cli.quantize.llm.linears import Linear
+from np_cli.quantize.llm.linears import LoadedLinear
 from np_cli.quantize.llm.settings import AwqParameters
 
 _SKETCH_ROWS = 512
@@ -40,52 +40,52 @@ class InputSketch:
             self.sketch.index_add_(0, rows.to(piece.device), piece * signs.to(piece))
 
 
-def quantize(block: Block, parameters: AwqParameters) -> None:
+def quantize(block: LoadedBlock, parameters: AwqParameters) -> None:
     inputs = _observe(block)
     for fold in block.folds:
-        if seen := {reader: inputs[reader] for reader in fold.readers if reader in inputs}:
-            scales = block.scale(fold, _best_scales(fold, seen, parameters.grid_points))
-            for shared in set(seen.values()):
+        if readers := {reader: inputs[reader] for reader in fold.readers if reader in inputs}:
+            scales = block.scale(fold, _best_scales(fold, readers, parameters.grid_points))
+            for shared in set(readers.values()):
                 shared.sketch /= scales[fold.channels]
-    for linear, given in inputs.items():
-        scales = linear.choose_scales(given.sketch.square().sum(dim=0))
+    for linear, sketched in inputs.items():
+        scales = linear.choose_scales(sketched.sketch.square().sum(dim=0))
         if parameters.clip:
-            scales = _clipped(linear, scales, given.sketch)
+            scales = _clipped(linear, scales, sketched.sketch)
         block.set(linear, linear.format.levels(linear.weight, scales), scales)
 
 
-def _observe(block: Block) -> dict[Linear, InputSketch]:
-    """For each layer that is to be quantized, and that some token reached."""
+def _observe(block: LoadedBlock) -> dict[LoadedLinear, InputSketch]:
+    """A sketch of the inputs of each layer that is to be quantized, and that some token reached."""
     groups = [group for stage in block.stages for group in stage if any(linear.precision for linear in group)]
     shared = {group[0]: InputSketch(group[0].weight) for group in groups}
-    for seen in block.observe(shared):
-        for linear, tokens in seen.inputs.items():
+    for observed in block.observe(shared):
+        for linear, tokens in observed.inputs.items():
             shared[linear].add(tokens)
     inputs = {linear: shared[group[0]] for group in groups for linear in group if linear.precision}
-    unreached = [linear for linear, given in inputs.items() if not given.tokens]
-    block.note("Rounded to nearest, as no calibration token reached them", unreached)
-    return {linear: given for linear, given in inputs.items() if given.tokens}
+    unreached = [linear for linear, sketched in inputs.items() if not sketched.tokens]
+    block.note(UNREACHED, unreached)
+    return {linear: sketched for linear, sketched in inputs.items() if sketched.tokens}
 
 
-def _best_scales(fold: Fold, readers: Mapping[Linear, InputSketch], grid_points: int) -> torch.Tensor:
+def _best_scales(fold: Fold, readers: Mapping[LoadedLinear, InputSketch], grid_points: int) -> torch.Tensor:
     """The power of the inputs' mean sizes that gives the least output error. The power 0 changes nothing."""
-    sizes = fold.pooled(torch.stack([given.total_size for given in readers.values()]).sum(dim=0))
+    sizes = fold.pooled(torch.stack([sketched.total_size for sketched in readers.values()]).sum(dim=0))
     sizes = (sizes / sizes.mean()).nan_to_num(1).clamp(min=_QUIETEST)
     sizes /= (sizes.max() * sizes.min()).sqrt()
     candidates = [sizes ** (step / grid_points) for step in range(grid_points)]
     errors = sizes.new_zeros(grid_points)
-    for linear, given in readers.items():
+    for linear, sketched in readers.items():
         # Relative to each layer's own output, or the queries' large weights would drown the values' small ones.
-        share = given.tokens / (given.sketch @ linear.weight.T).square().sum().clamp(min=1e-20)
+        share = sketched.tokens / (sketched.sketch @ linear.weight.T).square().sum().clamp(min=1e-20)
         for index, candidate in enumerate(candidates):
             columns = candidate[fold.channels]
             scaled = linear.weight * columns
             error = linear.format.rounded(scaled, linear.format.scales(scaled)).sub_(scaled)
-            errors[index] += share * ((given.sketch / columns) @ error.T).square().sum()
+            errors[index] += share * ((sketched.sketch / columns) @ error.T).square().sum()
     return candidates[int(errors.argmin())]
 
 
-def _clipped(linear: Linear, scales: torch.Tensor, sketch: torch.Tensor) -> torch.Tensor:
+def _clipped(linear: LoadedLinear, scales: torch.Tensor, sketch: torch.Tensor) -> torch.Tensor:
     """Shrinks each scale as far as lowers the error in its own group's share of the output."""
     format = linear.format
     factors = format.grouped(sketch).transpose(0, 1)  # [groups, sketch rows, group size]

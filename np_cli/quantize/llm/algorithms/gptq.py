@@ -1,6 +1,7 @@
-"""GPTQ (Frantar et al., 2022): round one input at a time, and make up for each error with the inputs still to come.
+"""GPTQ: Frantar et al., "Accurate Post-Training Quantization for Generative Pre-trained Transformers" (2022).
 
-A block is done stage by stage, each on the inputs that the quantized layers before it really give. Around that:
+It rounds one input's weights at a time, and makes up for each error with the weights still to come. A block is done
+stage by stage, each on the outputs of the quantized layers before it. np adds three things:
 - Input channels are first scaled to even out their cost, as in AWQ.
 - Each weight is refitted to the float model's outputs, residual stream included, as in GPTAQ and Qronos.
 - Afterwards the scales are fitted by least squares, and coordinate descent revisits each rounded weight.
@@ -15,9 +16,9 @@ import torch
 
 from np_cli.formats.format import Format
 from np_cli.formats.schemes import RangeMethod
-from np_cli.quantize.llm.block import Block
+from np_cli.quantize.llm.block import UNREACHED, LoadedBlock
 from np_cli.quantize.llm.hessians import Hessians, input_powers, stage_hessians
-from np_cli.quantize.llm.linears import Linear
+from np_cli.quantize.llm.linears import LoadedLinear
 from np_cli.quantize.llm.settings import GptqParameters
 
 _RUN = 32  # inputs rounded between two updates of all the others
@@ -28,19 +29,18 @@ _CHANCE = 0.6  # correlations err by about sqrt(inputs / tokens); this much of t
 _INPUT_EXPONENT = 0.1  # of a channel's power, in its scale; that of its weights' power is this less one half
 
 
-def quantize(block: Block, parameters: GptqParameters) -> None:
+def quantize(block: LoadedBlock, parameters: GptqParameters) -> None:
     if parameters.channel_scaling:
         _scale_channels(block)
     if parameters.refit and block.samples < 2:
-        block.note(
-            "Not refitted, as that takes two calibration samples", [each for each in block.linears if each.precision]
-        )
+        quantized = [linear for linear in block.linears if linear.precision]
+        block.note("Not refitted, as that takes two calibration samples", quantized)
     for stage in block.stages:
         for sums in stage_hessians(block, stage, parameters.refit):
             _quantize_group(block, sums, parameters)
 
 
-def _scale_channels(block: Block) -> None:
+def _scale_channels(block: LoadedBlock) -> None:
     """Scales up the channels with large inputs, whose errors cost most, and scales down those with large weights.
 
     If a step followed its group's mean square, the exponent would be a quarter. It follows the largest weight.
@@ -55,8 +55,8 @@ def _scale_channels(block: Block) -> None:
             block.scale(fold, scales / scales.median())
 
 
-def _weight_powers(linear: Linear) -> torch.Tensor:
-    """Every output counts alike, or the queries' large weights would drown the values' small ones."""
+def _weight_powers(linear: LoadedLinear) -> torch.Tensor:
+    """Each column's sum of squares, relative to the layer's mean, so that no layer's large weights dominate."""
     return len(linear.weight) * _relative(linear.weight.square().sum(dim=0))
 
 
@@ -64,9 +64,9 @@ def _relative(powers: torch.Tensor) -> torch.Tensor:
     return (powers / powers.mean()).nan_to_num(1).clamp(min=1e-3)
 
 
-def _quantize_group(block: Block, sums: Hessians, parameters: GptqParameters) -> None:
+def _quantize_group(block: LoadedBlock, sums: Hessians, parameters: GptqParameters) -> None:
     if not sums.hessian.any():
-        return block.note("Rounded to nearest, as no calibration token reached them", sums.linears)
+        return block.note(UNREACHED, sums.linears)
     weights = torch.cat([linear.weight for linear in sums.linears]).T.contiguous()
     if parameters.refit and sums.output_error is not None:
         weights += _correction(sums)
@@ -76,7 +76,7 @@ def _quantize_group(block: Block, sums: Hessians, parameters: GptqParameters) ->
     if problem.damping > parameters.damping:
         block.note("Damped more, as their Hessian is singular", sums.linears)
 
-    alike: dict[tuple[Format, RangeMethod], dict[Linear, torch.Tensor]] = defaultdict(dict)
+    alike: dict[tuple[Format, RangeMethod], dict[LoadedLinear, torch.Tensor]] = defaultdict(dict)
     parts = weights.split([len(linear.weight) for linear in sums.linears], dim=1)
     for linear, part in zip(sums.linears, parts, strict=True):
         assert linear.precision is not None
@@ -119,14 +119,14 @@ def _ridge_solution(hessian: torch.Tensor, wanted: torch.Tensor, ridge: float) -
 
 
 def _damp(hessian: torch.Tensor, of_mean: float, of_own: float) -> torch.Tensor:
-    """In place."""
+    """Adds shares of the mean diagonal and of each entry's own value to the diagonal, in place."""
     mean = hessian.diagonal().mean()
     hessian.diagonal().mul_(1 + of_own).add_(of_mean * mean)
     return hessian
 
 
 def _cholesky(matrix: torch.Tensor) -> torch.Tensor | None:
-    """The lower factor, written over the matrix: its transpose is the same matrix in LAPACK's layout."""
+    """The lower Cholesky factor, or None. It overwrites the matrix, whose transpose is in LAPACK's layout."""
     factor, failed = torch.linalg.cholesky_ex(matrix.T, out=(matrix.T, matrix.new_empty((), dtype=torch.int32)))
     return None if failed or not factor.diagonal().isfinite().all() else factor
 
@@ -166,7 +166,7 @@ def solve(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The levels [inputs, outputs] and the scales [groups, outputs]."""
     scales = format.scales(weights.T, method, problem.costs).T.contiguous()
-    levels = _round_with_feedback(weights, scales, problem, format)
+    levels = _round_in_order(weights, scales, problem, format)
     for _ in range(sweeps):
         errors = (levels.unflatten(0, (len(scales), -1)) * scales[:, None]).flatten(0, 1).sub_(weights)
         gradient = problem.hessian @ errors
@@ -174,7 +174,7 @@ def solve(
     return levels, scales
 
 
-def _round_with_feedback(
+def _round_in_order(
     weights: torch.Tensor, scales: torch.Tensor, problem: Factorization, format: Format
 ) -> torch.Tensor:
     count = len(weights)

@@ -4,7 +4,7 @@ import torch
 from np_cli.formats.schemes import CalibrationMethod, Scheme
 from np_cli.models.checkpoint.compressed import integer_layers
 from np_cli.quantize.llm.algorithms import autoround
-from np_cli.quantize.llm.linears import Linear
+from np_cli.quantize.llm.linears import LoadedLinear
 from np_cli.quantize.llm.precision import Choices, precision_of
 from np_cli.quantize.llm.settings import AutoRoundParameters, RtnParameters
 from tests.tiny_language_models import FAMILIES, random_tokens
@@ -38,7 +38,9 @@ def test_a_step_follows_the_sign_of_autograds_straight_through_gradient():
     generator = torch.Generator().manual_seed(0)
     weight, pull = torch.randn(2, 16, 64, generator=generator)
     precision = precision_of(Choices(Scheme.W4_A16))
-    rounding = autoround.LearnedRounding.nearest(Linear("w", "w", None, weight, None, precision, torch.float32), None)
+    rounding = autoround.LearnedRounding.nearest(
+        LoadedLinear("w", "w", None, weight, None, precision, torch.float32), None
+    )
     offsets, factors = (each.clone().requires_grad_() for each in (rounding.offsets, rounding.factors))
     scales = (rounding.first_scales * factors).repeat_interleave(32, dim=1)
     levels = weight / scales + offsets
