@@ -30,7 +30,7 @@ Overrides = Mapping[str, object] | Sequence[str]
 
 @dataclass(frozen=True)
 class Validation:
-    """What files without errors ask for."""
+    """What an experiment's files ask for, once they are known to be valid."""
 
     steps: list[str]  # their ids; of a sweep, the first trial's
     trials: int  # 0 without a sweep
@@ -78,10 +78,11 @@ class Experiment:
 
         Without an `observer`, progress goes to the logger `np_cli`.
         """
-        from np_cli.runner.executors import choose_executor
-        from np_cli.runner.jobs import Logged, RunOptions, run_job
+        from np_cli.runner.executors import RunOptions
+        from np_cli.runner.jobs import run_job
+        from np_cli.runner.tasks import Logged
 
-        options = RunOptions(_assignments(overrides), force, trust_code, choose_executor(executor, ray_address))
+        options = RunOptions(_assignments(overrides), force, trust_code, executor.lower(), ray_address)
         return run_job(self.folder, options, observer or Logged())
 
     def start(
@@ -94,10 +95,10 @@ class Experiment:
         ray_address: str | None = None,
     ) -> Job:
         """Starts the same run in the background, where it outlives this process."""
-        from np_cli.runner.executors import choose_executor
-        from np_cli.runner.jobs import RunOptions, start_detached
+        from np_cli.runner.executors import RunOptions
+        from np_cli.runner.jobs import start_detached
 
-        options = RunOptions(_assignments(overrides), force, trust_code, choose_executor(executor, ray_address))
+        options = RunOptions(_assignments(overrides), force, trust_code, executor.lower(), ray_address)
         return start_detached(self.folder, options)
 
     def last_job(self) -> Job | None:
@@ -133,22 +134,15 @@ class Experiment:
 
         A result that is unfinished, out of date or misses a requirement is refused, unless `anyway`.
         """
-        from np_cli.runner.export import export_result
+        from np_cli.runner.destination import Destination
+        from np_cli.runner.export import export_result, read_last_run
 
-        return export_result(
-            self.folder,
-            Path(output),
-            checkpoint,
-            trial=trial,
-            force=force,
-            anyway=anyway,
-            trust_code=trust_code,
-            progress=progress,
-        )
+        destination = Destination(Path(output).expanduser(), force, "--output")
+        return export_result(read_last_run(self.folder, trial, trust_code), checkpoint, destination, anyway, progress)
 
 
 def as_yaml(value: object, where: str) -> str:
-    """A Python value in the words of a file, so that it is checked as a file's would be."""
+    """A Python value as YAML text, so that it is checked as a value in a file would be."""
 
     def plain(item: object) -> object:
         if isinstance(item, os.PathLike):
@@ -169,7 +163,7 @@ def _assignments(overrides: Overrides) -> tuple[str, ...]:
 
 
 def _absent_gpu(trial: ExperimentSpec) -> list[str]:
-    """No error, since files are often checked on one machine and run on another."""
+    """A warning if the GPU is absent. It is no error, since the run may take place on another machine."""
     if trial.device in ("auto", "cpu"):
         return []
     from np_cli.machine.devices import resolve_devices

@@ -2,13 +2,13 @@
 
 import atexit
 import gc
-import importlib
 import logging
 import os
 import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from pkgutil import resolve_name
 from typing import Annotated, NoReturn
 
 import typer
@@ -16,30 +16,30 @@ import typer
 from np_cli.cli.output import say
 from np_cli.errors import InputError, NpError
 
-# Each is a module of np_cli.cli.commands, holding a Typer `app` for a group or a function `command`.
+# Where each command's function, or its group's Typer app, lies in np_cli.cli.commands; and its help.
 COMMANDS = {
-    "workspace": "Start a workspace, with a sample project.",
-    "projects": "Create and list projects: a model with its data.",
-    "experiments": "Create and list experiments, and write their detail files.",
-    "validate": "Check an experiment's files, without opening the model.",
-    "run": "Run an experiment, and show size, latency and accuracy before and after.",
-    "status": "Show how an experiment's last job is doing.",
-    "cancel": "Stop an experiment's running job.",
-    "report": "Show the result of the last run.",
-    "export": "Copy a result out, with what is needed to use it.",
-    "generate": "Show a language model's answers before and after, side by side.",
-    "modules": "List the modules that mixed_precision can name.",
-    "analyze": "Rank modules by their sensitivity: the error from quantizing each alone.",
-    "profile": "Time one model, without a project.",
-    "evaluate": "Measure one model on a data set, without a project.",
-    "ffn": "List or quantize an ONNX model's linear layers, without a project.",
-    "roofline": "Estimate each precision mix's speed on a GPU, from config.json alone.",
-    "search": "Find a language model's fastest precision mix inside an accuracy budget.",
-    "jobs": "List jobs, and show one with its log.",
-    "cache": "List the store's entries, and remove those that nothing uses.",
-    "models": "Name a model once, with its shapes and preprocessing.",
-    "datasets": "Name a data set once, with its columns and labels.",
-    "devices": "List this machine's processors and targets.",
+    "workspace": ("projects:workspace_app", "Start a workspace, with a sample project."),
+    "projects": ("projects:app", "Create and list projects: a model with its data."),
+    "experiments": ("experiments:app", "Create and list experiments, and write their detail files."),
+    "validate": ("validate:command", "Check an experiment's files, without opening the model."),
+    "run": ("run:command", "Run an experiment, and show size, latency and accuracy before and after."),
+    "status": ("jobs:status", "Show how an experiment's last job is doing."),
+    "cancel": ("jobs:cancel", "Stop an experiment's running job."),
+    "report": ("report:command", "Show the result of the last run."),
+    "export": ("export:command", "Copy a result out, with what is needed to use it."),
+    "generate": ("inspection:generate", "Show a language model's answers before and after, side by side."),
+    "modules": ("inspection:modules", "List the modules that mixed_precision can name."),
+    "analyze": ("inspection:analyze", "Rank modules by their sensitivity: the error from quantizing each alone."),
+    "profile": ("measure:profile", "Time one model, without a project."),
+    "evaluate": ("measure:evaluate", "Measure one model on a data set, without a project."),
+    "ffn": ("ffn:app", "List or quantize an ONNX model's linear layers, without a project."),
+    "roofline": ("roofline:command", "Estimate each precision mix's speed on a GPU, from config.json alone."),
+    "search": ("search:command", "Find a language model's fastest precision mix inside an accuracy budget."),
+    "jobs": ("jobs:app", "List jobs, and show one with its log."),
+    "cache": ("cache:app", "List the store's entries, and remove those that nothing uses."),
+    "models": ("registrations:models", "Name a model once, with its shapes and preprocessing."),
+    "datasets": ("registrations:datasets", "Name a data set once, with its columns and labels."),
+    "devices": ("devices:app", "List this machine's processors and targets."),
 }
 _INTERRUPTED = 130
 
@@ -68,7 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 
 def _skip_last_collection() -> None:
-    """It frees nothing that exiting does not, and delays it. But triton reports whatever is left as a leak."""
+    """Skips the garbage collection at exit, which only delays it, unless triton would report the rest as a leak."""
     if "triton" not in sys.modules:
         gc.freeze()
 
@@ -98,12 +98,12 @@ def application(typed: str | None) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     )
     app.callback()(_options)
-    for name, about in COMMANDS.items():
-        module = importlib.import_module(f"np_cli.cli.commands.{name}") if name == typed else None
-        if group := getattr(module, "app", None):
-            app.add_typer(group, name=name, help=about, no_args_is_help=True)
+    for name, (home, about) in COMMANDS.items():
+        command = resolve_name(f"np_cli.cli.commands.{home}") if name == typed else lambda: None
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name, help=about, no_args_is_help=True)
         else:
-            app.command(name, help=about, short_help=about)(module.command if module else lambda: None)
+            app.command(name, help=about, short_help=about)(command)
     return app
 
 

@@ -26,6 +26,7 @@ Assignments = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Change a setting this once: 'graph_quantize[0].scheme=W8-A16'."),
 ]
 TrustCode = Annotated[bool, typer.Option("--trust-code", help="Let a model's own code or pickle run.")]
+ForceExport = Annotated[bool, typer.Option("--force", help="Replace files of the same names, and np's earlier export.")]
 ProjectOption = Annotated[str | None, typer.Option("--project", help="By default the current or the only one.")]
 TaskOption = Annotated[str | None, typer.Option("--task", help="What the model does, if it does not say itself.")]
 Shapes = Annotated[

@@ -2,8 +2,7 @@
 
 import sys
 import time
-from types import TracebackType
-from typing import Self
+from contextlib import AbstractContextManager
 
 from rich.console import Console
 from rich.live import Live
@@ -18,7 +17,7 @@ from np_cli.runner.tasks import Done
 _LINE_SECONDS = 10
 
 
-class ProgressDisplay:
+class ProgressDisplay(AbstractContextManager["ProgressDisplay"]):
     def __init__(self) -> None:
         self._live: Live | None = None
         self._console = Console(stderr=True)
@@ -26,10 +25,7 @@ class ProgressDisplay:
         self._done = self._total = self._first_done = 0
         self._began = self._updated = self._said = 0.0
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, *error: object) -> None:
         self._clear()
 
     def progressed(self, task: str, activity: str, done: int, total: int) -> None:
@@ -48,7 +44,7 @@ class ProgressDisplay:
 
     def finished(self, task: str, done: Done) -> None:
         self._clear()
-        say(f"{task}: {'cached' if done.is_cached else f'done in {show_seconds(done.record.seconds)}'}")
+        say(f"{task}: {done.ending}")
 
     def noted(self, message: str) -> None:
         say(f"Note: {message}")

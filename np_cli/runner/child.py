@@ -5,9 +5,10 @@ import signal
 import site
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
@@ -37,7 +38,7 @@ _SHORT_SPINNING = {"GOMP_SPINCOUNT": "1000", "KMP_BLOCKTIME": "0"}  # for GNU's 
 
 @dataclass(frozen=True)
 class Order:
-    """All that it takes to do a task, here or on another machine."""
+    """Everything that is needed to do a task, here or on another machine."""
 
     id: str
     adapter: str
@@ -66,10 +67,9 @@ def run_in_child(order: Order, staged: Path, resume: Path, lock: int, progress: 
                 env=task_environment(order.threads, staged / "scratch"),
                 start_new_session=True,  # Ctrl-C reaches this process alone, which ends the child's whole group
             )
+        request = (order.adapter, order.job, staged / "artifacts", order.trust_code, resume)
         try:
-            reply = _converse(
-                ours, (order.adapter, order.job, staged / "artifacts", order.trust_code, resume), progress
-            )
+            reply = _exchange(ours, request, progress)
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -101,8 +101,8 @@ def python_path() -> str:
     return os.pathsep.join(filter(None, [None if is_installed else home, os.environ.get("PYTHONPATH")]))
 
 
-def _converse(connection: Connection, request: object, progress: Progress) -> Reply | None:
-    """None if the child dies before it answers."""
+def _exchange(connection: Connection, request: object, progress: Progress) -> Reply | None:
+    """Sends the request, passes progress on, and returns the reply. None if the child dies before it answers."""
     with suppress(EOFError, ConnectionError):
         connection.send(request)
         while True:
@@ -111,3 +111,20 @@ def _converse(connection: Connection, request: object, progress: Progress) -> Re
                 return content
             progress(*content)
     return None
+
+
+@contextmanager
+def interrupted_by_sigterm() -> Iterator[None]:
+    """Makes SIGTERM raise KeyboardInterrupt, so that `np cancel` ends the run and not the program that called it."""
+    if not receives_signals():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
+
+
+def receives_signals() -> bool:
+    return threading.current_thread() is threading.main_thread()

@@ -57,9 +57,8 @@ class Destination:
             raise clash_error(self.folder, names, self._replace_fix)
 
     def refuse_adapter(self) -> None:
-        self._refuse_read_instead(
-            [ADAPTER_CONFIG_FILE] if ADAPTER_CONFIG_FILE not in (exported_hashes(self.folder) or ()) else []
-        )
+        if ADAPTER_CONFIG_FILE not in (exported_hashes(self.folder) or ()):
+            self._refuse_foreign_files([ADAPTER_CONFIG_FILE])
 
     def take_mix(self, staged: Staging) -> None:
         """Puts a mix in place, and removes the export of another mix, which the new one would seem to describe."""
@@ -80,7 +79,7 @@ class Destination:
             if others and INDEX_FILE not in hashes and (INDEX_FILE in outdated or not self._holds(INDEX_FILE)):
                 hashes = {**hashes, INDEX_FILE: file_digest(_write_index(staged.new))}
                 outdated = [name for name in outdated if name != INDEX_FILE]
-            self._refuse_read_instead([name for name in entries if name not in (*hashes, *outdated)])
+            self._refuse_foreign_files([name for name in entries if name not in (*hashes, *outdated)])
         write_manifest(staged.new, description, hashes)
         self._take(staged, outdated, rewritten)
         return [*hashes, MANIFEST_FILE]
@@ -106,7 +105,7 @@ class Destination:
     def _earlier_export(self) -> list[str]:
         """The files that np's manifest lists, unless the user has edited them or put links in their place."""
         listed = exported_hashes(self.folder) or {}
-        return [name for name, digest in listed.items() if self._is_inside(name) and self._digest(name) == digest]
+        return [name for name in filter(self._is_inside, listed) if file_digest(self.folder / name) == listed[name]]
 
     def _unlisted_search_export(self) -> list[str]:
         """The weights of an export by np 0.1's `np search`, which wrote its mix beside them and no manifest."""
@@ -122,10 +121,7 @@ class Destination:
         path = self.folder.resolve() / name
         return path.is_file() and path.resolve() == path and not Path(name).is_absolute()
 
-    def _digest(self, name: str) -> str:
-        return file_digest(self.folder / name)
-
-    def _refuse_read_instead(self, names: Iterable[str]) -> None:
+    def _refuse_foreign_files(self, names: Iterable[str]) -> None:
         if name := next(filter(self._holds, names), None):
             problem = f"The folder holds {name}, which np did not write, and which a loader would read with the export."
             raise InputError(problem, f"Move it away, or choose another `{self.flag}`.", str(self.folder))

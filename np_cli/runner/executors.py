@@ -1,7 +1,7 @@
-"""Where tasks are done. A task's result does not depend on it."""
+"""The options of a run, and the executors that do its tasks. A task's result does not depend on where it is done."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 from enum import StrEnum
 from importlib.util import find_spec
@@ -21,22 +21,32 @@ class ExecutorKind(StrEnum):
 
 
 @dataclass(frozen=True)
-class ExecutorChoice:
-    kind: ExecutorKind = ExecutorKind.LOCAL
-    ray_address: str | None = None  # without one, Ray is started on this machine
+class RunOptions:
+    assignments: Sequence[str]
+    force: bool
+    trust_code: bool
+    executor: str
+    ray_address: str | None  # without one, Ray is started on this machine
 
     def __post_init__(self) -> None:
-        if self.ray_address is not None and self.kind is not ExecutorKind.RAY:
+        if self.executor not in tuple(ExecutorKind):
+            fix = suggest(self.executor, ExecutorKind)
+            raise InputError(f"There is no executor `{self.executor}`.", fix, "--executor")
+        if self.ray_address is not None and self.executor != ExecutorKind.RAY:
             raise InputError("Only the Ray executor takes an address.", "Add `--executor ray`.", "--ray-address")
-        if self.kind is ExecutorKind.RAY and find_spec("ray") is None:
+        if self.executor == ExecutorKind.RAY and find_spec("ray") is None:
             fix = "Install the extra with `pip install 'np-cli[ray]'`, or leave the flag out to run on this machine."
             raise InputError("Ray is not installed.", fix, "--executor ray")
 
-
-def choose_executor(name: str, ray_address: str | None) -> ExecutorChoice:
-    if name.lower() not in tuple(ExecutorKind):
-        raise InputError(f"There is no executor `{name}`.", suggest(name, ExecutorKind), "--executor")
-    return ExecutorChoice(ExecutorKind(name.lower()), ray_address)
+    def arguments(self) -> list[str]:
+        """The flags of `np run` that say the same."""
+        is_given = {
+            "--force": self.force,
+            "--trust-code": self.trust_code,
+            f"--executor={self.executor}": self.executor != ExecutorKind.LOCAL,
+            f"--ray-address={self.ray_address}": self.ray_address is not None,
+        }
+        return [f"--set={each}" for each in self.assignments] + [flag for flag in is_given if is_given[flag]]
 
 
 class Executor(Protocol):
@@ -69,12 +79,9 @@ class LocalExecutor:
             return order.key, error
 
 
-@contextmanager
-def open_executor(choice: ExecutorChoice, builder: Builder) -> Iterator[Executor]:
-    if choice.kind is ExecutorKind.LOCAL:
-        yield LocalExecutor(builder.store)
-        return
+def open_executor(options: RunOptions, builder: Builder) -> AbstractContextManager[Executor]:
+    if options.executor == ExecutorKind.LOCAL:
+        return nullcontext(LocalExecutor(builder.store))
     from np_cli.runner.cluster.executor import RayExecutor
 
-    with RayExecutor(choice.ray_address, builder.store, builder.observer) as executor:
-        yield executor
+    return closing(RayExecutor(options.ray_address, builder.store, builder.observer))

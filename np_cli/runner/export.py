@@ -1,30 +1,33 @@
 """Copying a model out of the store, with a manifest, if it is a result that can be trusted."""
 
 import shutil
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from np_cli.config.measures import OUTPUT_MODEL
+from np_cli.config.measures import INPUT_MODEL
 from np_cli.config.problems import shown, suggest
 from np_cli.data.side_files import CONFIG_FILE
 from np_cli.errors import InputError, RequirementError
 from np_cli.models.hub import local_copy_notes
-from np_cli.progress import Progress, silent
-from np_cli.report.model import Report, Status, TrialReport, read_report
+from np_cli.models.source import ModelSource, is_hub_id
+from np_cli.models.view import model_view
+from np_cli.progress import Progress
+from np_cli.report.model import Report, Status, TaskReport, TrialReport, read_report
 from np_cli.report.trials import find_trial
 from np_cli.runner import released_reports
 from np_cli.runner.destination import Destination
-from np_cli.runner.export_sources import LastRun
-from np_cli.runner.freshness import changes, describe_later_job, later_job
+from np_cli.runner.freshness import changes, describe_later_job, is_same_input, later_job, matching_trial
 from np_cli.runner.manifest import describe_result, needs_vnni
 from np_cli.runner.search import apply_mix, check_for_export
 from np_cli.runner.space import explaining_lack_of_space
 from np_cli.search.mix import MIX_FILE
 from np_cli.targets.lookup import graph_suffixes
 from np_cli.workspace.digests import folder_hashes
+from np_cli.workspace.experiment import load_trials
 from np_cli.workspace.layout import find_experiment
-from np_cli.workspace.store import Store
+from np_cli.workspace.store import Store, files_in
 from np_cli.writing import staging
 
 _UNFINISHED = {Status.FAILED: "failed", Status.CANCELLED: "was cancelled"}
@@ -38,35 +41,105 @@ class Export:
     warnings: list[str]
 
 
-def export_result(
-    given: Path,
-    output: Path,
-    checkpoint: str = OUTPUT_MODEL,
-    *,
-    trial: int | None = None,
-    force: bool = False,
-    anyway: bool = False,
-    trust_code: bool = False,
-    progress: Progress = silent,
-) -> Export:
-    """Exports what the last run made. A file with other contents is replaced only with `force`."""
+@dataclass(frozen=True)
+class LastRun:
+    """Finds the files of a run's models: in the store, or in the user's own folder."""
+
+    folder: Path
+    whole: Report
+    report: Report  # the same, or in a sweep one trial's
+    store: Store
+    trust_code: bool
+
+    def steps_behind(self, checkpoint: str) -> list[TaskReport]:
+        """The steps that made the model of this name. A step that passes its input on makes nothing."""
+        names = [INPUT_MODEL, *(step.id.upper() for step in self.report.steps)]
+        return self.report.steps[: next(at for at, name in enumerate(names) if self.report.is_same(name, checkpoint))]
+
+    def input_of(self, checkpoint: str) -> ModelSource:
+        """The Hugging Face folder that the last step behind a model was given."""
+        earlier = self.steps_behind(checkpoint)[:-1]
+        name = earlier[-1].id.upper() if earlier else INPUT_MODEL
+        return ModelSource(str(self.store.artifacts(key))) if (key := self.stored_key(name)) else self._own_model()
+
+    def is_empty(self, checkpoint: str) -> bool:
+        """Whether the model is the result of a search that found no mix."""
+        steps = self.steps_behind(checkpoint)
+        return bool(steps and steps[-1].unmet) and not files_in(self.store.artifacts(self.stored_key(checkpoint) or ""))
+
+    @contextmanager
+    def files(self, checkpoint: str, scratch: Path) -> Iterator[Mapping[str, Path]]:
+        if key := self.stored_key(checkpoint):
+            yield files_in(self.store.artifacts(key))
+            return
+        with model_view(self._own_model(), trust_code=self.trust_code, scratch=scratch) as folder:
+            yield files_in(folder)
+
+    def verify(self, checkpoint: str, hashes: Mapping[str, str]) -> None:
+        """Raises InputError if the store's files are corrupt. `hashes` are of every byte, so no change escapes."""
+        if (key := self.stored_key(checkpoint)) and self.store.recorded_hashes(key) != hashes:
+            self.store.discard(key)
+            raise self.lost(checkpoint)
+
+    def stored_key(self, checkpoint: str) -> str | None:
+        """The model's key in the store. None for the user's own folder, which is never copied into the store."""
+        key = self.report.checkpoints[checkpoint].key
+        if key not in (task.key for task in (*self.report.steps, *self.report.tasks)):
+            return None
+        if not key.isalnum() or self.store.find(key) is None:
+            raise self.lost(checkpoint)
+        return key
+
+    def model_folders(self) -> list[Path]:
+        """Where the user's own models lie, as far as the experiment's files can still be read."""
+        try:
+            trials = load_trials(self.folder, self.report.environment.assignments)
+        except InputError:
+            return []
+        sources = (trial.project.model.source for trial in trials)
+        paths = (Path(path) for source in sources for path in (source.path, *source.components.values()))
+        return [path if path.is_dir() else path.parent for path in paths if path.exists()]
+
+    def lost(self, checkpoint: str) -> InputError:
+        problem = f"{checkpoint} is no longer in the store, or is damaged."
+        return InputError(problem, "`np run` makes it again.", shown(self.folder))
+
+    def _own_model(self) -> ModelSource:
+        environment = self.report.environment
+        if not self.report.checkpoints[INPUT_MODEL].size_bytes:
+            raise InputError("This experiment makes no model.", "Add a step that does.", shown(self.folder))
+        trials = load_trials(self.folder, environment.assignments)
+        source = (matching_trial(self.report, trials) or trials[0]).project.model.source
+        if (commit := environment.inputs["model"].get("commit")) and is_hub_id(source.path):
+            return replace(source, revision=commit)
+        if not is_same_input(self.report, "model", source, self.store.digests):
+            problem = "The model's files are not those that the last run read, and np keeps no copy of them."
+            raise InputError(problem, "`np run` brings the result up to date.", source.path)
+        return source
+
+
+def read_last_run(given: Path, trial: int | None, trust_code: bool) -> LastRun:
     workspace, folder = find_experiment(given)
-    whole, name, output = read_report(folder), checkpoint.upper(), output.expanduser()
+    whole = read_report(folder)
     report = find_trial(whole, trial) if whole.trials or trial is not None else whole
-    last = LastRun(folder, report, Store(workspace.state), trust_code)
+    return LastRun(folder, whole, report, Store(workspace.state), trust_code)
+
+
+def export_result(last: LastRun, checkpoint: str, destination: Destination, anyway: bool, progress: Progress) -> Export:
+    """Exports a model that the last run made. One that cannot be trusted is refused, unless `anyway`."""
+    report, name, output = last.report, checkpoint.upper(), destination.folder
     _refuse_absent(last, checkpoint)
     is_named_as_file = output.suffix.lower() in (*graph_suffixes(), ".safetensors")
     if output.is_file() or (is_named_as_file and not output.exists()):
         fix = "Name a folder: it will hold the model, its manifest and what is needed to use it."
         raise InputError("An export is a folder, not a file.", fix, str(output))
-    destination = Destination(output, force, "--output")
     destination.check(last.model_folders())
     steps = last.steps_behind(name)
     unmet = [*report.unmet(), *released_reports.ruin(report, name, steps)]
-    doubts = [*(f"Not met: {text}" for text in unmet), *_doubts(last, whole), *_unasked_full_range(last, name)]
+    doubts = [*(f"Not met: {text}" for text in unmet), *_doubts(last), *_unasked_full_range(last, name)]
     if doubts and not anyway:
         misses_requirement = bool(unmet) and report.status not in _UNFINISHED
-        raise _refusal(folder, doubts, misses_requirement or report.status is Status.REQUIREMENT_NOT_MET)
+        raise _refusal(last.folder, doubts, misses_requirement or report.status is Status.REQUIREMENT_NOT_MET)
     with explaining_lack_of_space(), staging(output) as staged:
         hashes, warnings = _stage(last, name, destination, staged.new, progress)
         description = describe_result(report, name, steps, doubts, staged.new)
@@ -90,14 +163,14 @@ def _refuse_absent(last: LastRun, checkpoint: str) -> None:
         raise RequirementError(problem, "Widen it.", shown(last.folder))
 
 
-def _doubts(last: LastRun, whole: Report) -> list[str]:
-    """Why the result may not answer what the user last asked. In a sweep, `whole` is the report of all trials."""
+def _doubts(last: LastRun) -> list[str]:
+    """Why the result may not answer what the user last asked."""
     report, doubts = last.report, []
     if report.status in _UNFINISHED:
         doubts.append(f"{_subject(report)} {_UNFINISHED[report.status]}, so it is not proven.{_cause(report)}")
     elif report.status is Status.REQUIREMENT_NOT_MET and not report.unmet():
         doubts.append(f"{_subject(report)} missed a requirement.")
-    if job := later_job(last.folder, whole):
+    if job := later_job(last.folder, last.whole):
         doubts.append(describe_later_job(job))
     return doubts + changes(last.folder, report, thorough=True)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -22,40 +21,25 @@ from np_cli.runner.space import explaining_lack_of_space
 from np_cli.runner.tasks import Observer
 from np_cli.steps.jobs import Data, PrepareJob
 from np_cli.steps.samples import open_data
-from np_cli.workspace.layout import WorkspaceDir
+from np_cli.workspace.layout import find_workspace
 
 
 @contextmanager
-def graph_file(
-    model: ModelSource, workspace: WorkspaceDir | None, observer: Observer, trust_code: bool
-) -> Iterator[Path]:
+def graph_file(model: ModelSource, observer: Observer, trust_code: bool) -> Iterator[Path]:
     """An ONNX file as it is; any other model is exported first."""
     if model_kind(model.path) is ModelKind.ONNX and not model.shapes:
         yield Path(model.path)
         return
-    with one_off_builder(workspace, observer, trust_code=trust_code) as builder:
+    with one_off_builder(find_workspace(), observer, trust_code=trust_code) as builder:
         task = builder.task("prepare_model", "prepare_model.run", PrepareJob(model, CPU))
         builder.build(task)
         yield task.output / MODEL_FILE
 
 
 def quantize_file(
-    model: ModelSource,
-    graph: Path,
-    output: Output,
-    settings: FfnSettings,
-    calibration: DataSource | None,
-    num_samples: int,
-    device: str,
-    observer: Observer,
-    trust_code: bool,
+    graph: Path, output: Output, settings: FfnSettings, samples: Samples | None, device: str, progress: Progress
 ) -> FfnResult:
-    progress = partial(observer.progressed, "ffn_quantize")
-    with (
-        explaining_lack_of_space(),
-        _samples(model, calibration, num_samples, progress, trust_code) as samples,
-        output.staged() as path,
-    ):
+    with explaining_lack_of_space(), output.staged() as path:
         result = quantize_ffns(graph, path, settings, samples, device, progress)
         if result.ruined and output.is_in_place:
             fix = "Change the settings, or name another `--output` to look at the result."
@@ -64,13 +48,13 @@ def quantize_file(
 
 
 @contextmanager
-def _samples(
+def calibration_samples(
     model: ModelSource, calibration: DataSource | None, num_samples: int, progress: Progress, trust_code: bool
 ) -> Iterator[Samples | None]:
     if calibration is None:
         yield None
         return
-    with TemporaryDirectory(prefix="np-") as folder:
+    with explaining_lack_of_space(), TemporaryDirectory(prefix="np-") as folder:
         describe_model(model, Path(folder), trust_code=trust_code)
         samples = open_data(Data(calibration), Path(folder))
         samples = samples if num_samples == ALL_SAMPLES else samples.take(num_samples)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from np_cli.data.descriptions import DataSource, TextPreprocess
@@ -88,12 +88,10 @@ def _has_same_settings(run: Report, trial: ExperimentSpec) -> bool:
     return released_reports.is_released(run) and released_reports.has_same_settings(run, trial)
 
 
-@dataclass
 class _InputChecker:
-    digests: Digests
-    thorough: bool
-
-    def __post_init__(self) -> None:
+    def __init__(self, digests: Digests, thorough: bool) -> None:
+        self.digests = digests
+        self.thorough = thorough
         # Some of a model's files are listed only under `--trust-code`. Hashing runs none of them.
         self._hashers = [Hasher(self.digests, trust_code=trusted) for trusted in (False, True)]
 
@@ -123,7 +121,7 @@ class _InputChecker:
         return False
 
     def _is_same_on_hub(self, source: ModelSource, then: Mapping[str, str | None]) -> bool:
-        """Commits and a hash of the tokenizer tell, so no weights are downloaded."""
+        """Compares the commits and a hash of the tokenizer, so that no weights are downloaded."""
         try:
             located = locate_model(replace(source, weights=False))
             now = {"commit": located.commit, "tokenizer_sha256": self.digests.of_files(located.tokenizer_files)}
@@ -136,7 +134,7 @@ class _InputChecker:
         return all(then[key] == now[key] for key in then.keys() & now.keys())
 
     def _hashes(self, source: Input) -> Iterator[Contents]:
-        """Each hash that a run may have recorded. One that only reads a model's settings hashes no weights."""
+        """Each hash that a run may have recorded. A run that reads only a model's config hashes no weights."""
         variants = [replace(source, weights=False), source] if isinstance(source, ModelSource) else [source]
         for hasher in self._hashers:
             for variant in variants:

@@ -30,7 +30,8 @@ def step_inputs(experiment: ExperimentSpec) -> dict[str, Input]:
             tasks[f"{step.id}.eval_metric"] = step.resolved.settings.metric
     for entry in experiment.recipe.evaluations:
         tasks |= {f"{entry.id}.metrics[{at}]": each.task for at, each in enumerate(entry.metrics or ())}
-    return found | {role: task for role, task in tasks.items() if isinstance(task, LmTask) and _has_files(task)}
+    lm_tasks = {role: task for role, task in tasks.items() if isinstance(task, LmTask)}
+    return found | {role: task for role, task in lm_tasks.items() if task.is_file or task.data is not None}
 
 
 def hashed_step_inputs(experiment: ExperimentSpec, hasher: Hasher) -> Mapping[str, Contents]:
@@ -41,10 +42,6 @@ def hashed_step_inputs(experiment: ExperimentSpec, hasher: Hasher) -> Mapping[st
 
 def contents_of(source: Input, hasher: Hasher) -> Contents:
     return {"sha256": file_digest(source)} if isinstance(source, Path) else hasher.contents(source)
-
-
-def _has_files(task: LmTask) -> bool:
-    return task.is_file or task.data is not None
 
 
 def _name(source: Input) -> str:

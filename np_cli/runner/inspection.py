@@ -1,18 +1,31 @@
-"""Looking into an experiment's quantizing step without running it. The steps before it run if they must."""
+"""Looking at an experiment's models: their modules, sensitivity and answers. The steps before run if they must."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from np_cli.config.recipe import Step
+from np_cli.config.recipe import Step, find_model
 from np_cli.config.steps.advanced_quantize import ADVANCED_QUANTIZE
 from np_cli.config.steps.graph_quantize import GRAPH_QUANTIZE
+from np_cli.data.descriptions import GENERATING_TASKS
 from np_cli.errors import InputError
+from np_cli.machine.devices import CPU
+from np_cli.models.source import guess_task
 from np_cli.quantize.graph.settings import ErrorMetric, QuantizeSettings
 from np_cli.runner.plan import Plan, make_plan
 from np_cli.runner.tasks import Builder, BuildTask
-from np_cli.steps.jobs import CheckpointJob, ModulesJob, SensitivityJob, StepJob
+from np_cli.steps.jobs import (
+    CheckpointJob,
+    ExportJob,
+    GenerateJob,
+    Mixed,
+    ModelInput,
+    ModulesJob,
+    PrepareJob,
+    SensitivityJob,
+    StepJob,
+)
 from np_cli.workspace.experiment import ExperimentSpec
 
 
@@ -25,9 +38,8 @@ def list_modules(builder: Builder, experiment: ExperimentSpec, step_id: str | No
         if not isinstance(last, Path) or not plan.route.steps:
             fix = "Add advanced_quantize or graph_quantize to run.yaml."
             raise InputError("No step of this experiment gives modules a precision.", fix, experiment.name)
-        rows = _look(builder, plan, None, adapter, ModulesJob(last, QuantizeSettings(), None, plan.route.target))[
-            "modules"
-        ]
+        job = ModulesJob(last, QuantizeSettings(), None, plan.route.target)
+        rows = _inspect(builder, plan, None, adapter, job)["modules"]
         return [row | {"precision": "float", "chosen_by": "no graph_quantize step"} for row in rows]
     task = plan.steps[step.position - 1]
     if isinstance(task.job, CheckpointJob):  # no step changes a checkpoint's modules, so none has to run
@@ -38,7 +50,7 @@ def list_modules(builder: Builder, experiment: ExperimentSpec, step_id: str | No
     finished = builder.store.find(task.key)
     search = finished.summary.get("automatic") if finished else None
     job = ModulesJob(task.job.input_model, step.resolved.settings, search and search["modules"], plan.route.target)
-    return _look(builder, plan, task, adapter, job)["modules"]
+    return _inspect(builder, plan, task, adapter, job)["modules"]
 
 
 def analyze_sensitivity(
@@ -52,7 +64,42 @@ def analyze_sensitivity(
     assert isinstance(task.job, StepJob)
     without_search = replace(task.job, settings=replace(task.job.settings, automatic=None), machine=None)
     job = SensitivityJob(without_search, metric, samples)
-    return _look(builder, plan, task, f"{plan.route.inspect}.sensitivity", job)
+    return _inspect(builder, plan, task, f"{plan.route.inspect}.sensitivity", job)
+
+
+def generate_answers(
+    builder: Builder, experiment: ExperimentSpec, names: Sequence[str], prompt: str, max_tokens: int, *, chat: bool
+) -> list[dict[str, Any]]:
+    """An answer from each model that is named."""
+    checkpoints = [find_model(name, experiment.recipe.checkpoints, "--checkpoint") for name in names]
+    plan, logs = make_plan(experiment, builder), experiment.folder / "logs"
+    if plan.route.generate is None or guess_task(experiment.project.model.source) not in GENERATING_TASKS:
+        fix = "`np generate` takes a language, translation or speech model."
+        raise InputError("This project's model does not generate text.", fix, experiment.project.model.where)
+    wanted = [plan.models[checkpoint.position] for checkpoint in checkpoints]
+    last = max((plan.tasks.index(model.task) for model in wanted if model.task), default=-1)
+    for task in plan.tasks[: last + 1]:
+        is_search = any(model.task is task and isinstance(model.input, Mixed) for model in wanted)
+        if builder.build(task, logs).record.unmet and is_search:
+            raise InputError("The search found no mix inside its budget.", "Raise `max_drop`.", task.id)
+    models = tuple(_runnable(builder, plan, model.input, logs) for model in wanted)
+    task = builder.task("generate", plan.route.generate, GenerateJob(models, prompt, max_tokens, chat, plan.device))
+    answers = builder.build(task, logs, force=True).record.summary["answers"]
+    return [{"model": checkpoint.name, **answer} for checkpoint, answer in zip(checkpoints, answers, strict=True)]
+
+
+def _runnable(builder: Builder, plan: Plan, model: ModelInput, logs: Path) -> ModelInput:
+    """Some families run only as graphs, which an experiment with no graph step has not made."""
+    route, source = plan.route, plan.inputs["model"].source
+    if route.measures_checkpoints or plan.models[0].task:
+        return model
+    assert route.prepare and route.export and not isinstance(model, Mixed)
+    if model == source:
+        task = builder.task("prepare_model", route.prepare, PrepareJob(source, CPU))
+    else:
+        task = builder.task("export", route.export, ExportJob(model, source, CPU))
+    builder.build(task, logs)
+    return task.output
 
 
 def _find_step(experiment: ExperimentSpec, step_id: str | None, kinds: Sequence[str]) -> Step | None:
@@ -64,7 +111,8 @@ def _find_step(experiment: ExperimentSpec, step_id: str | None, kinds: Sequence[
     return steps[step_id.lower()] if step_id else next(iter(steps.values()), None)
 
 
-def _look(builder: Builder, plan: Plan, step: BuildTask | None, adapter: str, job: object) -> Mapping[str, Any]:
+def _inspect(builder: Builder, plan: Plan, step: BuildTask | None, adapter: str, job: object) -> Mapping[str, Any]:
+    """Builds what a step needs as its input, and then returns the summary of the job that inspects it."""
     logs, makers = plan.experiment.folder / "logs", [model.task for model in plan.models]
     for task in plan.tasks:
         if task is step:

@@ -82,11 +82,8 @@ class Hasher:
     def _fields(self, value: Any) -> dict[str, object]:
         plain = {field.name: self._plain(getattr(value, field.name)) for field in fields(value)}
         if device := plain.get("device"):
-            plain["device"] = (
-                device,
-                None if device == CPU else device_descriptions()[str(device)],
-                this_instruction_set(),
-            )
+            gpu = None if device == CPU else device_descriptions()[str(device)]
+            plain["device"] = (device, gpu, this_instruction_set())
         if plain.get("devices"):
             plain["devices"] = [(name, device_descriptions()[name]) for name in value.devices if name != CPU]
         return plain

@@ -9,13 +9,12 @@ from np_cli.config.steps.kind import Form
 from np_cli.config.suitability import check_measures
 from np_cli.errors import InputError, SettingError
 from np_cli.models.source import guess_task
-from np_cli.runner.plan_data import divide_data, one_at_a_time
 from np_cli.runner.plan_measures import (
-    ComparedModels,
-    comparisons_of,
+    divide_data,
     evaluate_job,
     labels_of,
     lm_tasks,
+    one_at_a_time,
     profile_job,
     tokens_needed,
 )
@@ -35,8 +34,6 @@ class Plan:
     device: str
     notes: Sequence[str]
     calibration: Data | None
-    evaluation: Data | None
-    comparisons: Sequence[ComparedModels]
     check: BuildTask | None
     program: BuildTask | None  # the capture, for a target that lowers programs
     steps: Sequence[BuildTask]  # one for each step of the recipe
@@ -95,8 +92,6 @@ def make_plan(experiment: ExperimentSpec, builder: Builder) -> Plan:
         device,
         notes + chain.notes,
         calibration,
-        evaluation,
-        comparisons_of(recipe),
         check,
         chain.program,
         chain.steps,
@@ -108,7 +103,7 @@ def make_plan(experiment: ExperimentSpec, builder: Builder) -> Plan:
 
 
 def _budgets_on_labels(recipe: Recipe) -> list[str]:
-    """Where they are written."""
+    """The place of each budget that needs labels."""
     budgets = ((step, step.resolved.budget) for step in recipe.steps)
     return [step.place_of(budget.key).where for step, budget in budgets if budget and budget.needs_labels]
 

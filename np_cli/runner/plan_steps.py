@@ -77,7 +77,7 @@ class Chain:
             self._add_checkpoint_step(step, data, locate)
 
     def measured(self) -> list[ModelInput]:
-        """By position. Some families can be run only as graphs."""
+        """The models to measure, by position. A family that runs only as graphs is exported for it."""
         if self.makes_graphs or self._route.measures_checkpoints:
             return [model.input for model in self.models]
         distinct = {id(model): model for model in self.models}
@@ -154,7 +154,7 @@ class Chain:
         return self._builder.task("capture_model", adapter, job, self._locate)
 
     def _as_graph(self, checkpoint: Model, step_id: str | None) -> Model:
-        """`step_id` is the step that made the checkpoint."""
+        """Adds the task that exports a checkpoint. `step_id` is the step that made it."""
         assert not isinstance(checkpoint.input, Mixed)
         route, handlers = self._route, self._program_handlers()
         job: PrepareJob | ExportJob | LowerJob
@@ -170,7 +170,7 @@ class Chain:
         return Model(task.output, task)
 
     def _program_handlers(self) -> tuple[str, ...]:
-        """All of them, so that experiments share one export, unless a first graph_optimize leaves some out."""
+        """The handlers that act during export: all, unless a first graph_optimize leaves some out."""
         steps = self._experiment.recipe.steps
         first = next((step.resolved.settings for step in steps if step.kind.takes is Form.GRAPH), None)
         if not isinstance(first, OptimizeSettings) or model_kind(self._source.path) is ModelKind.ONNX:

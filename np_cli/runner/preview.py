@@ -1,4 +1,4 @@
-"""`np run --dry-run`: which tasks would run, and why."""
+"""`np run --dry-run`: which tasks would run and why, in an experiment or in each trial of a sweep."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from pathlib import Path
 from np_cli.runner.configuration import task_settings
 from np_cli.runner.keys import Ingredients, digest
 from np_cli.runner.plan import make_plan
-from np_cli.runner.tasks import Builder, BuildTask, Quiet
+from np_cli.runner.tasks import Builder, BuildTask
 from np_cli.workspace.experiment import ExperimentSpec
 from np_cli.writing import write_whole
 
@@ -32,6 +32,10 @@ class PlannedTask:
     key: str
     would_run: bool
     reason: str
+
+
+@dataclass(frozen=True)
+class ConfiguredTask(PlannedTask):
     settings: Mapping[str, object]
 
 
@@ -43,25 +47,57 @@ class Preview:
     gpu_device: str
     batch_size: int
     notes: Sequence[str]
-    steps: Sequence[PlannedTask]
-    tasks: Sequence[PlannedTask]  # all of them in order, the steps too
+    steps: Sequence[ConfiguredTask]
+    tasks: Sequence[ConfiguredTask]  # all of them in order, the steps too
 
 
-def preview_run(experiment: ExperimentSpec, *, force: bool = False, trust_code: bool = False) -> Preview:
-    builder = Builder(experiment.workspace.state, Quiet(), trust_code=trust_code)
+def preview_run(experiment: ExperimentSpec, builder: Builder, force: bool) -> Preview:
     plan, history = make_plan(experiment, builder), _history(experiment)
     settings = task_settings(experiment)
 
-    def planned(task: BuildTask) -> PlannedTask:
+    def planned(task: BuildTask) -> ConfiguredTask:
         is_cached = not force and builder.store.find(task.key) is not None
         reason = "cached" if is_cached else "--force" if force else _why(task.ingredients, history.get(task.id))
-        return PlannedTask(task.id, task.key, not is_cached, reason, settings.get(task.id, {}))
+        return ConfiguredTask(task.id, task.key, not is_cached, reason, settings.get(task.id, {}))
 
     project, recipe = experiment.project, experiment.recipe
     steps, tasks = list(map(planned, plan.steps)), list(map(planned, plan.tasks))
     return Preview(
         experiment.name, project.model.name, project.target, plan.device, recipe.batch_size, plan.notes, steps, tasks
     )
+
+
+@dataclass(frozen=True)
+class PlannedTrial:
+    trial: int
+    settings: Mapping[str, object]
+    tasks: Sequence[PlannedTask]
+
+
+@dataclass(frozen=True)
+class SweepPreview:
+    experiment: str
+    notes: Sequence[str]
+    trials: Sequence[PlannedTrial]
+
+
+def preview_sweep(trials: Sequence[ExperimentSpec], builder: Builder, force: bool) -> SweepPreview:
+    plans = [make_plan(trial, builder) for trial in trials]
+    makers: dict[str, int] = {}
+
+    def planned(task: BuildTask, number: int) -> PlannedTask:
+        if task.key in makers:
+            return PlannedTask(task.id, task.key, False, f"shared with trial {makers[task.key]}")
+        if not force and builder.store.find(task.key):
+            return PlannedTask(task.id, task.key, False, "cached")
+        makers[task.key] = number
+        return PlannedTask(task.id, task.key, True, "--force" if force else "it is not in the store")
+
+    rows = [
+        PlannedTrial(number, plan.experiment.settings, [planned(task, number) for task in plan.tasks])
+        for number, plan in enumerate(plans)
+    ]
+    return SweepPreview(trials[0].name, list(dict.fromkeys(note for plan in plans for note in plan.notes)), rows)
 
 
 def remember_ingredients(experiment: ExperimentSpec, tasks: Sequence[BuildTask]) -> None:

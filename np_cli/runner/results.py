@@ -15,6 +15,7 @@ from np_cli.measure.metrics import judge
 from np_cli.measure.sizes import checkpoint_bytes, result_bytes
 from np_cli.models.hub import local_copy_notes
 from np_cli.models.source import ModelSource, locate_model
+from np_cli.report.comparison import unlike_conditions
 from np_cli.report.model import (
     Environment,
     EvaluationReport,
@@ -25,27 +26,33 @@ from np_cli.report.model import (
     RequirementReport,
     Status,
     TaskReport,
+    TrialReport,
 )
 from np_cli.report.tables import slowdown
+from np_cli.report.trials import pareto_flags, sweep_status, trial_warnings
 from np_cli.runner.configuration import configuration
 from np_cli.runner.default_requirement import is_accepted_in_evaluation, is_accepted_in_step
 from np_cli.runner.environment import device_descriptions, library_versions, source_digest
 from np_cli.runner.inputs import hashed_step_inputs
 from np_cli.runner.keys import Hasher, digest
 from np_cli.runner.plan import Plan
+from np_cli.runner.plan_measures import comparisons_of
 from np_cli.runner.plan_steps import Model
+from np_cli.runner.schedule import Attempt
 from np_cli.runner.settings_digest import HASH_VERSION, settings_digest
 from np_cli.runner.tasks import BuildTask, Done
 from np_cli.steps.jobs import SEED, Part
 from np_cli.summaries.stored import SUMMARY_VERSION
 from np_cli.targets.lookup import graph_suffixes
 from np_cli.workspace.experiment import ExperimentSpec
+from np_cli.workspace.store import TRIALS_FOLDER
+
+_NO_RESULTS: dict[str, Any] = {"steps": [], "profile": [], "evaluate": [], "tasks": [], "checkpoints": {}}
 
 
-def make_report(
-    plan: Plan, done: Mapping[str, Done], hasher: Hasher, files: Mapping[str, str], stop: BaseException | None
-) -> Report:
-    """`stop` is what ended the run early, in the first task that is not done."""
+def make_report(attempt: Attempt, hasher: Hasher) -> Report:
+    """The report of one plan. If it was stopped early, that happened in the first task that is not done."""
+    plan, done, stop = attempt.plan, attempt.done, attempt.stop
     recipe = plan.experiment.recipe
     ending = Status.CANCELLED if isinstance(stop, KeyboardInterrupt) else Status.FAILED
     stopped = stop and next((task for task in plan.tasks if task.id not in done), None)
@@ -86,7 +93,7 @@ def make_report(
             for name, position in recipe.checkpoints.items()
             if (model := plan.models[position]).task is None or model.task.id in done
         },
-        environment=_environment(plan, hasher, files),
+        environment=_environment(plan, hasher),
         configuration=configuration(plan.experiment),
     )
     if (pair := report.before_and_after()) and (warning := slowdown(*pair)):
@@ -94,21 +101,49 @@ def make_report(
     return report.model_copy(update={"status": Status.REQUIREMENT_NOT_MET}) if report.unmet() and not stop else report
 
 
-def refused_report(trial: ExperimentSpec, error: InputError, environment: Environment) -> Report:
-    """For a trial that could not be planned. `environment` is another trial's."""
+def sweep_report(trials: Sequence[ExperimentSpec], attempts: Sequence[Attempt | InputError], hasher: Hasher) -> Report:
+    """An error stands for a trial that could not be planned."""
+    made = [make_report(each, hasher) if isinstance(each, Attempt) else each for each in attempts]
+    environment = next(each.environment for each in made if isinstance(each, Report))
+    reports = [
+        each if isinstance(each, Report) else _refused_report(trial, each, environment)
+        for trial, each in zip(trials, made, strict=True)
+    ]
+    entries = []
+    for number, (trial, report, pareto) in enumerate(zip(trials, reports, pareto_flags(reports), strict=True)):
+        steps = [
+            step.model_copy(update={"artifacts": step.artifacts and f"{TRIALS_FOLDER}/{number}/{step.artifacts}"})
+            for step in report.steps
+        ]
+        fields: dict[str, Any] = dict(report) | {"steps": steps}
+        entries.append(TrialReport(**fields, trial=number, settings=dict(trial.settings), pareto=pareto))
+    error = None
+    if failed := [entry for entry in entries if entry.status is Status.FAILED]:
+        error = f"{len(failed)} of {len(entries)} trials failed. Trial {failed[0].trial}: {failed[0].error}"
+    return Report(
+        status=sweep_status(reports),
+        experiment=reports[0].experiment,
+        error=error,
+        notes=list(dict.fromkeys(note for report in reports for note in report.notes)),
+        warnings=trial_warnings(entries) + [f"The trials are not alike. {text}" for text in unlike_conditions(reports)],
+        environment=reports[0].environment.model_copy(update={"settings_sha256": settings_digest(*trials)}),
+        configuration={},
+        trials=entries,
+        **_NO_RESULTS,
+    )
+
+
+def _refused_report(trial: ExperimentSpec, error: InputError, environment: Environment) -> Report:
+    """The report of a trial that could not be planned. `environment` is another trial's."""
     return Report(
         status=Status.FAILED,
         experiment=trial.name,
         error=str(error),
         notes=[],
         warnings=[],
-        steps=[],
-        profile=[],
-        evaluate=[],
-        tasks=[],
-        checkpoints={},
         environment=environment.model_copy(update={"inputs": {}, "settings_sha256": settings_digest(trial)}),
         configuration=configuration(trial),
+        **_NO_RESULTS,
     )
 
 
@@ -122,7 +157,7 @@ def _evaluations(plan: Plan, results: Sequence[Mapping[str, Any]]) -> tuple[list
     metrics: defaultdict[Evaluation, list[MetricReport]] = defaultdict(list)
     ruined: defaultdict[Evaluation, list[str]] = defaultdict(list)
     warnings: list[str] = []
-    for comparison, result in zip(plan.comparisons, results, strict=False):
+    for comparison, result in zip(comparisons_of(plan.experiment.recipe), results, strict=False):
         entry, source, target = comparison.evaluation, comparison.source, comparison.target
         metrics[entry] += (found := metric_reports(result, source.name, target.name))
         subject = f"{target.name} against {source.name}"
@@ -140,7 +175,7 @@ def _evaluations(plan: Plan, results: Sequence[Mapping[str, Any]]) -> tuple[list
 
 
 def _near_chance(evaluations: Sequence[EvaluationReport]) -> list[str]:
-    """Each label mapping once, unless a requirement's verdict shows it."""
+    """The warnings that a source model scores near chance, each once, unless a requirement's verdict has it."""
     verdicts = " ".join(verdict.message for entry in evaluations for verdict in entry.requirements)
     doubts = dict.fromkeys(metric.near_chance for entry in evaluations for metric in entry.metrics)
     return [doubt for doubt in doubts if doubt and doubt not in verdicts]
@@ -175,7 +210,7 @@ def _checkpoint(model: Model, hasher: Hasher) -> ModelReport:
     return ModelReport(key=digest(hasher.contents(source)), size_bytes=size)
 
 
-def _environment(plan: Plan, hasher: Hasher, files: Mapping[str, str]) -> Environment:
+def _environment(plan: Plan, hasher: Hasher) -> Environment:
     inputs = {role: {"name": named.name, **hasher.contents(named.source)} for role, named in plan.inputs.items()}
     return Environment(
         np=metadata.version("np-cli"),
@@ -189,7 +224,7 @@ def _environment(plan: Plan, hasher: Hasher, files: Mapping[str, str]) -> Enviro
         threads=cpu_threads(),
         seed=SEED,
         inputs={**inputs, **hashed_step_inputs(plan.experiment, hasher)},
-        files=dict(files),
+        files=dict(plan.experiment.files),
         settings_sha256=settings_digest(plan.experiment),
         assignments=list(plan.experiment.assignments),
         hash_version=HASH_VERSION,

@@ -95,8 +95,7 @@ def choose_route(model: ModelSource, target_name: str = DEFAULT_TARGET) -> Route
 def graph_device(
     asked: str, route: Route, models: Sequence[ModelSource], settings: Sequence[object] = ()
 ) -> tuple[str, list[str]]:
-    """The one device of these models and of what steps with these settings make of them, so that their timings
-    compare; and a note, if `auto` has passed over a GPU for their sake."""
+    """One device for these models and the steps' results, so that timings compare; and a note if `auto` skips a GPU."""
     title, graphs = graph_target(route.target).title, graph_support(route.target)
     if not graphs.runs_on_gpus and asked not in ("auto", CPU):
         raise InputError(f"{title} runs on the CPU alone, not on {asked}.", CHOOSE_CPU)

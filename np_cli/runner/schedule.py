@@ -62,7 +62,7 @@ class Schedule:
                 self._builder.observer.finished(attempt.name_of(task), result)
 
     def _advance(self, attempt: Attempt) -> None:
-        """Takes what is known, up to the first task that has to be waited for."""
+        """Takes the results that are already known, up to the first task that has to be waited for."""
         builder = self._builder
         while task := attempt.next_task():
             if task.key not in self._results and not self._look_up(attempt, task):

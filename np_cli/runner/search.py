@@ -3,7 +3,7 @@
 import os
 import shlex
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from np_cli.data.descriptions import ALL_SAMPLES, DataSource
 from np_cli.data.side_files import CONFIG_FILE, SIDE_FILES, matches
 from np_cli.models.source import ModelSource, locate_model
 from np_cli.models.view import model_view
-from np_cli.progress import Progress, silent
+from np_cli.progress import Progress
 from np_cli.runner.destination import Destination
 from np_cli.runner.manifest import SEARCH_MANIFEST
 from np_cli.runner.space import explaining_lack_of_space
@@ -25,7 +25,7 @@ from np_cli.search.settings import SearchSettings
 from np_cli.steps.jobs import CheckpointJob
 from np_cli.targets.table import SERVER
 from np_cli.workspace.digests import folder_hashes
-from np_cli.workspace.layout import WorkspaceDir
+from np_cli.workspace.layout import find_workspace
 from np_cli.workspace.state import prepare_state
 from np_cli.workspace.store import Record
 from np_cli.writing import differs, staging
@@ -33,35 +33,12 @@ from np_cli.writing import differs, staging
 if TYPE_CHECKING:
     from np_cli.search.export.writer import Exported
 
-_MIX_FILES = (MIX_FILE, RECORD_FILE)
-
 
 @dataclass(frozen=True)
 class Delivery:
     folder: Path
     serve: str | None = None  # the command that serves it, if it is an export
     warnings: tuple[str, ...] = ()
-
-
-def search_job(
-    model: ModelSource, settings: SearchSettings, texts: Mapping[str, DataSource], devices: tuple[str, ...]
-) -> CheckpointJob[SearchSettings]:
-    """The same job with or without an export, so that asking for one later repeats no evaluation."""
-    listed = devices if len(devices) > 1 else ()
-    return CheckpointJob(
-        model, replace(settings, export_best_model=False), None, ALL_SAMPLES, devices[0], listed, texts
-    )
-
-
-def check_export(model: ModelSource, settings: SearchSettings, trust_code: bool) -> None:
-    from np_cli.search.pipeline import check_exportable
-
-    with model_view(model, trust_code=trust_code) as folder:
-        check_exportable(folder, settings, trust_code)
-
-
-def check_destination(destination: Destination, model: ModelSource, trust_code: bool) -> None:
-    destination.check([Path(model.path), locate_model(model, trust_code=trust_code).folder])
 
 
 def check_for_export(destination: Destination, model: ModelSource, mix: Path | None, trust_code: bool) -> None:
@@ -74,30 +51,42 @@ def check_for_export(destination: Destination, model: ModelSource, mix: Path | N
 
 
 def run_search(
-    job: CheckpointJob[SearchSettings],
-    workspace: WorkspaceDir | None,
+    model: ModelSource,
+    settings: SearchSettings,
+    texts: Mapping[str, DataSource],
+    devices: tuple[str, ...],
+    destination: Destination,
     observer: Observer,
     trust_code: bool,
-    check: Callable[[Path | None], None],
 ) -> tuple[Record, Path]:
-    """The result, and the folder with its mix. Outside a workspace, both are kept in the user's cache.
+    """The result, and the folder with its mix. Outside a workspace, both are kept in the user's cache."""
+    _check_destination(destination, model, trust_code)
+    if settings.export_best_model:
+        from np_cli.search.pipeline import check_exportable
 
-    `check` is called before any work, with the mix if an earlier search has found it.
-    """
+        with model_view(model, trust_code=trust_code) as folder:
+            check_exportable(folder, settings, trust_code)
+    workspace = find_workspace()
     state = workspace.state if workspace else Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "np"
     prepare_state(state)
     builder = Builder(state, observer, trust_code=trust_code)
+    # The job is the same with or without an export, so that asking for one later repeats no evaluation.
+    searched, shared = replace(settings, export_best_model=False), devices if len(devices) > 1 else ()
+    job = CheckpointJob(model, searched, None, ALL_SAMPLES, devices[0], shared, texts)
     task = builder.task("search", "mixed_precision_search.run", job)
-    if (found := builder.store.find(task.key)) is None:
-        check(None)
-    elif not found.unmet:
-        check(task.output / MIX_FILE)
+    found = builder.store.find(task.key)
+    if not (found and found.unmet):  # then a mix may be written, and a clash is refused before any work
+        mix = task.output / MIX_FILE if found else None
+        if settings.export_best_model:
+            check_for_export(destination, model, mix, trust_code)
+        else:
+            destination.check_for_mix(mix)
     return builder.build(task).record, task.output
 
 
 def deliver_mix(folder: Path, destination: Destination) -> Delivery:
     with explaining_lack_of_space(), staging(destination.folder) as staged:
-        for name in _MIX_FILES:
+        for name in (MIX_FILE, RECORD_FILE):
             shutil.copyfile(folder / name, staged.new / name)
         destination.take_mix(staged)
     return Delivery(destination.folder)
@@ -111,7 +100,8 @@ def deliver_export(
     observer: Observer,
     trust_code: bool,
 ) -> Delivery:
-    read_mix(mix)  # its errors come first
+    _check_destination(destination, model, trust_code)
+    read_mix(mix)  # its errors come before those of a clash
     mix_file = mix if mix.is_file() else mix / MIX_FILE
     check_for_export(destination, model, mix_file, trust_code)
     inputs = {MIX_FILE: mix_file, RECORD_FILE: mix_file.with_name(RECORD_FILE)}
@@ -126,12 +116,7 @@ def deliver_export(
 
 
 def apply_mix(
-    model: ModelSource,
-    given: Path,
-    empty: Path,
-    format: ExportFormat | None = None,
-    progress: Progress = silent,
-    trust_code: bool = False,
+    model: ModelSource, given: Path, empty: Path, format: ExportFormat | None, progress: Progress, trust_code: bool
 ) -> "Exported":
     """Exports a mix, given as its file or folder, to `empty`; by default in the format that its search named."""
     mix, folder = read_mix(given), given.parent if given.is_file() else given
@@ -142,3 +127,7 @@ def apply_mix(
         exported = export_mix(source, mix, empty, format, progress, trust_code)
     copy_record(folder, empty, format)
     return exported
+
+
+def _check_destination(destination: Destination, model: ModelSource, trust_code: bool) -> None:
+    destination.check([Path(model.path), locate_model(model, trust_code=trust_code).folder])

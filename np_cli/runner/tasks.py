@@ -1,5 +1,6 @@
 """Tasks: a job, the adapter that does it, and the key under which its result is stored."""
 
+import logging
 from collections.abc import Callable
 from copy import copy
 from dataclasses import asdict, dataclass, replace
@@ -12,6 +13,7 @@ from np_cli.errors import InputError, NpError
 from np_cli.models.hub import local_copy_notes, start_run
 from np_cli.models.source import ModelSource
 from np_cli.progress import Progress
+from np_cli.report.tables import show_seconds
 from np_cli.runner.child import Order, run_in_child
 from np_cli.runner.environment import thread_settings
 from np_cli.runner.keys import Hasher, Ingredients, digest
@@ -23,6 +25,7 @@ from np_cli.workspace.claims import Claim
 from np_cli.workspace.store import Record, Store
 
 _MERGE = "checkpoints.merge"
+_logger = logging.getLogger("np_cli")
 
 Locate = Callable[[InputError], InputError]
 
@@ -43,6 +46,10 @@ class Done:
     record: Record
     is_cached: bool
 
+    @property
+    def ending(self) -> str:
+        return "cached" if self.is_cached else f"done in {show_seconds(self.record.seconds)}"
+
 
 class Observer(Protocol):
     def progressed(self, task: str, activity: str, done: int, total: int) -> None: ...
@@ -52,17 +59,17 @@ class Observer(Protocol):
     def noted(self, message: str) -> None: ...
 
 
-class Quiet:
-    """The observer of a caller who wants only the result."""
+class Logged:
+    """The observer of a run that nobody watches: it writes to the logger `np_cli`."""
 
     def progressed(self, task: str, activity: str, done: int, total: int) -> None:
-        pass
+        _logger.debug("%s: %s %d/%d", task, activity, done, total)
 
     def finished(self, task: str, done: Done) -> None:
-        pass
+        _logger.info("%s: %s", task, done.ending)
 
     def noted(self, message: str) -> None:
-        pass
+        _logger.info("Note: %s", message)
 
 
 class Builder:
@@ -118,7 +125,7 @@ class Builder:
 
 def fulfil(order: Order, store: Store, progress: Progress) -> Done:
     """Brings one entry of the store up to date."""
-    waiting = partial(progress, "Waiting for another run that is making the same", 0, 0)
+    waiting = partial(progress, "Waiting for another run that is doing the same task", 0, 0)
     with explaining_lack_of_space(), store.locked(order.key, waiting) as lock:
         if order.force:
             store.forget_progress(order.key)

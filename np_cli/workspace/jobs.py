@@ -55,7 +55,7 @@ class Jobs:
     def lock_file(self, id: int) -> Path:
         return self._folder(id) / "lock"
 
-    def create(self, experiment: Path, arguments: Sequence[str], *, is_detached: bool) -> tuple[Job, BinaryIO]:
+    def create(self, experiment: Path, arguments: Sequence[str], *, is_detached: bool = False) -> tuple[Job, BinaryIO]:
         """The job, and the open lock that keeps it alive. An experiment has one running job at most."""
         self.workspace.ensure_state()
         with locked(self.workspace.state / "locks" / "jobs.lock"):

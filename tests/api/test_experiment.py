@@ -8,7 +8,7 @@ import pytest
 
 import np_cli
 from np_cli.errors import InputError
-from np_cli.runner.tasks import Quiet
+from np_cli.runner.tasks import Logged
 from tests.experiments import make_experiment
 
 RUN = "steps: [graph_optimize]\n"
@@ -19,7 +19,7 @@ def experiment(tmp_path):
     return np_cli.Experiment(make_experiment(tmp_path, RUN))
 
 
-class Once(Quiet):
+class Once(Logged):
     """Acts when the run's first task starts."""
 
     def __init__(self, action):

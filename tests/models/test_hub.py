@@ -17,7 +17,7 @@ from np_cli.measure.harness.files import LmTask
 from np_cli.models import hub as np_hub
 from np_cli.models.source import ModelSource, guess_task, locate_model
 from np_cli.runner.freshness import is_same_input
-from np_cli.runner.tasks import Builder, Quiet
+from np_cli.runner.tasks import Builder, Logged
 from np_cli.steps.jobs import PrepareJob
 from tests.experiments import PROJECT, make_experiment, np
 from tests.tiny_models import write_linear
@@ -120,11 +120,11 @@ def test_a_branch_is_followed_from_run_to_run_and_a_commit_stays(hub):
 def test_a_task_keeps_its_runs_commits_in_another_process(hub, tmp_path):
     graph = write_linear(tmp_path / "model.onnx", numpy.eye(2))
     job = PrepareJob(ModelSource(str(graph), preprocess=TextPreprocess(tokenizer="some/tokenizer")), "cpu")
-    builder = Builder(tmp_path, Quiet())
+    builder = Builder(tmp_path, Logged())
     task = builder.task("prepare", "adapter", job)
     [(pinned, _)] = builder.order(task, tmp_path, force=False).inputs
     hub.push(MODEL | {"tokenizer.json": "[]"})
-    assert Builder(tmp_path, Quiet()).task("prepare", "adapter", job).key != task.key
+    assert Builder(tmp_path, Logged()).task("prepare", "adapter", job).key != task.key
     assert locate_model(pinned).tokenizer_files["tokenizer.json"].read_text() == "{}"
 
 
@@ -161,7 +161,7 @@ def test_a_report_knows_when_a_hub_models_other_files_change(hub, tmp_path, chan
     )
     hub.main = base
     (tmp_path / "t.json").write_text("{}")
-    builder = Builder(tmp_path, Quiet())
+    builder = Builder(tmp_path, Logged())
     report = Mock(**{"environment.inputs": {"model": builder.hasher.contents(source)}})
     if change == "tokenizer":
         (tmp_path / "t.json").write_text("[1]")
@@ -202,7 +202,7 @@ def test_each_command_says_that_an_uncached_model_cannot_be_fetched(hub, tmp_pat
 @pytest.mark.parametrize(("name", "data"), [("gsm8k", "openai/gsm8k"), ("mmlu_stem", "cais/mmlu")])
 def test_a_tasks_hub_data_is_keyed_by_its_commit(hub, tmp_path, name, data):
     def contents():
-        return Builder(tmp_path, Quiet()).hasher.contents(LmTask(name))
+        return Builder(tmp_path, Logged()).hasher.contents(LmTask(name))
 
     first = contents()
     assert first[f"{data}@main"] == hub.main
@@ -228,5 +228,5 @@ def test_lm_eval_reads_the_commit_that_is_in_the_key(monkeypatch):
 def test_data_at_a_url_is_never_taken_as_unchanged(tmp_path):
     path = tmp_path / "task.yaml"
     path.write_text("task: own\ndataset_path: json\ndataset_kwargs: {data_files: 'https://example.invalid/q.jsonl'}")
-    first, second = (Builder(tmp_path, Quiet()).hasher.contents(LmTask(str(path))) for _ in range(2))
+    first, second = (Builder(tmp_path, Logged()).hasher.contents(LmTask(str(path))) for _ in range(2))
     assert first != second

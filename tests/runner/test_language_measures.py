@@ -122,7 +122,7 @@ def test_a_graph_is_timed_and_evaluated_without_torch(root, tmp_path, monkeypatc
 
 def test_an_answer_is_never_read_as_markup(experiment, monkeypatch):
     answers = [{"model": name, "text": f"[bold]{name}[/x]\x1b[2J", "tokens": 3, "seconds": 1} for name in "AB"]
-    monkeypatch.setattr("np_cli.cli.commands.generate.generate_answers", lambda *arguments, chat: answers)
+    monkeypatch.setattr("np_cli.cli.commands.inspection.generate_answers", lambda *arguments, chat: answers)
     shown = np(experiment(""), "generate", "--prompt", "hello").out
     assert re.search(r"\[bold\]A\[/x\]\\x1b\[2J +\[bold\]B\[/x\]", shown)
 

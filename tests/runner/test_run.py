@@ -7,7 +7,7 @@ import pytest
 import np_cli
 from np_cli.errors import InputError
 from np_cli.report.model import read_report
-from np_cli.runner.tasks import Quiet
+from np_cli.runner.tasks import Logged
 from tests.experiments import PROJECT, edit, make_experiment, np, planned
 
 
@@ -90,7 +90,7 @@ def test_data_edited_during_a_run_is_not_stored_under_its_old_key(finished):
     path = finished.parents[2] / "evaluation.npz"
     original, data = path.read_bytes(), dict(numpy.load(path))
 
-    class Editor(Quiet):
+    class Editor(Logged):
         def progressed(self, task, activity, done, total):
             if activity == "Starting":
                 numpy.savez(path, x=data["x"] * 2, label=data["label"])

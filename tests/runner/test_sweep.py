@@ -9,8 +9,7 @@ from np_cli.errors import StepError
 from np_cli.report.model import Status, read_report
 from np_cli.report.trials import pareto_flags
 from np_cli.runner.child import Order
-from np_cli.runner.cluster.node import Machine, _on_granted_gpus
-from np_cli.runner.cluster.placement import Node, difference, place
+from np_cli.runner.cluster.node import Machine, Node, _on_granted_gpus, difference, place
 from np_cli.runner.configuration import configuration
 from np_cli.steps.jobs import CheckpointJob, ProfileJob
 from np_cli.workspace.experiment import load_trials

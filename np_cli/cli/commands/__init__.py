@@ -1,1 +1,1 @@
-"""One module a command, or a group of them."""
+"""The commands, in one module for each topic."""

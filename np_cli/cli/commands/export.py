@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from np_cli.api.experiment import Experiment
-from np_cli.cli.options import HERE, Folder, FormatOption, OutputFormat, TrialOption, TrustCode
+from np_cli.cli.options import HERE, Folder, ForceExport, FormatOption, OutputFormat, TrialOption, TrustCode
 from np_cli.cli.output import show, show_json, warn
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
@@ -24,9 +24,7 @@ def command(
         str, typer.Option(help="INPUT_MODEL, OUTPUT_MODEL or a step's name.", autocompletion=lambda: _CHECKPOINTS)
     ] = OUTPUT_MODEL,
     trial: TrialOption = None,
-    force: Annotated[
-        bool, typer.Option("--force", help="Replace files of the same names, and np's earlier export.")
-    ] = False,
+    force: ForceExport = False,
     anyway: Annotated[
         bool, typer.Option("--anyway", help="Export a result that is unfinished, out of date or misses a requirement.")
     ] = False,

@@ -1,10 +1,12 @@
 """np ffn"""
 
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from np_cli.cli.flags import declared_flags
 from np_cli.cli.options import DeviceOption, FormatOption, OutputFormat, TrustCode
 from np_cli.cli.output import say, show, show_json, warn
 from np_cli.cli.progress import ProgressDisplay
@@ -15,26 +17,31 @@ from np_cli.errors import InputError, RequirementError
 from np_cli.models.onnx.external_data import external_data_files
 from np_cli.report.tables import Table
 from np_cli.summaries.stored import as_stored
-from np_cli.workspace.arguments import dataset_argument, device_argument, flag_values, model_argument, naming_flags
-from np_cli.workspace.layout import find_workspace
+from np_cli.workspace.arguments import (
+    at_its_flag,
+    dataset_argument,
+    device_argument,
+    flag_values,
+    model_argument,
+    naming_flags,
+)
 
 if TYPE_CHECKING:
     from np_cli.quantize.graph.ffn.pipeline import FfnResult
 
 app = typer.Typer()
 
+_KEYS = ("precision", "layer_filter", "residual", "residual_filter", "external_data", "instruction_set")
+
 Model = Annotated[
     str, typer.Option("--model", "--input", help="A .onnx or .onnxtxt file, or any other model that np can export.")
-]
-LayerFilter = Annotated[
-    str | None, typer.Option(metavar="REGEX", help="Only layers with this in a node's or a module's name.")
 ]
 
 
 @app.command("list")
 def list_layers(
     model: Model,
-    layer_filter: LayerFilter = None,
+    layer_filter: Annotated[str | None, typer.Option(metavar="REGEX", help="Only layers with this in a name.")] = None,
     trust_code: TrustCode = False,
     format: FormatOption = OutputFormat.TABLE,
 ) -> None:
@@ -42,9 +49,9 @@ def list_layers(
     from np_cli.quantize.graph.ffn.listing import describe_listing, list_ffns
     from np_cli.runner.ffn import graph_file
 
-    pattern, workspace = flag_values(FfnChoices, layer_filter=layer_filter).layer_filter, find_workspace()
+    pattern = flag_values(FfnChoices, layer_filter=layer_filter).layer_filter
     source = model_argument(model).source
-    with naming_flags(), ProgressDisplay() as display, graph_file(source, workspace, display, trust_code) as graph:
+    with naming_flags(), ProgressDisplay() as display, graph_file(source, display, trust_code) as graph:
         listing = list_ffns(graph, pattern)
     if format is OutputFormat.JSON:
         show_json(as_stored(listing))
@@ -61,46 +68,26 @@ def list_layers(
 
 
 @app.command()
+@declared_flags(FfnDetail, _KEYS)
 def quantize(
     model: Model,
     output: Annotated[Path | None, typer.Option(help="The file to write. It may be the input.")] = None,
-    precision: Annotated[str | None, typer.Option(metavar="int8|bf16|fp32", help="By default int8.")] = None,
-    layer_filter: LayerFilter = None,
+    *,
     list_only: Annotated[bool, typer.Option("--list-only", help="The same as `np ffn list`.")] = False,
     calibration: Annotated[str | None, typer.Option(help="A data set. With it, activations are quantized.")] = None,
     num_samples: Annotated[int | None, typer.Option(help="Calibration samples to use; by default all.")] = None,
-    residual: Annotated[
-        str | None, typer.Option(metavar="auto|bf16|int16|fp32|keep", help="What carries the residual stream.")
-    ] = None,
-    residual_filter: Annotated[
-        str | None, typer.Option(metavar="REGEX", help="Apply --residual only to Adds with this in a name.")
-    ] = None,
-    external_data: Annotated[
-        str | None, typer.Option(metavar="auto|on|off", help="Whether weights go in a file beside the model.")
-    ] = None,
-    instruction_set: Annotated[
-        str | None, typer.Option(metavar="AVX2|VNNI|ARM", help="AVX2, the default, is right on every processor.")
-    ] = None,
     gpu_device: DeviceOption = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the output, and its data file.")] = False,
     trust_code: TrustCode = False,
     format: FormatOption = OutputFormat.TABLE,
+    **flags: Any,
 ) -> None:
     """Convert the FFNs to a precision, and keep the residual stream out of INT8 where that would destroy it."""
-    flags = {
-        "precision": precision,
-        "layer_filter": layer_filter,
-        "residual": residual,
-        "residual_filter": residual_filter,
-        "external_data": external_data,
-        "instruction_set": instruction_set,
-    }
     resolved = resolve_ffn(FfnChoices(), flag_values(FfnDetail, **flags))
-    with naming_flags():
-        if resolved.errors:
-            raise resolved.errors[0]
+    if resolved.errors:
+        raise at_its_flag(resolved.errors[0])
     if list_only:
-        list_layers(model, layer_filter, trust_code, format)
+        list_layers(model, flags["layer_filter"], trust_code, format)
         if output is not None:
             warn(f"With --list-only, {output} is not written.")
         return
@@ -109,15 +96,17 @@ def quantize(
     if num_samples is not None and calibration is None:
         raise InputError("There is no data to take samples of.", "Add `--calibration`.", "--num-samples")
     from np_cli.quantize.graph.ffn.destination import Output
-    from np_cli.runner.ffn import graph_file, quantize_file
+    from np_cli.runner.ffn import calibration_samples, graph_file, quantize_file
 
-    count, workspace = flag_values(GraphCalibration, num_samples=num_samples).num_samples, find_workspace()
+    count = flag_values(GraphCalibration, num_samples=num_samples).num_samples
     source, device = model_argument(model).source, device_argument(gpu_device)
     data = None if calibration is None else dataset_argument(calibration).source
     target = Output(output := output.expanduser(), Path(source.path), force)
     target.check(resolved.settings.external_data)
-    with naming_flags(), ProgressDisplay() as display, graph_file(source, workspace, display, trust_code) as graph:
-        result = quantize_file(source, graph, target, resolved.settings, data, count, device, display, trust_code)
+    with naming_flags(), ProgressDisplay() as display, graph_file(source, display, trust_code) as graph:
+        progress = partial(display.progressed, "ffn_quantize")
+        with calibration_samples(source, data, count, progress, trust_code) as samples:
+            result = quantize_file(graph, target, resolved.settings, samples, device, progress)
     warn(*result.warnings)
     if format is OutputFormat.JSON:
         show_json({"output": output, **as_stored(result.summary), "warnings": result.warnings, "ruined": result.ruined})

@@ -1,16 +1,20 @@
-"""np jobs"""
+"""np jobs, np status and np cancel"""
 
 from collections import deque
 from typing import Annotated
 
 import typer
 
+from np_cli.api.experiment import Experiment
 from np_cli.cli.job_facts import job_facts
-from np_cli.cli.options import FormatOption, OutputFormat
-from np_cli.cli.output import show
+from np_cli.cli.options import HERE, Folder, FormatOption, OutputFormat
+from np_cli.cli.output import show, show_json, warn
 from np_cli.cli.tables import show_facts, show_rows
-from np_cli.workspace.jobs import Jobs
-from np_cli.workspace.layout import current_workspace
+from np_cli.report.model import REPORT_FILE, read_report
+from np_cli.report.trials import verdict
+from np_cli.runner.freshness import RUN_AGAIN, changes
+from np_cli.workspace.jobs import CANCELLED, RUNNING, Jobs
+from np_cli.workspace.layout import current_workspace, experiment_name, find_experiment
 
 app = typer.Typer()
 
@@ -42,3 +46,30 @@ def info(
     show_facts(facts | {"log_tail": tail} if format is OutputFormat.JSON else facts, format)
     if format is OutputFormat.TABLE and tail:
         show("\n".join(["", *tail]))
+
+
+def status(folder: Folder = HERE, format: FormatOption = OutputFormat.TABLE) -> None:
+    workspace, folder = find_experiment(folder)
+    jobs = Jobs(workspace)
+    job, has_report = jobs.latest(folder), (folder / REPORT_FILE).exists()
+    if job:
+        show_facts(job_facts(jobs, job, format), format)
+    else:  # np's own folder was deleted, or it never ran
+        report = read_report(folder) if has_report else None
+        ending = {"status": report.status, "result": verdict(report)} if report else {"status": "not run"}
+        no_job = {"id": None} if format is OutputFormat.JSON else {}
+        show_facts({**no_job, "experiment": experiment_name(folder), **ending}, format)
+    if has_report and not (job and (job.status == RUNNING or job.error)):
+        warn(*(f"{text} {RUN_AGAIN}" for text in changes(folder, read_report(folder))))
+
+
+def cancel(folder: Folder = HERE, format: FormatOption = OutputFormat.TABLE) -> None:
+    job = Experiment(folder).cancel()
+    if format is OutputFormat.JSON:
+        show_json(job and job_facts(Jobs(find_experiment(folder)[0]), job, format))
+    elif job is None:
+        show("No job of this experiment is running.")
+    elif job.status == CANCELLED:
+        show(f"Cancelled job {job.id}. What had finished is kept, and `np run` resumes from there.")
+    else:
+        show(f"Job {job.id} was not cancelled: its status is {job.status}.")

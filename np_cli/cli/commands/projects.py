@@ -1,13 +1,14 @@
-"""np projects"""
+"""np workspace and np projects"""
 
+import shlex
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from np_cli.api.workspace import Workspace
-from np_cli.cli.options import DeviceOption, FormatOption, OutputFormat, ProjectOption, Shapes, TaskOption
+from np_cli.api.workspace import Workspace, init_workspace
+from np_cli.cli.options import HERE, DeviceOption, FormatOption, OutputFormat, ProjectOption, Shapes, TaskOption
 from np_cli.cli.output import show
 from np_cli.cli.tables import show_facts, show_rows
 from np_cli.config.problems import shown
@@ -17,9 +18,18 @@ from np_cli.workspace.experiment import load_project
 from np_cli.workspace.layout import current_workspace, experiments_of, find_workspace
 from np_cli.workspace.listing import written_path
 
+workspace_app = typer.Typer()
 app = typer.Typer()
 
 _SET_BY_A_RUN = ("weights", "commits", "side_folder")
+
+
+@workspace_app.command()
+def init(path: Annotated[Path, typer.Argument(help="The workspace's folder.")] = HERE) -> None:
+    """Start a workspace, with a sample project that runs as it is."""
+    workspace = init_workspace(path)
+    sample = workspace.project("sample").experiment("int8").folder
+    show(f"Made a workspace in {workspace.root}\nTry its sample: np run {shlex.quote(shown(sample))}")
 
 
 @app.command()

@@ -29,8 +29,8 @@ def command(
     format: Annotated[ReportFormat, typer.Option(case_sensitive=False, help="How to show it.")] = ReportFormat.TABLE,
 ) -> None:
     experiment = Experiment(folder)
-    report = experiment.report()
-    chosen = report if trial is None else find_trial(report, trial)
+    whole = experiment.report()
+    chosen = whole if trial is None else find_trial(whole, trial)
     match format:
         case ReportFormat.MARKDOWN:
             show_document(render_markdown(chosen))
@@ -42,5 +42,4 @@ def command(
             show_report(chosen, OutputFormat(format))
     if chosen.error:
         say(f"The run ended with: {chosen.error}")
-    for caveat in caveats(experiment.folder, report):
-        warn(caveat)
+    warn(*caveats(experiment.folder, whole))

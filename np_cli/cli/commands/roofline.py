@@ -1,70 +1,46 @@
-"""np roofline"""
+"""np roofline, and the arguments that `np search` shares with it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
+import typer
+
+from np_cli.cli.flags import declared_flags, either_spelling
 from np_cli.cli.options import FormatOption, OutputFormat
 from np_cli.cli.output import show, show_json, warn
-from np_cli.cli.roofline_options import (
-    Batch,
-    GpuMemoryUtilization,
-    Isl,
-    KvCacheQuant,
-    ModelDir,
-    ModesOption,
-    MoreModes,
-    Osl,
-    TensorParallelSize,
-    TrustCodeFlag,
-    checkpoint_argument,
-    flag,
-    listed_modes,
-)
 from np_cli.cli.tables import show_table
 from np_cli.config.problems import InvalidFiles
 from np_cli.config.steps.roofline import RooflineChoices, resolve_roofline
-from np_cli.models.source import locate_model
+from np_cli.errors import InputError
+from np_cli.models.source import ModelKind, ModelSource, locate_model, model_kind
 from np_cli.report.tables import Table, show_bytes, show_milliseconds
 from np_cli.report.text import counted
-from np_cli.search.hardware import HARDWARE
+from np_cli.search.roofline.settings import RooflineSettings
 from np_cli.summaries.stored import as_stored
-from np_cli.workspace.arguments import at_its_flag, flag_values, naming_flags
+from np_cli.workspace.arguments import at_its_flag, flag_values, model_argument, naming_flags
 
 if TYPE_CHECKING:
     from np_cli.search.roofline.analysis import Analysis
 
 
-HardwareOption = Annotated[
-    str, flag("hardware", metavar="|".join((*HARDWARE, "FILE")), help="The GPU that will serve.")
-]
+ModelDir = Annotated[str, either_spelling("model_dir", help="A Hugging Face folder, a hub id or a registered name.")]
+MoreModes = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")]  # an option takes only one word
+TrustCodeFlag = Annotated[bool, either_spelling("trust_code", help="Let the model's own code run.")]
 
 
+@declared_flags(RooflineChoices, defaults=[RooflineSettings], flag=either_spelling)
 def command(
     model_dir: ModelDir,
-    hardware: HardwareOption,
-    tensor_parallel_size: TensorParallelSize = None,
-    isl: Isl = None,
-    osl: Osl = None,
-    batch: Batch = None,
-    modes: ModesOption = None,
     more_modes: MoreModes = None,
-    kv_cache_quant: KvCacheQuant = False,
-    gpu_memory_utilization: GpuMemoryUtilization = None,
-    top: Annotated[int, flag("top", min=1, help="The table's rows besides native; JSON has all.")] = 20,
+    *,
+    top: Annotated[int, typer.Option(min=1, help="The table's rows besides native; JSON has all.")] = 20,
     trust_code: TrustCodeFlag = False,
     format: FormatOption = OutputFormat.TABLE,
+    **flags: Any,
 ) -> None:
-    choices = flag_values(
-        RooflineChoices,
-        hardware=hardware,
-        tensor_parallel_size=tensor_parallel_size,
-        isl=isl,
-        osl=osl,
-        batch=batch,
-        modes=listed_modes(modes, more_modes),
-        kv_cache_quant=kv_cache_quant,
-        gpu_memory_utilization=gpu_memory_utilization,
-    )
+    choices = flag_values(RooflineChoices, **given_flags(flags, more_modes))
     with naming_flags():
         resolved = resolve_roofline(choices, RooflineChoices())
         if resolved.errors:
@@ -80,12 +56,28 @@ def command(
         _show(analysis, top)
 
 
+def given_flags(flags: Mapping[str, Any], more_modes: list[str] | None) -> dict[str, Any]:
+    """The flags that were typed. `--modes a b`, `--modes a,b` and `--modes a --modes b` are the same."""
+    if more_modes and not flags["modes"]:
+        raise InputError(f"`{more_modes[0]}` belongs to no flag.", "Put its flag before it; `--help` lists them.")
+    modes = [*flags["modes"], *(more_modes or ())] if flags["modes"] else None
+    return {key: value for key, value in {**flags, "modes": modes}.items() if value is not None}
+
+
+def checkpoint_argument(model_dir: str) -> ModelSource:
+    """A model's config.json stands for its folder."""
+    folder = str(Path(model_dir).parent) if Path(model_dir).name == "config.json" else model_dir
+    source = model_argument(folder).source
+    if model_kind(source.path) is not ModelKind.HUGGING_FACE:
+        raise InputError("This is not a Hugging Face model.", "Give a folder with a config.json.", model_dir)
+    return source
+
+
 def _show(analysis: "Analysis", top: int) -> None:
     layout, settings, baseline = analysis.layout, analysis.settings, analysis.baseline
     size = f"{layout.parameters / 1e9:.2f} B" if layout.parameters >= 1e9 else f"{layout.parameters / 1e6:.2f} M"
-    show(
-        f"{layout.model_type}, {size} parameters, on {settings.tensor_parallel_size} x {settings.hardware.description}"
-    )
+    gpus = f"{settings.tensor_parallel_size} x {settings.hardware.description}"
+    show(f"{layout.model_type}, {size} parameters, on {gpus}")
     show(f"{counted(settings.batch, 'request')} at once, each of {settings.isl} tokens in and {settings.osl} out")
     rows = [
         (

@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from np_cli.api.experiment import Experiment
 from np_cli.cli.job_facts import job_facts
 from np_cli.cli.options import (
     HERE,
@@ -19,24 +18,19 @@ from np_cli.cli.options import (
     with_device,
 )
 from np_cli.cli.output import say, show, show_json
-from np_cli.cli.previews import show_preview, show_sweep_preview
+from np_cli.cli.previews import show_plan
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import show_report
 from np_cli.config.problems import shown
-from np_cli.errors import InputError
+from np_cli.errors import InputError, RequirementError
 from np_cli.report.model import Report, Status
 from np_cli.report.page import PAGE_FILE
-from np_cli.runner.executors import ExecutorChoice, ExecutorKind
-from np_cli.runner.jobs import RunOptions, run_job
-from np_cli.runner.preview import preview_run
-from np_cli.runner.preview_sweep import preview_sweep
+from np_cli.runner.executors import ExecutorKind, RunOptions
+from np_cli.runner.jobs import run_job, start_detached
 from np_cli.runner.run import RunFailed
-from np_cli.runner.tasks import Quiet
-from np_cli.workspace.experiment import load_trials
+from np_cli.runner.tasks import Logged
 from np_cli.workspace.jobs import Job, Jobs
 from np_cli.workspace.layout import find_experiment
-
-_REQUIREMENT_NOT_MET = 3
 
 
 def command(
@@ -57,50 +51,28 @@ def command(
 ) -> None:
     if detach and (wait or dry_run):
         raise InputError(f"It cannot go with `--{'wait' if wait else 'dry-run'}`.", "Keep one of the two.", "--detach")
-    overrides = with_device(assignments, gpu_device)
-    options = RunOptions(overrides, force, trust_code, ExecutorChoice(executor, ray_address))
-    experiment = Experiment(folder)
+    options = RunOptions(with_device(assignments, gpu_device), force, trust_code, executor, ray_address)
+    workspace, folder = find_experiment(folder)
     if dry_run:
-        _show_plan(experiment.folder, options, format)
+        show_plan(folder, options, format)
         return
     if detach:
-        job = experiment.start(
-            overrides, force=force, trust_code=trust_code, executor=executor, ray_address=ray_address
-        )
-        _show_start(experiment.folder, job, format)
+        _show_start(folder, Jobs(workspace), start_detached(folder, options), format)
         return
     try:
-        if detached_id:  # this process is the one that `start` started
-            report = run_job(experiment.folder, options, Quiet(), detached_id)
-        else:
-            with ProgressDisplay() as display:
-                report = experiment.run(
-                    overrides,
-                    force=force,
-                    trust_code=trust_code,
-                    executor=executor,
-                    ray_address=ray_address,
-                    observer=display,
-                )
+        with ProgressDisplay() as display:
+            # A detached job keeps its own log, in which the display's lines would stand twice.
+            report = run_job(folder, options, Logged() if detached_id else display, detached_id)
     except RunFailed as failure:
         show_report(failure.report, format)
         raise
     except KeyboardInterrupt:
         say("Cancelled. What had finished is kept, and `np run` resumes from there.")
         raise
-    _show_end(experiment.folder, report, format)
+    _show_end(folder, report, format)
 
 
-def _show_plan(folder: Path, options: RunOptions, format: OutputFormat) -> None:
-    trials = load_trials(folder, options.assignments)
-    if trials[0].settings:
-        show_sweep_preview(preview_sweep(trials, force=options.force, trust_code=options.trust_code), format)
-    else:
-        show_preview(preview_run(trials[0], force=options.force, trust_code=options.trust_code), format)
-
-
-def _show_start(folder: Path, job: Job, format: OutputFormat) -> None:
-    jobs = Jobs(find_experiment(folder)[0])
+def _show_start(folder: Path, jobs: Jobs, job: Job, format: OutputFormat) -> None:
     if format is OutputFormat.JSON:
         show_json(job_facts(jobs, job, format))
         return
@@ -118,4 +90,4 @@ def _show_end(folder: Path, report: Report, format: OutputFormat) -> None:
             say(f"Error: {text}")
         if report.ruined():
             say("To accept this much error, state a `require` of your own under `evaluate`.")
-        raise typer.Exit(_REQUIREMENT_NOT_MET)
+        raise typer.Exit(RequirementError.exit_status)

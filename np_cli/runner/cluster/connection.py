@@ -3,9 +3,7 @@
 import logging
 import os
 import secrets
-import signal
 import socket
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from tempfile import TemporaryDirectory
@@ -16,6 +14,7 @@ import ray
 from ray._private import node, ray_constants
 
 from np_cli.errors import InputError, first_line
+from np_cli.runner.child import interrupted_by_sigterm
 
 _ALWAYS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}  # the latter would upload the folder
 _OBJECT_STORE_BYTES = 100_000_000  # only orders and records pass through it
@@ -37,7 +36,7 @@ def connected(address: str | None) -> Iterator[None]:
             stack.enter_context(private_instance())
             folder = stack.enter_context(TemporaryDirectory(prefix="np-ray-", dir="/tmp", ignore_cleanup_errors=True))
         stack.callback(ray.shutdown)
-        with _keeping_sigterm():
+        with interrupted_by_sigterm():  # restores the handler, which Ray replaces with one that exits on the spot
             if address is None:
                 ray.init(
                     "local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES, _temp_dir=folder, **quiet
@@ -76,14 +75,3 @@ def _join(address: str, options: Mapping[str, object]) -> None:
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         cause = first_line(error).rstrip(".")
         raise InputError(f"np cannot join a Ray cluster at `{address}`: {cause}.", fix, "--ray-address") from error
-
-
-@contextmanager
-def _keeping_sigterm() -> Iterator[None]:
-    """Ray makes it end the process on the spot, and `np cancel` needs it to end the run in good order."""
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        yield
-    finally:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)

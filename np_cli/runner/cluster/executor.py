@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
@@ -13,8 +13,7 @@ from np_cli.errors import InputError, NpError, StepError
 from np_cli.progress import Progress
 from np_cli.runner.child import Order
 from np_cli.runner.cluster.connection import connected
-from np_cli.runner.cluster.node import Machine, inspect_node, this_machine, work
-from np_cli.runner.cluster.placement import Node, difference, place
+from np_cli.runner.cluster.node import Machine, Node, difference, inspect_node, place, this_machine, work
 from np_cli.runner.tasks import Done, Observer
 from np_cli.workspace.store import Store
 
@@ -47,10 +46,7 @@ class RayExecutor:
         self._running: dict[Any, _Attempt] = {}
         self._ended: list[tuple[str, Done | NpError]] = []
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
         with self._closing:
             for reference in self._running:
                 ray.cancel(reference, force=True)
@@ -115,7 +111,7 @@ class RayExecutor:
         self._submit(order, attempt.progress, attempt.number + 1)
 
     def _nodes(self) -> list[Node]:
-        """Those that are alive and fit. One that has joined since the last call is inspected first."""
+        """The nodes that are alive and can do np's tasks. One that has joined since the last call is inspected."""
         alive = {node["NodeID"]: node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1}
         answers = {
             id: _remote(inspect_node, [id], num_cpus=0).remote(*self._shared) for id in alive.keys() - self._inspected

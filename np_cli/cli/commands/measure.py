@@ -1,38 +1,64 @@
-"""np evaluate"""
+"""np profile and np evaluate, which measure a model without a project."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from np_cli.cli.flags import declared_flags
 from np_cli.cli.options import DeviceOption, FormatOption, ModelArgument, OutputFormat, Shapes, TaskOption, TrustCode
 from np_cli.cli.output import show, show_json, warn
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import show_table
 from np_cli.config.document import Document
-from np_cli.config.measures import EvaluateDetail, MetricSettings
+from np_cli.config.measures import EvaluateDetail, MetricSettings, ProfileDetail, Windowing
 from np_cli.config.recipe import resolve_task
 from np_cli.config.run_files import GlobalDetail
 from np_cli.errors import InputError, RequirementError
 from np_cli.measure.harness.files import LmTask
-from np_cli.measure.metrics import NUM_WINDOWS, SEQUENCE_LENGTH, Metric
-from np_cli.report.tables import Table, metric_table, show_metric, show_samples
-from np_cli.runner.one_off import evaluate_model, one_off_builder
+from np_cli.measure.metrics import Metric
+from np_cli.report.tables import EMULATED, Table, metric_table, profile_table, show_metric, show_samples
+from np_cli.runner.one_off import evaluate_model, one_off_builder, profile_model
 from np_cli.workspace.arguments import asked_device, dataset_argument, flag_values, model_argument
 from np_cli.workspace.layout import find_workspace
 
 
-def command(
+@declared_flags(ProfileDetail)
+def profile(
+    model: ModelArgument,
+    data: Annotated[str | None, typer.Option(help="Time a real sample of this, not a random input.")] = None,
+    *,
+    shape: Shapes = None,
+    task: TaskOption = None,
+    gpu_device: DeviceOption = None,
+    trust_code: TrustCode = False,
+    format: FormatOption = OutputFormat.TABLE,
+    **flags: Any,
+) -> None:
+    detail = flag_values(ProfileDetail, **flags)
+    named = model_argument(model, task, shape)
+    device = asked_device(gpu_device)
+    samples = dataset_argument(data) if data else None
+    with ProgressDisplay() as display, one_off_builder(find_workspace(), display, trust_code=trust_code) as builder:
+        result = profile_model(builder, named, samples, detail, device)
+    if format is OutputFormat.JSON:
+        show_json(result.model_dump(mode="json"))
+        return
+    show_table(profile_table([result]))
+    shapes = ", ".join(f"{name} {'x'.join(map(str, shape))}" for name, shape in result.input_shapes.items())
+    generating = f", generating {result.generated_tokens} tokens" if result.generated_tokens else ""
+    show(f"\nTimed on {'random inputs' if result.random_inputs else 'a sample'}: {shapes}{generating}")
+    if result.emulated:
+        show(f"Note: {EMULATED}")
+
+
+@declared_flags(Windowing)
+def evaluate(
     model: ModelArgument,
     data: Annotated[str | None, typer.Option(help="A path, a registered name or a YAML file.")] = None,
     source: Annotated[str | None, typer.Option(help="A model to compare with. Its preprocessing serves both.")] = None,
     metrics: Annotated[str | None, typer.Option(help="Such as SNR,F1. By default those that suit the task.")] = None,
     batch_size: Annotated[int | None, typer.Option(help="Samples run together; by default 1.")] = None,
-    sequence_length: Annotated[
-        int | None, typer.Option(help=f"Tokens in a window of a language model's text; by default {SEQUENCE_LENGTH}.")
-    ] = None,
-    num_samples: Annotated[
-        int | None, typer.Option(help=f"How many such windows; by default {NUM_WINDOWS}, and -1 is all.")
-    ] = None,
+    *,
     lm_eval: Annotated[
         list[str] | None,
         typer.Option(metavar="TASK[=DATA]", help="An lm-eval task or task file, and its local questions. Repeatable."),
@@ -44,21 +70,22 @@ def command(
     gpu_device: DeviceOption = None,
     trust_code: TrustCode = False,
     format: FormatOption = OutputFormat.TABLE,
+    **windows: Any,
 ) -> None:
-    workspace = find_workspace()
     listed = metrics and metrics.replace(",", " ").split()
-    detail = flag_values(EvaluateDetail, metrics=listed, sequence_length=sequence_length, num_samples=num_samples)
+    detail = flag_values(EvaluateDetail, metrics=listed, **windows)
     names = [name for item in detail.metrics or () for name in item]
     tasks = [_lm_task(text, limit, num_fewshot) for text in lm_eval or ()]
     if tasks:
-        names += [Metric.PERPLEXITY, *[Metric.KLD] * bool(source)] if data and not names else []
+        if data and not names:
+            names = [Metric.PERPLEXITY, Metric.KLD] if source else [Metric.PERPLEXITY]
         names.append(Metric.LM_EVAL)
     elif Metric.LM_EVAL in names or limit is not None or num_fewshot is not None:
         raise InputError("No lm-eval task is named.", "Name one, as in `--lm-eval gsm8k`.")
     target = model_argument(model, task, shape)
     reference = model_argument(source, task, shape) if source else None
     samples = dataset_argument(data) if data else None
-    with ProgressDisplay() as display, one_off_builder(workspace, display, trust_code=trust_code) as builder:
+    with ProgressDisplay() as display, one_off_builder(find_workspace(), display, trust_code=trust_code) as builder:
         evaluation = evaluate_model(
             builder,
             target,

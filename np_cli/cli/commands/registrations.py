@@ -1,4 +1,4 @@
-"""The commands that `np models` and `np datasets` share."""
+"""np models and np datasets"""
 
 from pathlib import Path
 from typing import Annotated
@@ -14,7 +14,7 @@ from np_cli.workspace.layout import WorkspaceDir, current_workspace, find_worksp
 from np_cli.workspace.listing import written_path
 
 
-def registration_commands(kind: str, noun: str) -> typer.Typer:
+def _commands(kind: str, noun: str) -> typer.Typer:
     app = typer.Typer()
 
     @app.command(help=f"Register the {noun} that a YAML file describes, or the {noun} itself.")
@@ -36,3 +36,7 @@ def registration_commands(kind: str, noun: str) -> typer.Typer:
         show_rows(rows, format, f"No {noun} is registered. None has to be: a project can name a path.")
 
     return app
+
+
+models = _commands("model", "model")
+datasets = _commands("dataset", "data set")

@@ -1,5 +1,0 @@
-"""np datasets"""
-
-from np_cli.cli.registrations import registration_commands
-
-app = registration_commands("dataset", "data set")
