@@ -1,7 +1,7 @@
 """Bringing run.detail.yaml up to date as text, so that the user's own lines stay as they are."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from textwrap import dedent
 
@@ -57,7 +57,7 @@ def _edited_lines(
     added: Mapping[Keys, Sequence[str]],
 ) -> tuple[list[str], list[Keys]]:
     """The new lines, and the keys that were commented out. Raises InputError if a value or a comment would be lost."""
-    comments = list(find_comments(text).values())
+    comments = [comment.rstrip() for comment in find_comments(text).values()]
     for parent in dict.fromkeys(path[:-1] for path in (*retired, *stale, *added)):
         text = as_block(text, ("detail", *parent))
     lines = (text + "\n" * bool(added and not text.endswith("\n"))).split("\n")
@@ -72,7 +72,8 @@ def _edited_lines(
     for path, block in added.items():
         _append(lines, ("detail", *path[:-1]), block)
     gone = [("detail", *path) for path in (*retired, *stale)]
-    if not (_holds(_reread(lines).root, original.root, (), gone) and _keeps_comments([*lines, *own_lines], comments)):
+    kept = "\n".join([*lines, *own_lines])
+    if not _holds(_reread(lines).root, original.root, (), gone) or any(each not in kept for each in comments):
         raise InputError("A value or a comment would be lost.")
     _refresh_present_values(lines, _reread(lines), blocks)
     return lines, commented
@@ -99,11 +100,6 @@ def _is_generated(line: str, path: Keys) -> bool:
     """Whether a line holds nothing of the user's: no value but `default`, and no comment but np's own."""
     own = re.escape(generated_comment(STEP_KINDS[path[0].partition("[")[0]].detail, path[1:]))
     return re.fullmatch(rf" *{path[-1]}: +{DEFAULT}( +# {own}( \(now [^)]*\))?)? *", line) is not None
-
-
-def _keeps_comments(lines: Sequence[str], comments: Iterable[str]) -> bool:
-    text = "\n".join(lines)
-    return all(comment.rstrip() in text for comment in comments)
 
 
 def _inner_block(block: Sequence[str], key: Keys) -> list[str]:

@@ -129,6 +129,13 @@ def load_document(path: Path, problems: Problems) -> Document:
     return parse_document(read_text(path), shown(path), problems)
 
 
+def try_document(path: Path, problems: Problems) -> Document | None:
+    """None if the file cannot be read at all. That error goes to `problems` too."""
+    with problems.collecting():
+        return load_document(path, problems)
+    return None
+
+
 def parse_document(text: str, name: str, problems: Problems) -> Document:
     """Repeated keys go to `problems`. What stops the reading altogether is raised."""
     document = Document(name, places={(): f"{name}:1"})

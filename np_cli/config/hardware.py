@@ -16,6 +16,7 @@ from np_cli.summaries.roofline import Constants
 
 _MODES = OneOf(Mode, "mode")
 _MODES_SCHEMA = {"type": ["array", "string"], "items": {"enum": list(map(str, Mode))}}
+_DATA_SHEET = {"bf16_tflops", "fp8_tflops", "fp6_tflops", "fp4_tflops", "memory_tb_per_second", "memory_gb"}
 _DEFAULT_LIKE = "h200"  # it has the most measurements
 
 
@@ -79,17 +80,12 @@ def find_hardware(name: str) -> Hardware:
     return Hardware(
         name=given.name or path.stem,
         description=given.name or path.stem,
-        bf16_tflops=given.bf16_tflops,
-        fp8_tflops=given.fp8_tflops,
-        fp6_tflops=given.fp6_tflops,
-        fp4_tflops=given.fp4_tflops,
-        memory_tb_per_second=given.memory_tb_per_second,
-        memory_gb=given.memory_gb,
         links=given.links if given.link_gb_per_second else 0,
         link_gb_per_second=given.link_gb_per_second or 0,
         modes=_modes(given, place),
         constants=replace(similar.constants, **own),
         borrowed_from=None if len(own) == len(fields(Constants)) else similar.borrowed_from or similar.name,
+        **given.model_dump(include=_DATA_SHEET),
     )
 
 

@@ -24,8 +24,10 @@ class InvalidFiles(InputError):
 
 
 class Problems:
-    def __init__(self) -> None:
+    def __init__(self, errors: Iterable[InputError] = ()) -> None:
         self._errors: dict[str, InputError] = {}
+        for error in errors:
+            self.add(error)
 
     def add(self, error: InputError) -> None:
         for each in error.errors if isinstance(error, InvalidFiles) else (error,):

@@ -135,25 +135,20 @@ def resolve_recipe(run: Document, detail: Document, target: str, problems: Probl
     evaluations = {f"evaluate[{index}]": item for index, item in enumerate(run.at("evaluate").items())}
     settings = _global_detail(detail, [*(entry.id for entry in entries), *profiles, *evaluations], problems)
     blocks = detail.at("detail")
-    steps = [
+    read = (
         _step(entry, at, blocks.at(entry.id), target, problems, is_last=at == len(entries))
         for at, entry in enumerate(entries, 1)
-    ]
+    )
+    steps = tuple(filter(None, read))
     known = [(STEP_KINDS[entry.name], entry.body) for entry in entries if entry.name in STEP_KINDS]
     for at, (kind, body) in enumerate(known):
         if error := order_error(kind, [before for before, _ in known[:at]], target):
             problems.add(body.error(error.problem, error.fix))
-    _refuse_rounding_twice(list(filter(None, steps)), problems)
+    _refuse_rounding_twice(steps, problems)
     timed = [_profile(id, item, blocks.at(id), checkpoints, problems) for id, item in profiles.items()]
     compared = [_evaluation(id, item, blocks.at(id), checkpoints, problems) for id, item in evaluations.items()]
-    return Recipe(
-        tuple(filter(None, steps)),
-        tuple(filter(None, timed)),
-        tuple(filter(None, compared)),
-        checkpoints,
-        settings.batch_size,
-        settings.gpu_device,
-    )
+    measures = tuple(filter(None, timed)), tuple(filter(None, compared))
+    return Recipe(steps, *measures, checkpoints, settings.batch_size, settings.gpu_device)
 
 
 def _refuse_rounding_twice(steps: Sequence[Step], problems: Problems) -> None:

@@ -27,8 +27,14 @@ def read_device(value: Value) -> str:
     raise Refusal(f"The device cannot be {describe(value)}.", "Write `auto`, `cpu`, or a GPU such as `cuda:0`.")
 
 
+def split_shape(text: str) -> list[Value]:
+    """The axes of `1x3x224x224` or `1,max_length`. Beside commas, an x separates only numbers."""
+    separator = r",|(?<=\d)\s*x\s*(?=[-\d])" if "," in text else "x"
+    return [axis.strip() for axis in re.split(separator, text)]
+
+
 def read_shape(value: Value) -> tuple[int | str, ...]:
-    axes = re.split(r"\s*[x,]\s*", value) if isinstance(value, str) else value
+    axes = split_shape(value) if isinstance(value, str) else value
     fix = "Write sizes such as [1, 3, 224, 224], with -1 or a name for an axis that stays dynamic."
     if not isinstance(axes, list):
         raise Refusal(f"A shape cannot be {describe(value)}.", fix)
@@ -46,7 +52,7 @@ def read_shape(value: Value) -> tuple[int | str, ...]:
 
 
 def _size(value: Value) -> int | tuple[int, int]:
-    sides = re.split(r"\s*[x,]\s*", value) if isinstance(value, str) else value
+    sides = split_shape(value) if isinstance(value, str) else value
     if isinstance(sides, list):
         sizes = [int(side) for side in sides if isinstance(side, str) and re.fullmatch(r"[1-9][0-9]{0,4}", side)]
         if len(sizes) == len(sides) in (1, 2):

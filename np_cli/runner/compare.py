@@ -31,7 +31,9 @@ def compare_experiments(chosen: Sequence[tuple[Path, int | None]]) -> SideBySide
         runs: Sequence[Report] = front if number is None else [report.trials[number]]
         if changes(folder, report, of_inputs=False):
             warnings.append(f"The files of {name} have changed since its run. The settings shown are the run's.")
-        compared += (ComparedRun(_label(name, run), run.configuration, run) for run in runs)
+        for run in runs:
+            label = f"{name}:{run.trial}" if isinstance(run, TrialReport) else name
+            compared.append(ComparedRun(label, run.configuration, run))
     if len(compared) < 2:
         raise InputError("A comparison needs two results or more.", "Name another experiment, or a trial as NAME:N.")
     if len({each.name.partition("/")[0] for each in compared}) == 1:
@@ -44,7 +46,3 @@ def _check_trial(name: str, number: int | None, count: int) -> None:
     if number is not None and number >= count:
         fix = f"Choose one from 0 to {count - 1}." if count else f"It is not a sweep, so leave out `:{number}`."
         raise InputError(f"{name} has no trial {number}.", fix)
-
-
-def _label(name: str, run: Report) -> str:
-    return f"{name}:{run.trial}" if isinstance(run, TrialReport) else name

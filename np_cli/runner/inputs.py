@@ -1,6 +1,5 @@
 """Every model, data set and other file that an experiment names, by its role. A report records their hashes."""
 
-from collections.abc import Mapping
 from pathlib import Path
 
 from np_cli.config.problems import Problems
@@ -34,17 +33,5 @@ def step_inputs(experiment: ExperimentSpec) -> dict[str, Input]:
     return found | {role: task for role, task in lm_tasks.items() if task.is_file or task.data is not None}
 
 
-def hashed_step_inputs(experiment: ExperimentSpec, hasher: Hasher) -> Mapping[str, Contents]:
-    return {
-        role: {"name": _name(source), **contents_of(source, hasher)} for role, source in step_inputs(experiment).items()
-    }
-
-
 def contents_of(source: Input, hasher: Hasher) -> Contents:
     return {"sha256": file_digest(source)} if isinstance(source, Path) else hasher.contents(source)
-
-
-def _name(source: Input) -> str:
-    if isinstance(source, LmTask):
-        return source.name
-    return source.name if isinstance(source, Path) else Path(source.path).name

@@ -32,16 +32,16 @@ from np_cli.workspace.experiment import ExperimentSpec
 def list_modules(builder: Builder, experiment: ExperimentSpec, step_id: str | None) -> Sequence[Mapping[str, Any]]:
     step = _find_step(experiment, step_id, (GRAPH_QUANTIZE.name, ADVANCED_QUANTIZE.name))
     plan = make_plan(experiment, builder)
-    adapter = f"{plan.route.inspect}.modules"
+    chain, adapter = plan.chain, f"{plan.chain.route.inspect}.modules"
     if step is None:
-        last = plan.program.output if plan.program else plan.models[-1].input
-        if not isinstance(last, Path) or not plan.route.steps:
+        last = chain.program.output if chain.program else chain.models[-1].input
+        if not isinstance(last, Path) or not chain.route.steps:
             fix = "Add advanced_quantize or graph_quantize to run.yaml."
             raise InputError("No step of this experiment gives modules a precision.", fix, experiment.name)
-        job = ModulesJob(last, QuantizeSettings(), None, plan.route.target)
+        job = ModulesJob(last, QuantizeSettings(), None, chain.route.target)
         rows = _inspect(builder, plan, None, adapter, job)["modules"]
         return [row | {"precision": "float", "chosen_by": "no graph_quantize step"} for row in rows]
-    task = plan.steps[step.position - 1]
+    task = chain.steps[step.position - 1]
     if isinstance(task.job, CheckpointJob):  # no step changes a checkpoint's modules, so none has to run
         on_input = replace(task.job, model=plan.inputs["model"].source, data=None)
         listing = builder.task("modules", "advanced_quantize.modules", on_input, task.locate)
@@ -49,7 +49,7 @@ def list_modules(builder: Builder, experiment: ExperimentSpec, step_id: str | No
     assert isinstance(task.job, StepJob)
     finished = builder.store.find(task.key)
     search = finished.summary.get("automatic") if finished else None
-    job = ModulesJob(task.job.input_model, step.resolved.settings, search and search["modules"], plan.route.target)
+    job = ModulesJob(task.job.input_model, step.resolved.settings, search and search["modules"], chain.route.target)
     return _inspect(builder, plan, task, adapter, job)["modules"]
 
 
@@ -60,11 +60,11 @@ def analyze_sensitivity(
         fix = "Add one to run.yaml: its scheme is what each module is tried at."
         raise InputError("This experiment has no graph_quantize step.", fix, experiment.name)
     plan = make_plan(experiment, builder)
-    task = plan.steps[step.position - 1]
+    task = plan.chain.steps[step.position - 1]
     assert isinstance(task.job, StepJob)
     without_search = replace(task.job, settings=replace(task.job.settings, automatic=None), machine=None)
     job = SensitivityJob(without_search, metric, samples)
-    return _inspect(builder, plan, task, f"{plan.route.inspect}.sensitivity", job)
+    return _inspect(builder, plan, task, f"{plan.chain.route.inspect}.sensitivity", job)
 
 
 def generate_answers(
@@ -73,25 +73,26 @@ def generate_answers(
     """An answer from each model that is named."""
     checkpoints = [find_model(name, experiment.recipe.checkpoints, "--checkpoint") for name in names]
     plan, logs = make_plan(experiment, builder), experiment.folder / "logs"
-    if plan.route.generate is None or guess_task(experiment.project.model.source) not in GENERATING_TASKS:
+    if plan.chain.route.generate is None or guess_task(experiment.project.model.source) not in GENERATING_TASKS:
         fix = "`np generate` takes a language, translation or speech model."
         raise InputError("This project's model does not generate text.", fix, experiment.project.model.where)
-    wanted = [plan.models[checkpoint.position] for checkpoint in checkpoints]
+    wanted = [plan.chain.models[checkpoint.position] for checkpoint in checkpoints]
     last = max((plan.tasks.index(model.task) for model in wanted if model.task), default=-1)
     for task in plan.tasks[: last + 1]:
         is_search = any(model.task is task and isinstance(model.input, Mixed) for model in wanted)
         if builder.build(task, logs).record.unmet and is_search:
             raise InputError("The search found no mix inside its budget.", "Raise `max_drop`.", task.id)
     models = tuple(_runnable(builder, plan, model.input, logs) for model in wanted)
-    task = builder.task("generate", plan.route.generate, GenerateJob(models, prompt, max_tokens, chat, plan.device))
+    job = GenerateJob(models, prompt, max_tokens, chat, plan.chain.device)
+    task = builder.task("generate", plan.chain.route.generate, job)
     answers = builder.build(task, logs, force=True).record.summary["answers"]
     return [{"model": checkpoint.name, **answer} for checkpoint, answer in zip(checkpoints, answers, strict=True)]
 
 
 def _runnable(builder: Builder, plan: Plan, model: ModelInput, logs: Path) -> ModelInput:
     """Some families run only as graphs, which an experiment with no graph step has not made."""
-    route, source = plan.route, plan.inputs["model"].source
-    if route.measures_checkpoints or plan.models[0].task:
+    route, source = plan.chain.route, plan.inputs["model"].source
+    if route.measures_checkpoints or plan.chain.models[0].task:
         return model
     assert route.prepare and route.export and not isinstance(model, Mixed)
     if model == source:
@@ -113,12 +114,12 @@ def _find_step(experiment: ExperimentSpec, step_id: str | None, kinds: Sequence[
 
 def _inspect(builder: Builder, plan: Plan, step: BuildTask | None, adapter: str, job: object) -> Mapping[str, Any]:
     """Builds what a step needs as its input, and then returns the summary of the job that inspects it."""
-    logs, makers = plan.experiment.folder / "logs", [model.task for model in plan.models]
+    logs, chain = plan.experiment.folder / "logs", plan.chain
+    inputs = [chain.program] if chain.program else [*chain.steps, *(model.task for model in chain.models)]
     for task in plan.tasks:
         if task is step:
             break
-        is_input = task is plan.program if plan.program else task in makers or task in plan.steps
-        if task is plan.check or is_input:
+        if task is plan.check or task in inputs:
             builder.build(task, logs)
     locate = (step or plan.tasks[0]).locate
     return builder.build(builder.task(adapter.partition(".")[2], adapter, job, locate), logs).record.summary

@@ -25,6 +25,19 @@ from np_cli.workspace.sources import Named, pointing_at
 
 
 @dataclass(frozen=True)
+class OneOffRequest:
+    """A model to measure, against labels or against `source`, whose preprocessing then serves both."""
+
+    model: Named[ModelSource]
+    source: Named[ModelSource] | None
+    data: Named[DataSource] | None
+    metrics: tuple[Metric, ...]
+    tasks: tuple[LmTask, ...]
+    windows: Windowing
+    batch_size: int
+
+
+@dataclass(frozen=True)
 class OneOffEvaluation:
     metrics: list[MetricReport]
     warnings: list[str]
@@ -62,33 +75,21 @@ def profile_model(
     return ProfileReport(id="profile[0]", model=model.name, **result)
 
 
-def evaluate_model(
-    builder: Builder,
-    model: Named[ModelSource],
-    source: Named[ModelSource] | None,
-    data: Named[DataSource] | None,
-    *,
-    metrics: Sequence[Metric],
-    tasks: Sequence[LmTask],
-    windows: Windowing,
-    batch_size: int,
-    device: str,
-) -> OneOffEvaluation:
-    """Measures one model, against labels or against `source`, whose preprocessing then serves both."""
+def evaluate_model(builder: Builder, request: OneOffRequest, device: str) -> OneOffEvaluation:
+    model, source, metrics, windows = request.model, request.source, request.metrics, request.windows
     first = source or model
-    route, samples = choose_route(first.source), Data(data.source, batch_size=batch_size) if data else None
-    _check_request(route, model, source, metrics, windows, has_data=data is not None)
+    route = choose_route(first.source)
+    samples = Data(request.data.source, batch_size=request.batch_size) if request.data else None
+    _check_request(request, route)
     if route.measures_checkpoints and not (source or metrics):
-        metrics = [Metric.PERPLEXITY]
+        metrics = (Metric.PERPLEXITY,)
     needs_labels = source is None or any(metric.needs_labels for metric in metrics)
     labels = Labels.NEEDED if needs_labels else Labels.UNUSED if metrics else Labels.WELCOME
     device = _device(builder, device, route, [first, model])
     reference = _prepared(builder, route, first, samples, labels, device)
     target = _prepared(builder, choose_route(model.source), model, None, labels, device) if source else reference
-    pair = Pair(
-        reference, target, tuple(metrics), not metrics, tuple(tasks), windows.sequence_length, windows.num_samples
-    )
-    job = EvaluateJob((pair,), samples, labels, device, batch_size)
+    pair = Pair(reference, target, metrics, not metrics, request.tasks, windows.sequence_length, windows.num_samples)
+    job = EvaluateJob((pair,), samples, labels, device, request.batch_size)
     record = builder.build(builder.task("evaluate", route.evaluate, job)).record
     [entry] = record.summary["entries"]
     found = metric_reports(entry, first.name, model.name)
@@ -103,15 +104,8 @@ def evaluate_model(
     return OneOffEvaluation(found, warnings, entry["ruined"])
 
 
-def _check_request(
-    route: Route,
-    model: Named[ModelSource],
-    source: Named[ModelSource] | None,
-    metrics: Sequence[Metric],
-    windows: Windowing,
-    *,
-    has_data: bool,
-) -> None:
+def _check_request(request: OneOffRequest, route: Route) -> None:
+    model, source, metrics, windows = request.model, request.source, request.metrics, request.windows
     if source and (other := choose_route(model.source)).evaluate != route.evaluate:
         family = other.family if route.evaluate == GRAPH.evaluate else route.family
         raise InputError(f"Only one of the two is {family}.", "Compare models of one kind.", "--source")
@@ -119,7 +113,7 @@ def _check_request(
         check_metric(metric, guess_task((source or model).source), "--metrics", has_data=True)
         if source is None and metric.compares_models:
             raise InputError(f"{metric} compares two models.", "Name the other with `--source`.", "--metrics")
-    if not has_data and set(metrics) != {Metric.LM_EVAL}:
+    if request.data is None and set(metrics) != {Metric.LM_EVAL}:
         raise InputError("There is nothing to evaluate on.", "Name a data set with `--data`.")
     if (windows.sequence_length or windows.num_samples) and not route.measures_checkpoints:
         raise only_for_language_models("--sequence-length" if windows.sequence_length else "--num-samples")

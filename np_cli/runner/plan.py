@@ -4,40 +4,42 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from np_cli.config.recipe import Recipe, Step
+from np_cli.config.recipe import Evaluation, MetricRequest, NamedModel, Recipe, Step
 from np_cli.config.steps.kind import Form
 from np_cli.config.suitability import check_measures
+from np_cli.data.descriptions import DataSource
 from np_cli.errors import InputError, SettingError
+from np_cli.measure.harness.files import LmTask
+from np_cli.measure.metrics import Metric
 from np_cli.models.source import guess_task
-from np_cli.runner.plan_measures import (
-    divide_data,
-    evaluate_job,
-    labels_of,
-    lm_tasks,
-    one_at_a_time,
-    profile_job,
-    tokens_needed,
-)
-from np_cli.runner.plan_steps import Chain, Model
-from np_cli.runner.routes import Route, choose_route
+from np_cli.runner.environment import machine_identity
+from np_cli.runner.plan_steps import Chain
+from np_cli.runner.routes import choose_route
 from np_cli.runner.tasks import Builder, BuildTask, Locate
-from np_cli.steps.jobs import CheckJob, Data, Labels
-from np_cli.workspace.experiment import ExperimentSpec
+from np_cli.steps.jobs import CheckJob, Data, EvaluateJob, Labels, ModelInput, Pair, Part, ProfileJob, Timing
+from np_cli.workspace.experiment import ExperimentSpec, ProjectSpec
 from np_cli.workspace.sources import Named, located, pointing_at
+
+
+@dataclass(frozen=True)
+class ComparedModels:
+    """The metrics of an evaluate entry that concern one pair of models."""
+
+    evaluation: Evaluation
+    source: NamedModel
+    target: NamedModel
+    metrics: tuple[Metric, ...]
+    tasks: tuple[LmTask, ...] = ()
 
 
 @dataclass(frozen=True)
 class Plan:
     experiment: ExperimentSpec
-    route: Route
     inputs: Mapping[str, Named[Any]]  # the user's files, as far as this experiment reads them
-    device: str
     notes: Sequence[str]
     calibration: Data | None
     check: BuildTask | None
-    program: BuildTask | None  # the capture, for a target that lowers programs
-    steps: Sequence[BuildTask]  # one for each step of the recipe
-    models: Sequence[Model]  # by checkpoint position: INPUT_MODEL, then each step's result
+    chain: Chain  # the steps, and the models that they make
     profile: BuildTask | None
     evaluate: BuildTask | None
     tasks: Sequence[BuildTask]  # all, in an order in which they can run
@@ -50,7 +52,7 @@ def make_plan(experiment: ExperimentSpec, builder: Builder) -> Plan:
     model = replace(project.model, source=replace(project.model.source, weights=reads_weights))
     with pointing_at(model.where):
         route, locate = choose_route(model.source, project.target), _locator(experiment)
-    calibration, evaluation, notes = divide_data(project, recipe)
+    calibration, evaluation, notes = _divide_data(project, recipe)
     chain = Chain(experiment, model.source, route, builder, locate)
     inputs = project.inputs() | {"model": model}
     for named in inputs.values():
@@ -64,42 +66,115 @@ def make_plan(experiment: ExperimentSpec, builder: Builder) -> Plan:
             model.source,
             calibration if recipe.steps or (recipe.profiles and not evaluation) else None,
             evaluation if is_measured else None,
-            labels_of(recipe),
+            _labels_of(recipe),
             Labels.NEEDED if _budgets_on_labels(recipe) else Labels.UNUSED,
-            lm_tasks(recipe),
-            tokens_needed(recipe)[0],
+            tuple(task for comparison in comparisons_of(recipe) for task in comparison.tasks),
+            _tokens_needed(recipe)[0],
         )
         check = builder.task("check_inputs", route.check, checked, locate) if reads_weights else None
     elif not any(step.kind.takes is Form.GRAPH for step in recipe.steps):
         notes = []  # nothing runs on random inputs
     for step in recipe.steps:
-        data = calibration if step.kind.uses_batch_size else one_at_a_time(calibration)
+        data = calibration if step.kind.uses_batch_size else _one_at_a_time(calibration)
         chain.add(step, None if step.kind.passes_on else data, _step_locator(step, locate))
 
     measured, device = chain.measured() if is_measured else [], chain.device
     profile = evaluate = None
     if recipe.profiles:
-        timed = profile_job(recipe, measured, one_at_a_time(evaluation or calibration), device)
+        timed = _profile_job(recipe, measured, _one_at_a_time(evaluation or calibration), device)
         profile = builder.task("profile", route.profile, timed, locate)
     if recipe.evaluations:
-        judged = evaluate_job(recipe, measured, evaluation, device, calibration if recipe.steps else None)
+        judged = _evaluate_job(recipe, measured, evaluation, device, calibration if recipe.steps else None)
         evaluate = builder.task("evaluate", route.evaluate, judged, locate)
     tasks = [task for task in (check, *chain.tasks, profile, evaluate) if task]
-    return Plan(
-        experiment,
-        route,
-        inputs,
-        device,
-        notes + chain.notes,
-        calibration,
-        check,
-        chain.program,
-        chain.steps,
-        chain.models,
-        profile,
-        evaluate,
-        tasks,
+    return Plan(experiment, inputs, notes + chain.notes, calibration, check, chain, profile, evaluate, tasks)
+
+
+def _divide_data(project: ProjectSpec, recipe: Recipe) -> tuple[Data | None, Data | None, list[str]]:
+    """The samples that steps may see, the samples that results are measured on, and what to tell the user."""
+
+    def use(named: Named[DataSource], part: Part = Part.WHOLE) -> Data:
+        return Data(named.source, part, recipe.batch_size)
+
+    calibration, evaluation = project.calibration, project.evaluation
+    if calibration and evaluation:
+        same = calibration.source.path == evaluation.source.path and recipe.steps and recipe.evaluations
+        note = "Calibration and evaluation are the same samples, so the scores may flatter the result."
+        return use(calibration), use(evaluation), [note] if same else []
+    only = calibration or evaluation
+    if only is None:
+        return None, None, ["The project has no data, so every check and measurement runs on random inputs."]
+    calibrates = any(
+        step.resolved.needs_calibration or (calibration and step.resolved.welcomes_calibration) for step in recipe.steps
     )
+    if calibrates and recipe.evaluations:
+        note = f"{only.name} is the only data set, so it is split, with a fixed seed, into calibration and evaluation."
+        return use(only, Part.CALIBRATION), use(only, Part.EVALUATION), [note]
+    if calibrates:
+        return use(only), None, [] if calibration else [f"There is no calibration set, so {only.name} serves as one."]
+    if calibration:
+        note = f"There is no evaluation set, so results are measured on {only.name}, which the steps see too."
+        return use(only), use(only), [note] if recipe.evaluations else []
+    note = "There is no calibration set and no step needs one, so the steps check themselves on random inputs."
+    return None, use(only), [note] if recipe.steps else []
+
+
+def _tokens_needed(recipe: Recipe) -> tuple[int, str]:
+    """The most tokens that an entry asks a language model to read at once, and where it does."""
+    timed = [((each.detail.prompt_tokens or 0) + (each.detail.new_tokens or 0), each.where) for each in recipe.profiles]
+    return max([(0, ""), *timed, *((each.sequence_length or 0, each.where) for each in recipe.evaluations)])
+
+
+def _profile_job(recipe: Recipe, models: Sequence[ModelInput], data: Data | None, device: str) -> ProfileJob:
+    """`models` holds the input model, then each step's result."""
+    timings = tuple(Timing(models[each.checkpoint.position], **dict(each.detail)) for each in recipe.profiles)
+    return ProfileJob(timings, data, device, machine_identity())
+
+
+def _evaluate_job(
+    recipe: Recipe, models: Sequence[ModelInput], data: Data | None, device: str, calibration: Data | None
+) -> EvaluateJob:
+    pairs = tuple(
+        Pair(
+            models[each.source.position],
+            models[each.target.position],
+            each.metrics,
+            not each.evaluation.metrics,
+            each.tasks,
+            each.evaluation.sequence_length,
+            each.evaluation.num_samples,
+        )
+        for each in comparisons_of(recipe)
+    )
+    return EvaluateJob(pairs, data, _labels_of(recipe), device, recipe.batch_size, calibration)
+
+
+def comparisons_of(recipe: Recipe) -> list[ComparedModels]:
+    return [comparison for entry in recipe.evaluations for comparison in _comparisons(entry)]
+
+
+def _comparisons(evaluation: Evaluation) -> list[ComparedModels]:
+    if evaluation.metrics is None:
+        required = tuple(requirement.metric for requirement in evaluation.requirements)
+        return [ComparedModels(evaluation, evaluation.source, evaluation.target, required)]
+    by_pair: dict[tuple[NamedModel, NamedModel], list[MetricRequest]] = {}
+    for request in evaluation.metrics:
+        by_pair.setdefault((request.source, request.target), []).append(request)
+    return [
+        ComparedModels(
+            evaluation,
+            *pair,
+            tuple(dict.fromkeys(each.metric for each in requests)),
+            tuple(dict.fromkeys(each.task for each in requests if each.task)),
+        )
+        for pair, requests in by_pair.items()
+    ]
+
+
+def _labels_of(recipe: Recipe) -> Labels:
+    if recipe.label_uses():
+        return Labels.NEEDED
+    return Labels.WELCOME if any(entry.metrics is None for entry in recipe.evaluations) else Labels.UNUSED
 
 
 def _budgets_on_labels(recipe: Recipe) -> list[str]:
@@ -114,7 +189,7 @@ def _locator(experiment: ExperimentSpec) -> Locate:
         if key == ("batch_size",):
             return located(error, experiment.batch_size_where)
         if key == ("tokens_needed",):
-            return located(error, tokens_needed(experiment.recipe)[1])
+            return located(error, _tokens_needed(experiment.recipe)[1])
         if key[:1] == ("task",):
             requests = (request for entry in experiment.recipe.evaluations for request in entry.metrics or ())
             return located(error, next(each.where for each in requests if each.task and each.task.name == key[1]))
@@ -132,3 +207,7 @@ def _step_locator(step: Step, otherwise: Locate) -> Locate:
     return lambda error: (
         step.locate(error) if isinstance(error, SettingError) and error.key != ("batch_size",) else otherwise(error)
     )
+
+
+def _one_at_a_time(data: Data | None) -> Data | None:
+    return data and replace(data, batch_size=1)

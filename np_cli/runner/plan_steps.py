@@ -44,7 +44,7 @@ class Chain:
     def __init__(
         self, experiment: ExperimentSpec, source: ModelSource, route: Route, builder: Builder, locate: Locate
     ) -> None:
-        self._experiment, self._source, self._route = experiment, source, route
+        self._experiment, self._source, self.route = experiment, source, route
         self._builder, self._locate = builder, locate
         self._is_checkpoint = model_kind(source.path) is ModelKind.HUGGING_FACE
         steps = experiment.recipe.steps
@@ -54,14 +54,15 @@ class Chain:
         stays = self._is_checkpoint and (Form.CHECKPOINT in forms or route.measures_checkpoints)
         self.makes_graphs = Form.GRAPH in forms or not stays
         self.notes: list[str] = []
-        self.steps: list[BuildTask] = []
+        self.steps: list[BuildTask] = []  # one for each step of the recipe
         self._early: list[BuildTask] = []  # cheap, and able to refuse the experiment
         self._work: list[BuildTask] = []
         is_measured = experiment.recipe.profiles or experiment.recipe.evaluations
         runs_graphs = self.makes_graphs or bool(is_measured and not route.measures_checkpoints)
         self._choose_devices(runs_graphs, Form.CHECKPOINT in forms or not runs_graphs)
         self._checkpoint = Model(source, None)
-        self.program = self._capture(route.capture) if route.capture else None
+        self.program = self._capture(route.capture) if route.capture else None  # for a target that lowers programs
+        # By position: INPUT_MODEL, then each step's result.
         self.models = [self._as_graph(self._checkpoint, None) if self.makes_graphs else self._checkpoint]
         # The checks of names need the program, or else the graph.
         self._early, self._work = ([self.program], self._work) if self.program else (self._work, [])
@@ -78,18 +79,18 @@ class Chain:
 
     def measured(self) -> list[ModelInput]:
         """The models to measure, by position. A family that runs only as graphs is exported for it."""
-        if self.makes_graphs or self._route.measures_checkpoints:
+        if self.makes_graphs or self.route.measures_checkpoints:
             return [model.input for model in self.models]
         distinct = {id(model): model for model in self.models}
         graphs = {key: self._as_graph(model, model.task.id if model.task else None) for key, model in distinct.items()}
         return [graphs[id(model)].input for model in self.models]
 
     def _refuse_unsuitable(self, step: Step) -> None:
-        name, family = step.kind.name, self._route.family
-        if step.kind.takes is Form.GRAPH and name not in self._route.steps:
-            fix = f"Use {' or '.join(self._route.steps)}." if self._route.steps else "Name the model that it came from."
+        name, family = step.kind.name, self.route.family
+        if step.kind.takes is Form.GRAPH and name not in self.route.steps:
+            fix = f"Use {' or '.join(self.route.steps)}." if self.route.steps else "Name the model that it came from."
             raise step.body.error(f"`{name}` cannot act on {family}.", fix)
-        if step.kind.takes is Form.CHECKPOINT and not (self._is_checkpoint and self._route.export):
+        if step.kind.takes is Form.CHECKPOINT and not (self._is_checkpoint and self.route.export):
             what = "does not generate text" if self._is_checkpoint else "is not one"
             problem = f"`{name}` takes a language model's Hugging Face checkpoint, and {family} {what}."
             raise step.body.error(problem, "Use graph_quantize, or give `model` a language model's hub id or folder.")
@@ -100,14 +101,14 @@ class Chain:
             self._torch_devices = resolve_devices(asked, for_torch=True) if runs_torch else ()
             if runs_graphs:
                 settings = [step.resolved.settings for step in self._experiment.recipe.steps]
-                self.device, notes = graph_device(asked, self._route, [self._source], settings)
+                self.device, notes = graph_device(asked, self.route, [self._source], settings)
                 self.notes += notes
             else:
                 self.device = self._torch_devices[0]
         if len(self._torch_devices) > 1 and all(step.kind.passes_on for step in self._experiment.recipe.steps):
             problem = "No step of this experiment shares the model between GPUs."
             raise InputError(problem, "Name one device.", self._experiment.device_where)
-        if graph_support(self._route.target).runs_on_gpus:
+        if graph_support(self.route.target).runs_on_gpus:
             self.notes += filter(None, [passed_over_gpu(asked, for_torch=not runs_graphs)])
 
     def _add_checkpoint_step(self, step: Step, data: Data | None, locate: Locate) -> None:
@@ -135,13 +136,13 @@ class Chain:
         if self.program and step.kind.name == "graph_quantize":
             first = last = self.program.output
         machine = machine_identity() if resolved.budget else None
-        job = StepJob(last, resolved.settings, data, resolved.num_samples, self.device, machine, self._route.target)
+        job = StepJob(last, resolved.settings, data, resolved.num_samples, self.device, machine, self.route.target)
         if resolved.names_modules and (step.position > 1 or self.program):
             early = replace(job, input_model=first, data=None)
             is_own = step.kind.name != "graph_quantize"
-            adapter = f"{step.kind.name}.check" if is_own else f"{self._route.inspect}.check_rules"
+            adapter = f"{step.kind.name}.check" if is_own else f"{self.route.inspect}.check_rules"
             self._early.append(self._builder.task(f"check_{step.id}", adapter, early, locate))
-        task = self._run(step, self._route.steps[step.kind.name], job, locate)
+        task = self._run(step, self.route.steps[step.kind.name], job, locate)
         self.models.append(Model(task.output, task))
 
     def _run(self, step: Step, adapter: str, job: object, locate: Locate) -> BuildTask:
@@ -150,13 +151,13 @@ class Chain:
         return self.steps[-1]
 
     def _capture(self, adapter: str) -> BuildTask:
-        job = CaptureJob(self._source, self._program_handlers(), self._experiment.recipe.batch_size, self._route.target)
+        job = CaptureJob(self._source, self._program_handlers(), self._experiment.recipe.batch_size, self.route.target)
         return self._builder.task("capture_model", adapter, job, self._locate)
 
     def _as_graph(self, checkpoint: Model, step_id: str | None) -> Model:
         """Adds the task that exports a checkpoint. `step_id` is the step that made it."""
         assert not isinstance(checkpoint.input, Mixed)
-        route, handlers = self._route, self._program_handlers()
+        route, handlers = self.route, self._program_handlers()
         job: PrepareJob | ExportJob | LowerJob
         if self.program and route.prepare:
             adapter, job = route.prepare, LowerJob(self.program.output, route.target)

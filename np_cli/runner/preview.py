@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from pydantic import TypeAdapter
+
 from np_cli.runner.configuration import task_settings
 from np_cli.runner.keys import Ingredients, digest
 from np_cli.runner.plan import make_plan
@@ -60,11 +62,9 @@ def preview_run(experiment: ExperimentSpec, builder: Builder, force: bool) -> Pr
         reason = "cached" if is_cached else "--force" if force else _why(task.ingredients, history.get(task.id))
         return ConfiguredTask(task.id, task.key, not is_cached, reason, settings.get(task.id, {}))
 
-    project, recipe = experiment.project, experiment.recipe
-    steps, tasks = list(map(planned, plan.steps)), list(map(planned, plan.tasks))
-    return Preview(
-        experiment.name, project.model.name, project.target, plan.device, recipe.batch_size, plan.notes, steps, tasks
-    )
+    project, device, batch_size = experiment.project, plan.chain.device, experiment.recipe.batch_size
+    steps, tasks = list(map(planned, plan.chain.steps)), list(map(planned, plan.tasks))
+    return Preview(experiment.name, project.model.name, project.target, device, batch_size, plan.notes, steps, tasks)
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def _history_file(experiment: ExperimentSpec) -> Path:
 
 def _history(experiment: ExperimentSpec) -> dict[str, Ingredients]:
     try:
-        return json.loads(_history_file(experiment).read_bytes())
+        return TypeAdapter(dict[str, Ingredients]).validate_json(_history_file(experiment).read_bytes())
     except (OSError, ValueError):
         return {}
 

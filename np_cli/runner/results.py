@@ -5,16 +5,19 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
-from np_cli.config.recipe import Evaluation, RequiredLimit, Step
+from np_cli.config.recipe import Evaluation, NamedModel, Recipe, RequiredLimit, Step
 from np_cli.errors import InputError
 from np_cli.machine.devices import cpu_threads
 from np_cli.machine.instruction_set import this_instruction_set
+from np_cli.measure.harness.files import LmTask
 from np_cli.measure.metrics import judge
 from np_cli.measure.sizes import checkpoint_bytes, result_bytes
 from np_cli.models.hub import local_copy_notes
 from np_cli.models.source import ModelSource, locate_model
+from np_cli.quantize.graph.settings import QuantizeSettings
 from np_cli.report.comparison import unlike_conditions
 from np_cli.report.model import (
     Environment,
@@ -31,12 +34,10 @@ from np_cli.report.model import (
 from np_cli.report.tables import slowdown
 from np_cli.report.trials import pareto_flags, sweep_status, trial_warnings
 from np_cli.runner.configuration import configuration
-from np_cli.runner.default_requirement import is_accepted_in_evaluation, is_accepted_in_step
 from np_cli.runner.environment import device_descriptions, library_versions, source_digest
-from np_cli.runner.inputs import hashed_step_inputs
+from np_cli.runner.inputs import contents_of, step_inputs
 from np_cli.runner.keys import Hasher, digest
-from np_cli.runner.plan import Plan
-from np_cli.runner.plan_measures import comparisons_of
+from np_cli.runner.plan import Plan, comparisons_of
 from np_cli.runner.plan_steps import Model
 from np_cli.runner.schedule import Attempt
 from np_cli.runner.settings_digest import HASH_VERSION, settings_digest
@@ -63,7 +64,7 @@ def make_report(attempt: Attempt, hasher: Hasher) -> Report:
         fields = asdict(done[task.id].record)
         if task in (plan.profile, plan.evaluate):
             del fields["summary"]  # it has a section of its own
-        if step and is_accepted_in_step(recipe, step):
+        if step and _is_accepted_in_step(recipe, step):
             fields |= {"ruined": [], "warnings": fields["warnings"] + fields["ruined"]}
         status = Status.CACHED if done[task.id].is_cached else Status.SUCCEEDED
         artifacts = f"{step.position:02}_{step.kind.name}/artifacts" if step else None
@@ -81,17 +82,17 @@ def make_report(attempt: Attempt, hasher: Hasher) -> Report:
         error=str(stop) if stop and ending is Status.FAILED else None,
         notes=[*plan.notes, *local_copy_notes(), *_sample_counts(plan, done)],
         warnings=[*warnings, *_near_chance(evaluations)],
-        steps=[task_report(task, step) for task, step in zip(plan.steps, recipe.steps, strict=True)],
+        steps=[task_report(task, step) for task, step in zip(plan.chain.steps, recipe.steps, strict=True)],
         profile=[
             ProfileReport(id=entry.id, model=entry.checkpoint.name, **result)
             for entry, result in zip(recipe.profiles, entries(plan.profile), strict=False)
         ],
         evaluate=evaluations,
-        tasks=[task_report(task) for task in plan.tasks if task not in plan.steps],
+        tasks=[task_report(task) for task in plan.tasks if task not in plan.chain.steps],
         checkpoints={
             name: _checkpoint(model, hasher)
             for name, position in recipe.checkpoints.items()
-            if (model := plan.models[position]).task is None or model.task.id in done
+            if (model := plan.chain.models[position]).task is None or model.task.id in done
         },
         environment=_environment(plan, hasher),
         configuration=configuration(plan.experiment),
@@ -163,7 +164,7 @@ def _evaluations(plan: Plan, results: Sequence[Mapping[str, Any]]) -> tuple[list
         subject = f"{target.name} against {source.name}"
         warnings += (f"{entry.id}: {subject}: {text}" for text in result["warnings"])
         texts = [f"{subject}: {text}" for text in result["ruined"]]
-        if is_accepted_in_evaluation(plan.experiment.recipe, source, target, found):
+        if _is_accepted_in_evaluation(plan.experiment.recipe, source, target, found):
             warnings += (f"{entry.id}: {text}" for text in texts)
         else:
             ruined[entry] += texts
@@ -172,6 +173,40 @@ def _evaluations(plan: Plan, results: Sequence[Mapping[str, Any]]) -> tuple[list
         for entry, found in metrics.items()
     ]
     return reports, warnings
+
+
+def _is_accepted_in_step(recipe: Recipe, step: Step) -> bool:
+    """Whether a `require` or budget takes the place of the default requirement, that nothing is ruined."""
+    return step.resolved.budget is not None or _is_required(recipe, step.position)
+
+
+def _is_accepted_in_evaluation(
+    recipe: Recipe, source: NamedModel, target: NamedModel, metrics: Sequence[MetricReport]
+) -> bool:
+    """Whether a `require` that spans the later model, or a budget, takes the default requirement's place.
+
+    A budget was judged on calibration samples, so it does not count if the evaluation shows it to be missed.
+    """
+    first, last = sorted((source.position, target.position))
+    if _is_required(recipe, last):
+        return True
+    return any(step.resolved.budget and not _misses_budget(step, metrics) for step in recipe.steps[first:last])
+
+
+def _is_required(recipe: Recipe, position: int) -> bool:
+    """Whether a `require` compares a model from before the step at this position with one from after it."""
+    spans = (sorted((each.source.position, each.target.position)) for each in recipe.evaluations if each.requirements)
+    return any(first < position <= last for first, last in spans)
+
+
+def _misses_budget(step: Step, metrics: Sequence[MetricReport]) -> bool:
+    settings = step.resolved.settings
+    return any(
+        not judge(limit, metric.value, metric.source_value).met
+        for limit in (settings.budget if isinstance(settings, QuantizeSettings) else ())
+        for metric in metrics
+        if metric.name == limit.metric
+    )
 
 
 def _near_chance(evaluations: Sequence[EvaluationReport]) -> list[str]:
@@ -212,18 +247,21 @@ def _checkpoint(model: Model, hasher: Hasher) -> ModelReport:
 
 def _environment(plan: Plan, hasher: Hasher) -> Environment:
     inputs = {role: {"name": named.name, **hasher.contents(named.source)} for role, named in plan.inputs.items()}
+    for role, source in step_inputs(plan.experiment).items():
+        name = source.name if isinstance(source, LmTask | Path) else Path(source.path).name
+        inputs[role] = {"name": name, **contents_of(source, hasher)}
     return Environment(
         np=metadata.version("np-cli"),
         source_sha256=source_digest(),
         python=platform.python_version(),
         platform=f"{platform.system()} {platform.machine()}",
         libraries=library_versions(),
-        device=plan.device,
+        device=plan.chain.device,
         hardware=device_descriptions(),
         instruction_set=this_instruction_set(),
         threads=cpu_threads(),
         seed=SEED,
-        inputs={**inputs, **hashed_step_inputs(plan.experiment, hasher)},
+        inputs=inputs,
         files=dict(plan.experiment.files),
         settings_sha256=settings_digest(plan.experiment),
         assignments=list(plan.experiment.assignments),

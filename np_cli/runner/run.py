@@ -30,6 +30,7 @@ class RunFailed(StepError):
     def __init__(self, cause: NpError, report: Report) -> None:
         super().__init__(cause.problem, cause.fix, cause.where)
         self.report = report
+        self.args = (cause, report)  # so that it crosses a process boundary whole
 
 
 def run_trials(trials: Sequence[ExperimentSpec], options: RunOptions, observer: Observer) -> Report:
@@ -87,10 +88,7 @@ def _refuse_bad_input(stops: Sequence[BaseException | None]) -> None:
     """Raises the input errors if every trial has one. Otherwise only the trials that have one fail."""
     errors = [stop for stop in stops if isinstance(stop, InputError)]
     if len(errors) == len(stops):
-        problems = Problems()
-        for error in errors:
-            problems.add(error)
-        problems.raise_any()
+        Problems(errors).raise_any()
 
 
 def _publish(folder: Path, report: Report, builder: Builder) -> None:

@@ -31,7 +31,7 @@ class Attempt:
 
     def _found_nothing(self) -> bool:
         """A search that misses its budget leaves no model to measure."""
-        steps = zip(self.plan.experiment.recipe.steps, self.plan.steps, strict=True)
+        steps = zip(self.plan.experiment.recipe.steps, self.plan.chain.steps, strict=True)
         return any(
             step.kind.is_last and task.id in self.done and self.done[task.id].record.unmet for step, task in steps
         )

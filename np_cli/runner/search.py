@@ -41,6 +41,65 @@ class Delivery:
     warnings: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class StandaloneSearch:
+    model: ModelSource
+    destination: Destination
+    observer: Observer
+    trust_code: bool
+
+    def __post_init__(self) -> None:
+        self.destination.check([Path(self.model.path), locate_model(self.model, trust_code=self.trust_code).folder])
+
+    def run(
+        self, settings: SearchSettings, texts: Mapping[str, DataSource], devices: tuple[str, ...]
+    ) -> tuple[Record, Path]:
+        """The result, and the folder with its mix. Outside a workspace, both are kept in the user's cache."""
+        if settings.export_best_model:
+            from np_cli.search.pipeline import check_exportable
+
+            with model_view(self.model, trust_code=self.trust_code) as folder:
+                check_exportable(folder, settings, self.trust_code)
+        workspace, user_cache = find_workspace(), Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+        state = workspace.state if workspace else user_cache / "np"
+        prepare_state(state)
+        builder = Builder(state, self.observer, trust_code=self.trust_code)
+        # The job is the same with or without an export, so that asking for one later repeats no evaluation.
+        searched = replace(settings, export_best_model=False)
+        shared = devices if len(devices) > 1 else ()
+        job = CheckpointJob(self.model, searched, None, ALL_SAMPLES, devices[0], shared, texts)
+        task = builder.task("search", "mixed_precision_search.run", job)
+        found = builder.store.find(task.key)
+        if not (found and found.unmet):  # then a mix may be written, and a clash is refused before any work
+            mix = task.output / MIX_FILE if found else None
+            if settings.export_best_model:
+                check_for_export(self.destination, self.model, mix, self.trust_code)
+            else:
+                self.destination.check_for_mix(mix)
+        return builder.build(task).record, task.output
+
+    def deliver_mix(self, folder: Path) -> Delivery:
+        with explaining_lack_of_space(), staging(self.destination.folder) as staged:
+            for name in (MIX_FILE, RECORD_FILE):
+                shutil.copyfile(folder / name, staged.new / name)
+            self.destination.take_mix(staged)
+        return Delivery(self.destination.folder)
+
+    def deliver_export(self, mix: Path, format: ExportFormat | None = None) -> Delivery:
+        read_mix(mix)  # its errors come before those of a clash
+        mix_file = mix if mix.is_file() else mix / MIX_FILE
+        check_for_export(self.destination, self.model, mix_file, self.trust_code)
+        inputs = {MIX_FILE: mix_file, RECORD_FILE: mix_file.with_name(RECORD_FILE)}
+        output = self.destination.folder
+        rewritten = [name for name, file in inputs.items() if file.exists() and not differs(file, output / name)]
+        with explaining_lack_of_space(), staging(output) as staged:
+            progress = partial(self.observer.progressed, "export")
+            exported = apply_mix(self.model, mix, staged.new, format, progress, self.trust_code)
+            self.destination.take_export(staged, SEARCH_MANIFEST, folder_hashes(staged.new), rewritten)
+        serve = shlex.join((*SERVER.serve_command, str(output), *exported.serve_flags))
+        return Delivery(output, serve, exported.warnings)
+
+
 def check_for_export(destination: Destination, model: ModelSource, mix: Path | None, trust_code: bool) -> None:
     """Refuses before the work whatever is sure to clash after it."""
     destination.check_for_mix(mix)
@@ -48,71 +107,6 @@ def check_for_export(destination: Destination, model: ModelSource, mix: Path | N
     files = locate_model(model, trust_code=trust_code).folder_files
     copied = (name for name in files if name != CONFIG_FILE and matches(name, SIDE_FILES))
     destination.check_files({name: files[name] for name in copied})
-
-
-def run_search(
-    model: ModelSource,
-    settings: SearchSettings,
-    texts: Mapping[str, DataSource],
-    devices: tuple[str, ...],
-    destination: Destination,
-    observer: Observer,
-    trust_code: bool,
-) -> tuple[Record, Path]:
-    """The result, and the folder with its mix. Outside a workspace, both are kept in the user's cache."""
-    _check_destination(destination, model, trust_code)
-    if settings.export_best_model:
-        from np_cli.search.pipeline import check_exportable
-
-        with model_view(model, trust_code=trust_code) as folder:
-            check_exportable(folder, settings, trust_code)
-    workspace = find_workspace()
-    state = workspace.state if workspace else Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "np"
-    prepare_state(state)
-    builder = Builder(state, observer, trust_code=trust_code)
-    # The job is the same with or without an export, so that asking for one later repeats no evaluation.
-    searched, shared = replace(settings, export_best_model=False), devices if len(devices) > 1 else ()
-    job = CheckpointJob(model, searched, None, ALL_SAMPLES, devices[0], shared, texts)
-    task = builder.task("search", "mixed_precision_search.run", job)
-    found = builder.store.find(task.key)
-    if not (found and found.unmet):  # then a mix may be written, and a clash is refused before any work
-        mix = task.output / MIX_FILE if found else None
-        if settings.export_best_model:
-            check_for_export(destination, model, mix, trust_code)
-        else:
-            destination.check_for_mix(mix)
-    return builder.build(task).record, task.output
-
-
-def deliver_mix(folder: Path, destination: Destination) -> Delivery:
-    with explaining_lack_of_space(), staging(destination.folder) as staged:
-        for name in (MIX_FILE, RECORD_FILE):
-            shutil.copyfile(folder / name, staged.new / name)
-        destination.take_mix(staged)
-    return Delivery(destination.folder)
-
-
-def deliver_export(
-    model: ModelSource,
-    mix: Path,
-    format: ExportFormat | None,
-    destination: Destination,
-    observer: Observer,
-    trust_code: bool,
-) -> Delivery:
-    _check_destination(destination, model, trust_code)
-    read_mix(mix)  # its errors come before those of a clash
-    mix_file = mix if mix.is_file() else mix / MIX_FILE
-    check_for_export(destination, model, mix_file, trust_code)
-    inputs = {MIX_FILE: mix_file, RECORD_FILE: mix_file.with_name(RECORD_FILE)}
-    rewritten = [
-        name for name, file in inputs.items() if file.exists() and not differs(file, destination.folder / name)
-    ]
-    with explaining_lack_of_space(), staging(destination.folder) as staged:
-        exported = apply_mix(model, mix, staged.new, format, partial(observer.progressed, "export"), trust_code)
-        destination.take_export(staged, SEARCH_MANIFEST, folder_hashes(staged.new), rewritten)
-    serve = shlex.join((*SERVER.serve_command, str(destination.folder), *exported.serve_flags))
-    return Delivery(destination.folder, serve, exported.warnings)
 
 
 def apply_mix(
@@ -127,7 +121,3 @@ def apply_mix(
         exported = export_mix(source, mix, empty, format, progress, trust_code)
     copy_record(folder, empty, format)
     return exported
-
-
-def _check_destination(destination: Destination, model: ModelSource, trust_code: bool) -> None:
-    destination.check([Path(model.path), locate_model(model, trust_code=trust_code).folder])

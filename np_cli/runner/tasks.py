@@ -1,24 +1,26 @@
 """Tasks: a job, the adapter that does it, and the key under which its result is stored."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, is_dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from np_cli.config.problems import shown
+from np_cli.data.descriptions import TextPreprocess
 from np_cli.errors import InputError, NpError
+from np_cli.measure.harness.files import LmTask
 from np_cli.models.hub import local_copy_notes, start_run
-from np_cli.models.source import ModelSource
+from np_cli.models.source import ModelKind, ModelSource
+from np_cli.models.view import UserPaths, link_files
 from np_cli.progress import Progress
 from np_cli.report.tables import show_seconds
 from np_cli.runner.child import Order, run_in_child
 from np_cli.runner.environment import thread_settings
-from np_cli.runner.keys import Hasher, Ingredients, digest
+from np_cli.runner.keys import Hasher, Ingredients, Input, digest
 from np_cli.runner.space import blaming_a_full_disk, explaining_lack_of_space
-from np_cli.runner.task_inputs import TaskInputs
 from np_cli.steps.checkpoints import MergeJob
 from np_cli.steps.jobs import PrepareJob
 from np_cli.workspace.claims import Claim
@@ -121,6 +123,49 @@ class Builder:
         if error.where:
             error.where = self._names.get(Path(error.where).parent) or self._names.get(Path(error.where), error.where)
         return task.locate(error) if isinstance(error, InputError) else error
+
+
+class TaskInputs:
+    """Shows a task only those of a model's files that are in its key, as folders of links under `root`."""
+
+    def __init__(self, inputs: Sequence[Input], hasher: Hasher, merged: Mapping[str, Path], root: Path) -> None:
+        self._pinned = {repr(source): source for source, _ in inputs}
+        self._hasher = hasher
+        self._merged = merged  # the folder of each model that has an adapter, by its path
+        self._root = root
+        self._models: dict[str, ModelSource] = {}
+        self.names = UserPaths()
+
+    def placed_in(self, value: Any) -> Any:
+        """A job, or a part of one, with each source in it replaced."""
+        if isinstance(value, ModelSource):
+            if repr(value) not in self._models:
+                pinned = self._pinned[repr(value)]
+                assert isinstance(pinned, ModelSource)
+                self._models[repr(value)] = self._view(pinned, self._root / str(len(self._models)))
+            return self._models[repr(value)]
+        if isinstance(value, LmTask):
+            return self._pinned[repr(value)]
+        if is_dataclass(value) and not isinstance(value, type):
+            own = (each.name for each in fields(value) if each.init)
+            return replace(value, **{name: self.placed_in(getattr(value, name)) for name in own})
+        if type(value) is dict:
+            return {key: self.placed_in(item) for key, item in value.items()}
+        return type(value)(map(self.placed_in, value)) if type(value) in (tuple, list) else value
+
+    def _view(self, source: ModelSource, folder: Path) -> ModelSource:
+        located, preprocess = self._hasher.located(source), source.preprocess
+        if isinstance(preprocess, TextPreprocess) and located.tokenizer and located.tokenizer.is_dir():
+            tokenizer = link_files(located.tokenizer_files, folder / "tokenizer")
+            self.names.add(tokenizer, str(preprocess.tokenizer))
+            source = replace(source, preprocess=replace(preprocess, tokenizer=str(tokenizer)))
+        view = self._merged.get(source.path) or link_files(located.folder_files, folder / "model")
+        if located.kind is ModelKind.HUGGING_FACE:
+            self.names.add(view, source.path)
+            return replace(source, path=str(view), revision=None)
+        # A graph is read where it lies, since ONNX takes no link for external data. It names each file that it reads.
+        self.names.add(view, located.folder)
+        return replace(source, side_folder=str(view))
 
 
 def fulfil(order: Order, store: Store, progress: Progress) -> Done:

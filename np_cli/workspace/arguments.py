@@ -1,6 +1,5 @@
 """Models, data sets and settings that are given on the command line, checked as a file's would be."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +8,7 @@ from np_cli.config.document import Document, Place, Value, load_document
 from np_cli.config.parsing import S, parse
 from np_cli.config.problems import Problems
 from np_cli.config.project import ProjectOptions
+from np_cli.config.values import split_shape
 from np_cli.data.descriptions import DataSource
 from np_cli.errors import InputError, SettingError
 from np_cli.machine.devices import resolve_device
@@ -89,8 +89,7 @@ def set_shapes(model: Place, shapes: Sequence[str]) -> None:
         name, equals, sizes = shape.rpartition("=")
         if not name or not equals:
             raise InputError("This is not INPUT=SHAPE.", "Write it like `images=1x3x224x224`.", f"--shape {shape}")
-        axes = re.split(r",|(?<=\d)x(?=[-\d])", sizes) if "," in sizes else sizes.split("x")  # `max_length` has an x
-        set_in_model(model, ("shapes", name), list(axes), f"--shape {shape}")
+        set_in_model(model, ("shapes", name), split_shape(sizes), f"--shape {shape}")
 
 
 def set_in_model(model: Place, key: Sequence[str], value: Value, where: str) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from np_cli.config.assignments import Files, apply_assignments
-from np_cli.config.document import Document, load_document
+from np_cli.config.document import Document, load_document, try_document
 from np_cli.config.parsing import parse
 from np_cli.config.problems import Problems, shown
 from np_cli.config.project import ProjectFile, ProjectOptions
@@ -100,10 +100,12 @@ def load_trials(given: Path, assignments: Sequence[str] = ()) -> list[Experiment
     workspace, folder = find_experiment(given)
     problems, paths = Problems(), (folder.parent / PROJECT_FILE, folder / RUN_FILE, folder / DETAIL_FILE)
     digests = {path.name: file_digest(path) for path in paths if os.access(path, os.R_OK) and path.is_file()}
-    project_file, run, detail = (_read(path, problems) for path in paths)
+    project_file, run, detail = (try_document(path, problems) if path.exists() else None for path in paths)
     detail = detail or Document(shown(folder / DETAIL_FILE))
-    if not (project_file and run):
-        _resolve(workspace, folder, project_file, run, detail, problems)  # for the other files' errors
+    if not (project_file and run):  # the errors of the files that can be read are reported too
+        project = project_file and resolve_project(project_file, folder.parent, workspace, problems)
+        if run:
+            resolve_recipe(run, detail, (project or ProjectOptions()).target, problems)
         problems.raise_any()
     assert project_file and run
     files = Files(project_file, run, detail)
@@ -113,7 +115,7 @@ def load_trials(given: Path, assignments: Sequence[str] = ()) -> list[Experiment
     for point in grid.points():
         own, own_problems = deepcopy(files), Problems()
         apply_point(grid, point, own, assigned, folder, own_problems)
-        if trial := _resolve(workspace, folder, own.project, own.run, own.detail, own_problems):
+        if trial := _resolve(workspace, folder, own, own_problems):
             read = digests | _registration_digests(trial)
             trials.append(replace(trial, assignments=tuple(assignments), files=read, settings=grid.settings(point)))
         errors.append(own_problems)
@@ -122,19 +124,13 @@ def load_trials(given: Path, assignments: Sequence[str] = ()) -> list[Experiment
     return trials
 
 
-def _resolve(
-    workspace: WorkspaceDir,
-    folder: Path,
-    project_file: Document | None,
-    run: Document | None,
-    detail: Document,
-    problems: Problems,
-) -> ExperimentSpec | None:
-    project = project_file and resolve_project(project_file, folder.parent, workspace, problems)
-    recipe = run and resolve_recipe(run, detail, (project or ProjectOptions()).target, problems)
-    if project_file and recipe and all(project_file.at(role).value is None for role in DATA_ROLES):
+def _resolve(workspace: WorkspaceDir, folder: Path, files: Files, problems: Problems) -> ExperimentSpec | None:
+    project_file, detail = files.project, files.detail
+    project = resolve_project(project_file, folder.parent, workspace, problems)
+    recipe = resolve_recipe(files.run, detail, (project or ProjectOptions()).target, problems)
+    if all(project_file.at(role).value is None for role in DATA_ROLES):
         _refuse_what_needs_data(recipe, project_file.name, problems)
-    if not (project_file and project and recipe):
+    if project is None:
         return None
     if project.model.source.task or not is_hub_id(project.model.source.path):  # else it may take a download to tell
         with problems.collecting():
@@ -154,12 +150,6 @@ def _registration_digests(trial: ExperimentSpec) -> dict[str, str]:
         file for kind in ("model", "dataset") for name, file in workspace.registrations(kind).items() if name in names
     )
     return {workspace.name_of(file): file_digest(file) for file in used}
-
-
-def _read(path: Path, problems: Problems) -> Document | None:
-    with problems.collecting():
-        return load_document(path, problems) if path.exists() else None
-    return None
 
 
 def _refuse_what_needs_data(recipe: Recipe, project_file: str, problems: Problems) -> None:

@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from np_cli.config.document import Document, load_document
+from np_cli.config.document import Document, try_document
 from np_cli.config.problems import Problems
 from np_cli.config.run_files import RUN_FILE, outline_steps
-from np_cli.errors import InputError
 
 
 def written_path(file: Path, *key: str) -> str | None:
@@ -21,7 +20,4 @@ def step_names(experiment: Path) -> list[str]:
 
 
 def _read(file: Path) -> Document:
-    try:
-        return load_document(file, Problems())
-    except InputError:
-        return Document(file.name)
+    return try_document(file, Problems()) or Document(file.name)

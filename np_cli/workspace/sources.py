@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from np_cli.config.document import Place, load_document
-from np_cli.config.parsing import S, parse
+from np_cli.config.document import Place, try_document
+from np_cli.config.parsing import parse
 from np_cli.config.problems import Problems, shown
 from np_cli.config.project import DatasetEntry, DatasetRegistration, ModelEntry, ModelRegistration
 from np_cli.data.card import MODEL_FILE, read_card
@@ -39,7 +39,8 @@ def resolve_model(
         return None
     source = _model_source(entry, base)
     if file := workspace and workspace.registrations("model").get(entry.path):
-        if (registered := _read_registration(ModelRegistration, file, problems)) is None:
+        document = try_document(file, problems)
+        if (registered := document and parse(ModelRegistration, document.at(), problems)) is None:
             return None
         own = {key: getattr(source, key) for key in entry.model_fields_set - {"path"}}
         source = replace(_model_source(registered, file.parent), **own)
@@ -57,7 +58,8 @@ def resolve_dataset(
         return None
     source, names = _data_source(entry, base), workspace.registrations("dataset") if workspace else {}
     if file := names.get(entry.path):
-        if (registered := _read_registration(DatasetRegistration, file, problems)) is None:
+        document = try_document(file, problems)
+        if (registered := document and parse(DatasetRegistration, document.at(), problems)) is None:
             return None
         own = {key: getattr(source, key) for key in entry.model_fields_set - {"path"}}
         source = replace(_data_source(registered, file.parent), **own)
@@ -66,12 +68,6 @@ def resolve_dataset(
             raise InputError(f"There is no data set `{entry.path}`.", f"Did you mean the registered `{close[0]}`?")
         data_format(source.path)
         return Named(source, entry.path, place.where)
-    return None
-
-
-def _read_registration(section: type[S], file: Path, problems: Problems) -> S | None:
-    with problems.collecting():
-        return parse(section, load_document(file, problems).at(), problems)
     return None
 
 

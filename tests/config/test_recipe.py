@@ -245,3 +245,9 @@ def test_any_value_anywhere_is_accepted_or_refused_and_never_crashes(tmp_path):
         except InputError:
             refused += 1
     assert 100 < refused < 300
+
+
+@pytest.mark.parametrize(("text", "shape"), [("1, max_length", (1, "max_length")), ("n,3x8", ("n", 3, 8))])
+def test_the_name_of_an_axis_may_hold_an_x(tmp_path, text, shape):
+    experiment = load_experiment(make_experiment(tmp_path), [f"model.shapes.x={text}"])
+    assert experiment.project.model.source.shapes == {"x": shape}

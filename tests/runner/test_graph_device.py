@@ -40,7 +40,7 @@ def gpu(monkeypatch):
 def test_steps_and_measures_share_the_device_that_has_the_kernels(tmp_path, step, asked, detail, expected):
     folder = make_experiment(tmp_path, f"steps:\n  - {step}\n{MEASURES}")
     plan = make_plan(load_experiment(folder, [f"gpu_device={asked}", *detail]), Builder(tmp_path / ".np", Mock()))
-    assert {task.job.device for task in (*plan.steps, plan.profile, plan.evaluate)} == {expected}
+    assert {task.job.device for task in (*plan.chain.steps, plan.profile, plan.evaluate)} == {expected}
     assert any("no GPU kernels" in note for note in plan.notes) == (expected == "cpu")
 
 

@@ -1,12 +1,14 @@
 import json
+import pickle
 
 import numpy
 import onnxruntime
 import pytest
 
 import np_cli
-from np_cli.errors import InputError
+from np_cli.errors import InputError, StepError
 from np_cli.report.model import read_report
+from np_cli.runner.run import RunFailed
 from np_cli.runner.tasks import Logged
 from tests.experiments import PROJECT, edit, make_experiment, np, planned
 
@@ -179,3 +181,17 @@ def test_with_no_data_results_are_labelled_as_random(tmp_path):
     folder = make_experiment(tmp_path, run, project="model: ../../model.onnx\n")
     assert "on random inputs" in np(folder, "run").out
     assert {metric.random_inputs for metric in read_report(folder).evaluate[0].metrics} == {True}
+
+
+@pytest.mark.parametrize("damage", ["[1]", '{"evaluate": 1}'])
+def test_a_damaged_history_is_passed_over(finished, damage):
+    [history] = (finished.parents[2] / ".np" / "history-1").iterdir()
+    history.write_text(damage)
+    assert planned(finished, "--set", "batch_size=2")["evaluate"]["would_run"]
+    assert np(finished, "run").status == 0
+
+
+def test_a_failed_runs_error_crosses_a_process_boundary(finished):
+    failure = RunFailed(StepError("It failed.", "Try again."), read_report(finished))
+    copy = pickle.loads(pickle.dumps(failure))
+    assert (str(copy), copy.report) == (str(failure), failure.report)

@@ -11,6 +11,7 @@ from np_cli.cli.options import DeviceOption, FormatOption, OutputFormat, TrustCo
 from np_cli.cli.output import say, show, show_json, warn
 from np_cli.cli.progress import ProgressDisplay
 from np_cli.cli.tables import as_text, show_table
+from np_cli.config.problems import Problems
 from np_cli.config.steps.ffn_quantize import FfnChoices, FfnDetail, resolve_ffn
 from np_cli.config.steps.graph_quantize import GraphCalibration
 from np_cli.errors import InputError, RequirementError
@@ -84,8 +85,7 @@ def quantize(
 ) -> None:
     """Convert the FFNs to a precision, and keep the residual stream out of INT8 where that would destroy it."""
     resolved = resolve_ffn(FfnChoices(), flag_values(FfnDetail, **flags))
-    if resolved.errors:
-        raise at_its_flag(resolved.errors[0])
+    Problems(map(at_its_flag, resolved.errors)).raise_any()
     if list_only:
         list_layers(model, flags["layer_filter"], trust_code, format)
         if output is not None:

@@ -1,19 +1,23 @@
 """np jobs, np status and np cancel"""
 
+import shlex
 from collections import deque
+from dataclasses import asdict
+from datetime import datetime
 from typing import Annotated
 
 import typer
 
 from np_cli.api.experiment import Experiment
-from np_cli.cli.job_facts import job_facts
 from np_cli.cli.options import HERE, Folder, FormatOption, OutputFormat
 from np_cli.cli.output import show, show_json, warn
 from np_cli.cli.tables import show_facts, show_rows
+from np_cli.config.problems import shown
 from np_cli.report.model import REPORT_FILE, read_report
+from np_cli.report.tables import show_seconds
 from np_cli.report.trials import verdict
 from np_cli.runner.freshness import RUN_AGAIN, changes
-from np_cli.workspace.jobs import CANCELLED, RUNNING, Jobs
+from np_cli.workspace.jobs import CANCELLED, RUNNING, Job, Jobs, now
 from np_cli.workspace.layout import current_workspace, experiment_name, find_experiment
 
 app = typer.Typer()
@@ -73,3 +77,25 @@ def cancel(folder: Folder = HERE, format: FormatOption = OutputFormat.TABLE) -> 
         show(f"Cancelled job {job.id}. What had finished is kept, and `np run` resumes from there.")
     else:
         show(f"Job {job.id} was not cancelled: its status is {job.status}.")
+
+
+def job_facts(jobs: Jobs, job: Job, format: OutputFormat) -> dict[str, object]:
+    """A job as the commands show it."""
+    end = now() if job.status == RUNNING else job.ended
+    seconds = (datetime.fromisoformat(end) - datetime.fromisoformat(job.started)).total_seconds() if end else None
+    if format is OutputFormat.JSON:
+        return asdict(job) | {"seconds": seconds, "log": str(jobs.log(job.id))}
+    facts = {
+        "job": job.id,
+        "experiment": job.experiment,
+        "status": job.status,
+        "doing" if job.status == RUNNING else "was_doing": job.activity,
+        "result": job.result,
+        "error": job.error,
+        "command": shlex.join(["np", "run", *(["--detach"] if job.is_detached else []), *job.arguments]),
+        "process": job.pid and f"{job.pid} on {job.host}",
+        "started": job.started and f"{datetime.fromisoformat(job.started).astimezone():%Y-%m-%d %H:%M:%S}",
+        "time": None if seconds is None else show_seconds(seconds),
+        "log": shown(jobs.log(job.id)),
+    }
+    return {name: value for name, value in facts.items() if value}

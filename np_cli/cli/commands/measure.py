@@ -17,7 +17,7 @@ from np_cli.errors import InputError, RequirementError
 from np_cli.measure.harness.files import LmTask
 from np_cli.measure.metrics import Metric
 from np_cli.report.tables import EMULATED, Table, metric_table, profile_table, show_metric, show_samples
-from np_cli.runner.one_off import evaluate_model, one_off_builder, profile_model
+from np_cli.runner.one_off import OneOffRequest, evaluate_model, one_off_builder, profile_model
 from np_cli.workspace.arguments import asked_device, dataset_argument, flag_values, model_argument
 from np_cli.workspace.layout import find_workspace
 
@@ -75,7 +75,7 @@ def evaluate(
     listed = metrics and metrics.replace(",", " ").split()
     detail = flag_values(EvaluateDetail, metrics=listed, **windows)
     names = [name for item in detail.metrics or () for name in item]
-    tasks = [_lm_task(text, limit, num_fewshot) for text in lm_eval or ()]
+    tasks = tuple(dict.fromkeys(_lm_task(text, limit, num_fewshot) for text in lm_eval or ()))
     if tasks:
         if data and not names:
             names = [Metric.PERPLEXITY, Metric.KLD] if source else [Metric.PERPLEXITY]
@@ -85,18 +85,10 @@ def evaluate(
     target = model_argument(model, task, shape)
     reference = model_argument(source, task, shape) if source else None
     samples = dataset_argument(data) if data else None
+    batch_size = flag_values(GlobalDetail, batch_size=batch_size).batch_size
+    request = OneOffRequest(target, reference, samples, tuple(dict.fromkeys(names)), tasks, detail, batch_size)
     with ProgressDisplay() as display, one_off_builder(find_workspace(), display, trust_code=trust_code) as builder:
-        evaluation = evaluate_model(
-            builder,
-            target,
-            reference,
-            samples,
-            metrics=list(dict.fromkeys(names)),
-            tasks=list(dict.fromkeys(tasks)),
-            windows=detail,
-            batch_size=flag_values(GlobalDetail, batch_size=batch_size).batch_size,
-            device=asked_device(gpu_device),
-        )
+        evaluation = evaluate_model(builder, request, asked_device(gpu_device))
     results = evaluation.metrics
     warn(*evaluation.warnings)
     if format is OutputFormat.JSON:

@@ -11,7 +11,7 @@ from np_cli.cli.flags import declared_flags, either_spelling
 from np_cli.cli.options import FormatOption, OutputFormat
 from np_cli.cli.output import show, show_json, warn
 from np_cli.cli.tables import show_table
-from np_cli.config.problems import InvalidFiles
+from np_cli.config.problems import Problems
 from np_cli.config.steps.roofline import RooflineChoices, resolve_roofline
 from np_cli.errors import InputError
 from np_cli.models.source import ModelKind, ModelSource, locate_model, model_kind
@@ -43,8 +43,7 @@ def command(
     choices = flag_values(RooflineChoices, **given_flags(flags, more_modes))
     with naming_flags():
         resolved = resolve_roofline(choices, RooflineChoices())
-        if resolved.errors:
-            raise InvalidFiles(list(map(at_its_flag, resolved.errors)))
+        Problems(map(at_its_flag, resolved.errors)).raise_any()
         folder = locate_model(replace(checkpoint_argument(model_dir), weights=False), trust_code=trust_code).path
         from np_cli.search.roofline.analysis import analyze
 

@@ -18,7 +18,7 @@ from np_cli.errors import InputError, RequirementError
 from np_cli.machine.devices import passed_over_gpu, resolve_devices
 from np_cli.report.tables import Table, show_bytes
 from np_cli.runner.destination import Destination
-from np_cli.runner.search import Delivery, deliver_export, deliver_mix, run_search
+from np_cli.runner.search import Delivery, StandaloneSearch
 from np_cli.search.export.formats import ExportFormat
 from np_cli.search.roofline.settings import RooflineSettings
 from np_cli.search.settings import SearchSettings
@@ -46,7 +46,8 @@ def command(
     if from_mix:
         chosen_format = _format_alone(flags | ({"gpu_device": gpu_device} if gpu_device else {}))
         with naming_flags(), ProgressDisplay() as display:
-            delivery: Delivery | None = deliver_export(model, from_mix, chosen_format, destination, display, trust_code)
+            search = StandaloneSearch(model, destination, display, trust_code)
+            delivery: Delivery | None = search.deliver_export(from_mix, chosen_format)
         _conclude({}, [], delivery, format)
         return
     with naming_flags(), ProgressDisplay() as display:
@@ -55,7 +56,8 @@ def command(
         texts = {key: dataset_argument(flags[key]).source for key in resolved.datasets}
         early = settings.narrowed()[1]
         warn(*early)
-        record, folder = run_search(model, settings, texts, devices, destination, display, trust_code)
+        search = StandaloneSearch(model, destination, display, trust_code)
+        record, folder = search.run(settings, texts, devices)
     warn(*(warning for warning in record.warnings if warning not in early))
     if format is OutputFormat.TABLE:
         if record.summary["evaluations"]:
@@ -64,10 +66,10 @@ def command(
     if record.unmet:
         delivery = None
     elif settings.export_best_model:
-        with ProgressDisplay() as display:
-            delivery = deliver_export(model, folder, None, destination, display, trust_code)
+        with display:
+            delivery = search.deliver_export(folder)
     else:
-        delivery = deliver_mix(folder, destination)
+        delivery = search.deliver_mix(folder)
     _conclude({**record.summary, "unmet": record.unmet}, record.warnings, delivery, format)
     if record.unmet:
         say(f"Not met: {' '.join(record.unmet)} Nothing is exported.")

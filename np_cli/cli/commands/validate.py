@@ -5,6 +5,7 @@ from np_cli.cli.options import HERE, Assignments, Folder, FormatOption, OutputFo
 from np_cli.cli.output import show, show_json, warn
 from np_cli.config.problems import InvalidFiles
 from np_cli.errors import InputError
+from np_cli.report.text import counted
 
 _LEFT_TO_RUN = (
     "that the runtime can use the device",
@@ -30,7 +31,7 @@ def command(folder: Folder = HERE, assignments: Assignments = None, format: Form
         show_json({"valid": True, "errors": [], "warnings": found.warnings, "left_to_run": _LEFT_TO_RUN})
         return
     steps = ", ".join(found.steps) or "no steps"
-    steps += f", in a sweep of {found.trials} trial{'s' * (found.trials > 1)}" if found.trials else ""
+    steps += f", in a sweep of {counted(found.trials, 'trial')}" if found.trials else ""
     show(f"{experiment.name} is valid: {steps}.\nNo model was opened. `np run` checks the rest first:")
     for check in _LEFT_TO_RUN:
         show(f"  - {check}")
