@@ -40,7 +40,7 @@ def resolve_model(
     source = _model_source(entry, base)
     if file := workspace and workspace.registrations("model").get(entry.path):
         document = try_document(file, problems)
-        if (registered := document and parse(ModelRegistration, document.at(), problems)) is None:
+        if not document or (registered := parse(ModelRegistration, document.at(), problems)) is None:
             return None
         own = {key: getattr(source, key) for key in entry.model_fields_set - {"path"}}
         source = replace(_model_source(registered, file.parent), **own)
@@ -59,7 +59,7 @@ def resolve_dataset(
     source, names = _data_source(entry, base), workspace.registrations("dataset") if workspace else {}
     if file := names.get(entry.path):
         document = try_document(file, problems)
-        if (registered := document and parse(DatasetRegistration, document.at(), problems)) is None:
+        if not document or (registered := parse(DatasetRegistration, document.at(), problems)) is None:
             return None
         own = {key: getattr(source, key) for key in entry.model_fields_set - {"path"}}
         source = replace(_data_source(registered, file.parent), **own)
