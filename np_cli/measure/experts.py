@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, fake_quantize
 from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
-from compressed_tensors.utils import match_name
 from torch.overrides import TorchFunctionMode
 
 from np_cli.errors import InputError
+from np_cli.models.checkpoint.compressed import group_finder
 from np_cli.models.checkpoint.names import stored_rows
 from np_cli.models.checkpoint.reading import StoredTensor, stored_tensors
 
@@ -27,27 +27,21 @@ def is_integer_mixture(folder: Path, config: QuantizationConfig) -> bool:
 
 def round_inputs(model: torch.nn.Module, config: QuantizationConfig, folder: Path) -> None:
     """Of each quantized layer that compressed-tensors does not look after. The model is on its device already."""
-    if not any(group.input_activations for group in config.config_groups.values()):
+    by_target = {target: group.input_activations for group in config.config_groups.values() for target in group.targets}
+    if not any(by_target.values()):
         return
-    stored = stored_tensors(folder)
+    stored, inputs_of = stored_tensors(folder), group_finder(by_target)
     for name, module in model.named_modules():
         roundings: dict[int, Rounding] = {}  # by the address of a layer's or an expert's weight
         for own, weights in () if hasattr(module, "quantization_scheme") else module.named_parameters(recurse=False):
             for piece in stored_rows(model, f"{name}.{own}") if weights.ndim > 1 else ():
-                if f"{piece.name}.weight_scale" in stored and (inputs := _input_arguments(piece.name, config)):
+                if f"{piece.name}.weight_scale" in stored and (inputs := inputs_of(piece.name)):
                     weight = weights if piece.expert is None else weights[piece.expert]
                     roundings.setdefault(weight.data_ptr(), _rounding(piece.name, inputs, stored, folder))
         if roundings:
             module.forward = partial(_run_rounding, module.forward, roundings)
             if not isinstance(module, torch.nn.Linear):
                 model.set_experts_implementation("eager")  # one `linear` for each expert
-
-
-def _input_arguments(name: str, config: QuantizationConfig) -> QuantizationArgs | None:
-    groups = config.config_groups.values()
-    named = (group for group in groups if any(match_name(name, target) for target in group.targets))
-    group = next(named, None) or next((group for group in groups if "Linear" in group.targets), None)
-    return group.input_activations if group else None
 
 
 def _rounding(name: str, arguments: QuantizationArgs, stored: Mapping[str, StoredTensor], folder: Path) -> Rounding:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from compressed_tensors.quantization import QuantizationArgs
 
 METHOD = "compressed-tensors"
+
+Group = TypeVar("Group")
 
 
 @dataclass(frozen=True)
@@ -138,16 +140,24 @@ def integer_layers(folder: Path) -> dict[str, EncodedLayer]:
             raise _unreadable("quantization other than symmetric 4-bit and 8-bit integers", folder)
         precisions[key] = precision
         group_of |= dict.fromkeys(group["targets"], key)
-    patterns = [target for target in group_of if target.startswith("re:")]
-    stored = stored_tensors(folder)
-    layers = {}
+    stored, layers, find_group = stored_tensors(folder), {}, group_finder(group_of)
     for name in (key.removesuffix(".weight_scale") for key in stored if key.endswith(".weight_scale")):
-        matching = (target for target in patterns if re.match(target.removeprefix("re:"), name))
-        group = group_of.get(name if name in group_of else next(matching, "Linear"))
+        group = find_group(name)
         if group is None or f"{name}.weight_g_idx" in stored:
             raise _unreadable(f"the layout of {name}", folder)
         layers[name] = EncodedLayer(name, precisions[group], stored, group)
     return layers
+
+
+def group_finder(by_target: Mapping[str, Group]) -> Callable[[str], Group | None]:
+    """A function from a linear layer's name to its group. An exact name beats a `re:` pattern, which beats `Linear`."""
+    patterns = [target for target in by_target if target.startswith("re:")]
+
+    def find(layer: str) -> Group | None:
+        matching = (target for target in patterns if re.match(target.removeprefix("re:"), layer))
+        return by_target.get(layer if layer in by_target else next(matching, "Linear"))
+
+    return find
 
 
 def library_reader(folder: Path) -> Callable[[EncodedLayer], torch.Tensor]:
