@@ -11,6 +11,7 @@ CALIBRATION_SAMPLES = 32
 RUINED = 3  # the exit status; some of these settings are here to show that they ruin the model
 RESIDUALS = ("auto", "bf16", "int16", "fp32", "keep")
 ROWS = ("float", *RESIDUALS, "peer", "peer+auto")
+HEADLINE_ROWS = ("float", "auto", "peer")
 MOST_POINTS_LOST = {"auto": 2, "peer+auto": 5}
 
 
@@ -44,8 +45,8 @@ def build(row: str, source: Path, calibration: Path, folder: Path) -> Path:
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
-    parser.add_argument("--images", type=int, default=400)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=HEADLINE_ROWS)
+    parser.add_argument("--images", type=int, default=200)
     options = parser.parse_args()
     calibration, folder = (options.data / SUBJECT.calibration).resolve(), options.work.resolve() / "ffn"
     folder.mkdir(parents=True, exist_ok=True)
@@ -55,7 +56,7 @@ def main() -> None:
     expected, rows, misses, accuracies = outputs_of(source, batches), [], [], {}
     for row in options.rows:
         model = build(row, source, calibration, folder)
-        if row in ("float", "auto", "peer"):  # the headline's rows are scored on every image, even if ruined
+        if row in HEADLINE_ROWS:  # these are scored on every image, even if ruined
             found = score_of(outputs_of(model, batches), batches, expected)
         else:
             found = score(model, batches, expected)

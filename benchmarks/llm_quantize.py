@@ -161,7 +161,7 @@ def built(entry: Entry) -> bool:
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--peers", type=Path, required=True, help="a Python that has llmcompressor and auto-round")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["135m"])
     parser.add_argument("--only", nargs="+", choices=EVERYWHERE + NAMESAKES, help="the rows to make")
     parser.add_argument("--iterations", type=int, default=10, help="AutoRound's, in both tools")
     parser.add_argument("--questions", type=int, default=300, help="of LAMBADA; 0 leaves it out")

@@ -4,7 +4,7 @@ import random
 from pathlib import Path
 
 from benchmarks import harness, peers
-from benchmarks.graph_quantize import DYNAMIC, STEPS, TIMED_RUNS, outputs_of, score
+from benchmarks.graph_quantize import DYNAMIC, STEPS, outputs_of, score
 from benchmarks.harness import SUBJECTS
 from benchmarks.headlines import Comparison
 from np_cli.formats.schemes import Scheme
@@ -18,6 +18,7 @@ GREEDY = "graph_quantize[0].automatic_mixed_precision"
 AUTOMATIC_STEPS = "steps: [graph_optimize, graph_quantize: {automatic_mixed_precision: GREEDY}]"
 RATIOS = {Scheme.W4_A8_DYNAMIC: 0.7, Scheme.W8_A8_DYNAMIC: 0.3}
 RANDOM_ASSIGNMENTS = 20
+TIMED_RUNS = 90
 
 
 def budgets(data: Path, work: Path, bounds: list[float], limit: int, plot: Path) -> None:
@@ -123,13 +124,13 @@ def main() -> None:
     parser.add_argument("--budgets", nargs="*", type=float, default=[28], help="in dB")
     parser.add_argument("--limit", type=int, default=400, help="test samples")
     parser.add_argument("--plot", type=Path, default=Path("docs/speed-against-snr.png"))
-    parser.add_argument("--only", choices=("budgets", "random"))
+    parser.add_argument("--random", action="store_true", help="compare GREEDY with random mixes instead")
     arguments = parser.parse_args()
     harness.print_machine()
-    if arguments.only != "random":
-        budgets(arguments.data, arguments.work, arguments.budgets, arguments.limit, arguments.plot)
-    if arguments.only != "budgets":
+    if arguments.random:
         against_random(arguments.data, arguments.work, arguments.limit)
+    else:
+        budgets(arguments.data, arguments.work, arguments.budgets, arguments.limit, arguments.plot)
 
 
 if __name__ == "__main__":
