@@ -89,12 +89,16 @@ class ModelCard:
     generation: Generation | None = None  # of an encoder-decoder model
 
     @property
+    def scores(self) -> Port | None:
+        """The output that holds the class scores: `logits`, or else the first."""
+        return next((port for port in self.outputs if port.name == "logits"), next(iter(self.outputs), None))
+
+    @property
     def class_count(self) -> int | None:
         """How many classes a label may name, where the model says. A lone score decides between two."""
-        output = next((port for port in self.outputs if port.name == "logits"), next(iter(self.outputs), None))
-        scores = output.shape[-1] if output and output.shape and len(output.shape) in (2, 3) else None
-        if isinstance(scores, int) and scores > 1:
-            return scores
+        shape = self.scores and self.scores.shape
+        if shape and len(shape) in (2, 3) and isinstance(shape[-1], int) and shape[-1] > 1:
+            return shape[-1]
         return max(len(self.labels), 2) if self.labels else None
 
 

@@ -175,8 +175,9 @@ def _abbreviates(short: str, long: str) -> bool:
 
 
 def _score_axes(card: ModelCard) -> int | None:
-    output = next((port for port in card.outputs if port.name == "logits"), next(iter(card.outputs), None))
+    output = card.scores
     if output is None or output.shape is None:
-        return None if card.class_count is None else 2 if card.task is Task.TOKEN_CLASSIFICATION else 1
+        axes = 2 if card.task is Task.TOKEN_CLASSIFICATION else 1
+        return None if card.class_count is None else axes
     axes = sum(size != 1 for size in output.shape[1:])
     return axes + 1 if "int" in output.dtype else max(axes, 1)  # integers are the classes themselves

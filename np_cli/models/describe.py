@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from np_cli.data.card import ModelCard, Port, Tokenizing, copy_companions, read_card
+from np_cli.data.class_names import label_names
 from np_cli.data.descriptions import ENCODER_DECODER_TASKS, ImagePreprocess, Task, TextPreprocess
 from np_cli.data.images import complete, image_input
 from np_cli.data.reader import describe, fits, fixed_size
@@ -21,6 +22,8 @@ from np_cli.models.source import LocatedModel, ModelKind, ModelSource, task_of
 
 Saved = TypeVar("Saved")
 
+_MAY_CLASSIFY = (None, Task.IMAGE_CLASSIFICATION, Task.TEXT_CLASSIFICATION, Task.TOKEN_CLASSIFICATION)
+
 
 def describe_pretrained(source: ModelSource, located: LocatedModel, folder: Path, trust_code: bool) -> ModelCard:
     """The card that the export of a Hugging Face model will have."""
@@ -29,10 +32,9 @@ def describe_pretrained(source: ModelSource, located: LocatedModel, folder: Path
         problem = f"np cannot tell the task of a {', '.join(config.get('architectures') or ['model with no head'])}."
         raise InputError(problem, f"Set the model's `task` (or --task) to one of {', '.join(Task)}.", source.path)
     shutil.copyfile(located.folder / "config.json", folder / "config.json")
-    labels = _label_names(located.folder)
-    if task is not Task.EMBEDDINGS:
-        labels = labels or tuple(f"LABEL_{number}" for number in range(config.get("num_labels", 2)))
-    card = ModelCard((), (), task, () if task is Task.EMBEDDINGS else labels)
+    names = config.get("id2label") or {}  # transformers gives the head one score for each
+    numbered = tuple(f"LABEL_{number}" for number in range(config.get("num_labels", 2)))
+    card = ModelCard((), (), task, () if task is Task.EMBEDDINGS else label_names(names, len(names)) or numbered)
     sees_images = PROCESSOR_FILE in located.files or "num_channels" in config
     if task in (Task.IMAGE_CLASSIFICATION, Task.OBJECT_DETECTION) or (task is Task.EMBEDDINGS and sees_images):
         card = _pretrained_for_images(card, source, located, folder, trust_code)
@@ -52,7 +54,8 @@ def describe_graph(
     beside = located.folder
     task = source.task or task_of(beside)
     task = None if task in ENCODER_DECODER_TASKS else task  # one graph of such a model does not generate
-    card = pinned(replace(card, task=task, labels=_label_names(beside)), source)
+    card = replace(card, task=task)
+    card = pinned(replace(card, labels=_labels_beside(card, beside)), source)
     if CARD_FILE in located.files and _names((own := read_card(beside)).inputs) == _names(card.inputs):
         own = replace(own, inputs=card.inputs, outputs=card.outputs, task=card.task, components=(), generation=None)
         card = with_edits(own, source, located, folder, trust_code)
@@ -88,7 +91,7 @@ def with_edits(
     beside = located.folder
     copy_companions(beside, folder)
     if card.task is not Task.EMBEDDINGS:
-        card = replace(card, labels=_label_names(beside) or card.labels)
+        card = replace(card, labels=_labels_beside(card, beside) or card.labels)
     if source.preprocess:
         return card
     if card.text:
@@ -181,6 +184,7 @@ def _names(ports: Sequence[Port]) -> list[str]:
     return [port.name for port in ports]
 
 
-def _label_names(folder: Path) -> tuple[str, ...]:
-    names = read_settings(folder / "config.json").get("id2label") or {}
-    return tuple(str(names.get(str(number), f"LABEL_{number}")) for number in range(len(names)))
+def _labels_beside(card: ModelCard, folder: Path) -> tuple[str, ...]:
+    """The class names in the config.json beside a graph, in the order of the graph's scores."""
+    count = replace(card, labels=()).class_count if card.task in _MAY_CLASSIFY else None
+    return label_names(read_settings(folder / "config.json").get("id2label") or {}, count)

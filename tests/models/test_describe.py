@@ -42,6 +42,24 @@ def test_labels(export):
     assert (card.labels, card.text) == (("no", "yes"), read_card(export).text)
 
 
+@pytest.mark.parametrize(
+    ("ids", "scores", "expected"),
+    [("12", 2, ("no", "yes")), ("05", 2, ("no", "yes")), ("12", 3, ("LABEL_0", "no", "yes"))],
+)
+def test_ids_that_count_from_one_or_have_gaps_name_a_graphs_scores(tmp_path, ids, scores, expected):
+    text = f"g (float[N,{scores}] x) => (float[N,{scores}] logits) {{ logits = Abs(x) }}"
+    folder = write_graph(tmp_path / "graph" / "model.onnx", text).parent
+    assert card_after(folder, "config.json", id2label=dict(zip(ids, ("no", "yes"), strict=True))).labels == expected
+
+
+def test_ids_that_count_from_one_name_a_hugging_face_models_scores(tmp_path):
+    write_bert(tmp_path / "bert")
+    config = tmp_path / "bert" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"id2label": {"1": "no", "2": "yes"}}))
+    describe_model(ModelSource(str(tmp_path / "bert")), tmp_path / "described")
+    assert read_card(tmp_path / "described").labels == ("no", "yes")
+
+
 def test_tokenizer_settings(export):
     text = card_after(export, "tokenizer_config.json", padding_side="left", pad_token="[MASK]").text
     assert (text.pad_left, text.pad_id, text.max_length) == (True, VOCABULARY.index("[MASK]"), 10)
