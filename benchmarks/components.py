@@ -15,7 +15,7 @@ from np_cli.measure.components.evaluate import evaluate_pipelines
 from np_cli.measure.components.profile import profile_pipelines
 from np_cli.measure.evaluate import ModelPair
 from np_cli.measure.metrics import Metric
-from np_cli.measure.profile import ProfileRequest
+from np_cli.measure.profile import TimingRequest
 
 MODELS = {"t5": "google-t5/t5-small", "whisper": speech.MODEL}
 SAMPLES = {"t5": (48, 48), "whisper": (32, 32)}  # for calibration and for evaluation
@@ -83,7 +83,7 @@ def score(name: str, data: Path, work: Path) -> tuple[dict[str, Path], DataSet, 
 
 def compare(name: str, data: Path, work: Path, executions: int) -> None:
     models, samples, scores = score(name, data, work)
-    timings = profile_pipelines([ProfileRequest(path, executions, warmup=1) for path in models.values()], samples)
+    timings = profile_pipelines([TimingRequest(path, executions, warmup=1) for path in models.values()], samples)
 
     print(f"{MODELS[name]}: {len(samples)} samples, timed on one of {timings[0].generated_tokens} tokens\n")
     formats = ("{:.1%}", "{:.4f}", "{:.0%}", "{:.1%}")

@@ -52,7 +52,7 @@ class _Shard:
     inputs: Mapping[str, _Array]
     labels: _Array | None
     count: int
-    whole_runs: bool
+    whole_runs: bool  # each sample has the batch axis too
 
     def place(self, index: int) -> str:
         return f"{self.where}, sample {index}"
@@ -128,10 +128,9 @@ def _readable(path: Path) -> Iterator[None]:
 
 def _array(path: Path, member: str | None = None) -> _Array:
     with _opened(path, member) as file:
-        old = np.lib.format.read_magic(file) == (1, 0)
-        shape, fortran, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(
-            file
-        )
+        is_version_1 = np.lib.format.read_magic(file) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if is_version_1 else np.lib.format.read_array_header_2_0
+        shape, fortran, dtype = read_header(file)
         return _Array(path, member, shape, dtype, file.tell(), fortran)
 
 
@@ -163,19 +162,12 @@ def _shard(where: Path, arrays: dict[str, _Array], ports: Sequence[Port], labell
     for name, array in arrays.items():
         if array.dtype.kind not in ("biufUS" if name == LABEL_ARRAY else "biuf"):
             problem = f"'{name}' holds {array.dtype} values, not numbers. np never unpickles."
-            raise InputError(
-                problem, "Save numeric arrays, with samples of different shapes in separate files.", str(where)
-            )
+            fix = "Save numeric arrays, with samples of different shapes in separate files."
+            raise InputError(problem, fix, str(where))
 
     def misfits(array_from: int, model_from: int) -> list[Port]:
-        ranked = (port for port in ports if port.shape is not None)
-        return [
-            port
-            for port in ranked
-            if len(arrays[port.name].shape) < array_from
-            or len(port.shape or ()) < model_from
-            or not fits(arrays[port.name].shape[array_from:], (port.shape or ())[model_from:])
-        ]
+        """The inputs whose arrays do not fit, once so many leading axes are dropped from each side."""
+        return [port for port in ports if not _fits_from(arrays[port.name].shape, array_from, port.shape, model_from)]
 
     whole_runs = False
     if wrong := misfits(1, 1):
@@ -198,6 +190,10 @@ def _shard(where: Path, arrays: dict[str, _Array], ports: Sequence[Port], labell
         raise InputError(f"The arrays differ in their samples: {listed}.", fix, str(where))
     inputs = {port.name: arrays[port.name] for port in ports}
     return _Shard(where, inputs, arrays[LABEL_ARRAY] if labelled else None, counts[wanted[0]], whole_runs)
+
+
+def _fits_from(shape: Sequence[int], start: int, axes: Sequence[int | str | None] | None, axes_start: int) -> bool:
+    return axes is None or (len(shape) >= start and len(axes) >= axes_start and fits(shape[start:], axes[axes_start:]))
 
 
 def _cast(values: np.ndarray, port: Port, where: str) -> np.ndarray:

@@ -25,6 +25,7 @@ class AudioReader:
                 f"The model does not say how a sound becomes its input ({takes}), and np never guesses.",
                 "Put its preprocessor_config.json beside it, or give the data as arrays keyed by input name.",
             )
+        self.warnings: list[str] = []
         self._ports, self._rate = card.inputs, card.audio.rate
         self._to_features, self._seconds = _extractor(card.audio, card.inputs[0].name, folder)
         counts = {file: count_windows(file, self._seconds) if self._seconds else 1 for file in files}

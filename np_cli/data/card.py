@@ -9,6 +9,7 @@ from typing import Any
 from np_cli.data.descriptions import (
     AudioPreprocess,
     Color,
+    Generation,
     ImagePreprocess,
     Interpolation,
     Layout,
@@ -16,26 +17,12 @@ from np_cli.data.descriptions import (
     Resize,
     Task,
 )
-from np_cli.data.generation import Generation
-from np_cli.data.side_files import CARD_FILE, PROCESSOR_FILE, ModelFolder, side_files
+from np_cli.data.side_files import CARD_FILE, ModelFolder, side_files
 from np_cli.errors import InputError
 
 MODEL_FILE = "model.onnx"
 TOKENIZER_FILE = "tokenizer.json"
 CARD_VERSION = 1
-COMPANION_FILES = (
-    CARD_FILE,
-    TOKENIZER_FILE,
-    PROCESSOR_FILE,
-    "config.json",
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.txt",
-    "vocab.json",
-    "merges.txt",
-)
 
 
 @dataclass(frozen=True)
@@ -71,7 +58,7 @@ class Tokenizing:
     lower_case: bool = False
     padding_is_exact: bool = False  # measured: padding a text leaves its results as they were
     token_outputs: tuple[str, ...] = ()  # measured: the outputs that are shaped [batch, tokens, ...]
-    # The limit in the tokenizer's files, or 0 for none, by which an edit to them is told from a chosen `max_length`.
+    # The limit in the tokenizer's files, or 0 for none. It tells a later edit of them from the user's `max_length`.
     stated_length: int | None = field(default=None, compare=False)
 
 

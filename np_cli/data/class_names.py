@@ -66,7 +66,7 @@ class ModelClasses:
 
 @dataclass(frozen=True)
 class ClassList:
-    """A data set's own classes in its own order, each with its name and then any others that it answers to."""
+    """A data set's own classes in its own order, each with its name and then its aliases."""
 
     origin: str
     entries: Sequence[Sequence[str]]

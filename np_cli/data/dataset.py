@@ -37,7 +37,7 @@ def open_samples(
     if labelled and (card.generation or card.task is Task.OBJECT_DETECTION or kind is DataFormat.AUDIO):
         fix = "Use metrics that compare the model with its source, such as SNR."
         raise InputError("np reads no boxes, transcripts or target texts as labels.", fix)
-    reader: ImageReader | AudioReader | ArrayReader | TextReader
+    reader: SampleReader
     encoder = None
     if kind is DataFormat.IMAGES:
         reader = ImageReader(source, files, card, model_folder, labelled)
@@ -57,9 +57,8 @@ def open_samples(
         fix = f"Set `batch_size: {fixed or 1}`, or use a model with a dynamic batch axis."
         raise SettingError(f"{problem}, so `batch_size` cannot be {batch_size}.", fix, key=("batch_size",))
     padder = encoder if card.text and card.text.padding_is_exact else None
-    warnings = () if isinstance(reader, AudioReader) else tuple(reader.warnings)
     size = batch_size or fixed or 1
-    return DataSet(source.path, card, reader, range(len(reader)), size, fixed, padder, seed, warnings)
+    return DataSet(source.path, card, reader, range(len(reader)), size, fixed, padder, seed, tuple(reader.warnings))
 
 
 @dataclass(frozen=True)
@@ -74,9 +73,7 @@ class DataSet:
     seed: int
     warnings: tuple[str, ...] = ()  # about how the data was read
 
-    @property
-    def is_random(self) -> bool:
-        return False
+    is_random = False
 
     def __len__(self) -> int:
         return len(self.indices)

@@ -1,9 +1,10 @@
 """CSV and TSV as people save them: any of four separators, a title above the header, empty rows, quoted or not."""
 
 import csv
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import TextIO
@@ -14,6 +15,9 @@ from np_cli.errors import InputError
 MAX_FIELD_CHARACTERS = 2**24
 _SEPARATORS = "\t,;|"
 _HEADER_WITHIN_LINES = 20
+
+Row = tuple[str, dict[str, object]]
+"""Where it is, and its values by column."""
 
 
 @contextmanager
@@ -32,28 +36,10 @@ def fold(name: str) -> str:
     return normalize("NFC", " ".join(name.replace("_", " ").split()).casefold())
 
 
-@dataclass(frozen=True)
-class Delimited:
-    path: Path
-    separator: str
-    quoted: bool
-    header_line: int
-    header: tuple[str, ...]
+def open_delimited(path: Path, known_columns: Collection[str]) -> tuple[tuple[str, ...], Callable[[], Iterator[Row]]]:
+    """The header, and a function that yields the rows below it.
 
-    def rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Each row with the line that it starts on."""
-        width, folded_header = len(self.header), [fold(name) for name in self.header]
-        for line, cells in _cells(self.path, self.separator, self.quoted, self.header_line):
-            if len(cells) < width or any(cell.strip() for cell in cells[width:]):
-                problem = f"The row has {len(cells)} fields, and the header has {width}."
-                fix = f"Give every column a value, and put text that holds {self.separator!r} in double quotes."
-                raise InputError(problem, fix, f"{self.path}:{line}")
-            if [fold(cell) for cell in cells[:width]] != folded_header:  # joined files repeat their header
-                yield line, cells[:width]
-
-
-def open_delimited(path: Path, known_columns: Collection[str]) -> Delimited:
-    """The header is the first line with the most known column names, or else the first that has several fields."""
+    The header is the first line with the most known column names, or else the first that has several fields."""
     with open_text(path) as file:
         head = [(number, line) for number, line in enumerate(islice(file, _HEADER_WITHIN_LINES), 1) if line.strip()]
     own = "\t" if path.suffix.lower() == ".tsv" else ","
@@ -75,19 +61,29 @@ def open_delimited(path: Path, known_columns: Collection[str]) -> Delimited:
     line, separator, header = max(readings, key=merit)
     while not header[-1]:
         header.pop()
-    return Delimited(path, separator, separator != "\t" or _is_quoted(path, line, len(header)), line, tuple(header))
+    quoted = separator != "\t" or _is_quoted(path, line, len(header))
+    return tuple(header), partial(_rows, path, separator, quoted, line, header)
+
+
+def _rows(path: Path, separator: str, quoted: bool, header_line: int, header: list[str]) -> Iterator[Row]:
+    width, folded_header = len(header), [fold(name) for name in header]
+    for line, cells in _cells(path, separator, quoted, header_line):
+        if len(cells) < width or any(cell.strip() for cell in cells[width:]):
+            problem = f"The row has {len(cells)} fields, and the header has {width}."
+            fix = f"Give every column a value, and put text that holds {separator!r} in double quotes."
+            raise InputError(problem, fix, f"{path}:{line}")
+        if [fold(cell) for cell in cells[:width]] != folded_header:  # joined files repeat their header
+            yield f"{path}:{line}", dict(zip(header, cells, strict=False))
 
 
 def _is_quoted(path: Path, header_line: int, width: int) -> bool:
     """Whether a TSV file's quotation marks are syntax, as pandas and Excel write them, or text, as in GLUE."""
-    plain = [0, 0]  # rows of the wrong width, and all rows
-    for _, cells in _cells(path, "\t", False, header_line):
-        plain = [plain[0] + (len(cells) != width), plain[1] + 1]
+    unquoted_widths = Counter(len(cells) for _, cells in _cells(path, "\t", False, header_line))
     try:
         quoted_rows = sum(1 for _ in _cells(path, "\t", True, header_line))
     except InputError:
         return False
-    return bool(plain[0]) or quoted_rows == plain[1]
+    return bool(unquoted_widths.keys() - {width}) or quoted_rows == unquoted_widths.total()
 
 
 def _cells(path: Path, separator: str, quoted: bool, after_line: int) -> Iterator[tuple[int, list[str]]]:

@@ -1,6 +1,6 @@
-"""What users say about data and its preprocessing. Nothing heavy is imported."""
+"""Settings of data sets, preprocessing and generation. Nothing heavy is imported."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -108,3 +108,20 @@ class AudioPreprocess:
 
     rate: int
     log_mel: LogMel | None = None  # None where it would not equal the model's extractor, so transformers must run that
+
+
+@dataclass(frozen=True)
+class Generation:
+    """How an encoder-decoder model chooses its tokens. Lengths include the prompt, as in transformers."""
+
+    prompt: Sequence[int | None]  # None is a place where the model picks one of `languages`
+    end_tokens: Sequence[int]
+    max_length: int
+    min_length: int = 0
+    languages: Sequence[int] = ()
+    suppressed: Sequence[int] = ()
+    suppressed_first: Sequence[int] = ()  # straight after the prompt
+    forced_last: int | None = None  # at `max_length`
+    bad_phrases: Sequence[Sequence[int]] = ()
+    no_repeat_ngram_size: int = 0
+    repetition_penalty: float = 1.0

@@ -3,19 +3,26 @@
 import os
 import zipfile
 from enum import StrEnum
+from functools import cache
 from pathlib import Path
 from unicodedata import normalize
 
 from np_cli.data.descriptions import DataSource
-from np_cli.data.image_files import is_image, is_unreadable_image
 from np_cli.data.tables import TABLE_SUFFIXES, open_table
 from np_cli.errors import InputError, NpError
 
 LABEL_ARRAY = "label"
 CLASSES_FILE = "classes.txt"
-# The last row are formats that may lack a decoder: better an error than a sample silently left out.
+# The formats of the second line may lack a decoder. They get an error, and are not silently left out.
 _AUDIO_SUFFIXES = {".wav", ".wave", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".sph"}
 _AUDIO_SUFFIXES |= {".m4a", ".aac", ".wma", ".amr"}
+_IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
+_ANNOTATION_SUFFIXES = {".json", ".xml", ".md", ".yaml"}
+# EPS runs Ghostscript, and IPTC may wrap it. Pillow only recognizes the others, and does not decode them.
+_UNREAD_FORMATS = {"EPS", "IPTC", "BUFR", "GRIB", "HDF5", "MPEG", "WMF"}
+# Pictures that may have no decoder. Among images they get an error, and are not silently left out.
+_UNREAD_SUFFIXES = {".avif", ".heic", ".heif", ".jxl", ".exr", ".hdr", ".dcm", ".eps", ".svg", ".wmf", ".emf"}
+_UNREAD_SUFFIXES |= {".dng", ".cr2", ".cr3", ".nef", ".arw"}
 _ARRAY_SUFFIXES = {".npy", ".npz"}
 _OTHER_SUFFIXES = _AUDIO_SUFFIXES | _ARRAY_SUFFIXES | TABLE_SUFFIXES
 _FORMATS = "Give a folder of images or audio, a .csv, .tsv, .jsonl, .parquet or .txt file, or .npy or .npz arrays."
@@ -41,7 +48,7 @@ def list_files(path: Path) -> tuple[DataFormat, list[Path]]:
     arrays = [file for file in files if file.suffix.lower() in _ARRAY_SUFFIXES]
     tables = [file for file in files if file.suffix.lower() in TABLE_SUFFIXES and file.name != CLASSES_FILE]
     others = [file for file in files if file.suffix.lower() not in _OTHER_SUFFIXES]
-    images = [file for file in others if (is_unreadable_image(file) and not arrays) or is_image(file)]
+    images = [file for file in others if (file.suffix.lower() in _UNREAD_SUFFIXES and not arrays) or _is_image(file)]
     if audio and len(audio) >= max(len(images), len(arrays)):
         return DataFormat.AUDIO, audio  # whatever lies beside it: transcripts, cover pictures
     if images and arrays:
@@ -53,12 +60,10 @@ def list_files(path: Path) -> tuple[DataFormat, list[Path]]:
         if tables:
             return DataFormat.TABLE, tables
         raise InputError("np does not know this kind of data file.", _FORMATS, str(path))
-    listed = ", ".join(str(file.relative_to(path)) for file in tables[:5]) + ", ..." * (len(tables) > 5)
-    fix = (
-        f"Name the one file that holds the samples, or join its parts into one. It has {listed}."
-        if tables
-        else _FORMATS
-    )
+    fix = _FORMATS
+    if tables:
+        listed = ", ".join(str(file.relative_to(path)) for file in tables[:5]) + ", ..." * (len(tables) > 5)
+        fix = f"Name the one file that holds the samples, or join its parts into one. It has {listed}."
     raise InputError("The folder holds no images, sounds or arrays.", fix, str(path))
 
 
@@ -92,6 +97,35 @@ def has_labels(source: DataSource) -> bool:
                 return f"{LABEL_ARRAY}.npy" in archive.namelist()
         return any(file.stem == LABEL_ARRAY for file in files)
     except (NpError, OSError, zipfile.BadZipFile):
+        return False
+
+
+@cache
+def image_formats() -> tuple[str, ...]:
+    from PIL import Image  # a folder of usual images is listed without it
+
+    Image.init()
+    return tuple(name for name in Image.ID if name not in _UNREAD_FORMATS)
+
+
+def _is_image(path: Path) -> bool:
+    """Whether a file is an image, by its suffix or, if that says nothing, by its content."""
+    suffix = path.suffix.lower()
+    if suffix in _IMAGE_SUFFIXES or suffix in _ANNOTATION_SUFFIXES:
+        return suffix in _IMAGE_SUFFIXES
+    from PIL import Image
+
+    if Image.registered_extensions().get(suffix) in image_formats():
+        return True
+    if not path.is_file():
+        return False
+    with_signature = [name for name in image_formats() if Image.OPEN[name][1]]
+    try:
+        with Image.open(path, formats=with_signature):
+            return True
+    except Image.DecompressionBombError:
+        return True
+    except (OSError, ValueError, NotImplementedError):
         return False
 
 

@@ -11,9 +11,9 @@ from PIL import Image
 
 from np_cli.data.card import ModelCard, Port
 from np_cli.data.class_names import Names, model_classes, read_classes
-from np_cli.data.decoding import WhiteLevels, load_image
 from np_cli.data.descriptions import Color, DataSource, ImagePreprocess, Layout, Resize
 from np_cli.data.formats import find_classes_file
+from np_cli.data.image_files import WhiteLevels, load_image
 from np_cli.data.labels import Labeller, NoLabelsError, spelt
 from np_cli.data.pixels import preprocess_image
 from np_cli.data.reader import Sample, describe, fits, fixed_size
@@ -121,11 +121,8 @@ def _folder_labeller(source: DataSource, files: list[Path], card: ModelCard, fol
     labeller = Labeller(model, source.label_map, names, read_classes(listing, model.count) if listing else None)
     is_unknown = not any(map(labeller.knows, folders))
     is_classifier = bool(card.task or card.labels or listing)
-    if (
-        is_unknown
-        and is_classifier
-        and (deeper := next((file for file in files if labeller.knows(file.parent.name)), None))
-    ):
+    deeper = next((file for file in files if labeller.knows(file.parent.name)), None) if is_unknown else None
+    if deeper and is_classifier:
         problem = f"The sub-folders ({', '.join(folders[:5])}) are not classes, but the folders inside them are."
         fix = f"Set `path` to the folder of classes that you mean, such as {deeper.parents[1]}."
         raise InputError(problem, fix, str(source.path))

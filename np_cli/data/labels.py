@@ -155,7 +155,7 @@ class Labeller:
         return problem
 
     def _fix(self, first: str) -> str:
-        """A block that maps all labels. If one number is in doubt then all are, since they may all be shifted."""
+        """A `label_map` to paste. If one numeric label is invalid, all are left open, since all may be shifted."""
         names = [name for name in dict.fromkeys([first, *self._seen]) if self._find(name) != IGNORED_LABEL]
         numbers = [name for name in names if _INTEGER.fullmatch(self._key(name))]
         doubtful = set() if all(map(self._is_valid, numbers)) else set(numbers)

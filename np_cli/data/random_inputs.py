@@ -1,7 +1,7 @@
 """Seeded inputs for a model that comes with no data."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,11 +19,15 @@ _IMAGE_SIDE = 224
 
 
 def card_inputs(folder: Path) -> tuple[TensorSpec, ...]:
+    """A model folder's inputs. Token ids whose table the graph does not show get the vocabulary in config.json."""
     card = read_card(folder)
     specs = [TensorSpec(port.name, np.dtype(port.dtype), port.shape) for port in card.inputs]
     graph = folder / (card.components[0].file if card.components else MODEL_FILE)
     has_indices = any(spec.dtype.kind in "iu" for spec in specs)
-    return with_index_limits(specs, read_index_limits(graph) if has_indices else {}, folder)
+    limits = _index_limits(graph) if has_indices and graph.is_file() else {}
+    vocabulary = read_settings(folder / "config.json").get("vocab_size") or _SMALLEST_TABLE
+    limits = {spec.name: vocabulary for spec in specs if _holds_tokens(spec)} | limits
+    return tuple(replace(spec, index_limit=limits.get(spec.name)) for spec in specs)
 
 
 def model_samples(folder: Path, seed: int = 0) -> Samples:
@@ -33,28 +37,13 @@ def model_samples(folder: Path, seed: int = 0) -> Samples:
     return random_samples(card_inputs(folder), dynamic_size=length, seed=seed)
 
 
-def read_index_limits(model: Path) -> dict[str, int]:
-    """The size of the table that each input indexes, if the model is an ONNX file."""
-    if model.suffix != ".onnx" or not model.is_file():
-        return {}
-    import onnx_ir as ir  # a profile's worker never needs it, and its memory is measured
-    from google.protobuf.message import DecodeError
+def _index_limits(model: Path) -> dict[str, int]:
+    """The size of the table that each input of an ONNX file indexes."""
+    import onnx_ir as ir  # slow to import, and most tasks that read data never need it
 
     from np_cli.data.index_limits import index_limit
 
-    try:
-        inputs = ir.load(model).graph.inputs
-    except DecodeError:  # the runtime that opens the file says what is wrong with it
-        return {}
-    return {value.name: limit for value in inputs if value.name and (limit := index_limit(value))}
-
-
-def with_index_limits(inputs: Sequence[TensorSpec], limits: Mapping[str, int], folder: Path) -> tuple[TensorSpec, ...]:
-    """Token ids that have none of these limits get the vocabulary in the folder's config.json."""
-    vocabulary = read_settings(folder / "config.json").get("vocab_size") or _SMALLEST_TABLE
-    return tuple(
-        replace(spec, index_limit=limits.get(spec.name, vocabulary if _holds_tokens(spec) else None)) for spec in inputs
-    )
+    return {value.name: limit for value in ir.load(model).graph.inputs if value.name and (limit := index_limit(value))}
 
 
 def random_samples(
@@ -76,9 +65,7 @@ class _RandomSamples:
     batch_size: int
     seed: int
 
-    @property
-    def is_random(self) -> bool:
-        return True
+    is_random = True
 
     def __len__(self) -> int:
         return self.count

@@ -1,4 +1,4 @@
-"""What each format's reader gives to the batcher, and what a model's ports ask of it."""
+"""One sample as a reader yields it, and helpers for the shapes of a model's inputs and outputs."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +22,8 @@ class Sample:
 
 
 class SampleReader(Protocol):
+    warnings: list[str]
+
     def __len__(self) -> int: ...
 
     def read(self, indices: Sequence[int]) -> Iterator[Sample]:

@@ -6,22 +6,17 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from np_cli.data.delimited import Delimited, open_delimited, open_text
+from np_cli.data.delimited import Row, open_delimited, open_text
 from np_cli.errors import InputError
 
 ROWS_SEEN = 100  # to learn what the columns are
-
-Row = tuple[str, dict[str, object]]
-"""Where it is, and its values by column."""
 
 
 def open_rows(path: Path, known_columns: Sequence[str]) -> tuple[tuple[str, ...], Callable[[], Iterator[Row]]]:
     """The columns' names, and a function that yields the rows. `known_columns` tell a header from a title."""
     suffix = path.suffix.lower()
-    rows: Callable[[], Iterator[Row]]
     if suffix in (".csv", ".tsv"):
-        file = open_delimited(path, known_columns)
-        rows, names = partial(_delimited_rows, file), file.header
+        names, rows = open_delimited(path, known_columns)
     else:
         rows = partial({".parquet": _parquet_rows, ".txt": _plain_rows}.get(suffix, _json_rows), path)
         names = tuple(dict.fromkeys(name for _, values in islice(rows(), ROWS_SEEN) for name in values))
@@ -44,11 +39,6 @@ def class_label_names(path: Path, column: str | None) -> list[str]:
         return [str(name) for name in feature["names"]]
     except (LookupError, TypeError, ValueError):  # another kind of column, or another writer
         return []
-
-
-def _delimited_rows(file: Delimited) -> Iterator[Row]:
-    for line, cells in file.rows():
-        yield f"{file.path}:{line}", dict(zip(file.header, cells, strict=True))
 
 
 def _lines(path: Path) -> Iterator[tuple[str, str]]:

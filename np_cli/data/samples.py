@@ -28,7 +28,7 @@ class Batch:
     labels: np.ndarray | None = None
     token_mask: np.ndarray | None = None  # [batch, tokens], False at padding, which no statistic may count
     token_outputs: frozenset[str] | None = None  # those shaped [batch, tokens, ...]; None leaves it to their shapes
-    judge: Callable[[Tensors], Tensors] | None = None  # for one graph of several: from its outputs to the whole's
+    judge: Callable[[Tensors], Tensors] | None = None  # maps a component's outputs to the whole pipeline's
     label_mapping: Mapping[str, int] = field(default_factory=dict)  # the class of each label, as the data spells it
 
     def judged(self, outputs: Tensors) -> Tensors:

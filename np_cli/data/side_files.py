@@ -18,7 +18,6 @@ CONFIG_FILE = "config.json"
 CARD_FILE = "np_model.json"
 PROCESSOR_FILE = "preprocessor_config.json"
 MODULES_FILE = "modules.json"
-TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
 SENTENCE_FILE = "sentence_bert_config.json"
 
 ARCHITECTURE_FILES = (CONFIG_FILE, MODULES_FILE, CARD_FILE)  # these say what a model is, and what it is for
@@ -83,7 +82,7 @@ def side_files(folder: ModelFolder, patterns: Iterable[str] = SIDE_FILES) -> dic
 def code_references(settings: object) -> list[str]:
     """The modules that an `auto_map` names, each as `module` or as `owner/repository--module`."""
     classes = settings.get("auto_map") if isinstance(settings, dict) else None
-    return sorted({name.rpartition(".")[0] for name in _strings(classes) if "." in name})
+    return sorted({name.rpartition(".")[0] for name in strings_in(classes) if "." in name})
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
@@ -121,7 +120,7 @@ def _named_by(name: str, file: Path, folder: ModelFolder) -> list[str]:
         if not isinstance(settings, dict) or (name == CONFIG_FILE and settings.keys().isdisjoint(_MODEL_CONFIG_KEYS)):
             return []  # another program's settings, from which transformers would load nothing
         settings.pop("transformers_weights", None)
-        names = [*_strings(settings), *(f"{module}.py" for module in code_references(settings))]
+        names = [*strings_in(settings), *(f"{module}.py" for module in code_references(settings))]
     elif name.endswith(".py"):
         names = _names_in_code(file.read_text(encoding="utf-8", errors="replace"), PurePosixPath(name).parent)
     else:
@@ -141,9 +140,10 @@ def _names_in_code(code: str, package: PurePosixPath) -> list[str]:
     return [*(str(package / f"{module.replace('.', '/')}.py") for module in modules), *quoted]
 
 
-def _strings(value: object) -> Iterator[str]:
+def strings_in(value: object) -> Iterator[str]:
+    """Every string in nested lists and mappings, keys aside."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
+            yield from strings_in(item)

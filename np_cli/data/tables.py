@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from np_cli.data.delimited import fold
+from np_cli.data.delimited import Row, fold
 from np_cli.data.descriptions import NO_COLUMN, Columns
-from np_cli.data.rows import ROWS_SEEN, Row, open_rows
+from np_cli.data.rows import ROWS_SEEN, open_rows
 from np_cli.errors import InputError, did_you_mean
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".txt"}
@@ -38,7 +38,7 @@ _WORD = re.compile(r"[^\W\d_]{2}")
 _PHRASE = re.compile(r"[^\W\d_]{2,}(?:[ ',-]+\w+)*[.?!]?")  # and no id, date or address
 # Three words with only spaces and commas between them, or a run of a script that has no spaces.
 _SENTENCE = re.compile(r"[^\W\d_][ ,]+[^\W\d_]+[ ,]+[^\W\d_]|[\u0e00-\u0e7f\u3040-\u9fff]{6}")
-_OPEN = "<column>"
+_UNDECIDED = "<column>"
 
 
 @dataclass(frozen=True)
@@ -98,17 +98,17 @@ def check_second_text(table: TextTable, columns: Columns, *, by_name_only: bool 
 
 
 def columns_block(rows: Callable[[], Iterator[Row]], known: Columns, needs_label: bool = False) -> str:
-    """A line to check and paste. Where several columns would fit, it leaves the choice open."""
+    """A fix with a `columns:` line for the user to paste. Where several columns would fit, it names none."""
     free = {name: column for name, column in _first_cells(rows).items() if name != known.label}
     block = _proposed_texts(free, known)
     candidates = [name for name in free if name not in block.values()]
     if known.label:
         block["label"] = known.label
     elif needs_label:
-        block["label"] = candidates[0] if len(candidates) == 1 else _OPEN
+        block["label"] = candidates[0] if len(candidates) == 1 else _UNDECIDED
     elif known.label is None and len(candidates) == 1 and _repeats(free[candidates[0]]):
         block["label"] = candidates[0]
-    spelt = {key: name if name == _OPEN else json.dumps(name, ensure_ascii=False) for key, name in block.items()}
+    spelt = {key: name if name == _UNDECIDED else json.dumps(name, ensure_ascii=False) for key, name in block.items()}
     single = " For a model that reads one text, set `text_pair: null`." if block.get("text_pair") else ""
     return (
         f"The first row must name the columns.{single} Check this line, and put it beside the data set's `path`:\n"
@@ -125,12 +125,15 @@ def _proposed_texts(cells: dict[str, list[str]], known: Columns) -> dict[str, st
         (name for name in texts if name != known.text_pair), key=lambda name: _role(name) not in _FIRST_ROLES
     )
     if known.text_pair is not None:
-        return {"text": known.text or (texts[0] if len(texts) == 1 else _OPEN), "text_pair": known.text_pair or None}
+        return {
+            "text": known.text or (texts[0] if len(texts) == 1 else _UNDECIDED),
+            "text_pair": known.text_pair or None,
+        }
     phrases = [name for name in cells if name not in texts and _holds_phrases(name, cells[name])]
     # Short queries look like categories. Unless one of these columns must be the label, the user has to choose.
     if len(texts) > 2 or (len(texts) == 1 and not known.text and len(phrases) > (1 if known.label is None else 0)):
-        return {"text": known.text or _OPEN, "text_pair": _OPEN}
-    return dict(zip(("text", "text_pair"), texts or [_OPEN], strict=False))
+        return {"text": known.text or _UNDECIDED, "text_pair": _UNDECIDED}
+    return dict(zip(("text", "text_pair"), texts or [_UNDECIDED], strict=False))
 
 
 def _first_cells(rows: Callable[[], Iterator[Row]]) -> dict[str, list[str]]:
@@ -166,7 +169,7 @@ def _name_words(name: str) -> list[str]:
 
 
 def _role(name: str) -> str | None:
-    """The side of a pair that a column's name speaks of, as `query_text` does and `query_id` does not."""
+    """The role in a text pair that a column's name suggests: "query" for `query_text`, but none for `query_id`."""
     words = _name_words(name)
     return next((word for word in words if word in _PAIR_ROLES), None) if _WORDS_OF_NOTES.isdisjoint(words) else None
 

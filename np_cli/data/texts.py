@@ -44,9 +44,8 @@ class Encoder:
         roles = text_roles(inputs)
         if roles is None:
             problem = f"Text needs a model that reads token ids, and this takes {', '.join(map(describe, inputs))}."
-            raise InputError(
-                problem, "Give images to an image model, and a .npz file keyed by input name to any other."
-            )
+            fix = "Give images to an image model, and a .npz file keyed by input name to any other."
+            raise InputError(problem, fix)
         if settings is None:
             raise InputError(
                 "The model does not say how text becomes tokens, and np never guesses.",
@@ -88,11 +87,9 @@ class Encoder:
             name: pad(array, self._settings.pad_id if self._roles[name] == "ids" else 0)
             for name, array in sample.inputs.items()
         }
-        label = (
-            pad(sample.label, IGNORED_LABEL)
-            if sample.label is not None and sample.is_labelled_by_token
-            else sample.label
-        )
+        label = sample.label
+        if label is not None and sample.is_labelled_by_token:
+            label = pad(label, IGNORED_LABEL)
         return replace(sample, inputs=inputs, label=label, token_mask=pad(sample.token_mask, False))
 
 

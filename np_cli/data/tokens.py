@@ -28,9 +28,8 @@ class TextTokenizer:
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         self.size: int = self._tokenizer.get_vocab_size(with_added_tokens=False)
-        self._settings = read_settings(folder / "special_tokens_map.json") | read_settings(
-            folder / "tokenizer_config.json"
-        )
+        self._settings = read_settings(folder / "special_tokens_map.json")
+        self._settings |= read_settings(folder / "tokenizer_config.json")
         self._special = {
             key: token["content"] if isinstance(token, dict) else token
             for key, token in self._settings.items()

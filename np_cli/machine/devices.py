@@ -29,7 +29,7 @@ class Device:
 
 
 @dataclass(frozen=True)
-class _Gpu:
+class _InstalledGpu:
     description: str
     memory_bytes: int
     uuid: str = ""
@@ -49,9 +49,8 @@ def resolve_devices(names: str, *, for_torch: bool = False) -> tuple[str, ...]:
 def resolve_device(name: str, *, for_torch: bool = False) -> str:
     """`cpu` or `cuda:N`. `auto` takes a GPU only if the installed ONNX Runtime, or PyTorch, was built for one."""
     if "," in name:
-        raise InputError(
-            "Only a Hugging Face model with no graph step can be spread over several GPUs.", "Name one device."
-        )
+        problem = "Only a Hugging Face model with no graph step can be spread over several GPUs."
+        raise InputError(problem, "Name one device.")
     name = name.strip().lower()
     if name == CPU:
         return CPU
@@ -111,13 +110,13 @@ def _torch_has_gpu() -> bool:
     return re.search(r"^(cuda|hip)\b.*= ['\"]", version, re.MULTILINE) is not None
 
 
-def _gpus() -> list[_Gpu]:
+def _gpus() -> list[_InstalledGpu]:
     nvidia = _visible(_nvidia_gpus(), "CUDA_VISIBLE_DEVICES")
     hip = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
     return nvidia or _visible(_visible(_amd_gpus(), "ROCR_VISIBLE_DEVICES"), hip)
 
 
-def _visible(gpus: list[_Gpu], variable: str) -> list[_Gpu]:
+def _visible(gpus: list[_InstalledGpu], variable: str) -> list[_InstalledGpu]:
     """Those that an environment variable lists. As in CUDA, the list ends at its first entry that names none."""
     if variable not in os.environ:
         return gpus
@@ -133,19 +132,22 @@ def _visible(gpus: list[_Gpu], variable: str) -> list[_Gpu]:
     return chosen
 
 
-def _nvidia_gpus() -> list[_Gpu]:
+def _nvidia_gpus() -> list[_InstalledGpu]:
     if not shutil.which("nvidia-smi"):
         return []
     query = ["nvidia-smi", "--query-gpu=name,memory.total,uuid", "--format=csv,noheader,nounits"]
     table = subprocess.run(query, capture_output=True, text=True, check=False).stdout
     rows = re.findall(r"^(.+), (.+), (GPU-\S+)$", table, re.MULTILINE)
-    return [_Gpu(name, int(mebibytes) * 2**20 if mebibytes.isdigit() else 0, uuid) for name, mebibytes, uuid in rows]
+    return [
+        _InstalledGpu(name, int(mebibytes) * 2**20 if mebibytes.isdigit() else 0, uuid)
+        for name, mebibytes, uuid in rows
+    ]
 
 
-def _amd_gpus() -> list[_Gpu]:
+def _amd_gpus() -> list[_InstalledGpu]:
     gpus = []
     for node in sorted(_AMD_NODES.glob("[0-9]*"), key=lambda node: int(node.name)):
         if re.search(r"simd_count [1-9]", _read(node / "properties")):  # the other nodes are CPUs
             memory = re.search(r"size_in_bytes (\d+)", _read(node / "mem_banks/0/properties"))
-            gpus.append(_Gpu(f"AMD {_read(node / 'name').strip()}", int(memory[1]) if memory else 0))
+            gpus.append(_InstalledGpu(f"AMD {_read(node / 'name').strip()}", int(memory[1]) if memory else 0))
     return gpus

@@ -88,9 +88,8 @@ class Accuracy:
             output = output[..., None]
         if output.shape[:-1] != labels.shape:
             problem = f"The output '{name}' has the shape {list(output.shape)}, and the labels {list(labels.shape)}."
-            raise InputError(
-                problem, f"{self._metric} needs one row of class scores a label. Check the model's `task`."
-            )
+            fix = f"{self._metric} needs one row of class scores a label. Check the model's `task`."
+            raise InputError(problem, fix)
         return output
 
     def _tally(self, ranked: np.ndarray, truth: np.ndarray, by_token: bool) -> Tally:

@@ -31,7 +31,7 @@ def near_chance(
     if not predictions:
         return None
     score = fmean(row[label] / row.total() for label, row in predictions.items())
-    chance, moves = _chance(predictions, class_count), _plain_moves(predictions)
+    chance, moves = _chance(predictions, class_count), _consistent_swaps(predictions)
     if _is_near(score, chance, predictions):
         finding = f"its balanced accuracy is {score:.1%}, and guessing gives {chance:.1%}"
         problem = f"The source model scores near or below chance: {finding}."
@@ -77,8 +77,8 @@ def _differs(share: float, expected: float, samples: float) -> bool:
     return 2 * samples * sum(seen * math.log(seen / wanted) for seen, wanted in pairs if seen > 0) > _CRITICAL_G
 
 
-def _plain_moves(predictions: _Predictions) -> dict[int, int]:
-    """The labelled classes that the model steadily calls by another number, if it still tells all of them apart."""
+def _consistent_swaps(predictions: _Predictions) -> dict[int, int]:
+    """For each label that the model consistently predicts as another class, that class. Empty if two would merge."""
     moves = {}
     for label, row in predictions.items():
         [(predicted, count)] = row.most_common(1)

@@ -73,15 +73,15 @@ def evaluate(
         source, target = files[comparison.source], files[comparison.target]
         runs = final_outputs(sessions[source]), final_outputs(sessions[target])
         findings = find_ruin(meter.fidelity, *runs, samples, [source.path])
-        results = noting_ungraded(meter.results(len(samples), seed), findings)
-        placed = devices[source], devices[target]
-        return PairResult(results, *placed, samples.is_random, findings.ruined, findings.warnings)
+        return pair_result(meter.results(len(samples), seed), findings, samples, (devices[source], devices[target]))
 
     return list(map(evaluation, comparisons, meters))
 
 
-def noting_ungraded(results: Sequence[MetricResult], findings: Findings) -> tuple[MetricResult, ...]:
-    """An SNR gets a note, and so no grade, if it is that of an output for which it means little."""
+def pair_result(
+    results: Sequence[MetricResult], findings: Findings, samples: Samples, devices: tuple[str, str]
+) -> PairResult:
+    """An SNR that says little about its output, such as that of ids, gets a note. The report then gives no grade."""
 
     def noted(result: MetricResult) -> MetricResult:
         worst = next((name for name, value in result.outputs.items() if value == result.value), "")
@@ -89,7 +89,7 @@ def noting_ungraded(results: Sequence[MetricResult], findings: Findings) -> tupl
             return result
         return replace(result, note=f"The SNR of '{worst}' means little: {findings.ungraded[worst]}.")
 
-    return tuple(map(noted, results))
+    return PairResult(tuple(map(noted, results)), *devices, samples.is_random, findings.ruined, findings.warnings)
 
 
 class Meter:

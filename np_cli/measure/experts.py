@@ -26,7 +26,7 @@ def is_integer_mixture(folder: Path, config: QuantizationConfig) -> bool:
 
 
 def round_inputs(model: torch.nn.Module, config: QuantizationConfig, folder: Path) -> None:
-    """Of each quantized layer that compressed-tensors does not look after. The model is on its device already."""
+    """Fake-quantizes the inputs of the layers that compressed-tensors skips. The model must be on its device."""
     by_target = {target: group.input_activations for group in config.config_groups.values() for target in group.targets}
     if not any(by_target.values()):
         return

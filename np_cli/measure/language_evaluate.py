@@ -42,7 +42,7 @@ def evaluate_language(
     progress: Progress = silent,
 ) -> list[PairResult]:
     loaded: dict[StoredModel, LanguageModel] = {}
-    marks: dict[tuple[StoredModel, LmTask], TaskScores] = {}
+    task_scores: dict[tuple[StoredModel, LmTask], TaskScores] = {}
     evaluations = []
     for each in comparisons:
         pair = (each.source, each.target)
@@ -59,9 +59,9 @@ def evaluate_language(
             found |= {metric: [replace(result, random_inputs=each.is_random)] for metric, result in results.items()}
         for task in each.tasks:
             for stored in pair:
-                if (stored, task) not in marks:
-                    marks[stored, task] = questions[task].marks(loaded[stored], progress=progress)
-            source, target = (marks[stored, task] for stored in pair)
+                if (stored, task) not in task_scores:
+                    task_scores[stored, task] = questions[task].answer_all(loaded[stored], progress=progress)
+            source, target = (task_scores[stored, task] for stored in pair)
             found[Metric.LM_EVAL].append(_task_result(task, questions[task], source, target, seed))
         ordered = tuple(result for metric in each.metrics for result in found[metric])
         if Metric.KLD in found and not each.is_random:

@@ -40,9 +40,7 @@ def compare_on_windows(
             first = _summed(metric, reference, window[1:])
             pairs.append((first, _summed(metric, actual, window[1:]) if actuals else first))
         if (between or others) and actual.shape != reference.shape:
-            problem = (
-                f"The models score {reference.shape[1]} and {actual.shape[1]} tokens, so their logits differ in kind."
-            )
+            problem = f"The models' vocabularies differ: they score {reference.shape[1]} and {actual.shape[1]} tokens."
             raise InputError(problem, "Compare them by PERPLEXITY or LM_EVAL.")
         if done == 1 and actuals and actual.shape == reference.shape:
             between.setdefault(Metric.KLD, [])

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import islice
@@ -12,23 +13,26 @@ from typing import Any
 
 import numpy as np
 
-from np_cli.data.random_inputs import random_samples, read_index_limits, with_index_limits
-from np_cli.data.samples import Samples
+from np_cli.data.samples import Samples, Tensors
 from np_cli.machine.devices import CPU
 from np_cli.machine.memory import peak_memory
 from np_cli.machine.worker import Worker
 from np_cli.measure.sizes import model_size
 from np_cli.models.session import OperatorTime, Runtime
 from np_cli.progress import Progress, silent
+from np_cli.summaries.profile import ComponentProfile, Latency
 
 _TURNS = 10
 _CANDIDATE_SAMPLES = 31
 _SHORT_RUN_SECONDS = 0.02
 _WAKING_SECONDS = 0.005
 
+Laps = Mapping[str, float]
+"""The seconds that each part of one execution took."""
+
 
 @dataclass(frozen=True)
-class ProfileRequest:
+class TimingRequest:
     model: Path
     num_executions: int = 30
     timeout: float = 60.0  # seconds of this model's own runs, warm-up included
@@ -36,15 +40,8 @@ class ProfileRequest:
     device: str = CPU
 
 
-@dataclass(frozen=True)
-class Latency:
-    median: float
-    mean: float
-    p90: float
-
-
-@dataclass(frozen=True)
-class Profile:
+@dataclass(frozen=True, kw_only=True)
+class ProfileResult:
     executions: int
     timed_out: bool
     latency_ms: Latency
@@ -55,37 +52,45 @@ class Profile:
     threads: int
     input_shapes: dict[str, tuple[int, ...]]
     random_inputs: bool
-    operators: tuple[OperatorTime, ...] = field(default=(), kw_only=True)  # traced apart from the timed runs
-    runtime: str = field(kw_only=True)
+    operators: tuple[OperatorTime, ...]  # traced apart from the timed runs
+    runtime: str
+    components: dict[str, ComponentProfile] = field(default_factory=dict)
+    generated_tokens: int | None = None
+    time_to_first_token_ms: Latency | None = None
+    decode_tokens_per_second: float | None = None  # the median of the executions, after the first token
+    emulated: bool = False
 
 
-class Timer:
-    """Times calls of `run`, a share at each turn. It lives in a Worker, with its model."""
+class Timer(ABC):
+    """Times a model's executions, a share at each turn. It lives in a Worker, with its model."""
 
-    def __init__(self, request: ProfileRequest, run: Callable[[], object]) -> None:
+    def __init__(self, request: TimingRequest) -> None:
         self.request = request
         self.seconds: list[float] = []  # of the runs that count
-        self._call = run
+        self.laps: list[Laps] = []  # of the same runs
         self._spent = self._last = 0.0
         self._turn = 0
         for _ in range(request.warmup):
             if self._spent < request.timeout / 2:
                 self._run()
 
+    @abstractmethod
+    def execute(self) -> Laps: ...
+
+    @abstractmethod
+    def finish(self) -> ProfileResult: ...
+
     def take_turn(self) -> int:
-        """Runs the next share of the executions, and says how many are settled. One is timed whatever the timeout."""
+        """Runs the next share of the executions, and returns how many were due. One is timed whatever the timeout."""
         self._turn += 1
         due = math.ceil(self.request.num_executions * self._turn / _TURNS)
         if len(self.seconds) < due and self.request.warmup and self._last < _SHORT_RUN_SECONDS:
             self._wake_up()
         allowed = self.request.timeout * self._turn / _TURNS  # so that a model that times out still spans every turn
         while len(self.seconds) < due and (self._spent < allowed or not self.seconds):
-            self.seconds.append(self._run())
-            self.counted()
+            self.laps.append(self._run())
+            self.seconds.append(self._last)
         return due
-
-    def counted(self) -> None:
-        """Called after each run that counts, for a timer that also keeps the times of its parts."""
 
     @property
     def timed_out(self) -> bool:
@@ -97,35 +102,25 @@ class Timer:
         while self._spent < until:
             self._run()
 
-    def _run(self) -> float:
+    def _run(self) -> Laps:
         start = time.perf_counter()
-        self._call()
+        laps = self.execute()
         self._last = time.perf_counter() - start
         self._spent += self._last
-        return self._last
+        return laps
 
 
 def profile(
-    requests: Sequence[ProfileRequest],
-    runtime: Runtime,
-    samples: Samples | None = None,
-    *,
-    seed: int = 0,
-    progress: Progress = silent,
-) -> list[Profile]:
-    """Times each model on one sample of median size, or without samples on random inputs."""
-    inputs = None if samples is None else typical_inputs(samples)
-    is_random = samples is None or samples.is_random
-
-    def start(request: ProfileRequest) -> Worker[Timer]:
-        limits = {} if inputs else read_index_limits(request.model)
-        return Worker(_GraphTimer, request, runtime, inputs, is_random, limits, seed, torch=runtime.needs_torch)
-
-    return take_turns(map(start, requests), sum(request.num_executions for request in requests), progress)
+    requests: Sequence[TimingRequest], runtime: Runtime, samples: Samples, *, progress: Progress = silent
+) -> list[ProfileResult]:
+    """Times each model on one sample of median size."""
+    inputs, torch = typical_inputs(samples), runtime.needs_torch
+    workers = (Worker(_GraphTimer, each, runtime, inputs, samples.is_random, torch=torch) for each in requests)
+    return take_turns(workers, sum(request.num_executions for request in requests), progress)
 
 
-def take_turns(starting: Iterable[Worker[Any]], executions: int, progress: Progress) -> list[Any]:
-    """Each worker holds a Timer. Returns their profiles, once they have taken turns for so many executions in all."""
+def take_turns(starting: Iterable[Worker[Any]], executions: int, progress: Progress) -> list[ProfileResult]:
+    """Lets each worker's Timer run in turn, for `executions` in all, and returns their profiles."""
     progress("Profiling", 0, executions)
     with ExitStack() as stack:
         done = {stack.enter_context(worker): 0 for worker in starting}
@@ -141,7 +136,7 @@ def latency_of(seconds: Sequence[float]) -> Latency:
     return Latency(float(np.median(milliseconds)), float(milliseconds.mean()), float(np.percentile(milliseconds, 90)))
 
 
-def typical_inputs(samples: Samples) -> Mapping[str, np.ndarray]:
+def typical_inputs(samples: Samples) -> Tensors:
     candidates = samples.take(_CANDIDATE_SAMPLES)
     sizes = [sum(array.size for array in batch.inputs.values()) for batch in candidates.batches()]
     median = sizes.index(sorted(sizes)[len(sizes) // 2])
@@ -149,28 +144,21 @@ def typical_inputs(samples: Samples) -> Mapping[str, np.ndarray]:
 
 
 class _GraphTimer(Timer):
-    def __init__(
-        self,
-        request: ProfileRequest,
-        runtime: Runtime,
-        inputs: Mapping[str, np.ndarray] | None,
-        is_random: bool,
-        index_limits: Mapping[str, int],
-        seed: int,
-    ) -> None:
+    def __init__(self, request: TimingRequest, runtime: Runtime, inputs: Tensors, is_random: bool) -> None:
         self._runtime, self._session = runtime, runtime.open(request.model, request.device)
-        if not inputs:
-            specs = with_index_limits(self._session.inputs, index_limits, request.model.parent)
-            inputs = next(random_samples(specs, 1, seed=seed).batches()).inputs
         self._inputs, self._is_random = inputs, is_random
-        super().__init__(request, lambda: self._session.run(self._inputs))
+        super().__init__(request)
 
-    def finish(self) -> Profile:
+    def execute(self) -> Laps:
+        self._session.run(self._inputs)
+        return {}
+
+    def finish(self) -> ProfileResult:
         peak, threads = peak_memory(), self._session.threads
         del self._session
         run = self.request.model, self._inputs, self.request.device
         where = self._runtime.placement(*run)
-        return Profile(
+        return ProfileResult(
             executions=len(self.seconds),
             timed_out=self.timed_out,
             latency_ms=latency_of(self.seconds),

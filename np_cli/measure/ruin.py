@@ -27,7 +27,7 @@ _RANKING_OPERATORS = ("TopK", "NonMaxSuppression")
 
 @dataclass(frozen=True)
 class Findings:
-    """Sentences about a result. Those in `ruined` fail the run, unless the user's own requirement covers it."""
+    """An output check's messages. Those in `ruined` fail the run, unless the user's own requirement covers it."""
 
     ruined: Sequence[str] = ()
     warnings: Sequence[str] = ()
@@ -55,25 +55,27 @@ def find_ruin(fidelity: Fidelity, source: Run, result: Run, samples: Samples, fi
     """
     outputs = fidelity.results()
     faults = {name: fault for name, output in outputs.items() if (fault := _fault(output))}
-    excuses = {name: output.problem for name, output in outputs.items() if output.problem and name not in faults}
-    suspects = [name for name in (*faults, *excuses) if outputs[name].finite and not outputs[name].is_emptied]
+    unchecked = {name: output.problem for name, output in outputs.items() if output.problem and name not in faults}
+    suspects = [name for name in (*faults, *unchecked) if outputs[name].finite and not outputs[name].is_emptied]
     ranked = _ranked_outputs(files) if suspects else set()
-    lists = [name for name in suspects if name in ranked or name in excuses or outputs[name].varies_in_length]
+    lists = [name for name in suspects if name in ranked or name in unchecked or outputs[name].varies_in_length]
     for name, pairs in _array_pairs(lists, source, result, samples.take(_LIST_SAMPLES)).items():
         if fault := _ranking_fault(pairs) if name in ranked else _list_fault(pairs):
             faults.setdefault(name, fault)
-            excuses.pop(name, None)
+            unchecked.pop(name, None)
         else:
-            excuses.setdefault(name, "it is a list, and its rows may only have changed places")
+            unchecked.setdefault(name, "it is a list, and its rows may only have changed places")
     if faults:
         for name, between_runs in _between_two_runs(source, samples.take(_RANDOMNESS_SAMPLES)).items():
             if name in faults and _is_as_noisy(between_runs, outputs[name]):
-                excuses[name] = "it is random, and two runs of the source differ as much"
+                unchecked[name] = "it is random, and two runs of the source differ as much"
 
     inputs = " on random inputs" if samples.is_random else ""
-    warnings = [f"Output '{name}' could not be checked{inputs}: {excuse}." for name, excuse in excuses.items()]
-    ruined = [f"Output '{name}' is ruined{inputs}: {fault}." for name, fault in faults.items() if name not in excuses]
-    ungraded = {name: "it holds integers, such as ids" for name, each in outputs.items() if each.is_discrete} | excuses
+    warnings = [f"Output '{name}' could not be checked{inputs}: {reason}." for name, reason in unchecked.items()]
+    ruined = [f"Output '{name}' is ruined{inputs}: {fault}." for name, fault in faults.items() if name not in unchecked]
+    ungraded = {
+        name: "it holds integers, such as ids" for name, each in outputs.items() if each.is_discrete
+    } | unchecked
     return Findings((), [*ruined, *warnings], ungraded) if samples.is_random else Findings(ruined, warnings, ungraded)
 
 
@@ -129,7 +131,7 @@ def _ranked_outputs(files: Sequence[Path]) -> set[str]:
     return names
 
 
-def _array_pairs(names: Sequence[str], source: Run, result: Run, samples: Samples) -> dict[str, ArrayPairs]:
+def _array_pairs(names: Sequence[str], source: Run, result: Run, samples: Samples) -> Mapping[str, ArrayPairs]:
     """The values of these outputs, from the batches in which both models gave some."""
     pairs: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {name: [] for name in names}
     for batch in samples.batches() if names else ():
@@ -137,7 +139,7 @@ def _array_pairs(names: Sequence[str], source: Run, result: Run, samples: Sample
         for name in found.keys() & names:
             if np.ndim(expected[name]) == np.ndim(found[name]) and np.size(expected[name]) and np.size(found[name]):
                 pairs[name].append((np.atleast_1d(expected[name]), np.atleast_1d(found[name])))
-    return {**pairs}
+    return pairs
 
 
 def _compared(pairs: ArrayPairs) -> OutputFidelity:

@@ -1,4 +1,4 @@
-"""A decoder graph's tensors, and windows of tokens as its samples. Each starts a text, and only logits are judged."""
+"""The names of a decoder graph's tensors, and windows of tokens as its samples, each run with an empty KV cache."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace

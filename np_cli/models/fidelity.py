@@ -8,8 +8,15 @@ import numpy as np
 
 from np_cli.data.samples import Batch, Tensors
 from np_cli.errors import StepError
-from np_cli.models.channels import Channel, ChannelErrors
-from np_cli.models.error_measures import Magnitudes, RunningMoments, cosines, kl_divergences, snr_db
+from np_cli.models.error_measures import (
+    Channel,
+    ChannelErrors,
+    Magnitudes,
+    RunningMoments,
+    cosines,
+    kl_divergences,
+    snr_db,
+)
 from np_cli.models.session import Runnable
 
 ERROR_PERCENTILE = 99.9

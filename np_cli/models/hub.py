@@ -24,7 +24,7 @@ class UnreachableHubError(InputError):
 
 
 @dataclass(frozen=True)
-class Reference:
+class HubReference:
     """A repository at a branch, tag or commit."""
 
     repository: str
@@ -41,17 +41,17 @@ class Reference:
         return Path(constants.HF_HUB_CACHE).expanduser() / "--".join((f"{self.kind}s", *self.repository.split("/")))
 
 
-Commits = Mapping[Reference, str]
+Commits = Mapping[HubReference, str]
 
-_commits: dict[Reference, str] = {}  # as this run found them
-_unreachable: dict[Reference, BaseException] = {}
+_commits: dict[HubReference, str] = {}  # as this run found them
+_unreachable: dict[HubReference, BaseException] = {}
 
 
 @dataclass(frozen=True)
 class HubFolder(ModelFolder):
     """A snapshot in the hub's cache, which is filled as its files are asked for."""
 
-    reference: Reference
+    reference: HubReference
     names: frozenset[str]  # of the whole repository
 
     @property
@@ -86,12 +86,10 @@ def local_copy_notes() -> list[str]:
     ]
 
 
-def open_repository(reference: Reference, pinned: Commits) -> HubFolder:
-    from huggingface_hub import errors, get_cached_repo_tree
-
+def open_repository(reference: HubReference, pinned: Commits) -> HubFolder:
     commit = pinned.get(reference) or resolve(reference)
     snapshot = reference.cache_folder / "snapshots" / commit
-    if not (snapshot.is_dir() and (reference in _unreachable or _is_listed(reference, commit))):
+    if not (snapshot.is_dir() and (reference in _unreachable or _cached_listing(reference, commit))):
         try:
             _download(reference, commit, [CONFIG_FILE, "adapter_config.json", "tokenizer_config.json"])  # and lists it
         except UnreachableHubError as error:
@@ -99,10 +97,7 @@ def open_repository(reference: Reference, pinned: Commits) -> HubFolder:
                 raise
             _unreachable[reference] = error
     present = {file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if file.is_file()}
-    try:
-        listed = {file.path for file in get_cached_repo_tree(reference.repository, revision=commit)}
-    except errors.CachedRepoTreeNotFoundError:  # another library made the copy
-        listed = present
+    listed = _cached_listing(reference, commit) or present  # a copy that another library made has no listing
     if reference in _unreachable:  # a copy without these is still the model
         listed = {name for name in listed if name in present or not matches(name, (*UNREAD_FILES, "*.py"))}
     if local_commit(reference) is None:
@@ -110,7 +105,7 @@ def open_repository(reference: Reference, pinned: Commits) -> HubFolder:
     return HubFolder(snapshot, reference, frozenset(listed))
 
 
-def resolve(reference: Reference) -> str:
+def resolve(reference: HubReference) -> str:
     """The commit that the hub names or, if it cannot be reached, that of the local copy."""
     from huggingface_hub import HfApi, constants, errors
 
@@ -134,7 +129,7 @@ def resolve(reference: Reference) -> str:
     return _commits[reference]
 
 
-def remember(reference: Reference, commit: str) -> None:
+def remember(reference: HubReference, commit: str) -> None:
     """Makes a commit the local copy of its branch, for np and for transformers."""
     if _is_commit(reference.revision) or local_commit(reference) == commit:
         return
@@ -150,23 +145,24 @@ def _is_commit(revision: str) -> bool:
     return bool(re.fullmatch(r"[0-9a-f]{40}", revision))
 
 
-def local_commit(reference: Reference) -> str | None:
+def local_commit(reference: HubReference) -> str | None:
     with suppress(OSError, ValueError):
         commit = (reference.cache_folder / "refs" / reference.revision).read_text().strip()
         return commit if _is_commit(commit) else None
     return None
 
 
-def _is_listed(reference: Reference, commit: str) -> bool:
-    """Only with the repository's listing can the cache tell a file that is absent from one never fetched."""
+def _cached_listing(reference: HubReference, commit: str) -> set[str]:
+    """The repository's file names, or none. Only they can tell a file that is absent from one never fetched."""
     from huggingface_hub import errors, get_cached_repo_tree
 
-    with suppress(errors.CachedRepoTreeNotFoundError):
-        return bool(get_cached_repo_tree(reference.repository, revision=commit))
-    return False
+    try:
+        return {file.path for file in get_cached_repo_tree(reference.repository, revision=commit)}
+    except errors.CachedRepoTreeNotFoundError:
+        return set()
 
 
-def _download(reference: Reference, commit: str, names: list[str]) -> None:
+def _download(reference: HubReference, commit: str, names: list[str]) -> None:
     from huggingface_hub import snapshot_download
 
     with _explaining(reference):
@@ -176,7 +172,7 @@ def _download(reference: Reference, commit: str, names: list[str]) -> None:
 
 
 @contextmanager
-def _explaining(reference: Reference) -> Iterator[None]:
+def _explaining(reference: HubReference) -> Iterator[None]:
     from huggingface_hub import errors
 
     repository = reference.repository

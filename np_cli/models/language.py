@@ -1,6 +1,6 @@
 """What measuring asks of a language model, whichever runtime holds it."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -44,8 +44,11 @@ class LanguageModel(Protocol):
     device: str  # where it really runs
     batch_size: int  # rows that it is given at once
 
+    @abstractmethod
     def logits(self, tokens: np.ndarray, last: int | None = None) -> np.ndarray:
-        """From int64 [rows, length] to float32 [rows, last or length, vocabulary]: what follows each position."""
+        """From int64 [rows, length] to float32 [rows, last or length, vocabulary]: what follows each position.
+
+        There is no mask: padding comes last, where a causal model cannot see it."""
 
     def likelihoods(self, continuations: Sequence[Continuation], progress: Progress = silent) -> list[Likelihood]: ...
 
@@ -53,8 +56,8 @@ class LanguageModel(Protocol):
         """The greedy answer to each. It may run past a stop text, and holds no end token."""
 
 
-class LocalModel(ABC):
-    """A LanguageModel made of two methods, for a runtime that hands over its logits."""
+class LocalModel(LanguageModel):
+    """A runtime that exposes its logits. A subclass defines only `logits` and `greedy`."""
 
     cpu_operators: tuple[str, ...] = ()  # those that fell back from a GPU
 
@@ -63,10 +66,6 @@ class LocalModel(ABC):
         self.max_length = tokenizer.max_length or DEFAULT_MAX_LENGTH
         self.device = device
         self.batch_size = batch_size
-
-    @abstractmethod
-    def logits(self, tokens: np.ndarray, last: int | None = None) -> np.ndarray:
-        """As in LanguageModel. There is no mask: padding comes last, where a causal model cannot see it."""
 
     @abstractmethod
     def greedy(self, tokens: Sequence[int], max_tokens: int) -> Iterator[int]:
@@ -89,9 +88,8 @@ class LocalModel(ABC):
             for row, logits in zip(rows, self.logits(padded, length - first), strict=True):
                 for index in readers[row]:
                     each, end = continuations[index], len(row) - first
-                    found[index] = likelihood(
-                        logits[end - each.scored : end], each.tokens[len(row) + 1 - each.scored :]
-                    )
+                    scored = each.tokens[len(row) + 1 - each.scored :]
+                    found[index] = likelihood(logits[end - each.scored : end], scored)
             progress("Scoring", len(found), len(continuations))
         return [found[index] for index in range(len(continuations))]
 

@@ -114,9 +114,8 @@ def save_image_processor(
     if recipe is None and "auto_map" in settings:
         fix = "Describe it with a `preprocess` block, or give the data as arrays."
         raise InputError("np cannot reproduce what the model's own image processor does.", fix, str(source))
-    return recipe, [
-        size if all(each.shape[axis] == size for each in expected) else None for axis, size in enumerate(shape)
-    ]
+    sizes = [size if all(each.shape[axis] == size for each in expected) else None for axis, size in enumerate(shape)]
+    return recipe, sizes
 
 
 def _candidates(settings: dict[str, Any], size: tuple[int, int]) -> Iterator[ImagePreprocess]:

@@ -23,7 +23,7 @@ from np_cli.data.side_files import (
     side_files,
 )
 from np_cli.errors import InputError
-from np_cli.models.hub import Commits, HubFolder, Reference, open_repository, remember
+from np_cli.models.hub import Commits, HubFolder, HubReference, open_repository, remember
 from np_cli.models.onnx.external_data import external_data_files
 from np_cli.models.weight_files import ADAPTER_CONFIG_FILE, adapter_names, entry_file, is_pickled, weight_names
 
@@ -165,24 +165,23 @@ def task_of(folder: Path) -> Task | None:
     architecture = " ".join(config.get("architectures") or ())
     named = next((task for pattern, task in _TASKS_BY_ARCHITECTURE.items() if re.search(pattern, architecture)), None)
     if named is Task.TEXT_GENERATION and config.get("is_encoder_decoder"):
-        takes_audio = (
-            config.keys() & {"num_mel_bins", "input_feat_per_channel"} or config.get("model_type") == "moonshine"
-        )
+        has_audio_keys = config.keys() & {"num_mel_bins", "input_feat_per_channel"}
+        takes_audio = has_audio_keys or config.get("model_type") == "moonshine"
         named = Task.SPEECH_TO_TEXT if takes_audio else Task.TEXT_TO_TEXT
     is_sentence_model = (folder / MODULES_FILE).is_file() and named is not Task.TEXT_CLASSIFICATION
     return Task.EMBEDDINGS if is_sentence_model else named
 
 
-def _open(name: str, revision: str | None, commits: dict[Reference, str]) -> ModelFolder:
+def _open(name: str, revision: str | None, commits: dict[HubReference, str]) -> ModelFolder:
     """A hub repository's commit is taken from `commits`, or added to it."""
     if not is_hub_id(name):
         return ModelFolder(Path(name))
-    folder = open_repository(Reference(name, revision or "main"), commits)
+    folder = open_repository(HubReference(name, revision or "main"), commits)
     commits[folder.reference] = folder.commit
     return folder
 
 
-def _folders(source: ModelSource, commits: dict[Reference, str]) -> tuple[ModelFolder, ModelFolder]:
+def _folders(source: ModelSource, commits: dict[HubReference, str]) -> tuple[ModelFolder, ModelFolder]:
     """The model's folder, and the one with its weights: the same, unless it holds only an adapter."""
     own = _open(source.path, source.revision, commits)
     if not own.has(ADAPTER_CONFIG_FILE) or entry_file(own):
@@ -202,7 +201,7 @@ def _folders(source: ModelSource, commits: dict[Reference, str]) -> tuple[ModelF
     return own, base
 
 
-def _locate_pretrained(source: ModelSource, commits: dict[Reference, str], trust_code: bool) -> LocatedModel:
+def _locate_pretrained(source: ModelSource, commits: dict[HubReference, str], trust_code: bool) -> LocatedModel:
     own, base = _folders(source, commits)
     patterns = SIDE_FILES if source.weights else ARCHITECTURE_FILES
     files = side_files(base, patterns)
@@ -249,7 +248,7 @@ def _graph_files(source: ModelSource, kind: ModelKind) -> dict[str, Path]:
     return files
 
 
-def _locate_tokenizer(name: str, commits: dict[Reference, str]) -> tuple[Path, dict[str, Path]]:
+def _locate_tokenizer(name: str, commits: dict[HubReference, str]) -> tuple[Path, dict[str, Path]]:
     if Path(name).is_file():
         return Path(name), {"file": Path(name)}
     folder = _open(name, None, commits)
@@ -260,7 +259,7 @@ def _locate_tokenizer(name: str, commits: dict[Reference, str]) -> tuple[Path, d
     return folder.path, files
 
 
-def _borrowed_code(files: Mapping[str, Path], commits: dict[Reference, str]) -> dict[str, Path]:
+def _borrowed_code(files: Mapping[str, Path], commits: dict[HubReference, str]) -> dict[str, Path]:
     """An `auto_map` may name code in another repository, which transformers fetches from there."""
     settings = (read_settings(file) for name, file in files.items() if name.endswith("config.json"))
     found: dict[str, Path] = {}

@@ -1,4 +1,4 @@
-"""A folder of links to a model's listed files. A loader that is given it cannot read a file that is in no key."""
+"""A folder of links to a model's listed files. A loader that is given it can read only files that were hashed."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from np_cli.models.source import ModelSource, locate_model
 
 
 class UserPaths:
-    """The user's own names for the folders that stand in for them, to be put back into what a loader says."""
+    """Replaces the paths of temporary folders with the user's own paths, in results and error messages."""
 
     def __init__(self) -> None:
         self._names: dict[str, str] = {}

@@ -2,8 +2,9 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
@@ -17,11 +18,13 @@ from np_cli.optimize.handlers.catalog import HANDLER_NAMES, PROGRAM_HANDLERS
 from np_cli.optimize.handlers.program.report import ProgramReport
 from np_cli.optimize.handlers.registry import graph_rules
 from np_cli.optimize.rewrite.driver import Driver, RuleError
-from np_cli.optimize.rewrite.self_check import OutputChecker, RewriteCheck, SelfCheck
+from np_cli.optimize.rewrite.output_check import GraphOutputCheck, OutputChecker, RewriteCheck
 from np_cli.progress import Progress, silent
 from np_cli.summaries.graph_optimize import OptimizeSummary
 
 OLDEST_OPSET = 11
+
+_Outcome = tuple[tuple[str, ...], int, tuple[str, ...], RewriteCheck]  # history, nodes left, warnings, and the check
 
 
 @dataclass(frozen=True)
@@ -63,14 +66,12 @@ def optimize_graph(
     rejected = list(program.rejected_handlers) if program else []
     warnings += program.warnings if program else []
     while True:
-        chosen = [name for name in handlers if name not in rejected]
+        attempt = partial(_attempt, source, destination, set(handlers) - set(rejected), check, progress)
         try:
-            history, nodes_after, notes, checked = _attempt(source, destination, chosen, check, progress)
+            history, nodes_after, notes, checked = attempt(None)
             if checked.problem is None:
                 break
-            raise RuleError(
-                _find_faulty_handler(source, destination, chosen, check, history, progress), checked.problem
-            )
+            raise RuleError(_find_faulty_handler(attempt, history, source, destination), checked.problem)
         except RuleError as error:
             rejected.append(error.handler)
             warnings.append(error.warning)
@@ -140,7 +141,7 @@ def _prepare_check(
     model = load_graph(source)
     if check is not None:
         return count_nodes(model), check, []
-    own = SelfCheck(source, model, samples, device)
+    own = GraphOutputCheck(source, model, samples, device)
     warnings = list(own.warnings)
     defaults = sum(value.is_initializer() for value in model.graph.inputs)
     if defaults and model.ir_version >= FIRST_IR_WITH_CONSTANTS:
@@ -156,8 +157,8 @@ def _attempt(
     handlers: Collection[str],
     check: OutputChecker,
     progress: Progress,
-    limit: int | None = None,
-) -> tuple[tuple[str, ...], int, tuple[str, ...], RewriteCheck]:
+    limit: int | None,
+) -> _Outcome:
     progress("Rewriting" if limit is None else "Finding the handler that changed the outputs", 0, 0)
     rewritten = rewrite_graph(load_graph(source), handlers, limit)
     save_graph(rewritten.model, destination)
@@ -168,17 +169,12 @@ def _attempt(
 
 
 def _find_faulty_handler(
-    source: Path,
-    destination: Path,
-    handlers: Collection[str],
-    check: OutputChecker,
-    history: tuple[str, ...],
-    progress: Progress,
+    attempt: Callable[[int], _Outcome], history: tuple[str, ...], source: Path, destination: Path
 ) -> str:
     """Bisects over the rewrites themselves, so that a handler that only led up to the fault is not blamed."""
 
     def problem_after(count: int) -> str | None:
-        return _attempt(source, destination, handlers, check, progress, count)[-1].problem
+        return attempt(count)[-1].problem
 
     first_bad = bisect_left(range(len(history)), True, key=lambda count: problem_after(count) is not None)
     if first_bad == 0:

@@ -25,7 +25,7 @@ class Tone(StrEnum):
 
 
 @dataclass(frozen=True)
-class Interval:
+class IntervalBar:
     """A change, on a scale that also holds zero and any limit."""
 
     value: float
@@ -46,7 +46,7 @@ class Card:
     change: str = ""
     note: str = ""
     tone: Tone = Tone.PLAIN
-    interval: Interval | None = None
+    interval: IntervalBar | None = None
 
 
 def verdict_cards(report: Report) -> list[Card]:
@@ -78,7 +78,7 @@ def leading_metric(metrics: list[MetricReport]) -> MetricReport | None:
 
 
 def _extremes(trials: Sequence[TrialReport]) -> Iterator[Card]:
-    """Of a sweep's front: the best trial in speed, in size and in the leading metric."""
+    """A card each for the fastest, the smallest and the most accurate trial on a sweep's Pareto front."""
     front = [(trial, objectives(trial)) for trial in trials if trial.pareto]
     metric = leading_metric([metric for trial, _ in front for metric in trial.overall_metrics()])
     titles = {LATENCY: "Fastest", SIZE: "Smallest"} | ({metric.label: f"Best {metric.label}"} if metric else {})
@@ -156,7 +156,7 @@ def _accuracy(report: Report) -> Iterator[Card]:
     interval, note = None, f"On {samples}. {metric.note or ''}"
     if ends := metric.difference_interval:
         limit = next((each.threshold - source for each in verdicts if each.threshold is not None), None)
-        interval = Interval(value - source, *ends, limit)
+        interval = IntervalBar(value - source, *ends, limit)
         is_better = (value > source) == metric.is_score
         reading = "No clear change." if ends[0] <= 0 <= ends[1] else f"Measurably {'better' if is_better else 'worse'}."
         note = f"95% interval: {' to '.join(map(difference, ends))}, on {samples}. {reading}"
@@ -178,7 +178,7 @@ def _estimated(mix: BestMix) -> Iterator[Card]:
 
 def _drop(search: SearchSummary, best: EvaluatedMix) -> Card:
     has_interval = all(map(math.isfinite, best.drop_interval))
-    interval = Interval(best.drop, *best.drop_interval, search.max_drop) if has_interval else None
+    interval = IntervalBar(best.drop, *best.drop_interval, search.max_drop) if has_interval else None
     note = f"95% interval: {show_drop_interval(search, best)}, on {best.samples} samples. "
     note += f"The budget is {show_drop(search, search.max_drop)}"
     note += "." if best.is_certain else ", and the interval reaches past it."

@@ -5,6 +5,7 @@ import io
 import math
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 
 from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
 from np_cli.config.sweep import spell_setting
@@ -20,8 +21,7 @@ _FORMULA = re.compile(r"""(^|[;\t\n])(?=[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20])""
 
 
 def render_markdown(report: Report) -> str:
-    problems = [*filter(None, [report.error]), *report.unmet()]
-    kinds = (("Error", problems), ("Warning", report.every_warning()), ("Note", report.notes))
+    kinds = (("Error", report.problems()), ("Warning", report.every_warning()), ("Note", report.notes))
     remarks = "\n".join(f"- **{kind}:** {_plain(text)}" for kind, texts in kinds for text in texts)
     tables = sorted(result_tables(report), key=lambda table: table.title not in ("Result", "Trials"))
     parts = [f"# {_plain(report.title)}", _plain(verdict(report)), remarks, *map(_markdown_table, tables)]
@@ -65,7 +65,7 @@ def _columns(report: Report) -> Iterator[tuple[str, object]]:
         if model := report.checkpoints.get(name):
             yield f"{name}.size_bytes", model.size_bytes or None
     for entry in report.profile:
-        measured: dict[str, object] = {f"latency_ms.{name}": value for name, value in entry.latency_ms}
+        measured = {f"latency_ms.{name}": value for name, value in asdict(entry.latency_ms).items()}
         measured["peak_memory_bytes"] = entry.peak_memory_bytes
         if first := entry.time_to_first_token_ms:
             measured["time_to_first_token_ms"] = first.median

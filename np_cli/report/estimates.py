@@ -5,10 +5,8 @@ from dataclasses import dataclass
 
 from np_cli.report.model import Report
 from np_cli.report.step_summaries import step_summaries
-from np_cli.summaries.roofline import RooflineCandidate, RooflineSummary, Serving
-from np_cli.summaries.search import Costs, EvaluatedMix, SearchSummary
-
-Estimate = RooflineCandidate | Costs
+from np_cli.summaries.roofline import Costs, RooflineCandidate, RooflineSummary, Serving
+from np_cli.summaries.search import EvaluatedMix, SearchSummary
 
 _NATIVE = "native"
 
@@ -16,14 +14,14 @@ _NATIVE = "native"
 @dataclass(frozen=True)
 class BestMix:
     label: str
-    estimate: Estimate
-    native: Estimate
+    estimate: Costs
+    native: Costs
     serving: Serving
     search: SearchSummary | None = None  # the one that chose it
 
 
 def best_mix(report: Report) -> BestMix | None:
-    """The last search's; or the Roofline's, if the run made no model that the estimates could be taken to describe."""
+    """The last search's best mix. Without a search it is the Roofline's fastest, but only if the run made no model."""
     if searches := list(step_summaries(report, SearchSummary)):
         search, best = searches[-1], searches[-1].best
         return BestMix(best.label, best, search.baseline, search.roofline, search) if best else None

@@ -11,6 +11,8 @@ from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
 from np_cli.config.problems import shown
 from np_cli.errors import InputError
 from np_cli.measure.metrics import Metric
+from np_cli.models.session import OperatorTime
+from np_cli.summaries.profile import ComponentProfile, Latency
 from np_cli.targets.table import TARGETS
 from np_cli.targets.target import Target
 
@@ -56,43 +58,24 @@ class ModelReport(ReportPart):
     size_bytes: int  # 0 where there are no weights: a mix that is not exported, or a config.json alone
 
 
-class LatencyReport(ReportPart):
-    median: float
-    mean: float
-    p90: float
-
-
-class ComponentReport(ReportPart):
-    latency_ms: LatencyReport  # its time within one execution
-    size_bytes: int
-    runs: int
-
-
-class OperatorReport(ReportPart):
-    operator: str
-    milliseconds: float  # of all its calls in one run
-    calls: int
-    part: str = ""  # what was traced, if not the whole model
-
-
 class ProfileReport(ReportPart):
     id: str
     model: str
     executions: int
     size_bytes: int
-    latency_ms: LatencyReport
+    latency_ms: Latency
     peak_memory_bytes: int
     device: str
     timed_out: bool
     input_shapes: dict[str, list[int]]
     random_inputs: bool
-    components: dict[str, ComponentReport] = {}
+    components: dict[str, ComponentProfile] = {}
     generated_tokens: int | None = None  # in one execution
-    time_to_first_token_ms: LatencyReport | None = None
+    time_to_first_token_ms: Latency | None = None
     decode_tokens_per_second: float | None = None  # the median of the executions
     runtime: str
     emulated: bool = False  # a quantized checkpoint that ran on float kernels, so its timings are not a server's
-    operators: list[OperatorReport] = []
+    operators: list[OperatorTime] = []
 
 
 class MetricReport(ReportPart):
@@ -223,6 +206,9 @@ class Report(ReportPart):
         )
         return [*budgets, *(f"{verdict.where}: {verdict.message}" for verdict in verdicts), *self.ruined()]
 
+    def problems(self) -> list[str]:
+        return [*filter(None, [self.error]), *self.unmet()]
+
     def ruined(self) -> list[str]:
         """Where the default requirement is not met, in words."""
         entries: list[TaskReport | EvaluationReport] = [*self.tasks, *self.steps, *self.evaluate]
@@ -260,9 +246,8 @@ def read_report(experiment: Path) -> Report:
     try:
         fields = json.loads(path.read_bytes())
         if int(str(fields["version"]).partition(".")[0]) > int(REPORT_VERSION.partition(".")[0]):
-            raise InputError(
-                f"A newer np wrote this report, as version {fields['version']}.", "Upgrade np.", shown(path)
-            )
+            problem = f"A newer np wrote this report, as version {fields['version']}."
+            raise InputError(problem, "Upgrade np.", shown(path))
         return Report.model_validate(fields)
     except (ValueError, LookupError, TypeError) as error:
         raise InputError("The report is damaged.", "`np run` writes it again.", shown(path)) from error

@@ -7,10 +7,11 @@ from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
 from np_cli.measure.metrics import Metric
 from np_cli.models.quality import describe_kld, describe_snr
 from np_cli.report.estimates import best_mix, show_drop, show_drop_interval
-from np_cli.report.model import ComponentReport, MetricReport, ProfileReport, Report, Status, TaskReport, target_of
+from np_cli.report.model import MetricReport, ProfileReport, Report, Status, TaskReport, target_of
 from np_cli.report.step_summaries import read_summary, step_summaries
 from np_cli.report.text import counted
 from np_cli.summaries.graph_quantize import LoweringSummary, QuantizeSummary
+from np_cli.summaries.profile import ComponentProfile
 from np_cli.summaries.search import SearchSummary, stage_label
 
 EMULATED = (
@@ -104,20 +105,17 @@ def measurement_tables(report: Report) -> list[Table]:
     """The tables of a run's measurements, less those with no rows. None repeats what `Result` shows."""
     metrics, overall = [metric for entry in report.evaluate for metric in entry.metrics], report.overall_metrics()
     only_the_pair = report.before_and_after() and len(report.profile) == 2
+    verdicts = [
+        (entry.id, verdict.target_model, "yes" if verdict.met else "NO", verdict.message)
+        for entry in report.evaluate
+        for verdict in entry.requirements
+    ]
     tables = [
         _undelegated_table(report),
         profile_table([] if only_the_pair else report.profile),
         metric_table([metric for metric in metrics if metric not in overall]),
         Table("Result", ("", INPUT_MODEL, OUTPUT_MODEL, "Change"), list(_result_rows(report, overall))),
-        Table(
-            "Requirements",
-            ("Entry", "Model", "Met", "Verdict"),
-            [
-                (entry.id, verdict.target_model, "yes" if verdict.met else "NO", verdict.message)
-                for entry in report.evaluate
-                for verdict in entry.requirements
-            ],
-        ),
+        Table("Requirements", ("Entry", "Model", "Met", "Verdict"), verdicts),
     ]
     return [table for table in tables if table.rows]
 
@@ -209,19 +207,13 @@ def in_plain_words(metric: MetricReport) -> str:
 
 
 def _task_table(tasks: Sequence[TaskReport]) -> Table:
-    rows = [
-        (
-            task.id,
-            task.status,
-            show_seconds(task.seconds),
-            show_bytes(task.peak_memory_bytes),
-            "\n".join(task.highlights),
-        )
-        if task.peak_memory_bytes
-        else (task.id, task.status, "", "", "")
-        for task in tasks
-    ]
-    return Table("Steps", ("Step", "Status", "Time", "Peak memory", ""), rows, ends_in_prose=True)
+    def row(task: TaskReport) -> Sequence[str]:
+        if not task.peak_memory_bytes:
+            return task.id, task.status, "", "", ""
+        cost = show_seconds(task.seconds), show_bytes(task.peak_memory_bytes)
+        return task.id, task.status, *cost, "\n".join(task.highlights)
+
+    return Table("Steps", ("Step", "Status", "Time", "Peak memory", ""), list(map(row, tasks)), ends_in_prose=True)
 
 
 def _result_rows(report: Report, metrics: Sequence[MetricReport]) -> Iterator[Sequence[str]]:
@@ -258,7 +250,7 @@ def _timing_rows(before: ProfileReport, after: ProfileReport) -> Iterator[Sequen
     yield "Timed runs", _runs(before), _runs(after), _RANDOM * before.random_inputs
 
 
-def _times(entry: ProfileReport | ComponentReport) -> Iterator[str]:
+def _times(entry: ProfileReport | ComponentProfile) -> Iterator[str]:
     return map(show_milliseconds, (entry.latency_ms.median, entry.latency_ms.mean, entry.latency_ms.p90))
 
 

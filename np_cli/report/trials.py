@@ -1,7 +1,7 @@
 """A sweep's trials side by side: their Pareto front, their verdict and their tables."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
@@ -93,7 +93,7 @@ def pareto_flags(trials: Sequence[Report]) -> list[bool]:
 
 
 def sweep_status(trials: Sequence[Report]) -> Status:
-    """`require` sifts a sweep's trials, so one that meets it is enough."""
+    """A sweep succeeds if any one trial meets its requirements."""
     seen = {trial.status for trial in trials}
     ranked = (Status.CANCELLED, Status.FAILED, Status.SUCCEEDED, Status.REQUIREMENT_NOT_MET)
     return next(status for status in ranked if status in seen)
@@ -104,11 +104,8 @@ def find_trial(report: Report, number: int | None) -> TrialReport:
         raise InputError("The last run was not a sweep.", "Leave the flag out.", "--trial")
     if number is None or number not in range(len(report.trials)):
         front = f" On the Pareto front: {pareto_front(report)}." if pareto_front(report) else ""
-        problem = (
-            "The last run was a sweep, with a result for each trial."
-            if number is None
-            else f"There is no trial {number!r:.40}."
-        )
+        is_sweep = "The last run was a sweep, with a result for each trial."
+        problem = is_sweep if number is None else f"There is no trial {number!r:.40}."
         raise InputError(problem, f"Choose one with `--trial N`, from 0 to {len(report.trials) - 1}.{front}", "--trial")
     return report.trials[number]
 
@@ -144,7 +141,7 @@ def result_tables(report: Report) -> list[Table]:
     """Any report's tables."""
     if not report.trials:
         return report_tables(report)
-    troubles = [(str(trial.trial), text) for trial in report.trials for text in _troubles(trial)]
+    troubles = [(str(trial.trial), text) for trial in report.trials for text in trial.problems()]
     trouble_table = [Table("Failed or not met", ("Trial", "Why"), troubles)] if troubles else []
     return [*trouble_table, trial_table(report.trials)]
 
@@ -175,8 +172,3 @@ def trial_warnings(trials: Sequence[TrialReport]) -> list[str]:
         text if len(own) == len(trials) else f"Trial{'s' * (len(own) > 1)} {', '.join(own)}: {text}"
         for text, own in numbers.items()
     ]
-
-
-def _troubles(trial: TrialReport) -> Iterator[str]:
-    yield from filter(None, [trial.error])
-    yield from trial.unmet()

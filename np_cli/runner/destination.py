@@ -9,7 +9,7 @@ from pathlib import Path
 
 from np_cli.data.side_files import CONFIG_FILE, read_settings
 from np_cli.errors import InputError
-from np_cli.models.onnx.neighbours import readers_of
+from np_cli.models.onnx.external_data import readers_of
 from np_cli.models.weight_files import ADAPTER_CONFIG_FILE, INDEX_FILE, SINGLE_FILE
 from np_cli.runner.manifest import MANIFEST_FILE, exported_hashes, write_manifest
 from np_cli.search.mix import MIX_FILE, read_mix

@@ -8,7 +8,7 @@ from pathlib import Path
 from np_cli.data.descriptions import DataSource, TextPreprocess
 from np_cli.errors import InputError, first_line
 from np_cli.measure.harness.files import LmTask
-from np_cli.models.hub import Reference, UnreachableHubError, resolve, start_run
+from np_cli.models.hub import HubReference, UnreachableHubError, resolve, start_run
 from np_cli.models.source import ModelSource, is_hub_id, locate_model
 from np_cli.models.weight_files import ADAPTER_CONFIG_FILE
 from np_cli.report.model import Report, TrialReport
@@ -128,7 +128,7 @@ class _InputChecker:
             for key in then:
                 repository, _, revision = key.partition("@")
                 if revision:
-                    now[key] = resolve(Reference(repository, revision))
+                    now[key] = resolve(HubReference(repository, revision))
         except UnreachableHubError:  # with no copy and no network, no newer commit is known
             return True
         return all(then[key] == now[key] for key in then.keys() & now.keys())

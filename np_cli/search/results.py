@@ -8,8 +8,8 @@ from np_cli.search.mix import Mix
 from np_cli.search.roofline.scorer import Estimate
 from np_cli.search.settings import SearchSettings
 from np_cli.search.verdicts import DropBudget, MixVerdict
-from np_cli.summaries.roofline import Serving
-from np_cli.summaries.search import Baseline, Costs, EvaluatedMix, SearchCandidate, SearchSummary
+from np_cli.summaries.roofline import Costs, Serving
+from np_cli.summaries.search import Baseline, EvaluatedMix, SearchCandidate, SearchSummary
 
 
 class Stage(StrEnum):

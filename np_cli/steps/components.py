@@ -14,7 +14,7 @@ from np_cli.machine.instruction_set import required_instruction_set
 from np_cli.measure.components.answer import answer
 from np_cli.measure.components.evaluate import evaluate_pipelines
 from np_cli.measure.components.profile import profile_pipelines
-from np_cli.measure.profile import ProfileRequest
+from np_cli.measure.profile import TimingRequest
 from np_cli.models.components.describe import describe_components
 from np_cli.models.components.loading import ComponentSamples, open_pipeline
 from np_cli.models.components.prepare import export_checkpoint, prepare_components
@@ -218,7 +218,7 @@ def sensitivity(job: SensitivityJob, context: Context) -> Outcome:
 
 def profile(job: ProfileJob, context: Context) -> Outcome:
     requests = [
-        ProfileRequest(stored_folder(each.model), each.num_executions, each.timeout, device=job.device)
+        TimingRequest(stored_folder(each.model), each.num_executions, each.timeout, device=job.device)
         for each in job.entries
     ]
     samples = open_data(job.data, requests[0].model) if job.data else random_data(requests[0].model)

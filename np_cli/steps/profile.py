@@ -2,18 +2,19 @@
 
 from dataclasses import asdict
 
-from np_cli.measure.profile import ProfileRequest, profile
+from np_cli.measure.profile import TimingRequest, profile
 from np_cli.steps.checkpoints import stored_file, stored_folder
-from np_cli.steps.jobs import SEED, Context, Outcome, ProfileJob
-from np_cli.steps.samples import open_data
+from np_cli.steps.jobs import Context, Outcome, ProfileJob
+from np_cli.steps.samples import open_data, random_data
 
 
 def run(job: ProfileJob, context: Context) -> Outcome:
     files = [stored_file(entry.model) for entry in job.entries]
     requests = [
-        ProfileRequest(file.path, entry.num_executions, entry.timeout, device=job.device)
+        TimingRequest(file.path, entry.num_executions, entry.timeout, device=job.device)
         for entry, file in zip(job.entries, files, strict=True)
     ]
-    samples = open_data(job.data, stored_folder(job.entries[0].model)) if job.data else None
-    results = profile(requests, files[0].runtime, samples, seed=SEED, progress=context.progress)
+    folder = stored_folder(job.entries[0].model)
+    samples = open_data(job.data, folder) if job.data else random_data(folder)
+    results = profile(requests, files[0].runtime, samples, progress=context.progress)
     return Outcome({"entries": [asdict(result) for result in results]})

@@ -48,19 +48,25 @@ class Serving:
 
 
 @dataclass(frozen=True)
-class Prediction:
+class Costs:
+    """The part of a prediction that a search keeps too."""
+
     decode_tokens_per_second: float  # of all the sequences together; the score
-    prefill_tokens_per_second: float
     predicted_ms_per_token: float  # as one request sees it: a decode step, and its share of the others' prompts
-    decode_ms_per_step: float
-    ceiling_ms_per_step: float  # at the data sheet's rates, with no launches and no all-reduce
     decode_flops: int  # of one GPU in one decode step
     decode_bytes: int  # that it moves to and from memory meanwhile
     weight_bytes: int  # of the whole model, with scales
+    fits: bool
+
+
+@dataclass(frozen=True)
+class Prediction(Costs):
+    prefill_tokens_per_second: float
+    decode_ms_per_step: float
+    ceiling_ms_per_step: float  # at the data sheet's rates, with no launches and no all-reduce
     weight_bytes_per_gpu: int
     cache_bytes_per_gpu: int  # for the whole batch at its full length
     largest_batch: int  # that fits
-    fits: bool
 
 
 @dataclass(frozen=True)

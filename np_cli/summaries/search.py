@@ -3,20 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from np_cli.summaries.roofline import Serving
+from np_cli.summaries.roofline import Costs, Serving
 from np_cli.summaries.stored import optional
-
-
-@dataclass(frozen=True)
-class Costs:
-    """The part of the Roofline's `Prediction` that a search keeps."""
-
-    decode_tokens_per_second: float
-    predicted_ms_per_token: float
-    decode_flops: int
-    decode_bytes: int
-    weight_bytes: int
-    fits: bool
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from PIL import Image
 
 from np_cli.data.card import ModelCard, Port, write_card
 from np_cli.data.dataset import open_samples
-from np_cli.data.decoding import load_image
 from np_cli.data.descriptions import Color, DataSource, ImagePreprocess, Interpolation, Layout, Resize
 from np_cli.data.formats import data_files, has_labels
+from np_cli.data.image_files import load_image
 from np_cli.data.images import complete
 from np_cli.data.pixels import preprocess_image
 from np_cli.errors import InputError

@@ -71,7 +71,7 @@ def test_prompts_answers_and_scores_are_those_of_lm_evals_own_model(tmp_path, mo
     generates = name == "gsm8k"
     task = LmTask(name, write_rows(tmp_path, name), 5, shots, max_tokens=12 if generates else None)
     questions = Questions(replace(task, apply_chat_template=chat), model.tokenizer)
-    marks = questions.marks(model)
+    marks = questions.answer_all(model)
 
     files = {split: str(tmp_path / f"{split}.jsonl") for split in ("test", "train")}
     settings = {"include": str(stock_file(name)), "dataset_path": "json", "dataset_name": None}
@@ -195,7 +195,7 @@ def test_a_task_file_runs_code_only_when_trusted(tmp_path, model, text):
 )
 def test_a_bad_task_file_is_explained(tmp_path, model, text, words):
     with pytest.raises(InputError) as refusal:
-        Questions(task_file(tmp_path, text), model.tokenizer).marks(model)
+        Questions(task_file(tmp_path, text), model.tokenizer).answer_all(model)
     assert words in str(refusal.value)
 
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import spatial, special, stats
 
 from np_cli.data.samples import Batch
-from np_cli.models.channels import Channel
+from np_cli.models.error_measures import Channel
 from np_cli.models.fidelity import Fidelity
 
 

@@ -174,7 +174,7 @@ def test_a_report_knows_when_a_hub_models_other_files_change(hub, tmp_path, chan
 def test_a_copy_that_another_library_made_serves_offline(hub, monkeypatch):
     for name in MODEL:
         huggingface_hub.hf_hub_download("some/model", name, revision=hub.main)
-    np_hub.remember(np_hub.Reference("some/model"), hub.main)
+    np_hub.remember(np_hub.HubReference("some/model"), hub.main)
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert weights_of_a_new_run() == "first"
 

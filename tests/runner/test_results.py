@@ -2,9 +2,10 @@ import json
 
 import pytest
 
-from np_cli.report.model import LatencyReport, read_report
+from np_cli.report.model import read_report
 from np_cli.report.page import render_page
 from np_cli.report.tables import slowdown
+from np_cli.summaries.profile import Latency
 from tests.experiments import np
 
 
@@ -12,7 +13,7 @@ from tests.experiments import np
 def test_a_slower_result_is_called_slower(first_run, median, words):
     entry = read_report(first_run[0]).profile[0]
     before, after = (
-        entry.model_copy(update={"latency_ms": LatencyReport(median=value, mean=value, p90=value + 1)})
+        entry.model_copy(update={"latency_ms": Latency(median=value, mean=value, p90=value + 1)})
         for value in (10, median)
     )
     warning = slowdown(before, after)

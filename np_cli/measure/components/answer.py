@@ -2,29 +2,21 @@
 
 import os
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 from np_cli.data.dataset import open_samples
 from np_cli.data.descriptions import DataSource
 from np_cli.data.samples import Batch
 from np_cli.data.texts import Encoder
+from np_cli.data.tokens import TextTokenizer
 from np_cli.errors import InputError
-from np_cli.measure.components.texts import text_decoder
+from np_cli.measure.generate import Answer
 from np_cli.models.components.decoding import fixed_token
 from np_cli.models.components.generator import Generator, limited_to
 from np_cli.models.components.loading import open_pipeline
 
 
-@dataclass(frozen=True)
-class GeneratedText:
-    text: str
-    tokens: int
-    seconds: float
-    is_cut_off: bool  # by the limit on tokens, before the model ended it
-
-
-def answer(folder: Path, prompt: str, max_tokens: int, device: str) -> GeneratedText:
+def answer(folder: Path, prompt: str, max_tokens: int, device: str) -> Answer:
     """Generates greedily. A long sound is transcribed a window at a time, with up to `max_tokens` for each."""
     pipeline = open_pipeline(folder, device)
     card = limited_to(pipeline.card, max_tokens) if pipeline.card.generation else pipeline.card
@@ -43,8 +35,8 @@ def answer(folder: Path, prompt: str, max_tokens: int, device: str) -> Generated
         )
     start, generator = time.perf_counter(), Generator(card, pipeline.sessions)
     rows = [generator.run(batch).tokens[0] for batch in batches]
-    seconds, decode = time.perf_counter() - start, text_decoder(folder)
+    seconds, tokenizer = time.perf_counter() - start, TextTokenizer(folder)
     is_ended = all(row[-1] in rules.end_tokens and fixed_token(row[:-1], rules) is None for row in rows)
-    first, *later = map(decode, rows)
-    text = " ".join([first, *filter(None, map(str.strip, later))])
-    return GeneratedText(text, sum(len(row) - len(rules.prompt) for row in rows), seconds, not is_ended)
+    text = " ".join(filter(None, (tokenizer.decode(row).strip() for row in rows)))
+    generated = sum(len(row) - len(rules.prompt) for row in rows)
+    return Answer(text, generated, seconds, is_chat=False, is_cut_off=not is_ended)

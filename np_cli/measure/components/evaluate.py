@@ -5,10 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from np_cli.data.samples import Batch, Samples, Tensors
+from np_cli.data.tokens import TextTokenizer
 from np_cli.errors import InputError
 from np_cli.machine.devices import CPU
-from np_cli.measure.components.texts import TextAgreement, text_decoder
-from np_cli.measure.evaluate import Meter, ModelPair, PairResult, noting_ungraded
+from np_cli.measure.components.texts import TextAgreement
+from np_cli.measure.evaluate import Meter, ModelPair, PairResult, pair_result
 from np_cli.measure.metrics import Metric, MetricResult
 from np_cli.measure.ruin import Findings, find_ruin
 from np_cli.models.components.describe import port_names
@@ -43,16 +44,14 @@ def evaluate_pipelines(
         progress("Evaluating", done := done + batch.size, len(samples))
     evaluations = []
     for each, meter in zip(comparisons, meters, strict=True):
-        findings = meter.findings(samples)
-        results = noting_ungraded(meter.results(len(samples), seed), findings)
         placed = devices[each.source], devices[each.target]
-        evaluations.append(PairResult(results, *placed, samples.is_random, findings.ruined, findings.warnings))
+        evaluations.append(pair_result(meter.results(len(samples), seed), meter.findings(samples), samples, placed))
     return evaluations
 
 
 class _PipelineMeter:
     """A generating model is teacher-forced with the source's tokens, so that one different token counts once.
-    Metrics of decisions are read at the pipeline's end for a component too; the others, at its own outputs."""
+    A component's accuracy, agreement and KLD are read at the pipeline's end, and its other metrics at its outputs."""
 
     def __init__(self, comparison: ModelPair, pipelines: Mapping[Path, Pipeline], by_component: bool) -> None:
         self._source, self._target = pipelines[comparison.source], pipelines[comparison.target]
@@ -64,44 +63,45 @@ class _PipelineMeter:
         on_texts = [metric for metric in self._metrics if metric.needs_generated_text]
         if on_texts and not card.generation:
             raise InputError(f"{on_texts[0]} needs a model that generates text.", "Use AGREEMENT or SNR.")
-        self._on_tensors = [metric for metric in self._metrics if metric not in on_texts]
-        self._to_text = text_decoder(comparison.source) if on_texts else None
-        self._texts, self._whole = TextAgreement(), Meter(self._on_tensors, card.labels)
-        names = [component.name for component in card.components] if by_component and self._on_tensors else []
-        self._at_end = [
-            each for each in self._on_tensors if each.needs_labels or each in (Metric.AGREEMENT, Metric.KLD)
-        ]
-        self._at_own = [each for each in self._on_tensors if each not in self._at_end]
-        self._ends = {name: Meter(self._at_end, card.labels) for name in names}
-        self._owns = {name: Meter(self._at_own, ()) for name in names}
+        on_tensors = [metric for metric in self._metrics if metric not in on_texts]
+        self._texts = TextAgreement(TextTokenizer(comparison.source)) if on_texts else None
+        self._whole = Meter(on_tensors, card.labels)
+        names = [component.name for component in card.components] if by_component and on_tensors else []
+        decisions = (Metric.AGREEMENT, Metric.KLD)
+        at_end = [each for each in on_tensors if each.needs_labels or each in decisions]
+        at_own = [each for each in on_tensors if each not in at_end]
+        self._at_pipeline_end = {name: Meter(at_end, card.labels) for name in names}
+        self._at_own_outputs = {name: Meter(at_own, ()) for name in names}
 
     def update(self, expected: Run, batch: Batch) -> None:
         found = self._target.run(batch, expected)
         self._count(self._whole, expected.outputs, found.outputs, batch)
         earlier: dict[str, Tensors] = {}
-        for name in self._ends:
+        for name in self._at_pipeline_end:
             mixed = self._source.with_component(name, self._target.sessions[name])
             alone = mixed.run(batch, expected, earlier or {name: found.by_component[name]})
-            self._count(self._ends[name], expected.outputs, alone.outputs, batch)
-            self._count(self._owns[name], expected.by_component[name], alone.by_component[name], batch)
+            self._count(self._at_pipeline_end[name], expected.outputs, alone.outputs, batch)
+            self._count(self._at_own_outputs[name], expected.by_component[name], alone.by_component[name], batch)
             earlier[name] = expected.by_component[name]
-        if self._to_text:
+        if self._texts:
             # If it chose each of the source's tokens under teacher forcing, it generates the same tokens freely.
             agrees = (expected.outputs[LOGITS].argmax(-1) == found.outputs[LOGITS].argmax(-1)).all()
             free = expected if agrees else self._target.run(batch, known=found.by_component)
             for source, target in zip(expected.tokens, free.tokens, strict=True):
-                self._texts.update(self._to_text(source), self._to_text(target))
+                self._texts.update(source, target)
 
     def results(self, samples: int, seed: int) -> tuple[MetricResult, ...]:
-        alone = {
-            name: {each.name: each.value for meter in (end, self._owns[name]) for each in meter.results(samples, seed)}
-            for name, end in self._ends.items()
-        }
+        alone = {}  # by component and metric, with the source's other components around it
+        for name, at_end in self._at_pipeline_end.items():
+            found = (*at_end.results(samples, seed), *self._at_own_outputs[name].results(samples, seed))
+            alone[name] = {result.name: result.value for result in found}
         whole = {
             result.name: replace(result, components={name: values[result.name] for name, values in alone.items()})
             for result in self._whole.results(samples, seed)
         }
-        return tuple(whole.get(metric) or self._texts.result(metric) for metric in self._metrics)
+        if self._texts:
+            whole |= {each: self._texts.result(each) for each in self._metrics if each.needs_generated_text}
+        return tuple(whole[metric] for metric in self._metrics)
 
     def findings(self, samples: Samples) -> Findings:
         def source(batch: Batch) -> Tensors:

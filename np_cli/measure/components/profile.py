@@ -1,7 +1,6 @@
 """The latency of a whole pipeline, and each component's part of it."""
 
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -11,7 +10,7 @@ from np_cli.data.card import read_card
 from np_cli.data.samples import Batch, Samples, Tensors, count_rows
 from np_cli.machine.memory import peak_memory
 from np_cli.machine.worker import Worker
-from np_cli.measure.profile import Latency, Profile, ProfileRequest, Timer, latency_of, take_turns, typical_inputs
+from np_cli.measure.profile import Laps, ProfileResult, Timer, TimingRequest, latency_of, take_turns, typical_inputs
 from np_cli.measure.sizes import model_size
 from np_cli.models.components.generator import DECODER, LOGITS
 from np_cli.models.components.loading import open_pipeline, pipeline_of, pipeline_placement
@@ -20,29 +19,17 @@ from np_cli.models.onnx.placement import time_operators
 from np_cli.models.onnx.session import OnnxSession, ort
 from np_cli.models.session import OperatorTime
 from np_cli.progress import Progress, silent
-
-
-@dataclass(frozen=True)
-class ComponentProfile:
-    latency_ms: Latency  # of all its runs in one execution of the pipeline
-    size_bytes: int
-    runs: int
-
-
-@dataclass(frozen=True)
-class PipelineProfile(Profile):
-    components: dict[str, ComponentProfile]
-    generated_tokens: int | None
+from np_cli.summaries.profile import ComponentProfile
 
 
 def profile_pipelines(
-    requests: Sequence[ProfileRequest], samples: Samples, *, progress: Progress = silent
-) -> list[PipelineProfile]:
+    requests: Sequence[TimingRequest], samples: Samples, *, progress: Progress = silent
+) -> list[ProfileResult]:
     """Each request names a model folder. All generate the first one's tokens, so that each does the same work."""
     inputs = typical_inputs(samples)
     batch = Batch(inputs, count_rows(inputs))
-    leader = Run({}, {}, open_pipeline(requests[0].model, requests[0].device).run(batch).tokens)
-    workers = (Worker(_PipelineTimer, request, batch, samples.is_random, leader) for request in requests)
+    reference = Run({}, {}, open_pipeline(requests[0].model, requests[0].device).run(batch).tokens)
+    workers = (Worker(_PipelineTimer, request, batch, samples.is_random, reference) for request in requests)
     return take_turns(workers, sum(request.num_executions for request in requests), progress)
 
 
@@ -59,30 +46,30 @@ class _Stopwatch:
 
 
 class _PipelineTimer(Timer):
-    def __init__(self, request: ProfileRequest, batch: Batch, is_random: bool, leader: Run) -> None:
+    def __init__(self, request: TimingRequest, batch: Batch, is_random: bool, reference: Run) -> None:
         card, self._is_random = read_card(request.model), is_random
         self._watches = {
             each.name: _Stopwatch(OnnxSession(request.model / each.file, request.device)) for each in card.components
         }
-        self._pipeline, self._batch, self._leader = pipeline_of(card, self._watches), batch, leader
-        self._parts: defaultdict[str, list[float]] = defaultdict(list)
+        self._pipeline, self._batch, self._reference = pipeline_of(card, self._watches), batch, reference
         self._tokens: int | None = None
-        super().__init__(request, self._execute)
+        super().__init__(request)
 
-    def counted(self) -> None:
-        for name, watch in self._watches.items():
-            self._parts[name].append(sum(watch.laps))
+    def execute(self) -> Laps:
+        for watch in self._watches.values():
+            watch.laps.clear()
+        run = self._pipeline.run(self._batch, self._reference)
+        self._tokens = len(run.outputs[LOGITS]) if run.tokens else None
+        return {name: sum(watch.laps) for name, watch in self._watches.items()}
 
-    def finish(self) -> PipelineProfile:
+    def finish(self) -> ProfileResult:
         folder, peak = self.request.model, peak_memory()
-        components = {
-            each.name: ComponentProfile(
-                latency_of(self._parts[each.name]), model_size(folder / each.file), len(self._watches[each.name].laps)
-            )
-            for each in self._pipeline.card.components
-        }
+        components = {}
+        for each in self._pipeline.card.components:
+            latency, runs = latency_of([laps[each.name] for laps in self.laps]), len(self._watches[each.name].laps)
+            components[each.name] = ComponentProfile(latency, model_size(folder / each.file), runs)
         where = pipeline_placement(folder, self._pipeline, self._batch, self.request.device)
-        return PipelineProfile(
+        return ProfileResult(
             executions=len(self.seconds),
             timed_out=self.timed_out,
             latency_ms=latency_of(self.seconds),
@@ -104,9 +91,3 @@ class _PipelineTimer(Timer):
             inputs = self._pipeline.usual_call(each.name, self._batch).inputs
             part = f"{each.name}, one token" if self._tokens and each.name == DECODER else each.name
             yield from time_operators(self.request.model / each.file, inputs, self.request.device, part)
-
-    def _execute(self) -> None:
-        for watch in self._watches.values():
-            watch.laps.clear()
-        run = self._pipeline.run(self._batch, self._leader)
-        self._tokens = len(run.outputs[LOGITS]) if run.tokens else None

@@ -1,27 +1,21 @@
-"""Generated tokens as text, and how closely one model's texts follow another's."""
+"""How closely one model's generated texts follow another's."""
 
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
-from tokenizers import Tokenizer
-
-from np_cli.data.card import TOKENIZER_FILE
+from np_cli.data.tokens import TextTokenizer
 from np_cli.measure.metrics import Metric, MetricResult
 
 _SHOWN_CHARACTERS = 120
 
 
-def text_decoder(folder: Path) -> Callable[[Sequence[int]], str]:
-    tokenizer = Tokenizer.from_file(str(folder / TOKENIZER_FILE))
-    return lambda tokens: tokenizer.decode(list(tokens), skip_special_tokens=True).strip()
-
-
 class TextAgreement:
-    def __init__(self) -> None:
+    def __init__(self, tokenizer: TextTokenizer) -> None:
+        self._tokenizer = tokenizer
         self._texts = self._equal = self._words = self._edits = 0
         self._example: str | None = None
 
-    def update(self, source: str, target: str) -> None:
+    def update(self, source_tokens: Sequence[int], target_tokens: Sequence[int]) -> None:
+        source, target = (self._tokenizer.decode(each).strip() for each in (source_tokens, target_tokens))
         self._texts += 1
         self._equal += source == target
         self._words += len(source.split())

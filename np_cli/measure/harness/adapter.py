@@ -51,15 +51,12 @@ class HarnessModel(TemplateLM):
         return [(each.log_probability, each.is_greedy) if each else (0.0, True) for each in results]
 
     def loglikelihood_rolling(self, requests: Sequence[Instance], disable_tqdm: bool = True) -> list[float]:
-        texts: list[list[Any]] = [
-            [
-                (None, *make_disjoint_window(window))
-                for window in get_rolling_token_windows(
-                    self.tok_encode(request.args[0]), self.prefix_token_id, self._model.max_length, context_len=1
-                )
-            ]
-            for request in requests
-        ]
+        def windows_of(text: str) -> list[Any]:
+            tokens, length = self.tok_encode(text), self._model.max_length
+            rolling = get_rolling_token_windows(tokens, self.prefix_token_id, length, context_len=1)
+            return [(None, *make_disjoint_window(window)) for window in rolling]
+
+        texts = [windows_of(request.args[0]) for request in requests]
         found = iter(self._loglikelihood_tokens([window for windows in texts for window in windows]))
         return [sum(score for score, _ in islice(found, len(windows))) for windows in texts]
 

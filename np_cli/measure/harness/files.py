@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from np_cli.data.side_files import strings_in
 from np_cli.data.tables import TABLE_SUFFIXES
 from np_cli.errors import InputError, did_you_mean
 
@@ -191,17 +192,10 @@ def _read(path: Path) -> TaskFile:
 
 
 def _data_of(file: TaskFile) -> Iterator[Path]:
-    def patterns(value: Any) -> Iterator[str]:
-        if isinstance(value, dict | list):
-            yield from (
-                each for item in (value.values() if isinstance(value, dict) else value) for each in patterns(item)
-            )
-        elif value and "://" not in value:
-            yield value
-
     local = local_data(file)
     options = local.get("dataset_kwargs", {})
-    for pattern in patterns([local.get("dataset_path"), options.get("data_files"), options.get("data_dir")]):
+    stated = strings_in([local.get("dataset_path"), options.get("data_files"), options.get("data_dir")])
+    for pattern in (each for each in stated if each and "://" not in each):
         found = [pattern] if Path(pattern).exists() else sorted(glob.glob(pattern, recursive=True))  # noqa: PTH207
         if not found:
             fix = "A relative path starts at the task file's folder."

@@ -7,13 +7,13 @@ from typing import Any
 
 from np_cli.errors import InputError
 from np_cli.measure.harness.files import DATA_BUILDERS, LmTask, file_chain, local_data, stock_file, tagged_files
-from np_cli.models.hub import Reference, local_commit, remember, resolve
+from np_cli.models.hub import HubReference, local_commit, remember, resolve
 
 _UNKNOWN = "unknown"
 
 
 def data_commits(task: LmTask) -> dict[str, str]:
-    """By `data_name`. Data that has no commit, such as a URL's, gets a new value each time, so it is never cached."""
+    """Each data set's commit, by `data_name`. Data with none, such as a URL, gets a random one, and is never cached."""
     if task.data:
         return {}
     found = _settings(Path(task.task)) if task.is_file else _members(task.task, {})
@@ -27,10 +27,10 @@ def data_commits(task: LmTask) -> dict[str, str]:
 
 
 def data_name(repository: str, revision: str | None) -> str:
-    return str(Reference(repository, revision or "main"))
+    return str(HubReference(repository, revision or "main"))
 
 
-def _commit(reference: Reference) -> str | None:
+def _commit(reference: HubReference) -> str | None:
     try:
         commit = resolve(reference)
     except InputError:
@@ -41,17 +41,16 @@ def _commit(reference: Reference) -> str | None:
     return commit
 
 
-def _references(settings: dict[str, Any]) -> list[Reference | None]:
+def _references(settings: dict[str, Any]) -> list[HubReference | None]:
     """The hub data sets that a task reads. None stands for data that comes from a URL or from code."""
     name, options = settings.get("dataset_path"), settings.get("dataset_kwargs")
     options = options if isinstance(options, dict) else {}
-    if settings.keys() & {"custom_dataset", "class"} or "://" in str(
-        [options.get("data_files"), options.get("data_dir")]
-    ):
+    locations = str([options.get("data_files"), options.get("data_dir")])
+    if settings.keys() & {"custom_dataset", "class"} or "://" in locations:
         return [None]
     if not name or name in DATA_BUILDERS or Path(str(name)).is_absolute():
         return []
-    return [Reference(str(name), str(options.get("revision") or "main"), "dataset")]
+    return [HubReference(str(name), str(options.get("revision") or "main"), "dataset")]
 
 
 def _settings(path: Path, overrides: dict[str, Any] | None = None) -> Iterator[dict[str, Any]]:

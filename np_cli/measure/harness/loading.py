@@ -37,7 +37,7 @@ _OWN_DATA = "Save its questions in a file, and name that with LM_EVAL's `data`, 
 
 
 def load_tasks(task: LmTask, *, trust_code: bool) -> list[Task]:
-    """One, or a group's."""
+    """The one task that is named, or each task of a group."""
     check_task(task)
     path = Path(task.task) if task.is_file else stock_file(task.task)
     chain = file_chain(path) if path else []
@@ -52,9 +52,8 @@ def load_tasks(task: LmTask, *, trust_code: bool) -> list[Task]:
             settings["task"] = settings.get("task") or task.name
             tasks = list(TaskManager(include_defaults=False).load(settings)["tasks"].values())
     if not trust_code and any(getattr(each, "UNSAFE_CODE", False) for each in tasks):
-        raise InputError(
-            f"The task {task.name} runs code that the model writes.", "If you accept that, pass --trust-code."
-        )
+        fix = "If you accept that, pass --trust-code."
+        raise InputError(f"The task {task.name} runs code that the model writes.", fix)
     if any(getattr(each, "MULTIMODAL", False) for each in tasks):
         raise InputError(f"The task {task.name} needs images or sound.", "Choose a task of text alone.")
     return tasks
@@ -74,9 +73,8 @@ def explaining(task: LmTask, *, trust_code: bool) -> Iterator[None]:
     except jinja2.exceptions.SecurityError as error:
         raise InputError(f"A template of the task would run code: {error}", TRUST_CODE, where) from error
     except (jinja2.UndefinedError, KeyError) as error:
-        raise InputError(
-            f"The questions lack a field that {task.name} reads: {error}.", RENAME_COLUMNS, where
-        ) from error
+        problem = f"The questions lack a field that {task.name} reads: {error}."
+        raise InputError(problem, RENAME_COLUMNS, where) from error
     except Exception as error:
         cause = first_line(error) or type(error).__name__
         if not task.data and _is_about_the_hub(error):
@@ -90,7 +88,7 @@ def explaining(task: LmTask, *, trust_code: bool) -> Iterator[None]:
 
 @contextmanager
 def _at_commits(task: LmTask) -> Iterator[None]:
-    """Has lm-eval read each data set at the commit that is in the key. It takes no settings for a group's tasks."""
+    """Makes lm-eval read each data set at the commit in the cache key. A group's tasks accept no such setting."""
     original = datasets.load_dataset
 
     def load_dataset(path: str, *arguments: Any, **options: Any) -> Any:

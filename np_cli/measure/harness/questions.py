@@ -61,11 +61,11 @@ class Questions:
 
     def scores(self, model: LanguageModel, indices: Sequence[int] | None = None, progress: Progress = silent) -> Scores:
         """The main metric on these questions, in this order."""
-        if (scores := self.marks(model, indices, progress).by_question.get(self.main)) is None:
+        if (scores := self.answer_all(model, indices, progress).by_question.get(self.main)) is None:
             raise InputError(f"`{self.main}` has no value for each question.", "Choose a metric such as `acc`.")
         return scores
 
-    def marks(
+    def answer_all(
         self, model: LanguageModel, indices: Sequence[int] | None = None, progress: Progress = silent
     ) -> TaskScores:
         from np_cli.measure.harness.adapter import HarnessModel
@@ -113,15 +113,15 @@ class Questions:
     def _summed(self, items: dict[tuple[str, str], list[Any]]) -> TaskScores:
         aggregations = {name: each for task in self._tasks for name, each in task.aggregation().items()}
         directions = {name: each for task in self._tasks for name, each in task.higher_is_better().items()}
-        marks = TaskScores({}, {})
+        summed = TaskScores({}, {})
         for (metric, name), found in items.items():
             if metric not in aggregations:
                 continue
             key, aggregate = _key(metric, name), aggregations[metric]
             if (scores := _as_scores(key, found, aggregate, bool(directions[metric]))) is not None:
-                marks.by_question[key] = scores
-            marks.totals[key] = float(aggregate(found)) if scores is None else scores.value
-        return marks
+                summed.by_question[key] = scores
+            summed.totals[key] = float(aggregate(found)) if scores is None else scores.value
+        return summed
 
 
 def _build(task: Any, settings: LmTask, tokenizer: TextTokenizer) -> list[list[Any]]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from np_cli.data.generation import Generation
+from np_cli.data.descriptions import Generation
 from np_cli.data.side_files import read_settings
 from np_cli.errors import InputError
 

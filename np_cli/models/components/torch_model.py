@@ -9,7 +9,7 @@ from transformers import DynamicCache, EncoderDecoderCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 from transformers.modeling_outputs import BaseModelOutput
 
-from np_cli.data.generation import Generation
+from np_cli.data.descriptions import Generation
 from np_cli.models.components.decoding import allowed_scores, fixed_token, is_finished
 from np_cli.models.components.generator import CROSS, PAST, TOKENS
 

@@ -82,7 +82,7 @@ class BlockSession:
             carried = {name: found.pop(output) for name, output in state.items() if output in found}
             known |= found
 
-    def _open(self, block: "_Block", outputs: Sequence[ir.Value], known: Tensors) -> OnnxSession:
+    def _open(self, block: "_NodeBlock", outputs: Sequence[ir.Value], known: Tensors) -> OnnxSession:
         inputs = [value for value in block.inputs if value.name in known or not value.is_initializer()]
         graph = ir.convenience.extract(self._model.graph, inputs, outputs)
         for value, original in zip(graph.inputs, inputs, strict=True):
@@ -94,7 +94,7 @@ class BlockSession:
         return OnnxSession(serialized, self._device, optimize=self._optimize, weights_in=self._path.parent)
 
 
-class _Block:
+class _NodeBlock:
     def __init__(self) -> None:
         self.inputs: dict[ir.Value, None] = {}  # the graph's own, and what earlier blocks gave
         self.outputs: dict[ir.Value, None] = {}
@@ -102,10 +102,10 @@ class _Block:
         self.bytes = 0
 
 
-def _cut(graph: ir.Graph, most_bytes: int) -> list[_Block]:
-    """A block ends just before a node with weights. Each block works out for itself what comes from weights alone,
-    and what is dequantized, so that the runtime fuses the same integer kernels as in the whole graph."""
-    blocks, sources = [_Block()], dict[ir.Value, list[ir.Value]]()
+def _cut(graph: ir.Graph, most_bytes: int) -> list[_NodeBlock]:
+    """A block ends just before a node with weights. Constant and DequantizeLinear nodes are repeated in each block
+    that reads them, so that the runtime fuses the same integer kernels as in the whole graph."""
+    blocks, sources = [_NodeBlock()], dict[ir.Value, list[ir.Value]]()
 
     def origins(values: Iterable[ir.Value]) -> list[ir.Value]:
         return list(dict.fromkeys(origin for value in values for origin in sources.get(value, [value])))
@@ -113,8 +113,9 @@ def _cut(graph: ir.Graph, most_bytes: int) -> list[_Block]:
     def add(read: Sequence[ir.Value], given: Sequence[ir.Value]) -> None:
         weights = {value for value in read if value.is_initializer()}
         added = sum(map(_loaded_bytes, weights - blocks[-1].weights))
-        if any(value.shape and len(value.shape) > 1 for value in weights) and 0 < blocks[-1].bytes > most_bytes - added:
-            blocks.append(_Block())
+        has_matrix = any(value.shape and len(value.shape) > 1 for value in weights)
+        if has_matrix and blocks[-1].bytes and blocks[-1].bytes + added > most_bytes:
+            blocks.append(_NodeBlock())
         block = blocks[-1]
         block.bytes += sum(map(_loaded_bytes, weights - block.weights))
         block.weights |= weights

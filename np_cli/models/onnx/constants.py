@@ -30,19 +30,15 @@ class Constant:
 
 def float_constant(value: ir.Value | None) -> Constant | None:
     """The float constant behind a value, if it is one. An input's default is not: the caller may replace it."""
-    if value is None or value.is_graph_input():
+    if value is None:
         return None
+    if (tensor := tensors.stored_tensor(value)) is not None:
+        is_float = tensor.dtype in FLOAT_TYPES
+        return Constant(value, tensor, tuple(range(len(tensor.shape))), tensor.dtype) if is_float else None
     node = value.producer()
-    if node is None or node.op_type == "Constant":
-        tensor = ir.convenience.get_const_tensor(value)
-        if tensor is None or tensor.dtype not in FLOAT_TYPES:
-            return None
-        return Constant(value, tensor, tuple(range(len(tensor.shape))), tensor.dtype)
-    inner = (
-        float_constant(node.inputs[0])
-        if node.op_type in ("Identity", "Transpose", "Cast") and not node.domain
-        else None
-    )
+    if node is None or node.domain or node.op_type not in ("Identity", "Transpose", "Cast"):
+        return None
+    inner = float_constant(node.inputs[0])
     if inner is None:
         return None
     axes, dtype = inner.axes, inner.dtype

@@ -2,11 +2,13 @@
 
 import mmap
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+GRAPH_SUFFIXES = (".onnx", ".onnxtxt")
 # The fields of onnx.proto that lead to a tensor's `external_data`: each one's number, and its message type.
 _MESSAGES = {
     "Model": {7: "Graph", 25: "Function"},
@@ -32,6 +34,20 @@ def external_data_files(path: Path) -> dict[str, Path]:
     found = sorted(Path(name.decode(errors="replace")) for name in names)
     beside = (name for name in found if not name.is_absolute() and ".." not in name.parts)
     return {f"data/{name.as_posix()}": path.parent / name for name in beside if (path.parent / name).is_file()}
+
+
+def readers_of(folder: Path, but: Collection[str]) -> dict[Path, Path]:
+    """For each data file, a model here that reads it. Models named in `but`, and links to them, are ignored."""
+    folder, readers = folder.resolve(), dict[Path, Path]()
+    left_out = {folder / name for name in but}
+    for model in sorted(folder.glob("*")):
+        is_graph = any(suffix.lower().startswith(GRAPH_SUFFIXES) for suffix in model.suffixes)  # model.onnx.bak too
+        if not is_graph or model.name.endswith("data") or {model, model.resolve()} & left_out:
+            continue
+        with suppress(OSError):
+            for file in external_data_files(model).values():
+                readers |= {file: model, file.resolve(): model}
+    return readers
 
 
 def _parse_locations(content: bytes) -> set[bytes]:

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from np_cli.models.layers import Layer, Member, Shape
 from np_cli.models.onnx.constants import Constant, float_constant, origin
-from np_cli.models.onnx.modules import Part, members, members_of, parts
+from np_cli.models.onnx.modules import JoinedPart, members, members_of, parts
 from np_cli.models.operators import Operator
 
 BETWEEN_CONVOLUTIONS = {
@@ -67,7 +67,7 @@ class OnnxLayer(Layer):
         return self.members[0].name if self.members else self.head.name or self.key
 
     @property
-    def parts(self) -> tuple[Part, ...]:
+    def parts(self) -> tuple[JoinedPart, ...]:
         """The linear layers that FuseQKV joined into this one, if it did."""
         return parts(self.head)
 
@@ -165,7 +165,7 @@ def only_reader(value: ir.Value) -> ir.Node | None:
 
 
 def attention_after(layer: OnnxLayer) -> tuple[ir.Node, ...]:
-    """The split and the fused attention, with no bias on its scores, whose q, k and v a layer gives; or nothing."""
+    """The Split and the fused attention that get q, k and v from this layer. Empty if the scores have a bias."""
     split = only_reader(layer.output)
     if split is None or split.op_type != "Split" or layer.head.op_type != "MatMul":
         return ()
@@ -205,9 +205,8 @@ def _layer_at(node: ir.Node) -> OnnxLayer | None:
     if node.op_type == "AveragePool" and (obstacle := _average_obstacle(node)):
         return OnnxLayer(Operator.POOL, (node,), obstacle=obstacle)
     if node.op_type in BETWEEN_CONVOLUTIONS and members(node) and len(node.outputs) == 1:
-        return OnnxLayer(
-            BETWEEN_CONVOLUTIONS[node.op_type], _with_clamp(node) if node.op_type != "MaxPool" else (node,)
-        )
+        nodes = (node,) if node.op_type == "MaxPool" else _with_clamp(node)
+        return OnnxLayer(BETWEEN_CONVOLUTIONS[node.op_type], nodes)
     return None
 
 
@@ -217,20 +216,17 @@ def _matmul(node: ir.Node) -> OnnxLayer:
         if obstacle := _weight_obstacle(node.inputs[1]):
             return OnnxLayer(Operator.LINEAR, (node,), obstacle=obstacle)
         if origin(node.inputs[0]) is not None:
-            return OnnxLayer(
-                Operator.MATMUL, (node,), obstacle="its constant is the left operand, which no kernel packs"
-            )
+            obstacle = "its constant is the left operand, which no kernel packs"
+            return OnnxLayer(Operator.MATMUL, (node,), obstacle=obstacle)
         return OnnxLayer(Operator.MATMUL, (node,), obstacle="both operands are activations")
     if len(weight.shape) != 2 or 0 in weight.shape:
         return OnnxLayer(Operator.MATMUL, (node,), obstacle="its constant is not a matrix")
     if OUTLIER_WEIGHT in str(weight.source.name):
-        return OnnxLayer(
-            Operator.LINEAR, (node,), obstacle="it holds the outlier channels of a layer already quantized"
-        )
+        obstacle = "it holds the outlier channels of a layer already quantized"
+        return OnnxLayer(Operator.LINEAR, (node,), obstacle=obstacle)
     if node.op_type == "Gemm":
-        return OnnxLayer(
-            Operator.LINEAR, (node,), weight, float_constant(node.inputs[2]) if len(node.inputs) > 2 else None
-        )
+        bias = float_constant(node.inputs[2]) if len(node.inputs) > 2 else None
+        return OnnxLayer(Operator.LINEAR, (node,), weight, bias)
     add = only_reader(node.outputs[0])
     if add is not None and add.op_type == "Add" and not add.domain:
         bias = float_constant(add.inputs[1 if add.inputs[0] is node.outputs[0] else 0])

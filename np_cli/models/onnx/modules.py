@@ -1,7 +1,7 @@
 """Modules: the units that can have their own precision.
 
 Ids and names are given once, before any rewrite, and travel in node metadata. A node made from several
-modules answers to all their ids and names. The first is its own, such as the layer that a scale was folded into.
+modules carries all their ids and names. The first is its own, such as the layer that a scale was folded into.
 """
 
 import json
@@ -32,7 +32,7 @@ _LAYERS = frozenset({"Conv", "ConvTranspose", "Gather", "Gemm", "MatMul"})
 _BOOKKEEPING_TYPES = (ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64, ir.DataType.STRING)
 
 
-class Part(NamedTuple):
+class JoinedPart(NamedTuple):
     """One of the linear layers that were joined side by side: its number of output columns, and whose they are."""
 
     width: int
@@ -58,7 +58,7 @@ def label_modules(model: ir.Model) -> None:
 
 
 def members(node: ir.Node) -> tuple[Member, ...]:
-    """The modules that a node answers to; none for plumbing such as a reshape."""
+    """The modules that a node belongs to; none for plumbing such as a reshape."""
     text = node.metadata_props.get(MEMBERS_KEY)
     return tuple(Member(*member) for member in json.loads(text)) if text else ()
 
@@ -67,17 +67,17 @@ def members_of(nodes: Iterable[ir.Node]) -> tuple[Member, ...]:
     return tuple(dict.fromkeys(member for node in nodes for member in members(node)))
 
 
-def set_members(node: ir.Node, answers_to: Iterable[Member]) -> None:
-    node.metadata_props[MEMBERS_KEY] = json.dumps(list(dict.fromkeys(answers_to)))
+def set_members(node: ir.Node, owners: Iterable[Member]) -> None:
+    node.metadata_props[MEMBERS_KEY] = json.dumps(list(dict.fromkeys(owners)))
 
 
-def parts(node: ir.Node) -> tuple[Part, ...]:
+def parts(node: ir.Node) -> tuple[JoinedPart, ...]:
     """For a linear layer that FuseQKV made, the layers that it joins, in the order of their columns."""
     stored = json.loads(node.metadata_props.get(PARTS_KEY, "[]"))
-    return tuple(Part(width, tuple(Member(*member) for member in owners)) for width, owners in stored)
+    return tuple(JoinedPart(width, tuple(Member(*member) for member in owners)) for width, owners in stored)
 
 
-def set_parts(node: ir.Node, joined: Sequence[Part]) -> None:
+def set_parts(node: ir.Node, joined: Sequence[JoinedPart]) -> None:
     node.metadata_props[PARTS_KEY] = json.dumps(joined)
 
 
@@ -109,11 +109,11 @@ def _is_embedding(node: ir.Node, activations: set[ir.Value]) -> bool:
     return tensor is not None and len(tensor.shape) == 2 and tensor.dtype not in _BOOKKEEPING_TYPES
 
 
-def _takes_bias(product: ir.Value, activations: set[ir.Value]) -> bool:
-    matmul = product.producer()
+def _takes_bias(value: ir.Value, activations: set[ir.Value]) -> bool:
+    matmul = value.producer()
     if matmul is None or matmul.op_type != "MatMul":
         return False
-    return matmul.inputs[1] not in activations and len(product.uses()) == 1
+    return matmul.inputs[1] not in activations and len(value.uses()) == 1
 
 
 def _names(heads: Sequence[ir.Node]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Raising a model's versions of ONNX."""
+"""Raising a model's opset and IR version."""
 
 import onnx
 import onnx_ir as ir
@@ -27,7 +27,7 @@ def raise_opset(model: ir.Model, version: int) -> ir.Model:
     interface = {value.name for value in graph.inputs}
     metadata = {node.outputs[0].name: node.metadata_props for node in graph.all_nodes()}
 
-    # ONNX's converter serializes what it is given, so the weights sit it out, disguised as inputs.
+    # ONNX's converter serializes what it is given, so large weights are turned into inputs while it runs.
     weights = {}
     for name, value in list(graph.initializers.items()):
         if value.const_value is not None and value.const_value.nbytes > _LARGEST_SHAPE_CONSTANT:
@@ -52,7 +52,6 @@ def raise_opset(model: ir.Model, version: int) -> ir.Model:
     for value in (*raised.graph.inputs, *raised.graph.outputs):  # it also rewrites what these declare
         value.shape = declared[value.name].shape
         value.metadata_props.update(declared[value.name].metadata_props)
-    raised.ir_version = max(
-        raised.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
-    )
+    needed = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", version)])
+    raised.ir_version = max(raised.ir_version, needed)
     return raised

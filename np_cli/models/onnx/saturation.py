@@ -17,7 +17,7 @@ _FUSED_FROM_QDQ = ("MatMul", "Gemm", "Conv")
 
 
 def has_saturating_weights(folder: Path) -> bool:
-    """Of any graph in a model's folder."""
+    """Looks at every graph in a model's folder."""
     nodes = (node for file in folder.glob("*.onnx") for node in load_graph(file).graph.all_nodes())
     return any(_saturates(runs) for node in nodes for runs in _summed_runs(node))
 

@@ -13,7 +13,7 @@ Operand = ir.Value | np.ndarray | np.generic | None
 
 
 class Splicer:
-    """Hands out splices of one model, whose new names never clash."""
+    """Makes the Splices of one model, and keeps the names of their nodes and values unique."""
 
     def __init__(self, model: ir.Model) -> None:
         self.model = model
@@ -34,7 +34,7 @@ class Splicer:
 
 
 class Splice:
-    """Adds nodes just before one node. They are named after `label`, and answer to that node's modules."""
+    """Adds nodes just before one node. They are named after `label`, and belong to that node's modules."""
 
     def __init__(self, splicer: Splicer, anchor: ir.Node, label: str) -> None:
         assert anchor.graph is not None

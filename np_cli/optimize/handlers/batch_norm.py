@@ -114,6 +114,5 @@ def replace_batch_norm_with_conv(g: Editor, node: ir.Node) -> ir.Value:
     require(ones, "there is no spatial axis")
     require(g.dtype(x) in (ir.DataType.FLOAT, ir.DataType.FLOAT16), "the runtime has no such convolution")
     weight = g.constant_like(scale.reshape(-1, 1, *ones), x, operand(node, 1).name)
-    return g.op(
-        "Conv", x, weight, g.constant_like(shift, x, operand(node, 2).name), group=len(scale), kernel_shape=ones
-    )
+    bias = g.constant_like(shift, x, operand(node, 2).name)
+    return g.op("Conv", x, weight, bias, group=len(scale), kernel_shape=ones)

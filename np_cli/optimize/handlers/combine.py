@@ -17,13 +17,12 @@ _NORM = "BatchNormalization"
 
 
 def _combine(kind: str, nodes: Sequence[ir.Node]) -> Relabelled:
-    require(
-        all(node.metadata_props.get(modules.KIND_KEY, LINEAR) == LINEAR for node in nodes), "it is combined already"
-    )
-    answers_to = modules.members_of(nodes)
+    kinds = {node.metadata_props.get(modules.KIND_KEY, LINEAR) for node in nodes}
+    require(kinds == {LINEAR}, "it is combined already")
+    owners = modules.members_of(nodes)
     for node in nodes:
         node.metadata_props[modules.KIND_KEY] = kind
-        modules.set_members(node, answers_to)
+        modules.set_members(node, owners)
     return {}
 
 
@@ -37,40 +36,23 @@ def _followed_by(g: Editor, node: ir.Node, *op_types: str) -> list[ir.Node]:
     return nodes
 
 
-@rule("CombineConvBNRelu", Phase.COMBINE, "Conv", enters_quantized=True)
-def combine_conv_bn_relu(g: Editor, node: ir.Node) -> Relabelled:
-    """Makes a convolution, its batch normalization and its `Relu` one module."""
-    return _combine("CONV_BN_RELU", _followed_by(g, node, _NORM, "Relu"))
+def _chain_rule(name: str, kind: str, *op_types: str) -> None:
+    """Registers a handler that makes one module of these operators in a row."""
+
+    def combine_chain(g: Editor, node: ir.Node) -> Relabelled:
+        return _combine(kind, _followed_by(g, node, *op_types[1:]))
+
+    combine_chain.__doc__ = f"Makes {' followed by '.join(f'`{each}`' for each in op_types)} one module."
+    rule(name, Phase.COMBINE, op_types[0], enters_quantized=True)(combine_chain)
 
 
-@rule("CombineConvBN", Phase.COMBINE, "Conv", enters_quantized=True)
-def combine_conv_bn(g: Editor, node: ir.Node) -> Relabelled:
-    """Makes a convolution and its batch normalization one module."""
-    return _combine("CONV_BN", _followed_by(g, node, _NORM))
-
-
-@rule("CombineConvRelu", Phase.COMBINE, "Conv", enters_quantized=True)
-def combine_conv_relu(g: Editor, node: ir.Node) -> Relabelled:
-    """Makes a convolution and its `Relu` one module."""
-    return _combine("CONV_RELU", _followed_by(g, node, "Relu"))
-
-
-@rule("CombineConvTransposeBNRelu", Phase.COMBINE, "ConvTranspose", enters_quantized=True)
-def combine_conv_transpose_bn_relu(g: Editor, node: ir.Node) -> Relabelled:
-    """Makes a transposed convolution, its batch normalization and its `Relu` one module."""
-    return _combine("CONV_TRANSPOSE_BN_RELU", _followed_by(g, node, _NORM, "Relu"))
-
-
-@rule("CombineConvTransposeBN", Phase.COMBINE, "ConvTranspose", enters_quantized=True)
-def combine_conv_transpose_bn(g: Editor, node: ir.Node) -> Relabelled:
-    """Makes a transposed convolution and its batch normalization one module."""
-    return _combine("CONV_TRANSPOSE_BN", _followed_by(g, node, _NORM))
-
-
-@rule("CombineConvTransposeRelu", Phase.COMBINE, "ConvTranspose", enters_quantized=True)
-def combine_conv_transpose_relu(g: Editor, node: ir.Node) -> Relabelled:
-    """Makes a transposed convolution and its `Relu` one module."""
-    return _combine("CONV_TRANSPOSE_RELU", _followed_by(g, node, "Relu"))
+_chain_rule("CombineConvBNRelu", "CONV_BN_RELU", "Conv", _NORM, "Relu")
+_chain_rule("CombineConvBN", "CONV_BN", "Conv", _NORM)
+_chain_rule("CombineConvRelu", "CONV_RELU", "Conv", "Relu")
+_chain_rule("CombineConvTransposeBNRelu", "CONV_TRANSPOSE_BN_RELU", "ConvTranspose", _NORM, "Relu")
+_chain_rule("CombineConvTransposeBN", "CONV_TRANSPOSE_BN", "ConvTranspose", _NORM)
+_chain_rule("CombineConvTransposeRelu", "CONV_TRANSPOSE_RELU", "ConvTranspose", "Relu")
+_chain_rule("CombineMulRelu", "MUL_RELU", "Mul", "Relu")
 
 
 @rule("CombineLinearRelu", Phase.COMBINE, "Gemm", "MatMul")
@@ -88,12 +70,6 @@ def combine_add_relu(g: Editor, node: ir.Node) -> Relabelled:
     """Makes an `Add` and its `Relu` one module."""
     require(not is_bias_add(g, node), "it belongs to a linear layer")
     return _combine("ADD_RELU", _followed_by(g, node, "Relu"))
-
-
-@rule("CombineMulRelu", Phase.COMBINE, "Mul", enters_quantized=True)
-def combine_mul_relu(g: Editor, node: ir.Node) -> Relabelled:
-    """Makes a `Mul` and its `Relu` one module."""
-    return _combine("MUL_RELU", _followed_by(g, node, "Relu"))
 
 
 @rule("CombineSDPA", Phase.COMBINE, "Softmax")

@@ -123,9 +123,8 @@ def fuse_relu_after_clip(g: Editor, node: ir.Node) -> ir.Value:
     """Turns `Relu(Clip(x))` into one `Clip`."""
     clip = g.private_producer(operand(node), "Clip")
     x, high = operand(clip), optional(clip, 2)
-    return g.copy(
-        clip, x, _at_least_zero(g, optional(clip, 1), x), None if high is None else _at_least_zero(g, high, x)
-    )
+    low = _at_least_zero(g, optional(clip, 1), x)
+    return g.copy(clip, x, low, None if high is None else _at_least_zero(g, high, x))
 
 
 def _at_least_zero(g: Editor, bound: ir.Value | None, x: ir.Value) -> ir.Value:

@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 
 from np_cli.models.onnx.tensors import derive
-from np_cli.optimize.handlers.layers import layer_at
+from np_cli.optimize.handlers.layers import joined_parameters, layer_at
 from np_cli.optimize.rewrite.editor import Editor
 from np_cli.optimize.rewrite.nodes import attribute, known, operand, operands, optional, require
 from np_cli.optimize.rewrite.rules import Phase, rule
@@ -51,9 +51,8 @@ def fuse_pad_to_pool(g: Editor, node: ir.Node) -> ir.Value:
     window = _geometry(g, node)
     require(not attribute(node, "ceil_mode", 0), "a last window is kept or dropped by where the padding starts")
     require(max(window["dilations"]) == 1, "a dilated window may see only padding")
-    require(
-        all(pad < size for pad, size in zip(pads, window["kernel_shape"] * 2, strict=True)), "the pads are too wide"
-    )
+    kernel = window["kernel_shape"]
+    require(all(pad < size for pad, size in zip(pads, kernel * 2, strict=True)), "the pads are too wide")
     if node.op_type == "MaxPool":
         require(fill <= g.bounds(x).low, "the padding may be the largest value in its window")
         return g.copy(node, x, auto_pad=None, pads=pads)
@@ -88,12 +87,7 @@ def fuse_split_conv_concat(g: Editor, node: ir.Node) -> ir.Value:
     forms = [(layer.weight.shape, attribute(layer.node, "group", 1), _geometry(g, layer.node)) for layer in layers]
     require(all(form == forms[0] for form in forms), "the convolutions differ")
 
-    sizes = first.weight.shape.numpy()
-    stacked = derive(
-        lambda *w: np.concatenate(w), [layer.weight for layer in layers], (len(layers) * sizes[0], *sizes[1:])
-    )
-    weight, bias = g.constant(stacked, f"{operand(first.node, 1).name}.joined"), None
-    if any(layer.bias is not None for layer in layers):
-        biases = [np.zeros(layer.channels) if layer.bias is None else layer.bias for layer in layers]
-        bias = g.constant_like(np.concatenate(biases), weight, f"{weight.name}.bias")
+    sizes, weights = first.weight.shape.numpy(), [layer.weight for layer in layers]
+    stacked = derive(lambda *arrays: np.concatenate(arrays), weights, (len(layers) * sizes[0], *sizes[1:]))
+    weight, bias = joined_parameters(g, layers, stacked)
     return g.op("Conv", operand(split), weight, bias, group=len(layers) * forms[0][1], **forms[0][2])

@@ -1,5 +1,6 @@
 """One type for convolutions and linear layers with constant weights, for the rules that fold arithmetic into them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -85,13 +86,13 @@ def is_bias_add(g: Editor, node: ir.Node) -> bool:
     """Whether a node adds one constant for each column to a `MatMul` by a constant matrix."""
     if operator(node) != "Add":
         return False
-    product, bias = sorted(operands(node), key=g.is_constant)
-    matmul = g.made_by(product, ["MatMul"])
-    if matmul is None or not (g.is_constant(bias) and g.is_constant(matmul.inputs[1]) and g.is_private(product)):
+    unbiased, bias = sorted(operands(node), key=g.is_constant)
+    matmul = g.made_by(unbiased, ["MatMul"])
+    if matmul is None or not (g.is_constant(bias) and g.is_constant(matmul.inputs[1]) and g.is_private(unbiased)):
         return False
     sizes, weight = g.fixed_shape(bias), g.fixed_shape(operand(matmul, 1))
     is_row = len(weight) >= 2 and all(size == 1 for size in sizes[:-1]) and sizes[-1:] in ([], [1], weight[-1:])
-    return is_row and (len(sizes) <= 1 or g.fits_into(bias, product))
+    return is_row and (len(sizes) <= 1 or g.fits_into(bias, unbiased))
 
 
 def per_channel(g: Editor, constant: ir.Value, channels: int, axis: int) -> np.ndarray:
@@ -131,13 +132,24 @@ def rebuild(g: Editor, layer: FoldableLayer, x: ir.Value, weight: ir.Value, bias
         stored = g.constant_like(bias, weight, before.name if before else f"{operand(layer.node, 1).name}.bias")
     if layer.node.op_type != "MatMul":
         return g.copy(layer.node, x, weight, stored, origin=layer.nodes, beta=None)
-    product = g.copy(layer.node, x, weight, origin=layer.nodes)
+    unbiased = g.copy(layer.node, x, weight, origin=layer.nodes)
     if stored is None:
-        return product
-    add = g.node("Add", product, stored, origin=layer.nodes)
+        return unbiased
+    add = g.node("Add", unbiased, stored, origin=layer.nodes)
     if kind := layer.node.metadata_props.get(modules.KIND_KEY):
         add.metadata_props[modules.KIND_KEY] = kind
     return add.outputs[0]
+
+
+def joined_parameters(
+    g: Editor, layers: Sequence[FoldableLayer], tensor: ir.TensorProtocol
+) -> tuple[ir.Value, ir.Value | None]:
+    """The weight and bias of one layer that gives the channels of several. `tensor` is their joined weights."""
+    weight = g.constant(tensor, f"{operand(layers[0].node, 1).name}.joined")
+    if all(layer.bias is None for layer in layers):
+        return weight, None
+    biases = [np.zeros(layer.channels) if layer.bias is None else layer.bias for layer in layers]
+    return weight, g.constant_like(np.concatenate(biases), weight, f"{weight.name}.bias")
 
 
 def _across_groups(scale: np.ndarray, groups: int, rows: int) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Reshapes and transposes.
 
-However long, a chain of them cuts a tensor's axes into runs, reorders the runs and groups them again. So it takes
+Any chain of them cuts a tensor's axes into parts ("runs"), reorders the runs and groups them again. So it equals
 three nodes at most: a reshape, a transpose and a reshape.
 """
 
@@ -21,7 +21,7 @@ _LONGEST_CHAIN = 6  # a longer one is shortened from its start, as the sweep pas
 
 
 @dataclass(frozen=True)
-class _Run:
+class _AxisRun:
     """Part of an axis. Sorting runs by `place` gives the order in which the chain's input stores them."""
 
     place: tuple[int, ...]
@@ -29,7 +29,7 @@ class _Run:
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _MovePlan:
     """Reshape to `shape`, transpose by `order`, and reshape to the result's shape."""
 
     shape: Shape
@@ -90,9 +90,9 @@ def _copies_no_axis(g: Editor, reshape: ir.Node) -> bool:
     return bool(attribute(reshape, "allowzero", 0)) or (target is not None and 0 not in target)
 
 
-def _reordered(g: Editor, chain: Sequence[ir.Node]) -> list[_Run]:
+def _reordered(g: Editor, chain: Sequence[ir.Node]) -> list[_AxisRun]:
     """The input's runs, in the order in which the chain's output stores them."""
-    runs = [_Run((0,), product(g.shape(operand(chain[0]))))]
+    runs = [_AxisRun((0,), product(g.shape(operand(chain[0]))))]
     for node in chain:
         if node.op_type == "Transpose":
             axes = _grouped(_joined(runs), g.shape(operand(node)))
@@ -100,7 +100,7 @@ def _reordered(g: Editor, chain: Sequence[ir.Node]) -> list[_Run]:
     return _joined(runs)
 
 
-def _grouped(runs: Sequence[_Run], shape: Shape) -> list[list[_Run]]:
+def _grouped(runs: Sequence[_AxisRun], shape: Shape) -> list[list[_AxisRun]]:
     """The runs that make each axis of a shape. One that straddles two axes is cut."""
     pending, axes = [run for run in reversed(runs) if run.size != 1], []
     for size in shape:
@@ -110,8 +110,8 @@ def _grouped(runs: Sequence[_Run], shape: Shape) -> list[list[_Run]]:
             run = pending.pop()
             if (left := quotient(missing, run.size)) is None:
                 rest = known(quotient(run.size, missing), "the axes do not line up")
-                pending.append(_Run((*run.place, 1), rest))
-                run, left = _Run((*run.place, 0), missing), 1
+                pending.append(_AxisRun((*run.place, 1), rest))
+                run, left = _AxisRun((*run.place, 0), missing), 1
             axis.append(run)
             missing = left
         axes.append(axis)
@@ -119,17 +119,17 @@ def _grouped(runs: Sequence[_Run], shape: Shape) -> list[list[_Run]]:
     return axes
 
 
-def _joined(runs: Sequence[_Run]) -> list[_Run]:
+def _joined(runs: Sequence[_AxisRun]) -> list[_AxisRun]:
     """The same order in the fewest runs: those that were neighbours in the input, and still are, become one."""
     rank = {run: index for index, run in enumerate(sorted(runs, key=lambda run: run.place))}
     segments = [[run for _, run in group] for _, group in groupby(enumerate(runs), lambda x: rank[x[1]] - x[0])]
-    return [_Run((rank[segment[0]],), product(run.size for run in segment)) for segment in segments]
+    return [_AxisRun((rank[segment[0]],), product(run.size for run in segment)) for segment in segments]
 
 
-def _plans(before: Shape, runs: list[_Run], after: Shape) -> Iterator[_Plan]:
+def _plans(before: Shape, runs: list[_AxisRun], after: Shape) -> Iterator[_MovePlan]:
     """Ways to do it: transposing into the output's axes, transposing the input's own, or with the fewest axes."""
     if len(runs) <= 1:
-        yield _Plan(before, range(len(before)))
+        yield _MovePlan(before, range(len(before)))
         return
     if axes := _one_run_each(runs, after):
         yield _plan(axes)
@@ -138,7 +138,7 @@ def _plans(before: Shape, runs: list[_Run], after: Shape) -> Iterator[_Plan]:
     yield _plan([[run] for run in runs])
 
 
-def _one_run_each(runs: Sequence[_Run], shape: Shape) -> list[list[_Run]] | None:
+def _one_run_each(runs: Sequence[_AxisRun], shape: Shape) -> list[list[_AxisRun]] | None:
     try:
         axes = _grouped(runs, shape)
     except Refused:
@@ -146,21 +146,23 @@ def _one_run_each(runs: Sequence[_Run], shape: Shape) -> list[list[_Run]] | None
     return axes if all(len(axis) <= 1 for axis in axes) else None
 
 
-def _plan(output_axes: Sequence[Sequence[_Run]]) -> _Plan:
+def _plan(output_axes: Sequence[Sequence[_AxisRun]]) -> _MovePlan:
     """The transpose whose result has these axes, of one run or none each."""
     places = [axis[0].place if axis else (-1, index) for index, axis in enumerate(output_axes)]
     stored = sorted(range(len(places)), key=places.__getitem__)
     shape = tuple(product(run.size for run in output_axes[index]) for index in stored)
-    return _Plan(shape, [stored.index(index) for index in range(len(places))])
+    return _MovePlan(shape, [stored.index(index) for index in range(len(places))])
 
 
-def _input_plans(axes: Sequence[Sequence[_Run]], runs: list[_Run], before: Shape, after: Shape) -> Iterator[_Plan]:
+def _input_plans(
+    axes: Sequence[Sequence[_AxisRun]], runs: list[_AxisRun], before: Shape, after: Shape
+) -> Iterator[_MovePlan]:
     position = {run.place[0]: index for index, run in enumerate(runs)}
     units = [index for index, axis in enumerate(axes) if not axis]
     order = sorted((i for i, axis in enumerate(axes) if axis), key=lambda i: (position[axes[i][0].place[0]], i))
-    yield _Plan(before, units + order)
+    yield _MovePlan(before, units + order)
     if len(before) == len(after) and after.count(1) == len(units):  # perhaps no reshape is needed after it either
-        yield _Plan(before, [(units if size == 1 else order).pop(0) for size in after])
+        yield _MovePlan(before, [(units if size == 1 else order).pop(0) for size in after])
 
 
 @rule("FuseMultiBranchReshapeTranspose", Phase.FUSE, "Split")

@@ -11,7 +11,14 @@ import onnx_ir as ir
 
 from np_cli.models.onnx import modules
 from np_cli.models.onnx.tensors import SIZE_LIMIT, derive, read, transposed
-from np_cli.optimize.handlers.layers import LINEARS, FoldableLayer, is_bias_add, layer_from, per_channel
+from np_cli.optimize.handlers.layers import (
+    LINEARS,
+    FoldableLayer,
+    is_bias_add,
+    joined_parameters,
+    layer_from,
+    per_channel,
+)
 from np_cli.optimize.rewrite.editor import Editor
 from np_cli.optimize.rewrite.nodes import FLOATS, Refused, attribute, is_quantized, operand, operator, optional, require
 from np_cli.optimize.rewrite.rules import Phase, rule
@@ -27,8 +34,8 @@ def replace_addmm(g: Editor, node: ir.Node) -> ir.Value:
     require(tensor.dtype in FLOATS, "not a float weight")
     flip_x, flip_weight = attribute(node, "transA", 0), attribute(node, "transB", 0)
     columns = tensor.shape.numpy()[1 - flip_weight]
-    is_row = bias is not None and g.is_constant(bias) and g.shape(bias) in ((), (1,), (1, 1), (1, columns))
-    is_row = is_row and bias is not None and g.shape(bias) != (columns,)
+    broadcast_shapes = {(), (1,), (1, 1), (1, columns)} - {(columns,)}
+    is_row = bias is not None and g.is_constant(bias) and g.shape(bias) in broadcast_shapes
     require(flip_x or flip_weight or alpha != 1 or beta != 1 or is_row, "it has the form already")
 
     if bias is not None and beta == 0:
@@ -76,8 +83,8 @@ def _as_linear(g: Editor, node: ir.Node) -> dict[ir.Value, ir.Value]:
     in_form = weight is operand(node, 1) and (bias is None or bias is operand(last, 1))
     require(not (in_form and all(modules.KIND_KEY in n.metadata_props for n in (node, last))), "it is one already")
     origin = [node, last]
-    product = _mark(g.copy(node, operand(node), weight, origin=origin))
-    return {end: product if bias is None else _mark(g.copy(last, product, bias, origin=origin[::-1]))}
+    matmul = _mark(g.copy(node, operand(node), weight, origin=origin))
+    return {end: matmul if bias is None else _mark(g.copy(last, matmul, bias, origin=origin[::-1]))}
 
 
 def _linear_parts(g: Editor, node: ir.Node) -> tuple[ir.Value, ir.Value, ir.Value | None]:
@@ -124,10 +131,7 @@ def fuse_qkv(g: Editor, node: ir.Node) -> dict[ir.Value, ir.Value]:
         transposed(layer.weight, [1, 0]) if attribute(layer.node, "transB", 0) else layer.weight for layer in layers
     ]
     joined = derive(lambda *matrices: np.hstack(matrices), weights, (layers[0].input_channels, sum(widths)))
-    weight, bias = g.constant(joined, f"{operand(layers[0].node, 1).name}.joined"), None
-    if any(layer.bias is not None for layer in layers):
-        biases = [np.zeros(layer.channels) if layer.bias is None else layer.bias for layer in layers]
-        bias = g.constant_like(np.concatenate(biases), weight, f"{weight.name}.bias")
+    weight, bias = joined_parameters(g, layers, joined)
 
     fused = g.node("Gemm", x, weight, bias) if node.op_type == "Gemm" else g.node("MatMul", x, weight)
     modules.set_parts(fused, [part for layer in layers for part in _parts(layer)])
@@ -145,5 +149,5 @@ def _joinable(g: Editor, node: ir.Node) -> FoldableLayer:
     return layer
 
 
-def _parts(layer: FoldableLayer) -> tuple[modules.Part, ...]:
-    return modules.parts(layer.node) or (modules.Part(layer.channels, modules.members_of(layer.nodes)),)
+def _parts(layer: FoldableLayer) -> tuple[modules.JoinedPart, ...]:
+    return modules.parts(layer.node) or (modules.JoinedPart(layer.channels, modules.members_of(layer.nodes)),)

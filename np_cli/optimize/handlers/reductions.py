@@ -6,14 +6,8 @@ from np_cli.optimize.rewrite.editor import Editor
 from np_cli.optimize.rewrite.nodes import FLOATS, attribute, known, operand, optional, require
 from np_cli.optimize.rewrite.rules import Phase, rule
 
-_REDUCTIONS = (
-    *(
-        f"Reduce{name}"
-        for name in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
-    ),
-    "ArgMax",
-    "ArgMin",
-)
+_REDUCED_BY = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
+_REDUCTIONS = ("ArgMax", "ArgMin", *(f"Reduce{name}" for name in _REDUCED_BY))
 _INCREASING = ("Exp", "Sigmoid", "Tanh", "Softplus", "Softsign", "Atan", "Asinh", "Sinh", "Erf")
 
 

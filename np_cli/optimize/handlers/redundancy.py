@@ -44,8 +44,8 @@ def remove_common_subexpression(g: Editor, node: ir.Node) -> Sequence[ir.Value]:
         twin = g.seen[node.graph, key] = node
     require(twin is not node, "it is the first of its kind")
     require(op_type != "Identity" or not node.outputs[0].is_graph_output(), "an output needs its own node")
-    if answers_to := modules.members(node):
-        modules.set_members(twin, modules.members(twin) + answers_to)
+    if owners := modules.members(node):
+        modules.set_members(twin, modules.members(twin) + owners)
     return twin.outputs
 
 

@@ -31,7 +31,7 @@ def _section(title: str, rules: Sequence[RewriteRule | ProgramRule]) -> str:
     for rule in sorted(rules, key=lambda rule: rule.name):
         default = "where it is faster" if rule.name in TARGET_DEPENDENT else "yes"
         file = rule.rewrite.__module__.partition(".handlers.")[2].replace(".", "/")
-        lines.append(f"| {rule.name.removeprefix(PREFIX)} | {rule.description} | {default} | `{file}.py` |")
+        lines.append(f"| {rule.name.removeprefix(PREFIX)} | {rule.rewrite.__doc__} | {default} | `{file}.py` |")
     return "\n".join([*lines, ""])
 
 

@@ -146,7 +146,7 @@ class Editor(GraphReader):
         for node in self._nodes:
             node.resize_inputs(0)
         self._nodes, self._origins = [], {}
-        self._sweep_up(self._constants)
+        self._remove_unused(self._constants)
         self._constants = []
 
     def commit(self, replacements: Mapping[ir.Value, ir.Value]) -> list[ir.Node]:
@@ -158,10 +158,10 @@ class Editor(GraphReader):
         drafted = {value for node in self._nodes for value in node.outputs}
         for old, new in replacements.items():
             self._replace(old, new, new in drafted)
-        removed = self._sweep_up([*replacements, *self.root.outputs, *self._constants])
+        removed = self._remove_unused([*replacements, *self.root.outputs, *self._constants])
         self._reclaim_names()
         added = [node for node in self._nodes if node.graph is not None]
-        self._hand_on_modules(removed, [node for node in added if node in self._origins])
+        self._inherit_modules(removed, [node for node in added if node in self._origins])
         self._nodes, self._constants, self._origins = [], [], {}
         return added
 
@@ -172,7 +172,7 @@ class Editor(GraphReader):
 
     def drop_unused_initializers(self, graph: ir.Graph) -> int:
         before = len(graph.initializers)
-        self._sweep_up(graph.initializers.values())
+        self._remove_unused(graph.initializers.values())
         return before - len(graph.initializers)
 
     @property
@@ -223,7 +223,7 @@ class Editor(GraphReader):
             if output is old:
                 self._graph.outputs[index] = new
 
-    def _sweep_up(self, values: Iterable[ir.Value]) -> list[ir.Node]:
+    def _remove_unused(self, values: Iterable[ir.Value]) -> list[ir.Node]:
         """Removes whatever only served these values, if nothing reads them."""
         removed, pending = [], list(values)
         while pending:
@@ -246,16 +246,16 @@ class Editor(GraphReader):
                 self._retired.update(output.name for output in node.outputs)
         return removed
 
-    def _hand_on_modules(self, removed: Sequence[ir.Node], added: Sequence[ir.Node]) -> None:
-        heirs = [node for node in added if node.op_type not in modules.PLUMBING or modules.members(node)]
-        if not heirs:
+    def _inherit_modules(self, removed: Sequence[ir.Node], added: Sequence[ir.Node]) -> None:
+        module_nodes = [node for node in added if node.op_type not in modules.PLUMBING or modules.members(node)]
+        if not module_nodes:
             return
-        claimed = {source for node in heirs for source in self._origins[node]}
+        claimed = {source for node in module_nodes for source in self._origins[node]}
         unclaimed = modules.members_of(sorted((node for node in removed if node not in claimed), key=modules.members))
-        for node in heirs:
+        for node in module_nodes:
             origin = self._origins[node]
             inherited = modules.members_of(origin)
-            if not origin or origin == self._origins[heirs[-1]]:
+            if not origin or origin == self._origins[module_nodes[-1]]:
                 inherited += unclaimed
             if inherited:
                 modules.set_members(node, inherited)

@@ -73,10 +73,7 @@ def _comparable(found: ir.Attr) -> object:
 
 
 def is_quantized(node: ir.Node) -> bool:
-    """Whether a node belongs to a Q/DQ unit, which runtimes recognise by its exact form, or unpacks a stored weight."""
+    """Whether a node belongs to a Q/DQ unit, which runtimes recognise by its exact form, or expands a packed weight."""
     if node.op_type in QUANTIZERS or KEPT_KEY in node.metadata_props:
         return True
-    for value in node.inputs:
-        if value is not None and (source := value.producer()) is not None and source.op_type == "DequantizeLinear":
-            return True
-    return False
+    return any(source.op_type == "DequantizeLinear" for source in node.predecessors())

@@ -10,17 +10,7 @@ from np_cli.models.onnx.tensors import read
 from np_cli.optimize.rewrite import symbolic
 from np_cli.optimize.rewrite.bounds import Bounds, BoundsFinder
 from np_cli.optimize.rewrite.inference import Inference
-from np_cli.optimize.rewrite.nodes import (
-    Refused,
-    attribute,
-    is_quantized,
-    known,
-    operand,
-    operands,
-    operator,
-    optional,
-    require,
-)
+from np_cli.optimize.rewrite.nodes import attribute, is_quantized, known, operand, operands, operator, optional, require
 from np_cli.optimize.rewrite.sizes import Shape, fixed
 from np_cli.optimize.rewrite.symbolic import Cut, ValueFacts
 
@@ -135,6 +125,4 @@ class GraphReader:
         return node if operator(node) in op_types and node.graph is self.root.graph else None
 
     def only_reader(self, value: ir.Value, *op_types: str) -> ir.Node:
-        if (node := self.read_by(value, op_types)) is None:
-            raise Refused("another operator, or more than one, comes after")
-        return node
+        return known(self.read_by(value, op_types), "another operator, or more than one, comes after")

@@ -30,16 +30,12 @@ class RewriteRule:
     rewrite: Rewrite
     enters_quantized: bool  # whether it is also tried on the nodes of a Q/DQ unit
 
-    @property
-    def description(self) -> str:
-        return (self.rewrite.__doc__ or "").partition("\n")[0]
-
 
 RULES: dict[str, RewriteRule] = {}
 
 
 def rule(name: str, phase: Phase, *roots: str, enters_quantized: bool = False) -> Callable[[Rewrite], Rewrite]:
-    """Registers a function as a handler. The first line of its docstring is the handler's documentation."""
+    """Registers a function as a handler. Its docstring, of one line, is the handler's documentation."""
 
     def register(rewrite: Rewrite) -> Rewrite:
         RULES[PREFIX + name] = RewriteRule(PREFIX + name, phase, roots, rewrite, enters_quantized)

@@ -145,7 +145,7 @@ def _largest_drops(snrs: Sequence[tuple[str, float]]) -> list[tuple[str, ...]]:
 
 
 def _by_precision(measured: Measured, colours: Mapping[str, Colour], label: str, *, joined: bool) -> Plot:
-    """Of thousands of layers, the worst of each segment."""
+    """A plot of each layer's SNR. If there are too many, only the worst of each segment is drawn."""
     segment = math.ceil(len(measured) / _MOST_POINTS)
     places = [
         min(range(start, min(start + segment, len(measured))), key=lambda index: measured[index][1])
@@ -166,21 +166,16 @@ def _map(modules: Sequence[ShownModule], colours: Mapping[str, Colour]) -> Preci
     for each in modules:
         weights[each.precision] += math.prod(each.shape) if each.shape else 0
     total = weights.total()
-    shares = [
-        Cell(
-            colour,
-            weights[name] / total if total else counts[name] / len(modules),
-            f"{name}: {counted(counts[name], 'module')}"
-            + (f", {weights[name] / total:.1%} of weights" if total else ""),
-        )
-        for name, colour in colours.items()
-        if counts[name]
-    ]
+    shares = []
+    for name in (name for name in colours if counts[name]):
+        share = weights[name] / total if total else counts[name] / len(modules)
+        of_weights = f", {share:.1%} of weights" if total else ""
+        shares.append(Cell(colours[name], share, f"{name}: {counted(counts[name], 'module')}{of_weights}"))
     return PrecisionStrips(shares, [_strip(name, members, colours) for name, members in _families(modules).items()])
 
 
 def _families(modules: Sequence[ShownModule]) -> dict[str, list[ShownModule]]:
-    """Those whose names differ only in their indices; or in any number, as in `fc1`, if that leaves too many."""
+    """Groups the modules whose names differ only in an index, or in any number if that leaves too many groups."""
     for number in (re.compile(r"(?<![A-Za-z\d])\d+"), re.compile(r"\d+")):
         families: defaultdict[str, list[ShownModule]] = defaultdict(list)
         for each in modules:
@@ -200,15 +195,10 @@ def _strip(name: str, modules: Sequence[ShownModule], colours: Mapping[str, Colo
         runs = [list(run) for _, run in groupby(modules, key=lambda each: each.precision)]
     if len(runs) > _MOST_CELLS:  # too finely mixed to show in order
         runs = [[each for each in modules if each.precision == precision] for precision in colours]
-    cells = [
-        Cell(
-            colours[run[0].precision],
-            len(run),
-            f"{run[0].name}{f' and {len(run) - 1:,} more' * (len(run) > 1)}: {run[0].precision}",
-        )
-        for run in runs
-        if run
-    ]
+    cells = []
+    for first, *others in filter(None, runs):
+        more = f" and {len(others):,} more" if others else ""
+        cells.append(Cell(colours[first.precision], 1 + len(others), f"{first.name}{more}: {first.precision}"))
     counts = Counter(each.precision for each in modules)
     text = ", ".join(f"{count:,} {precision}" for precision, count in counts.most_common())
     return Strip(modules[0].name if len(modules) == 1 else name, cells, text)

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from np_cli.config.measures import INPUT_MODEL
+from np_cli.models.session import OperatorTime
 from np_cli.report.charts import Bars, Colour
-from np_cli.report.model import OperatorReport, Report, target_of
+from np_cli.report.model import Report, target_of
 from np_cli.report.sections.blocks import Beside, Block, Figure, Folded, Heading, Paragraph
 from np_cli.report.tables import Table, show_milliseconds
 
@@ -28,7 +29,7 @@ def operator_blocks(report: Report) -> Iterator[Block]:
         yield from _part_blocks({model: times for model, times in own.items() if times})
 
 
-def _part_blocks(traced: Mapping[str, Sequence[OperatorReport]]) -> Iterator[Block]:
+def _part_blocks(traced: Mapping[str, Sequence[OperatorTime]]) -> Iterator[Block]:
     bars = {model: _bars(times) for model, times in traced.items()}
     longest, count = max(value for own in bars.values() for _, value in own), max(map(len, bars.values()))
     figures, tables = list[Block](), list[Block]()
@@ -37,21 +38,16 @@ def _part_blocks(traced: Mapping[str, Sequence[OperatorReport]]) -> Iterator[Blo
         colour = Colour.GREY if model == INPUT_MODEL and len(traced) > 1 else Colour.BLUE
         chart = Bars("Milliseconds", [*bars[model], *[("", 0)] * (count - len(bars[model]))], colour, longest)
         figures.append(Figure(chart, "", f"{model}: {show_milliseconds(total)}"))
-        rows = [
-            (
-                each.operator,
-                f"{each.calls:,}",
-                show_milliseconds(each.milliseconds),
-                f"{each.milliseconds / (total or 1):.1%}",
-            )
-            for each in times
-        ]
+        rows = []
+        for each in times:
+            share = each.milliseconds / (total or 1)
+            rows.append((each.operator, f"{each.calls:,}", show_milliseconds(each.milliseconds), f"{share:.1%}"))
         tables.append(Table(model, ("Operator", "Calls", "Time", "Share"), rows))
     yield Beside(figures)
     yield Folded("Every operator, with its calls", [Beside(tables)])
 
 
-def _bars(times: Sequence[OperatorReport]) -> list[tuple[str, float]]:
+def _bars(times: Sequence[OperatorTime]) -> list[tuple[str, float]]:
     bars = sorted(((each.operator, each.milliseconds) for each in times), key=lambda bar: -bar[1])
     if len(bars) <= _MOST_BARS:
         return bars

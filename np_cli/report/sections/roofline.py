@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from np_cli.report.charts import Axis, Colour, Mark, Plot, Point, Series
-from np_cli.report.estimates import Estimate, fastest_mix, show_drop, show_gpus
+from np_cli.report.estimates import fastest_mix, show_drop, show_gpus
 from np_cli.report.model import Report
 from np_cli.report.sections.blocks import Beside, Block, Figure, Heading, Paragraph, long_table
 from np_cli.report.step_summaries import read_summary
 from np_cli.report.tables import Table, search_table, show_bytes, show_milliseconds
 from np_cli.report.text import counted
-from np_cli.summaries.roofline import RooflineCandidate, RooflineSummary, Serving
+from np_cli.summaries.roofline import Costs, RooflineCandidate, RooflineSummary, Serving
 from np_cli.summaries.search import EvaluatedMix, SearchCandidate, SearchSummary
 
 _INTENSITY, _SPEED = "Arithmetic intensity, FLOPs a byte", "Estimated decoding, tokens/s"
@@ -40,9 +40,8 @@ def _search_blocks(search: SearchSummary) -> Iterator[Block]:
     yield from _figures(search.roofline, search.baseline, search.candidates, _evaluated_series(search))
     if search.evaluations:
         yield Figure(_drops(search), "What each evaluation lost against the unquantized model, with its 95% interval.")
-        yield from long_table(
-            counted(len(search.evaluations), "evaluation"), replace(search_table(search), title=""), shown_open=30
-        )
+        table = replace(search_table(search), title="")
+        yield from long_table(counted(len(search.evaluations), "evaluation"), table, shown_open=30)
     yield from _candidate_tables(search.baseline, search.candidates, 0)
 
 
@@ -51,7 +50,7 @@ def _workload(serving: Serving) -> str:
     return f"{show_gpus(serving)}, serving {requests} at once, each of {serving.isl} tokens in and {serving.osl} out."
 
 
-def _points(estimates: Sequence[Estimate]) -> list[Point]:
+def _points(estimates: Sequence[Costs]) -> list[Point]:
     return [
         Point(each.decode_flops / each.decode_bytes, each.decode_tokens_per_second)
         for each in estimates
@@ -59,9 +58,7 @@ def _points(estimates: Sequence[Estimate]) -> list[Point]:
     ]
 
 
-def _figures(
-    serving: Serving, native: Estimate, candidates: Sequence[Estimate], marked: Sequence[Series]
-) -> Iterator[Block]:
+def _figures(serving: Serving, native: Costs, candidates: Sequence[Costs], marked: Sequence[Series]) -> Iterator[Block]:
     if not (start := _points([native])):
         return
     series = [
@@ -85,7 +82,7 @@ def _figures(
     yield Beside([Figure(whole, about), Figure(Plot(Axis(_INTENSITY), Axis(_SPEED), series), closer)])
 
 
-def _roofs(serving: Serving, native: Estimate, intensities: Sequence[float]) -> list[Series]:
+def _roofs(serving: Serving, native: Costs, intensities: Sequence[float]) -> list[Series]:
     gpu, tokens_a_teraflop = serving.hardware, serving.batch * 1e12 / native.decode_flops
     bandwidth = gpu.memory_tb_per_second
     rates = {"BF16": gpu.bf16_tflops, "FP8": gpu.fp8_tflops, "FP4": gpu.fp4_tflops}
@@ -129,14 +126,10 @@ def _drops(search: SearchSummary) -> Plot:
 
     points = [(each.passed, point(number, each)) for number, each in enumerate(search.evaluations, 1)]
     ends = (0.6, len(points) + 0.4)
+    budget_label = f"Budget, {show_drop(search, search.max_drop)}"
     series = [
         Series("", Mark.LINE, Colour.GREY, [Point(x, 0) for x in ends]),
-        Series(
-            f"Budget, {show_drop(search, search.max_drop)}",
-            Mark.DASHES,
-            Colour.ORANGE,
-            [Point(x, budget) for x in ends],
-        ),
+        Series(budget_label, Mark.DASHES, Colour.ORANGE, [Point(x, budget) for x in ends]),
         Series("Passed", Mark.DOT, Colour.GREEN, [each for passed, each in points if passed]),
         Series("Failed", Mark.CROSS, Colour.RED, [each for passed, each in points if not passed]),
     ]
@@ -145,7 +138,7 @@ def _drops(search: SearchSummary) -> Plot:
 
 
 def _candidate_tables(
-    native: Estimate, candidates: Sequence[RooflineCandidate | SearchCandidate], shown: int
+    native: Costs, candidates: Sequence[RooflineCandidate | SearchCandidate], shown: int
 ) -> Iterator[Block]:
     partitions = list(dict.fromkeys(name for each in candidates for name in each.modes))
     rows = [

@@ -14,7 +14,7 @@ from np_cli.formats.integer_arrays import IntegerWeight, in_groups, pack_unsigne
 from np_cli.formats.schemes import ActivationMode
 from np_cli.models.layers import Member
 from np_cli.models.onnx.layers import OnnxLayer, find_layers
-from np_cli.models.onnx.modules import Part, members, parts, set_parts
+from np_cli.models.onnx.modules import JoinedPart, members, parts, set_parts
 from np_cli.models.onnx.splice import Splice, Splicer, integers
 from np_cli.models.operators import Operator
 from np_cli.optimize.rewrite.nodes import KEPT_KEY
@@ -126,7 +126,7 @@ def quantized_modules(model: ir.Model) -> dict[Member, KeptModule]:
         if SCHEME_KEY in node.metadata_props:
             scheme, rows, columns = json.loads(node.metadata_props[SCHEME_KEY])
             looks_up = node.op_type.startswith("Gather")
-            for width, owners in parts(node) or [Part(rows, members(node))]:
+            for width, owners in parts(node) or [JoinedPart(rows, members(node))]:
                 operator, shape = (
                     (Operator.EMBEDDING, (rows, columns)) if looks_up else (Operator.LINEAR, (columns, width))
                 )

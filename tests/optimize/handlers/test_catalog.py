@@ -15,7 +15,7 @@ def test_the_catalog_lists_exactly_the_registered_rules():
 
 def test_each_handler_is_its_own_function_with_its_own_description():
     rules = [*GRAPH_RULES, *PROGRAM_RULES]
-    assert len({rule.rewrite for rule in rules}) == len({rule.description for rule in rules} - {""}) == 86
+    assert len({rule.rewrite for rule in rules}) == len({rule.rewrite.__doc__ for rule in rules} - {None}) == 86
 
 
 def test_only_target_dependent_handlers_are_ever_off():

@@ -18,56 +18,30 @@ _QUIET_VIEWS = frozenset({
 _FRESH = ("empty", "zeros", "ones", "full")
 
 
-@rule("ReplaceInplaceAdd", "add_")
-def replace_add(program: Program, node: fx.Node) -> None:
-    """Turns `add_` into `add`, unless a view of the same storage is read later."""
-    _make_functional(node, aten.add)
+def _functional_rule(name: str, functional: str) -> None:
+    """Registers a handler that turns an operator's in-place form into the operator itself."""
+
+    def make_functional(program: Program, node: fx.Node) -> None:
+        written, twin = node.args[0], getattr(getattr(aten, functional), node.target._overloadname)
+        for alias in _aliases_before(node):
+            require(alias.op == "call_function", "the caller can see the write")
+            require(alias is written or all(user <= node for user in alias.users), "a view is read later")
+        require_same_layout(node, twin, node.args, node.kwargs)
+        written.replace_all_uses_with(node, lambda user: user > node)
+        node.target = twin
+
+    unless = "unless a view of the same storage is read later"
+    make_functional.__doc__ = f"Turns `{functional}_` into `{functional}`, {unless}."
+    rule(name, f"{functional}_")(make_functional)
 
 
-@rule("ReplaceInplaceMul", "mul_")
-def replace_mul(program: Program, node: fx.Node) -> None:
-    """Turns `mul_` into `mul`, unless a view of the same storage is read later."""
-    _make_functional(node, aten.mul)
-
-
-@rule("ReplaceInplaceRelu", "relu_")
-def replace_relu(program: Program, node: fx.Node) -> None:
-    """Turns `relu_` into `relu`, unless a view of the same storage is read later."""
-    _make_functional(node, aten.relu)
-
-
-@rule("ReplaceInplaceLeakyRelu", "leaky_relu_")
-def replace_leaky_relu(program: Program, node: fx.Node) -> None:
-    """Turns `leaky_relu_` into `leaky_relu`, unless a view of the same storage is read later."""
-    _make_functional(node, aten.leaky_relu)
-
-
-@rule("ReplaceInplaceSilu", "silu_")
-def replace_silu(program: Program, node: fx.Node) -> None:
-    """Turns `silu_` into `silu`, unless a view of the same storage is read later."""
-    _make_functional(node, aten.silu)
-
-
-@rule("ReplaceInplaceHardswish", "hardswish_")
-def replace_hardswish(program: Program, node: fx.Node) -> None:
-    """Turns `hardswish_` into `hardswish`, unless a view of the same storage is read later."""
-    _make_functional(node, aten.hardswish)
-
-
-@rule("ReplaceInplaceIndexPut", "index_put_")
-def replace_index_put(program: Program, node: fx.Node) -> None:
-    """Turns `index_put_` into `index_put`, unless a view of the same storage is read later."""
-    _make_functional(node, aten.index_put)
-
-
-def _make_functional(node: fx.Node, twins: torch._ops.OpOverloadPacket) -> None:
-    written, twin = node.args[0], getattr(twins, node.target._overloadname)
-    for alias in _aliases_before(node):
-        require(alias.op == "call_function", "the caller can see the write")
-        require(alias is written or all(user <= node for user in alias.users), "a view is read later")
-    require_same_layout(node, twin, node.args, node.kwargs)
-    written.replace_all_uses_with(node, lambda user: user > node)
-    node.target = twin
+_functional_rule("ReplaceInplaceAdd", "add")
+_functional_rule("ReplaceInplaceMul", "mul")
+_functional_rule("ReplaceInplaceRelu", "relu")
+_functional_rule("ReplaceInplaceLeakyRelu", "leaky_relu")
+_functional_rule("ReplaceInplaceSilu", "silu")
+_functional_rule("ReplaceInplaceHardswish", "hardswish")
+_functional_rule("ReplaceInplaceIndexPut", "index_put")
 
 
 def _aliases_before(node: fx.Node) -> set[fx.Node]:

@@ -38,10 +38,6 @@ class ProgramRule:
     roots: tuple[str, ...]
     rewrite: Rewrite
 
-    @property
-    def description(self) -> str:
-        return (self.rewrite.__doc__ or "").partition("\n")[0]
-
 
 RULES: dict[str, ProgramRule] = {}
 

@@ -8,9 +8,8 @@ from itertools import chain, count
 from pathlib import Path
 
 from np_cli.errors import InputError, SettingError
-from np_cli.models.onnx.external_data import external_data_files
+from np_cli.models.onnx.external_data import GRAPH_SUFFIXES, external_data_files, readers_of
 from np_cli.models.onnx.files import EXTERNAL_DATA_THRESHOLD, PROTOBUF_LIMIT
-from np_cli.models.onnx.neighbours import GRAPH_SUFFIXES, readers_of
 from np_cli.quantize.graph.ffn.settings import ExternalData
 from np_cli.writing import check_folder, refuse_existing, staging
 

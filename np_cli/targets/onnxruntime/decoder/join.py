@@ -8,7 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from np_cli.models.onnx.layers import OnnxLayer, find_layers
-from np_cli.models.onnx.modules import Part, set_parts
+from np_cli.models.onnx.modules import JoinedPart, set_parts
 from np_cli.models.onnx.splice import Splice, Splicer, integers
 from np_cli.models.operators import Operator
 from np_cli.targets.onnxruntime.decoder.cache import ATTENTION
@@ -58,7 +58,7 @@ def _join(splicer: Splicer, layers: Sequence[OnnxLayer]) -> None:
     joined = splice.op("MatMul", first.inputs[0], _side_by_side(splice, layers, sum(widths)))
     product = joined.producer()
     assert product is not None
-    set_parts(product, [Part(width, layer.members) for width, layer in zip(widths, layers, strict=True)])
+    set_parts(product, [JoinedPart(width, layer.members) for width, layer in zip(widths, layers, strict=True)])
     if any(layer.bias for layer in layers):
         biases = [layer.bias_values(width) for width, layer in zip(widths, layers, strict=True)]
         joined = splice.op("Add", joined, splice.constant(np.concatenate(biases), "bias"))

@@ -10,7 +10,7 @@ from np_cli.errors import NpError
 from np_cli.models.decoder import TOKENS
 from np_cli.models.error_measures import snr_db
 from np_cli.optimize.graph import OptimizeResult, optimize_graph
-from np_cli.optimize.rewrite.self_check import RewriteCheck
+from np_cli.optimize.rewrite.output_check import RewriteCheck
 from np_cli.progress import Progress, silent
 from np_cli.summaries.graph_quantize import LogitsCheck
 from np_cli.targets.onnxruntime.decoder.check import (

@@ -55,7 +55,7 @@ class OutputChecker(Protocol):
     def judge(self, path: Path) -> RewriteCheck: ...
 
 
-class SelfCheck:
+class GraphOutputCheck:
     """Runs the source once and keeps its outputs, so that only one model is in memory at a time."""
 
     def __init__(self, path: Path, model: ir.Model, samples: Samples | None, device: str) -> None:
@@ -148,11 +148,8 @@ class SelfCheck:
             return result.problem
         if is_discrete:
             return f"only {result.agreement:.1%} of it agrees" if result.agreement < _MIN_AGREEMENT else None
-        return (
-            f"its SNR is {result.snr:.1f} dB"
-            if result.snr < self._min_snr and result.max_error > _NOISE_FLOOR
-            else None
-        )
+        is_too_noisy = result.snr < self._min_snr and result.max_error > _NOISE_FLOOR
+        return f"its SNR is {result.snr:.1f} dB" if is_too_noisy else None
 
 
 def _random_batch(specs: tuple[TensorSpec, ...], rows: int, size: int | None, seed: int) -> Batch:

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from PIL import EpsImagePlugin, Image
 
-from np_cli.data.decoding import WhiteLevels, load_image
 from np_cli.data.formats import list_files
+from np_cli.data.image_files import WhiteLevels, load_image
 from np_cli.errors import InputError
 
 GREY = np.arange(256, dtype=np.uint8).reshape(16, 16)
