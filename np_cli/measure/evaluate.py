@@ -72,7 +72,7 @@ def evaluate(
     def evaluation(comparison: ModelPair[ModelFile], meter: Meter) -> PairResult:
         source, target = files[comparison.source], files[comparison.target]
         runs = final_outputs(sessions[source]), final_outputs(sessions[target])
-        findings = find_ruin(meter.fidelity, *runs, samples, [source.path])
+        findings = find_ruin(meter.fidelity, *runs, samples, lambda: source.runtime.ranked_outputs(source.path))
         return pair_result(meter.results(len(samples), seed), findings, samples, (devices[source], devices[target]))
 
     return list(map(evaluation, comparisons, meters))

@@ -24,7 +24,7 @@ class Workload:
 
 
 def profile_language(workloads: Sequence[Workload], progress: Progress = silent) -> list[ProfileResult]:
-    workers = (Worker(_DecodeTimer, each, torch=not each.model.is_graph) for each in workloads)
+    workers = (Worker(_DecodeTimer, each, torch=not each.model.graph) for each in workloads)
     return take_turns(workers, sum(each.num_executions for each in workloads), progress)
 
 

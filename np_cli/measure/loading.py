@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from np_cli.data.card import MODEL_FILE
 from np_cli.data.side_files import read_settings
 from np_cli.data.tokens import TextTokenizer
 from np_cli.errors import InputError
@@ -23,7 +22,7 @@ class StoredModel:
     """A language model on disk, and how to run it."""
 
     folder: Path
-    is_graph: bool = False
+    graph: Path | None = None  # the file in `folder`, if the model is a graph
     mix: Path | None = None  # a search's output, which acts on the checkpoint in `folder`
     device: str = CPU
     batch_size: int = 1
@@ -49,13 +48,13 @@ class StoredModel:
     def is_emulated(self) -> bool:
         """Whether low precision is computed by float kernels, which gives its results and not its speed."""
         is_quantized = self.mix or read_settings(self.folder / "config.json").get("quantization_config")
-        return bool(is_quantized) and not self.is_graph
+        return bool(is_quantized) and not self.graph
 
     @property
     def size_bytes(self) -> int:
         """Of the weights. A mix that was not exported has only its checkpoint's."""
-        if self.is_graph:
-            return model_size(self.folder / MODEL_FILE)
+        if self.graph:
+            return model_size(self.graph)
         return (self.mix and checkpoint_bytes(self.mix)) or checkpoint_bytes(self.folder)
 
 

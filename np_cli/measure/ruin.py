@@ -4,10 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
 from np_cli.data.samples import Batch, Samples, Tensors
 from np_cli.models.fidelity import Fidelity, OutputFidelity
@@ -22,7 +20,6 @@ _RANDOMNESS_MARGIN_DB = 10.0  # two runs of a random model differ by a few dB mo
 _NEGLIGIBLE_ERROR = 1e-6  # an output of zeros has no SNR to speak of
 _FEWEST_SHARED_IDS = 1 / 3  # rounding replaces a ranking's last entries, and a box by its neighbour
 _ONE_SIDED_95 = 1.645
-_RANKING_OPERATORS = ("TopK", "NonMaxSuppression")
 
 
 @dataclass(frozen=True)
@@ -47,8 +44,10 @@ def final_outputs(session: Runnable) -> Run:
     return lambda batch: batch.judged(session.run(batch.inputs))
 
 
-def find_ruin(fidelity: Fidelity, source: Run, result: Run, samples: Samples, files: Sequence[Path] = ()) -> Findings:
-    """`fidelity` compares the two models on `samples`, and `files` are the source's graphs.
+def find_ruin(
+    fidelity: Fidelity, source: Run, result: Run, samples: Samples, find_ranked: Callable[[], set[str]]
+) -> Findings:
+    """`fidelity` compares the two models on `samples`, and `find_ranked` names the outputs that a score sorts.
 
     An output that looks ruined is run again, since it may be random, or a list whose rows have moved.
     Random inputs are unlike real ones, so ruin on them is only a warning.
@@ -57,7 +56,7 @@ def find_ruin(fidelity: Fidelity, source: Run, result: Run, samples: Samples, fi
     faults = {name: fault for name, output in outputs.items() if (fault := _fault(output))}
     unchecked = {name: output.problem for name, output in outputs.items() if output.problem and name not in faults}
     suspects = [name for name in (*faults, *unchecked) if outputs[name].finite and not outputs[name].is_emptied]
-    ranked = _ranked_outputs(files) if suspects else set()
+    ranked = find_ranked() if suspects else set()
     lists = [name for name in suspects if name in ranked or name in unchecked or outputs[name].varies_in_length]
     for name, pairs in _array_pairs(lists, source, result, samples.take(_LIST_SAMPLES)).items():
         if fault := _ranking_fault(pairs) if name in ranked else _list_fault(pairs):
@@ -117,18 +116,6 @@ def _is_as_noisy(between_runs: OutputFidelity, output: OutputFidelity) -> bool:
     if output.lost_channel and output.snr >= RUINED_BELOW_DB:
         return between_runs.worst_channel_snr < output.lost_channel.snr + _RANDOMNESS_MARGIN_DB
     return between_runs.problem is not None or between_runs.snr < output.snr + _RANDOMNESS_MARGIN_DB
-
-
-def _ranked_outputs(files: Sequence[Path]) -> set[str]:
-    """The outputs whose rows are sorted by a score, as a detector's boxes are. Rounding reorders close scores."""
-    names = set()
-    for graph in (ir.load(file).graph for file in files if file.suffix == ".onnx"):
-        ranked: set[ir.Value] = set()
-        for node in graph:
-            if node.op_type in _RANKING_OPERATORS or not ranked.isdisjoint(node.inputs):
-                ranked.update(node.outputs)
-        names |= {str(value.name) for value in graph.outputs if value in ranked}
-    return names
 
 
 def _array_pairs(names: Sequence[str], source: Run, result: Run, samples: Samples) -> Mapping[str, ArrayPairs]:

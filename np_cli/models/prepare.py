@@ -18,14 +18,18 @@ from np_cli.models.program.conversion import Conversion
 from np_cli.models.shapes import pin_graph
 from np_cli.models.source import LocatedModel, ModelKind, ModelSource, locate_model
 from np_cli.progress import Progress, silent
+from np_cli.summaries.prepare_model import PreparedModel
 
 
 @dataclass(frozen=True)
 class Prepared:
     task: Task | None
-    export_snr: float | None = None  # against the PyTorch model; None when there was nothing to export
-    device: str = CPU  # where that check really ran
+    export_snr: float | None = None
+    device: str = CPU
     warnings: tuple[str, ...] = ()
+
+    def summary(self, integer_layers: int | None = None) -> PreparedModel:
+        return PreparedModel(self.task, self.export_snr, self.device, integer_layers=integer_layers)
 
 
 def describe_model(source: ModelSource, folder: Path, *, trust_code: bool = False) -> None:

@@ -59,6 +59,10 @@ class Runtime(ABC):
         """Nothing, for a runtime that does not show them."""
         return ()
 
+    def ranked_outputs(self, path: Path) -> set[str]:
+        """The outputs whose rows are sorted by a score, and so may change places."""
+        return set()
+
 
 @dataclass(frozen=True)
 class ModelFile:

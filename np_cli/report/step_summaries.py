@@ -12,7 +12,8 @@ from np_cli.report.model import Report, TaskReport
 from np_cli.summaries.advanced_quantize import AdvancedQuantizeSummary
 from np_cli.summaries.ffn_quantize import FfnListing, FfnSummary
 from np_cli.summaries.graph_optimize import OptimizedComponents, OptimizedProgram, OptimizeSummary
-from np_cli.summaries.graph_quantize import ComponentsSummary, LoweringSummary, QuantizeSummary
+from np_cli.summaries.graph_quantize import ComponentsSummary, DecoderExport, LoweringSummary, QuantizeSummary
+from np_cli.summaries.prepare_model import PreparedModel
 from np_cli.summaries.roofline import RooflineSummary
 from np_cli.summaries.search import SearchSummary
 from np_cli.summaries.stored import SUMMARY_VERSION
@@ -26,8 +27,7 @@ _TYPES: dict[str, Any] = {
     "graph_quantize": QuantizeSummary | ComponentsSummary,
     "mixed_precision_search": SearchSummary,
     "roofline": RooflineSummary,
-    "prepare_model": LoweringSummary,
-    "export": LoweringSummary,
+    "prepare_model": PreparedModel | DecoderExport | LoweringSummary,
 }
 
 
@@ -36,7 +36,7 @@ def read_summary(task: TaskReport) -> object | None:
 
     The page still lists the keys and values of such a summary.
     """
-    kind = "export" if task.id.startswith("export_") else task.id.partition("[")[0]
+    kind = "prepare_model" if task.id.startswith("export_") else task.id.partition("[")[0]
     if kind not in _TYPES or task.summary_version > SUMMARY_VERSION:
         return None
     try:

@@ -137,6 +137,7 @@ def export_result(last: LastRun, checkpoint: str, destination: Destination, anyw
     steps = last.steps_behind(name)
     unmet = [*report.unmet(), *released_reports.ruin(report, name, steps)]
     doubts = [*(f"Not met: {text}" for text in unmet), *_doubts(last), *_unasked_full_range(last, name)]
+    doubts += released_reports.language_model_faults(report, steps)
     if doubts and not anyway:
         misses_requirement = bool(unmet) and report.status not in _UNFINISHED
         raise _refusal(last.folder, doubts, misses_requirement or report.status is Status.REQUIREMENT_NOT_MET)

@@ -8,6 +8,7 @@ from pathlib import Path
 from np_cli.data.descriptions import DataSource, TextPreprocess
 from np_cli.errors import InputError, first_line
 from np_cli.measure.harness.files import LmTask
+from np_cli.measure.harness.hub_data import UNKNOWN_DATA
 from np_cli.models.hub import HubReference, UnreachableHubError, resolve, start_run
 from np_cli.models.source import ModelSource, is_hub_id, locate_model
 from np_cli.models.weight_files import ADAPTER_CONFIG_FILE
@@ -139,7 +140,7 @@ class _InputChecker:
         for hasher in self._hashers:
             for variant in variants:
                 with suppress(InputError):
-                    yield contents_of(variant, hasher)
+                    yield {key: value for key, value in contents_of(variant, hasher).items() if key != UNKNOWN_DATA}
 
 
 def _may_need_hub(source: Input) -> bool:

@@ -29,8 +29,7 @@ def step_inputs(experiment: ExperimentSpec) -> dict[str, Input]:
             tasks[f"{step.id}.eval_metric"] = step.resolved.settings.metric
     for entry in experiment.recipe.evaluations:
         tasks |= {f"{entry.id}.metrics[{at}]": each.task for at, each in enumerate(entry.metrics or ())}
-    lm_tasks = {role: task for role, task in tasks.items() if isinstance(task, LmTask)}
-    return found | {role: task for role, task in lm_tasks.items() if task.is_file or task.data is not None}
+    return found | {role: task for role, task in tasks.items() if isinstance(task, LmTask)}
 
 
 def contents_of(source: Input, hasher: Hasher) -> Contents:

@@ -7,6 +7,9 @@ from pathlib import Path
 
 from np_cli.machine.instruction_set import InstructionSet, required_instruction_set
 from np_cli.report.model import Report, TaskReport, TrialReport
+from np_cli.report.step_summaries import read_summary
+from np_cli.summaries.ffn_quantize import FfnSummary
+from np_cli.summaries.graph_quantize import ComponentsSummary, QuantizeSummary
 
 MANIFEST_FILE = "manifest.json"
 MANIFEST_VERSION = "1.0"
@@ -17,9 +20,9 @@ def describe_result(
     report: Report, checkpoint: str, steps: Sequence[TaskReport], overridden: Sequence[str], folder: Path
 ) -> dict[str, object]:
     """`overridden` are the reasons for which the export would have been refused without `--anyway`."""
-    required = required_instruction_set(
-        step.summary["instruction_set"] for step in steps if step.summary.get("instruction_set")
-    )
+    summaries = map(read_summary, steps)
+    quantizing = (each for each in summaries if isinstance(each, QuantizeSummary | ComponentsSummary | FfnSummary))
+    required = required_instruction_set(each.instruction_set for each in quantizing if each.instruction_set)
     if required.saturates and needs_vnni(folder):  # the model came with such weights
         required = InstructionSet.VNNI
     entries = report.model_dump(mode="json")

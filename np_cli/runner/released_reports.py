@@ -1,4 +1,4 @@
-"""Reports of hash version 1, as np 0.1 wrote them: whether they are up to date, and whether they show ruin.
+"""Reports of hash version 1, as np 0.1 wrote them: whether they are up to date, and whether their models are sound.
 
 Their digest of the settings cannot be computed again, so the `configuration` that they record is compared instead.
 Their inputs were hashed by the lists of files below, which therefore never change.
@@ -17,9 +17,13 @@ from np_cli.models.onnx.external_data import external_data_files
 from np_cli.models.quality import RUINED_ABOVE_KLD, RUINED_BELOW_DB
 from np_cli.models.source import ModelSource, locate_model
 from np_cli.report.model import MetricReport, Report, TaskReport
+from np_cli.report.step_summaries import read_summary
 from np_cli.report.tables import show_metric
 from np_cli.runner.configuration import configuration
 from np_cli.runner.settings_digest import HASH_VERSION
+from np_cli.summaries.advanced_quantize import AdvancedQuantizeSummary
+from np_cli.summaries.graph_quantize import DecoderExport
+from np_cli.targets.table import SERVER
 from np_cli.workspace.experiment import ExperimentSpec
 
 _ROLES = ("model", "calibration", "evaluation")
@@ -71,6 +75,20 @@ def took_machines_instruction_set(report: Report, steps: Sequence[TaskReport]) -
         and report.configuration.get(f"{step.id}.instruction_set") != step.summary["instruction_set"]
         for step in steps
     )
+
+
+def language_model_faults(report: Report, steps: Sequence[TaskReport]) -> Iterator[str]:
+    """What np 0.1 is known to have got wrong in the language model that these steps made."""
+    if not is_released(report):
+        return
+    if any(isinstance(read_summary(task), DecoderExport) for task in report.tasks):
+        yield "np 0.1 made this graph, which computes a left-padded batch wrongly."
+    elif steps and isinstance(summary := read_summary(steps[-1]), AdvancedQuantizeSummary):
+        if dropped := [name for name in summary.unused_tensors if name.endswith(".weight")]:
+            yield f"np 0.1 left {len(dropped)} of the model's weights out of this checkpoint, such as {dropped[0]}."
+        has_signed_scales = any(label.startswith("W4-A8") for label in summary.precisions)
+        if report.configuration["target"] != SERVER.name and (has_signed_scales or summary.rules):
+            yield f"np 0.1 did not check this checkpoint for {SERVER.title}, which may load it and compute it wrongly."
 
 
 def _shows_ruin(metric: MetricReport) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 from np_cli.models.session import ModelFile
 from np_cli.models.source import ModelSource
 from np_cli.steps.jobs import Context, Mixed, ModelInput, Outcome
-from np_cli.targets.lookup import model_file
+from np_cli.targets.lookup import graph_file, graph_support, target_of_file
 
 
 @dataclass(frozen=True)
@@ -38,4 +38,6 @@ def stored_folder(model: ModelInput) -> Path:
 
 
 def stored_file(model: ModelInput) -> ModelFile:
-    return model_file(stored_folder(model))
+    file = graph_file(stored_folder(model))
+    assert file is not None
+    return ModelFile(file, graph_support(target_of_file(file).name).runtime)

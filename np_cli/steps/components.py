@@ -86,9 +86,7 @@ def export(job: ExportJob, context: Context) -> Outcome:
         context.trust_code,
         context.progress,
     )
-    summary = asdict(prepared)
-    warnings = summary.pop("warnings")
-    return Outcome({**summary, "integer_layers": kept}, warnings)
+    return Outcome(as_stored(prepared.summary(kept)), prepared.warnings)
 
 
 def optimize(job: StepJob[OptimizeSettings], context: Context) -> Outcome:

@@ -38,6 +38,7 @@ from np_cli.steps.jobs import (
     Timing,
 )
 from np_cli.steps.opening import with_opener
+from np_cli.targets.lookup import graph_file
 
 if TYPE_CHECKING:
     from np_cli.measure.harness.questions import Questions
@@ -92,9 +93,10 @@ def _stored(model: ModelInput, context: Context, device: str = CPU, batch_size: 
         if is_graph and (Path(model.path).name != MODEL_FILE or not (folder / CARD_FILE).is_file()):
             fix = f"Give the Hugging Face folder, or the {MODEL_FILE} in a folder that `np export` wrote."
             raise InputError("np runs a language model's graph only as np exports it.", fix, model.path)
+        graph = Path(model.path) if is_graph else None
     else:
-        is_graph = (folder / MODEL_FILE).is_file()
-    return with_opener(StoredModel(folder, is_graph, None, device, batch_size, context.trust_code))
+        graph = graph_file(folder)
+    return with_opener(StoredModel(folder, graph, None, device, batch_size, context.trust_code))
 
 
 def _refuse_preprocessing(model: ModelSource) -> None:

@@ -5,13 +5,13 @@ from pkgutil import resolve_name
 
 from np_cli.measure.loading import StoredModel
 from np_cli.models.language import LocalModel
-from np_cli.targets.lookup import decoder_backend
-from np_cli.targets.table import DEFAULT_TARGET, TARGETS
+from np_cli.targets.lookup import decoder_backend, target_of_file
+from np_cli.targets.table import TARGETS
 
 
 def with_opener(model: StoredModel) -> StoredModel:
-    if model.is_graph:
-        return replace(model, opener=_open_graph, runtime=DEFAULT_TARGET)
+    if model.graph:
+        return replace(model, opener=_open_graph, runtime=target_of_file(model.graph).name)
     if model.mix:
         return replace(model, opener=_open_mix)
     for target in TARGETS.values():
@@ -22,7 +22,7 @@ def with_opener(model: StoredModel) -> StoredModel:
 
 
 def _open_graph(model: StoredModel) -> LocalModel:
-    return decoder_backend().open(model.folder, model.device, model.batch_size)
+    return decoder_backend(model.runtime).open(model.folder, model.device, model.batch_size)
 
 
 def _open_mix(model: StoredModel) -> LocalModel:

@@ -1,11 +1,11 @@
 """Making INPUT_MODEL: the user's model as a folder with model.onnx, exported if it is a PyTorch model."""
 
 from collections.abc import Callable
-from dataclasses import asdict
 
 from np_cli.models.prepare import Prepared, prepare_model
 from np_cli.optimize.conversion import OptimizingConversion
 from np_cli.steps.jobs import Context, Outcome, PrepareJob
+from np_cli.summaries.stored import as_stored
 
 
 def run(job: PrepareJob, context: Context, prepare: Callable[..., Prepared] = prepare_model) -> Outcome:
@@ -17,5 +17,4 @@ def run(job: PrepareJob, context: Context, prepare: Callable[..., Prepared] = pr
         trust_code=context.trust_code,
         progress=context.progress,
     )
-    summary = asdict(prepared)
-    return Outcome(summary, summary.pop("warnings"))
+    return Outcome(as_stored(prepared.summary()), prepared.warnings)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from np_cli.models.session import ModelFile
 from np_cli.targets.graphs import DecoderBackend, GraphSupport
 from np_cli.targets.table import DEFAULT_TARGET, TARGETS, find_target
 from np_cli.targets.target import Target
@@ -28,7 +27,7 @@ def graph_suffixes() -> list[str]:
     return [Path(target.graphs.file).suffix for target in TARGETS.values() if target.graphs]
 
 
-def decoder_backend(name: str = DEFAULT_TARGET) -> DecoderBackend:
+def decoder_backend(name: str) -> DecoderBackend:
     decoders = graph_support(name).decoders
     assert decoders is not None  # `check_target` has refused the model otherwise
     return decoders
@@ -41,10 +40,10 @@ def target_of_file(path: Path) -> Target:
     return next(own, find_target(DEFAULT_TARGET))
 
 
-def model_file(folder: Path) -> ModelFile:
-    """The model of one graph that a task stored in a folder."""
-    graphs = (target.graphs for target in TARGETS.values() if target.graphs)
-    return next(ModelFile(folder / each.file, each.runtime) for each in graphs if (folder / each.file).exists())
+def graph_file(folder: Path) -> Path | None:
+    """The file of the model that a task stored in a folder, if that is one graph."""
+    files = (folder / target.graphs.file for target in TARGETS.values() if target.graphs)
+    return next(filter(Path.exists, files), None)
 
 
 def unreachable_handlers(handlers: Sequence[str], target: str) -> list[str]:

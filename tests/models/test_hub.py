@@ -17,8 +17,10 @@ from np_cli.measure.harness.files import LmTask
 from np_cli.models import hub as np_hub
 from np_cli.models.source import ModelSource, guess_task, locate_model
 from np_cli.runner.freshness import is_same_input
+from np_cli.runner.inputs import step_inputs
 from np_cli.runner.tasks import Builder, Logged
 from np_cli.steps.jobs import PrepareJob
+from np_cli.workspace.experiment import load_experiment
 from tests.experiments import PROJECT, make_experiment, np
 from tests.tiny_models import write_linear
 
@@ -230,3 +232,17 @@ def test_data_at_a_url_is_never_taken_as_unchanged(tmp_path):
     path.write_text("task: own\ndataset_path: json\ndataset_kwargs: {data_files: 'https://example.invalid/q.jsonl'}")
     first, second = (Builder(tmp_path, Logged()).hasher.contents(LmTask(str(path))) for _ in range(2))
     assert first != second
+    report, digests = Mock(**{"environment.inputs": {"task": first}}), Builder(tmp_path, Logged()).store.digests
+    assert is_same_input(report, "task", LmTask(str(path)), digests)  # or its result could never be exported
+
+
+def test_a_report_knows_when_a_stock_tasks_hub_data_changes(hub, tmp_path):
+    folder = make_experiment(tmp_path, "steps: [mixed_precision_search: {hardware: mi300, eval_metric: gsm8k}]\n")
+    (folder.parent / "project.yaml").write_text('version: "1.0"\nmodel: some/model\ntarget: vllm\n')
+    [(role, task)] = step_inputs(load_experiment(folder)).items()
+    builder = Builder(tmp_path, Logged())
+    report = Mock(**{"environment.inputs": {role: builder.hasher.contents(task)}, "environment.hash_version": 2})
+    assert is_same_input(report, role, task, builder.store.digests)
+    hub.push({})
+    np_hub.start_run()
+    assert not is_same_input(report, role, task, builder.store.digests)

@@ -10,6 +10,7 @@ import pytest
 from np_cli.report.model import read_report
 from np_cli.runner.configuration import configuration
 from np_cli.runner.freshness import changes
+from np_cli.runner.released_reports import language_model_faults
 from np_cli.workspace.experiment import load_experiment
 from tests.experiments import edit, np
 from tests.processes import contents
@@ -65,6 +66,25 @@ def test_each_steps_settings_keep_their_keys_and_are_up_to_date(others, name):
     assert configuration(load_experiment(folder)).keys() >= (report.trials or [report])[0].configuration.keys()
     edit(folder / "run.yaml", "steps:", "# Only a comment is new.\nsteps:")
     assert changes(folder, report, of_inputs=False) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "summary", "fault"),
+    [
+        ("decoder", "onnxruntime", {}, "left-padded"),
+        ("components", "onnxruntime", {}, None),
+        ("advanced_quantize", "onnxruntime", {}, None),
+        ("advanced_quantize", "vllm", {"precisions": {"W4-A8_dynamic, groups of 32": 7}}, None),
+        ("advanced_quantize", "onnxruntime", {"precisions": {"W4-A8_dynamic, groups of 32": 7}}, "compute it wrongly"),
+        ("advanced_quantize", "vllm", {"unused_tensors": ["mtp.fc.weight", "rotary.inv_freq"]}, "left 1 of"),
+    ],
+)
+def test_a_language_model_that_is_known_to_be_wrong_is_doubted(name, target, summary, fault):
+    report = released(name)
+    steps = [step.model_copy(update={"summary": step.summary | summary}) for step in report.steps]
+    report = report.model_copy(update={"configuration": report.configuration | {"target": target}})
+    found = list(language_model_faults(report, steps))
+    assert [fault in each for each in found] == [True] if fault else found == []
 
 
 def test_the_workspace_opens_and_is_up_to_date(experiment):

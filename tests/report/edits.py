@@ -61,3 +61,6 @@ def assert_declared(report):
     """Each step's summary is of its declared type, which holds every key of it."""
     for step in (step for run in report.trials or [report] for step in run.steps):
         assert as_stored(read_summary(step)) == step.summary, step.id
+    for task in report.tasks:
+        if task.id.startswith(("prepare_model", "export_")) and task.summary:
+            assert as_stored(read_summary(task)) == task.summary, task.id

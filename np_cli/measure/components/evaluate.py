@@ -16,6 +16,7 @@ from np_cli.models.components.describe import port_names
 from np_cli.models.components.generator import LOGITS
 from np_cli.models.components.loading import open_pipeline, pipeline_placement
 from np_cli.models.components.pipeline import Pipeline, Run
+from np_cli.models.onnx.ranking import ranked_outputs
 from np_cli.models.quality import RUINED_BELOW_AGREEMENT
 from np_cli.progress import Progress, silent
 
@@ -110,7 +111,7 @@ class _PipelineMeter:
         def target(batch: Batch) -> Tensors:
             return self._target.run(batch, self._source.run(batch)).outputs
 
-        findings = find_ruin(self._whole.fidelity, source, target, samples, self._graphs)
+        findings = find_ruin(self._whole.fidelity, source, target, samples, lambda: ranked_outputs(*self._graphs))
         agreement = self._whole.fidelity.results()[LOGITS].agreement if self._source.card.generation else 1.0
         if agreement >= RUINED_BELOW_AGREEMENT:
             return findings

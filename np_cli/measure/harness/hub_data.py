@@ -9,7 +9,7 @@ from np_cli.errors import InputError
 from np_cli.measure.harness.files import DATA_BUILDERS, LmTask, file_chain, local_data, stock_file, tagged_files
 from np_cli.models.hub import HubReference, local_commit, remember, resolve
 
-_UNKNOWN = "unknown"
+UNKNOWN_DATA = "unknown"  # the key of the random commit
 
 
 def data_commits(task: LmTask) -> dict[str, str]:
@@ -22,7 +22,7 @@ def data_commits(task: LmTask) -> dict[str, str]:
         if reference and (commit := _commit(reference)):
             commits[str(reference)] = commit
         else:
-            commits[_UNKNOWN] = uuid.uuid4().hex
+            commits[UNKNOWN_DATA] = uuid.uuid4().hex
     return commits
 
 

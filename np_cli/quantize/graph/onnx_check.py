@@ -10,6 +10,7 @@ from np_cli.measure.ruin import Findings, final_outputs, find_ruin
 from np_cli.models.fidelity import Fidelity
 from np_cli.models.onnx.blocks import BlockSession, fits_in_memory, open_graph, run_batches
 from np_cli.models.onnx.placement import summarize_placement, trace_kernels
+from np_cli.models.onnx.ranking import ranked_outputs
 from np_cli.models.onnx.session import OnnxSession
 from np_cli.models.session import Placement
 from np_cli.progress import Progress
@@ -59,7 +60,9 @@ def check_onnx(
     progress("Checking the result", len(checked), len(checked))
 
     outputs = output_figures(fidelity, samples.is_random, cure)
-    findings = find_ruin(fidelity, final_outputs(original), final_outputs(quantized), checked, [source])
+    findings = find_ruin(
+        fidelity, final_outputs(original), final_outputs(quantized), checked, lambda: ranked_outputs(source)
+    )
     placement = summarize_placement(kernels, device) if is_traced else Placement(device)
     if placement.device != device:
         operators = ", ".join(placement.cpu_operators)

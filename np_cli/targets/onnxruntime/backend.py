@@ -39,6 +39,11 @@ class OnnxRuntime(Backend):
 
         return time_operators(path, inputs, device)
 
+    def ranked_outputs(self, path: Path) -> set[str]:
+        from np_cli.models.onnx.ranking import ranked_outputs
+
+        return ranked_outputs(path)
+
     def open_quantizer(self, source: Path, settings: QuantizeSettings, device: str) -> "Quantizer[Any]":
         from np_cli.targets.onnxruntime.quantizer import OnnxQuantizer
 

@@ -26,6 +26,11 @@ class ExecuTorch(Backend):
 
         return PteSession(path)
 
+    def ranked_outputs(self, path: Path) -> set[str]:
+        from np_cli.targets.xnnpack.session import PteSession
+
+        return PteSession(path).ranked_outputs()
+
     def open_quantizer(self, source: Path, settings: QuantizeSettings, device: str) -> "Quantizer[Any]":
         from np_cli.targets.xnnpack.quantizer import ProgramQuantizer
 

@@ -68,5 +68,5 @@ def check_quantized(
                 f"where the same integers give {planned.snr:.1f} dB in PyTorch."
             )
             raise StepError(problem, "This is a fault in the lowering. Another scheme may avoid it.")
-    findings = find_ruin(fidelity, final_outputs(original), final_outputs(result), checked)
+    findings = find_ruin(fidelity, final_outputs(original), final_outputs(result), checked, result.ranked_outputs)
     return OutputCheck(len(checked), samples.is_random, outputs, ungraded=findings.ungraded or None), findings

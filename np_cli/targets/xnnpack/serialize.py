@@ -21,6 +21,7 @@ from np_cli.targets.xnnpack.capture import PIN_OR_USE_ONNX
 from np_cli.targets.xnnpack.session import SIGNATURE, signature_text
 
 _MATMULS = ("linear", "addmm", "mm", "convolution")
+_RANKING_OPERATORS = ("topk", "sort", "argsort", "nms")
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def serialize(program: ExportedProgram, inputs: Sequence[Port], outputs: Sequenc
                 program,
                 transform_passes=get_transform_passes(),
                 partitioner=[XnnpackPartitioner()],
-                constant_methods={SIGNATURE: signature_text(inputs, outputs)},
+                constant_methods={SIGNATURE: signature_text(inputs, outputs, _ranked(program.graph, outputs))},
                 compile_config=get_xnnpack_edge_compile_config(),
             )
             delegation, not_delegated = _delegation(edge.exported_program().graph_module)
@@ -48,6 +49,15 @@ def serialize(program: ExportedProgram, inputs: Sequence[Port], outputs: Sequenc
         raise StepError(f"ExecuTorch could not lower the model: {cause}", PIN_OR_USE_ONNX) from error
     finally:
         logging.disable(logging.NOTSET)
+
+
+def _ranked(graph: fx.Graph, outputs: Sequence[Port]) -> list[str]:
+    """The names of the outputs whose rows are sorted by a score, which the .pte itself cannot show."""
+    ranked: set[fx.Node] = set()
+    for node in graph.nodes:
+        if _name(node) in _RANKING_OPERATORS or not ranked.isdisjoint(node.all_input_nodes):
+            ranked.add(node)
+    return [port.name for port, node in zip(outputs, graph.output_node().args[0], strict=True) if node in ranked]
 
 
 def _delegation(module: fx.GraphModule) -> tuple[Delegation, list[NotDelegated]]:

@@ -36,9 +36,9 @@ _DTYPES = {
 }
 
 
-def signature_text(inputs: Sequence[Port], outputs: Sequence[Port]) -> str:
+def signature_text(inputs: Sequence[Port], outputs: Sequence[Port], ranked: Sequence[str]) -> str:
     ports = {"inputs": list(map(asdict, inputs)), "outputs": list(map(asdict, outputs))}
-    return json.dumps({"version": _SIGNATURE_VERSION, **ports})
+    return json.dumps({"version": _SIGNATURE_VERSION, **ports, **({"ranked": ranked} if ranked else {})})
 
 
 class PteSession:
@@ -59,7 +59,8 @@ class PteSession:
         except RuntimeError as error:
             fix = f"Give a whole .pte file for XNNPACK or the CPU, whose method `{FORWARD}` takes and gives tensors."
             raise InputError(f"ExecuTorch cannot load the model: {first_line(error)}", fix, self._where) from error
-        self.inputs, self.outputs = self._signature() or (_numbered("input", inputs), _numbered("output", outputs))
+        self._signature = self._read_signature()
+        self.inputs, self.outputs = self._specs("input", inputs), self._specs("output", outputs)
         self.largest_shapes = {spec.name: tuple(each.sizes()) for spec, each in zip(self.inputs, inputs, strict=True)}
 
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
@@ -78,17 +79,24 @@ class PteSession:
             ) from error
         return {spec.name: result.numpy() for spec, result in zip(self.outputs, results, strict=True)}
 
-    def _signature(self) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]] | None:
+    def ranked_outputs(self) -> set[str]:
+        return set(self._signature.get("ranked", ()))
+
+    def _read_signature(self) -> dict[str, Any]:
         if SIGNATURE not in map(self._program.get_method_name, range(self._program.num_methods())):
-            return None
+            return {}
         stored = json.loads(self._program.load_method(SIGNATURE)([])[0])
         if stored["version"] > _SIGNATURE_VERSION:
             raise InputError("A newer np wrote this file.", "Upgrade np.", self._where)
-        inputs, outputs = (
-            tuple(TensorSpec(port["name"], np.dtype(port["dtype"]), tuple(port["shape"])) for port in stored[side])
-            for side in ("inputs", "outputs")
+        return stored
+
+    def _specs(self, side: str, tensors: Sequence[Any]) -> tuple[TensorSpec, ...]:
+        if ports := self._signature.get(f"{side}s"):
+            return tuple(TensorSpec(port["name"], np.dtype(port["dtype"]), tuple(port["shape"])) for port in ports)
+        return tuple(
+            TensorSpec(f"{side}_{index}", np.dtype(_DTYPES.get(each.dtype(), object)), tuple(each.sizes()))
+            for index, each in enumerate(tensors)
         )
-        return inputs, outputs
 
 
 @cache
@@ -96,10 +104,3 @@ def _start_threads() -> int:
     """Once, before any model is loaded: each keeps a pointer to the pool."""
     runtime._unsafe_reset_threadpool(cpu_threads())
     return runtime._threadpool_get_thread_count()
-
-
-def _numbered(side: str, tensors: Sequence[Any]) -> tuple[TensorSpec, ...]:
-    return tuple(
-        TensorSpec(f"{side}_{index}", np.dtype(_DTYPES.get(each.dtype(), object)), tuple(each.sizes()))
-        for index, each in enumerate(tensors)
-    )

@@ -54,3 +54,12 @@ def test_a_dead_channel_keeps_its_bias_and_a_mask_stays_in_float(tmp_path):
     mask = torch.tensor([0.0] * 6 + [-np.inf] * 2)
     network = subject(tmp_path, Model(lambda m, x: (m.layer(x) + mask).softmax(-1), layer=layer), normal(4, 8))
     assert network.snr(network.quantized()[1]) > 30
+
+
+def test_ids_that_are_ranked_by_close_scores_may_change_places(tmp_path):
+    torch.manual_seed(0)
+    network = subject(tmp_path, Model(lambda m, x: m.layer(x).topk(400).indices, layer=nn.Linear(8, 512)), normal(8))
+    result, session = network.quantized()
+    expected = network.module(torch.from_numpy(network.unseen)).numpy()
+    assert (network.outputs(session) == expected).mean() < 0.5
+    assert session.ranked_outputs() == {"output"} and not result.ruined

@@ -1,0 +1,18 @@
+"""Finding the outputs whose rows are sorted by a score, as a detector's boxes are. Rounding reorders close scores."""
+
+from pathlib import Path
+
+import onnx_ir as ir
+
+_RANKING_OPERATORS = ("TopK", "NonMaxSuppression")
+
+
+def ranked_outputs(*files: Path) -> set[str]:
+    names = set()
+    for graph in (ir.load(file).graph for file in files):
+        ranked: set[ir.Value] = set()
+        for node in graph:
+            if node.op_type in _RANKING_OPERATORS or not ranked.isdisjoint(node.inputs):
+                ranked.update(node.outputs)
+        names |= {str(value.name) for value in graph.outputs if value in ranked}
+    return names
