@@ -20,8 +20,8 @@ CONFIG = {"num_hidden_layers": 9, "intermediate_size": 14336, "num_key_value_hea
 CONVERT = """
 import sys
 from pathlib import Path
-from np_cli.search.export.formats import ExportFormat
-from np_cli.search.export.writer import export_mix
+from np_cli.search.export_formats import ExportFormat
+from np_cli.targets.vllm.export.writer import export_mix
 from np_cli.search.mix import Mix
 from np_cli.search.modes import Mode, Partition
 

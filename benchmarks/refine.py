@@ -17,7 +17,7 @@ from np_cli.models.source import ModelSource, locate_model
 from np_cli.search.discovery import read_layout
 from np_cli.search.hardware import HARDWARE
 from np_cli.search.pipeline import SearchContext, search
-from np_cli.search.results import MixTrial, Stage
+from np_cli.search.results import MixTrial, SearchStage
 from np_cli.search.roofline.settings import RooflineSettings
 from np_cli.search.samples import Text, Texts
 from np_cli.search.settings import TORCH, SearchSettings, TextMetric
@@ -77,7 +77,7 @@ def row(arguments: argparse.Namespace, budget: float, work: Path) -> list[str]:
         return f"{share(trial):.1f}%"
 
     cells = [f"{budget:.0%}"]
-    passed = [trial for trial in result.trials if trial.stage is Stage.PARTITIONS and trial.verdict.passed]
+    passed = [trial for trial in result.trials if trial.stage is SearchStage.PARTITIONS and trial.verdict.passed]
     whole = max(passed, key=lambda trial: trial.estimate.decode_tokens_per_second, default=None)
     cells += [whole.estimate.mix.label, saved(whole), drop(whole)] if whole else ["none passes", "0%", ""]
     if best := result.best:
@@ -90,7 +90,7 @@ def row(arguments: argparse.Namespace, budget: float, work: Path) -> list[str]:
     harness.record(
         "refine", [harness.Comparison(subject, "Weight bytes saved, %", **figures, better="higher", ratio=False)]
     )
-    return [*cells, " + ".join(str(sum(trial.stage is stage for trial in result.trials)) for stage in Stage)]
+    return [*cells, " + ".join(str(sum(trial.stage is stage for trial in result.trials)) for stage in SearchStage)]
 
 
 def drop(trial: MixTrial) -> str:

@@ -72,7 +72,7 @@ class Step:
 @dataclass(frozen=True)
 class ProfileRequest:
     id: str
-    checkpoint: NamedModel
+    stage: NamedModel
     detail: ProfileDetail
     where: str = field(compare=False)  # of `prompt_tokens` or `new_tokens`
 
@@ -110,7 +110,7 @@ class Recipe:
     steps: tuple[Step, ...]
     profiles: tuple[ProfileRequest, ...]
     evaluations: tuple[Evaluation, ...]
-    checkpoints: Mapping[str, int]
+    stages: Mapping[str, int]
     batch_size: int
     gpu_device: str | None
 
@@ -130,7 +130,7 @@ def resolve_recipe(run: Document, detail: Document, target: str, problems: Probl
     """Whatever has an error is left out, and the error goes to `problems`."""
     parse(RunFile, run.at(), problems)
     entries = outline_steps(run, problems)
-    checkpoints = _checkpoints(entries)
+    stages = _stages(entries)
     profiles = {f"profile[{index}]": item for index, item in enumerate(run.at("profile").items())}
     evaluations = {f"evaluate[{index}]": item for index, item in enumerate(run.at("evaluate").items())}
     settings = _global_detail(detail, [*(entry.id for entry in entries), *profiles, *evaluations], problems)
@@ -145,10 +145,10 @@ def resolve_recipe(run: Document, detail: Document, target: str, problems: Probl
         if error := order_error(kind, [before for before, _ in known[:at]], target):
             problems.add(body.error(error.problem, error.fix))
     _refuse_rounding_twice(steps, problems)
-    timed = [_profile(id, item, blocks.at(id), checkpoints, problems) for id, item in profiles.items()]
-    compared = [_evaluation(id, item, blocks.at(id), checkpoints, problems) for id, item in evaluations.items()]
+    timed = [_profile(id, item, blocks.at(id), stages, problems) for id, item in profiles.items()]
+    compared = [_evaluation(id, item, blocks.at(id), stages, problems) for id, item in evaluations.items()]
     measures = tuple(filter(None, timed)), tuple(filter(None, compared))
-    return Recipe(steps, *measures, checkpoints, settings.batch_size, settings.gpu_device)
+    return Recipe(steps, *measures, stages, settings.batch_size, settings.gpu_device)
 
 
 def _refuse_rounding_twice(steps: Sequence[Step], problems: Problems) -> None:
@@ -158,13 +158,13 @@ def _refuse_rounding_twice(steps: Sequence[Step], problems: Problems) -> None:
             problems.add(second.body.error(problem, "To compose two steps, give the first one `scheme: null`."))
 
 
-def find_model(name: str, checkpoints: Mapping[str, int], where: str) -> NamedModel:
-    if name.upper() not in checkpoints:
-        raise InputError(f"This experiment has no model `{name}`.", suggest(name, checkpoints), where)
-    return NamedModel(name.upper(), checkpoints[name.upper()])
+def find_model(name: str, stages: Mapping[str, int], where: str) -> NamedModel:
+    if name.upper() not in stages:
+        raise InputError(f"This experiment has no model `{name}`.", suggest(name, stages), where)
+    return NamedModel(name.upper(), stages[name.upper()])
 
 
-def _checkpoints(entries: Sequence[StepEntry]) -> dict[str, int]:
+def _stages(entries: Sequence[StepEntry]) -> dict[str, int]:
     by_step = {name.upper(): at for at, entry in enumerate(entries, 1) for name in (entry.name, entry.id)}
     return {INPUT_MODEL: 0, **by_step, OUTPUT_MODEL: len(entries)}
 
@@ -217,28 +217,26 @@ def _parse_own(own: type[S], place: Place, other: type[Section], id: str, home: 
 
 
 def _profile(
-    id: str, item: Place, block: Place, checkpoints: Mapping[str, int], problems: Problems
+    id: str, item: Place, block: Place, stages: Mapping[str, int], problems: Problems
 ) -> ProfileRequest | None:
     entry = _parse_own(ProfileEntry, item, ProfileDetail, id, f"{DETAIL_FILE}, under `{id}`", problems)
     detail = parse(ProfileDetail, block, problems)
     with problems.collecting():
-        checkpoint = entry and find_model(entry.model, checkpoints, item.where)
-        if checkpoint and detail:
+        stage = entry and find_model(entry.model, stages, item.where)
+        if stage and detail:
             where = block.at("prompt_tokens" if detail.prompt_tokens else "new_tokens").where
-            return ProfileRequest(id, checkpoint, detail, where)
+            return ProfileRequest(id, stage, detail, where)
     return None
 
 
-def _evaluation(
-    id: str, item: Place, block: Place, checkpoints: Mapping[str, int], problems: Problems
-) -> Evaluation | None:
+def _evaluation(id: str, item: Place, block: Place, stages: Mapping[str, int], problems: Problems) -> Evaluation | None:
     entry, detail = parse(EvaluateEntry, item, problems), parse(EvaluateDetail, block, problems)
     if entry is None or detail is None:
         return None
 
     def find(name: str, place: Place) -> NamedModel:
         with problems.collecting():
-            return find_model(name, checkpoints, place.where)
+            return find_model(name, stages, place.where)
         return NamedModel(name, 0)
 
     source = find(entry.source_model, item.at("source_model"))

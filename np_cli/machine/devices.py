@@ -117,7 +117,7 @@ def _gpus() -> list[_InstalledGpu]:
 
 
 def _visible(gpus: list[_InstalledGpu], variable: str) -> list[_InstalledGpu]:
-    """Those that an environment variable lists. As in CUDA, the list ends at its first entry that names none."""
+    """The GPUs that an environment variable lists. As in CUDA, the list ends at its first entry that names none."""
     if variable not in os.environ:
         return gpus
     chosen = []

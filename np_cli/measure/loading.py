@@ -52,7 +52,7 @@ class StoredModel:
 
     @property
     def size_bytes(self) -> int:
-        """Of the weights. A mix that was not exported has only its checkpoint's."""
+        """The size of the weights. A mix that was not exported has only its checkpoint's."""
         if self.graph:
             return model_size(self.graph)
         return (self.mix and checkpoint_bytes(self.mix)) or checkpoint_bytes(self.folder)

@@ -116,6 +116,6 @@ def extend(answer: list[int], token: int, prompt: Prompt, tokenizer: TextTokeniz
 
 
 def likelihood(logits: np.ndarray, tokens: Sequence[int] | np.ndarray) -> Likelihood:
-    """Of the tokens, each under its row of logits."""
+    """The likelihood of the tokens, each under its row of logits."""
     total = sum(float(log_softmax(row)[token]) for row, token in zip(logits, tokens, strict=True))
     return Likelihood(total, bool((logits.argmax(axis=-1) == tokens).all()))

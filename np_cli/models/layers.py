@@ -39,7 +39,7 @@ class Layer(ABC):
     @property
     @abstractmethod
     def input_names(self) -> list[str]:
-        """Of the activations that it reads."""
+        """The names of the activations that it reads."""
 
     @property
     @abstractmethod
@@ -77,7 +77,7 @@ class Layer(ABC):
 
     @property
     def channel_axis(self) -> int:
-        """Of its activations."""
+        """The axis of its activations that holds the channels."""
         return -1 if self.operator in (Operator.LINEAR, Operator.EMBEDDING) else 1
 
     @property

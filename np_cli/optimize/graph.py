@@ -83,7 +83,7 @@ def optimize_graph(
         rejected_handlers=rejected,
         not_applicable=[name for name in PROGRAM_HANDLERS if name in handlers and not program],
         program_nodes=[program.nodes_before, program.nodes_after] if program else None,
-        proof=str(check.proof),
+        proof=str(check.basis),
         proof_snr_db=checked.snr,
         proof_input_shapes=check.input_shapes,
     )

@@ -118,7 +118,7 @@ def _shown(name: str, measure: Objective) -> str:
 
 
 def _spelt(values: Sequence[Any]) -> list[str]:
-    """Of long lists, such as the handlers, only the items that not all have."""
+    """The values as text. Long lists, such as the handlers, show only the items in which they differ."""
     lists = [list(map(spell_setting, value)) for value in values if isinstance(value, list)]
     shared = set.intersection(*map(set, lists)) if lists else set()
 

@@ -82,7 +82,7 @@ def headline(report: Report) -> str:
 
 
 def _estimates(report: Report, *, has_sizes: bool) -> Iterator[str]:
-    """Of a search, or of a run that has only a roofline step."""
+    """The estimated speeds of a search, or of a run that has only a roofline step."""
     if not (mix := best_mix(report)):
         return
     native, best = mix.native, mix.estimate
@@ -162,7 +162,7 @@ def search_table(search: SearchSummary) -> Table:
 
 
 def _undelegated_table(report: Report) -> Table:
-    """Of the last model that was lowered for a delegate."""
+    """The operators that the delegate did not take, in the last model that was lowered for one."""
     summaries = map(read_summary, (*report.tasks, *report.steps))
     lowered = [each for each in summaries if isinstance(each, QuantizeSummary | LoweringSummary)]
     left = (lowered and lowered[-1].not_delegated) or ()

@@ -63,7 +63,7 @@ def task_settings(experiment: ExperimentSpec) -> dict[str, Mapping[str, object]]
         recorded = asdict(step.resolved.settings, dict_factory=partial(_as_recorded, experiment.project.target))
         own = _with_defaults(recorded, defaults, ())
         settings[step.id] = own | {"num_samples": step.resolved.num_samples}
-    settings["profile"] = {each.id: {"model": each.checkpoint.name, **dict(each.detail)} for each in recipe.profiles}
+    settings["profile"] = {each.id: {"model": each.stage.name, **dict(each.detail)} for each in recipe.profiles}
     settings["evaluate"] = {each.id: _evaluation(each) for each in recipe.evaluations}
     return settings
 

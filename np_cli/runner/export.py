@@ -36,7 +36,7 @@ _UNFINISHED = {Status.FAILED: "failed", Status.CANCELLED: "was cancelled"}
 @dataclass(frozen=True)
 class Export:
     output: Path
-    checkpoint: str
+    checkpoint: str  # the stage, under the name of the flag that chooses it
     files: list[str]
     warnings: list[str]
 
@@ -51,43 +51,43 @@ class LastRun:
     store: Store
     trust_code: bool
 
-    def steps_behind(self, checkpoint: str) -> list[TaskReport]:
+    def steps_behind(self, stage: str) -> list[TaskReport]:
         """The steps that made the model of this name. A step that passes its input on makes nothing."""
         names = [INPUT_MODEL, *(step.id.upper() for step in self.report.steps)]
-        return self.report.steps[: next(at for at, name in enumerate(names) if self.report.is_same(name, checkpoint))]
+        return self.report.steps[: next(at for at, name in enumerate(names) if self.report.is_same(name, stage))]
 
-    def input_of(self, checkpoint: str) -> ModelSource:
+    def input_of(self, stage: str) -> ModelSource:
         """The Hugging Face folder that the last step behind a model was given."""
-        earlier = self.steps_behind(checkpoint)[:-1]
+        earlier = self.steps_behind(stage)[:-1]
         name = earlier[-1].id.upper() if earlier else INPUT_MODEL
         return ModelSource(str(self.store.artifacts(key))) if (key := self.stored_key(name)) else self._own_model()
 
-    def is_empty(self, checkpoint: str) -> bool:
+    def is_empty(self, stage: str) -> bool:
         """Whether the model is the result of a search that found no mix."""
-        steps = self.steps_behind(checkpoint)
-        return bool(steps and steps[-1].unmet) and not files_in(self.store.artifacts(self.stored_key(checkpoint) or ""))
+        steps = self.steps_behind(stage)
+        return bool(steps and steps[-1].unmet) and not files_in(self.store.artifacts(self.stored_key(stage) or ""))
 
     @contextmanager
-    def files(self, checkpoint: str, scratch: Path) -> Iterator[Mapping[str, Path]]:
-        if key := self.stored_key(checkpoint):
+    def files(self, stage: str, scratch: Path) -> Iterator[Mapping[str, Path]]:
+        if key := self.stored_key(stage):
             yield files_in(self.store.artifacts(key))
             return
         with model_view(self._own_model(), trust_code=self.trust_code, scratch=scratch) as folder:
             yield files_in(folder)
 
-    def verify(self, checkpoint: str, hashes: Mapping[str, str]) -> None:
+    def verify(self, stage: str, hashes: Mapping[str, str]) -> None:
         """Raises InputError if the store's files are corrupt. `hashes` are of every byte, so no change escapes."""
-        if (key := self.stored_key(checkpoint)) and self.store.recorded_hashes(key) != hashes:
+        if (key := self.stored_key(stage)) and self.store.recorded_hashes(key) != hashes:
             self.store.discard(key)
-            raise self.lost(checkpoint)
+            raise self.lost(stage)
 
-    def stored_key(self, checkpoint: str) -> str | None:
+    def stored_key(self, stage: str) -> str | None:
         """The model's key in the store. None for the user's own folder, which is never copied into the store."""
-        key = self.report.checkpoints[checkpoint].key
+        key = self.report.checkpoints[stage].key
         if key not in (task.key for task in (*self.report.steps, *self.report.tasks)):
             return None
         if not key.isalnum() or self.store.find(key) is None:
-            raise self.lost(checkpoint)
+            raise self.lost(stage)
         return key
 
     def model_folders(self) -> list[Path]:
@@ -100,8 +100,8 @@ class LastRun:
         paths = (Path(path) for source in sources for path in (source.path, *source.components.values()))
         return [path if path.is_dir() else path.parent for path in paths if path.exists()]
 
-    def lost(self, checkpoint: str) -> InputError:
-        problem = f"{checkpoint} is no longer in the store, or is damaged."
+    def lost(self, stage: str) -> InputError:
+        problem = f"{stage} is no longer in the store, or is damaged."
         return InputError(problem, "`np run` makes it again.", shown(self.folder))
 
     def _own_model(self) -> ModelSource:
@@ -125,10 +125,10 @@ def read_last_run(given: Path, trial: int | None, trust_code: bool) -> LastRun:
     return LastRun(folder, whole, report, Store(workspace.state), trust_code)
 
 
-def export_result(last: LastRun, checkpoint: str, destination: Destination, anyway: bool, progress: Progress) -> Export:
+def export_result(last: LastRun, stage: str, destination: Destination, anyway: bool, progress: Progress) -> Export:
     """Exports a model that the last run made. One that cannot be trusted is refused, unless `anyway`."""
-    report, name, output = last.report, checkpoint.upper(), destination.folder
-    _refuse_absent(last, checkpoint)
+    report, name, output = last.report, stage.upper(), destination.folder
+    _refuse_absent(last, stage)
     is_named_as_file = output.suffix.lower() in (*graph_suffixes(), ".safetensors")
     if output.is_file() or (is_named_as_file and not output.exists()):
         fix = "Name a folder: it will hold the model, its manifest and what is needed to use it."
@@ -142,7 +142,7 @@ def export_result(last: LastRun, checkpoint: str, destination: Destination, anyw
         misses_requirement = bool(unmet) and report.status not in _UNFINISHED
         raise _refusal(last.folder, doubts, misses_requirement or report.status is Status.REQUIREMENT_NOT_MET)
     with explaining_lack_of_space(), staging(output) as staged:
-        hashes, warnings = _stage(last, name, destination, staged.new, progress)
+        hashes, warnings = _copy_out(last, name, destination, staged.new, progress)
         description = describe_result(report, name, steps, doubts, staged.new)
         files = destination.take_export(staged, description, hashes, ())
     warnings += local_copy_notes()
@@ -152,10 +152,10 @@ def export_result(last: LastRun, checkpoint: str, destination: Destination, anyw
     return Export(output, name, files, [*doubts, *warnings])
 
 
-def _refuse_absent(last: LastRun, checkpoint: str) -> None:
-    report, name = last.report, checkpoint.upper()
+def _refuse_absent(last: LastRun, stage: str) -> None:
+    report, name = last.report, stage.upper()
     if name not in report.checkpoints:
-        problem = f"{_subject(report)} made no model named `{checkpoint}`."
+        problem = f"{_subject(report)} made no model named `{stage}`."
         if report.status not in _UNFINISHED:
             raise InputError(problem, suggest(name, report.checkpoints), "--checkpoint")
         raise InputError(problem + _cause(report), "It did not finish. `np report` says why, and `np run` resumes it.")
@@ -176,9 +176,9 @@ def _doubts(last: LastRun) -> list[str]:
     return doubts + changes(last.folder, report, thorough=True)
 
 
-def _unasked_full_range(last: LastRun, checkpoint: str) -> list[str]:
-    is_unasked = released_reports.took_machines_instruction_set(last.report, last.steps_behind(checkpoint))
-    if not (is_unasked and (key := last.stored_key(checkpoint)) and needs_vnni(last.store.artifacts(key))):
+def _unasked_full_range(last: LastRun, stage: str) -> list[str]:
+    is_unasked = released_reports.took_machines_instruction_set(last.report, last.steps_behind(stage))
+    if not (is_unasked and (key := last.stored_key(stage)) and needs_vnni(last.store.artifacts(key))):
         return []
     return [
         "np 0.1 gave this model full-range INT8 weights, which an x86 without VNNI computes wrongly. "
@@ -203,14 +203,14 @@ def _cause(report: Report) -> str:
     return f" It ended with: {report.error.splitlines()[0]}" if report.error else ""
 
 
-def _stage(
-    last: LastRun, checkpoint: str, destination: Destination, folder: Path, progress: Progress
+def _copy_out(
+    last: LastRun, stage: str, destination: Destination, folder: Path, progress: Progress
 ) -> tuple[Mapping[str, str], list[str]]:
     """Fills the folder. Returns its files' hashes, and any warnings."""
-    with last.files(checkpoint, scratch=folder.parent) as sources:
+    with last.files(stage, scratch=folder.parent) as sources:
         if MIX_FILE in sources and CONFIG_FILE not in sources:
-            last.verify(checkpoint, folder_hashes(sources[MIX_FILE].parent))
-            model = last.input_of(checkpoint)
+            last.verify(stage, folder_hashes(sources[MIX_FILE].parent))
+            model = last.input_of(stage)
             check_for_export(destination, model, sources[MIX_FILE], last.trust_code)
             applied = apply_mix(model, sources[MIX_FILE].parent, folder, None, progress, last.trust_code)
             return folder_hashes(folder), list(applied.warnings)
@@ -219,5 +219,5 @@ def _stage(
             progress("Copying", count, len(sources))
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, folder / name)
-    last.verify(checkpoint, hashes := folder_hashes(folder))
+    last.verify(stage, hashes := folder_hashes(folder))
     return hashes, []

@@ -71,12 +71,12 @@ def generate_answers(
     builder: Builder, experiment: ExperimentSpec, names: Sequence[str], prompt: str, max_tokens: int, *, chat: bool
 ) -> list[dict[str, Any]]:
     """An answer from each model that is named."""
-    checkpoints = [find_model(name, experiment.recipe.checkpoints, "--checkpoint") for name in names]
+    stages = [find_model(name, experiment.recipe.stages, "--checkpoint") for name in names]
     plan, logs = make_plan(experiment, builder), experiment.folder / "logs"
     if plan.chain.route.generate is None or guess_task(experiment.project.model.source) not in GENERATING_TASKS:
         fix = "`np generate` takes a language, translation or speech model."
         raise InputError("This project's model does not generate text.", fix, experiment.project.model.where)
-    wanted = [plan.chain.models[checkpoint.position] for checkpoint in checkpoints]
+    wanted = [plan.chain.models[stage.position] for stage in stages]
     last = max((plan.tasks.index(model.task) for model in wanted if model.task), default=-1)
     for task in plan.tasks[: last + 1]:
         is_search = any(model.task is task and isinstance(model.input, Mixed) for model in wanted)
@@ -86,7 +86,7 @@ def generate_answers(
     job = GenerateJob(models, prompt, max_tokens, chat, plan.chain.device)
     task = builder.task("generate", plan.chain.route.generate, job)
     answers = builder.build(task, logs, force=True).record.summary["answers"]
-    return [{"model": checkpoint.name, **answer} for checkpoint, answer in zip(checkpoints, answers, strict=True)]
+    return [{"model": stage.name, **answer} for stage, answer in zip(stages, answers, strict=True)]
 
 
 def _runnable(builder: Builder, plan: Plan, model: ModelInput, logs: Path) -> ModelInput:

@@ -17,7 +17,7 @@ SEARCH_MANIFEST: Mapping[str, object] = {"command": "np search"}
 
 
 def describe_result(
-    report: Report, checkpoint: str, steps: Sequence[TaskReport], overridden: Sequence[str], folder: Path
+    report: Report, stage: str, steps: Sequence[TaskReport], overridden: Sequence[str], folder: Path
 ) -> dict[str, object]:
     """`overridden` are the reasons for which the export would have been refused without `--anyway`."""
     summaries = map(read_summary, steps)
@@ -28,19 +28,19 @@ def describe_result(
     entries = report.model_dump(mode="json")
     return {
         "experiment": report.experiment,
-        "checkpoint": checkpoint,
+        "checkpoint": stage,
         **({"trial": report.trial, "settings": report.settings} if isinstance(report, TrialReport) else {}),
         "status": report.status,
         **({"anyway": True, "anyway_reasons": list(overridden)} if overridden else {}),
         "instruction_set": required,
         "safe_on": list(required.safe_on),
         "steps": [step.model_dump(mode="json", include={"id", "key", "summary", "warnings"}) for step in steps],
-        "profile": [entry for entry in entries["profile"] if report.is_same(entry["model"], checkpoint)],
+        "profile": [entry for entry in entries["profile"] if report.is_same(entry["model"], stage)],
         "metrics": [
             metric
             for entry in entries["evaluate"]
             for metric in entry["metrics"]
-            if report.is_same(metric["target_model"], checkpoint)
+            if report.is_same(metric["target_model"], stage)
         ],
         "environment": entries["environment"],
     }

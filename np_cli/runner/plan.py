@@ -127,7 +127,7 @@ def _tokens_needed(recipe: Recipe) -> tuple[int, str]:
 
 def _profile_job(recipe: Recipe, models: Sequence[ModelInput], data: Data | None, device: str) -> ProfileJob:
     """`models` holds the input model, then each step's result."""
-    timings = tuple(Timing(models[each.checkpoint.position], **dict(each.detail)) for each in recipe.profiles)
+    timings = tuple(Timing(models[each.stage.position], **dict(each.detail)) for each in recipe.profiles)
     return ProfileJob(timings, data, device, machine_identity())
 
 

@@ -49,10 +49,10 @@ def is_released(report: Report) -> bool:
     return report.environment.hash_version < HASH_VERSION
 
 
-def ruin(report: Report, checkpoint: str, steps: Sequence[TaskReport]) -> list[str]:
+def ruin(report: Report, stage: str, steps: Sequence[TaskReport]) -> list[str]:
     """How the stored checks and metrics of a result miss the default requirement, which np 0.1 did not apply."""
     required = (verdict.target_model for entry in report.evaluate for verdict in entry.requirements)
-    if not is_released(report) or any(report.is_same(name, checkpoint) for name in required):
+    if not is_released(report) or any(report.is_same(name, stage) for name in required):
         return []
     in_steps = [
         f"{step.id}: {text}"
@@ -61,10 +61,10 @@ def ruin(report: Report, checkpoint: str, steps: Sequence[TaskReport]) -> list[s
         if any(words in text for words in _WARNINGS_OF_RUIN) and "random inputs" not in text
     ]
     return in_steps + [
-        f"{entry.id}: {checkpoint} is ruined: its {metric.label} is {show_metric(metric, metric.value)}."
+        f"{entry.id}: {stage} is ruined: its {metric.label} is {show_metric(metric, metric.value)}."
         for entry in report.evaluate
         for metric in entry.metrics
-        if report.is_same(metric.target_model, checkpoint) and _shows_ruin(metric)
+        if report.is_same(metric.target_model, stage) and _shows_ruin(metric)
     ]
 
 

@@ -84,14 +84,14 @@ def make_report(attempt: Attempt, hasher: Hasher) -> Report:
         warnings=[*warnings, *_near_chance(evaluations)],
         steps=[task_report(task, step) for task, step in zip(plan.chain.steps, recipe.steps, strict=True)],
         profile=[
-            ProfileReport(id=entry.id, model=entry.checkpoint.name, **result)
+            ProfileReport(id=entry.id, model=entry.stage.name, **result)
             for entry, result in zip(recipe.profiles, entries(plan.profile), strict=False)
         ],
         evaluate=evaluations,
         tasks=[task_report(task) for task in plan.tasks if task not in plan.chain.steps],
         checkpoints={
-            name: _checkpoint(model, hasher)
-            for name, position in recipe.checkpoints.items()
+            name: _model_report(model, hasher)
+            for name, position in recipe.stages.items()
             if (model := plan.chain.models[position]).task is None or model.task.id in done
         },
         environment=_environment(plan, hasher),
@@ -236,7 +236,7 @@ def _sample_counts(plan: Plan, done: Mapping[str, Done]) -> list[str]:
     return [f"The split gave {counts['calibration_samples']} and {counts['evaluation_samples']} samples."]
 
 
-def _checkpoint(model: Model, hasher: Hasher) -> ModelReport:
+def _model_report(model: Model, hasher: Hasher) -> ModelReport:
     if model.task:
         return ModelReport(key=model.task.key, size_bytes=result_bytes(model.task.output, graph_suffixes()))
     source = model.input

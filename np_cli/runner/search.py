@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from pkgutil import resolve_name
 
 from np_cli.data.descriptions import ALL_SAMPLES, DataSource
 from np_cli.data.side_files import CONFIG_FILE, SIDE_FILES, matches
@@ -18,7 +18,7 @@ from np_cli.runner.destination import Destination
 from np_cli.runner.manifest import SEARCH_MANIFEST
 from np_cli.runner.space import explaining_lack_of_space
 from np_cli.runner.tasks import Builder, Observer
-from np_cli.search.export.formats import ExportFormat
+from np_cli.search.export_formats import Exported, ExportFormat
 from np_cli.search.mix import MIX_FILE, read_mix
 from np_cli.search.record import RECORD_FILE, copy_record, recorded_format
 from np_cli.search.settings import SearchSettings
@@ -29,9 +29,6 @@ from np_cli.workspace.layout import find_workspace
 from np_cli.workspace.state import prepare_state
 from np_cli.workspace.store import Record
 from np_cli.writing import differs, staging
-
-if TYPE_CHECKING:
-    from np_cli.search.export.writer import Exported
 
 
 @dataclass(frozen=True)
@@ -111,12 +108,11 @@ def check_for_export(destination: Destination, model: ModelSource, mix: Path | N
 
 def apply_mix(
     model: ModelSource, given: Path, empty: Path, format: ExportFormat | None, progress: Progress, trust_code: bool
-) -> "Exported":
+) -> Exported:
     """Exports a mix, given as its file or folder, to `empty`; by default in the format that its search named."""
     mix, folder = read_mix(given), given.parent if given.is_file() else given
     format = format or recorded_format(folder)
-    from np_cli.search.export.writer import export_mix
-
+    export_mix = resolve_name(SERVER.mix_exporter)
     with model_view(model, trust_code=trust_code, scratch=empty.parent) as source:
         exported = export_mix(source, mix, empty, format, progress, trust_code)
     copy_record(folder, empty, format)

@@ -45,7 +45,7 @@ def _settings(experiment: ExperimentSpec) -> dict[str, object]:
         "gpu_device": experiment.device,
         "batch_size": recipe.batch_size,
         "steps": [{step.kind.name: _step(step, target)} for step in recipe.steps],
-        "profile": [{"model": entry.checkpoint.position, **dict(entry.detail)} for entry in recipe.profiles],
+        "profile": [{"model": entry.stage.position, **dict(entry.detail)} for entry in recipe.profiles],
         "evaluate": list(map(_evaluation, recipe.evaluations)),
     }
 

@@ -14,18 +14,18 @@ from np_cli.search.candidates import best_candidate, list_candidates, next_candi
 from np_cli.search.discovery import check_model
 from np_cli.search.emulation.torch_engine import TorchEmulator, open_weights
 from np_cli.search.evaluations import NATIVE, Emulator, Evaluator, SavedResults
-from np_cli.search.export.formats import first_conv1d, refusal
-from np_cli.search.export.source import SourceCheckpoint
+from np_cli.search.export_formats import first_conv1d, refusal
 from np_cli.search.layout import ModelLayout
 from np_cli.search.mix import Mix
 from np_cli.search.modes import FP6_WARNING, Mode, Partition
 from np_cli.search.refine import frontier_of, refine
-from np_cli.search.results import MixTrial, SearchResult, Stage
+from np_cli.search.results import MixTrial, SearchResult, SearchStage
 from np_cli.search.roofline.scorer import Estimate, Roofline
 from np_cli.search.roofline.settings import RooflineSettings
 from np_cli.search.samples import SearchData, Texts, load_samples
 from np_cli.search.sensitivity import measure_sensitivity
 from np_cli.search.settings import EngineOptions, SearchSettings, TextMetric
+from np_cli.search.source import SourceCheckpoint
 from np_cli.search.verdicts import DropBudget, why_coarse, why_unusable
 from np_cli.summaries.search import stage_label
 
@@ -55,11 +55,11 @@ def search(checkpoint: Path, settings: SearchSettings, texts: Texts, context: Se
         start = partial(_start_engine, stack, source, settings, samples.max_length, context)
         evaluator = Evaluator(layout, samples, start, SavedResults(context.saved), context.progress)
 
-        def try_mix(stage: Stage, mix: Mix) -> MixTrial:
-            indices = samples.held_back if stage is Stage.CONFIRM else samples.chosen_on
+        def try_mix(stage: SearchStage, mix: Mix) -> MixTrial:
+            indices = samples.held_back if stage is SearchStage.CONFIRM else samples.chosen_on
             title = f"Evaluation {len(trials) + 1} ({stage_label(stage)}), {mix.label}"
             verdict = evaluator.verdict(mix, indices, budget, title)
-            if stage is Stage.CONFIRM and verdict.passed:
+            if stage is SearchStage.CONFIRM and verdict.passed:
                 verdict = evaluator.settled(mix, indices, budget, title)
             stopped_early = verdict.samples < len(indices)
             trials.append(MixTrial(stage, roofline.estimate(mix), verdict, stopped_early))
@@ -159,7 +159,7 @@ def _try_partitions(
     candidates: Sequence[Estimate],
     anchor: int,
     settings: SearchSettings,
-    try_mix: Callable[[Stage, Mix], MixTrial],
+    try_mix: Callable[[SearchStage, Mix], MixTrial],
     settle: Callable[[MixTrial], MixTrial],
 ) -> MixTrial | None:
     """The fastest mix that certainly passes. One that more samples leave uncertain fails, and the search goes on."""
@@ -168,7 +168,7 @@ def _try_partitions(
     while True:
         index = next_candidate(passed, len(candidates), anchor, exhaustive=settings.exhaustive)
         if index is not None and len(trials) != settings.max_configs:
-            trials[index] = try_mix(Stage.PARTITIONS, candidates[index].mix)
+            trials[index] = try_mix(SearchStage.PARTITIONS, candidates[index].mix)
             passed[index] = trials[index].verdict.passed
         elif (best := best_candidate(passed)) is None:
             return None
@@ -202,8 +202,8 @@ def _warnings_about(best: MixTrial, native: Estimate, usable: RooflineSettings) 
 
 def _why_none(trials: Sequence[MixTrial], candidates: int, budget: DropBudget) -> str:
     limit = budget.show(budget.max_drop)
-    confirming = [trial for trial in trials if trial.stage is Stage.CONFIRM]
-    finalists = confirming or [trial for trial in trials if trial.stage is Stage.PARTITIONS]
+    confirming = [trial for trial in trials if trial.stage is SearchStage.CONFIRM]
+    finalists = confirming or [trial for trial in trials if trial.stage is SearchStage.PARTITIONS]
     if uncertain := [trial for trial in finalists if trial.verdict.passed]:
         return _why_uncertain(min(uncertain, key=lambda trial: trial.verdict.drop_interval[1]), budget)
     if confirming:

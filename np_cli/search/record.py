@@ -6,7 +6,7 @@ from pathlib import Path
 
 from np_cli.data.side_files import read_settings
 from np_cli.errors import InputError
-from np_cli.search.export.formats import ExportFormat
+from np_cli.search.export_formats import ExportFormat
 
 RECORD_FILE = "search.json"
 _VERSION = 1

@@ -4,12 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 
-from np_cli.search.export.formats import ExportFormat, is_fused_in_files
+from np_cli.search.export_formats import ExportFormat, is_fused_in_files
 from np_cli.search.frontier import Change, Frontier, build_frontier, next_position
 from np_cli.search.layout import ModelLayout
 from np_cli.search.mix import Mix
 from np_cli.search.modes import Mode, Partition
-from np_cli.search.results import MixTrial, Stage
+from np_cli.search.results import MixTrial, SearchStage
 from np_cli.search.roofline.scorer import Roofline
 from np_cli.search.verdicts import DropBudget, MixVerdict
 
@@ -17,7 +17,7 @@ _MOST_TRIALS = 4
 _LARGEST_MARGIN = 0.25  # of the budget
 _RETREATS = (1, 0.8, 0.6)  # the finalists' error, as shares of the chosen mix's
 
-TryMix = Callable[[Stage, Mix], MixTrial]
+TryMix = Callable[[SearchStage, Mix], MixTrial]
 
 
 def frontier_of(
@@ -52,12 +52,14 @@ def refine(
     kv_cache = known.kv_cache if known else Mode.NATIVE
     drops: dict[int, float] = {}
     while len(drops) < _MOST_TRIALS and (position := next_position(frontier, drops, budget.max_drop)):
-        drops[position] = _cautious(try_mix(Stage.REFINE, _mix(layout, frontier, position, kv_cache)).verdict, budget)
+        drops[position] = _cautious(
+            try_mix(SearchStage.REFINE, _mix(layout, frontier, position, kv_cache)).verdict, budget
+        )
     error = frontier.errors[max((each for each, drop in drops.items() if drop <= budget.max_drop), default=0)]
     positions = dict.fromkeys(frontier.within(error * share) for share in _RETREATS)
     finalists = [_mix(layout, frontier, position, kv_cache) for position in positions if position and error]
     for estimate in roofline.rank(filter(None, (known, *finalists))):
-        if (trial := try_mix(Stage.CONFIRM, estimate.mix)).verdict.is_certain_pass:
+        if (trial := try_mix(SearchStage.CONFIRM, estimate.mix)).verdict.is_certain_pass:
             return trial
     return None
 

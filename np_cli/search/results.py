@@ -12,7 +12,7 @@ from np_cli.summaries.roofline import Costs, Serving
 from np_cli.summaries.search import Baseline, EvaluatedMix, SearchCandidate, SearchSummary
 
 
-class Stage(StrEnum):
+class SearchStage(StrEnum):
     PARTITIONS = "walk"
     REFINE = "refine"
     CONFIRM = "confirm"  # on the samples that were held back
@@ -20,7 +20,7 @@ class Stage(StrEnum):
 
 @dataclass(frozen=True)
 class MixTrial:
-    stage: Stage
+    stage: SearchStage
     estimate: Estimate
     verdict: MixVerdict
     stopped_early: bool = False
@@ -58,7 +58,7 @@ class SearchResult:
         lines = [f"Baseline {self.baseline.name}: {self.baseline.value:.5g} on {len(self.baseline)} samples"]
         if self.best:
             estimate, verdict, show = self.best.estimate, self.best.verdict, self.budget.show
-            unseen = " that the choice never saw" if self.best.stage is Stage.CONFIRM else ""
+            unseen = " that the choice never saw" if self.best.stage is SearchStage.CONFIRM else ""
             speed = estimate.decode_tokens_per_second / self.native.decode_tokens_per_second
             lines += [
                 f"Best of {len(self.trials)} evaluated: {estimate.mix.label}",

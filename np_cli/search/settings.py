@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from np_cli.measure.harness.files import LmTask
-from np_cli.search.export.formats import ExportFormat, held_modes
+from np_cli.search.export_formats import ExportFormat, held_modes
 from np_cli.search.roofline.settings import RooflineSettings
 
 DEFAULT_WINDOWS = 64

@@ -1,10 +1,10 @@
 """The adapter of mixed_precision_search."""
 
 from dataclasses import replace
+from pkgutil import resolve_name
 
 from np_cli.errors import SettingError
 from np_cli.machine.devices import CPU, list_devices
-from np_cli.search.export.writer import export_mix
 from np_cli.search.mix import write_mix
 from np_cli.search.pipeline import SearchContext, search
 from np_cli.search.record import write_record
@@ -26,7 +26,7 @@ def run(job: CheckpointJob[SearchSettings], context: Context) -> Outcome:
     if result.mix is None:
         return Outcome(summary, warnings, highlights, [result.unmet or ""])
     if settings.export_best_model:
-        format = settings.export_format
+        export_mix, format = resolve_name(SERVER.mix_exporter), settings.export_format
         exported = export_mix(checkpoint, result.mix, context.output, format, context.progress, context.trust_code)
         warnings += [warning for warning in exported.warnings if warning not in warnings]
         highlights.append(" ".join((f"Exported as {format}, for", *SERVER.serve_command, *exported.serve_flags)))

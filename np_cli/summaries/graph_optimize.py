@@ -7,7 +7,7 @@ from np_cli.summaries.stored import optional
 
 @dataclass(frozen=True)
 class OptimizeSummary:
-    """Of one ONNX graph."""
+    """The summary of optimizing one ONNX graph."""
 
     nodes_before: int
     nodes_after: int
@@ -25,7 +25,7 @@ class OptimizeSummary:
 
 @dataclass(frozen=True)
 class OptimizedProgram:
-    """Of a PyTorch program. The optional fields are absent if the step came too late for any handler to act."""
+    """The summary of optimizing a PyTorch program. The optional fields are absent if no handler could act."""
 
     fired: dict[str, int]
     not_applicable: list[str]
@@ -37,6 +37,6 @@ class OptimizedProgram:
 
 @dataclass(frozen=True)
 class OptimizedComponents:
-    """Of a model of several graphs."""
+    """The summary of optimizing a model of several graphs."""
 
     components: dict[str, OptimizeSummary]

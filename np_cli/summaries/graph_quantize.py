@@ -146,7 +146,7 @@ class NotDelegated:
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizeSummary:
-    """Of one graph or program."""
+    """The summary of quantizing one graph or program."""
 
     scheme: str
     instruction_set: str | None = optional()
@@ -169,7 +169,7 @@ class QuantizeSummary:
 
 @dataclass(frozen=True)
 class LoweringSummary:
-    """Of the task that lowers a program in float."""
+    """The summary of the task that lowers a program in float."""
 
     export_snr: float  # against the program, in PyTorch
     largest_shapes: dict[str, tuple[int, ...]]
@@ -193,7 +193,7 @@ class SearchedModules:
 
 @dataclass(frozen=True)
 class ComponentsSummary:
-    """Of a model of several graphs."""
+    """The summary of quantizing a model of several graphs."""
 
     scheme: str
     instruction_set: str

@@ -17,4 +17,5 @@ class Target:
     extra: str | None = None  # np's extra that installs the library
     checkpoints: CheckpointSupport | None = None  # None if it runs no checkpoint itself
     engine: Engine | None = None  # if the mixed-precision search can evaluate in its runtime
+    mix_exporter: str = ""  # the function that writes the search's mix as a checkpoint, as `module:name`
     serve_command: tuple[str, ...] = ()  # what precedes a checkpoint's folder

@@ -72,7 +72,7 @@ evaluate: [GRAPH_OPTIMIZE]
         "W4-A16",
         64,
     )
-    assert [entry.checkpoint.position for entry in recipe.profiles] == [3, 1]
+    assert [entry.stage.position for entry in recipe.profiles] == [3, 1]
     assert (recipe.evaluations[0].target.position, recipe.evaluations[0].metrics) == (2, None)
 
 

@@ -11,7 +11,7 @@ from np_cli.search.discovery import read_layout
 from np_cli.search.hardware import HARDWARE
 from np_cli.search.mix import MIX_FILE, Mix, read_mix, write_mix
 from np_cli.search.modes import Mode, Partition
-from tests.search.export.checkpoints import CONFIGS
+from tests.targets.vllm.export.checkpoints import CONFIGS
 
 SHARED = Path(__file__).parents[3] / "shared" / "data" / "configs"
 

@@ -14,7 +14,7 @@ from np_cli.search.hardware import HARDWARE
 from np_cli.search.mix import write_mix
 from np_cli.search.modes import Mode
 from np_cli.search.pipeline import SearchContext, search
-from np_cli.search.results import Stage
+from np_cli.search.results import SearchStage
 from np_cli.search.roofline.settings import RooflineSettings
 from np_cli.search.samples import Text, Texts, load_samples
 from np_cli.search.settings import TORCH, SearchSettings, TextMetric
@@ -110,8 +110,8 @@ def test_a_stopped_search_repeats_no_finished_work(root, tmp_path, monkeypatch):
 def test_refining_beats_whole_partitions_and_is_confirmed_on_other_samples(root, tmp_path, device):
     asked = settings("mi355", [Mode.PTPC_FP8, Mode.MXFP4], max_drop=0.05, refine=True)
     result = find(root, tmp_path, asked, device)
-    tried = [trial for trial in result.trials if trial.stage is Stage.PARTITIONS and trial.verdict.passed]
-    assert result.best.stage is Stage.CONFIRM and result.best.verdict.drop <= 0.05
+    tried = [trial for trial in result.trials if trial.stage is SearchStage.PARTITIONS and trial.verdict.passed]
+    assert result.best.stage is SearchStage.CONFIRM and result.best.verdict.drop <= 0.05
     assert result.best.estimate.decode_tokens_per_second > max(t.estimate.decode_tokens_per_second for t in tried)
     samples = load_samples(asked, root / "model", texts(root), tmp_path)
     assert sorted(samples.chosen_on + samples.held_back) == list(range(16))

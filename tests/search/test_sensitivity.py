@@ -5,12 +5,12 @@ from np_cli.measure.perplexity import divergence
 from np_cli.progress import silent
 from np_cli.search.emulation.taps import with_scales
 from np_cli.search.emulation.torch_engine import TorchEmulator, open_weights
-from np_cli.search.export.source import SourceCheckpoint
 from np_cli.search.hardware import HARDWARE
 from np_cli.search.mix import Mix
 from np_cli.search.modes import Mode
 from np_cli.search.roofline.settings import RooflineSettings
 from np_cli.search.sensitivity import measure_sensitivity
+from np_cli.search.source import SourceCheckpoint
 from tests.devices import DEVICES
 from tests.search.emulation.models import observe
 from tests.tiny_language_models import random_tokens, save_tiny_model

@@ -95,7 +95,7 @@ def info(
         "model": experiment.project.model.name,
         "gpu_device": experiment.device,
         "steps": [{"id": step.id, **dict(step.choices)} for step in recipe.steps],
-        "profile": [entry.checkpoint.name for entry in recipe.profiles],
+        "profile": [entry.stage.name for entry in recipe.profiles],
         "evaluate": [entry.target.name for entry in recipe.evaluations],
         **({"sweep": list(experiment.settings), "trials": len(trials)} if experiment.settings else {}),
         "has_detail_file": (experiment.folder / DETAIL_FILE).exists(),

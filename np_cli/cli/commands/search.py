@@ -19,7 +19,7 @@ from np_cli.machine.devices import passed_over_gpu, resolve_devices
 from np_cli.report.tables import Table, show_bytes
 from np_cli.runner.destination import Destination
 from np_cli.runner.search import Delivery, StandaloneSearch
-from np_cli.search.export.formats import ExportFormat
+from np_cli.search.export_formats import ExportFormat
 from np_cli.search.roofline.settings import RooflineSettings
 from np_cli.search.settings import SearchSettings
 from np_cli.summaries.search import SearchSummary, stage_label

@@ -13,7 +13,7 @@ from np_cli.config.steps.kind import CalibrationNeed, Defaults, Form, Resolved, 
 from np_cli.config.steps.roofline import FIRST_HARDWARE, RooflineChoices, roofline_defaults, roofline_settings
 from np_cli.errors import InputError, SettingError
 from np_cli.measure.harness.files import TASK_SUFFIXES, LmTask, check_task
-from np_cli.search.export.formats import ExportFormat, check_format
+from np_cli.search.export_formats import ExportFormat, check_format
 from np_cli.search.modes import Mode
 from np_cli.search.settings import DEFAULT_WINDOWS, TORCH, Engine, SearchSettings, TextMetric
 from np_cli.targets.table import SERVER, TARGETS

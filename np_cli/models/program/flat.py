@@ -109,6 +109,6 @@ def argument(node: fx.Node, name: str) -> Any:
 
 
 def set_weights(node: fx.Node, weight: fx.Node, bias: fx.Node | None) -> None:
-    """Of a linear layer or a convolution."""
+    """Replaces the weight and the bias of a linear layer or a convolution."""
     node.kwargs = {name: value for name, value in node.kwargs.items() if name != "bias"}
     node.args = (node.args[0], weight, bias, *node.args[3:])

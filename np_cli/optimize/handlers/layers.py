@@ -36,7 +36,7 @@ class FoldableLayer:
 
     @property
     def channel_axis(self) -> int:
-        """Of the layer's input and output, counted from the end."""
+        """The channel axis of the layer's input and output, counted from the end."""
         return -1 if self.is_linear else 1 - len(self.weight.shape)
 
     @property

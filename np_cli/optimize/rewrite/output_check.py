@@ -49,7 +49,7 @@ class OutputChecker(Protocol):
     input_shapes: list[dict[str, list[int]]]
 
     @property
-    def proof(self) -> str:
+    def basis(self) -> str:
         """What was compared, in words."""
 
     def judge(self, path: Path) -> RewriteCheck: ...
@@ -59,7 +59,7 @@ class GraphOutputCheck:
     """Runs the source once and keeps its outputs, so that only one model is in memory at a time."""
 
     def __init__(self, path: Path, model: ir.Model, samples: Samples | None, device: str) -> None:
-        self.proof = CheckBasis.STRUCTURE
+        self.basis = CheckBasis.STRUCTURE
         self.warnings: list[str] = []
         self.input_shapes: list[dict[str, list[int]]] = []
         self._path, self._device = path, device
@@ -86,13 +86,13 @@ class GraphOutputCheck:
                     batch = _random_batch(specs, rows, size, seed)
                     self._expected.append((batch, _tensors(session.run(batch.inputs))))
         if not self._expected:
-            self.proof = CheckBasis.STRUCTURE if isinstance(session, BlockSession) else CheckBasis.LOADS
+            self.basis = CheckBasis.STRUCTURE if isinstance(session, BlockSession) else CheckBasis.LOADS
             self.warnings.append(
                 "The model rejects random inputs, so its outputs were not compared. Give it a calibration set."
             )
             return
 
-        self.proof = CheckBasis.CALIBRATION if real else CheckBasis.RANDOM
+        self.basis = CheckBasis.CALIBRATION if real else CheckBasis.RANDOM
         for batch, _ in self._expected:
             if (shapes := {name: list(np.shape(a)) for name, a in batch.inputs.items()}) not in self.input_shapes:
                 self.input_shapes.append(shapes)
@@ -106,7 +106,7 @@ class GraphOutputCheck:
             self.warnings.append(f"These outputs are random, so their values were not compared: {names}.")
 
     def judge(self, path: Path) -> RewriteCheck:
-        if self.proof is CheckBasis.STRUCTURE:
+        if self.basis is CheckBasis.STRUCTURE:
             return RewriteCheck(None if _flaw(self._path) else _flaw(path))
         fidelity = Fidelity()
         try:

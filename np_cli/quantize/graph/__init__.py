@@ -1,1 +1,1 @@
-"""Graph quantization in four stages: decide, observe, prepare, lower."""
+"""Graph quantization in four stages: prepare, calibrate, decide and lower."""

@@ -64,11 +64,11 @@ class Calibration:
         return self.smoothings.get(tap, NO_SMOOTHING)
 
     def quant_params(self, tap: Tap, layer: Layer, precision: Precision) -> QuantParams:
-        """Of one of a static layer's tensors."""
+        """The scale and zero point of one of a static layer's tensors."""
         return QuantParams.covering(self.range(tap, static_range(precision, layer.operator)))
 
     def range(self, tap: Tap, method: RangeMethod) -> Range:
-        """Of the tensor as the integer kernel gets it, after smoothing."""
+        """The range of the tensor as the integer kernel gets it, after smoothing."""
         if method.method is CalibrationMethod.MINMAX:
             return self.smoothing(tap).extremes(self.statistics[tap])
         return self.ranges[tap, method].range()
@@ -81,7 +81,7 @@ class Calibration:
         return Range(widening * low, widening * high)
 
     def hessian(self, layer: Layer) -> np.ndarray | None:
-        """Of a layer's inputs, if enough of them were collected."""
+        """The Hessian of a layer's inputs, if enough of them were collected."""
         tap = hessian_tap(layer)
         found = self.hessians.get(tap) if tap else None
         return found.matrix if found and found.is_usable else None

@@ -11,7 +11,7 @@ CURE = "Try a gentler scheme or calibration method, or leave the last layers in 
 
 
 def output_figures(fidelity: Fidelity, random_inputs: bool, cure: str = CURE) -> dict[str, OutputFigures]:
-    """Of the outputs that can be compared. Raises StepError for one that is no longer finite."""
+    """The figures of the outputs that can be compared. Raises StepError for one that is no longer finite."""
     outputs = fidelity.results()
     for name, output in outputs.items():
         if not output.finite and output.reference_finite:

@@ -58,7 +58,7 @@ def gptq_round(
 def _levels_in_turn(
     weights: np.ndarray, steps: np.ndarray, groups: np.ndarray, spread: np.ndarray, element: Element
 ) -> np.ndarray:
-    """Of [inputs, outputs], in place: each input's weights become its levels."""
+    """Rounds a weight of [inputs, outputs] to its levels in place, one input at a time."""
     for start in range(0, len(weights), _BLOCK):
         end = min(start + _BLOCK, len(weights))
         errors = np.empty_like(weights[start:end])

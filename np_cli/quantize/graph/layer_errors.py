@@ -26,7 +26,7 @@ class _Recording:
 
 
 def output_snrs(before: Observing, after: Observing, taps: Sequence[Tap], samples: Samples) -> dict[Tap, float | None]:
-    """Of float32 tensors that both models have. The models are loaded one after the other."""
+    """The SNR of float32 tensors that both models have. The models are loaded one after the other."""
 
     def record(observing: Observing) -> dict[Tap, _Recording]:
         recordings = {tap: _Recording() for tap in taps}

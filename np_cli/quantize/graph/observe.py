@@ -63,7 +63,7 @@ class Activations:
 def observing(
     model: ir.Model, taps: Collection[Tap], samples: Samples, device: str, progress: Progress
 ) -> Iterator[Activations]:
-    """Of an ONNX graph."""
+    """Opens an ONNX graph with the tapped tensors as further outputs."""
     progress("Loading the float model", 0, 0)
     tapped = model.clone()
     values = ir.convenience.create_value_mapping(tapped.graph)

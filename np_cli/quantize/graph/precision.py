@@ -132,7 +132,7 @@ def needs_calibration(settings: QuantizeSettings) -> bool:
 
 
 def candidates(settings: QuantizeSettings) -> tuple[Candidate, ...]:
-    """Those of automatic mixed precision. By default a tenth of the modules get the next more faithful scheme."""
+    """The search's candidates. By default, a tenth of the modules get the next more faithful scheme."""
     assert settings.automatic is not None
     if settings.automatic.candidates:
         return settings.automatic.candidates
@@ -218,7 +218,7 @@ def _require_kernel(
 ) -> None:
     group_key = ("weight", "granularity" if weight.granularity else "group_size")
     if scheme not in kernels.schemes:
-        fix = f"The nearest that runs is W{scheme.bits}-A8_dynamic; or set `target: onnxruntime`."
+        fix = f"The nearest that runs is W{scheme.bits}-A8_dynamic; or choose another `target`."
         raise SettingError(f"{kernels.runtime} has no kernel for {scheme}.", fix, key=("scheme",))
     is_in_groups = weight_format(scheme.bits, weight).granularity is Granularity.GROUP
     if is_in_groups and scheme.bits == 8 and not kernels.int8_groups:

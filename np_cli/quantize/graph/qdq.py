@@ -47,7 +47,7 @@ def lower_convolutions(
     settings: QuantizeSettings,
     padded: Container[OnnxLayer] = (),
 ) -> None:
-    """Those that are `padded` get one more input channel, of zeros."""
+    """Writes the integer convolutions and their joins. Layers in `padded` get one more input channel, of zeros."""
     pairs: dict[tuple[str, RangeMethod], tuple[ir.Value, QuantParams]] = {}  # one a tensor, for all its readers
     for layer in layers:
         kernel, precision = assignments[layer.key].kernel, assignments[layer.key].precision

@@ -64,7 +64,7 @@ class Quantizer(ABC, Generic[AnyLayer]):
 
     @property
     def free_layers(self) -> list[AnyLayer]:
-        """Those that can be quantized, and whose precision no rule has fixed."""
+        """The layers that can be quantized, and whose precision no rule has fixed."""
         free = (layer for layer in self.layers if self.decisions[layer.key].chosen_by == BY_SCHEME)
         return [layer for layer in free if layer.has_weight and not layer.obstacle]
 
@@ -160,7 +160,7 @@ class Quantizer(ABC, Generic[AnyLayer]):
 
     @abstractmethod
     def equalizable(self, convolutions: Sequence[AnyLayer]) -> Mapping[AnyLayer, Sequence[AnyLayer]]:
-        """Those whose output only others of them read, each with its readers."""
+        """Maps a convolution to its readers, if all of those are among these convolutions too."""
 
     @abstractmethod
     def rescaled(self, pairs: Sequence[tuple[AnyLayer, np.ndarray, Sequence[AnyLayer]]]) -> Self:
@@ -188,7 +188,7 @@ class Quantizer(ABC, Generic[AnyLayer]):
     def measure_errors(
         self, options: Options[AnyLayer], samples: Samples, progress: Progress
     ) -> Mapping[LayerOption[AnyLayer], OutputError]:
-        """Of each option, with every other layer in float."""
+        """The error at the outputs under each option, with every other layer in float."""
 
     @abstractmethod
     def measure_seconds(

@@ -49,7 +49,7 @@ class Sensitivity:
 def layer_errors(
     quantizer: Quantizer[AnyLayer], mix: Mix, samples: Samples, progress: Progress
 ) -> Mapping[LayerOption[AnyLayer], OutputError]:
-    """Of each layer alone, at the precision that it has in the mix."""
+    """The error that each layer causes alone, at the precision that it has in the mix."""
     assigned = quantizer.assign(mix)
     quantized = [layer for layer in quantizer.layers if layer.has_weight and assigned[layer.key].precision]
     if not quantized:

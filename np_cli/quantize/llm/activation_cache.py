@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from np_cli.models.checkpoint.loader import replacing_forward
 from np_cli.quantize.llm.linears import LoadedLinear
-from np_cli.quantize.llm.structure import Stage
+from np_cli.quantize.llm.structure import BlockStage
 
 KEPT_BYTES = 600 * 2**20
 
@@ -35,7 +35,7 @@ class CacheBudget:
 class OutputCache:
     """The outputs of a block's finished parts, so that quantizing it stage by stage costs about one pass."""
 
-    def __init__(self, block: torch.nn.Module, stages: Sequence[Stage], budget: CacheBudget) -> None:
+    def __init__(self, block: torch.nn.Module, stages: Sequence[BlockStage], budget: CacheBudget) -> None:
         self._budget = budget
         self._stage_of = {linear: index for index, stage in enumerate(stages) for group in stage for linear in group}
         self._parts: dict[torch.nn.Module, list[LoadedLinear]] = {}

@@ -20,7 +20,16 @@ from np_cli.quantize.llm.folds import Fold, find_folds
 from np_cli.quantize.llm.layers import LinearLayer
 from np_cli.quantize.llm.linears import Intercepting, LoadedLinear
 from np_cli.quantize.llm.streams import BlockInputs, Finished
-from np_cli.quantize.llm.structure import Call, Stage, norms_of, residuals_of, rows, stages_of, trace, watching_norms
+from np_cli.quantize.llm.structure import (
+    BlockStage,
+    Call,
+    norms_of,
+    residuals_of,
+    rows,
+    stages_of,
+    trace,
+    watching_norms,
+)
 
 UNREACHED = "Rounded to nearest, as no calibration token reached them"
 
@@ -45,7 +54,7 @@ class LoadedBlock:
         self._budget = CacheBudget()
         self._float_runs: dict[int, tuple[LayerInputs, torch.Tensor]] = {}
         traced = trace(module, self.linears, inputs.probe) if inputs else None
-        self.stages: list[Stage] = stages_of(traced, self.linears) if traced else []
+        self.stages: list[BlockStage] = stages_of(traced, self.linears) if traced else []
         """The layers in the order in which they run, grouped by input. Float ones are there too."""
         self._residuals = residuals_of(traced) if traced else {}
         self._cache = OutputCache(module, self.stages, self._budget)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from np_cli.quantize.llm.linears import LoadedLinear
-from np_cli.quantize.llm.structure import Stage, Trace, is_close
+from np_cli.quantize.llm.structure import BlockStage, Trace, is_close
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +52,7 @@ class Fold:
 
 
 def find_folds(
-    name: str, module: torch.nn.Module, stages: Sequence[Stage], retrace: Callable[[], Trace]
+    name: str, module: torch.nn.Module, stages: Sequence[BlockStage], retrace: Callable[[], Trace]
 ) -> tuple[list[Fold], list[LoadedLinear]]:
     """The folds in the order in which they run, and the layers that none reaches."""
     traced = retrace()
@@ -70,9 +70,9 @@ def find_folds(
 
 
 def _into_norms(
-    name: str, module: torch.nn.Module, stage: Stage, stages: Sequence[Stage], traced: Trace
+    name: str, module: torch.nn.Module, stage: BlockStage, stages: Sequence[BlockStage], traced: Trace
 ) -> Iterator[list[Fold]]:
-    def reads(stage: Stage, outputs: torch.Tensor) -> bool:
+    def reads(stage: BlockStage, outputs: torch.Tensor) -> bool:
         token = next(traced.linears[group[0]].inputs[0] for group in stage if group[0] in traced.linears)
         return token.shape == outputs.shape[1:] and bool((outputs == token).all(dim=1).any())
 
@@ -86,7 +86,7 @@ def _into_norms(
                 yield [Fold(f"{name}.{path}", readers, channels, norm.weight, norm._parameters.get("bias"), offset)]
 
 
-def _into_layers(module: torch.nn.Module, stage: Stage, earlier: Sequence[Stage]) -> Iterator[list[Fold]]:
+def _into_layers(module: torch.nn.Module, stage: BlockStage, earlier: Sequence[BlockStage]) -> Iterator[list[Fold]]:
     """Candidate folds into an earlier layer's rows, or into one part of a fused layer. Experts are tried together."""
     reader = stage[0][0]
     width = reader.weight.shape[1]

@@ -8,7 +8,7 @@ import torch
 
 from np_cli.quantize.llm.block import LayerInputs, LoadedBlock
 from np_cli.quantize.llm.linears import LoadedLinear
-from np_cli.quantize.llm.structure import InputGroup, Stage, rows
+from np_cli.quantize.llm.structure import BlockStage, InputGroup, rows
 
 _HESSIAN_BYTES = 2**30  # of the routed experts that are observed in one pass
 HELD_OUT = 4  # one sample in this many: the last ones, which are likeliest to be about something else
@@ -43,7 +43,7 @@ def input_powers(block: LoadedBlock, linears: Collection[LoadedLinear]) -> dict[
     return powers
 
 
-def stage_hessians(block: LoadedBlock, stage: Stage, with_output_error: bool) -> Iterator[Hessians]:
+def stage_hessians(block: LoadedBlock, stage: BlockStage, with_output_error: bool) -> Iterator[Hessians]:
     """Yields the Hessians of each group of the stage that has layers to quantize."""
     groups = [chosen for group in stage if (chosen := tuple(linear for linear in group if linear.precision))]
     if not groups:

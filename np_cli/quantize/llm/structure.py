@@ -12,7 +12,7 @@ from np_cli.quantize.llm.streams import BlockCall
 InputGroup = tuple[LoadedLinear, ...]
 """Layers that read the same input."""
 
-Stage = tuple[InputGroup, ...]
+BlockStage = tuple[InputGroup, ...]
 """Groups that do not depend on each other: one group, or one for each routed expert."""
 
 
@@ -72,7 +72,7 @@ def trace(module: torch.nn.Module, linears: Sequence[LoadedLinear], probe: Block
     return Trace(calls, norms, Call(rows(probe.hidden()), rows(output)))
 
 
-def stages_of(traced: Trace, linears: Sequence[LoadedLinear]) -> list[Stage]:
+def stages_of(traced: Trace, linears: Sequence[LoadedLinear]) -> list[BlockStage]:
     """The block's stages, in running order. An expert that no token reached goes with the other experts."""
     stages: dict[str, list[list[LoadedLinear]]] = {}
     for linear, call in traced.linears.items():

@@ -11,11 +11,11 @@ import torch
 
 from np_cli.errors import StepError
 from np_cli.formats.precision import Precision
-from np_cli.search.export.source import SourceCheckpoint
 from np_cli.search.layout import AttentionKind, AttentionLayer, ModelLayout
 from np_cli.search.mix import Mix
 from np_cli.search.modes import PRECISIONS, Mode
 from np_cli.search.quantizers import emulate_activation, static_scale
+from np_cli.search.source import SourceCheckpoint
 
 
 def cache_taps(attention: AttentionLayer) -> tuple[str, str]:

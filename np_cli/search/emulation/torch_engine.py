@@ -14,11 +14,11 @@ from np_cli.models.checkpoint.reading import read_config, stored_tensors
 from np_cli.search.emulation.experts import multiply
 from np_cli.search.emulation.intercept import intercept_cache, intercept_matmuls
 from np_cli.search.emulation.taps import Taps
-from np_cli.search.export.source import SourceCheckpoint
 from np_cli.search.layout import Group, WeightMatrix
 from np_cli.search.mix import Mix, read_mix
 from np_cli.search.modes import Mode
 from np_cli.search.quantizers import emulate_weight, shared_scale
+from np_cli.search.source import SourceCheckpoint
 
 _GPU_BATCH = 8
 

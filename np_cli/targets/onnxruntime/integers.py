@@ -59,8 +59,8 @@ class Blocks:
         if not self.packed:  # the runtime expands it once, at load
             weight = splice.op("Mul", _widened(splice, self._values), self._scale_columns(splice))
             weight = self._trimmed(splice, splice.op("Reshape", weight, integers([self._rows, -1])))
-            product = self._marked(splice.op("MatMul", source, splice.op("Transpose", weight, perm=[1, 0])))
-            return product if bias is None else splice.op("Add", product, splice.constant(bias, "bias"))
+            matmul = self._marked(splice.op("MatMul", source, splice.op("Transpose", weight, perm=[1, 0])))
+            return matmul if bias is None else splice.op("Add", matmul, splice.constant(bias, "bias"))
         return self._marked(
             splice.runtime_op(
                 "MatMulNBits",
@@ -120,7 +120,7 @@ def store_integers(model: ir.Model, layers: Mapping[str, CheckpointLayer]) -> li
 
 
 def quantized_modules(model: ir.Model) -> dict[Member, KeptModule]:
-    """Those whose integers were written here."""
+    """The modules whose integers were copied from a quantized checkpoint."""
     found: dict[Member, KeptModule] = {}
     for node in model.graph:
         if SCHEME_KEY in node.metadata_props:

@@ -92,9 +92,9 @@ def lower_per_token_matmul(splice: Splice, layer: OnnxLayer, precision: Precisio
         amax = splice.op("ReduceMax", magnitudes, axes=[-1])
     amax = splice.op("Max", amax, SMALLEST_SCALE)
     levels = _quantize(splice, splice.op("Div", source, amax), QuantParams(np.float32(1 / 127), np.uint8(128)))
-    product = _static_matmul(splice, levels, weight, np.zeros(len(weight.values), np.float32), settings)
+    matmul = _static_matmul(splice, levels, weight, np.zeros(len(weight.values), np.float32), settings)
     splice.replace(
-        layer.nodes, _add_bias(splice, splice.op("Mul", product, amax), layer.bias_values(len(weight.values)))
+        layer.nodes, _add_bias(splice, splice.op("Mul", matmul, amax), layer.bias_values(len(weight.values)))
     )
 
 
@@ -178,10 +178,8 @@ def _static_matmul(
     if settings.portable:
         # Not Q/DQ pairs around a MatMul, which the runtime leaves in float for a matrix input or a shared weight.
         sums = splice.op("MatMulInteger", levels.values, values, levels.zero_point)
-        product = splice.op(
-            "Mul", splice.op("Cast", sums, to=ir.DataType.FLOAT), splice.op("Mul", levels.scale, scales)
-        )
-        return _add_bias(splice, product, bias)
+        matmul = splice.op("Mul", splice.op("Cast", sums, to=ir.DataType.FLOAT), splice.op("Mul", levels.scale, scales))
+        return _add_bias(splice, matmul, bias)
     operands = (levels.values, values, levels.scale, scales, levels.zero_point)
     return splice.runtime_op("MatMulIntegerToFloat", *operands, *_fused_bias(splice, bias))
 
@@ -223,5 +221,5 @@ def _fused_bias(splice: Splice, bias: np.ndarray) -> tuple[ir.Value | None, ...]
     return (None, splice.constant(bias, "bias")) if bias.any() else ()
 
 
-def _add_bias(splice: Splice, product: ir.Value, bias: np.ndarray) -> ir.Value:
-    return splice.op("Add", product, splice.constant(bias, "bias")) if bias.any() else product
+def _add_bias(splice: Splice, matmul: ir.Value, bias: np.ndarray) -> ir.Value:
+    return splice.op("Add", matmul, splice.constant(bias, "bias")) if bias.any() else matmul

@@ -95,8 +95,8 @@ def _separate_parts(splice: Splice, layer: OnnxLayer) -> None:
     bias = layer.bias_values(len(rows)).astype(rows.dtype)
     for width, splice.members in layer.parts:
         columns = slice(start, start := start + width)
-        product = splice.op("MatMul", layer.inputs[0], splice.constant(rows[columns].T, "weight"))
-        pieces.append(product if layer.bias is None else splice.op("Add", product, bias[columns]))
+        matmul = splice.op("MatMul", layer.inputs[0], splice.constant(rows[columns].T, "weight"))
+        pieces.append(matmul if layer.bias is None else splice.op("Add", matmul, bias[columns]))
     splice.members = ()
     splice.replace(layer.nodes, splice.op("Concat", *pieces, axis=-1))
 
@@ -113,9 +113,9 @@ def _simplify_gemm(splice: Splice, layer: OnnxLayer) -> None:
         layer.bias, layer.weight.shape[0 if gemm.attributes.get_int("transB", 0) else 1]
     ):
         beta = gemm.attributes.get_float("beta", 1.0)
-        product = splice.op("Gemm", *gemm.inputs[:2], **gemm.attributes)
+        matmul = splice.op("Gemm", *gemm.inputs[:2], **gemm.attributes)
         scaled = bias if beta == 1 else splice.op("Mul", bias, np.array(beta, layer.weight.dtype.numpy()))
-        splice.replace([gemm], splice.op("Add", product, scaled))
+        splice.replace([gemm], splice.op("Add", matmul, scaled))
 
 
 def _embeds_patches(layer: OnnxLayer) -> bool:
@@ -147,6 +147,6 @@ def _patches_as_matmul(splice: Splice, layer: OnnxLayer) -> None:
     tiled = splice.op("Reshape", layer.inputs[0], integers([0, channels, down, height, across, width]))
     patches = splice.op("Transpose", tiled, perm=[0, 2, 4, 1, 3, 5])
     tokens = splice.op("Reshape", patches, integers([0, down, across, channels * height * width]))
-    product = splice.op("MatMul", tokens, splice.constant(layer.weight.read().reshape(outputs, -1).T, "weight"))
-    biased = splice.op("Add", product, layer.bias_values(outputs))
+    matmul = splice.op("MatMul", tokens, splice.constant(layer.weight.read().reshape(outputs, -1).T, "weight"))
+    biased = splice.op("Add", matmul, layer.bias_values(outputs))
     splice.replace(layer.nodes, splice.op("Transpose", biased, perm=[0, 3, 1, 2]))

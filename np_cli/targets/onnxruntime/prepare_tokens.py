@@ -78,11 +78,11 @@ def joined_linear(g: Editor, value: ir.Value) -> tuple[ir.Node, ir.Value | None]
     if add := g.made_by(value, ["Add"]):
         require(g.is_private(value), "it has other readers")
         value, bias = g.with_constant(add)
-    product = g.private_producer(value, "MatMul")
-    weight = operand(product, 1)
+    matmul = g.private_producer(value, "MatMul")
+    weight = operand(matmul, 1)
     require(g.is_constant(weight) and g.rank(weight) == 2, "not a linear layer")
     require(bias is None or g.shape(bias) == g.shape(weight)[1:], "not a bias")
-    return product, bias
+    return matmul, bias
 
 
 def _without_part(g: Editor, split: ir.Node, part: ir.Value) -> tuple[ir.Value, dict[ir.Value, ir.Value]]:
@@ -96,15 +96,15 @@ def _without_part(g: Editor, split: ir.Node, part: ir.Value) -> tuple[ir.Value, 
 
 def _part_of(g: Editor, split: ir.Node, wanted: list[ir.Value], x: ir.Value) -> ir.Value:
     """Some of the parts into which a linear layer's output is split, as a layer of their own."""
-    product, bias = joined_linear(g, operand(split))
+    matmul, bias = joined_linear(g, operand(split))
     widths, chosen = [_width(g, value) for value in split.outputs], [value in wanted for value in split.outputs]
     columns = np.repeat(chosen, widths)
-    weight = operand(product, 1)
-    nodes = [g.node("MatMul", x, g.constant(g.array(weight)[:, columns], weight.name), origin=[product])]
+    weight = operand(matmul, 1)
+    nodes = [g.node("MatMul", x, g.constant(g.array(weight)[:, columns], weight.name), origin=[matmul])]
     if bias is not None:
-        nodes.append(g.node("Add", nodes[0].outputs[0], g.constant(g.array(bias)[columns]), origin=[product]))
-    if [part.width for part in modules.parts(product)] == widths:
-        modules.set_parts(nodes[0], [part for part, keep in zip(modules.parts(product), chosen, strict=True) if keep])
+        nodes.append(g.node("Add", nodes[0].outputs[0], g.constant(g.array(bias)[columns]), origin=[matmul]))
+    if [part.width for part in modules.parts(matmul)] == widths:
+        modules.set_parts(nodes[0], [part for part, keep in zip(modules.parts(matmul), chosen, strict=True) if keep])
     return nodes[-1].outputs[0]
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from np_cli.machine.devices import CPU
-from np_cli.search.export.source import SourceCheckpoint
 from np_cli.search.mix import Mix
 from np_cli.search.roofline.operators import cache_bytes
 from np_cli.search.settings import EngineOptions
+from np_cli.search.source import SourceCheckpoint
 from np_cli.targets.vllm.language_model import CPU_CACHE_BYTES, VllmModel, start_vllm
 from np_cli.targets.vllm.language_model import select_devices as select_devices
 

@@ -24,5 +24,6 @@ VLLM = Target(
     extra="vllm",
     checkpoints=CHECKPOINTS,
     engine=Engine("vllm", "np_cli.targets.vllm.engine", SPARE_POSITIONS),
+    mix_exporter="np_cli.targets.vllm.export.writer:export_mix",
     serve_command=("vllm", "serve"),
 )

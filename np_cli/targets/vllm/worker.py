@@ -17,10 +17,10 @@ from vllm.model_executor.layers.linear import LinearBase
 from np_cli.errors import StepError
 from np_cli.search.emulation.experts import multiply, run_experts
 from np_cli.search.emulation.taps import Taps, cache_taps
-from np_cli.search.export.source import SourceCheckpoint
 from np_cli.search.layout import Group
 from np_cli.search.mix import Mix
 from np_cli.search.modes import Mode
+from np_cli.search.source import SourceCheckpoint
 from np_cli.targets.vllm.language_model import LogitsExtension
 
 _CACHE_SCALES = (".q_scale", ".k_scale", ".v_scale", ".kv_scale", "output_scale")

@@ -76,7 +76,7 @@ def _delegation(module: fx.GraphModule) -> tuple[Delegation, list[NotDelegated]]
 
 
 def _operators(graph: fx.Graph) -> list[fx.Node]:
-    """Those that compute tensors: not the arithmetic on sizes, nor the calls to XNNPACK."""
+    """The nodes that compute tensors: not the arithmetic on sizes, nor the calls to XNNPACK."""
     return [
         node
         for node in graph.nodes

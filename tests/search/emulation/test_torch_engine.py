@@ -7,11 +7,11 @@ from safetensors.torch import load_file, save_file
 
 from np_cli.search.emulation.taps import with_scales
 from np_cli.search.emulation.torch_engine import TorchEmulator, load_searched
-from np_cli.search.export.formats import ExportFormat, held_modes
-from np_cli.search.export.source import SourceCheckpoint
-from np_cli.search.export.writer import export_mix
+from np_cli.search.export_formats import ExportFormat, held_modes
 from np_cli.search.mix import Mix, write_mix
 from np_cli.search.modes import Mode, Partition
+from np_cli.search.source import SourceCheckpoint
+from np_cli.targets.vllm.export.writer import export_mix
 from tests.devices import DEVICES
 from tests.search.emulation.models import (
     NATIVE,

@@ -9,12 +9,12 @@ import torch
 from np_cli.models.language import Continuation, Prompt
 from np_cli.search.emulation.taps import with_scales
 from np_cli.search.emulation.torch_engine import TorchEmulator
-from np_cli.search.export.formats import ExportFormat
-from np_cli.search.export.source import SourceCheckpoint
-from np_cli.search.export.writer import export_mix
+from np_cli.search.export_formats import ExportFormat
 from np_cli.search.modes import Mode
 from np_cli.search.settings import EngineOptions
+from np_cli.search.source import SourceCheckpoint
 from np_cli.targets.vllm.engine import start_emulator
+from np_cli.targets.vllm.export.writer import export_mix
 from tests.search.emulation.models import NATIVE, TOKENS, distance, logits_as, observe, uniform, varied
 from tests.tiny_language_models import random_tokens, save_tiny_model
 

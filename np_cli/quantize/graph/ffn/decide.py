@@ -130,7 +130,7 @@ class EdgePlan:
 
 
 def recorded_range(join: ResidualAdd) -> Range | None:
-    """Of an Add's output, from the scale of any pair that reads it."""
+    """The range of an Add's output, from the scale of any pair that reads it."""
     roundings = [input_rounding(edge.value) for edge in (*join.normalizing, *join.carrying)]
     return next((each.rounding.range for each in roundings if each.rounding.range), None)
 

@@ -59,7 +59,7 @@ def check_logits(expected: ReferenceLogits, session: Decoder) -> LogitsCheck:
 
 
 def check_quantized(source: Path, result: Path, samples: TokenSamples, device: str) -> LogitsCheck:
-    """Of two folders. Raises StepError if the result cannot be used at all."""
+    """Compares the logits of two folders' graphs. Raises StepError if the result cannot be used at all."""
     session = open_decoder(source, device)
     if not samples.is_random:
         origin, tokens = TextOrigin.CALIBRATION, samples.windows

@@ -56,9 +56,9 @@ def _join(splicer: Splicer, layers: Sequence[OnnxLayer]) -> None:
     splice.members = tuple(member for layer in layers for member in layer.members)
     widths = [layer.weight.shape[1] for layer in layers if layer.weight]
     joined = splice.op("MatMul", first.inputs[0], _side_by_side(splice, layers, sum(widths)))
-    product = joined.producer()
-    assert product is not None
-    set_parts(product, [JoinedPart(width, layer.members) for width, layer in zip(widths, layers, strict=True)])
+    matmul = joined.producer()
+    assert matmul is not None
+    set_parts(matmul, [JoinedPart(width, layer.members) for width, layer in zip(widths, layers, strict=True)])
     if any(layer.bias for layer in layers):
         biases = [layer.bias_values(width) for width, layer in zip(widths, layers, strict=True)]
         joined = splice.op("Add", joined, splice.constant(np.concatenate(biases), "bias"))

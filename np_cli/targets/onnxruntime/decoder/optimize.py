@@ -40,7 +40,7 @@ class DecoderCheck:
         self.input_shapes = [{TOKENS: list(self._expected.tokens.shape)}, {TOKENS: [len(self._expected.tokens), 1]}]
 
     @property
-    def proof(self) -> str:
+    def basis(self) -> str:
         return str(self._latest)
 
     def judge(self, path: Path) -> RewriteCheck:

@@ -115,7 +115,7 @@ class Attention:
 
 
 def positions(w: Writer, result: Traced | None = None) -> ir.Value:
-    """Of the new tokens. The mask counts each row's tokens, cached ones included; padding is moved last."""
+    """The new tokens' positions. The mask counts each row's tokens, cached ones included; padding is moved last."""
 
     def make() -> ir.Value:
         first = w.op("Max", w.op("Sub", _lengths(w), w.size(w.length)), integers([0]))

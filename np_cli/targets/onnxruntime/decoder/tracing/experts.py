@@ -105,10 +105,10 @@ def _project(w: Writer, result: Traced, rows: Traced, chosen: Traced, layers: Se
 
     shares, results = w.node("Split", [rows, w.once(("counts", chosen), counts)], experts, axis=0), []
     for expert, own in groupby(layers, lambda layer: layer.expert):
-        products = []
+        matmuls = []
         for layer in own:
             w.scope = layer.name
-            products.append(linear(w, result, shares[expert], layer.rows, layer.bias))
+            matmuls.append(linear(w, result, shares[expert], layer.rows, layer.bias))
         w.scope = result.scope
-        results.append(w.op("Concat", *products, axis=-1) if products[1:] else products[0])
+        results.append(w.op("Concat", *matmuls, axis=-1) if matmuls[1:] else matmuls[0])
     return w.op("Concat", *results, axis=0)

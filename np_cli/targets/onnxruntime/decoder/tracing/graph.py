@@ -76,7 +76,7 @@ def _trace(source: LazyModel, batch: int, length: int, context: int) -> Traced:
 
 @contextmanager
 def implementation(model: torch.nn.Module, name: str) -> Iterator[None]:
-    """Of attention, masks and experts."""
+    """Makes the model use this implementation of attention, masks and experts."""
     config = model.config
     before = config._attn_implementation, config._experts_implementation
     config._attn_implementation = config._experts_implementation = name
@@ -116,7 +116,7 @@ def _last_tokens(w: Writer, result: Traced, hidden: Traced) -> ir.Value:
 
 
 def _spare_primes(model: torch.nn.Module) -> Iterator[int]:
-    """Those that divide no size of the model."""
+    """The primes that divide no size of the model."""
     sizes = {size for tensor in (*model.parameters(), *model.buffers()) for size in tensor.shape}
     sizes |= {each for each in tree_leaves(model.config.to_dict()) if isinstance(each, int)}
     for number in count(7):  # 3 and 5 also turn up in sizes that a model works out

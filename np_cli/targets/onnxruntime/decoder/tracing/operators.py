@@ -245,5 +245,5 @@ def linear(w: Writer, result: Traced, x: Any, rows: Matrix, bias: torch.Tensor |
         weight: ir.Value | Matrix = kept(w.op("Transpose", rows, perm=[1, 0]))
     else:
         weight = Matrix(f"{rows.name}_transposed", rows.shape[::-1], lambda: rows.read().T)
-    product = w.op("MatMul", x, weight)
-    return product if bias is None else w.op("Add", product, bias)
+    matmul = w.op("MatMul", x, weight)
+    return matmul if bias is None else w.op("Add", matmul, bias)

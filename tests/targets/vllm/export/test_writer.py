@@ -13,15 +13,15 @@ from np_cli.models.checkpoint import loader, quantized
 from np_cli.models.checkpoint.reading import stored_tensors
 from np_cli.models.checkpoint.writing import ShardWriter
 from np_cli.search.discovery import read_layout
-from np_cli.search.export.formats import ExportFormat, check_format, held_modes, refusal
-from np_cli.search.export.source import SourceCheckpoint
-from np_cli.search.export.writer import export_mix
+from np_cli.search.export_formats import ExportFormat, check_format, held_modes, refusal
 from np_cli.search.mix import Mix, read_mix
 from np_cli.search.modes import Mode, Partition
 from np_cli.search.quantizers import shared_scale
-from tests.search.export.checkpoints import CONFIGS, WIDE, mix_for, save, store_as_block_fp8, tensors
+from np_cli.search.source import SourceCheckpoint
+from np_cli.targets.vllm.export.writer import export_mix
 from tests.search.reference import decoded, expected_weight
 from tests.search.saved import as_saved
+from tests.targets.vllm.export.checkpoints import CONFIGS, WIDE, mix_for, save, store_as_block_fp8, tensors
 from tests.tiny_language_models import save_tiny_model
 
 QUARK, COMPRESSED = ExportFormat

@@ -1,6 +1,7 @@
 """The two export formats, and which mixes each can hold. Nothing heavy is imported."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from enum import StrEnum
 
 from np_cli.errors import SettingError
@@ -19,6 +20,13 @@ FUSED_IN_FILES = (
 class ExportFormat(StrEnum):
     QUARK = "quark"
     COMPRESSED_TENSORS = "compressed-tensors"
+
+
+@dataclass(frozen=True)
+class Exported:
+    size_bytes: int
+    serve_flags: tuple[str, ...]  # what the server needs, to compute what was evaluated
+    warnings: tuple[str, ...]
 
 
 def held_modes(format: ExportFormat) -> tuple[Mode, ...]:

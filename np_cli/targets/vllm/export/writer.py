@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -18,22 +18,15 @@ from np_cli.models.checkpoint.quantized import EncodedLayer, small_float_layers
 from np_cli.models.checkpoint.reading import read_config, stored_tensors
 from np_cli.models.checkpoint.writing import PLEASE_REPORT, ShardWriter, write_side_files
 from np_cli.progress import Progress, silent
-from np_cli.search.export import quark
-from np_cli.search.export.contents import Contents, compressed_tensors_config, container_of
-from np_cli.search.export.formats import ExportFormat, refusal
-from np_cli.search.export.source import FusedLayers, SourceCheckpoint, SourceLayer
+from np_cli.search.export_formats import Exported, ExportFormat, refusal
 from np_cli.search.layout import AttentionKind, Split
 from np_cli.search.mix import Mix, write_mix
 from np_cli.search.modes import FP6_WARNING, PRECISIONS, Mode, Partition
+from np_cli.search.source import FusedLayers, SourceCheckpoint, SourceLayer
+from np_cli.targets.vllm.export import quark
+from np_cli.targets.vllm.export.contents import Contents, compressed_tensors_config, container_of
 
 _CACHE_SCALE = re.compile(r"\.([qkv]_scale|kv_scale|(prob_)?output_scale)$")
-
-
-@dataclass(frozen=True)
-class Exported:
-    size_bytes: int
-    serve_flags: tuple[str, ...]  # what `vllm serve` needs, to compute what was evaluated
-    warnings: tuple[str, ...]
 
 
 def export_mix(

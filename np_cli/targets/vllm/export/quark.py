@@ -7,9 +7,9 @@ from np_cli.formats.element import Element
 from np_cli.formats.floats import E2M1, E2M3, E4M3, FP8_TENSOR
 from np_cli.formats.format import Format, Granularity
 from np_cli.formats.precision import Precision
-from np_cli.search.export.contents import Contents, is_container, with_members
-from np_cli.search.export.formats import FUSED_IN_FILES
+from np_cli.search.export_formats import FUSED_IN_FILES
 from np_cli.search.modes import PRECISIONS, Mode
+from np_cli.targets.vllm.export.contents import Contents, is_container, with_members
 
 CACHE_SCALES = ("k_proj.output_scale", "v_proj.output_scale")  # where keys and values have layers of their own
 _DTYPES: dict[Element, str] = {E4M3: "fp8_e4m3", E2M1: "fp4", E2M3: "fp6_e2m3"}

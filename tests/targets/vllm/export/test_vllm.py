@@ -9,11 +9,11 @@ import numpy
 import pytest
 import torch
 
-from np_cli.search.export.formats import ExportFormat, held_modes
-from np_cli.search.export.writer import export_mix
+from np_cli.search.export_formats import ExportFormat, held_modes
 from np_cli.search.modes import Mode
-from tests.search.export import checkpoints
+from np_cli.targets.vllm.export.writer import export_mix
 from tests.search.reference import decoded, expected_weight
+from tests.targets.vllm.export import checkpoints
 
 pytestmark = pytest.mark.vllm
 vllm = pytest.importorskip("vllm")
