@@ -1,8 +1,10 @@
 """What the quantizer needs to know of a layer, whether it lies in an ONNX graph or in a PyTorch program."""
 
 import math
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
@@ -11,6 +13,7 @@ import numpy as np
 from np_cli.models.operators import Operator
 
 Shape = tuple[int, ...]
+Node = TypeVar("Node")
 
 
 class Member(NamedTuple):
@@ -18,6 +21,28 @@ class Member(NamedTuple):
 
     id: int
     name: str
+
+
+def name_modules(heads: Mapping[Node, tuple[str, str]], layer_kinds: Container[str]) -> dict[Node, str]:
+    """A name for each node, from the path of the PyTorch module that ran it and from its kind of operator.
+
+    A childless module's path names its one kind of layer, or else its one kind of operator. Other operators become
+    `<path>.add`, `<path>.add_1`.
+    """
+    inside: defaultdict[str, set[str]] = defaultdict(set)
+    for path, kind in heads.values():
+        inside[path].add(kind)
+    parents = {"", *(path[: dot.start()] for path in inside for dot in re.finditer(r"\.", path))}
+    names, repeats = {}, Counter[str]()
+    for node, (path, kind) in heads.items():
+        layers = {each for each in inside[path] if each in layer_kinds}
+        if path not in parents and (layers or inside[path]) == {kind}:
+            names[node] = path
+            continue
+        name = f"{path}.{kind}".lstrip(".")
+        names[node] = f"{name}_{repeats[name]}" if repeats[name] else name
+        repeats[name] += 1
+    return names
 
 
 @dataclass(frozen=True, eq=False)

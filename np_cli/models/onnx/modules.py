@@ -6,14 +6,13 @@ modules carries all their ids and names. The first is its own, such as the layer
 
 import json
 import re
-from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from np_cli.models.layers import Member
+from np_cli.models.layers import Member, name_modules
 
 MEMBERS_KEY = "np.modules"
 KIND_KEY = "np.kind"  # what a handler made of several nodes: LINEAR, CONV_RELU, SDPA and so on
@@ -28,7 +27,7 @@ PLUMBING = frozenset({
     "Pad", "QuantizeLinear", "Range", "Reshape", "Scan", "Shape", "Size", "Slice", "Split", "Squeeze", "Tile",
     "Transpose", "Trilu", "Unsqueeze", "Where", "Xor",
 })  # fmt: skip
-_LAYERS = frozenset({"Conv", "ConvTranspose", "Gather", "Gemm", "MatMul"})
+_LAYERS = frozenset({"conv", "convtranspose", "gather", "gemm", "matmul"})
 _BOOKKEEPING_TYPES = (ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64, ir.DataType.STRING)
 
 
@@ -117,32 +116,10 @@ def _takes_bias(value: ir.Value, activations: set[ir.Value]) -> bool:
 
 
 def _names(heads: Sequence[ir.Node]) -> list[str]:
-    """A PyTorch module's path names the layer inside it; other operators there become `<path>.add`, `<path>.add_1`."""
-    scopes = [_scope(node) for node in heads]
-    inside: defaultdict[str | None, list[str]] = defaultdict(list)
-    for scope, node in zip(scopes, heads, strict=True):
-        inside[scope].append(node.op_type)
-    parents = {scope[: dot.start()] for scope in inside if scope for dot in re.finditer(r"\.", scope)}
-    owners = {scope: _owner(operators) for scope, operators in inside.items() if scope and scope not in parents}
-
-    names = []
-    repeats: Counter[str] = Counter()
-    for index, (scope, node) in enumerate(zip(scopes, heads, strict=True)):
-        if scope is None:
-            names.append(node.name or f"{node.op_type}_{index}")
-        elif owners.get(scope) == node.op_type:
-            names.append(scope)
-        else:
-            name = f"{scope}.{node.op_type.lower()}".lstrip(".")
-            names.append(f"{name}_{repeats[name]}" if repeats[name] else name)
-            repeats[name] += 1
-    return names
-
-
-def _owner(operators: Sequence[str]) -> str | None:
-    """The operator that a childless PyTorch module stands for: its one kind of layer, or its one kind of operator."""
-    kinds = set(operators) & _LAYERS or set(operators)
-    return kinds.pop() if len(kinds) == 1 else None
+    """A node that no PyTorch module is known to have run keeps its own name."""
+    scoped = {node: (scope, node.op_type.lower()) for node in heads if (scope := _scope(node)) is not None}
+    names = name_modules(scoped, _LAYERS)
+    return [names.get(node) or node.name or f"{node.op_type}_{index}" for index, node in enumerate(heads)]
 
 
 def _scope(node: ir.Node) -> str | None:

@@ -1,12 +1,10 @@
 """Giving a program's modules their ids and names. The names are those that the same modules have in ONNX."""
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from torch import fx
 
-from np_cli.models.layers import Member
+from np_cli.models.layers import Member, name_modules
 from np_cli.models.onnx.modules import MEMBERS_KEY
 from np_cli.models.program.flat import is_tensor
 from np_cli.models.program.running import operator
@@ -22,13 +20,14 @@ _SHORTER = {"_native_batch_norm_legit_no_training": "batch_norm", "cat": "concat
 
 def label_modules(graph: fx.Graph) -> None:
     varying = set(graph.find_nodes(op="placeholder"))
-    heads = []
+    heads = {}
     for node in graph.nodes:
         if varying.intersection(node.all_input_nodes) or operator(node) == "embedding":
             varying.add(node)
             if _computes(node):
-                heads.append(node)
-    for index, (node, name) in enumerate(zip(heads, _names(heads), strict=True)):
+                heads[node] = scope(node), kind(node)
+    layer_kinds = {each for _, each in heads.values() if each.startswith(_LAYERS)}
+    for index, (node, name) in enumerate(name_modules(heads, layer_kinds).items()):
         set_members(node, [Member(index, name)])
 
 
@@ -54,22 +53,3 @@ def _computes(node: fx.Node) -> bool:
     if operator(node) in (None, *_PLUMBING) or kind(node).startswith(("split", "unbind")):
         return False
     return node.meta["val"].is_floating_point() if is_tensor(node) else isinstance(node.meta.get("val"), tuple | list)
-
-
-def _names(heads: Sequence[fx.Node]) -> list[str]:
-    """A childless PyTorch module's path names its one layer; other operators become `<path>.add`, `<path>.add_1`."""
-    inside: defaultdict[str, list[fx.Node]] = defaultdict(list)
-    for node in heads:
-        inside[scope(node)].append(node)
-    parents = {"", *(path[: dot.start()] for path in inside for dot in re.finditer(r"\.", path))}
-    names, repeats = [], Counter[str]()
-    for node in heads:
-        path = scope(node)
-        kinds = {kind(each) for each in inside[path]}
-        if path not in parents and ({each for each in kinds if each.startswith(_LAYERS)} or kinds) == {kind(node)}:
-            names.append(path)
-            continue
-        name = f"{path}.{kind(node)}".lstrip(".")
-        names.append(f"{name}_{repeats[name]}" if repeats[name] else name)
-        repeats[name] += 1
-    return names
