@@ -27,7 +27,7 @@ class Staging:
         self._moves: list[tuple[Path, Path]] = []
 
     def names(self) -> list[str]:
-        return sorted(path.relative_to(self.new).as_posix() for path in self.new.rglob("*") if path.is_file())
+        return sorted(files_in(self.new))
 
     def clashes(self) -> list[str]:
         """The new files whose place holds something else."""
@@ -106,6 +106,10 @@ def write_texts(folder: Path, texts: dict[str, str], *, force: bool = False) -> 
         for name, text in texts.items():
             (staged.new / name).write_text(text, encoding="utf-8")
         staged.put_in_place(replace=texts if force else ())
+
+
+def files_in(folder: Path) -> dict[str, Path]:
+    return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
 
 
 def refuse_existing(path: Path, what: str, fix: str = REPLACE_OR_RENAME) -> None:

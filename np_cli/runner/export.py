@@ -27,8 +27,8 @@ from np_cli.targets.lookup import graph_suffixes
 from np_cli.workspace.digests import folder_hashes
 from np_cli.workspace.experiment import load_trials
 from np_cli.workspace.layout import find_experiment
-from np_cli.workspace.store import Store, files_in
-from np_cli.writing import staging
+from np_cli.workspace.store import Store
+from np_cli.writing import files_in, staging
 
 _UNFINISHED = {Status.FAILED: "failed", Status.CANCELLED: "was cancelled"}
 

@@ -15,7 +15,8 @@ from np_cli.config.run_files import PROJECT_FILE
 from np_cli.workspace.claims import PRUNING, read_claims
 from np_cli.workspace.layout import WorkspaceDir, experiment_name
 from np_cli.workspace.locks import is_held
-from np_cli.workspace.store import Store, artifact_links, files_in
+from np_cli.workspace.store import Store, artifact_links
+from np_cli.writing import files_in
 
 _KEY = re.compile(r"\b[0-9a-f]{32}\b")
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from np_cli.writing import write_whole
+from np_cli.writing import files_in, write_whole
 
 _MAX_REMEMBERED = 300_000
 _WORTH_WAITING_BYTES = 20_000_000
@@ -22,8 +22,7 @@ def file_digest(path: Path) -> str:
 
 
 def folder_hashes(folder: Path) -> dict[str, str]:
-    files = (path for path in sorted(folder.rglob("*")) if path.is_file())
-    return {file.relative_to(folder).as_posix(): file_digest(file) for file in files}
+    return {name: file_digest(file) for name, file in files_in(folder).items()}
 
 
 class TooMuchToRead(Exception):

@@ -14,6 +14,7 @@ from np_cli.errors import InputError
 from np_cli.workspace.digests import Digests
 from np_cli.workspace.locks import locked
 from np_cli.workspace.state import clear_for_file, clear_for_folder
+from np_cli.writing import files_in
 
 STORE_VERSION = 1
 TRIALS_FOLDER = "trials"
@@ -162,10 +163,6 @@ def link_artifacts(experiment: Path, targets: Mapping[str, Path]) -> list[Path]:
             moved.append(link.rename(link.with_name(f"artifacts.kept-{len(list(link.parent.iterdir()))}")))
         link.symlink_to(target, target_is_directory=True)
     return moved
-
-
-def files_in(folder: Path) -> dict[str, Path]:
-    return {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
 
 
 def _checksum(stored: object) -> str:

@@ -136,10 +136,15 @@ def _cut(graph: ir.Graph, most_bytes: int) -> list[_NodeBlock]:
     return blocks
 
 
+def with_bodies(node: ir.Node) -> Iterable[ir.Node]:
+    """A node, and every node in its subgraphs."""
+    return ir.traversal.RecursiveGraphIterator(ir.GraphView([], [], nodes=[node]))
+
+
 def _read_by(node: ir.Node) -> list[ir.Value]:
     """Its inputs, and what its subgraphs read from outside themselves."""
-    nodes = ir.traversal.RecursiveGraphIterator(ir.GraphView([], [], nodes=[node]))
-    return [value for each in nodes for value in each.inputs if value is not None and value.graph is node.graph]
+    operands = (value for each in with_bodies(node) for value in each.inputs)
+    return [value for value in operands if value is not None and value.graph is node.graph]
 
 
 def _loaded_bytes(weight: ir.Value) -> int:

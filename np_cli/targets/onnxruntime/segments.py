@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from np_cli.data.samples import Tensors
+from np_cli.models.onnx.blocks import with_bodies
 from np_cli.models.onnx.layers import OnnxLayer, attention_after
 from np_cli.models.onnx.session import OnnxSession
 
@@ -18,13 +19,13 @@ class Segments:
     def __init__(self, model: ir.Model, layers: Sequence[OnnxLayer]) -> None:
         self._model = model
         nodes = list(model.graph)
-        self._place = {inner: index for index, node in enumerate(nodes) for inner in _with_bodies(node)}
+        self._place = {inner: index for index, node in enumerate(nodes) for inner in with_bodies(node)}
         # Each activation lives from the node that gives it to the last that reads it.
         self._lives: dict[ir.Value, tuple[int, int]] = {}
         given = [(-1, value) for value in model.graph.inputs if not value.is_initializer()]
         activations = {value for _, value in given}  # a segment computes for itself what comes from constants alone
         for index, node in enumerate(nodes):
-            if any(value in activations for inner in _with_bodies(node) for value in inner.inputs):
+            if any(value in activations for inner in with_bodies(node) for value in inner.inputs):
                 activations.update(node.outputs)
             given += [(index, value) for value in node.outputs]
         for born, value in given:
@@ -73,10 +74,3 @@ class Segments:
 def _can_cross(value: ir.Value) -> bool:
     """Whether numpy can carry it from one session to the next."""
     return isinstance(value.type, ir.TensorType) and value.type.dtype.numpy().kind in "biuf"
-
-
-def _with_bodies(node: ir.Node) -> list[ir.Node]:
-    bodies = [
-        attribute.as_graph() for attribute in node.attributes.values() if attribute.type is ir.AttributeType.GRAPH
-    ]
-    return [node, *(inner for body in bodies for inner in body.all_nodes())]

@@ -74,13 +74,10 @@ class Reading(TorchDispatchMode):
         return tensor if name is None else self.source.read(name)
 
 
-def keep_integers(graph: ir.Model, folder: Path, prefix: str = "", *, trust_code: bool = False) -> list[str]:
-    """Puts a checkpoint's integers into a labelled graph exported from it, and names the modules that got them.
-
-    `prefix` is what the graph's module names have before the model's own.
-    """
+def keep_integers(graph: ir.Model, folder: Path, *, trust_code: bool = False) -> list[str]:
+    """Puts a checkpoint's integers into a labelled graph exported from it, and names the modules that got them."""
     layers = LazyModel(folder, trust_code=trust_code).integer_modules()
-    return store_integers(graph, {prefix + name: layer for name, layer in layers.items()})
+    return store_integers(graph, layers)
 
 
 @torch.inference_mode()  # or autograd would take a slice of the real weight for a view of this
