@@ -1,6 +1,6 @@
 """The errors that np reports to people. Each carries its exit status."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 
@@ -52,6 +52,11 @@ class SettingError(InputError):
 def first_line(error: BaseException) -> str:
     """The first line of a library's message, which may run to pages."""
     return str(error).strip().partition("\n")[0]
+
+
+def first_names(names: Sequence[str], most: int = 3) -> str:
+    """The first few names, and how many more there are."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def nearest(word: str, choices: Iterable[str], count: int = 3) -> list[str]:

@@ -10,6 +10,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
+from np_cli.errors import first_names
+
 Confusions = Counter[tuple[int, int]]
 """How often each pair of a labelled class and a predicted class occurred."""
 
@@ -95,5 +97,4 @@ def _shown(mapping: Mapping[str, int], class_names: Sequence[str]) -> str:
     def entry(label: str, number: int) -> str:
         return f"'{label}' as class {number}" + (f" ({class_names[number]})" if number < len(class_names) else "")
 
-    listed = ", ".join(entry(*pair) for pair in list(mapping.items())[:_SHOWN])
-    return f"{listed} and {len(mapping) - _SHOWN} more" if len(mapping) > _SHOWN else listed
+    return first_names([entry(*pair) for pair in mapping.items()], _SHOWN)

@@ -1,9 +1,11 @@
 """A report in words and rows of text, which the terminal and the page both show."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
+from np_cli.errors import first_names
 from np_cli.measure.metrics import Metric
 from np_cli.models.quality import describe_kld, describe_snr
 from np_cli.report.estimates import best_mix, show_drop, show_drop_interval
@@ -12,14 +14,14 @@ from np_cli.report.step_summaries import read_summary, step_summaries
 from np_cli.report.text import counted
 from np_cli.summaries.graph_quantize import LoweringSummary, QuantizeSummary
 from np_cli.summaries.profile import ComponentProfile
-from np_cli.summaries.search import SearchSummary, stage_label
+from np_cli.summaries.roofline import Costs, RooflineCandidate
+from np_cli.summaries.search import SearchCandidate, SearchSummary, stage_label
 
 EMULATED = (
     "transformers runs a quantized Hugging Face model on float kernels, so its timings and memory are not a server's. "
     "Serve it in vLLM, or add graph steps to time it in ONNX Runtime."
 )
 _RANDOM = "on random inputs"
-_MOST_NAMES = 3
 _MOST_OUTPUTS = 8  # more are left to report.json
 
 
@@ -150,7 +152,9 @@ def search_table(search: SearchSummary) -> Table:
             str(number),
             stage_label(each.stage),
             each.label,
-            f"{each.decode_tokens_per_second / search.baseline.decode_tokens_per_second:.2f}x",
+            f"{each.decode_tokens_per_second / search.baseline.decode_tokens_per_second:.3f}x",
+            show_bytes(each.weight_bytes),
+            *(f"{value:.5g}" if math.isfinite(value) else "undefined" for value in (each.value, each.baseline_value)),
             show_drop(search, each.drop),
             show_drop_interval(search, each),
             str(each.samples),
@@ -158,7 +162,32 @@ def search_table(search: SearchSummary) -> Table:
         )
         for number, each in enumerate(search.evaluations, 1)
     ]
-    return Table("Search", ("", "Stage", "Mix", "Est. decode", "Drop", "95% interval", "Samples", "Verdict"), rows)
+    measured = (search.metric, "Baseline", "Drop", "95% interval", "Samples", "Verdict")
+    return Table("Search", ("", "Stage", "Mix", "Est. decode", "Weights", *measured), rows)
+
+
+def candidate_table(native: Costs, candidates: Sequence[RooflineCandidate | SearchCandidate]) -> Table:
+    """The Roofline's ranking. A search keeps neither the prefill rate nor the largest batch of its candidates."""
+    partitions = list(dict.fromkeys(name for each in candidates for name in each.modes))
+    rows = [
+        (
+            str(rank),
+            *(each.modes.get(name, "") for name in partitions),
+            f"{each.decode_tokens_per_second:,.0f}",
+            f"{each.decode_tokens_per_second / native.decode_tokens_per_second:.2f}x",
+            f"{each.prefill_tokens_per_second:,.0f}" if isinstance(each, RooflineCandidate) else "",
+            show_milliseconds(each.predicted_ms_per_token),
+            show_bytes(each.weight_bytes),
+            "yes" if each.fits else _lack_of_room(each),
+        )
+        for rank, each in enumerate(candidates, 1)
+    ]
+    columns = ("Rank", *partitions, "Decode tok/s", "Gain", "Prefill tok/s", "Per token", "Weights", "Fits")
+    return Table("", columns, rows).without_empty_columns()
+
+
+def _lack_of_room(mix: Costs) -> str:
+    return f"to batch {mix.largest_batch}" if isinstance(mix, RooflineCandidate) and mix.largest_batch else "no"
 
 
 def _undelegated_table(report: Report) -> Table:
@@ -166,14 +195,9 @@ def _undelegated_table(report: Report) -> Table:
     summaries = map(read_summary, (*report.tasks, *report.steps))
     lowered = [each for each in summaries if isinstance(each, QuantizeSummary | LoweringSummary)]
     left = (lowered and lowered[-1].not_delegated) or ()
-    rows = [(each.operator, str(each.count), _first_names(each.modules)) for each in left]
+    rows = [(each.operator, str(each.count), first_names(each.modules)) for each in left]
     title = f"Not delegated to {target.title}" if (target := target_of(report)) else "Not delegated"
     return Table(title, ("Operator", "Count", "Modules"), rows).without_empty_columns()
-
-
-def _first_names(names: Sequence[str]) -> str:
-    shown = ", ".join(names[:_MOST_NAMES])
-    return f"{shown} and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else shown
 
 
 def show_samples(metrics: Sequence[MetricReport], separator: str = ", ") -> str:

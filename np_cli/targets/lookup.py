@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from np_cli.errors import first_names
 from np_cli.targets.graphs import DecoderBackend, GraphSupport
 from np_cli.targets.table import DEFAULT_TARGET, TARGETS, find_target
 from np_cli.targets.target import Target
@@ -51,8 +52,6 @@ def unreachable_handlers(handlers: Sequence[str], target: str) -> list[str]:
     listed = [name for name in handlers if name not in graph_support(target).handlers]
     if not listed:
         return []
-    names = ", ".join(listed[:_MOST_NAMED])
-    if len(listed) > _MOST_NAMED:
-        names += f" and {len(listed) - _MOST_NAMED} more"
+    names = first_names(listed, _MOST_NAMED)
     problem = f"{names} cannot reach the target {target}, which lowers the PyTorch program and never sees ONNX."
     return [f"{problem} Remove {'them' if listed[1:] else 'it'} from `pattern_handlers`."]

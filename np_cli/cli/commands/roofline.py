@@ -15,7 +15,7 @@ from np_cli.config.problems import Problems
 from np_cli.config.steps.roofline import RooflineChoices, resolve_roofline
 from np_cli.errors import InputError
 from np_cli.models.source import ModelKind, ModelSource, locate_model, model_kind
-from np_cli.report.tables import Table, show_bytes, show_milliseconds
+from np_cli.report.tables import candidate_table
 from np_cli.report.text import counted
 from np_cli.search.roofline.settings import RooflineSettings
 from np_cli.summaries.stored import as_stored
@@ -78,23 +78,11 @@ def _show(analysis: "Analysis", top: int) -> None:
     gpus = f"{settings.tensor_parallel_size} x {settings.hardware.description}"
     show(f"{layout.model_type}, {size} parameters, on {gpus}")
     show(f"{counted(settings.batch, 'request')} at once, each of {settings.isl} tokens in and {settings.osl} out")
-    rows = [
-        (
-            str(rank),
-            *each.mix.modes.values(),
-            f"{each.decode_tokens_per_second:,.0f}",
-            f"{each.decode_tokens_per_second / baseline.decode_tokens_per_second:.2f}x",
-            f"{each.prefill_tokens_per_second:,.0f}",
-            show_milliseconds(each.predicted_ms_per_token),
-            show_bytes(each.weight_bytes),
-            "yes" if each.fits else f"to batch {each.largest_batch}" if each.largest_batch else "no",
-        )
-        for rank, each in enumerate(analysis.estimates, 1)
-        if rank <= top or each is baseline
-    ]
-    columns = ("", *baseline.mix.modes, "Decode tok/s", "Gain", "Prefill tok/s", "Per token", "Weights", "Fits")
+    table = candidate_table(baseline, analysis.summary().candidates)
+    native = table.rows[analysis.estimates.index(baseline)]
+    rows = [row for rank, row in enumerate(table.rows, 1) if rank <= top or row is native]
     show()
-    show_table(Table("", columns, rows))
+    show_table(replace(table, rows=rows))
     show()
     if len(rows) < len(analysis.estimates):
         show(f"{len(rows)} of {len(analysis.estimates)} candidates; --top shows more, and --format json all.")

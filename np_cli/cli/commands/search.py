@@ -16,13 +16,13 @@ from np_cli.config.steps.kind import Resolved
 from np_cli.config.steps.mixed_precision_search import SearchChoices, resolve_search
 from np_cli.errors import InputError, RequirementError
 from np_cli.machine.devices import passed_over_gpu, resolve_devices
-from np_cli.report.tables import Table, show_bytes
+from np_cli.report.tables import search_table
 from np_cli.runner.destination import Destination
 from np_cli.runner.search import Delivery, StandaloneSearch
 from np_cli.search.export_formats import ExportFormat
 from np_cli.search.roofline.settings import RooflineSettings
 from np_cli.search.settings import SearchSettings
-from np_cli.summaries.search import SearchSummary, stage_label
+from np_cli.summaries.search import SearchSummary
 from np_cli.workspace.arguments import asked_device, dataset_argument, flag_name, flag_values, naming_flags
 from np_cli.workspace.sources import pointing_at
 
@@ -61,7 +61,8 @@ def command(
     warn(*(warning for warning in record.warnings if warning not in early))
     if format is OutputFormat.TABLE:
         if record.summary["evaluations"]:
-            _show_evaluations(TypeAdapter(SearchSummary).validate_python(record.summary))
+            show_table(search_table(TypeAdapter(SearchSummary).validate_python(record.summary)))
+            show()
         show("\n".join(record.highlights))
     if record.unmet:
         delivery = None
@@ -109,26 +110,3 @@ def _conclude(summary: dict[str, Any], warnings: list[str], delivery: Delivery |
         show(f"Exported to {delivery.folder}. To serve it: {delivery.serve}")
     elif delivery:
         show(f"Wrote the mix to {delivery.folder}. To export it, add --export_best_model, or use --from_mix.")
-
-
-def _show_evaluations(summary: SearchSummary) -> None:
-    def drop(value: float) -> str:
-        return f"{value:.2%}" if summary.drop_is_relative else f"{value:.3g}"
-
-    rows = [
-        (
-            stage_label(each.stage),
-            each.label,
-            f"{each.decode_tokens_per_second / summary.baseline.decode_tokens_per_second:.3f}x",
-            show_bytes(each.weight_bytes),
-            f"{each.value:.5g}",
-            f"{each.baseline_value:.5g}",
-            f"{drop(each.drop)} ({' to '.join(map(drop, each.drop_interval))})",
-            str(each.samples),
-            ("pass" if each.passed else "fail") + ("" if each.is_certain else ", uncertain"),
-        )
-        for each in summary.evaluations
-    ]
-    measured = (summary.metric, "Baseline", "Drop (95%)", "Samples", "Verdict")
-    show_table(Table("", ("Stage", "Mix", "Est. decode", "Weights", *measured), rows))
-    show()

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from np_cli.errors import first_names
 from np_cli.models.quality import RUINED_ABOVE_KLD, describe_kld
 from np_cli.quantize.llm.diagnosis import likely_cause
 from np_cli.quantize.llm.layers import LAYOUT
@@ -63,9 +64,9 @@ def summarize(
 
     counts = "; ".join(f"{count} {precision}" for precision, count in precisions.items())
     highlights = [f"Linear layers: {counts}.", f"Weights: {source_bytes / 1e6:,.1f} MB to {size_bytes / 1e6:,.1f} MB."]
-    warnings = [f"{text}: {_some(names)}." for text, names in notes.items()] + writer.warnings
+    warnings = [f"{text}: {first_names(names)}." for text, names in notes.items()] + writer.warnings
     if writer.carried:
-        highlights.append(f"Kept as they are, as transformers does not load them: {_some(writer.carried)}.")
+        highlights.append(f"Kept as they are, as transformers does not load them: {first_names(writer.carried)}.")
     highlights += writer.highlights
     how = "Loads in transformers." if comparison.kind == "loaded" else "Checked a block at a time."
     measured = f"KLD {comparison.kld:.3g} on {comparison.tokens} tokens of {comparison.inputs}"
@@ -78,7 +79,3 @@ def summarize(
         else:
             ruined.append(f"The model is ruined: {finding}")
     return QuantizedCheckpoint(summary, warnings, highlights, ruined)
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

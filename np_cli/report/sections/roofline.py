@@ -10,10 +10,10 @@ from np_cli.report.estimates import fastest_mix, show_drop, show_gpus
 from np_cli.report.model import Report
 from np_cli.report.sections.blocks import Beside, Block, Figure, Heading, Paragraph, long_table
 from np_cli.report.step_summaries import read_summary
-from np_cli.report.tables import Table, search_table, show_bytes, show_milliseconds
+from np_cli.report.tables import Table, candidate_table, search_table
 from np_cli.report.text import counted
-from np_cli.summaries.roofline import Costs, RooflineCandidate, RooflineSummary, Serving
-from np_cli.summaries.search import EvaluatedMix, SearchCandidate, SearchSummary
+from np_cli.summaries.roofline import Costs, RooflineSummary, Serving
+from np_cli.summaries.search import EvaluatedMix, SearchSummary
 
 _INTENSITY, _SPEED = "Arithmetic intensity, FLOPs a byte", "Estimated decoding, tokens/s"
 _SHOWN_CANDIDATES = 8
@@ -29,7 +29,7 @@ def roofline_blocks(report: Report) -> Iterator[Block]:
             yield Paragraph(f"{_workload(summary)} {summary.basis}")
             fastest = Series("Fastest", Mark.RING, Colour.BLUE, _points([mix.estimate]))
             yield from _figures(summary, mix.native, summary.candidates, [fastest])
-            yield from _candidate_tables(mix.native, summary.candidates, _SHOWN_CANDIDATES)
+            yield from _candidate_blocks(candidate_table(mix.native, summary.candidates), _SHOWN_CANDIDATES)
         elif isinstance(summary, SearchSummary):
             yield Heading(step.id)
             yield from _search_blocks(summary)
@@ -42,7 +42,7 @@ def _search_blocks(search: SearchSummary) -> Iterator[Block]:
         yield Figure(_drops(search), "What each evaluation lost against the unquantized model, with its 95% interval.")
         table = replace(search_table(search), title="")
         yield from long_table(counted(len(search.evaluations), "evaluation"), table, shown_open=30)
-    yield from _candidate_tables(search.baseline, search.candidates, 0)
+    yield from _candidate_blocks(candidate_table(search.baseline, search.candidates), 0)
 
 
 def _workload(serving: Serving) -> str:
@@ -137,24 +137,8 @@ def _drops(search: SearchSummary) -> Plot:
     return Plot(Axis("Evaluation", is_count=True, limits=ends), y, series, is_wide=True)
 
 
-def _candidate_tables(
-    native: Costs, candidates: Sequence[RooflineCandidate | SearchCandidate], shown: int
-) -> Iterator[Block]:
-    partitions = list(dict.fromkeys(name for each in candidates for name in each.modes))
-    rows = [
-        (
-            str(rank),
-            *(each.modes.get(name, "") for name in partitions),
-            f"{each.decode_tokens_per_second:,.0f}",
-            f"{each.decode_tokens_per_second / native.decode_tokens_per_second:.2f}x",
-            show_milliseconds(each.predicted_ms_per_token),
-            show_bytes(each.weight_bytes),
-            "yes" if each.fits else "no",
-        )
-        for rank, each in enumerate(candidates, 1)
-    ]
-    columns = ("Rank", *partitions, "Tokens/s", "Gain", "Per token", "Weights", "Fits")
+def _candidate_blocks(table: Table, shown: int) -> Iterator[Block]:
     if shown:
-        yield Table("", columns, rows[:shown])
-    if len(rows) > shown:
-        yield from long_table(f"All {counted(len(rows), 'candidate')}", Table("", columns, rows), shown_open=0)
+        yield replace(table, rows=table.rows[:shown])
+    if len(table.rows) > shown:
+        yield from long_table(f"All {counted(len(table.rows), 'candidate')}", table, shown_open=0)
