@@ -20,7 +20,7 @@ MEASURES = "profile: [INPUT_MODEL, OUTPUT_MODEL]\nevaluate: [OUTPUT_MODEL]\n"
 
 @pytest.fixture(autouse=True)
 def gpu(monkeypatch):
-    monkeypatch.setattr(devices, "_gpus", lambda: [devices._Gpu("Stand-in", 2**30)])
+    monkeypatch.setattr(devices, "_gpus", lambda: [devices._InstalledGpu("Stand-in", 2**30)])
     monkeypatch.setattr(devices, "_has_gpu_runtime", lambda: True)
     monkeypatch.setattr("np_cli.runner.keys.device_descriptions", lambda: {"cuda:0": "Stand-in"})
 

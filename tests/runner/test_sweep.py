@@ -1,6 +1,7 @@
 import json
 import random
 import shutil
+from dataclasses import replace
 
 import onnxruntime
 import pytest
@@ -84,7 +85,7 @@ def test_the_front_is_what_no_trial_beats(first_run):
 
     def trial(size, latency, error):
         output = base.checkpoints["OUTPUT_MODEL"].model_copy(update={"size_bytes": size})
-        times = base.profile[1].latency_ms.model_copy(update={"median": latency})
+        times = replace(base.profile[1].latency_ms, median=latency)
         metric = base.evaluate[0].metrics[0].model_copy(update={"name": "MSE", "value": error})
         changes = {
             "checkpoints": {"OUTPUT_MODEL": output},
