@@ -11,10 +11,12 @@ import psutil
 
 from np_cli.data.samples import Tensors
 from np_cli.machine.devices import CPU
+from np_cli.models.onnx.external_data import external_data_files
 from np_cli.models.onnx.files import save_graph
 from np_cli.models.onnx.session import OnnxSession
 
 _COPIES = 2  # the runtime holds a weight as stored, and again as its kernel wants it
+_MOST_EXPANSION = 8  # from 4 bits to float32
 _BLOCKS_IN_MEMORY = 4  # the rest is left for activations
 _RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 
@@ -24,6 +26,9 @@ def available_memory() -> int:
 
 
 def fits_in_memory(path: Path) -> bool:
+    on_disk = sum(file.stat().st_size for file in (path, *external_data_files(path).values()))
+    if on_disk * _COPIES * _MOST_EXPANSION < available_memory():
+        return True  # without parsing the file, which would copy the weights that it holds
     weights = {value for node in ir.load(path).graph for value in _read_by(node) if value.is_initializer()}
     return sum(map(_loaded_bytes, weights)) < available_memory()
 
