@@ -39,11 +39,15 @@ def model_samples(folder: Path, seed: int = 0) -> Samples:
 
 def _index_limits(model: Path) -> dict[str, int]:
     """The size of the table that each input of an ONNX file indexes."""
-    import onnx_ir as ir  # slow to import, and most tasks that read data never need it
+    import onnx  # slow to import, and most tasks that read data never need it
+    import onnx_ir as ir
 
     from np_cli.data.index_limits import index_limit
 
-    return {value.name: limit for value in ir.load(model).graph.inputs if value.name and (limit := index_limit(value))}
+    graph = onnx.load(model, load_external_data=False).graph
+    graph.ClearField("output")  # onnx-ir cannot read one that is a map
+    inputs = ir.serde.deserialize_graph(graph).inputs
+    return {value.name: limit for value in inputs if value.name and (limit := index_limit(value))}
 
 
 def random_samples(

@@ -10,6 +10,7 @@ class Operator(StrEnum):
     CONV = "CONV"
     CONV_TRANSPOSE = "CONV_TRANSPOSE"
     EMBEDDING = "EMBEDDING"
+    RECURRENT = "RECURRENT"
     MATMUL = "MATMUL"
     ADD = "ADD"
     MUL = "MUL"

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,11 +14,14 @@ from np_cli.errors import InputError, SettingError, StepError, did_you_mean
 from np_cli.models.onnx.files import load_graph, save_graph
 from np_cli.models.onnx.modules import label_modules
 from np_cli.models.onnx.opset import FIRST_IR_WITH_CONSTANTS, allow_constants, raise_opset
+from np_cli.models.onnx.sharing import has_bodies, store_once
 from np_cli.optimize.handlers.catalog import HANDLER_NAMES, PROGRAM_HANDLERS
+from np_cli.optimize.handlers.gelu import GELU_OPSET
 from np_cli.optimize.handlers.program.report import ProgramReport
 from np_cli.optimize.handlers.registry import graph_rules
 from np_cli.optimize.rewrite.driver import Driver, RuleError
 from np_cli.optimize.rewrite.output_check import GraphOutputCheck, OutputChecker, RewriteCheck
+from np_cli.optimize.rewrite.rules import Phase, RewriteRule
 from np_cli.progress import Progress, silent
 from np_cli.summaries.graph_optimize import OptimizeSummary
 
@@ -102,22 +105,35 @@ def rewrite_graph(model: ir.Model, handlers: Collection[str], limit: int | None 
         model = raised
         warnings.append(f"The opset was raised from {opset} to {OLDEST_OPSET}, the oldest that np rewrites.")
 
-    driver = Driver(model, rules, limit)
-    driver.simplify()
+    # In an old opset, GELU is looked for before any other fusion can fold a part of it into the next layer.
+    early = [rule for rule in rules if rule.phase in (Phase.NORMALIZE, Phase.FOLD) or "Compose" in rule.name]
     history: list[str] = []
-    present, wanted = driver.editor.opset, driver.editor.wanted_opset
-    if wanted > present and not driver.exhausted:
-        if (raised := _try_raising(model, wanted)) is None:
-            warnings.append(f"GELU stays written out: Gelu needs opset {wanted}, and the model cannot be converted.")
-        else:
-            warnings.append(
-                f"The opset was raised from {present} to {wanted} for Gelu. To keep it, leave out the Compose handlers."
-            )
-            model, history = raised, driver.history
-            driver = Driver(model, rules, None if limit is None else limit - len(history))
-            driver.simplify()
+
+    def simplified(rules: Sequence[RewriteRule]) -> Driver:
+        driver = Driver(model, rules, None if limit is None else limit - len(history))
+        driver.simplify()
+        return driver
+
+    if opset < GELU_OPSET and any(node.op_type in ("Erf", "Tanh") for node in model.graph.all_nodes()):
+        driver = simplified(early)
+        history += driver.history
+        present, wanted = driver.editor.opset, driver.editor.wanted_opset
+        if wanted > present and not driver.exhausted:
+            if (raised := _try_raising(model, wanted)) is None:
+                warnings.append(
+                    f"GELU stays written out: Gelu needs opset {wanted}, and the model cannot be converted."
+                )
+            else:
+                keep = "To keep it, leave out the Compose handlers."
+                warnings.append(f"The opset was raised from {present} to {wanted} for Gelu. {keep}")
+                model = raised
+                history += simplified(early).history
+    driver = simplified(rules)
     driver.finish()
-    return Rewritten(model, (*history, *driver.history), tuple(warnings))
+    history += driver.history
+    if history and has_bodies(model):
+        store_once(model)  # each branch that shared a weight has folded into a copy of its own
+    return Rewritten(model, tuple(history), tuple(warnings))
 
 
 def _try_raising(model: ir.Model, opset: int) -> ir.Model | None:

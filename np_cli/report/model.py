@@ -48,9 +48,13 @@ class TaskReport(ReportPart):
     summary: dict[str, Any] = {}  # np_cli.summaries declares its keys
     summary_version: int = 1  # np 0.1 did not write the key
     highlights: list[str] = []
-    unmet: list[str] = []  # how the result misses the step's budget
+    unmet: list[str] = []  # how the result misses the step's budget, or gains nothing
     ruined: list[str] = []  # how its output check misses the default requirement
     warnings: list[str] = []
+
+    def shortfalls(self) -> list[str]:
+        no_gain, missed = self.summary.get("no_gain"), " misses its budget; this is the nearest"
+        return [f"{self.id}{'' if text == no_gain else missed}: {text}" for text in self.unmet]
 
 
 class ModelReport(ReportPart):
@@ -201,9 +205,7 @@ class Report(ReportPart):
     def unmet(self) -> list[str]:
         """Each budget and requirement that is not met, in words."""
         verdicts = (verdict for entry in self.evaluate for verdict in entry.requirements if not verdict.met)
-        budgets = (
-            f"{step.id} misses its budget; this is the nearest: {text}" for step in self.steps for text in step.unmet
-        )
+        budgets = (text for step in self.steps for text in step.shortfalls())
         return [*budgets, *(f"{verdict.where}: {verdict.message}" for verdict in verdicts), *self.ruined()]
 
     def problems(self) -> list[str]:

@@ -76,6 +76,8 @@ def headline(report: Report) -> str:
     parts += _estimates(report, has_sizes=bool(sizes))
     if report.ruined():
         parts.append("The result is ruined.")
+    elif any(step.summary.get("no_gain") for step in report.steps):
+        parts.append("Quantizing gained nothing.")
     elif report.unmet():
         parts.append(f"A {'budget' if any(step.unmet for step in report.steps) else 'requirement'} is not met.")
     elif any(entry.requirements for entry in report.evaluate):

@@ -8,7 +8,7 @@ from typing import Any
 from np_cli.data.card import MODEL_FILE, copy_companions, read_card
 from np_cli.data.descriptions import ALL_SAMPLES, Task
 from np_cli.data.samples import Samples
-from np_cli.errors import SettingError
+from np_cli.errors import SettingError, first_names
 from np_cli.machine.devices import CPU
 from np_cli.models.decoder import LENGTH, TokenSamples
 from np_cli.models.quality import describe_kld
@@ -41,8 +41,8 @@ def run(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
     lines = highlights(result, job.target)
     if isinstance(samples, TokenSamples) and job.num_samples == ALL_SAMPLES and len(samples) == MOST_WINDOWS:
         lines.append(f"Read the text's first {MOST_WINDOWS} windows; `num_samples` asks for more")
-    summary = result.summary
-    return Outcome(as_stored(summary), result.warnings, lines, unmet_budget(summary.automatic), result.ruined)
+    unmet = [*unmet_budget(result.summary.automatic), *filter(None, [result.summary.no_gain])]
+    return Outcome(as_stored(result.summary), result.warnings, lines, unmet, result.ruined)
 
 
 def check_rules(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
@@ -108,6 +108,8 @@ def highlights(result: QuantizeResult, target: str) -> list[str]:
     lines += (f"{len(group.modules)} left in float: {group.reason}" for group in summary.left_in_float)
     lines += (f"{rule} matched {len(names)}" for rule, names in summary.rules.items())
     lines += (f"Kept {count} modules as they were, in {scheme}" for scheme, count in (summary.kept or {}).items())
+    if removed := summary.removed_inputs:
+        lines.append(f"{len(removed)} weights were also inputs, and no longer are: {first_names(removed, 3)}")
     lines += describe_delegation(summary, target)
     if isinstance(check := summary.check, LogitsCheck):
         return [*lines, f"Against its input: {check}, which is {describe_kld(check.kld)}"]

@@ -16,6 +16,7 @@ class Kernel(StrEnum):
     BLOCKWISE_MATMUL = "block product"
     STATIC_CONVOLUTION = "integer convolution"
     DYNAMIC_CONVOLUTION = "dynamic integer convolution"
+    DYNAMIC_LSTM = "dynamic INT8 LSTM"
     INTEGER_OPERATOR = "integer operator"
     EMBEDDING = "integer lookup"
     WEIGHT_ONLY = "float, from integer weights"
@@ -159,6 +160,8 @@ class QuantizeSummary:
     smoothed_inputs: int | None = optional()
     smoothed_outputs: int | None = optional()
     outlier_channels: int | None = optional()
+    no_gain: str | None = optional()  # why the result is of no use, however faithful it is
+    removed_inputs: list[str] | None = optional()  # weights that the source also listed as inputs
     largest_shapes: dict[str, tuple[int, ...]] | None = optional()
     delegation: Delegation | None = optional()
     check: OutputCheck | LogitsCheck

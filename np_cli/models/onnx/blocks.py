@@ -11,8 +11,8 @@ import psutil
 
 from np_cli.data.samples import Tensors
 from np_cli.machine.devices import CPU
-from np_cli.models.onnx.external_data import external_data_files
-from np_cli.models.onnx.files import save_graph
+from np_cli.models.onnx.external_data import graph_bytes
+from np_cli.models.onnx.files import read_graph, save_graph
 from np_cli.models.onnx.session import OnnxSession
 
 _COPIES = 2  # the runtime holds a weight as stored, and again as its kernel wants it
@@ -26,10 +26,9 @@ def available_memory() -> int:
 
 
 def fits_in_memory(path: Path) -> bool:
-    on_disk = sum(file.stat().st_size for file in (path, *external_data_files(path).values()))
-    if on_disk * _COPIES * _MOST_EXPANSION < available_memory():
+    if graph_bytes(path) * _COPIES * _MOST_EXPANSION < available_memory():
         return True  # without parsing the file, which would copy the weights that it holds
-    weights = {value for node in ir.load(path).graph for value in _read_by(node) if value.is_initializer()}
+    weights = {value for node in read_graph(path).graph for value in _read_by(node) if value.is_initializer()}
     return sum(map(_loaded_bytes, weights)) < available_memory()
 
 
@@ -54,7 +53,7 @@ class BlockSession:
 
     def __init__(self, path: Path, device: str = CPU, *, optimize: bool = True, block_bytes: int | None = None) -> None:
         self._path, self._device, self._optimize = path, device, optimize
-        self._model = ir.load(path)
+        self._model = read_graph(path)
         self._model.graph.sort()
         self._blocks = _cut(self._model.graph, block_bytes or available_memory() // _BLOCKS_IN_MEMORY)
 

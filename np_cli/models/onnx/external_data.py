@@ -36,6 +36,11 @@ def external_data_files(path: Path) -> dict[str, Path]:
     return {f"data/{name.as_posix()}": path.parent / name for name in beside if (path.parent / name).is_file()}
 
 
+def graph_bytes(path: Path) -> int:
+    """The size of a model on disk, with its data files."""
+    return sum(file.stat().st_size for file in (path, *external_data_files(path).values()))
+
+
 def readers_of(folder: Path, but: Collection[str]) -> dict[Path, Path]:
     """For each data file, a model here that reads it. Models named in `but`, and links to them, are ignored."""
     folder, readers = folder.resolve(), dict[Path, Path]()

@@ -13,24 +13,31 @@ from google.protobuf.message import DecodeError
 from np_cli.data.index_limits import index_limit
 from np_cli.data.samples import TensorSpec
 from np_cli.errors import InputError
+from np_cli.models.onnx.map_types import has_map_types, hide_map_types, restore_map_types
 
 PROTOBUF_LIMIT = 2**31
 EXTERNAL_DATA_THRESHOLD = int(0.9 * PROTOBUF_LIMIT)
+_EXPORT_AGAIN = "Export the model again, and check the file with `onnx.checker.check_model`."
 _FETCH_AGAIN = "Copy, download or export the model again."
 
 
 def load_graph(path: Path) -> ir.Model:
     """Reads a .onnx or .onnxtxt file, and checks that all its external data is there."""
-    proto = _parse(path)
+    model = read_graph(path)
+    _replace_external(model, lambda tensor: _anchored(tensor, path))
+    return model
+
+
+def read_graph(path: Path) -> ir.Model:
+    """The graph alone: its external data keeps the relative locations that the file gives."""
+    proto = hide_map_types(_parse(path))
     try:
-        model = ir.serde.deserialize_model(proto)
+        return ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        raise InputError(f"The model's graph is not valid: {cause}", _FETCH_AGAIN, str(path)) from error
-    _replace_external(model, lambda tensor: _anchored(tensor, path))
-    return model
+        raise InputError(f"The model's graph is not valid: {cause}", _EXPORT_AGAIN, str(path)) from error
 
 
 def save_graph(model: ir.Model, path: Path, *, external_data: bool | None = None) -> None:
@@ -55,6 +62,10 @@ def save_graph(model: ir.Model, path: Path, *, external_data: bool | None = None
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".saving-") as staging:
         staged = Path(staging, path.name)
         ir.save(model, staged, _format(path), data.name if external_data else None, convert_attributes=True)
+        if has_map_types(model):
+            onnx.save(
+                restore_map_types(onnx.load(staged, _format(path), load_external_data=False)), staged, _format(path)
+            )
         if staged.with_name(data.name).exists():
             staged.with_name(data.name).replace(data)
         staged.replace(path)

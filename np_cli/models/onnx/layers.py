@@ -30,8 +30,10 @@ ALREADY_QUANTIZED = "its weight is already quantized"
 _INTEGER_LAYERS = {
     **dict.fromkeys(("DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat", "MatMulNBits"), Operator.LINEAR),
     "GatherBlockQuantized": Operator.EMBEDDING,
+    "DynamicQuantizeLSTM": Operator.RECURRENT,
 }
-_UNSUPPORTED = ("LSTM", "GRU", "RNN", "Einsum", "DeformConv", "FusedConv", "FusedGemm", "FusedMatMul", "Attention")
+_RECURRENT = ("LSTM", "GRU", "RNN")
+_UNSUPPORTED = ("Einsum", "DeformConv", "FusedConv", "FusedGemm", "FusedMatMul", "Attention")
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,11 +54,11 @@ class OnnxLayer(Layer):
 
     @property
     def output(self) -> ir.Value:
-        return self.nodes[-1].outputs[0]
+        return _first_output(self.nodes[-1])
 
     @property
     def key(self) -> str:
-        return str(self.head.outputs[0].name)
+        return str(_first_output(self.head).name)
 
     @property
     def members(self) -> tuple[Member, ...]:
@@ -115,6 +117,8 @@ class OnnxLayer(Layer):
                 return np.moveaxis(weight, 1, -1).reshape(len(weight), -1)
             case Operator.CONV_TRANSPOSE:
                 return np.moveaxis(weight, 1, 0).reshape(weight.shape[1], -1)
+            case Operator.RECURRENT:  # of its input; the weight of its state follows it
+                return weight.reshape(-1, weight.shape[2])
         return weight
 
     def as_weight(self, rows: np.ndarray) -> np.ndarray:
@@ -147,6 +151,21 @@ def find_layers(model: ir.Model) -> list[OnnxLayer]:
             layers.append(layer)
             absorbed.update(layer.nodes)
     return layers
+
+
+def freeze_weights(model: ir.Model) -> list[str]:
+    """Takes the layers' parameters out of the graph's inputs, where old exporters list them, and returns their names.
+    Any other input that has a default stays."""
+    listed = list(model.graph.inputs)
+    if not any(value.is_initializer() for value in listed):
+        return []
+    model.graph.inputs[:] = [value for value in listed if not value.is_initializer()]
+    weighted = [node for layer in find_layers(model) if layer.weight for node in layer.nodes if node.op_type != "Clip"]
+    norms = [node for node in model.graph.all_nodes() if node.op_type.endswith("Normalization")]
+    operands = (node.inputs[:4] if node.op_type in _RECURRENT else node.inputs for node in (*weighted, *norms))
+    frozen = {constant.source for values in operands for value in values if (constant := float_constant(value))}
+    model.graph.inputs[:] = [value for value in listed if value not in frozen]
+    return [str(value.name) for value in listed if value in frozen]
 
 
 def float_modules(model: ir.Model, layers: Sequence[OnnxLayer]) -> dict[Member, str]:
@@ -187,6 +206,11 @@ def is_dilated(node: ir.Node) -> bool:
     return any(step != 1 for step in node.attributes.get_ints("dilations", ()))
 
 
+def _first_output(node: ir.Node) -> ir.Value:
+    """A recurrent layer may leave out its sequence, and give only its last state."""
+    return next((value for value in node.outputs if value.name), node.outputs[0])
+
+
 def _layer_at(node: ir.Node) -> OnnxLayer | None:
     if node.op_type in _UNSUPPORTED:
         return OnnxLayer(Operator.MATMUL, (node,), obstacle=f"np has no integer form of {node.op_type}")
@@ -200,6 +224,8 @@ def _layer_at(node: ir.Node) -> OnnxLayer | None:
         return _matmul(node)
     if node.op_type in ("Conv", "ConvTranspose"):
         return _convolution(node)
+    if node.op_type in _RECURRENT:
+        return _recurrent(node)
     if node.op_type == "Gather":
         return _embedding(node)
     if node.op_type == "AveragePool" and (obstacle := _average_obstacle(node)):
@@ -253,12 +279,20 @@ def _convolution(node: ir.Node) -> OnnxLayer:
     return OnnxLayer(operator, _with_clamp(node), weight, float_constant(bias))
 
 
+def _recurrent(node: ir.Node) -> OnnxLayer:
+    for value in node.inputs[1:3]:
+        if float_constant(value) is None:
+            obstacle = _weight_obstacle(value) or "its weight is not a constant"
+            return OnnxLayer(Operator.RECURRENT, (node,), obstacle=obstacle)
+    return OnnxLayer(Operator.RECURRENT, (node,), float_constant(node.inputs[1]))
+
+
 def _weight_obstacle(value: ir.Value | None) -> str | None:
     """Why something that comes from an initializer is not a float constant."""
     if (source := origin(value)) is None:
         return None
     if source.is_graph_input():
-        return "its weight is also a graph input, which the caller may replace"
+        return "its weight is computed from a graph input, which the caller may replace"
     return ALREADY_QUANTIZED
 
 

@@ -4,6 +4,7 @@ import onnx
 import onnx_ir as ir
 
 from np_cli.errors import InputError
+from np_cli.models.onnx.map_types import hide_map_types
 
 FIRST_IR_WITH_CONSTANTS = 4  # before it, every initializer had to be listed as an input
 _LARGEST_SHAPE_CONSTANT = 1024  # bytes; the converter reads constants such as axes, never weights
@@ -37,7 +38,7 @@ def raise_opset(model: ir.Model, version: int) -> ir.Model:
             if name not in interface:
                 graph.inputs.append(value)
     try:
-        raised = ir.from_proto(onnx.version_converter.convert_version(ir.to_proto(model), version))
+        raised = ir.from_proto(hide_map_types(onnx.version_converter.convert_version(ir.to_proto(model), version)))
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         problem = f"The model's opset is {present}, this step needs {version}, and ONNX cannot convert it: {error}"
         raise InputError(problem, f"Export the model again with opset {version} or newer.") from error

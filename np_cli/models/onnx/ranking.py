@@ -4,12 +4,14 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from np_cli.models.onnx.files import read_graph
+
 _RANKING_OPERATORS = ("TopK", "NonMaxSuppression")
 
 
 def ranked_outputs(*files: Path) -> set[str]:
     names = set()
-    for graph in (ir.load(file).graph for file in files):
+    for graph in (read_graph(file).graph for file in files):
         ranked: set[ir.Value] = set()
         for node in graph:
             if node.op_type in _RANKING_OPERATORS or not ranked.isdisjoint(node.inputs):

@@ -11,6 +11,7 @@ from np_cli.models.onnx.files import load_graph
 _LARGEST_PAIR = 128
 _WEIGHT_POSITIONS = {
     **dict.fromkeys(("MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QAttention", "ConvInteger"), 1),
+    "DynamicQuantizeLSTM": 1,
     **dict.fromkeys(("QLinearMatMul", "QGemm", "QLinearConv"), 3),
 }
 _FUSED_FROM_QDQ = ("MatMul", "Gemm", "Conv")

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -75,7 +76,7 @@ class OnnxSession:
     def run(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         names = [output.name for output in self.outputs]
         try:
-            return dict(zip(names, self._session.run(names, dict(inputs)), strict=True))
+            return dict(zip(names, map(_comparable, self._session.run(names, dict(inputs))), strict=True))
         except Exception as error:
             shapes = ", ".join(f"{name} {list(np.shape(array))}" for name, array in inputs.items())
             raise StepError(f"The model failed on {shapes}: {_reason(error)}", FAILED_RUN_FIX, self._where) from error
@@ -99,6 +100,12 @@ def _providers(device: str) -> list[Provider]:
         settings["use_tf32"] = "0"  # float32 is the reference, and TF32 keeps only 10 bits of it
         ort.preload_dlls()  # finds CUDA and cuDNN where pip puts them
     return [(name, settings), (CPU_PROVIDER, {})]
+
+
+def _comparable(output: Any) -> Any:
+    """A classifier's list of maps, from each class to its score, becomes [samples, classes] for the metrics to read."""
+    is_scores = isinstance(output, list) and output and all(isinstance(row, dict) for row in output)
+    return np.array([list(row.values()) for row in output], np.float32) if is_scores else output
 
 
 def _spec(argument: ort.NodeArg) -> TensorSpec:

@@ -45,6 +45,11 @@ class Splice:
     def opset(self) -> int:
         return self._splicer.model.opset_imports[""]
 
+    def apart(self) -> "Splice":
+        """For nodes that belong to no module."""
+        self.members = ()
+        return self
+
     def constant(self, values: np.ndarray | np.generic, role: str = "constant") -> ir.Value:
         name = self._splicer.fresh_name(f"{self._label}.{role}")
         tensor = ir.tensor(np.asarray(values, order="C"), name=name)
@@ -69,17 +74,27 @@ class Splice:
     def op(self, op_type: str, *operands: Operand, **attributes: object) -> ir.Value:
         return self.node(op_type, operands, 1, "", **attributes).outputs[0]
 
-    def runtime_op(self, op_type: str, *operands: Operand, **attributes: object) -> ir.Value:
+    def runtime_node(self, op_type: str, operands: Sequence[Operand], outputs: int, **attributes: object) -> ir.Node:
         """One of ONNX Runtime's own operators."""
-        return self.node(op_type, operands, 1, MICROSOFT, **attributes).outputs[0]
+        return self.node(op_type, operands, outputs, MICROSOFT, **attributes)
+
+    def runtime_op(self, op_type: str, *operands: Operand, **attributes: object) -> ir.Value:
+        return self.runtime_node(op_type, operands, 1, **attributes).outputs[0]
 
     def replace(self, nodes: Sequence[ir.Node], result: ir.Value) -> None:
         """Removes a chain of nodes. `result` takes over the last one's readers, name, type and shape."""
-        old = nodes[-1].outputs[0]
-        result.type, result.shape, name = old.type, old.shape, old.name
-        old.replace_all_uses_with(result, replace_graph_outputs=True)
-        self._graph.remove(nodes, safe=True)
-        result.name = name
+        self.replace_outputs(nodes[-1], [result])
+        self._graph.remove(nodes[:-1], safe=True)
+
+    def replace_outputs(self, node: ir.Node, results: Sequence[ir.Value | None]) -> None:
+        """Removes one node, with a result for each of its outputs that is read."""
+        pairs = [(old, new) for old, new in zip(node.outputs, results, strict=False) if old.name and new is not None]
+        for old, new in pairs:
+            new.type, new.shape = old.type, old.shape
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+        self._graph.remove(node, safe=True)
+        for old, new in pairs:
+            new.name = old.name
 
 
 def integers(values: Iterable[int]) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Constant tensors. Large results are computed when the file is written, one at a time."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -55,6 +55,14 @@ def _flip(matrix: np.ndarray) -> np.ndarray:
     for start in range(0, len(matrix), _TILE):
         result[:, start : start + _TILE] = matrix[start : start + _TILE].T
     return result
+
+
+def all_values(model: ir.Model) -> Iterator[ir.Value]:
+    for graph in model.graphs():
+        yield from graph.inputs
+        yield from graph.initializers.values()
+        for node in graph:
+            yield from node.outputs
 
 
 def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:

@@ -11,6 +11,7 @@ import torch
 
 from np_cli.errors import StepError, first_line
 from np_cli.models.onnx.modules import SCOPES_KEY
+from np_cli.models.onnx.tensors import all_values
 
 OPSET = 20
 _KEPT_METADATA = {SCOPES_KEY, "pkg.torch.onnx.class_hierarchy"}
@@ -64,14 +65,6 @@ def explaining(problem: str) -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _values(model: ir.Model) -> Iterator[ir.Value]:
-    for graph in model.graphs():
-        yield from graph.inputs
-        yield from graph.initializers.values()
-        for node in graph:
-            yield from node.outputs
-
-
 def _name_axes(model: ir.Model, dynamic_axes: DynamicAxes) -> None:
     """Replaces the tracer's symbols, such as s31, in every shape and in expressions such as 12*s31."""
     names = {
@@ -86,7 +79,7 @@ def _name_axes(model: ir.Model, dynamic_axes: DynamicAxes) -> None:
             return axis
         return axis.value and re.sub(r"\w+", lambda symbol: names.get(symbol[0], symbol[0]), axis.value)
 
-    for value in _values(model):
+    for value in all_values(model):
         if value.shape is not None and value.shape.is_dynamic():
             value.shape = ir.Shape([renamed(axis) for axis in value.shape])
 
@@ -94,7 +87,7 @@ def _name_axes(model: ir.Model, dynamic_axes: DynamicAxes) -> None:
 def _drop_debug_metadata(model: ir.Model) -> None:
     for graph in model.graphs():
         graph.metadata_props.clear()
-    for value in _values(model):
+    for value in all_values(model):
         value.metadata_props.clear()
     for body in (model.graph, *(function.graph for function in model.functions.values())):
         for node in body.all_nodes():

@@ -14,7 +14,7 @@ def replace_einsum(g: Editor, node: ir.Node) -> ir.Value:
     require(len(node.inputs) == 2, "not two operands")
     a, b = operands(node)
     require(g.dtype(a) in FLOATS, "not floats")
-    left, right, result = _labels(attribute(node, "equation"), g.rank(a), g.rank(b))
+    left, right, result = einsum_labels(attribute(node, "equation"), g.rank(a), g.rank(b))
     require(all(len(set(term)) == len(term) for term in (left, right, result)), "it takes a diagonal")
     require(set(left) ^ set(right) <= set(result), "it sums within one operand")
     summed = [label for label in left if label not in result]
@@ -33,7 +33,7 @@ def replace_einsum(g: Editor, node: ir.Node) -> ir.Value:
     return g.transpose(g.squeeze(g.op("MatMul", a, b), unit_axes), [order.index(label) for label in result])
 
 
-def _labels(equation: str, *ranks: int) -> tuple[str, str, str]:
+def einsum_labels(equation: str, *ranks: int) -> tuple[str, str, str]:
     """The three terms, with digits for the axes that `...` stands for."""
     inputs, arrow, result = equation.replace(" ", "").partition("->")
     terms = inputs.split(",")

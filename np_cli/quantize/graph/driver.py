@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,9 @@ class ChosenMix:
     report: AutomaticReport | None = None
     warnings: Sequence[str] = ()
 
+
+_LEAST_SAVING = 0.1  # of the file
+_SMALLEST_JUDGED = 2**16  # bytes; in a smaller file, the nodes may outweigh the weights
 
 Search = Callable[[Quantizer[Any], Samples, Progress], ChosenMix]
 
@@ -71,6 +74,7 @@ def quantize(
         layers=[LayerRow(**vars(row), output_snr_db=snrs.get(row.id) if row.shape else None) for row in rows],
     )
     warnings = [*findings.warnings, *_no_effect(quantizer, assignments, rules), *chosen.warnings]
+    summary = replace(summary, no_gain=_no_gain(quantizer, mix, summary, lowered.file_bytes))
     return QuantizeResult(lowered.complete(summary), warnings, findings.ruined)
 
 
@@ -79,6 +83,24 @@ def require_data(settings: QuantizeSettings, samples: Samples) -> None:
         needy = "Automatic mixed precision" if settings.automatic else settings.scheme
         fix = "Give the project a `calibration` set, or use `scheme: W8-A8_dynamic` alone, which needs none."
         raise InputError(f"{needy} needs real samples, and there are none.", fix)
+
+
+def _no_gain(
+    quantizer: Quantizer[Any], mix: Mix, summary: QuantizeSummary, file_bytes: tuple[int, int] | None
+) -> str | None:
+    """A result that is hardly smaller fails, unless the user's rules or budget chose float, or an earlier step's
+    integers were kept."""
+    weighted = [layer.key for layer in quantizer.layers if layer.has_weight]
+    chose_float = any(mix.get(key, quantizer.decisions[key].precision) is None for key in weighted)
+    if file_bytes is None or chose_float or quantizer.kept or quantizer.settings.rules:
+        return None
+    before, after = file_bytes
+    if before < _SMALLEST_JUDGED or after <= (1 - _LEAST_SAVING) * before:
+        return None
+    outcome = "made the file larger" if after > before else "reached almost none of the weights"
+    reasons = "; ".join(f"{len(group.modules)} because {group.reason}" for group in summary.left_in_float)
+    cause = f"Layers left in float: {reasons}." if reasons else "Its size lies in operators that np does not quantize."
+    return f"Quantizing {outcome}: the result has {after / before:.0%} of its input's size. {cause}"
 
 
 def _no_effect(quantizer: Quantizer[Any], assignments: Assignments, rules: Mapping[str, list[str]]) -> Iterator[str]:

@@ -27,6 +27,7 @@ MATMUL_KERNELS = (
     "QGemm",
     "QLinearMatMul",
 )
+_OTHER_KERNELS = ("QLinear", "DynamicQuantizeLSTM")
 _FLOAT_KERNELS = ("Conv", "FusedConv", "NhwcFusedConv", "ConvTranspose", "MatMul", "FusedMatMul", "Gemm", "FusedGemm")
 
 
@@ -75,7 +76,7 @@ def check_onnx(
         ungraded=findings.ungraded or None,
         device=placement.device,
         integer_kernels={
-            name: count for name, count in counts.items() if name in MATMUL_KERNELS or name.startswith("QLinear")
+            name: count for name, count in counts.items() if name in MATMUL_KERNELS or name.startswith(_OTHER_KERNELS)
         },
         float_kernels={name: count for name, count in counts.items() if name in _FLOAT_KERNELS},
     )

@@ -1,5 +1,6 @@
 """From settings to a full precision, refusing what no kernel runs. Nothing heavy is imported."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from np_cli.errors import SettingError
@@ -61,6 +62,10 @@ def dynamic(precision: Precision, granularity: Granularity) -> Precision:
     return replace(precision, activations=_activations(granularity), is_static=False, activation_range=None)
 
 
+def weight_only(precision: Precision) -> Precision:
+    return replace(precision, activations=None, is_static=False, activation_range=None)
+
+
 def precision_name(precision: Precision | None, kernels: KernelSupport) -> str:
     """The scheme, and `by token` where that is a choice."""
     if precision is None:
@@ -99,6 +104,18 @@ def rule_precision(settings: QuantizeSettings, rule: Rule) -> Precision | None:
     if override not in (None, Override(WeightSettings(WeightType.FLOAT))):
         raise SettingError("A module left in float has no other settings.", "Keep `dtype` alone, or write `null`.")
     return None
+
+
+def possible_precisions(settings: QuantizeSettings) -> Iterator[Precision | None]:
+    """Every precision that these settings may give a layer."""
+    if settings.automatic is None:
+        yield resolve_precision(settings)
+    else:
+        yield from (candidate_precision(settings, each.scheme) for each in candidates(settings))
+    yield from (rule_precision(settings, rule) for rule in settings.rules)
+    for component in settings.components:
+        if component.settings:
+            yield from possible_precisions(component.settings)
 
 
 def rule_key(rule: Rule) -> tuple[str, ...]:

@@ -51,6 +51,7 @@ class Lowered:
     output_snrs: Mapping[str, float | None]  # by `Layer.key`
     complete: Callable[[QuantizeSummary], QuantizeSummary]  # adds the target's own fields
     cause: str | None = None  # of ruin, if the target can tell
+    file_bytes: tuple[int, int] | None = None  # of the source and the result, where the two can be compared
 
 
 @dataclass(frozen=True)

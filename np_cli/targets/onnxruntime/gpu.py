@@ -4,21 +4,14 @@ Its CUDA provider has MatMulNBits and GatherBlockQuantized, so weights in blocks
 that take an activation as unsigned bytes, and no GroupQueryAttention in float32.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from np_cli.formats.precision import Precision
 from np_cli.formats.schemes import ActivationMode
 from np_cli.models.onnx.files import load_graph
 from np_cli.models.source import ModelKind, ModelSource, model_kind
 from np_cli.quantize.graph.ffn import settings as ffn
-from np_cli.quantize.graph.precision import (
-    candidate_precision,
-    candidates,
-    is_blocked,
-    resolve_precision,
-    rule_precision,
-)
+from np_cli.quantize.graph.precision import is_blocked, possible_precisions
 from np_cli.quantize.graph.settings import QuantizeSettings
 from np_cli.quantize.llm.settings import LlmSettings
 
@@ -36,7 +29,7 @@ def has_int8_activations(models: Sequence[ModelSource], settings: Sequence[objec
 def _makes_int8(settings: object) -> bool:
     match settings:
         case QuantizeSettings():
-            rounded = (each for each in _precisions(settings) if each and not is_blocked(each))
+            rounded = (each for each in possible_precisions(settings) if each and not is_blocked(each))
             return any(each.scheme.activations is not ActivationMode.FLOAT for each in rounded)
         case LlmSettings():  # its dynamic schemes become MatMulNBits
             return settings.has_static_activations
@@ -44,17 +37,6 @@ def _makes_int8(settings: object) -> bool:
             precisions = (settings.precision, *(rule.precision for rule in settings.rules))
             return ffn.FfnPrecision.INT8 in precisions and settings.activations is not False and not settings.list_only
     return False
-
-
-def _precisions(settings: QuantizeSettings) -> Iterator[Precision | None]:
-    if settings.automatic is None:
-        yield resolve_precision(settings)
-    else:
-        yield from (candidate_precision(settings, each.scheme) for each in candidates(settings))
-    yield from (rule_precision(settings, rule) for rule in settings.rules)
-    for component in settings.components:
-        if component.settings:
-            yield from _precisions(component.settings)
 
 
 def _holds_int8(model: ModelSource) -> bool:

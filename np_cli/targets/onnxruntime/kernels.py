@@ -1,6 +1,7 @@
 """Which of ONNX Runtime's kernels runs each layer at the precision that it was given, and why some stay in float."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 import numpy as np
 import onnx_ir as ir
@@ -57,6 +58,8 @@ def _kernel_for(layer: OnnxLayer, precision: Precision, *, nested: bool, portabl
         return Assignment(Kernel.FLOAT)
     if layer.operator is Operator.EMBEDDING:
         return Assignment(Kernel.WEIGHT_ONLY if portable and is_blocked(precision) else Kernel.EMBEDDING, precision)
+    if layer.operator is Operator.RECURRENT:
+        return _recurrent_kernel(layer, precision, portable=portable)
     if precision.activation_mode is ActivationMode.FLOAT:
         # At 8 bits the block kernel takes twice as long as a float matmul, so the weight is expanded at load.
         packed = layer.operator is Operator.LINEAR and layer.weight.dtype is ir.DataType.FLOAT and not portable
@@ -75,6 +78,21 @@ def _kernel_for(layer: OnnxLayer, precision: Precision, *, nested: bool, portabl
     if precision.is_static:
         return Assignment(Kernel.STATIC_MATMUL, precision)
     return Assignment(Kernel.PER_TOKEN_MATMUL if is_per_token(precision) else Kernel.DYNAMIC_MATMUL, precision)
+
+
+def _recurrent_kernel(layer: OnnxLayer, precision: Precision, *, portable: bool) -> Assignment:
+    assert layer.weight is not None
+    if precision.activation_mode is ActivationMode.FLOAT:
+        return Assignment(Kernel.WEIGHT_ONLY, precision)
+    if layer.head.op_type != "LSTM" or portable:
+        owner = "standard ONNX" if portable else "the runtime"
+        return Assignment(Kernel.WEIGHT_ONLY, precision, f"{owner} has no integer {layer.head.op_type}")
+    is_plain = layer.weight.dtype is ir.DataType.FLOAT and not layer.head.attributes.get_int("layout", 0)
+    if is_blocked(precision) or is_per_token(precision) or not is_plain:
+        reason = "the integer LSTM takes INT8 channels, one range for a float32 input, and the batch on its second axis"
+        return Assignment(Kernel.WEIGHT_ONLY, precision, reason)
+    departure = "an LSTM's ranges are found at run time" if precision.is_static else None
+    return Assignment(Kernel.DYNAMIC_LSTM, dynamic(precision, Granularity.TENSOR), departure)
 
 
 def _no_integer_kernel(layer: OnnxLayer, precision: Precision, *, nested: bool) -> str | None:
@@ -108,6 +126,16 @@ def _range_hazard(layer: OnnxLayer, kernel: Kernel, statistics: Statistics, *, i
 
 def _unequal(widths: np.ndarray) -> bool:
     return bool(widths.any() and widths.max() > UNEQUAL_RANGES * widths[widths > 0].min())
+
+
+def waveform_front_end(layers: Sequence[OnnxLayer]) -> list[OnnxLayer]:
+    """The convolutions with which a model such as wav2vec 2.0 turns a waveform into its transformer's frames.
+    No norm evens out their loudness, so one 8-bit range loses the quiet frames."""
+    weighted = [layer for layer in layers if layer.weight_shape]
+    front = list(takewhile(lambda layer: layer.operator is Operator.CONV, weighted))
+    shape = (front[0].weight_shape or ()) if front else ()
+    has_attention = any(layer.operator is Operator.MATMUL for layer in layers)
+    return front if len(shape) == 3 and shape[1] == front[0].groups == 1 and has_attention else []
 
 
 def nodes_before(targets: Sequence[ir.Node]) -> set[ir.Node]:

@@ -3,22 +3,26 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import DeduplicateHashedInitializersPass, RemoveUnusedNodesPass
 
 from np_cli.machine.instruction_set import InstructionSet
 from np_cli.models.onnx.layers import OnnxLayer, find_layers
 from np_cli.models.onnx.opset import raise_opset
+from np_cli.models.onnx.sharing import has_bodies, store_once
 from np_cli.models.onnx.splice import Splicer
 from np_cli.models.operators import Operator
 from np_cli.progress import Progress
 from np_cli.quantize.graph.calibrate import Calibration
-from np_cli.quantize.graph.kernels import INTEGERS_IN_AND_OUT, PER_TENSOR_MATMULS, Assignments
+from np_cli.quantize.graph.kernels import INTEGERS_IN_AND_OUT, PER_TENSOR_MATMULS, Assignment, Assignments
+from np_cli.quantize.graph.observe import input_taps
 from np_cli.quantize.graph.qdq import lower_convolutions
 from np_cli.quantize.graph.settings import QuantizeSettings
 from np_cli.summaries.graph_quantize import Kernel
 from np_cli.targets.onnxruntime.lower_linear import lower_blockwise_matmul, lower_matmuls, lower_per_token_matmul
-from np_cli.targets.onnxruntime.lower_weights import lower_embedding, lower_weight_only
+from np_cli.targets.onnxruntime.lower_recurrent import lower_dynamic_lstm, lower_recurrent_weights
+from np_cli.targets.onnxruntime.lower_weights import for_int8_kernels, lower_embedding, lower_weight_only
 
 INT4_OPSET = 21
 _NORM_STARTS = ("LayerNormalization", "ReduceMean")  # before opset 17 a norm is written out, and the runtime finds it
@@ -37,6 +41,7 @@ def lower(
         if assignment.kernel in PER_TENSOR_MATMULS:
             readers[layer.inputs[0], layer.head.graph].append(layer)
     sharing_input = {group[0]: group for group in readers.values()}
+    tied = _tied_embeddings(work, calibration)
 
     for done, (layer, assignment) in enumerate(work):
         progress("Quantizing weights", done, len(work))
@@ -51,8 +56,12 @@ def lower(
                 lower_per_token_matmul(splice, layer, precision, settings)
             case Kernel.BLOCKWISE_MATMUL:
                 lower_blockwise_matmul(splice, layer, precision)
+            case Kernel.DYNAMIC_LSTM:
+                lower_dynamic_lstm(splice, layer, precision, settings)
             case Kernel.EMBEDDING:
-                lower_embedding(splice, layer, precision)
+                lower_embedding(splice, layer, for_int8_kernels(precision, settings) if layer in tied else precision)
+            case Kernel.WEIGHT_ONLY if layer.operator is Operator.RECURRENT:
+                lower_recurrent_weights(splice, layer, precision)
             case Kernel.WEIGHT_ONLY:
                 lower_weight_only(splice, layer, precision)
     padded = {layer for layer, _ in work if _gains_from_padding(layer, settings)}
@@ -66,8 +75,30 @@ def lower(
     sources = [layer.weight.source for layer, _ in work if layer.weight is not None]
     if len(set(sources)) < len(sources):  # a shared weight stays shared where its copies came out equal
         DeduplicateHashedInitializersPass()(model)
+    if tied or has_bodies(model):
+        store_once(model)
     has_int4 = any(value.dtype is ir.DataType.INT4 for value in model.graph.initializers.values())
     return raise_opset(model, INT4_OPSET) if has_int4 else model
+
+
+def _tied_embeddings(work: Sequence[tuple[OnnxLayer, Assignment]], calibration: Calibration) -> set[OnnxLayer]:
+    """The tables that equal the weight of an uncalibrated INT8 head. Rounded as that is, they share its integers."""
+    heads = [
+        (layer, assignment.precision.weights)
+        for layer, assignment in work
+        if assignment.precision
+        and assignment.kernel in (*PER_TENSOR_MATMULS, Kernel.PER_TOKEN_MATMUL)
+        and input_taps(layer)[0] not in calibration.statistics
+    ]
+    return {
+        table
+        for table, assignment in work
+        if assignment.precision and assignment.kernel is Kernel.EMBEDDING
+        for head, format in heads
+        if format == assignment.precision.weights
+        and sorted(head.weight_shape or ()) == sorted(table.weight_shape or ())
+        if np.array_equal(head.rows(), table.rows())
+    }
 
 
 def _gains_from_padding(layer: OnnxLayer, settings: QuantizeSettings) -> bool:

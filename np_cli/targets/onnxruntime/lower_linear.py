@@ -1,13 +1,12 @@
 """Linear layers as integer matmuls. Only the input is quantized: the output stays in float, outliers and all."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from np_cli.formats.integer_arrays import SMALLEST_SCALE, IntegerWeight, QuantParams, quantize_weight
-from np_cli.formats.integers import BoundedPairs
 from np_cli.formats.precision import Precision
 from np_cli.formats.ranges import Range
 from np_cli.formats.schemes import ActivationMode
@@ -21,7 +20,7 @@ from np_cli.quantize.graph.precision import static_range
 from np_cli.quantize.graph.settings import QuantizeSettings
 from np_cli.quantize.graph.smoothing import Smoothing
 from np_cli.summaries.graph_quantize import Kernel
-from np_cli.targets.onnxruntime.lower_weights import packed_blocks
+from np_cli.targets.onnxruntime.lower_weights import int8_weight, packed_blocks
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def lower_matmuls(
         assert precision is not None
         splice, rows = splicer.before(layer.head, layer.name), layer.rows()
         integer_rows = smoothing.integer_rows(rows)
-        weight = _int8_weight(integer_rows, precision, settings)
+        weight = int8_weight(integer_rows, precision, settings)
         weight = calibration.with_gptq(layer, integer_rows, weight, smoothing)
         bias = layer.bias_values(len(rows))
         if statistics is not None and settings.techniques.bias_correction:
@@ -84,7 +83,7 @@ def lower_matmuls(
 def lower_per_token_matmul(splice: Splice, layer: OnnxLayer, precision: Precision, settings: QuantizeSettings) -> None:
     """Each token is scaled to fill the 8 bits, and its row of the result is scaled back."""
     source = layer.inputs[0]
-    weight = _int8_weight(layer.rows(), precision, settings)
+    weight = int8_weight(layer.rows(), precision, settings)
     magnitudes = splice.op("Abs", source)
     if splice.opset >= 18:
         amax = splice.op("ReduceMax", magnitudes, integers([-1]))
@@ -129,13 +128,6 @@ def scalable_norm(value: ir.Value, readers: Sequence[OnnxLayer]) -> ir.Node | No
     parameters = [float_constant(each) for each in norm.inputs[1:] if each is not None]
     by_channel = all(each and len(each.shape) == 1 and each.dtype is ir.DataType.FLOAT for each in parameters)
     return norm if by_channel else None
-
-
-def _int8_weight(rows: np.ndarray, precision: Precision, settings: QuantizeSettings) -> IntegerWeight:
-    format = (
-        replace(precision.weights, element=BoundedPairs()) if settings.quantized_for.saturates else precision.weights
-    )
-    return quantize_weight(rows, format, precision.weight_range)
 
 
 def _smooth(splice: Splice, source: ir.Value, smoothing: Smoothing, readers: Sequence[OnnxLayer]) -> ir.Value:

@@ -1,16 +1,30 @@
 """Integer weights: their layouts, embedding tables, and weight-only layers, which still compute in float."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
 from np_cli.formats.integer_arrays import IntegerWeight, in_groups, pack_unsigned, quantize_weight
+from np_cli.formats.integers import BoundedPairs
 from np_cli.formats.precision import Precision
 from np_cli.formats.schemes import GROUP_SIZES
 from np_cli.models.onnx.layers import OnnxLayer
 from np_cli.models.onnx.splice import Splice, integers
 from np_cli.models.operators import Operator
 from np_cli.quantize.graph.precision import is_blocked
+from np_cli.quantize.graph.settings import QuantizeSettings
+
+
+def for_int8_kernels(precision: Precision, settings: QuantizeSettings) -> Precision:
+    """With weights that the integer kernels of the stated instruction set cannot overflow on."""
+    bounded = replace(precision, weights=replace(precision.weights, element=BoundedPairs()))
+    return bounded if settings.quantized_for.saturates else precision
+
+
+def int8_weight(rows: np.ndarray, precision: Precision, settings: QuantizeSettings) -> IntegerWeight:
+    return quantize_weight(rows, for_int8_kernels(precision, settings).weights, precision.weight_range)
 
 
 def packed_blocks(weight: IntegerWeight) -> tuple[np.ndarray, np.ndarray, int]:
@@ -40,7 +54,7 @@ def lower_embedding(splice: Splice, layer: OnnxLayer, precision: Precision) -> N
         else:
             scale = splice.op("Gather", splice.constant(table.scales, "weight_scale"), indices)
         result = splice.op("Mul", splice.op("Cast", rows, to=ir.DataType.FLOAT), scale)
-    splice.replace(layer.nodes, _as_type(splice, result, layer.weight.dtype))
+    splice.replace(layer.nodes, as_type(splice, result, layer.weight.dtype))
 
 
 def lower_weight_only(splice: Splice, layer: OnnxLayer, precision: Precision) -> None:
@@ -54,7 +68,7 @@ def lower_weight_only(splice: Splice, layer: OnnxLayer, precision: Precision) ->
         scales = _group_scales(splice, layer, weight)
     expanded = splice.op("Mul", splice.op("Cast", splice.constant(values, "weight"), to=ir.DataType.FLOAT), scales)
     layer.head.replace_input_with(
-        int(layer.operator is not Operator.EMBEDDING), _as_type(splice, expanded, layer.weight.dtype)
+        int(layer.operator is not Operator.EMBEDDING), as_type(splice, expanded, layer.weight.dtype)
     )
     for folded in ("alpha", "transB"):  # a Gemm's, which `rows` has applied
         layer.head.attributes.pop(folded, None)
@@ -78,5 +92,5 @@ def _group_scales(splice: Splice, layer: OnnxLayer, weight: IntegerWeight) -> ir
     return splice.op("Transpose", scales, perm=[1, 0, *range(2, groups.ndim)]) if outputs_second else scales
 
 
-def _as_type(splice: Splice, value: ir.Value, dtype: ir.DataType) -> ir.Value:
+def as_type(splice: Splice, value: ir.Value, dtype: ir.DataType) -> ir.Value:
     return value if dtype is ir.DataType.FLOAT else splice.op("Cast", value, to=dtype)

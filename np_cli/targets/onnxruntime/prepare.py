@@ -1,12 +1,17 @@
 """Rewrites that keep the float result, and leave each layer in the one form that the later stages know."""
 
+from contextlib import suppress
+from dataclasses import dataclass
+
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from np_cli.errors import StepError
-from np_cli.models.onnx.layers import OnnxLayer, find_layers, is_dilated, is_row, only_reader
+from np_cli.errors import InputError, StepError
+from np_cli.models.onnx.half import has_half_weights, widen
+from np_cli.models.onnx.layers import OnnxLayer, find_layers, freeze_weights, is_dilated, is_row, only_reader
 from np_cli.models.onnx.modules import members, parts, set_members
+from np_cli.models.onnx.opset import raise_opset
 from np_cli.models.onnx.splice import MICROSOFT, Splice, Splicer, integers
 from np_cli.models.operators import Operator
 from np_cli.optimize.handlers.registry import graph_rules
@@ -14,9 +19,12 @@ from np_cli.optimize.rewrite import PREFIX
 from np_cli.optimize.rewrite.driver import Driver, RuleError
 from np_cli.optimize.rewrite.rules import Phase, RewriteRule
 from np_cli.quantize.graph.decide import RuleMatcher
+from np_cli.quantize.graph.precision import possible_precisions
 from np_cli.quantize.graph.qdq import modernize
 from np_cli.quantize.graph.settings import QuantizeSettings
 from np_cli.targets.onnxruntime.prepare_attention import add_mask, fuse_attention, split_before_heads
+from np_cli.targets.onnxruntime.prepare_fused import einsum_as_linear, separate_fused_operators
+from np_cli.targets.onnxruntime.prepare_norms import fuse_layer_norm
 from np_cli.targets.onnxruntime.prepare_tokens import hoist_token_slice
 
 # What the quantizer needs of a graph that graph_optimize has not seen: constant weights, batch norms folded into
@@ -29,10 +37,25 @@ _GROUNDWORK = (
 _RESHAPING = ("Reshape", "Flatten", "Transpose", "Shape")
 
 
-def prepare(model: ir.Model, settings: QuantizeSettings) -> ir.Model:
+@dataclass(frozen=True)
+class Prepared:
+    model: ir.Model
+    removed_inputs: list[str]  # weights that were inputs too
+    is_widened: bool  # from float16
+
+
+def prepare(model: ir.Model, settings: QuantizeSettings) -> Prepared:
     """The argument must not be used afterwards."""
     model = modernize(model)
-    _rewrite(model, settings)
+    removed_inputs = freeze_weights(model)
+    is_widened = any(each and each.activations for each in possible_precisions(settings)) and has_half_weights(model)
+    if is_widened:
+        widen(model)
+    separate_fused_operators(model)
+    if (wanted := _rewrite(model, settings)) > model.opset_imports[""] and not settings.portable:
+        with suppress(InputError):  # the norms then stay written out
+            model = raise_opset(model.clone(), wanted)
+            _rewrite(model, settings)
     splicer = Splicer(model)
     _rename_repeats(model, splicer)
     matcher = RuleMatcher(member for node in model.graph.all_nodes() for member in members(node))
@@ -49,12 +72,17 @@ def prepare(model: ir.Model, settings: QuantizeSettings) -> ir.Model:
         elif settings.techniques.patch_convolutions and _embeds_patches(layer):
             _patches_as_matmul(splice, layer)
     RemoveUnusedNodesPass()(model)
-    return model
+    return Prepared(model, removed_inputs, is_widened)
 
 
-def _rewrite(model: ir.Model, settings: QuantizeSettings) -> None:
+def _rewrite(model: ir.Model, settings: QuantizeSettings) -> int:
+    """Returns the opset in which all of it could have been rewritten."""
     rules = graph_rules([PREFIX + name for name in _GROUNDWORK])
-    fusing, ours = settings.techniques.fused_attention and not settings.portable, []
+    fusing = settings.techniques.fused_attention and not settings.portable
+    ours = [
+        RewriteRule("einsum_as_linear", Phase.FUSE, ("Einsum",), einsum_as_linear, False),
+        RewriteRule("fuse_layer_norm", Phase.FUSE, ("Sqrt",), fuse_layer_norm, False),
+    ]
     if fusing or settings.techniques.read_tokens_only:
         ours.append(
             RewriteRule("fused_attention and read_tokens_only", Phase.FUSE, ("Split",), split_before_heads, False)
@@ -77,6 +105,7 @@ def _rewrite(model: ir.Model, settings: QuantizeSettings) -> None:
             bias_add = only_reader(node.outputs[0])
             for each in (node, bias_add) if bias_add and {*members(bias_add)} == {*members(node)} else (node,):
                 set_members(each, owners)
+    return driver.editor.wanted_opset
 
 
 def _rename_repeats(model: ir.Model, splicer: Splicer) -> None:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Self
@@ -18,7 +18,9 @@ from np_cli.machine.devices import CPU
 from np_cli.machine.instruction_set import this_instruction_set
 from np_cli.measure.ruin import Findings
 from np_cli.models.onnx.blocks import open_session
+from np_cli.models.onnx.external_data import graph_bytes
 from np_cli.models.onnx.files import load_graph, save_graph
+from np_cli.models.onnx.half import narrow_constants
 from np_cli.models.onnx.layers import OnnxLayer, find_layers, float_modules
 from np_cli.models.onnx.session import OnnxSession
 from np_cli.models.onnx.splice import Splicer
@@ -31,6 +33,7 @@ from np_cli.quantize.graph.kernels import MATMULS, PER_TENSOR_MATMULS, Assignmen
 from np_cli.quantize.graph.layer_errors import output_snrs
 from np_cli.quantize.graph.observe import Activations, Tap, input_taps, observing, output_tap
 from np_cli.quantize.graph.onnx_check import CONVOLUTION_KERNELS, MATMUL_KERNELS, check_onnx, kernels_run
+from np_cli.quantize.graph.precision import weight_only
 from np_cli.quantize.graph.quantizer import Lowered, Mix, Quantizer
 from np_cli.quantize.graph.settings import QuantizeSettings
 from np_cli.quantize.graph.smoothing import choose_smoothing
@@ -44,6 +47,7 @@ from np_cli.targets.onnxruntime.prepare import prepare
 from np_cli.targets.onnxruntime.segments import Segments
 
 _FRONT_END = "the default for a generating model's convolutions"  # they do little of the work, and cause much error
+_WAVEFORM = "the default for the convolutions between a waveform and a transformer"
 
 
 @dataclass(frozen=True)
@@ -52,12 +56,14 @@ class OnnxQuantizer(Quantizer[OnnxLayer]):
     source_opset: int | None
     model: ir.Model  # prepared, and still in float
     device: str
+    removed_inputs: Sequence[str] = field(default=(), kw_only=True)
+    is_widened: bool = field(default=False, kw_only=True)
 
     @classmethod
     def open(cls, source: Path, settings: QuantizeSettings, device: str = CPU) -> Self:
         model = load_graph(source)
-        opset, model = model.opset_imports.get(""), prepare(model, settings)
-        layers = find_layers(model)
+        opset, prepared = model.opset_imports.get(""), prepare(model, settings)
+        layers = find_layers(model := prepared.model)
         others = float_modules(model, layers)
         decisions = decide(layers, others, settings)
         for layer in layers:
@@ -65,7 +71,11 @@ class OnnxQuantizer(Quantizer[OnnxLayer]):
                 decisions[layer.key] = Decision(None, NOT_FINITE)
             elif settings.generates and layer.operator is Operator.CONV and decisions[layer.key].chosen_by == BY_SCHEME:
                 decisions[layer.key] = Decision(None, _FRONT_END)
-        return cls(settings, layers, others, decisions, source, opset, model, device, kept=quantized_modules(model))
+        for layer in kernels.waveform_front_end(layers):
+            if (decided := decisions[layer.key]).chosen_by == BY_SCHEME and decided.precision:
+                decisions[layer.key] = Decision(weight_only(decided.precision), _WAVEFORM)
+        opened = cls(settings, layers, others, decisions, source, opset, model, device, kept=quantized_modules(model))
+        return replace(opened, removed_inputs=prepared.removed_inputs, is_widened=prepared.is_widened)
 
     def kernel_for(self, layer: OnnxLayer, precision: Precision) -> Assignment:
         return kernels.kernel_for(
@@ -168,23 +178,25 @@ class OnnxQuantizer(Quantizer[OnnxLayer]):
 
     def lower(self, mix: Mix, destination: Path, samples: Samples, progress: Progress) -> Lowered:
         built = self.build(mix, progress=progress)
+        if self.is_widened:
+            narrow_constants(built)
         save_graph(built, destination)
         check, findings = check_onnx(self.source, destination, samples, self.device, progress)
         if overflow := self.overflow_warning():
             findings = replace(findings, ruined=(), warnings=[*findings.ruined, *findings.warnings, overflow])
         warnings = list(self._speed_warnings(self.assign(mix), check))
         if (opset := built.opset_imports.get("")) != self.source_opset:
-            warnings.append(f"The opset was raised from {self.source_opset} to {opset}, for these weights.")
+            warnings.append(f"The opset was raised from {self.source_opset} to {opset}, for these weights or norms.")
         smoothings = self.calibration.smoothings.values()
         complete = partial(
             replace,
             instruction_set=self.settings.quantized_for,
             smoothed_inputs=sum(each.factors is not None for each in smoothings),
             outlier_channels=sum(each.outliers.size for each in smoothings),
+            removed_inputs=list(self.removed_inputs) or None,
         )
-        return Lowered(
-            check, findings + Findings(warnings=warnings), self.output_snrs(built, samples, progress), complete
-        )
+        snrs, sizes = self.output_snrs(built, samples, progress), (graph_bytes(self.source), graph_bytes(destination))
+        return Lowered(check, findings + Findings(warnings=warnings), snrs, complete, file_bytes=sizes)
 
     def overflow_warning(self) -> str | None:
         if self.settings.quantized_for.saturates or not this_instruction_set().saturates:

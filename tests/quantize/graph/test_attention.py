@@ -69,7 +69,7 @@ def inputs(batch, tokens):
 
 def prepared(source, shapes=((4, 7), (1, 1), (3, 3)), **settings):
     """The prepared model's operators, once its results are shown to be the source's."""
-    model, path = prepare(load_graph(source), QuantizeSettings(**settings)), source.with_name("prepared.onnx")
+    model, path = prepare(load_graph(source), QuantizeSettings(**settings)).model, source.with_name("prepared.onnx")
     save_graph(model, path)
     for shape in shapes:
         assert snr(run(source, inputs(*shape))[0], run(path, inputs(*shape))[0]) > 100

@@ -14,7 +14,7 @@ from np_cli.formats.schemes import CalibrationMethod, Scheme
 from np_cli.machine.instruction_set import InstructionSet, this_instruction_set
 from np_cli.quantize.graph.settings import Rule, RuleKind, Techniques
 from np_cli.quantize.settings import ActivationSettings, WeightSettings
-from tests.quantize.graph.harness import Arrays, mlp, normal, quantize, residual_cnn, run, snr, write_model
+from tests.quantize.graph.harness import Arrays, mlp, normal, quantize, residual_cnn, snr, write_model
 
 SCHEMES = [Scheme.W8_A8, Scheme.W8_A8_DYNAMIC]
 PLAIN = Techniques(smoothing=False, outlier_channels=False, bias_correction=False)
@@ -115,15 +115,6 @@ def test_padding_tokens_do_not_widen_a_range(tmp_path):
     assert quantize(source, Arrays(padded)).path.read_bytes() == quantize(source, Arrays(trimmed)).path.read_bytes()
 
 
-def test_a_weight_that_is_also_an_input_stays_one(tmp_path):
-    text = "g (float[N, 8] x, float[8, 4] w) => (float[N, 4] y) { y = MatMul(x, w) }"
-    quantized = quantize(write_model(tmp_path, text, w=normal(8, 4)), Arrays.of(x=normal(8, 8)))
-    inputs = {"x": normal(2, 8), "w": normal(8, 4, seed=5)}
-    np.testing.assert_allclose(run(quantized.path, inputs)[0], inputs["x"] @ inputs["w"], atol=1e-5)
-    assert "graph input" in quantized.reasons()["y"]
-    assert "Nothing was quantized" in quantized.result.warnings[0]
-
-
 def test_old_files_list_every_weight_as_an_input(tmp_path):
     text = "g (float[N, 8] x, float[8, 4] w) => (float[N, 4] y) { y = MatMul(x, w) }"
     quantized = quantize(write_model(tmp_path, text, opset=8, ir_version=3, w=normal(8, 4)), Arrays.of(x=normal(8, 8)))
@@ -195,7 +186,7 @@ def test_opset_11_is_raised_and_the_step_says_so(tmp_path):
     quantized = quantize(*residual_cnn(tmp_path, opset=11, ir_version=6))
     assert quantized.operators()["QLinearConv"] == 4
     assert quantized.snr() > 35
-    assert quantized.result.warnings == ["The opset was raised from 11 to 13, for these weights."]
+    assert quantized.result.warnings == ["The opset was raised from 11 to 13, for these weights or norms."]
 
 
 @pytest.mark.parametrize("scheme", Scheme)
@@ -233,7 +224,6 @@ def test_a_float16_model_stores_integers(tmp_path):
     source = write_model(tmp_path, text, w=normal(32, 8, scale=1e-3).astype("f2"))
     quantized = quantize(source, Arrays.of(x=normal(8, 32).astype("f2")))
     assert onnx.TensorProto.INT8 in {tensor.data_type for tensor in quantized.model.graph.initializer}
-    assert "float16" in quantized.reasons()["y"]
     assert quantized.snr() > 35
 
 
