@@ -89,6 +89,7 @@ class Workspace:
         target: str | None = None,
         task: str | None = None,
         shapes: Mapping[str, Sequence[int | str]] | Sequence[str] = (),
+        columns: Mapping[str, str | None] | Sequence[str] = (),
         copy_config: str | None = None,
         force: bool = False,
     ) -> Project:
@@ -118,9 +119,11 @@ class Workspace:
         entries |= {"gpu_device": gpu_device, "target": target, "task": task}
         if isinstance(shapes, Mapping):
             shapes = [f"{input}={','.join(map(str, shape))}" for input, shape in shapes.items()]
+        if isinstance(columns, Mapping):
+            columns = [f"{role}={name or ''}" for role, name in columns.items()]
         flags = {key: _as_value(entry, key) for key, entry in entries.items()}
         with written(folder, writers, force=force):
-            create.create_project(self._layout, folder, flags, shapes, copy_config, force=force)
+            create.create_project(self._layout, folder, flags, shapes, copy_config, columns=columns, force=force)
         return Project(self._layout, folder)
 
 

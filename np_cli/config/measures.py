@@ -133,7 +133,8 @@ def requirement_errors(requirement: Requirement, key: tuple[str, ...] = ()) -> l
     if requirement.max_drop is not None and metric.compares_models:
         problem = f"{metric} compares two models, so the source has no value of its own to drop from."
         return [SettingError(problem, f"Write a plain limit: `{metric}: NUMBER`.", key=key)]
-    if bound is not None and (metric.needs_labels or metric.endswith("AGREEMENT")) and not 0 <= bound <= 1:
+    is_share = metric.needs_labels or metric.ranks_documents or metric.endswith("AGREEMENT")
+    if bound is not None and is_share and not 0 <= bound <= 1:
         problem = f"{metric} lies between 0 and 1, so it cannot be {bound:g}."
         return [SettingError(problem, "Write a fraction, such as 0.95 for 95%.", key=key)]
     return []

@@ -16,7 +16,7 @@ from np_cli.config.steps import STEP_KINDS
 from np_cli.config.steps.kind import AnyKind, Form, order_error
 from np_cli.data.descriptions import Task
 from np_cli.errors import InputError
-from np_cli.measure.metrics import default_metrics, metrics_for
+from np_cli.measure.metrics import default_metrics, suitable_metrics
 
 
 class _Dumper(yaml.SafeDumper):
@@ -56,7 +56,7 @@ def run_text(steps: Sequence[AnyKind], task: Task | None, *, has_data: bool, has
         labelled=labelled,
         gains_accuracy=default_metrics(task, True) != metrics,
         is_language=task is Task.TEXT_GENERATION,
-        every_metric=metrics_for(task),
+        every_metric=suitable_metrics(task),
     )
 
 

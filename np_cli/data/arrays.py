@@ -18,7 +18,7 @@ from np_cli.data.descriptions import DataSource
 from np_cli.data.formats import LABEL_ARRAY
 from np_cli.data.label_vectors import VectorLabeller, are_vectors
 from np_cli.data.labels import Labeller
-from np_cli.data.reader import Sample, describe, fits
+from np_cli.data.reader import Sample, describe, fits, fixed_size
 from np_cli.data.texts import text_roles
 from np_cli.errors import InputError
 
@@ -31,8 +31,10 @@ class _Array:
     dtype: np.dtype
     offset: int
     fortran_order: bool
+    is_shared: bool = False  # its one row serves every sample
 
     def rows(self, indices: Sequence[int]) -> Iterator[np.ndarray]:
+        indices = [0] * len(indices) if self.is_shared else indices
         with _opened(self.path, self.member) as file:
             if self.fortran_order:  # a sample is scattered over the whole file
                 whole = np.lib.format.read_array(file).reshape(self.shape)
@@ -165,6 +167,9 @@ def _shard(where: Path, arrays: dict[str, _Array], ports: Sequence[Port], labell
             fix = "Save numeric arrays, with samples of different shapes in separate files."
             raise InputError(problem, fix, str(where))
 
+    if shard := _with_unbatched_inputs(where, arrays, ports):
+        return shard
+
     def misfits(array_from: int, model_from: int) -> list[Port]:
         """The inputs whose arrays do not fit, once so many leading axes are dropped from each side."""
         return [port for port in ports if not _fits_from(arrays[port.name].shape, array_from, port.shape, model_from)]
@@ -190,6 +195,31 @@ def _shard(where: Path, arrays: dict[str, _Array], ports: Sequence[Port], labell
         raise InputError(f"The arrays differ in their samples: {listed}.", fix, str(where))
     inputs = {port.name: arrays[port.name] for port in ports}
     return _Shard(where, inputs, arrays[LABEL_ARRAY] if labelled else None, counts[wanted[0]], whole_runs)
+
+
+def _with_unbatched_inputs(where: Path, arrays: Mapping[str, _Array], ports: Sequence[Port]) -> _Shard | None:
+    """For a model that has inputs with no batch axis beside the others, such as a synthesizer's `scales`. Such an
+    array holds one value for each sample, or one for all. None if the model or the arrays are of another kind."""
+    batched = [port for port in ports if port.shape and not isinstance(port.shape[0], int)]
+    others = [port for port in ports if port.shape is not None and port not in batched]
+    if not batched or all(fixed_size(port, 0) == 1 for port in others) or len(batched) + len(others) < len(ports):
+        return None
+    if not all(_fits_from(arrays[port.name].shape, 1, port.shape, 1) for port in batched):
+        return None
+    count, runs = arrays[batched[0].name].shape[0], {}
+    for name, array in arrays.items():
+        axes = next((port.shape for port in others if port.name == name), None)
+        if axes is not None and (array.shape == axes or (count == 1 and fits(array.shape, axes))):
+            runs[name] = replace(array, shape=(1, *array.shape), is_shared=True)
+        elif array.shape[:1] != (count,):
+            return None
+        elif axes is not None and fits(array.shape[1:], axes):
+            runs[name] = array
+        elif axes is None or fits((1, *array.shape[1:]), axes):
+            runs[name] = replace(array, shape=(count, 1, *array.shape[1:]))
+        else:
+            return None
+    return _Shard(where, {port.name: runs[port.name] for port in ports}, runs.get(LABEL_ARRAY), count, whole_runs=True)
 
 
 def _fits_from(shape: Sequence[int], start: int, axes: Sequence[int | str | None] | None, axes_start: int) -> bool:

@@ -8,9 +8,12 @@ import numpy as np
 
 from np_cli.data.card import ModelCard
 from np_cli.data.descriptions import AudioPreprocess
+from np_cli.data.label_files import read_transcripts
+from np_cli.data.labels import NoLabelsError
 from np_cli.data.reader import Sample, describe, fits
+from np_cli.data.references import Transcript
 from np_cli.data.sound import count_windows, load_sound, load_windows, log_mel
-from np_cli.errors import InputError
+from np_cli.errors import InputError, first_names
 
 _FILTER_BANK_HOP_SECONDS = 0.01  # Kaldi's, which the Audio Spectrogram Transformer's extractor uses
 
@@ -18,7 +21,8 @@ Extractor = Callable[[np.ndarray], Mapping[str, np.ndarray]]
 
 
 class AudioReader:
-    def __init__(self, files: list[Path], card: ModelCard, folder: Path) -> None:
+    def __init__(self, files: list[Path], card: ModelCard, folder: Path, labelled_in: Path | None = None) -> None:
+        """`labelled_in` is the folder to read transcripts from, if they are wanted."""
         if card.audio is None:
             takes = ", ".join(map(describe, card.inputs))
             raise InputError(
@@ -30,6 +34,14 @@ class AudioReader:
         self._to_features, self._seconds = _extractor(card.audio, card.inputs[0].name, folder)
         counts = {file: count_windows(file, self._seconds) if self._seconds else 1 for file in files}
         self._windows = [(file, number) for file, count in counts.items() for number in range(count)]
+        transcripts = read_transcripts(labelled_in, files) if labelled_in else {}
+        self._transcripts = {file: Transcript(text) for file, text in transcripts.items() if counts[file] == 1}
+        if labelled_in and not self._transcripts:
+            fix = "Put each sound's words in a .txt file of its name, and cut any that is longer than the model takes."
+            raise NoLabelsError("No sound that fits in one window has a transcript.", fix, str(labelled_in))
+        if labelled_in and (unscored := [file.name for file in files if file not in self._transcripts]):
+            problem = "These sounds have no transcript, or take several windows, so WER leaves them out"
+            self.warnings.append(f"{problem}: {first_names(unscored)}.")
 
     def __len__(self) -> int:
         return len(self._windows)
@@ -45,7 +57,8 @@ class AudioReader:
                 if port.shape is not None and not fits(shape, port.shape[1:]):
                     problem = f"The sound becomes {list(shape)}, and the model takes {describe(port)}."
                     raise InputError(problem, "Leave that axis dynamic, or cut the sounds to fit.", str(file))
-            yield Sample(str(file), {port.name: features[port.name].astype(port.dtype) for port in self._ports})
+            inputs = {port.name: features[port.name].astype(port.dtype) for port in self._ports}
+            yield Sample(str(file), inputs, reference=self._transcripts.get(file))
 
     def _sounds(self, indices: Sequence[int]) -> Iterator[tuple[Path, np.ndarray]]:
         for file, windows in groupby((self._windows[index] for index in indices), key=lambda window: window[0]):

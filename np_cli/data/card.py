@@ -23,6 +23,7 @@ from np_cli.errors import InputError
 MODEL_FILE = "model.onnx"
 TOKENIZER_FILE = "tokenizer.json"
 CARD_VERSION = 1
+SENTENCE_OUTPUT, TOKENS_OUTPUT = "sentence_embedding", "last_hidden_state"
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Tokenizing:
     pad_left: bool = False
     truncate_left: bool = False
     lower_case: bool = False
+    mask_id: int | None = None  # of a model that fills masks
     padding_is_exact: bool = False  # measured: padding a text leaves its results as they were
     token_outputs: tuple[str, ...] = ()  # measured: the outputs that are shaped [batch, tokens, ...]
     # The limit in the tokenizer's files, or 0 for none. It tells a later edit of them from the user's `max_length`.
@@ -79,6 +81,11 @@ class ModelCard:
     def scores(self) -> Port | None:
         """The output that holds the class scores: `logits`, or else the first."""
         return next((port for port in self.outputs if port.name == "logits"), next(iter(self.outputs), None))
+
+    @property
+    def unscored_outputs(self) -> frozenset[str]:
+        """A sentence model's tokens are there for libraries that pool them again, so its sentence's vector counts."""
+        return frozenset([TOKENS_OUTPUT] * any(port.name == SENTENCE_OUTPUT for port in self.outputs))
 
     @property
     def class_count(self) -> int | None:

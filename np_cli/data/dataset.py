@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,11 @@ import numpy as np
 from np_cli.data.arrays import ArrayReader
 from np_cli.data.audio import AudioReader
 from np_cli.data.card import ModelCard, read_card
-from np_cli.data.descriptions import Columns, DataSource, Task
+from np_cli.data.descriptions import SPEECH_TASKS, Columns, DataSource, Task
 from np_cli.data.formats import DataFormat, list_files
 from np_cli.data.images import ImageReader
 from np_cli.data.reader import Sample, SampleReader, fixed_size
+from np_cli.data.retrieval import RetrievalReader
 from np_cli.data.samples import Batch, Samples, count_rows
 from np_cli.data.texts import Encoder, TextReader
 from np_cli.errors import InputError, SettingError
@@ -31,20 +33,19 @@ def open_samples(
     kind, files = list_files(source.path)
     if kind is not DataFormat.TABLE and source.columns != Columns():
         raise InputError(f"`columns` applies to tables, and this holds {kind}.", "Remove it.", str(source.path))
-    if labelled and card.task is Task.EMBEDDINGS:
-        fix = "Use metrics that need no labels, such as COSINE and SNR."
-        raise InputError("An embedding model gives no classes to compare with labels.", fix)
-    if labelled and (card.generation or card.task is Task.OBJECT_DETECTION or kind is DataFormat.AUDIO):
-        fix = "Use metrics that compare the model with its source, such as SNR."
-        raise InputError("np reads no boxes, transcripts or target texts as labels.", fix)
+    if labelled:
+        _require_scorable(card, kind, files)
     reader: SampleReader
-    encoder = None
+    encoder, groups = None, list[tuple[int, ...]]()
     if kind is DataFormat.IMAGES:
         reader = ImageReader(source, files, card, model_folder, labelled)
     elif kind is DataFormat.AUDIO:
-        reader = AudioReader(files, card, model_folder)
+        reader = AudioReader(files, card, model_folder, source.path if labelled else None)
     elif kind is DataFormat.ARRAYS:
         reader = ArrayReader(source, files, card, model_folder, labelled)
+    elif kind is DataFormat.RETRIEVAL:
+        reader = RetrievalReader(files, encoder := Encoder(card.inputs, card.text, model_folder))
+        groups = reader.groups
     else:
         encoder = Encoder(card.inputs, card.text, model_folder)
         reader = TextReader(source, card, model_folder, encoder, labelled)
@@ -58,7 +59,21 @@ def open_samples(
         raise SettingError(f"{problem}, so `batch_size` cannot be {batch_size}.", fix, key=("batch_size",))
     padder = encoder if card.text and card.text.padding_is_exact else None
     size = batch_size or fixed or 1
-    return DataSet(source.path, card, reader, range(len(reader)), size, fixed, padder, seed, tuple(reader.warnings))
+    indices, warnings = range(len(reader)), tuple(reader.warnings)
+    return DataSet(source.path, card, reader, indices, size, fixed, padder, seed, warnings, groups)
+
+
+def _require_scorable(card: ModelCard, kind: DataFormat, files: Sequence[Path]) -> None:
+    without = "use metrics that need no labels, such as SNR."
+    if (card.task is Task.EMBEDDINGS or kind is DataFormat.RETRIEVAL) and not (
+        kind is DataFormat.RETRIEVAL and len(files) > 2 and card.task in (Task.EMBEDDINGS, None)
+    ):
+        fix = f"Give an embedding model a folder with corpus.jsonl, queries.jsonl and qrels/test.tsv, or {without}"
+        raise InputError("Embeddings have no classes, and are scored against relevant documents alone.", fix)
+    is_speech = card.task in SPEECH_TASKS
+    if is_speech != (kind is DataFormat.AUDIO) or card.task in (Task.OBJECT_DETECTION, Task.TEXT_TO_TEXT):
+        problem = "np reads no boxes or target texts as labels, and transcripts only beside a speech model's sounds."
+        raise InputError(problem, f"Instead, {without}")
 
 
 @dataclass(frozen=True)
@@ -72,6 +87,7 @@ class DataSet:
     padder: Encoder | None  # None where padding could change results; then only samples of one shape share a batch
     seed: int
     warnings: tuple[str, ...] = ()  # about how the data was read
+    groups: Sequence[Sequence[int]] = ()  # samples that are drawn together: a query and its relevant documents
 
     is_random = False
 
@@ -81,11 +97,24 @@ class DataSet:
     def take(self, count: int) -> "DataSet":
         if count >= len(self):
             return self
+        if self.groups:  # they would be lost among a large corpus, so each is drawn with two loose samples
+            grouped, loose = self._shuffled()
+            units = chain(*zip_longest(grouped, loose[::2], loose[1::2], fillvalue=()))
+            return replace(self, indices=sorted(islice(chain(*units), count)))
         return replace(self, indices=sorted(random.Random(self.seed).sample(self.indices, count)))
 
     def deal(self, folds: int) -> list[Samples]:
-        shuffled = random.Random(self.seed).sample(self.indices, len(self))
-        return [replace(self, indices=sorted(shuffled[fold::folds])) for fold in range(folds)]
+        units = [*chain(*self._shuffled())]
+        return [replace(self, indices=sorted(chain(*units[fold::folds]))) for fold in range(folds)]
+
+    def _shuffled(self) -> tuple[list[Sequence[int]], list[Sequence[int]]]:
+        """The groups, and each other sample alone, in a seeded order."""
+        generator, free, grouped = random.Random(self.seed), set(self.indices), list[Sequence[int]]()
+        for group in generator.sample(self.groups, len(self.groups)):
+            if group[0] in free:
+                grouped.append([index for index in group if index in free])
+                free.difference_update(group)
+        return grouped, [[index] for index in generator.sample(self.indices, len(self)) if index in free]
 
     def split(self) -> tuple["DataSet", "DataSet"]:
         """A quarter, up to 256 samples, for calibration, and the rest for evaluation."""
@@ -145,6 +174,8 @@ class DataSet:
             token_mask=token_mask,
             token_outputs=frozenset(self.card.text.token_outputs) if self.card.text else None,
             label_mapping={name: number for sample in samples for name, number in sample.label_mapping.items()},
+            references=[sample.reference for sample in samples],
+            unscored=self.card.unscored_outputs,
         )
 
     def _whole_run(self, sample: Sample) -> Batch:

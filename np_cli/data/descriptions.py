@@ -12,14 +12,19 @@ class Task(StrEnum):
     IMAGE_CLASSIFICATION = "image-classification"
     TEXT_CLASSIFICATION = "text-classification"
     TOKEN_CLASSIFICATION = "token-classification"
+    QUESTION_ANSWERING = "question-answering"
+    FILL_MASK = "fill-mask"
     EMBEDDINGS = "embeddings"
     OBJECT_DETECTION = "object-detection"
+    SEMANTIC_SEGMENTATION = "semantic-segmentation"
+    SPEECH_CTC = "speech-ctc"
     TEXT_GENERATION = "text-generation"
     TEXT_TO_TEXT = "text-to-text"
     SPEECH_TO_TEXT = "speech-to-text"
 
 
 ENCODER_DECODER_TASKS = (Task.TEXT_TO_TEXT, Task.SPEECH_TO_TEXT)
+SPEECH_TASKS = (Task.SPEECH_CTC, Task.SPEECH_TO_TEXT)
 GENERATING_TASKS = (Task.TEXT_GENERATION, *ENCODER_DECODER_TASKS)
 
 
@@ -62,6 +67,7 @@ class ImagePreprocess:
     std: float | tuple[float, ...] = 1.0
     color: Color = Color.RGB
     layout: Layout = Layout.NCHW
+    rounds_crop: bool = False  # an odd margin is halved to even, as torchvision does, and not down
 
 
 @dataclass(frozen=True)

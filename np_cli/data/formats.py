@@ -7,7 +7,8 @@ from functools import cache
 from pathlib import Path
 from unicodedata import normalize
 
-from np_cli.data.descriptions import DataSource
+from np_cli.data.descriptions import SPEECH_TASKS, DataSource, Task
+from np_cli.data.label_files import mask_file, masks_folder, read_transcripts, retrieval_files, transcript_files
 from np_cli.data.tables import TABLE_SUFFIXES, open_table
 from np_cli.errors import InputError, NpError
 
@@ -17,7 +18,7 @@ CLASSES_FILE = "classes.txt"
 _AUDIO_SUFFIXES = {".wav", ".wave", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".sph"}
 _AUDIO_SUFFIXES |= {".m4a", ".aac", ".wma", ".amr"}
 _IMAGE_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
-_ANNOTATION_SUFFIXES = {".json", ".xml", ".md", ".yaml"}
+_ANNOTATION_SUFFIXES = {".xml", ".md", ".yaml"}
 # EPS runs Ghostscript, and IPTC may wrap it. Pillow only recognizes the others, and does not decode them.
 _UNREAD_FORMATS = {"EPS", "IPTC", "BUFR", "GRIB", "HDF5", "MPEG", "WMF"}
 # Pictures that may have no decoder. Among images they get an error, and are not silently left out.
@@ -33,6 +34,7 @@ class DataFormat(StrEnum):
     AUDIO = "audio"
     TABLE = "table"
     ARRAYS = "arrays"
+    RETRIEVAL = "queries and documents"
 
 
 def data_format(path: Path) -> DataFormat:
@@ -43,7 +45,9 @@ def list_files(path: Path) -> tuple[DataFormat, list[Path]]:
     """The format, and the files that hold samples, in an order that is the same on every machine."""
     if not path.exists():
         raise InputError("There is no such data set.", "Check the path.", str(path))
-    files = _visible_files(path) if path.is_dir() else [path]
+    if path.is_dir() and (files := retrieval_files(path)):
+        return DataFormat.RETRIEVAL, files
+    files = _visible_files(path / "images" if masks_folder(path) else path) if path.is_dir() else [path]
     audio = [file for file in files if file.suffix.lower() in _AUDIO_SUFFIXES]
     arrays = [file for file in files if file.suffix.lower() in _ARRAY_SUFFIXES]
     tables = [file for file in files if file.suffix.lower() in TABLE_SUFFIXES and file.name != CLASSES_FILE]
@@ -72,6 +76,10 @@ def data_files(source: DataSource) -> dict[str, Path]:
     kind, files = list_files(source.path)
     if not source.path.is_dir():
         return {source.path.name: source.path}
+    if kind is DataFormat.AUDIO:
+        files = [*files, *transcript_files(source.path, files)]
+    elif masks := masks_folder(source.path):
+        files = [*files, *(mask for file in files if (mask := mask_file(masks, file)).is_file())]
     named = {file.relative_to(source.path).as_posix(): file for file in files}
     classes = find_classes_file(source.path) if kind is DataFormat.IMAGES else None
     return named | ({CLASSES_FILE: classes} if classes else {})
@@ -82,16 +90,24 @@ def find_classes_file(folder: Path) -> Path | None:
     return next((file for each in (folder, *folder.parents) if (file := each / CLASSES_FILE).is_file()), None)
 
 
-def has_labels(source: DataSource) -> bool:
+def has_labels(source: DataSource, task: Task | None = None) -> bool:
     """A cheap guess, for choosing default metrics. It does not check that the model knows the labels."""
     try:
         kind, files = list_files(source.path)
+        if kind is DataFormat.RETRIEVAL:
+            return len(files) > 2 and task is Task.EMBEDDINGS
+        if task is Task.EMBEDDINGS:
+            return False
+        if task is Task.SEMANTIC_SEGMENTATION:
+            return masks_folder(source.path) is not None
         if kind is DataFormat.IMAGES:
             return source.path.is_dir() and 2 * sum(file.parent != source.path for file in files) > len(files)
         if kind is DataFormat.AUDIO:
-            return False
+            return task in SPEECH_TASKS and bool(read_transcripts(source.path, files))
         if kind is DataFormat.TABLE:
-            return open_table(source.path, source.columns).label is not None
+            return task is Task.FILL_MASK or open_table(source.path, source.columns, task=task).label is not None
+        if task in (*SPEECH_TASKS, Task.QUESTION_ANSWERING):
+            return False
         if files[0].suffix.lower() == ".npz":
             with zipfile.ZipFile(files[0]) as archive:
                 return f"{LABEL_ARRAY}.npy" in archive.namelist()

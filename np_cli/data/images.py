@@ -10,8 +10,9 @@ import numpy as np
 from PIL import Image
 
 from np_cli.data.card import ModelCard, Port
+from np_cli.data.class_maps import ClassMaps
 from np_cli.data.class_names import Names, model_classes, read_classes
-from np_cli.data.descriptions import Color, DataSource, ImagePreprocess, Layout, Resize
+from np_cli.data.descriptions import Color, DataSource, ImagePreprocess, Layout, Resize, Task
 from np_cli.data.formats import find_classes_file
 from np_cli.data.image_files import WhiteLevels, load_image
 from np_cli.data.labels import Labeller, NoLabelsError, spelt
@@ -25,7 +26,9 @@ class ImageReader:
         self._root, self._files, self._whites = source.path, files, WhiteLevels(files)
         self._port = image_input(card.inputs)
         self._to_pixels = _transform(card, self._port, folder)
-        self._labeller = _folder_labeller(source, files, card, folder) if labelled else None
+        by_pixel = labelled and card.task is Task.SEMANTIC_SEGMENTATION
+        self._class_maps = ClassMaps(source, card, folder) if by_pixel else None
+        self._labeller = _folder_labeller(source, files, card, folder) if labelled and not by_pixel else None
         self.warnings = self._labeller.warnings if self._labeller else []
 
     def __len__(self) -> int:
@@ -48,7 +51,7 @@ class ImageReader:
                 name = self._files[index].relative_to(self._root).parts[0]
                 label, mapping = self._labeller.read(np.array(name), where)
                 sample = replace(sample, label=label, label_mapping=mapping)
-            yield sample
+            yield replace(sample, reference=self._class_maps.read(self._files[index])) if self._class_maps else sample
 
 
 def image_input(inputs: Sequence[Port]) -> Port:

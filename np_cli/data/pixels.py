@@ -36,5 +36,6 @@ def _resized(image: Image.Image, recipe: ImagePreprocess) -> Image.Image:
         cover_height, cover_width = (recipe.resize_to,) * 2 if recipe.resize_to else (height, width)
         outer_width = max(cover_width, cover_height * image.width // image.height)
         outer = image.resize((outer_width, max(cover_height, cover_width * image.height // image.width)), method)
-    left, top = (outer.width - width) // 2, (outer.height - height) // 2
+    margins = outer.width - width, outer.height - height
+    left, top = (round(margin / 2) if recipe.rounds_crop else margin // 2 for margin in margins)
     return outer.crop((left, top, left + width, top + height))

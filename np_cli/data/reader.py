@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from np_cli.data.card import Port
+from np_cli.data.references import Reference
 from np_cli.data.samples import TensorSpec
 
 
@@ -19,6 +20,7 @@ class Sample:
     is_whole_run: bool = False  # the inputs already have every axis, so the sample cannot join others
     label_mapping: Mapping[str, int] = field(default_factory=dict)  # as in Batch
     is_labelled_by_token: bool = False  # so the label is padded with the text
+    reference: Reference | None = None
 
 
 class SampleReader(Protocol):

@@ -1,4 +1,4 @@
-"""The rows of a CSV, TSV, JSONL, Parquet or plain text file. Nothing heavy is imported."""
+"""The rows of a CSV, TSV, JSON, Parquet or plain text file. Nothing heavy is imported."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +10,7 @@ from np_cli.data.delimited import Row, open_delimited, open_text
 from np_cli.errors import InputError
 
 ROWS_SEEN = 100  # to learn what the columns are
+LARGEST_JSON_ARRAY = 10**8  # bytes; it is parsed whole
 
 
 def open_rows(path: Path, known_columns: Sequence[str]) -> tuple[tuple[str, ...], Callable[[], Iterator[Row]]]:
@@ -23,6 +24,15 @@ def open_rows(path: Path, known_columns: Sequence[str]) -> tuple[tuple[str, ...]
     if not names:
         raise InputError("The file holds no samples.", "Write one sample a line.", str(path))
     return names, rows
+
+
+def rows_at(rows: Iterator[Row], indices: Sequence[int]) -> Iterator[Row]:
+    """The rows at these indices, which never fall."""
+    position, row = 0, ("", dict[str, object]())
+    for index in indices:
+        if index >= position:
+            row, position = next(islice(rows, index - position, None)), index + 1
+        yield row
 
 
 def class_label_names(path: Path, column: str | None) -> list[str]:
@@ -52,6 +62,9 @@ def _plain_rows(path: Path) -> Iterator[Row]:
 
 def _json_rows(path: Path) -> Iterator[Row]:
     fix = 'Write one JSON object a line, such as {"text": "good", "label": 1}.'
+    if path.suffix.lower() == ".json" and any(line.startswith("[") for _, line in islice(_lines(path), 1)):
+        yield from _json_array_rows(path)
+        return
     for where, line in _lines(path):
         try:
             values = json.loads(line)
@@ -60,6 +73,21 @@ def _json_rows(path: Path) -> Iterator[Row]:
         if not isinstance(values, dict):
             raise InputError("The line is not a JSON object.", fix, where)
         yield where, values
+
+
+def _json_array_rows(path: Path) -> Iterator[Row]:
+    fix = "Write one JSON object a line in a .jsonl file, as `jq -c '.[]'` does."
+    if path.stat().st_size > LARGEST_JSON_ARRAY:
+        raise InputError(f"np reads a JSON array of up to {LARGEST_JSON_ARRAY // 10**6} MB.", fix, str(path))
+    try:
+        with open_text(path) as file:
+            rows = json.load(file)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"The file is not valid JSON: {error}.", "Correct that place.", str(path)) from error
+    for number, values in enumerate(rows, 1):
+        if not isinstance(values, dict):
+            raise InputError("The row is not a JSON object.", 'Write each as {"text": "..."}.', f"{path}, row {number}")
+        yield f"{path}, row {number}", values
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:

@@ -1,10 +1,12 @@
 """What engines see of a data set: batches that are ready for the model."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
+
+from np_cli.data.references import Reference
 
 IGNORED_LABEL = -100  # at padding, special tokens, the later pieces of a word, and unlabelled samples
 
@@ -30,6 +32,8 @@ class Batch:
     token_outputs: frozenset[str] | None = None  # those shaped [batch, tokens, ...]; None leaves it to their shapes
     judge: Callable[[Tensors], Tensors] | None = None  # maps a component's outputs to the whole pipeline's
     label_mapping: Mapping[str, int] = field(default_factory=dict)  # the class of each label, as the data spells it
+    references: Sequence[Reference | None] = ()  # each sample's label, where that is not a class
+    unscored: frozenset[str] = frozenset()  # outputs that no comparison counts
 
     def judged(self, outputs: Tensors) -> Tensors:
         """The outputs on which the error is measured: for a component, those of the whole pipeline."""

@@ -8,25 +8,27 @@ from itertools import islice
 from pathlib import Path
 
 from np_cli.data.delimited import Row, fold
-from np_cli.data.descriptions import NO_COLUMN, Columns
+from np_cli.data.descriptions import NO_COLUMN, Columns, Task
 from np_cli.data.rows import ROWS_SEEN, open_rows
 from np_cli.errors import InputError, did_you_mean
 
-TABLE_SUFFIXES = {".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".txt"}
+TABLE_SUFFIXES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".txt"}
 _TEXT_NAMES = ("tokens", "words", "text", "sentence")
 _PAIR_NAMES = {
-    "text": "text_pair",
-    "text1": "text2",
-    "text_a": "text_b",
-    "sentence1": "sentence2",
-    "question1": "question2",
-    "premise": "hypothesis",
-    "question": "sentence",
-    "sentence_a": "sentence_b",
-    "sentence_1": "sentence_2",
-    "prompt": "completion",
+    "text": ("text_pair",),
+    "text1": ("text2",),
+    "text_a": ("text_b",),
+    "sentence1": ("sentence2",),
+    "question1": ("question2",),
+    "premise": ("hypothesis",),
+    "question": ("sentence", "context", "passage"),
+    "query": ("passage", "document"),
+    "sentence_a": ("sentence_b",),
+    "sentence_1": ("sentence_2",),
+    "prompt": ("completion",),
 }
 _LABEL_NAMES = ("label", "labels", "ner_tags", "tags")
+_ANSWER_NAMES = ("answers", "answer")
 _ROW_NUMBER_NAMES = ("", "id", "idx", "index")
 # Columns that are usually one side of a pair, though not of which pair.
 _FIRST_ROLES = {"query", "search", "question", "premise", "prompt", "instruction", "anchor"}
@@ -51,18 +53,25 @@ class TextTable:
     label: str | None
 
 
-def open_table(path: Path, columns: Columns, text_names: Sequence[str] = _TEXT_NAMES) -> TextTable:
+def open_table(
+    path: Path, columns: Columns, text_names: Sequence[str] = _TEXT_NAMES, task: Task | None = None
+) -> TextTable:
     """Finds the stated columns, and the others by their usual names."""
     stated = [name for name in (columns.text, columns.text_pair, columns.label) if name]
-    names, rows = open_rows(path, (*stated, *text_names, *_PAIR_NAMES, *_LABEL_NAMES))
+    firsts = _PAIR_NAMES.keys() - {"query"}  # it is a common label too, so it does not mark a row as the header
+    names, rows = open_rows(path, (*stated, *text_names, *firsts, *_LABEL_NAMES))
 
     def find(stated: str | None, usual: Sequence[str], taken: Sequence[str | None] = ()) -> str | None:
         if stated is not None:
             return None if stated == NO_COLUMN else _stated_column(path, names, stated)
         return next((name for each in usual if (name := _column(path, names, each)) and name not in taken), None)
 
-    label = find(columns.label, _LABEL_NAMES, [columns.text, columns.text_pair])
-    paired = [first for first, second in _PAIR_NAMES.items() if _column(path, names, second)]
+    label = find(
+        columns.label,
+        _ANSWER_NAMES if task is Task.QUESTION_ANSWERING else _LABEL_NAMES,
+        [columns.text, columns.text_pair],
+    )
+    paired = [first for first, seconds in _PAIR_NAMES.items() if any(_column(path, names, each) for each in seconds)]
     text = find(columns.text, (*paired, *text_names), [label, columns.text_pair])
     others = [name for name in names if name != label and fold(name) not in _ROW_NUMBER_NAMES]
     if text is None and label and len(others) == 1:
@@ -70,7 +79,7 @@ def open_table(path: Path, columns: Columns, text_names: Sequence[str] = _TEXT_N
     if text is None:
         problem = f"np cannot tell which column holds the text. The first row has: {_listed(names)}."
         raise InputError(problem, columns_block(rows, replace(columns, label=label or columns.label)), str(path))
-    partners = [second for first, second in _PAIR_NAMES.items() if fold(first) == fold(text)]
+    partners = next((seconds for first, seconds in _PAIR_NAMES.items() if fold(first) == fold(text)), ())
     return TextTable(path, names, rows, text, find(columns.text_pair, partners, [label]), label)
 
 

@@ -17,9 +17,10 @@ from np_cli.data.descriptions import DataSource, Task
 from np_cli.data.label_vectors import VectorLabeller, are_vectors
 from np_cli.data.labels import Labeller
 from np_cli.data.reader import Sample, describe, fixed_size
-from np_cli.data.rows import class_label_names
+from np_cli.data.rows import class_label_names, rows_at
 from np_cli.data.samples import IGNORED_LABEL
 from np_cli.data.tables import check_second_text, columns_block, open_table
+from np_cli.data.text_tasks import answer_texts, answers, masked
 from np_cli.errors import InputError
 
 # What an input holds, by its name; the first match wins.
@@ -68,9 +69,18 @@ class Encoder:
             text, pair = text.lower(), pair.lower() if isinstance(pair, str) else pair
         return self._tokenizer.encode(text, pair, is_pretokenized=isinstance(text, list))
 
-    def sample(self, encoding: Encoding, where: str, label: np.ndarray | None = None, by_token: bool = False) -> Sample:
+    def sample(
+        self,
+        encoding: Encoding,
+        where: str,
+        label: np.ndarray | None = None,
+        by_token: bool = False,
+        ids: np.ndarray | None = None,
+    ) -> Sample:
+        """`ids` stand in for the encoding's own."""
         count = len(encoding.ids)
-        values = {"ids": encoding.ids, "mask": [1] * count, "segments": encoding.type_ids, "positions": range(count)}
+        values = {"mask": [1] * count, "segments": encoding.type_ids, "positions": range(count)}
+        values["ids"] = encoding.ids if ids is None else ids.tolist()
         inputs = {port.name: np.array(values[self._roles[port.name]], port.dtype) for port in self._inputs}
         sample = Sample(where, inputs, label, np.ones(count, bool), is_labelled_by_token=by_token)
         return self.padded(sample, self.fixed_length) if self.fixed_length else sample
@@ -95,34 +105,48 @@ class Encoder:
 
 class TextReader:
     def __init__(self, source: DataSource, card: ModelCard, folder: Path, encoder: Encoder, labelled: bool) -> None:
-        self._table = table = open_table(source.path, source.columns)
+        self._table = table = open_table(source.path, source.columns, task=card.task)
         self._encoder = encoder
-        self._count = sum(1 for _ in table.rows())
+        # An embedding model reads a query and its passage one at a time, unless the user named them as a pair.
+        self._texts_a_row = (
+            2 if card.task is Task.EMBEDDINGS and table.text_pair and not source.columns.text_pair else 1
+        )
+        self._count = self._texts_a_row * sum(1 for _ in table.rows())
+        self._mask_id = card.text.mask_id if card.text and card.task is Task.FILL_MASK else None
+        self._is_labelled, self._has_answers = labelled, labelled and card.task is Task.QUESTION_ANSWERING
         by_token = card.text is not None and bool(card.text.token_outputs)
         self._by_word = card.task is Task.TOKEN_CLASSIFICATION or (card.task is None and by_token)
         self.warnings = [] if self._by_word else check_second_text(table, source.columns)
+        labelled = labelled and self._mask_id is None  # a text's own tokens are its labels
+        if self._has_answers and table.text_pair is None:
+            fix = "Call the columns `question` and `context`, or name them as `text` and `text_pair` under `columns`."
+            raise InputError("Each question needs its context.", fix, str(source.path))
         if labelled and table.label is None:
             problem = f"A metric needs labels, and np cannot tell which column holds them: {', '.join(table.names)}."
             known = replace(source.columns, text=table.text, text_pair=table.text_pair or source.columns.text_pair)
             fix = columns_block(table.rows, known, needs_label=True)
             raise InputError(problem, fix, str(source.path))
-        self._labeller = self._open_labels(source, model_classes(card, folder)) if labelled else None
+        cells = (values.get(table.label or "") for _, values in table.rows())
+        self._may_be_unanswered = self._has_answers and not all(map(answer_texts, cells))
+        has_classes = labelled and not self._has_answers
+        self._labeller = self._open_labels(source, model_classes(card, folder)) if has_classes else None
         self.warnings += self._labeller.warnings if self._labeller else []
 
     def __len__(self) -> int:
         return self._count
 
     def read(self, indices: Sequence[int]) -> Iterator[Sample]:
-        rows, position = self._table.rows(), 0
-        for index in indices:
-            where, values = next(islice(rows, index - position, None))
-            position = index + 1
-            yield self._sample(where, values)
+        table, rows = self._table, [index // self._texts_a_row for index in indices]
+        for index, (where, values) in zip(indices, rows_at(table.rows(), rows), strict=True):
+            texts = [_text(values, column, where) for column in (table.text, table.text_pair) if column is not None]
+            if self._texts_a_row > 1:
+                texts = [texts[index % self._texts_a_row]]
+            yield self._sample(where, values, *texts)
 
-    def _sample(self, where: str, values: dict[str, object]) -> Sample:
+    def _sample(
+        self, where: str, values: dict[str, object], text: str | list[str], pair: str | list[str] | None = None
+    ) -> Sample:
         table = self._table
-        text = _text(values, table.text, where)
-        pair = None if table.text_pair is None else _text(values, table.text_pair, where)
         if pair is not None and self._by_word:
             fix = "Put all the words that the model reads in one column, and set `text_pair: null`."
             raise InputError("Words with a label each cannot have a second text.", fix, where)
@@ -131,6 +155,12 @@ class TextReader:
         if self._by_word and table.label and isinstance(text, str):
             text = [str(word) for word in _as_list(text)]
         encoding = self._encoder.encode(text, pair)
+        if self._mask_id is not None:
+            ids, tokens = masked(encoding, self._mask_id)
+            return self._encoder.sample(encoding, where, tokens if self._is_labelled else None, True, ids)
+        if self._has_answers:
+            right = answers(values.get(table.label or ""), str(pair), encoding, self._may_be_unanswered)
+            return replace(self._encoder.sample(encoding, where), reference=right)
         if self._labeller is None:
             return self._encoder.sample(encoding, where)
         cell = self._label_cell(values)

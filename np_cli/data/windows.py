@@ -8,9 +8,10 @@ from typing import Literal, cast
 
 import numpy as np
 
-from np_cli.data.delimited import open_text
+from np_cli.data.delimited import fold, open_text
 from np_cli.data.descriptions import Columns, DataSource
 from np_cli.data.formats import DataFormat, data_format
+from np_cli.data.rows import open_rows
 from np_cli.data.tables import check_second_text, open_table
 from np_cli.data.tokens import TextTokenizer
 from np_cli.errors import InputError
@@ -20,7 +21,10 @@ Share = Literal["whole", "calibration", "evaluation"]
 
 MAX_CALIBRATION_CHARACTERS = 2**22  # of a text that is split
 _READ_CHARACTERS = 2**16
-_TEXT_NAMES = ("text", "content", "messages", "sentence", "prompt", "document")
+_SPEAKERS = {"human": "user", "gpt": "assistant"}  # ShareGPT's
+# Alpaca's columns, and Dolly's.
+_INSTRUCTION, _INPUTS, _OUTPUTS = "instruction", ("input", "context"), ("output", "response")
+_TEXT_NAMES = ("text", "content", "messages", "conversations", "conversation", "sentence", "prompt", "document")
 
 
 def token_windows(
@@ -84,18 +88,44 @@ def _pieces(source: DataSource, tokenizer: TextTokenizer) -> Iterator[str]:
             cast(io.TextIOWrapper, file).reconfigure(newline=None)
             yield from iter(partial(file.read, _READ_CHARACTERS), "")
         return
-    table, gap = open_table(path, source.columns, _TEXT_NAMES), ""
-    check_second_text(table, source.columns, by_name_only=True)  # a corpus has titles and other notes beside its text
-    for where, values in table.rows():
-        if table.text not in values:
-            raise InputError(f"The row has no '{table.text}'.", "Fill it in, or remove the row.", where)
-        cells = (_text(values.get(column), tokenizer, where) for column in (table.text, table.text_pair) if column)
-        if (text := "\n".join(filter(None, cells))).strip():
+    gap = ""
+    for where, cells in _instructions(source) or _text_cells(source):
+        if (text := "\n".join(filter(None, (_text(cell, tokenizer, where) for cell in cells)))).strip():
             yield gap + re.sub("\r\n?", "\n", text)
             gap = "\n\n"
 
 
+def _text_cells(source: DataSource) -> Iterator[tuple[str, list[object]]]:
+    table = open_table(source.path, source.columns, _TEXT_NAMES)
+    check_second_text(table, source.columns, by_name_only=True)  # a corpus has titles and other notes beside its text
+    for where, values in table.rows():
+        if table.text not in values:
+            raise InputError(f"The row has no '{table.text}'.", "Fill it in, or remove the row.", where)
+        yield where, [values.get(column) for column in (table.text, table.text_pair) if column]
+
+
+def _instructions(source: DataSource) -> Iterator[tuple[str, list[object]]] | None:
+    """Each row of a table in Alpaca's form as a conversation. None for any other table."""
+    if source.columns != Columns():
+        return None
+    names, rows = open_rows(source.path, (*_TEXT_NAMES, _INSTRUCTION))
+    columns = {fold(name): name for name in names}
+    if _INSTRUCTION not in columns or columns.keys().isdisjoint(_OUTPUTS) or columns.keys() & _TEXT_NAMES:
+        return None
+
+    def message(role: str, values: dict[str, object], *parts: str) -> dict[str, str]:
+        cells = (values.get(columns[part]) for part in parts if part in columns)
+        return {"role": role, "content": "\n\n".join(str(cell) for cell in cells if cell not in (None, ""))}
+
+    return (
+        (where, [[message("user", values, _INSTRUCTION, *_INPUTS), message("assistant", values, *_OUTPUTS)]])
+        for where, values in rows()
+    )
+
+
 def _text(cell: object, tokenizer: TextTokenizer, where: str) -> str:
+    if isinstance(cell, list) and all(isinstance(each, dict) and {"from", "value"} <= each.keys() for each in cell):
+        cell = [{"role": _SPEAKERS.get(str(each["from"]), each["from"]), "content": each["value"]} for each in cell]
     if isinstance(cell, list) and all(isinstance(each, dict) and "content" in each for each in cell):
         if cell and tokenizer.has_chat_template:
             cell = tokenizer.chat(cell, add_generation_prompt=False)

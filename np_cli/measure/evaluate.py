@@ -7,12 +7,15 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from np_cli.data.references import Answers
 from np_cli.data.samples import Batch, Samples
 from np_cli.errors import InputError
 from np_cli.machine.devices import CPU
 from np_cli.measure.accuracy import Accuracy
 from np_cli.measure.metrics import Metric, MetricResult
+from np_cli.measure.rankings import Rankings
 from np_cli.measure.ruin import Findings, final_outputs, find_ruin
+from np_cli.measure.task_scores import AnswerScore, MeanIou, WordErrorRate
 from np_cli.models.fidelity import Fidelity, OutputFidelity
 from np_cli.models.session import ModelFile
 from np_cli.progress import Progress, silent
@@ -96,21 +99,35 @@ class Meter:
     """Accumulates all the metrics of one pair of models."""
 
     def __init__(self, metrics: Sequence[Metric], label_names: Sequence[str]) -> None:
-        self._metrics = metrics
-        self._accuracies = {metric: Accuracy(metric, label_names) for metric in metrics if metric.needs_labels}
+        self._metrics, self._label_names = metrics, label_names
+        self._scores: dict[Metric, Accuracy | AnswerScore | WordErrorRate | MeanIou] = {}
+        on_rankings = [metric for metric in metrics if metric.ranks_documents]
+        self._rankings = Rankings(on_rankings) if on_rankings else None
         self.fidelity = Fidelity()
 
     def update(self, source: Mapping[str, np.ndarray], target: Mapping[str, np.ndarray], batch: Batch) -> None:
         self.fidelity.update(source, target, batch)
-        for accuracy in self._accuracies.values():
-            accuracy.update(source, target, batch)
+        if self._rankings:
+            self._rankings.update(source, target, batch)
+        for metric in dict.fromkeys(self._metrics):
+            if metric.needs_labels and not metric.ranks_documents:
+                if metric not in self._scores:
+                    self._scores[metric] = self._new_score(metric, batch)
+                self._scores[metric].update(source, target, batch)
 
     def results(self, samples: int, seed: int) -> tuple[MetricResult, ...]:
+        found = {metric: score.result(seed) for metric, score in self._scores.items()}
+        found |= self._rankings.results(seed) if self._rankings else {}
         outputs = self.fidelity.results()
-        return tuple(
-            self._accuracies[metric].result(seed) if metric.needs_labels else worst_output(metric, outputs, samples)
-            for metric in self._metrics
-        )
+        return tuple(found.get(metric) or worst_output(metric, outputs, samples) for metric in self._metrics)
+
+    def _new_score(self, metric: Metric, batch: Batch) -> Accuracy | AnswerScore | WordErrorRate | MeanIou:
+        has_answers = any(isinstance(each, Answers) for each in batch.references)
+        if metric is Metric.EXACT_MATCH or (metric is Metric.F1 and has_answers):
+            return AnswerScore(metric)
+        if metric is Metric.WER:
+            return WordErrorRate(self._label_names)
+        return MeanIou() if metric is Metric.MEAN_IOU else Accuracy(metric, self._label_names)
 
 
 def worst_output(metric: Metric, outputs: Mapping[str, OutputFidelity], samples: int) -> MetricResult:

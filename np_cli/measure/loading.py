@@ -96,7 +96,6 @@ def _from_pretrained(folder: Path, device: str, trust_code: bool) -> "torch.nn.M
             folder,
             dtype="float32" if device == CPU else "auto",
             trust_remote_code=trust_code,
-            use_safetensors=None if trust_code else True,
             output_loading_info=True,
         )
     if missing := sorted(report["missing_keys"]):  # transformers fills them with random numbers

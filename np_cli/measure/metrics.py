@@ -23,6 +23,21 @@ class Metric(StrEnum):
     TOP5_ACCURACY = "TOP5_ACCURACY"
     ACCURACY = "ACCURACY"
     F1 = "F1"
+    EXACT_MATCH = "EXACT_MATCH"
+    WER = "WER"
+    MEAN_IOU = "MEAN_IOU"
+    RECALL_1 = "RECALL@1"
+    RECALL_5 = "RECALL@5"
+    RECALL_10 = "RECALL@10"
+    RECALL_100 = "RECALL@100"
+    NDCG_5 = "NDCG@5"
+    NDCG_10 = "NDCG@10"
+    NDCG_100 = "NDCG@100"
+    MRR = "MRR"
+    OVERLAP_1 = "OVERLAP@1"
+    OVERLAP_10 = "OVERLAP@10"
+    OVERLAP_100 = "OVERLAP@100"
+    RANK_CORRELATION = "RANK_CORRELATION"
     PERPLEXITY = "PERPLEXITY"
     LM_EVAL = "LM_EVAL"
     TEXT_AGREEMENT = "TEXT_AGREEMENT"
@@ -30,7 +45,16 @@ class Metric(StrEnum):
 
     @property
     def needs_labels(self) -> bool:
-        return self in {Metric.TOP1_ACCURACY, Metric.TOP5_ACCURACY, Metric.ACCURACY, Metric.F1}
+        return self in (*_OF_CLASSES, *_OF_RELEVANCE, Metric.EXACT_MATCH, Metric.WER, Metric.MEAN_IOU)
+
+    @property
+    def ranks_documents(self) -> bool:
+        return self in (*_OF_RELEVANCE, *_OF_RANKINGS)
+
+    @property
+    def cutoff(self) -> int | None:
+        """The k of a metric of the top k documents."""
+        return int(self.partition("@")[2] or 0) or None
 
     @property
     def needs_language_model(self) -> bool:
@@ -48,13 +72,52 @@ class Metric(StrEnum):
     @property
     def higher_is_better(self) -> bool:
         """An lm-eval task has its own direction, which its result states."""
-        return self not in {Metric.MSE, Metric.MAE, Metric.KLD, Metric.KURTOSIS, Metric.PCTL_MAX, Metric.PERPLEXITY}
+        return self not in _ERRORS
 
     @property
     def description(self) -> str:
         return _DESCRIPTIONS[self]
 
 
+def _named(*starts: str) -> tuple[Metric, ...]:
+    return tuple(metric for metric in Metric if metric.startswith(starts))
+
+
+_ERRORS = _named("MSE", "MAE", "KLD", "KURTOSIS", "PCTL_MAX", "PERPLEXITY", "WER")
+_OF_VALUES = _named("SNR", "WORST_CHANNEL_SNR", "MSE", "MAE", "COSINE", "KURTOSIS", "PCTL_MAX")
+_OF_CLASSES = _named("TOP", "ACCURACY", "F1")
+_OF_RELEVANCE = _named("RECALL", "NDCG", "MRR")
+_OF_RANKINGS = _named("OVERLAP", "RANK_CORRELATION")
+_OF_SCORES = _named("KLD", "AGREEMENT")
+_OF_TEXTS = _named("TEXT_AGREEMENT", "WORD_AGREEMENT")
+# What suits each task besides the metrics of values. A model of no known task may be a classifier.
+_BY_TASK = {
+    None: (*_OF_SCORES, *_OF_CLASSES),
+    Task.IMAGE_CLASSIFICATION: (*_OF_SCORES, *_OF_CLASSES),
+    Task.TEXT_CLASSIFICATION: (*_OF_SCORES, *_OF_CLASSES),
+    Task.TOKEN_CLASSIFICATION: (*_OF_SCORES, Metric.ACCURACY, Metric.F1),
+    Task.QUESTION_ANSWERING: (*_OF_SCORES, Metric.EXACT_MATCH, Metric.F1),
+    Task.FILL_MASK: (*_OF_SCORES, Metric.ACCURACY, Metric.TOP5_ACCURACY),
+    Task.EMBEDDINGS: (*_OF_RELEVANCE, *_OF_RANKINGS),
+    Task.OBJECT_DETECTION: (),
+    Task.SEMANTIC_SEGMENTATION: (*_OF_SCORES, Metric.MEAN_IOU),
+    Task.SPEECH_CTC: (*_OF_SCORES, Metric.WER),
+    Task.TEXT_GENERATION: (*_OF_SCORES, *_named("TOP", "ACCURACY", "PERPLEXITY", "LM_EVAL")),
+    Task.TEXT_TO_TEXT: (*_OF_SCORES, *_OF_TEXTS),
+    Task.SPEECH_TO_TEXT: (*_OF_SCORES, *_OF_TEXTS, Metric.WER),
+}
+_DEFAULT_OF_LABELS = {
+    None: (Metric.TOP1_ACCURACY,),
+    Task.IMAGE_CLASSIFICATION: (Metric.TOP1_ACCURACY,),
+    Task.TEXT_CLASSIFICATION: (Metric.ACCURACY,),
+    Task.TOKEN_CLASSIFICATION: (Metric.F1,),
+    Task.QUESTION_ANSWERING: (Metric.EXACT_MATCH, Metric.F1),
+    Task.FILL_MASK: (Metric.ACCURACY,),
+    Task.EMBEDDINGS: (Metric.NDCG_10, Metric.RECALL_10),
+    Task.SEMANTIC_SEGMENTATION: (Metric.MEAN_IOU,),
+    Task.SPEECH_CTC: (Metric.WER,),
+    Task.SPEECH_TO_TEXT: (Metric.WER,),
+}
 _DESCRIPTIONS = {
     Metric.SNR: "signal to noise ratio in dB, capped at 200",
     Metric.WORST_CHANNEL_SNR: "the lowest SNR of any output channel",
@@ -68,7 +131,15 @@ _DESCRIPTIONS = {
     Metric.TOP1_ACCURACY: "share of labels that are the top class",
     Metric.TOP5_ACCURACY: "share of labels among the five top classes",
     Metric.ACCURACY: "share of samples or words labelled correctly",
-    Metric.F1: "F1 of class 1 for two classes, of entities for B-/I- tags, otherwise macro F1",
+    Metric.F1: "F1 of class 1 for two classes, of entities for B-/I- tags, of an answer's words, otherwise macro F1",
+    Metric.EXACT_MATCH: "share of questions answered with just the words of a right answer",
+    Metric.WER: "word error rate against the transcripts",
+    Metric.MEAN_IOU: "intersection over union of each class's pixels, averaged over the classes",
+    **{each: f"share of a query's relevant documents among its top {each.cutoff}" for each in _named("RECALL")},
+    **{each: f"normalized discounted cumulative gain of a query's top {each.cutoff}" for each in _named("NDCG")},
+    Metric.MRR: "mean reciprocal rank of a query's first relevant document",
+    **{each: f"share of the source's top {each.cutoff} documents that stay there" for each in _named("OVERLAP")},
+    Metric.RANK_CORRELATION: "Spearman's correlation with the source's ranking of the documents",
     Metric.PERPLEXITY: "a language model's perplexity on windows of the evaluation text",
     Metric.LM_EVAL: "a language model's score on a task of lm-eval",
     Metric.TEXT_AGREEMENT: "share of samples whose generated text is the source's",
@@ -76,28 +147,32 @@ _DESCRIPTIONS = {
 }
 
 
+def suitable_metrics(task: Task | None) -> tuple[Metric, ...]:
+    """The metrics to offer for a model of this task."""
+    return tuple(each for each in Metric if each in (*_OF_VALUES, *_BY_TASK[task]))
+
+
 def metrics_for(task: Task | None) -> tuple[Metric, ...]:
-    """The metrics that can measure a model of this task."""
-    if task is Task.TEXT_GENERATION:
-        return tuple(each for each in Metric if not each.needs_generated_text and each is not Metric.F1)
-    if task in ENCODER_DECODER_TASKS:
-        return tuple(each for each in Metric if each.compares_models)
-    return tuple(each for each in Metric if not (each.needs_language_model or each.needs_generated_text))
+    """The metrics that can measure a model of this task, though some say little of it."""
+    possible = [*suitable_metrics(task), *_OF_SCORES]
+    if task is None:
+        possible += _BY_TASK[Task.EMBEDDINGS]
+    elif task in (Task.TOKEN_CLASSIFICATION, Task.FILL_MASK):
+        possible += _OF_CLASSES
+    return tuple(each for each in Metric if each in possible)
 
 
 def default_metrics(task: Task | None, labelled: bool) -> tuple[Metric, ...]:
+    of_labels = _DEFAULT_OF_LABELS.get(task, ()) if labelled else ()
     if task is Task.TEXT_GENERATION:
         return (Metric.PERPLEXITY, Metric.KLD)
     if task in ENCODER_DECODER_TASKS:
-        return (Metric.SNR, Metric.KLD, Metric.AGREEMENT, Metric.TEXT_AGREEMENT, Metric.WORD_AGREEMENT)
-    if task is Task.OBJECT_DETECTION:
-        return (Metric.SNR, Metric.WORST_CHANNEL_SNR)
+        return (Metric.SNR, *_OF_SCORES, *_OF_TEXTS, *of_labels)
     if task is Task.EMBEDDINGS:
-        return (Metric.SNR, Metric.COSINE)
-    if not labelled:
-        return (Metric.SNR, Metric.AGREEMENT) if task else (Metric.SNR, Metric.WORST_CHANNEL_SNR)
-    by_task = {Task.TEXT_CLASSIFICATION: Metric.ACCURACY, Task.TOKEN_CLASSIFICATION: Metric.F1}
-    return (Metric.SNR, Metric.AGREEMENT, by_task.get(task, Metric.TOP1_ACCURACY) if task else Metric.TOP1_ACCURACY)
+        return (Metric.SNR, Metric.COSINE, *of_labels)
+    if task is Task.OBJECT_DETECTION or not (task or labelled):
+        return (Metric.SNR, Metric.WORST_CHANNEL_SNR)
+    return (Metric.SNR, Metric.AGREEMENT, *of_labels)
 
 
 @dataclass(frozen=True)

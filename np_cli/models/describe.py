@@ -7,36 +7,66 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from np_cli.data.card import ModelCard, Port, Tokenizing, copy_companions, read_card
+from np_cli.data.card import TOKENS_OUTPUT, ModelCard, Port, Tokenizing, copy_companions, read_card
 from np_cli.data.class_names import label_names
 from np_cli.data.descriptions import ENCODER_DECODER_TASKS, ImagePreprocess, Task, TextPreprocess
 from np_cli.data.images import complete, image_input
 from np_cli.data.reader import describe, fits, fixed_size
-from np_cli.data.side_files import CARD_FILE, PROCESSOR_FILE, SENTENCE_FILE, read_settings
+from np_cli.data.side_files import (
+    CARD_FILE,
+    MODULES_FILE,
+    PROCESSOR_FILE,
+    SENTENCE_FILE,
+    VOCABULARY_FILES,
+    ModelFolder,
+    matches,
+    read_settings,
+    side_files,
+)
 from np_cli.data.texts import text_roles
 from np_cli.errors import InputError
 from np_cli.machine.worker import Worker
-from np_cli.models.processors import position_limit, save_feature_extractor, save_image_processor, save_tokenizer
+from np_cli.models.processors import (
+    position_limit,
+    save_ctc_symbols,
+    save_feature_extractor,
+    save_image_processor,
+    save_tokenizer,
+)
 from np_cli.models.shapes import pin_ports, with_sizes
 from np_cli.models.source import LocatedModel, ModelKind, ModelSource, task_of
+from np_cli.models.timm_models import save_timm_config, timm_preprocess
 
 Saved = TypeVar("Saved")
 
 _MAY_CLASSIFY = (None, Task.IMAGE_CLASSIFICATION, Task.TEXT_CLASSIFICATION, Task.TOKEN_CLASSIFICATION)
+_IMAGE_TASKS = (Task.IMAGE_CLASSIFICATION, Task.OBJECT_DETECTION, Task.SEMANTIC_SEGMENTATION)
+_HAS_CLASSES = (*_MAY_CLASSIFY, *_IMAGE_TASKS)
 
 
 def describe_pretrained(source: ModelSource, located: LocatedModel, folder: Path, trust_code: bool) -> ModelCard:
     """The card that the export of a Hugging Face model will have."""
     config, task = read_settings(located.folder / "config.json"), source.task or task_of(located.folder)
-    if task is None:
-        problem = f"np cannot tell the task of a {', '.join(config.get('architectures') or ['model with no head'])}."
-        raise InputError(problem, f"Set the model's `task` (or --task) to one of {', '.join(Task)}.", source.path)
-    shutil.copyfile(located.folder / "config.json", folder / "config.json")
+    is_timm, processor = "pretrained_cfg" in config, read_settings(located.folder / PROCESSOR_FILE)
+    if is_timm:
+        config = save_timm_config(located.folder, folder)
+    else:
+        shutil.copyfile(located.folder / "config.json", folder / "config.json")
+    _copy_sentence_modules(located, folder)
     names = config.get("id2label") or {}  # transformers gives the head one score for each
     numbered = tuple(f"LABEL_{number}" for number in range(config.get("num_labels", 2)))
-    card = ModelCard((), (), task, () if task is Task.EMBEDDINGS else label_names(names, len(names)) or numbered)
-    sees_images = PROCESSOR_FILE in located.files or "num_channels" in config
-    if task in (Task.IMAGE_CLASSIFICATION, Task.OBJECT_DETECTION) or (task is Task.EMBEDDINGS and sees_images):
+    labels = label_names(names, len(names)) or (numbered if task else ()) if task in _HAS_CLASSES else ()
+    card = ModelCard((), (), task, labels)
+    is_any_kind = task in (None, Task.EMBEDDINGS)
+    if task is Task.SPEECH_CTC or (is_any_kind and "sampling_rate" in processor):
+        if source.preprocess:
+            raise InputError("The model reads sounds, which `preprocess` does not describe.", "Remove it.", source.path)
+        audio, inputs = save_feature_extractor(located.folder, folder, trust_code)
+        card = _with_symbols(replace(card, inputs=inputs, audio=audio), located, folder, trust_code)
+    elif is_timm and not source.preprocess:
+        recipe = timm_preprocess(config["pretrained_cfg"], source.path)
+        card = _pretrained_for_images(card, replace(source, preprocess=recipe), located, folder, trust_code)
+    elif task in _IMAGE_TASKS or (is_any_kind and (is_timm or processor or "num_channels" in config)):
         card = _pretrained_for_images(card, source, located, folder, trust_code)
     else:
         if isinstance(source.preprocess, ImagePreprocess):
@@ -54,13 +84,16 @@ def describe_graph(
     beside = located.folder
     task = source.task or task_of(beside)
     task = None if task in ENCODER_DECODER_TASKS else task  # one graph of such a model does not generate
+    if task is Task.FILL_MASK and not source.task and TOKENS_OUTPUT in _names(card.outputs):
+        task = Task.EMBEDDINGS  # it was exported without its head
     card = replace(card, task=task)
     card = pinned(replace(card, labels=_labels_beside(card, beside)), source)
     if CARD_FILE in located.files and _names((own := read_card(beside)).inputs) == _names(card.inputs):
         own = replace(own, inputs=card.inputs, outputs=card.outputs, task=card.task, components=(), generation=None)
         card = with_edits(own, source, located, folder, trust_code)
-    elif card.labels:
+    elif card.labels or (task and "config.json" in located.files):
         shutil.copyfile(beside / "config.json", folder / "config.json")
+        _copy_sentence_modules(located, folder)
 
     reads_text = text_roles(card.inputs) is not None
     has_tokenizer = any(name.startswith("tokenizer") for name in located.files)
@@ -80,7 +113,8 @@ def describe_graph(
         return replace(card, image=recipe, uses_processor=recipe is None)
     if "sampling_rate" in read_settings(beside / PROCESSOR_FILE):
         audio, features = _call(located, save_feature_extractor, beside, folder, trust_code)
-        return replace(card, audio=audio) if set(_names(card.inputs)) <= set(_names(features)) else card
+        if set(_names(card.inputs)) <= set(_names(features)):
+            return _with_symbols(replace(card, audio=audio), located, folder, trust_code)
     return card
 
 
@@ -90,7 +124,7 @@ def with_edits(
     """The card of one of np's exports, as the files beside it now have it. They are copied to `folder`."""
     beside = located.folder
     copy_companions(beside, folder)
-    if card.task is not Task.EMBEDDINGS:
+    if card.task in _HAS_CLASSES:
         card = replace(card, labels=_labels_beside(card, beside) or card.labels)
     if source.preprocess:
         return card
@@ -104,6 +138,21 @@ def with_edits(
     if card.audio and PROCESSOR_FILE in located.files:
         return replace(card, audio=_call(located, save_feature_extractor, beside, folder, trust_code)[0])
     return card
+
+
+def _copy_sentence_modules(located: LocatedModel, folder: Path) -> None:
+    """sentence-transformers applies these itself to the tokens that an ONNX model gives."""
+    for name, file in side_files(
+        ModelFolder(located.folder), (MODULES_FILE, "config_sentence_transformers.json")
+    ).items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, folder / name)
+
+
+def _with_symbols(card: ModelCard, located: LocatedModel, folder: Path, trust_code: bool) -> ModelCard:
+    if card.task is not Task.SPEECH_CTC or not any(matches(name, VOCABULARY_FILES) for name in located.files):
+        return card
+    return replace(card, labels=_call(located, save_ctc_symbols, located.folder, folder, trust_code))
 
 
 def _edited_text(before: Tokenizing, now: Tokenizing, beside: Path) -> Tokenizing:

@@ -11,6 +11,7 @@ from np_cli.data.card import ModelCard, Port
 from np_cli.data.reader import named_axes
 from np_cli.data.samples import Batch, Tensors
 from np_cli.data.side_files import read_settings
+from np_cli.errors import InputError, first_line
 from np_cli.machine.devices import CPU
 from np_cli.models.fidelity import MIN_EXPORT_SNR, Fidelity
 from np_cli.models.onnx.files import save_graph
@@ -36,13 +37,20 @@ class ExportCheck:
 class Traceable:
     """A Hugging Face model as a module of plain tensors, with inputs to trace it with and to check the result."""
 
-    def __init__(self, folder: Path, card: ModelCard, trust_code: bool) -> None:
-        assert card.task
-        self.module, self.output_names, accepted = load_module(folder, card.task, trust_code=trust_code)
-        self.ports = tuple(port for port in card.inputs if port.name in accepted)
+    def __init__(self, folder: Path, card: ModelCard, trust_code: bool, *, with_tokens: bool = False) -> None:
+        self.module, self.output_names, refused = load_module(
+            folder, card.task, trust_code=trust_code, with_tokens=with_tokens
+        )
+        self.ports = tuple(port for port in card.inputs if port.name not in refused)
         vocabulary = read_settings(folder / "config.json").get("vocab_size", 100)
         traced, *self.checked = example_batches(self.ports, card, vocabulary)
         self.example = as_tensors(traced.inputs)
+        try:
+            with torch.no_grad():
+                self.module(**self.example)  # which also finds the outputs of a model with no known task
+        except Exception as error:  # whatever the model raises
+            problem = f"The model does not run on {', '.join(self.example)} alone: {first_line(error)}"
+            raise InputError(problem, "Export it to ONNX yourself, and give np the .onnx file.", str(folder)) from error
 
     def expected_outputs(self, device: str = CPU) -> list[tuple[Batch, Tensors]]:
         """Each batch to check with, and what PyTorch makes of it."""
@@ -59,7 +67,7 @@ def export_pretrained(
     source: Path, card: ModelCard, path: Path, convert: Conversion, device: str, trust_code: bool, progress: Progress
 ) -> ExportCheck:
     progress("Loading the model", 0, 4)
-    model = Traceable(source, card, trust_code)
+    model = Traceable(source, card, trust_code, with_tokens=True)
     axes: DynamicAxes = {port.name: named_axes(port) for port in model.ports}
     progress("Capturing the model", 1, 4)
     program = capture(model.module, model.example, axes)

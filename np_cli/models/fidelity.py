@@ -64,7 +64,7 @@ class Fidelity:
     def update(self, reference: Tensors, actual: Tensors, batch: Batch) -> None:
         """Counts each of the reference's numeric outputs; strings, sequences and maps are passed over."""
         for name, expected in reference.items():
-            if not isinstance(expected, np.ndarray) or expected.dtype.kind in "OSU":
+            if not isinstance(expected, np.ndarray) or expected.dtype.kind in "OSU" or name in batch.unscored:
                 continue
             if name not in self._outputs:
                 self._outputs[name] = _OutputSums()
@@ -169,6 +169,7 @@ class _OutputSums:
         self._channels: dict[int, ChannelErrors | None] = {}  # along axis 1 and the last, since either may hold them
         self._is_discrete = False
         self._is_distribution = True
+        self._is_sequence = False  # [batch, positions, channels], as a long axis 1 suggests
         # A lone score is a probability if the reference's never leaves 0 to 1, which is known only at the end.
         self._agreement_of_probabilities = _Mean()
         self._within_unit_range = True
@@ -204,6 +205,7 @@ class _OutputSums:
         self._absolute.update(absolute)
         self._magnitudes.update(absolute)
         self._moments.update(error)
+        self._is_sequence = reference.ndim == 3 and reference.shape[1] > reference.shape[2]
         for axis in {-1} if by_token or reference.ndim == 2 else {1, -1}:
             size = reference.shape[axis]
             channels = self._channels.setdefault(axis, ChannelErrors(axis, size))
@@ -223,8 +225,10 @@ class _OutputSums:
         snr = snr_db(self._signal.total, self._noise.total)
         axes = [channels for channels in self._channels.values() if channels]
         worst_channel_snr = min([snr, *(worst.snr for channels in axes if (worst := channels.worst()))])
-        # The probability of an unlikely class may double, and decide nothing.
-        lost = [] if self._is_distribution else [channels.lost() for channels in axes]
+        # The probability of an unlikely class may double, and decide nothing. One position among many is no channel.
+        lost = (
+            [] if self._is_distribution else [each.lost() for each in axes if each.axis != 1 or not self._is_sequence]
+        )
         agreement = self._agreement_of_probabilities if self._within_unit_range else self._agreement
         return OutputFidelity(
             snr=snr,

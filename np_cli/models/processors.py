@@ -51,8 +51,21 @@ def save_tokenizer(source: Path, folder: Path, trust_code: bool) -> tuple[Tokeni
         pad_left=tokenizer.padding_side == "left",
         truncate_left=tokenizer.truncation_side == "left",
         lower_case=bool(sentence.get("do_lower_case")),
+        mask_id=tokenizer.mask_token_id,
     )
     return settings, "token_type_ids" in tokenizer.model_input_names
+
+
+def save_ctc_symbols(source: Path, folder: Path, trust_code: bool) -> tuple[str, ...]:
+    """Saves a CTC model's tokenizer, and returns the text of each class. The blank has none."""
+    with loading("the tokenizer", source):
+        from transformers import AutoTokenizer
+
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_code)
+        tokenizer.save_pretrained(folder)
+    texts = dict.fromkeys(tokenizer.all_special_tokens, "") | {getattr(tokenizer, "word_delimiter_token", "|"): " "}
+    symbols = tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
+    return tuple(texts.get(symbol, symbol.replace("\u2581", " ")) for symbol in symbols)
 
 
 def save_feature_extractor(source: Path, folder: Path, trust_code: bool) -> tuple[AudioPreprocess, tuple[Port, ...]]:

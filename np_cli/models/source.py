@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from np_cli.data.card import read_card
-from np_cli.data.descriptions import ENCODER_DECODER_TASKS, Preprocess, Task, TextPreprocess
+from np_cli.data.descriptions import ENCODER_DECODER_TASKS, GENERATING_TASKS, Preprocess, Task, TextPreprocess
 from np_cli.data.side_files import (
     ARCHITECTURE_FILES,
     CARD_FILE,
@@ -25,7 +25,7 @@ from np_cli.data.side_files import (
 from np_cli.errors import InputError
 from np_cli.models.hub import Commits, HubFolder, HubReference, open_repository, remember
 from np_cli.models.onnx.external_data import external_data_files
-from np_cli.models.weight_files import ADAPTER_CONFIG_FILE, adapter_names, entry_file, is_pickled, weight_names
+from np_cli.models.weight_files import ADAPTER_CONFIG_FILE, PICKLED_ENTRY_FILES, adapter_names, entry_file, weight_names
 
 TRUST_CODE = "If you trust its author, pass --trust-code."
 _TASKS_BY_ADAPTER = {"SEQ_CLS": Task.TEXT_CLASSIFICATION, "TOKEN_CLS": Task.TOKEN_CLASSIFICATION}  # they add a head
@@ -33,6 +33,10 @@ _TASKS_BY_ARCHITECTURE = {
     "ForImageClassification": Task.IMAGE_CLASSIFICATION,
     "ForSequenceClassification": Task.TEXT_CLASSIFICATION,
     "ForTokenClassification": Task.TOKEN_CLASSIFICATION,
+    "ForQuestionAnswering$": Task.QUESTION_ANSWERING,
+    "ForMaskedLM": Task.FILL_MASK,
+    "ForCTC": Task.SPEECH_CTC,
+    "ForSemanticSegmentation": Task.SEMANTIC_SEGMENTATION,
     "ForObjectDetection": Task.OBJECT_DETECTION,
     "ForCausalLM|LMHeadModel|ForConditionalGeneration|ForSpeechSeq2Seq|MarianMTModel": Task.TEXT_GENERATION,
     "(?<!Head)Model$": Task.EMBEDDINGS,
@@ -96,6 +100,11 @@ class LocatedModel:
     def has_adapter(self) -> bool:
         return ADAPTER_CONFIG_FILE in self.folder_files
 
+    @property
+    def needs_conversion(self) -> bool:
+        """Whether its weights must be merged or unpickled before a task reads them."""
+        return self.has_adapter or any(name in PICKLED_ENTRY_FILES for name in self.folder_files)
+
 
 def is_hub_id(path: str) -> bool:
     looks_like_file = Path(path).suffix.lower() in FILE_SUFFIXES
@@ -128,9 +137,9 @@ def locate_model(source: ModelSource, *, trust_code: bool = False) -> LocatedMod
         raise InputError("`revision` applies only to a model on the hub.", "Remove it.", source.path)
     commits = dict(source.commits)
     if kind is ModelKind.HUGGING_FACE:
-        located = _locate_pretrained(source, commits, trust_code)
+        located = _locate_pretrained(source, commits)
     else:
-        folder = Path(source.side_folder or path.parent)
+        folder = _side_folder(source)
         located = LocatedModel(kind, path, folder, side_files(ModelFolder(folder)), _graph_files(source, kind))
     if isinstance(source.preprocess, TextPreprocess) and (name := source.preprocess.tokenizer):
         tokenizer, files = _locate_tokenizer(name, commits)
@@ -145,7 +154,7 @@ def guess_task(source: ModelSource) -> Task | None:
         return source.task
     path = Path(source.path)
     if not is_hub_id(source.path) and not path.is_dir():
-        return task_of(Path(source.side_folder or path.parent))
+        return task_of(_side_folder(source))
     own, base = _folders(source, dict(source.commits))
     side_files(base, ARCHITECTURE_FILES)
     return _TASKS_BY_ADAPTER.get(str(own.settings(ADAPTER_CONFIG_FILE).get("task_type"))) or task_of(base.path)
@@ -162,6 +171,8 @@ def task_of(folder: Path) -> Task | None:
     if (folder / CARD_FILE).is_file():
         return read_card(folder).task
     config = read_settings(folder / CONFIG_FILE)
+    if "pretrained_cfg" in config and not config.get("architectures"):  # timm's
+        return Task.IMAGE_CLASSIFICATION if config.get("num_classes") else Task.EMBEDDINGS
     architecture = " ".join(config.get("architectures") or ())
     named = next((task for pattern, task in _TASKS_BY_ARCHITECTURE.items() if re.search(pattern, architecture)), None)
     if named is Task.TEXT_GENERATION and config.get("is_encoder_decoder"):
@@ -170,6 +181,19 @@ def task_of(folder: Path) -> Task | None:
         named = Task.SPEECH_TO_TEXT if takes_audio else Task.TEXT_TO_TEXT
     is_sentence_model = (folder / MODULES_FILE).is_file() and named is not Task.TEXT_CLASSIFICATION
     return Task.EMBEDDINGS if is_sentence_model else named
+
+
+def graph_in(folder: ModelFolder) -> str | None:
+    """The ONNX file of a model in Optimum's layout, unless it has PyTorch weights too."""
+    graph = next(filter(folder.has, ("onnx/model.onnx", "model.onnx")), None)
+    return graph if graph and not entry_file(folder) and not folder.has(ADAPTER_CONFIG_FILE) else None
+
+
+def _side_folder(source: ModelSource) -> Path:
+    """Optimum's layout keeps a graph in onnx/, and its tokenizer one level up."""
+    beside = Path(source.path).parent
+    is_above = beside.name == "onnx" and not (beside / CONFIG_FILE).exists() and (beside.parent / CONFIG_FILE).exists()
+    return Path(source.side_folder or (beside.parent if is_above else beside))
 
 
 def _open(name: str, revision: str | None, commits: dict[HubReference, str]) -> ModelFolder:
@@ -201,7 +225,7 @@ def _folders(source: ModelSource, commits: dict[HubReference, str]) -> tuple[Mod
     return own, base
 
 
-def _locate_pretrained(source: ModelSource, commits: dict[HubReference, str], trust_code: bool) -> LocatedModel:
+def _locate_pretrained(source: ModelSource, commits: dict[HubReference, str]) -> LocatedModel:
     own, base = _folders(source, commits)
     patterns = SIDE_FILES if source.weights else ARCHITECTURE_FILES
     files = side_files(base, patterns)
@@ -213,6 +237,14 @@ def _locate_pretrained(source: ModelSource, commits: dict[HubReference, str], tr
     if CONFIG_FILE not in files:
         fix = "Give a model that transformers loads, or download its .onnx file and name that."
         raise InputError(f"The model has no {CONFIG_FILE}.", fix, source.path)
+    commit = own.commit if isinstance(own, HubFolder) else None
+    if source.weights and (graph := graph_in(own)) and task_of(own.path) not in GENERATING_TASKS:
+        data = (name for name in own.names_in(graph.rpartition("/")[0]) if name.startswith(graph))
+        path = own.get(data)[graph]
+        _keep_as_local_copies(own)
+        return LocatedModel(
+            ModelKind.ONNX, path, own.path, files, {"model": path} | external_data_files(path), commit=commit
+        )
     if source.weights:
         weights, adapter = weight_names(base), adapter_names(own)
         if not weights:
@@ -223,12 +255,8 @@ def _locate_pretrained(source: ModelSource, commits: dict[HubReference, str], tr
             elif graphs:
                 fix = f"Name the ONNX file itself: {base.path / graphs[0]}"
             raise InputError("The model has no PyTorch weights.", fix, source.path)
-        if not trust_code and any(map(is_pickled, (*weights, *adapter))):
-            problem = "The model has no safetensors weights, and loading pickled ones can run code."
-            raise InputError(problem, TRUST_CODE, source.path)
         files |= base.get(weights) | own.get(adapter)
         _keep_as_local_copies(own, base)
-    commit = own.commit if isinstance(own, HubFolder) else None
     return LocatedModel(ModelKind.HUGGING_FACE, base.path, base.path, files, commit=commit)
 
 

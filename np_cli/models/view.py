@@ -49,15 +49,15 @@ def link_files(files: Mapping[str, Path], folder: Path) -> Path:
 
 @contextmanager
 def model_view(source: ModelSource, *, trust_code: bool = False, scratch: Path | None = None) -> Iterator[Path]:
-    """A Hugging Face model as a temporary folder under `scratch`, with its adapter merged, for work outside a task."""
+    """A Hugging Face model as a temporary folder of safetensors under `scratch`, for work outside a task."""
     located, names = locate_model(source, trust_code=trust_code), UserPaths()
     with TemporaryDirectory(prefix=".np-", dir=scratch) as temporary, names.in_errors():
         folder = link_files(located.folder_files, Path(temporary, "model"))
         names.add(folder, source.path)
-        if located.has_adapter:
-            from np_cli.models.checkpoint.merging import merge_adapter  # it imports PyTorch
+        if located.needs_conversion:
+            from np_cli.models.checkpoint.merging import convert_weights  # it imports PyTorch
 
             linked, folder = folder, Path(temporary, "merged")
             names.add(folder, source.path)
-            merge_adapter(linked, folder, trust_code=trust_code)
+            convert_weights(linked, folder, trust_code=trust_code)
         yield folder

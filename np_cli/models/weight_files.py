@@ -8,7 +8,8 @@ INDEX_FILE = "model.safetensors.index.json"
 ADAPTER_CONFIG_FILE = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 COPY_AGAIN = "Download or copy the model's folder again."
-_ENTRY_FILES = (SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json")
+PICKLED_ENTRY_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+_ENTRY_FILES = (SINGLE_FILE, INDEX_FILE, *PICKLED_ENTRY_FILES)
 
 
 def entry_file(folder: ModelFolder) -> str | None:

@@ -131,7 +131,7 @@ class TaskInputs:
     def __init__(self, inputs: Sequence[Input], hasher: Hasher, merged: Mapping[str, Path], root: Path) -> None:
         self._pinned = {repr(source): source for source, _ in inputs}
         self._hasher = hasher
-        self._merged = merged  # the folder of each model that has an adapter, by its path
+        self._merged = merged  # the folder of each model that was converted, by its path
         self._root = root
         self._models: dict[str, ModelSource] = {}
         self.names = UserPaths()
@@ -165,7 +165,7 @@ class TaskInputs:
             return replace(source, path=str(view), revision=None)
         # A graph is read where it lies, since ONNX takes no link for external data. It names each file that it reads.
         self.names.add(view, located.folder)
-        return replace(source, side_folder=str(view))
+        return replace(source, path=str(located.path), revision=None, side_folder=str(view))
 
 
 def fulfil(order: Order, store: Store, progress: Progress) -> Done:
@@ -198,12 +198,13 @@ def fulfil(order: Order, store: Store, progress: Progress) -> Done:
 
 
 def _merges(order: Order, hasher: Hasher) -> dict[str, Order]:
-    """For each model with an adapter, by its path: the task that merges it, once for all the tasks that read it."""
+    """For each model with an adapter or pickled weights, by its path: the one task that converts it for all others."""
     merges = {}
     for source, _ in order.inputs if order.adapter != _MERGE else ():
-        if isinstance(source, ModelSource) and hasher.located(source).has_adapter:
+        if isinstance(source, ModelSource) and hasher.located(source).needs_conversion:
             job = MergeJob(ModelSource(source.path, revision=source.revision, commits=source.commits))
-            key, log = digest([_MERGE, hasher.ingredients(job)]), order.log.with_name("merge_adapter.log")
-            merge = replace(order, id="merge_adapter", adapter=_MERGE, job=job, key=key, log=log, force=False)
+            id = "merge_adapter" if hasher.located(source).has_adapter else "unpickle_weights"
+            key, log = digest([_MERGE, hasher.ingredients(job)]), order.log.with_name(f"{id}.log")
+            merge = replace(order, id=id, adapter=_MERGE, job=job, key=key, log=log, force=False)
             merges[source.path] = replace(merge, inputs=hasher.inputs(job))
     return merges

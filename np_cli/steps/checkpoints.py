@@ -11,13 +11,13 @@ from np_cli.targets.lookup import graph_file, graph_support, target_of_file
 
 @dataclass(frozen=True)
 class MergeJob:
-    model: ModelSource  # with a LoRA adapter
+    model: ModelSource  # with a LoRA adapter, or pickled weights
 
 
 def merge(job: MergeJob, context: Context) -> Outcome:
-    from np_cli.models.checkpoint.merging import merge_adapter  # it imports PyTorch
+    from np_cli.models.checkpoint.merging import convert_weights  # it imports PyTorch
 
-    merge_adapter(Path(job.model.path), context.output, trust_code=context.trust_code, progress=context.progress)
+    convert_weights(Path(job.model.path), context.output, trust_code=context.trust_code, progress=context.progress)
     return Outcome()
 
 

@@ -12,7 +12,7 @@ from np_cli.measure.evaluate import ModelPair, PairResult, evaluate
 from np_cli.measure.metrics import default_metrics
 from np_cli.measure.ruin import Findings
 from np_cli.steps.checkpoints import stored_file, stored_folder
-from np_cli.steps.jobs import SEED, Context, EvaluateJob, Labels, ModelInput, Outcome
+from np_cli.steps.jobs import SEED, Context, EvaluateJob, ModelInput, Outcome
 from np_cli.steps.samples import open_data, open_with_labels, random_data
 
 _FIND_THE_LAYER = (
@@ -32,10 +32,9 @@ def compare(
     """Gives `evaluate` each pair as `locate` finds its models, and gives each ruined result its likely cause."""
     model = stored_folder(job.entries[0].source)
     card = read_card(model)
-    labels = Labels.UNUSED if card.generation and job.labels is Labels.WELCOME else job.labels
     samples: Samples
     samples, labelled, warnings = (
-        open_with_labels(job.data, model, labels) if job.data else (random_data(model), False, [])
+        open_with_labels(job.data, model, job.labels) if job.data else (random_data(model), False, [])
     )
     defaults = default_metrics(card.task, labelled)
     pairs = [ModelPair(locate(each.source), locate(each.target), each.metrics_with(defaults)) for each in job.entries]

@@ -30,7 +30,7 @@ def open_data(data: Data, model: Path, *, labelled: bool = False) -> DataSet:
 def open_with_labels(data: Data, model: Path, labels: Labels) -> tuple[DataSet, bool, list[str]]:
     """The samples, whether they are labelled, and warnings. Labels that a default metric would use must be valid."""
     warnings = []
-    if labels is Labels.NEEDED or (labels is Labels.WELCOME and _scores_labels(model) and has_labels(data.source)):
+    if labels is Labels.NEEDED or (labels is Labels.WELCOME and _scores_labels(data, model)):
         try:
             samples = open_data(data, model, labelled=True)
             return samples, True, list(samples.warnings)
@@ -42,8 +42,10 @@ def open_with_labels(data: Data, model: Path, labels: Labels) -> tuple[DataSet, 
     return samples, False, [*warnings, *samples.warnings]
 
 
-def _scores_labels(model: Path) -> bool:
-    return any(metric.needs_labels for metric in default_metrics(read_card(model).task, labelled=True))
+def _scores_labels(data: Data, model: Path) -> bool:
+    """Whether a default metric would read labels, and the data set has them."""
+    task = read_card(model).task
+    return any(metric.needs_labels for metric in default_metrics(task, labelled=True)) and has_labels(data.source, task)
 
 
 def random_data(model: Path) -> Samples:

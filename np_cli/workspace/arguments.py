@@ -22,7 +22,7 @@ def model_argument(text: str, task: str | None = None, shapes: Sequence[str] | N
     document, base = described_by(text, problems)
     drop_registration_keys(document)
     if task:
-        set_in_model(document.at(), ("task",), task, "--task")
+        set_in_entry(document.at(), ("task",), task, "--task")
     set_shapes(document.at(), shapes or ())
     return problems.checked(resolve_model(document.at(), base, find_workspace(), problems))
 
@@ -89,10 +89,11 @@ def set_shapes(model: Place, shapes: Sequence[str]) -> None:
         name, equals, sizes = shape.rpartition("=")
         if not name or not equals:
             raise InputError("This is not INPUT=SHAPE.", "Write it like `images=1x3x224x224`.", f"--shape {shape}")
-        set_in_model(model, ("shapes", name), split_shape(sizes), f"--shape {shape}")
+        set_in_entry(model, ("shapes", name), split_shape(sizes), f"--shape {shape}")
 
 
-def set_in_model(model: Place, key: Sequence[str], value: Value, where: str) -> None:
-    if isinstance(model.value, str):
-        model.replace({"path": model.value})
-    model.at(*key).override(value, where)
+def set_in_entry(entry: Place, key: Sequence[str], value: Value, where: str) -> None:
+    """Sets a key of a model or a data set, which may have been written as its path alone."""
+    if isinstance(entry.value, str):
+        entry.replace({"path": entry.value})
+    entry.at(*key).override(value, where)

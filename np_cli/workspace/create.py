@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 
 from np_cli.config.assignments import Files
@@ -21,7 +22,7 @@ from np_cli.data.formats import has_labels
 from np_cli.errors import InputError
 from np_cli.models.source import component_names, guess_task
 from np_cli.targets.table import find_target
-from np_cli.workspace.arguments import described_by, drop_registration_keys, flag_name, set_in_model, set_shapes
+from np_cli.workspace.arguments import described_by, drop_registration_keys, flag_name, set_in_entry, set_shapes
 from np_cli.workspace.experiment import DATA_ROLES, load_project, resolve_project
 from np_cli.workspace.jobs import Jobs
 from np_cli.workspace.layout import WorkspaceDir, check_name, experiments_of, find_experiment
@@ -38,6 +39,7 @@ def create_project(
     shapes: Sequence[str] = (),
     copy_config: str | None = None,
     *,
+    columns: Sequence[str] = (),
     force: bool = False,
 ) -> None:
     """Writes project.yaml. `flags` holds its keys and `task`, whose paths start from the current folder."""
@@ -53,6 +55,7 @@ def create_project(
         if value is not None:
             _set_flag(document, key, value, folder, workspace)
     set_shapes(document.at("model"), shapes)
+    _set_columns(document, columns, folder, workspace)
     resolve_project(document, folder, workspace, problems)
     problems.raise_any()
     assert isinstance(document.root, dict)
@@ -85,7 +88,8 @@ def create_experiment(
         usual = find_target(project.target).usual_steps
         kinds = steps_named(usual if steps is None else steps, project.target)
         data = project.evaluation or project.calibration
-        task, is_labelled = guess_task(project.model.source), data is not None and has_labels(data.source)
+        task = guess_task(project.model.source)
+        is_labelled = data is not None and has_labels(data.source, task)
         texts = {RUN_FILE: run_text(kinds, task, has_data=data is not None, has_labels=is_labelled)}
     for file in () if force else texts:
         refuse_existing(folder / file, f"The file {file}")
@@ -162,13 +166,29 @@ def _trial_blocks(files: Files, folder: Path, workspace: WorkspaceDir, problems:
 def _set_flag(document: Document, key: str, value: Value, folder: Path, workspace: WorkspaceDir) -> None:
     flag = flag_name(key)
     if key == "task":
-        set_in_model(document.at("model"), (key,), value, flag)
+        set_in_entry(document.at("model"), (key,), value, flag)
         return
     document.at(key).override(value, flag)
     if key in ("model", *DATA_ROLES):
         path = value.get("path") if isinstance(value, dict) else value
         kind = None if os.path.exists(str(path)) else "model" if key == "model" else "dataset"  # noqa: PTH110
         move_paths(document.at(key), kind, Path.cwd(), folder, workspace)
+
+
+def _set_columns(document: Document, columns: Sequence[str], folder: Path, workspace: WorkspaceDir) -> None:
+    """Names columns in both data sets, but no label in a calibration set that lacks it."""
+    places = {role: document.at(role) for role in DATA_ROLES if document.at(role).value}
+    for column in columns:
+        key, equals, name = column.partition("=")
+        if not (equals and places):
+            fix = "Write it like `text=query`, and give `--calibration` or `--evaluation`."
+            raise InputError("This is not ROLE=COLUMN of a data set.", fix, f"--column {column}")
+        for role, place in places.items():
+            if key == "label" and role == "calibration" and len(places) > 1:
+                data = resolve_dataset(place, folder, workspace, Problems())
+                if not (data and has_labels(replace(data.source, columns=replace(data.source.columns, label=name)))):
+                    continue
+            set_in_entry(place, ("columns", key), name or None, f"--column {column}")
 
 
 def _experiment_named(name: str, project_folder: Path, workspace: WorkspaceDir) -> Path:

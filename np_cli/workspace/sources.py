@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -14,9 +14,9 @@ from np_cli.config.project import DatasetEntry, DatasetRegistration, ModelEntry,
 from np_cli.data.card import MODEL_FILE, read_card
 from np_cli.data.descriptions import DataSource, TextPreprocess
 from np_cli.data.formats import data_format
-from np_cli.data.side_files import CARD_FILE
+from np_cli.data.side_files import CARD_FILE, ModelFolder
 from np_cli.errors import InputError, nearest
-from np_cli.models.source import FILE_SUFFIXES, ModelSource, model_kind
+from np_cli.models.source import FILE_SUFFIXES, ModelSource, graph_in, model_kind
 from np_cli.workspace.layout import WorkspaceDir, is_name
 
 Source = TypeVar("Source", ModelSource, DataSource)
@@ -132,6 +132,9 @@ def _model_source(entry: ModelEntry, base: Path) -> ModelSource:
         # One of np's exports, whose config.json has no PyTorch weights beside it.
         components = {each.name: str(Path(path, f"{each.name}.onnx")) for each in read_card(Path(path)).components}
         path = str(Path(path, MODEL_FILE)) if Path(path, MODEL_FILE).is_file() else path
+    elif not components and Path(path).is_absolute() and os.path.isdir(path):  # noqa: PTH112
+        with suppress(InputError):  # a damaged config.json is reported where the model is located
+            path = str(Path(path, graph_in(ModelFolder(Path(path))) or ""))
     path = next(iter(components.values()), path)
     return ModelSource(path, entry.task, entry.revision, entry.shapes, preprocess, components)
 

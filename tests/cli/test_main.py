@@ -2,7 +2,7 @@ import pytest
 
 from np_cli.cli.main import COMMANDS
 from np_cli.cli.progress import ProgressDisplay
-from tests.experiments import PROJECT, RUN, make_experiment, np
+from tests.experiments import PROJECT, RUN, make_experiment, np, write_inputs
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -74,3 +74,16 @@ def test_validate_fetches_nothing_and_judges_a_hub_models_metrics_only_if_its_ta
     folder = make_experiment(tmp_path, RUN.replace("TOP1_ACCURACY", "PERPLEXITY"), project=project)
     assert np(folder, "validate").status == 0
     assert "PERPLEXITY cannot measure" in np(folder, "validate", "--set", "model.task=embeddings").err
+
+
+def test_columns_are_named_for_both_sets_and_the_label_only_where_there_is_one(tmp_path):
+    write_inputs(tmp_path)
+    (tmp_path / "seen.csv").write_text("asked,found\na,b\n")
+    (tmp_path / "unseen.csv").write_text("asked,found,grade\na,b,1\n")
+    create = ("projects", "create", "p", "--model", "model.onnx", "--calibration", "seen.csv")
+    columns = ("--column", "text=asked", "--column", "text_pair=found", "--column", "label=grade")
+    assert np(tmp_path, *create, "--evaluation", "unseen.csv", *columns).status == 0
+    facts = np(tmp_path, "projects", "info", "--format", "json").json
+    assert facts["calibration"]["columns"] == {"text": "asked", "text_pair": "found", "label": None}
+    assert facts["evaluation"]["columns"] == {"text": "asked", "text_pair": "found", "label": "grade"}
+    assert "--column txt=asked" in np(tmp_path, *create, "--force", "--column", "txt=asked").err

@@ -125,3 +125,18 @@ def test_an_additive_mask_with_no_padding_hides_no_token(tmp_path):
     np.savez(tmp_path / "a.npz", ids=np.ones((2, 3), int), mask=[[0, 0, 0], [1, 1, 0]])
     additive, plain = open_samples(DataSource(tmp_path / "a.npz"), tmp_path).batches()
     assert additive.token_mask is None and plain.token_mask.tolist() == [[True, True, False]]
+
+
+@pytest.mark.parametrize(
+    ("scales", "expected"),
+    [([1, 2, 3], [[1, 2, 3]] * 2), ([[1, 2, 3], [4, 5, 6]], [[1, 2, 3], [4, 5, 6]])],
+    ids=["one for all", "one for each"],
+)
+def test_an_input_with_no_batch_axis_is_given_as_the_model_takes_it(tmp_path, scales, expected):
+    inputs = Port("x", "float32", ("N", 2, 3)), Port("scales", "float32", (3,)), Port("rate", "int64", ())
+    write_card(ModelCard(inputs, (Port("y", "float32", ("N", 10)),)), tmp_path)
+    np.savez(tmp_path / "a.npz", x=X[:2], scales=scales, rate=16_000, label=[7, 8])
+    samples = open_samples(DataSource(tmp_path / "a.npz"), tmp_path, labelled=True)
+    assert [batch.inputs["scales"].tolist() for batch in samples.batches()] == expected
+    assert [batch.inputs["rate"].tolist() for batch in samples.batches()] == [16_000] * 2
+    assert np.array_equal(joined(samples), X[:2]) and labels_of(samples) == [7, 8]

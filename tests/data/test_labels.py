@@ -239,10 +239,10 @@ def test_withheld_labels_are_no_labels(model, data):
 @pytest.mark.parametrize(
     "table",
     [
-        "query,passage\nquery,passage a\n",
-        "passage,query,label\npassage a,query,1\n",
+        "search,passage\nquery,passage a\n",
+        "passage,search,label\npassage a,query,1\n",
         "query,text,label\nquery,passage a,1\n",
-        "id,query,passage,relevant\n1,query,passage a,1\n2,query,b,1\n",
+        "id,search,passage,relevant\n1,query,passage a,1\n2,query,b,1\n",
     ],
 )
 def test_the_proposed_columns_keep_both_texts(model, tmp_path, table):
@@ -251,6 +251,13 @@ def test_the_proposed_columns_keep_both_texts(model, tmp_path, table):
         open_samples(DataSource(path), model())
     columns = Columns(**proposed(caught.value, "columns"))
     batch = next(open_samples(DataSource(path, columns), model()).batches())
+    assert [WORDS[token] for token in batch.inputs["ids"][0]] == ["query", "passage", "a"]
+
+
+@pytest.mark.parametrize("header", ["passage,query", "Context,Question", "document,query"])
+def test_a_query_and_its_passage_are_a_pair_in_that_order(model, tmp_path, header):
+    (path := tmp_path / "pairs.csv").write_text(f"{header}\npassage a,query\n")
+    batch = next(open_samples(DataSource(path), model()).batches())
     assert [WORDS[token] for token in batch.inputs["ids"][0]] == ["query", "passage", "a"]
 
 

@@ -112,3 +112,21 @@ def test_bad_text_is_refused(tmp_path, tokenizer, name, content, words):
 def test_a_chat_template_cannot_reach_python(tmp_path):
     with pytest.raises(InputError, match="unsafe"):
         trained(tmp_path, chat_template="{{ messages.__class__.__name__ }}").chat([])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"conversations": [{"from": "human", "value": "the\n\nweights"}, {"from": "gpt", "value": "and 1234"}]},
+        {"instruction": "the", "input": "weights", "output": "and 1234"},
+        {"Instruction": "the\n\nweights", "context": "", "response": "and 1234", "category": "open_qa"},
+    ],
+    ids=["ShareGPT", "Alpaca", "Dolly"],
+)
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.json"])
+def test_other_forms_of_a_conversation_go_through_the_chat_template(tmp_path, row, name):
+    template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+    (tmp_path / name).write_text(json.dumps([row], indent=1) if name == "rows.json" else json.dumps(row))
+    assert (
+        text_of(tmp_path / name, trained(tmp_path, chat_template=template)) == "<user>the\n\nweights<assistant>and 1234"
+    )

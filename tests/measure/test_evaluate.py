@@ -43,7 +43,7 @@ def test_a_model_that_gives_nan_still_gives_strict_json(tmp_path, source, sample
     [evaluation] = evaluate([onnx_pair(source, broken, metrics_for(None))], samples)
     json.dumps(asdict(evaluation), allow_nan=False)
     for result in evaluation.metrics:
-        assert result.value == (0 if result.name.needs_labels else None)
+        assert result.value == (0 if result.name.needs_labels and not result.name.ranks_documents else None)
         assert "NaN" in result.note
 
 

@@ -94,3 +94,9 @@ def test_probabilities_are_not_softmaxed_again():
 )
 def test_agreement_of_a_lone_score_or_class(reference, actual):
     assert compare(np.array(reference), np.array(actual)).agreement == 0.5
+
+
+def test_one_frame_of_a_long_sequence_is_no_lost_channel_but_one_feature_is():
+    reference = np.random.default_rng(0).normal(size=(2, 300, 32))
+    assert compare(reference, reference * (np.arange(300) != 7)[:, None]).lost_channel is None
+    assert compare(reference, reference * (np.arange(32) != 7)).lost_channel.index == 7

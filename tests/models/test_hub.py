@@ -246,3 +246,11 @@ def test_a_report_knows_when_a_stock_tasks_hub_data_changes(hub, tmp_path):
     hub.push({})
     np_hub.start_run()
     assert not is_same_input(report, role, task, builder.store.digests)
+
+
+def test_a_repository_in_optimums_layout_gives_its_graph_and_downloads_no_other(hub):
+    graphs = dict.fromkeys(("onnx/model.onnx", "onnx/model.onnx_data", "onnx/model_quantized.onnx"), "graph")
+    hub.push({"config.json": json.dumps({"architectures": ["BertModel"]}), "tokenizer.json": "{}", **graphs})
+    located = locate_model(SOURCE)
+    assert located.kind == "onnx" and located.files.keys() == {"config.json", "tokenizer.json", "model"}
+    assert sorted(file.name for file in located.path.parent.iterdir()) == ["model.onnx", "model.onnx_data"]

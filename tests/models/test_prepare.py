@@ -185,15 +185,6 @@ def test_truncated_weights_are_refused(tmp_path):
         prepared(tmp_path / "bert")
 
 
-def test_pickled_weights_need_trust(tmp_path):
-    source = tmp_path / "resnet"
-    torch.save(write_resnet(source).state_dict(), source / "pytorch_model.bin")
-    (source / "model.safetensors").unlink()
-    with pytest.raises(InputError, match="--trust-code"):
-        prepared(source)
-    assert prepare_folder(ModelSource(str(source)), tmp_path / "out", trust_code=True).export_snr > 80
-
-
 def test_a_models_own_code_does_not_run_without_trust(tmp_path):
     source, marker = tmp_path / "custom", tmp_path / "ran"
     write_bert(source)

@@ -34,7 +34,8 @@ def test_planning_imports_nothing_heavy():
         ("BertForTokenClassification", Task.TOKEN_CLASSIFICATION),
         ("BertModel", Task.EMBEDDINGS),
         ("GPT2LMHeadModel", "text-generation"),
-        ("BertForMaskedLM", None),
+        ("BertForMaskedLM", Task.FILL_MASK),
+        ("BertForPreTraining", None),
     ],
 )
 def test_the_task_comes_from_the_architecture(tmp_path, architecture, task):

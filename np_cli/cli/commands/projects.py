@@ -45,6 +45,10 @@ def create(
     ] = None,
     task: TaskOption = None,
     shape: Shapes = None,
+    column: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ROLE=COLUMN", help="The column of a table that is its text, text_pair or label."),
+    ] = None,
     copy_config: Annotated[str | None, typer.Option(metavar="PROJECT", help="Start from another project.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the project.yaml of that name.")] = False,
 ) -> None:
@@ -59,6 +63,7 @@ def create(
         target=target,
         task=task,
         shapes=shape or (),
+        columns=column or (),
         copy_config=copy_config,
         force=force,
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 
 from np_cli.data.samples import Batch, Samples, Tensors
@@ -61,7 +62,8 @@ class _PipelineMeter:
         if port_names(self._source.card.components) != port_names(self._target.card.components):
             problem = "The two models differ in their components, or in those components' inputs and outputs."
             raise InputError(problem, "Compare a model with one that was made from it.", str(comparison.target))
-        on_texts = [metric for metric in self._metrics if metric.needs_generated_text]
+        on_texts = [each for each in self._metrics if each.needs_generated_text or each is Metric.WER]
+        self._on_texts = on_texts
         if on_texts and not card.generation:
             raise InputError(f"{on_texts[0]} needs a model that generates text.", "Use AGREEMENT or SNR.")
         on_tensors = [metric for metric in self._metrics if metric not in on_texts]
@@ -88,8 +90,8 @@ class _PipelineMeter:
             # If it chose each of the source's tokens under teacher forcing, it generates the same tokens freely.
             agrees = (expected.outputs[LOGITS].argmax(-1) == found.outputs[LOGITS].argmax(-1)).all()
             free = expected if agrees else self._target.run(batch, known=found.by_component)
-            for source, target in zip(expected.tokens, free.tokens, strict=True):
-                self._texts.update(source, target)
+            for source, target, reference in zip_longest(expected.tokens, free.tokens, batch.references):
+                self._texts.update(source, target, reference)
 
     def results(self, samples: int, seed: int) -> tuple[MetricResult, ...]:
         alone = {}  # by component and metric, with the source's other components around it
@@ -101,7 +103,7 @@ class _PipelineMeter:
             for result in self._whole.results(samples, seed)
         }
         if self._texts:
-            whole |= {each: self._texts.result(each) for each in self._metrics if each.needs_generated_text}
+            whole |= {each: self._texts.result(each) for each in self._on_texts}
         return tuple(whole[metric] for metric in self._metrics)
 
     def findings(self, samples: Samples) -> Findings:

@@ -1,4 +1,4 @@
-"""Merging a LoRA adapter into its base model's weights, one tensor at a time."""
+"""Writing a model as plain safetensors, one tensor at a time: merging its LoRA adapter, or unpickling its weights."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -17,6 +17,7 @@ from np_cli.data.side_files import CONFIG_FILE, ModelFolder, read_settings
 from np_cli.errors import InputError
 from np_cli.models.checkpoint.lora import MERGE_WITH_PEFT, Adapter, read_adapter
 from np_cli.models.checkpoint.names import Readable
+from np_cli.models.checkpoint.pickles import read_pickled
 from np_cli.models.checkpoint.reading import read_config, tensors_in
 from np_cli.models.checkpoint.skeleton import auto_class
 from np_cli.models.checkpoint.writing import ShardWriter, write_json
@@ -29,17 +30,35 @@ _CLASSIFIERS = {"SEQ_CLS": "AutoModelForSequenceClassification", "TOKEN_CLS": "A
 _WRONG_BASE = "Use the base model that the adapter was trained on."
 
 
+def convert_weights(source: Path, destination: Path, *, trust_code: bool = False, progress: Progress = silent) -> None:
+    if (source / ADAPTER_CONFIG_FILE).is_file():
+        merge_adapter(source, destination, trust_code=trust_code, progress=progress)
+        return
+    stored = _tensors(source, weight_names(ModelFolder(source)), trust_code)
+    tensors = {name: each.read() for name, each in stored.items()}
+    # A state dict lists a tied weight under both of its names, and a safetensors file under one.
+    has_aliases = len({tensor.data_ptr() for tensor in tensors.values()}) < len(tensors)
+    ties = _skeleton(source, None, trust_code).get_expanded_tied_weights_keys(all_submodels=True) if has_aliases else {}
+    with ShardWriter(destination) as writer:
+        for done, (name, tensor) in enumerate(tensors.items()):
+            progress("Unpickling the weights", done, len(tensors))
+            original = tensors.get(ties.get(name, ""))
+            if original is None or original.data_ptr() != tensor.data_ptr():
+                writer.add(name, tensor)
+    copy_companions(source, destination)
+
+
 def merge_adapter(source: Path, destination: Path, *, trust_code: bool = False, progress: Progress = silent) -> None:
     """From a folder with both the base model and the adapter, writes a model that has no adapter."""
     where, config, folder = source / ADAPTER_CONFIG_FILE, read_config(source), ModelFolder(source)
     settings = read_settings(where)
-    adapter = read_adapter(settings, _tensors(source, adapter_names(folder)[1:]), where)
+    adapter = read_adapter(settings, _tensors(source, adapter_names(folder)[1:], trust_code), where)
     if config.get("quantization_config"):
         fix = "Give the adapter the float checkpoint of its base model."
         raise InputError("An adapter cannot be merged into quantized weights.", fix, str(where))
     classifier = _CLASSIFIERS.get(str(settings.get("task_type")))
     model = _skeleton(source, classifier, trust_code)
-    merge = _Merge(model, _tensors(source, weight_names(folder)), adapter, where)
+    merge = _Merge(model, _tensors(source, weight_names(folder), trust_code), adapter, where)
 
     shapes = {}
     with ShardWriter(destination) as writer:
@@ -139,13 +158,11 @@ class _Mapped:
         return self.tensor
 
 
-def _tensors(folder: Path, names: list[str]) -> dict[str, Readable]:
+def _tensors(folder: Path, names: list[str], trust_code: bool) -> dict[str, Readable]:
     tensors: dict[str, Readable] = {}
     for name in names:
         if is_pickled(name):
-            with loading("the weights", folder / name):
-                loaded = transformers.modeling_utils.load_state_dict(str(folder / name))
-            tensors |= {key: _Mapped(tensor) for key, tensor in loaded.items()}
+            tensors |= {key: _Mapped(tensor) for key, tensor in read_pickled(folder / name, trust_code).items()}
         elif not is_index(name):
             tensors |= tensors_in(folder / name)
     return tensors

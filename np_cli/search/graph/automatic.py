@@ -10,6 +10,7 @@ from np_cli.errors import SettingError
 from np_cli.formats.format import Granularity
 from np_cli.formats.precision import Precision
 from np_cli.formats.schemes import Scheme
+from np_cli.measure.metrics import Requirement
 from np_cli.models.layers import AnyLayer, Layer
 from np_cli.progress import Progress
 from np_cli.quantize.graph.check import MOST_JUDGING_SAMPLES
@@ -22,6 +23,7 @@ from np_cli.search.graph.budget import BudgetCheck, fastest_within, promotions
 from np_cli.summaries.graph_quantize import AutomaticReport
 
 FEWEST_BUDGET_SAMPLES = 8
+FEWEST_RANKING_SAMPLES = 512  # among a few documents, any model finds the right one
 _UNCONFIRMED = (
     "The first mix missed the budget on the confirmation samples, which then helped to choose this one. "
     "So no unseen sample has confirmed it: check it under `evaluate`."
@@ -36,7 +38,9 @@ class MixSearch:
     def __call__(self, quantizer: Quantizer[AnyLayer], samples: Samples, progress: Progress) -> ChosenMix:
         settings, automatic = quantizer.settings, quantizer.settings.automatic
         assert automatic is not None
-        fitting, searching, confirming = _split(samples) if automatic.budget else (samples, samples, samples)
+        fitting, searching, confirming = (
+            _split(samples, automatic.budget) if automatic.budget else (samples, samples, samples)
+        )
         precisions = precisions_to_try(settings)
         if static := next((precision for precision in precisions if precision and precision.is_static), None):
             quantizer = quantizer.with_joins_at(static)
@@ -100,11 +104,16 @@ def _mix_by_ratio(ratios: Mapping[Precision | None, float], errors: Mapping[Laye
     return mix | {layer.key: worst for layer in waiting}
 
 
-def _split(samples: Samples) -> tuple[Samples, Samples, Samples]:
+def _split(samples: Samples, budget: Sequence[Requirement]) -> tuple[Samples, Samples, Samples]:
     """Half of the samples fix the ranges, a quarter guide the search, and a quarter confirm its result."""
-    if len(samples) < FEWEST_BUDGET_SAMPLES:
-        problem = f"A budget needs at least {FEWEST_BUDGET_SAMPLES} calibration samples, and has {len(samples)}."
-        raise SettingError(problem, "Add samples.", key=("automatic_mixed_precision", "budget"))
+    fewest = FEWEST_RANKING_SAMPLES if any(each.metric.ranks_documents for each in budget) else FEWEST_BUDGET_SAMPLES
+    if len(samples) < fewest:
+        problem = f"This budget needs at least {fewest} calibration samples, and has {len(samples)}."
+        raise SettingError(
+            problem,
+            "Add samples, and raise `num_samples` under `calibration`.",
+            key=("automatic_mixed_precision", "budget"),
+        )
     fitting, unseen = samples.deal(2)
     searching, confirming = (part.take(MOST_JUDGING_SAMPLES) for part in unseen.deal(2))
     return fitting, searching, confirming

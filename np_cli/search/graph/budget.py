@@ -129,7 +129,8 @@ def fastest_within(
 
 
 def _counts_decisions(metric: Metric) -> bool:
-    return metric is Metric.AGREEMENT or metric.needs_labels
+    """Whether each changed top class can cost the metric one answer at most."""
+    return metric in (Metric.AGREEMENT, Metric.EXACT_MATCH, Metric.F1) or metric.endswith("ACCURACY")
 
 
 def _pessimistic(result: MetricResult, margin: float, flipped: float) -> float | None:
@@ -140,7 +141,7 @@ def _pessimistic(result: MetricResult, margin: float, flipped: float) -> float |
     value = result.value - margin if result.name.higher_is_better else result.value + margin
     if result.name is Metric.AGREEMENT:
         return min(value, 1 - flipped)
-    if result.name.needs_labels and result.source_value is not None:
+    if _counts_decisions(result.name) and result.source_value is not None:
         # A flip loses one right answer at most, and flips either way make the paired difference this uncertain.
         by_chance = result.value - STANDARD_ERRORS * math.sqrt(flipped / max(result.samples, 1))
         return min(value, max(result.source_value - flipped, by_chance))

@@ -20,7 +20,7 @@ class Flips:
     def update(self, expected: Tensors, actual: Tensors, batch: Batch) -> None:
         for name, output in expected.items():
             is_scores = isinstance(output, np.ndarray) and output.dtype.kind == "f" and output.ndim and output.size
-            if is_scores and np.shape(actual.get(name, ())) == output.shape:
+            if is_scores and name not in batch.unscored and np.shape(actual.get(name, ())) == output.shape:
                 source, mix = _decisions(output, batch), _decisions(actual[name], batch)
                 top = source.argmax(axis=1)[:, None]
                 self._margins[name].append(np.stack([_margins(source, top), _margins(mix, top)]))

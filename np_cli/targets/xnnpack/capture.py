@@ -67,6 +67,9 @@ def capture_model(
 ) -> None:
     progress("Loading the model", 0, 0)
     located = locate_model(source, trust_code=trust_code)
+    if located.kind is ModelKind.ONNX:
+        fix = "Name the PyTorch model that it was exported from, or choose another `target`."
+        raise InputError("The repository has only an ONNX file, and XNNPACK lowers from PyTorch.", fix, source.path)
     trace = _trace_pretrained if located.kind is ModelKind.HUGGING_FACE else _trace_again
     program, card = trace(source, located, folder, max(batch_size, LARGEST_BATCH), trust_code, progress)
     program, report = optimize_program(program, handlers)

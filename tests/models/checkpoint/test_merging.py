@@ -97,13 +97,11 @@ def adapted(tmp_path):
     return tmp_path, fine_tune(CAUSAL.from_pretrained(tmp_path), tmp_path, target_modules=ATTENTION)
 
 
-def test_a_pickled_adapter_needs_trust(adapted):
+def test_a_pickled_adapter_of_tensors_needs_no_trust(adapted):
     folder, tuned = adapted
     torch.save(load_file(folder / "adapter_model.safetensors"), folder / "adapter_model.bin")
     (folder / "adapter_model.safetensors").unlink()
-    with pytest.raises(InputError, match="--trust-code"):
-        assert_merges_to(tuned, folder, CAUSAL, random_tokens(2, 8))
-    assert_merges_to(tuned, folder, CAUSAL, random_tokens(2, 8), trust_code=True)
+    assert_merges_to(tuned, folder, CAUSAL, random_tokens(2, 8))
 
 
 @pytest.mark.parametrize(
