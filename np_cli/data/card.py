@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from np_cli.data.descriptions import (
     Resize,
     Task,
 )
-from np_cli.data.side_files import CARD_FILE, ModelFolder, side_files
+from np_cli.data.side_files import CARD_FILE, SIDE_FILES, ModelFolder, side_files
 from np_cli.errors import InputError
 
 MODEL_FILE = "model.onnx"
@@ -123,9 +124,9 @@ def read_card(folder: Path) -> ModelCard:
         raise InputError(f"Cannot read the model's card: {error}", fix, str(path)) from error
 
 
-def copy_companions(source: Path, destination: Path) -> None:
-    """Copies the side files of the model in `source`, config.json and the card among them."""
-    for name, file in side_files(ModelFolder(source)).items():
+def copy_companions(source: Path, destination: Path, patterns: Iterable[str] = SIDE_FILES) -> None:
+    """Copies the side files of the model in `source`: by default all, config.json and the card among them."""
+    for name, file in side_files(ModelFolder(source), patterns).items():
         (destination / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, destination / name)
 

@@ -21,8 +21,8 @@ class RetrievalReader:
     def __init__(self, files: Sequence[Path], encoder: Encoder) -> None:
         corpus, queries, *judged = files
         self._encoder, self._documents = encoder, open_rows(corpus, ())[1]
-        places = {_id(values, where): at for at, (where, values) in enumerate(self._documents())}
-        self._document_count = sum(1 for _ in self._documents())
+        ids = [_id(values, where) for where, values in self._documents()]
+        places, self._document_count = {id: at for at, id in enumerate(ids)}, len(ids)
         relevance = _read_relevance(judged[0]) if judged else {}
         missing = sorted({id for each in relevance.values() for id in each} - places.keys())
         self.warnings = (

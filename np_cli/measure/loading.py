@@ -9,9 +9,10 @@ from np_cli.data.side_files import read_settings
 from np_cli.data.tokens import TextTokenizer
 from np_cli.errors import InputError
 from np_cli.machine.devices import CHOOSE_CPU, CPU
-from np_cli.measure.sizes import checkpoint_bytes, model_size
+from np_cli.measure.sizes import checkpoint_bytes
 from np_cli.models.language import LocalModel
 from np_cli.models.loading import loading
+from np_cli.models.onnx.external_data import graph_bytes
 
 if TYPE_CHECKING:
     import torch
@@ -54,7 +55,7 @@ class StoredModel:
     def size_bytes(self) -> int:
         """The size of the weights. A mix that was not exported has only its checkpoint's."""
         if self.graph:
-            return model_size(self.graph)
+            return graph_bytes(self.graph)
         return (self.mix and checkpoint_bytes(self.mix)) or checkpoint_bytes(self.folder)
 
 

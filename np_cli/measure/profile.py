@@ -17,7 +17,7 @@ from np_cli.data.samples import Samples, Tensors
 from np_cli.machine.devices import CPU
 from np_cli.machine.memory import peak_memory
 from np_cli.machine.worker import Worker
-from np_cli.measure.sizes import model_size
+from np_cli.models.onnx.external_data import graph_bytes
 from np_cli.models.session import OperatorTime, Runtime
 from np_cli.progress import Progress, silent
 from np_cli.summaries.profile import ComponentProfile, Latency
@@ -162,7 +162,7 @@ class _GraphTimer(Timer):
             executions=len(self.seconds),
             timed_out=self.timed_out,
             latency_ms=latency_of(self.seconds),
-            size_bytes=model_size(self.request.model),
+            size_bytes=graph_bytes(self.request.model),
             peak_memory_bytes=peak,
             device=where.device,
             cpu_operators=where.cpu_operators,

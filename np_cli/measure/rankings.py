@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from np_cli.data.card import SENTENCE_OUTPUT
 from np_cli.data.references import Document, Query, Reference
 from np_cli.data.samples import Batch, Tensors
 from np_cli.errors import InputError
@@ -69,7 +70,7 @@ def _gains(relevance: Mapping[str, float], places: Mapping[str, int], count: int
 
 def _embeddings(outputs: Tensors, batch: Batch) -> np.ndarray:
     """Of unit length. If the model gives only a vector for each token, their mean."""
-    vectors = outputs.get("sentence_embedding", next(iter(outputs.values())))[: batch.size].astype(np.float32)
+    vectors = outputs.get(SENTENCE_OUTPUT, next(iter(outputs.values())))[: batch.size].astype(np.float32)
     if vectors.ndim == 3:
         real = np.ones(vectors.shape[:2]) if batch.token_mask is None else batch.token_mask[: batch.size]
         vectors = np.einsum("btc,bt->bc", vectors, real.astype(np.float32))

@@ -4,12 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from np_cli.data.side_files import ModelFolder
-from np_cli.models.onnx.external_data import external_data_files
 from np_cli.models.weight_files import is_index, weight_names
-
-
-def model_size(path: Path) -> int:
-    return sum(file.stat().st_size for file in (path, *external_data_files(path).values()))
 
 
 def result_bytes(folder: Path, graph_suffixes: Iterable[str]) -> int:

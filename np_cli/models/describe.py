@@ -18,10 +18,8 @@ from np_cli.data.side_files import (
     PROCESSOR_FILE,
     SENTENCE_FILE,
     VOCABULARY_FILES,
-    ModelFolder,
     matches,
     read_settings,
-    side_files,
 )
 from np_cli.data.texts import text_roles
 from np_cli.errors import InputError
@@ -142,11 +140,7 @@ def with_edits(
 
 def _copy_sentence_modules(located: LocatedModel, folder: Path) -> None:
     """sentence-transformers applies these itself to the tokens that an ONNX model gives."""
-    for name, file in side_files(
-        ModelFolder(located.folder), (MODULES_FILE, "config_sentence_transformers.json")
-    ).items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, folder / name)
+    copy_companions(located.folder, folder, (MODULES_FILE, "config_sentence_transformers.json"))
 
 
 def _with_symbols(card: ModelCard, located: LocatedModel, folder: Path, trust_code: bool) -> ModelCard:

@@ -8,6 +8,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
+from np_cli.data.card import SENTENCE_OUTPUT
 from np_cli.data.side_files import CONFIG_FILE, MODULES_FILE, read_settings
 from np_cli.errors import InputError
 from np_cli.models.loading import loading
@@ -30,7 +31,7 @@ _EXPORT_IT = "Export the whole model to ONNX yourself, and give np the .onnx fil
 
 
 def sentence_stages(folder: Path, model: torch.nn.Module) -> list[Stage]:
-    """A dense layer becomes a module of `model`, named after its folder."""
+    """A dense layer becomes a module of `model`, so that its weights are exported."""
     listing = folder / MODULES_FILE
     stages: list[Stage] = []
     for entry in json.loads(listing.read_bytes()) if listing.exists() else []:
@@ -54,8 +55,8 @@ def _apply(model: torch.nn.Module, name: str, features: torch.Tensor, mask: torc
 def _dense(folder: Path) -> torch.nn.Module:
     config = read_settings(folder / CONFIG_FILE)
     activation = str(config.get("activation_function", "Tanh")).rpartition(".")[2]
-    ports = {config.get(key) or "sentence_embedding" for key in ("module_input_name", "module_output_name")}
-    if activation not in _ACTIVATIONS or ports != {"sentence_embedding"} or config.get("use_residual"):
+    ports = {config.get(key) or SENTENCE_OUTPUT for key in ("module_input_name", "module_output_name")}
+    if activation not in _ACTIVATIONS or ports != {SENTENCE_OUTPUT} or config.get("use_residual"):
         raise InputError("np cannot export this kind of dense layer.", _EXPORT_IT, str(folder / CONFIG_FILE))
     with loading("the dense layer", folder):
         linear = torch.nn.Linear(config["in_features"], config["out_features"], config.get("bias", True))

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import zip_longest
 from pathlib import Path
 
 from np_cli.data.samples import Batch, Samples, Tensors
@@ -90,7 +89,8 @@ class _PipelineMeter:
             # If it chose each of the source's tokens under teacher forcing, it generates the same tokens freely.
             agrees = (expected.outputs[LOGITS].argmax(-1) == found.outputs[LOGITS].argmax(-1)).all()
             free = expected if agrees else self._target.run(batch, known=found.by_component)
-            for source, target, reference in zip_longest(expected.tokens, free.tokens, batch.references):
+            references = batch.references or (None,) * len(expected.tokens)
+            for source, target, reference in zip(expected.tokens, free.tokens, references, strict=True):
                 self._texts.update(source, target, reference)
 
     def results(self, samples: int, seed: int) -> tuple[MetricResult, ...]:

@@ -11,10 +11,10 @@ from np_cli.data.samples import Batch, Samples, Tensors, count_rows
 from np_cli.machine.memory import peak_memory
 from np_cli.machine.worker import Worker
 from np_cli.measure.profile import Laps, ProfileResult, Timer, TimingRequest, latency_of, take_turns, typical_inputs
-from np_cli.measure.sizes import model_size
 from np_cli.models.components.generator import DECODER, LOGITS
 from np_cli.models.components.loading import open_pipeline, pipeline_of, pipeline_placement
 from np_cli.models.components.pipeline import Run
+from np_cli.models.onnx.external_data import graph_bytes
 from np_cli.models.onnx.placement import time_operators
 from np_cli.models.onnx.session import OnnxSession, ort
 from np_cli.models.session import OperatorTime
@@ -67,7 +67,7 @@ class _PipelineTimer(Timer):
         components = {}
         for each in self._pipeline.card.components:
             latency, runs = latency_of([laps[each.name] for laps in self.laps]), len(self._watches[each.name].laps)
-            components[each.name] = ComponentProfile(latency, model_size(folder / each.file), runs)
+            components[each.name] = ComponentProfile(latency, graph_bytes(folder / each.file), runs)
         where = pipeline_placement(folder, self._pipeline, self._batch, self.request.device)
         return ProfileResult(
             executions=len(self.seconds),

@@ -10,8 +10,8 @@ from np_cli.data.samples import Samples
 from np_cli.errors import NpError
 from np_cli.measure.causes import outlier_sample
 from np_cli.measure.ruin import Findings
-from np_cli.measure.sizes import model_size
 from np_cli.models.onnx.blocks import open_graph
+from np_cli.models.onnx.external_data import graph_bytes
 from np_cli.models.onnx.files import EXTERNAL_DATA_THRESHOLD, input_specs, load_graph, save_graph
 from np_cli.progress import Progress
 from np_cli.quantize.graph.onnx_check import MATMUL_KERNELS, check_onnx, kernels_run
@@ -37,7 +37,7 @@ def check_result(
             save_graph(before, reference := Path(folder, "reference.onnx"))
         if _is_text(result):
             save_graph(model, result := Path(folder, "result.onnx"))
-        is_huge = model_size(reference) >= EXTERNAL_DATA_THRESHOLD
+        is_huge = graph_bytes(reference) >= EXTERNAL_DATA_THRESHOLD
         block_bytes = _BLOCK_BYTES if is_huge else None
         try:
             samples = samples or random_samples(input_specs(model))
