@@ -4,10 +4,9 @@ Each finished piece stays in the work folder, so a second run only repeats the t
 """
 
 import json
-import subprocess
 from pathlib import Path
 
-from benchmarks import harness, peers, speech
+from benchmarks import derived, harness, peers
 from np_cli.data.card import copy_companions, read_card
 from np_cli.data.dataset import DataSet, open_samples
 from np_cli.data.descriptions import DataSource
@@ -17,29 +16,23 @@ from np_cli.measure.evaluate import ModelPair
 from np_cli.measure.metrics import Metric
 from np_cli.measure.profile import TimingRequest
 
-MODELS = {"t5": "google-t5/t5-small", "whisper": speech.MODEL}
+MODELS = {"t5": "google-t5/t5-small", "whisper": derived.WHISPER}
 SAMPLES = {"t5": (48, 48), "whisper": (32, 32)}  # for calibration and for evaluation
 SCHEMES = {"t5": ("W8-A8",), "whisper": ("W8-A8", "W8-A8_dynamic")}
 RUN = "steps: [graph_optimize, {graph_quantize: {scheme: %s}}]"
-WORDS = range(8, 26)
 METRICS = (Metric.AGREEMENT, Metric.KLD, Metric.TEXT_AGREEMENT, Metric.WORD_AGREEMENT)
 PEER = "dynamic, tuned"
 
 
 def write_samples(name: str, data: Path, folder: Path) -> tuple[Path, Path]:
     """ARC's questions, to be translated into German or spoken by espeak-ng."""
-    rows = (data / "arc_easy" / "test.jsonl").read_text().splitlines()
-    questions = (" ".join(json.loads(row)["query"].split()[1:]) for row in rows)
-    fitting, (seen, unseen) = [question for question in questions if len(question.split()) in WORDS], SAMPLES[name]
+    fitting, (seen, unseen) = derived.arc_questions(data), SAMPLES[name]
     paths = [folder / (role + ".txt" * (name == "t5")) for role in ("calibration", "evaluation")]
     for path, texts in zip(paths, (fitting[:seen], fitting[-unseen:]), strict=True):
         if name == "t5":
             path.write_text("".join(f"translate English to German: {text}\n" for text in texts))
         elif not path.exists():
-            path.mkdir()
-            for index, text in enumerate(texts):
-                command = ["espeak-ng", "-v", speech.VOICES[index % len(speech.VOICES)], "--stdin"]
-                subprocess.run([*command, "-w", path / f"{index:02}.wav"], input=text, text=True, check=True)
+            derived.speak(texts, path)
     return paths[0], paths[1]
 
 

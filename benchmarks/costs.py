@@ -6,6 +6,7 @@ from pathlib import Path
 
 from benchmarks import harness, peers
 from benchmarks.graph_quantize import STEPS
+from benchmarks.subjects import SUBJECTS
 
 SAMPLE_COUNTS = (16, 128)
 
@@ -57,7 +58,7 @@ def answering(folder: Path) -> None:
 
 
 def main() -> None:
-    arguments, subject = harness.parser(__doc__).parse_args(), harness.SUBJECTS["vit"]
+    arguments, subject = harness.parser(__doc__).parse_args(), SUBJECTS["vit"]
     calibration = arguments.data / subject.calibration
     folder = harness.create_experiment(arguments.work, "vit", subject.model, calibration, STEPS)
     harness.print_machine()

@@ -4,11 +4,14 @@ import sys
 from pathlib import Path
 
 from benchmarks import harness, peers
-from benchmarks.graph_quantize import outputs_of, score, score_of
+from benchmarks.scores import score
+from benchmarks.subjects import SUBJECTS
+from np_cli.measure.metrics import Metric
 
-SUBJECT = harness.SUBJECTS["vit"]
+SUBJECT = SUBJECTS["vit"]
 CALIBRATION_SAMPLES = 32
 RUINED = 3  # the exit status; some of these settings are here to show that they ruin the model
+METRICS = (Metric.TOP1_ACCURACY, Metric.AGREEMENT, Metric.SNR)
 RESIDUALS = ("auto", "bf16", "int16", "fp32", "keep")
 ROWS = ("float", *RESIDUALS, "peer", "peer+auto")
 HEADLINE_ROWS = ("float", "auto", "peer")
@@ -52,19 +55,13 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     source = exported(options.work, calibration)
     test = harness.samples(options.data / SUBJECT.evaluation, source, labelled=True).take(options.images)
-    batches = list(test.batches())
-    expected, rows, misses, accuracies = outputs_of(source, batches), [], [], {}
+    rows, misses, accuracies = [], [], {}
     for row in options.rows:
-        model = build(row, source, calibration, folder)
-        if row in HEADLINE_ROWS:  # these are scored on every image, even if ruined
-            found = score_of(outputs_of(model, batches), batches, expected)
-        else:
-            found = score(model, batches, expected)
-        in_float = score_of(expected[: found.samples], batches[: found.samples], expected[: found.samples])
-        figures = (found.accuracy, in_float.accuracy, found.agreement, found.snr)
-        rows.append((row, found.samples, *(f"{figure:.2f}" for figure in figures)))
-        accuracies[row] = found.accuracy
-        if in_float.accuracy - found.accuracy > MOST_POINTS_LOST.get(row, 100):
+        top1, agreement, snr = score(build(row, source, calibration, folder), source, test, METRICS).values()
+        figures = (100 * top1.value, 100 * top1.source_value, 100 * agreement.value, snr.value)
+        rows.append((row, len(test), *(f"{figure:.2f}" for figure in figures)))
+        accuracies[row] = 100 * top1.value
+        if 100 * (top1.source_value - top1.value) > MOST_POINTS_LOST.get(row, 100):
             misses.append(f"{row} is more than {MOST_POINTS_LOST[row]} points below float.")
     if {"auto", "peer"} <= accuracies.keys():
         subject, scores = f"ViT-base as Q/DQ, {len(test)} images", (accuracies["auto"], accuracies["peer"])

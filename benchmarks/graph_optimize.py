@@ -17,7 +17,6 @@ import onnx
 import onnx_ir as ir
 
 from benchmarks.harness import (
-    SUBJECTS,
     Comparison,
     first_outputs,
     interleaved_milliseconds,
@@ -26,6 +25,7 @@ from benchmarks.harness import (
     record,
     snr,
 )
+from benchmarks.subjects import SUBJECTS
 from np_cli.data.random_inputs import random_samples
 from np_cli.models.onnx.files import input_specs, load_graph, save_graph
 from np_cli.optimize.graph import count_nodes, rewrite_graph

@@ -1,84 +1,53 @@
-"""np's `--steps go,gq` with no overrides, beside ONNX Runtime's quantizer: accuracy, fidelity and speed."""
+"""np's `--steps go,gq` with no overrides, beside ONNX Runtime's quantizer: task metric, SNR, size and speed."""
 
-import hashlib
 from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
-
-from benchmarks import harness, peers, speech
-from benchmarks.harness import SUBJECTS, Inputs
+from benchmarks import derived, harness, peers
+from benchmarks.harness import Inputs
 from benchmarks.headlines import Comparison
-from np_cli.data.samples import Batch
+from benchmarks.scores import score
+from benchmarks.subjects import SUBJECTS, Subject
+from np_cli.data.dataset import DataSet
+from np_cli.measure.metrics import Metric, MetricResult
 from np_cli.models.onnx.placement import trace_kernels
-from np_cli.models.onnx.session import ort
 from np_cli.quantize.graph.onnx_check import CONVOLUTION_KERNELS, MATMUL_KERNELS
 
 STEPS = "steps: [graph_optimize, graph_quantize]"
-TOKENS = 128
-TIMED_RUNS = 150  # on a shared machine, a ratio of medians of 45 moves by a tenth
-SCREENING_SAMPLES = 32
-RUINED_DB = 8  # a peer setting below it on the screening samples is not run on the rest
-DYNAMIC = ("dynamic", "dynamic, tuned")
-PEERS = {
-    "distilbert": (*DYNAMIC, "static", "static, tuned, 7-bit"),
-    "vit": (*DYNAMIC, "static", "static, tuned, 7-bit"),
-    "resnet": ("static", "static, tuned", "static, tuned, 7-bit"),
-    "ner": DYNAMIC,
-    "minilm": DYNAMIC,
-    "whisper": DYNAMIC,
-}
-TITLES = {
-    "distilbert": "DistilBERT SST-2",
-    "vit": "ViT-base",
-    "resnet": "ResNet-50",
-    "ner": "BERT-base NER",
-    "minilm": "MiniLM-L12",
-    "whisper": "Whisper-tiny's encoder",
-}
-LABELLED = ("distilbert", "vit", "resnet")
+TIMED_RUNS = 90
+SCREENING_SAMPLES = 16
+RUINED_DB = 5  # a peer setting below it on the screening samples is left out, unless all are
+
+Scores = Mapping[str, Mapping[Metric, MetricResult]]
 
 
-@dataclass(frozen=True)
-class Score:
-    samples: int
-    accuracy: float | None
-    agreement: float
-    snr: float
-
-
-def outputs_of(model: Path, batches: list[Batch]) -> list[np.ndarray]:
-    """Kept beside the model under a hash of it and the inputs, so that a rerun spends its time on timing."""
-    digest = hashlib.sha256(model.read_bytes() + ort.__version__.encode())
-    for batch in batches:
-        digest.update(b"".join(array.tobytes() for array in batch.inputs.values()))
-    kept = model.with_name(f"{digest.hexdigest()[:16]}.npz")
-    if not kept.exists():
-        np.savez(kept, *harness.first_outputs(model, (batch.inputs for batch in batches)))
-    return list(np.load(kept).values())
-
-
-def score(model: Path, batches: list[Batch], expected: list[np.ndarray]) -> Score:
-    outputs = outputs_of(model, batches[:SCREENING_SAMPLES])
-    if harness.snr(expected[: len(outputs)], outputs) > RUINED_DB:
-        outputs += outputs_of(model, batches[len(outputs) :])
-    return score_of(outputs, batches[: len(outputs)], expected[: len(outputs)])
-
-
-def score_of(outputs: list[np.ndarray], batches: list[Batch], expected: list[np.ndarray]) -> Score:
-    classes, accuracy = harness.top_classes(outputs), None
-    if batches[0].labels is not None:
-        accuracy = 100 * float(np.mean(classes == np.concatenate([batch.labels for batch in batches])))
-    agreement = 100 * float(np.mean(classes == harness.top_classes(expected)))
-    return Score(len(outputs), accuracy, agreement, harness.snr(expected, outputs))
-
-
-def timed_inputs(batch: Batch) -> Inputs:
-    """One image or sound as it is; a sentence repeated to fill the sequence."""
-    if batch.token_mask is None:
-        return batch.inputs
-    return {name: np.resize(array, (1, TOKENS)) for name, array in batch.inputs.items()}
+def build(name: str, data: Path, work: Path) -> tuple[dict[str, Path], DataSet]:
+    """The float model, np's and those of the peer that work, by label; and the evaluation samples."""
+    subject, model = SUBJECTS[name], SUBJECTS[name].model
+    if name == "whisper":
+        (work / name).mkdir(parents=True, exist_ok=True)
+        model, (calibration, evaluation) = derived.whisper_encoder(data, work.resolve() / name)
+    else:
+        calibration, evaluation = subject.sets(data, work)
+    folder = harness.create_experiment(work, name, model, calibration, STEPS)
+    harness.run_experiment(folder)
+    exported = harness.export(folder, "input", "INPUT_MODEL")
+    original = peers.as_users_have_it(exported, folder.parent / "float.onnx")
+    test = harness.samples(evaluation, exported, labelled=subject.metric.needs_labels).take(subject.limit)
+    theirs = {f"ORT {setting}": folder.parent / f"{setting}.onnx" for setting in subject.peers}
+    for setting, path in zip(subject.peers, theirs.values(), strict=True):
+        if not path.exists():
+            peers.quantize(
+                setting, original, path, [each.inputs for each in harness.samples(calibration, exported).batches()]
+            )
+    screening = test.take(SCREENING_SAMPLES)
+    usable = {
+        label: path
+        for label, path in theirs.items()
+        if score(path, original, screening, [Metric.SNR])[Metric.SNR].value > RUINED_DB
+    }
+    return {"float": original, "np": harness.export(folder, "np"), **(usable or theirs)}, test
 
 
 def outside_integer_kernels(model: Path, inputs: Inputs) -> str:
@@ -92,78 +61,59 @@ def outside_integer_kernels(model: Path, inputs: Inputs) -> str:
     return f"{1 - inside / times.total():.0%} of np's time is outside integer kernels ({largest})."
 
 
-def compare(name: str, data: Path, work: Path, limit: int) -> None:
-    if name == "whisper":
-        model, calibration, evaluation = speech.whisper_encoder(data / SUBJECTS["distilbert"].evaluation, work / name)
-    else:
-        subject = SUBJECTS[name]
-        model, calibration, evaluation = subject.model, data / subject.calibration, data / subject.evaluation
-    folder = harness.create_experiment(work, name, model, calibration, STEPS)
-    harness.run_experiment(folder)
-    exported = harness.export(folder, "input", "INPUT_MODEL")
-    models = {
-        "float": peers.as_users_have_it(exported, folder.parent / "float.onnx"),
-        "np": harness.export(folder, "np"),
-    }
-    seen = [batch.inputs for batch in harness.samples(calibration, exported).batches()]
-    for setting in PEERS[name]:
-        models[f"ORT {setting}"] = path = folder.parent / f"{setting}.onnx"
-        if not path.exists():
-            peers.quantize(setting, models["float"], path, seen)
-
-    batches = list(harness.samples(evaluation, exported, labelled=name in LABELLED).take(limit).batches())
-    expected = outputs_of(models["float"], batches)
-    scores = {"float": score_of(expected, batches, expected)}
-    scores |= {label: score(path, batches, expected) for label, path in models.items() if label != "float"}
-    times = harness.interleaved_milliseconds(models, timed_inputs(batches[0]), rounds=TIMED_RUNS)
-    print(f"{name}, calibrated on {len(seen)} samples\n")
+def compare(name: str, data: Path, work: Path, *, timed: bool) -> None:
+    subject, (models, test) = SUBJECTS[name], build(name, data, work)
+    metrics = list(dict.fromkeys([subject.metric, Metric.SNR]))
+    scores = {label: score(path, models["float"], test, metrics) for label, path in models.items() if label != "float"}
+    inputs = harness.timed_inputs(next(test.batches()))
+    times = harness.interleaved_milliseconds(models, inputs, TIMED_RUNS if timed else 3)
+    print(f"{subject.title}, {len(test)} samples\n")
     harness.print_table(
-        ("Quantizer", "Samples", "Top-1", "Agreement", "SNR dB", "MB", "ms", "Speed-up", "np's speed over it"),
+        ("Quantizer", *metrics, "MB", "ms", "Speed-up", "np's speed over it"),
         (
             (
                 label,
-                each.samples,
-                "" if each.accuracy is None else f"{each.accuracy:.2f}",
-                f"{each.agreement:.1f}" if name not in ("minilm", "whisper") else "",
-                f"{each.snr:.1f}" if label != "float" else "",
+                *(f"{each.value:.4g}" for each in scores[label].values()),
                 f"{models[label].stat().st_size / 1e6:.0f}",
                 f"{times[label]:.1f}",
                 f"{times['float'] / times[label]:.2f}",
                 f"{times[label] / times['np']:.2f}",
             )
-            for label, each in scores.items()
+            for label in scores
         ),
     )
-    print(outside_integer_kernels(models["np"], timed_inputs(batches[0])), "\n", flush=True)
-    harness.record("graph_quantize", headline(TITLES[name], scores, times))
+    if timed:
+        print(outside_integer_kernels(models["np"], inputs), "\n", flush=True)
+        harness.record("graph_quantize", headline(subject, models, scores, times))
 
 
-def headline(title: str, scores: dict[str, Score], times: dict[str, float]) -> list[Comparison]:
-    """Speed is against the peer's fastest setting that does not ruin the model, the rest against its most faithful."""
-    usable = [label for label, each in scores.items() if label.startswith("ORT") and each.snr > RUINED_DB]
-    usable = usable or [label for label in scores if label.startswith("ORT")]
-    fastest = min(usable, key=times.__getitem__)
-    most_faithful = max(usable, key=lambda label: scores[label].snr)
-    ours, theirs = scores["np"], scores[most_faithful]
-    rows = [
+def headline(
+    subject: Subject, models: Mapping[str, Path], scores: Scores, times: Mapping[str, float]
+) -> list[Comparison]:
+    """Speed is against the peer's fastest setting, and the rest against its most faithful."""
+    theirs = [label for label in scores if label.startswith("ORT")]
+    fastest = min(theirs, key=times.__getitem__)
+    best = max(theirs, key=lambda label: scores[label][Metric.SNR].value)
+    title, metric = subject.title, subject.metric
+    values, snrs = ([scores[label][each].value for label in ("np", best)] for each in (metric, Metric.SNR))
+    sizes = [models[label].stat().st_size / 1e6 for label in ("np", best, "float")]
+    better = "higher" if metric.higher_is_better else "lower"
+    return [
+        Comparison(title, metric, *values, best, better, ratio=False, original=scores["np"][metric].source_value),
+        Comparison(title, "SNR, dB", *snrs, best, "higher", ratio=False),
+        Comparison(title, "MB", *sizes[:2], best, "lower", original=sizes[2]),
         Comparison(title, "Latency, ms", times["np"], times[fastest], fastest, "lower", original=times["float"]),
-        Comparison(title, "SNR, dB", ours.snr, theirs.snr, most_faithful, "higher", ratio=False),
     ]
-    if ours.accuracy is not None:
-        top1 = Comparison(title, "Top-1, %", ours.accuracy, theirs.accuracy, most_faithful, "higher", ratio=False)
-        agreement = replace(top1, measure="Agreement, %", np=ours.agreement, peer=theirs.agreement)
-        rows += agreement, replace(top1, original=scores["float"].accuracy)
-    return rows
 
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--models", nargs="+", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--limit", type=int, default=1000, help="evaluation samples for each model")
+    parser.add_argument("--models", nargs="+", choices=SUBJECTS, default=list(SUBJECTS))
+    parser.add_argument("--untimed", action="store_true", help="build and score, as on a busy machine; record nothing")
     arguments = parser.parse_args()
     harness.print_machine()
     for name in arguments.models:
-        compare(name, arguments.data, arguments.work, arguments.limit)
+        compare(name, arguments.data, arguments.work, timed=not arguments.untimed)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the benchmarks share: their models, np's command line, and measuring several models side by side."""
+"""What the benchmarks share: np's command line, and measuring several models side by side."""
 
 import argparse
 import json
@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,29 +17,13 @@ from benchmarks import headlines
 from benchmarks.headlines import Comparison
 from np_cli.data.dataset import DataSet, open_samples
 from np_cli.data.descriptions import DataSource
+from np_cli.data.samples import Batch
 from np_cli.machine.devices import cpu_threads, list_devices
 from np_cli.machine.instruction_set import this_instruction_set
 from np_cli.models.onnx.session import OnnxSession, ort
 
 Inputs = Mapping[str, np.ndarray]
-
-
-@dataclass(frozen=True)
-class Subject:
-    model: str
-    calibration: str  # inside the data folder
-    evaluation: str
-
-
-_IMAGENET = "imagenet/calibration", "imagenet/test"
-_SST2 = "sst2/calibration.tsv", "sst2/test.tsv"
-SUBJECTS = {
-    "distilbert": Subject("distilbert/distilbert-base-uncased-finetuned-sst-2-english", *_SST2),
-    "vit": Subject("google/vit-base-patch16-224", *_IMAGENET),
-    "resnet": Subject("microsoft/resnet-50", *_IMAGENET),
-    "ner": Subject("dslim/bert-base-NER", *_SST2),
-    "minilm": Subject("sentence-transformers/all-MiniLM-L12-v2", *_SST2),
-}
+TOKENS = 128
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -124,6 +108,13 @@ def snr(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> float:
 
 def top_classes(outputs: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([each.argmax(axis=-1).reshape(-1) for each in outputs])
+
+
+def timed_inputs(batch: Batch) -> Inputs:
+    """One image or sound as it is; a text repeated to fill the sequence."""
+    if batch.token_mask is None:
+        return batch.inputs
+    return {name: np.resize(array, (1, TOKENS)) for name, array in batch.inputs.items()}
 
 
 def interleaved_milliseconds(models: Mapping[str, Path], inputs: Inputs, rounds: int = 30) -> dict[str, float]:

@@ -4,13 +4,14 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
 VERSION = 1
 FOLDER_VARIABLE = "NP_BENCHMARK_RESULTS"
+_WIDE = ("graph_quantize",)  # these cover many models, and give each one line
 _START, _END = "<!-- python -m benchmarks writes {} from here -->", "<!-- to here -->"
 
 
@@ -47,7 +48,9 @@ def read(file: Path) -> list[Comparison]:
 
 def save(file: Path, rows: Iterable[Comparison]) -> None:
     """A row replaces the saved one of the same subject, measure and peer, so a benchmark can be run in parts."""
-    merged = {(row.subject, row.measure, row.peer_name): row for row in (*(read(file) if file.exists() else ()), *rows)}
+    by_peer = file.stem not in _WIDE
+    saved = read(file) if file.exists() else ()
+    merged = {(row.subject, row.measure, by_peer and row.peer_name): row for row in (*saved, *rows)}
     lines = ",\n".join(f"  {json.dumps(asdict(row), allow_nan=False, default=float)}" for row in merged.values())
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(f'{{"version": {VERSION}, "rows": [\n{lines}\n]}}\n')
@@ -60,32 +63,48 @@ def with_tables(page: str, files: Sequence[Path]) -> str:
         marked = re.search(f"{start}\n(.*?){_END}", page, re.DOTALL)
         if not marked:
             raise ValueError(f"The page needs a line `{start}`, and after it a line `{_END}`.")
-        table = "".join(f"{line}\n" for line in _table(read(file)))
+        table = "".join(f"{line}\n" for line in _tables(read(file), _wide if file.stem in _WIDE else _long))
         page = page[: marked.start(1)] + table + page[marked.end(1) :]
     return page
 
 
-def _table(rows: Sequence[Comparison]) -> Iterator[str]:
+def _tables(rows: Sequence[Comparison], layout: Callable[[Sequence[Comparison]], Iterator[str]]) -> Iterator[str]:
     """Each machine's rows form a table of their own, which names it."""
     for machine in dict.fromkeys(row.machine for row in rows):
         yield ""
-        yield "| Subject | Measure | Original | np | Peer | np's advantage | Which peer |"
-        yield "|---|---|--:|--:|--:|--:|---|"
-        above = None
-        for row in (row for row in rows if row.machine == machine):
-            subject = row.subject if row.subject != above else ""
-            figures = map(_figure, (row.original, row.np, row.peer))
-            yield f"| {' | '.join((subject, row.measure, *figures, row.advantage(), row.peer_name))} |"
-            above = row.subject
+        yield from layout([row for row in rows if row.machine == machine])
         yield ""
         yield f"Measured on {machine}."
     yield ""
 
 
-def _figure(value: float | None) -> str:
-    """Four significant digits, with no exponent."""
+def _long(rows: Sequence[Comparison]) -> Iterator[str]:
+    yield "| Subject | Measure | Original | np | Peer | np's advantage | Which peer |"
+    yield "|---|---|--:|--:|--:|--:|---|"
+    above = None
+    for row in rows:
+        subject = row.subject if row.subject != above else ""
+        figures = map(_figure, (row.original, row.np, row.peer))
+        yield f"| {' | '.join((subject, row.measure, *figures, row.advantage(), row.peer_name))} |"
+        above = row.subject
+
+
+def _wide(rows: Sequence[Comparison]) -> Iterator[str]:
+    """A line for each subject. Its first row is a metric of its own, and its last is the latency."""
+    subjects = {row.subject: [each for each in rows if each.subject == row.subject] for row in rows}
+    shared = [row.measure for row in next(iter(subjects.values()))[1:]]
+    yield f"| Model | Metric | Its value | {' | '.join(shared)} | Speed over the peer | Fastest peer |"
+    yield f"|---|---|{'--:|' * (len(shared) + 2)}---|"
+    for subject, own in subjects.items():
+        figures = ((row.original, row.np, row.peer) for row in own)
+        cells = (" / ".join(_figure(each, digits=3) for each in three if each is not None) for three in figures)
+        yield f"| {' | '.join((subject, own[0].measure, *cells, own[-1].advantage(), own[-1].peer_name))} |"
+
+
+def _figure(value: float | None, digits: int = 4) -> str:
+    """That many significant digits, with no exponent."""
     if value is None:
         return ""
     if value == int(value):
         return str(int(value))
-    return f"{value:.{max(0, 3 - math.floor(math.log10(abs(value))))}f}"
+    return f"{value:.{max(0, digits - 1 - math.floor(math.log10(abs(value))))}f}"

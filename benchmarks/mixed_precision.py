@@ -4,10 +4,12 @@ import random
 from pathlib import Path
 
 from benchmarks import harness, peers
-from benchmarks.graph_quantize import DYNAMIC, STEPS, outputs_of, score
-from benchmarks.harness import SUBJECTS
+from benchmarks.graph_quantize import STEPS
 from benchmarks.headlines import Comparison
+from benchmarks.scores import score
+from benchmarks.subjects import DYNAMIC, SUBJECTS
 from np_cli.formats.schemes import Scheme
+from np_cli.measure.metrics import Metric
 from np_cli.models.onnx.files import save_graph
 from np_cli.progress import silent
 from np_cli.quantize.graph.settings import AutomaticSettings, Candidate, QuantizeSettings
@@ -41,15 +43,14 @@ def budgets(data: Path, work: Path, bounds: list[float], limit: int, plot: Path)
         if not path.exists():
             peers.quantize(setting, models["float"], path)
 
-    batches = list(harness.samples(data / subject.evaluation, exported).take(limit).batches())
-    expected = outputs_of(models["float"], batches)
-    times = harness.interleaved_milliseconds(models, batches[0].inputs, TIMED_RUNS)
+    test = harness.samples(data / subject.evaluation, exported).take(limit)
+    times = harness.interleaved_milliseconds(models, next(test.batches()).inputs, TIMED_RUNS)
     points = {
-        label: (score(path, batches, expected).snr, times["float"] / times[label])
+        label: (score(path, models["float"], test, [Metric.SNR])[Metric.SNR].value, times["float"] / times[label])
         for label, path in models.items()
         if label != "float"
     }
-    print(f"ViT-base, {len(batches)} test images\n")
+    print(f"ViT-base, {len(test)} test images\n")
     rows = []
     for label, (snr, speed_up) in points.items():
         step = searches.get(label)

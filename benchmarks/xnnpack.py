@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import harness
+from benchmarks.subjects import SUBJECTS
 from np_cli.data.card import read_card
 from np_cli.models.source import ModelSource, locate_model
 from np_cli.workspace.digests import file_digest
@@ -56,7 +57,7 @@ def peer_file(work: Path, name: str, peer: str) -> Path:
 
 
 def build_with_np(work: Path, data: Path, name: str) -> None:
-    subject, case = harness.SUBJECTS[name], CASES[name]
+    subject, case = SUBJECTS[name], CASES[name]
     steps = "steps: [graph_optimize, graph_quantize]"
     folder = harness.create_experiment(work, f"xnnpack-{name}", subject.model, data / subject.calibration, steps)
     project = json.loads((folder.parent / "project.yaml").read_text())
@@ -93,7 +94,7 @@ def build_with_peer(work: Path, data: Path, name: str) -> None:
 
     from np_cli.models.pretrained import load_module
 
-    subject, case = harness.SUBJECTS[name], CASES[name]
+    subject, case = SUBJECTS[name], CASES[name]
     exported = np_file(work, name, FLOAT)
     card = read_card(exported.parent)
     for peer in dict.fromkeys(peer for rivals in case.rivals.values() for peer in rivals):
@@ -145,7 +146,7 @@ def logits_of(file: Path, batches: list, work: Path) -> np.ndarray:
 
 def quality(work: Path, data: Path, name: str) -> dict[str, dict[str, float]]:
     files = files_of(work, name)
-    batches = list(harness.samples(data / harness.SUBJECTS[name].evaluation, files[FLOAT], labelled=True).batches())
+    batches = list(harness.samples(data / SUBJECTS[name].evaluation, files[FLOAT], labelled=True).batches())
     labels = np.concatenate([batch.labels for batch in batches])
     logits = {tool: logits_of(file, batches, work) for tool, file in files.items()}
     return {
@@ -161,7 +162,7 @@ def quality(work: Path, data: Path, name: str) -> dict[str, dict[str, float]]:
 def latencies(work: Path, data: Path, name: str, rounds: int = 25) -> dict[str, float]:
     """Medians. The models take turns, each warmed by an untimed run, so that drift falls on all alike."""
     files = files_of(work, name)
-    inputs = next(harness.samples(data / harness.SUBJECTS[name].evaluation, files[FLOAT]).batches()).inputs
+    inputs = next(harness.samples(data / SUBJECTS[name].evaluation, files[FLOAT]).batches()).inputs
     runs = {tool: runner(file) for tool, file in files.items()}
     seconds: dict[str, list[float]] = {tool: [] for tool in runs}
     for _ in range(rounds):

@@ -115,7 +115,12 @@ class DatasetEntry(Section):
     shorthand: ClassVar[str | None] = "path"
     hints = dict.fromkeys(("preprocess", "shapes"), "It belongs to the model: move it under `model`.")
 
-    path: str = Field(min_length=1, description="A file, a folder or a registered name.")
+    path: str = Field(min_length=1, description="A file, a folder, a registered name, or a hub id with a `split`.")
+    split: str | None = Field(
+        default=None, description="Of a hub data set, or a folder in that layout: a split, such as `train[:512]`."
+    )
+    subset: str | None = Field(default=None, description="Of such a data set: its configuration, if it has several.")
+    revision: str | None = Field(default=None, description="A hub data set's branch, tag or commit.")
     columns: ColumnsEntry = Field(default_factory=ColumnsEntry, description="Which columns of a table to read.")
     label_map: dict[str, NonNegativeInt] | None = Field(
         default=None, description="Each label's class index. By default the model's own label names."

@@ -71,7 +71,11 @@ def _require_scorable(card: ModelCard, kind: DataFormat, files: Sequence[Path]) 
         fix = f"Give an embedding model a folder with corpus.jsonl, queries.jsonl and qrels/test.tsv, or {without}"
         raise InputError("Embeddings have no classes, and are scored against relevant documents alone.", fix)
     is_speech = card.task in SPEECH_TASKS
-    if is_speech != (kind is DataFormat.AUDIO) or card.task in (Task.OBJECT_DETECTION, Task.TEXT_TO_TEXT):
+    if is_speech != (kind is DataFormat.AUDIO) or card.task in (
+        Task.OBJECT_DETECTION,
+        Task.TEXT_TO_TEXT,
+        Task.IMAGE_TO_TEXT,
+    ):
         problem = "np reads no boxes or target texts as labels, and transcripts only beside a speech model's sounds."
         raise InputError(problem, f"Instead, {without}")
 

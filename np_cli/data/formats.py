@@ -44,10 +44,11 @@ def data_format(path: Path) -> DataFormat:
 def list_files(path: Path) -> tuple[DataFormat, list[Path]]:
     """The format, and the files that hold samples, in an order that is the same on every machine."""
     if not path.exists():
-        raise InputError("There is no such data set.", "Check the path.", str(path))
+        fix = "Check the path. A hub data set needs a `split`, or a flag such as `--calibration-split train[:512]`."
+        raise InputError("There is no such data set.", fix, str(path))
     if path.is_dir() and (files := retrieval_files(path)):
         return DataFormat.RETRIEVAL, files
-    files = _visible_files(path / "images" if masks_folder(path) else path) if path.is_dir() else [path]
+    files = visible_files(path / "images" if masks_folder(path) else path) if path.is_dir() else [path]
     audio = [file for file in files if file.suffix.lower() in _AUDIO_SUFFIXES]
     arrays = [file for file in files if file.suffix.lower() in _ARRAY_SUFFIXES]
     tables = [file for file in files if file.suffix.lower() in TABLE_SUFFIXES and file.name != CLASSES_FILE]
@@ -67,7 +68,7 @@ def list_files(path: Path) -> tuple[DataFormat, list[Path]]:
     fix = _FORMATS
     if tables:
         listed = ", ".join(str(file.relative_to(path)) for file in tables[:5]) + ", ..." * (len(tables) > 5)
-        fix = f"Name the one file that holds the samples, or join its parts into one. It has {listed}."
+        fix = f"Name the one file that holds the samples, or set `split` if it has the hub's layout. It has {listed}."
     raise InputError("The folder holds no images, sounds or arrays.", fix, str(path))
 
 
@@ -145,7 +146,7 @@ def _is_image(path: Path) -> bool:
         return False
 
 
-def _visible_files(folder: Path) -> list[Path]:
+def visible_files(folder: Path) -> list[Path]:
     """Follows links to folders, but not one that leads back up."""
     files: list[Path] = []
     for parent, folders, names in os.walk(folder, followlinks=True):

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from np_cli.data.delimited import fold, open_text
+from np_cli.data.delimited import open_text
 from np_cli.data.rows import open_rows
+from np_cli.data.tables import find_column
 from np_cli.errors import InputError
 
 CORPUS_FILE, QUERIES_FILE = "corpus.jsonl", "queries.jsonl"
 _MASK_FOLDERS = ("masks", "annotations", "labels")
+MASK_COLUMNS = ("annotation", "mask")
 _METADATA_FILES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
-_TRANSCRIPT_COLUMNS = ("transcription", "transcript", "text", "sentence")
+TRANSCRIPT_COLUMNS = ("transcription", "transcript", "text", "sentence")
 
 
 def retrieval_files(folder: Path) -> list[Path]:
@@ -63,10 +65,8 @@ def read_transcripts(folder: Path, sounds: Sequence[Path]) -> dict[Path, str]:
 
 def _listed_transcripts(file: Path) -> dict[Path, str]:
     """Empty if the file lists something else about the sounds, such as their classes."""
-    names, rows = open_rows(file, ("file_name", *_TRANSCRIPT_COLUMNS))
-    by_folded = {fold(name): name for name in names}
-    sound = by_folded.get(fold("file_name"))
-    text = next((by_folded[name] for name in _TRANSCRIPT_COLUMNS if name in by_folded), None)
+    names, rows = open_rows(file, ("file_name", *TRANSCRIPT_COLUMNS))
+    sound, text = (find_column(str(file), names, None, usual) for usual in (["file_name"], TRANSCRIPT_COLUMNS))
     if sound is None or text is None:
         return {}
     listed = ((values.get(sound), values.get(text)) for _, values in rows())

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from np_cli.data.delimited import fold
 from np_cli.data.reader import Sample
 from np_cli.data.references import Document, Query
 from np_cli.data.rows import open_rows, rows_at
+from np_cli.data.tables import find_column
 from np_cli.data.texts import Encoder
 from np_cli.errors import InputError, first_names
 
@@ -71,12 +71,12 @@ def _text(values: dict[str, object], where: str) -> str:
 
 def _read_relevance(path: Path) -> dict[str, dict[str, float]]:
     names, rows = open_rows(path, _RELEVANCE_COLUMNS)
-    by_folded = {fold(name): name for name in names}
+    columns = [find_column(str(path), names, None, (name, name.replace("-", "_"))) for name in _RELEVANCE_COLUMNS]
     fix = f"Start the file with the columns {', '.join(_RELEVANCE_COLUMNS)}, and give each score as a number."
     relevance: defaultdict[str, dict[str, float]] = defaultdict(dict)
     for where, values in rows():
         try:
-            query, document, score = (str(values[by_folded[fold(name)]]).strip() for name in _RELEVANCE_COLUMNS)
+            query, document, score = (str(values[name or ""]).strip() for name in columns)
             if float(score) > 0:
                 relevance[query][document] = float(score)
         except (KeyError, ValueError) as error:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -27,7 +28,7 @@ _PAIR_NAMES = {
     "sentence_1": ("sentence_2",),
     "prompt": ("completion",),
 }
-_LABEL_NAMES = ("label", "labels", "ner_tags", "tags")
+LABEL_NAMES = ("label", "labels", "ner_tags", "tags")
 _ANSWER_NAMES = ("answers", "answer")
 _ROW_NUMBER_NAMES = ("", "id", "idx", "index")
 # Columns that are usually one side of a pair, though not of which pair.
@@ -59,19 +60,15 @@ def open_table(
     """Finds the stated columns, and the others by their usual names."""
     stated = [name for name in (columns.text, columns.text_pair, columns.label) if name]
     firsts = _PAIR_NAMES.keys() - {"query"}  # it is a common label too, so it does not mark a row as the header
-    names, rows = open_rows(path, (*stated, *text_names, *firsts, *_LABEL_NAMES))
+    names, rows = open_rows(path, (*stated, *text_names, *firsts, *LABEL_NAMES))
 
-    def find(stated: str | None, usual: Sequence[str], taken: Sequence[str | None] = ()) -> str | None:
-        if stated is not None:
-            return None if stated == NO_COLUMN else _stated_column(path, names, stated)
-        return next((name for each in usual if (name := _column(path, names, each)) and name not in taken), None)
-
+    find = partial(find_column, str(path), names)
     label = find(
         columns.label,
-        _ANSWER_NAMES if task is Task.QUESTION_ANSWERING else _LABEL_NAMES,
+        _ANSWER_NAMES if task is Task.QUESTION_ANSWERING else LABEL_NAMES,
         [columns.text, columns.text_pair],
     )
-    paired = [first for first, seconds in _PAIR_NAMES.items() if any(_column(path, names, each) for each in seconds)]
+    paired = [first for first, seconds in _PAIR_NAMES.items() if find(None, seconds)]
     text = find(columns.text, (*paired, *text_names), [label, columns.text_pair])
     others = [name for name in names if name != label and fold(name) not in _ROW_NUMBER_NAMES]
     if text is None and label and len(others) == 1:
@@ -81,6 +78,20 @@ def open_table(
         raise InputError(problem, columns_block(rows, replace(columns, label=label or columns.label)), str(path))
     partners = next((seconds for first, seconds in _PAIR_NAMES.items() if fold(first) == fold(text)), ())
     return TextTable(path, names, rows, text, find(columns.text_pair, partners, [label]), label)
+
+
+def find_column(
+    where: str, names: Sequence[str], stated: str | None, usual: Sequence[str], taken: Sequence[str | None] = ()
+) -> str | None:
+    """The stated column, or else the first of the usual ones that is there and not taken, in any letter case."""
+    if stated is None:
+        return next((name for each in usual if (name := _column(where, names, each)) and name not in taken), None)
+    if stated == NO_COLUMN:
+        return None
+    if name := _column(where, names, stated):
+        return name
+    fix = f"{did_you_mean(stated, names)}Name one of them under `columns`."
+    raise InputError(f"There is no column '{stated}'. The columns are {_listed(names)}.", fix, where)
 
 
 def check_second_text(table: TextTable, columns: Columns, *, by_name_only: bool = False) -> list[str]:
@@ -196,15 +207,8 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:20])
 
 
-def _column(path: Path, names: Sequence[str], wanted: str) -> str | None:
+def _column(where: str, names: Sequence[str], wanted: str) -> str | None:
     found = [name for name in names if name == wanted] or [name for name in names if fold(name) == fold(wanted)]
     if len(found) > 1:
-        raise InputError(f"Several columns are named '{wanted}'.", "Give each a name of its own.", str(path))
+        raise InputError(f"Several columns are named '{wanted}'.", "Give each a name of its own.", where)
     return found[0] if found else None
-
-
-def _stated_column(path: Path, names: Sequence[str], wanted: str) -> str:
-    if name := _column(path, names, wanted):
-        return name
-    fix = f"{did_you_mean(wanted, names)}Name one of them under `columns`."
-    raise InputError(f"There is no column '{wanted}'. The columns are {_listed(names)}.", fix, str(path))

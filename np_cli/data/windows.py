@@ -8,11 +8,11 @@ from typing import Literal, cast
 
 import numpy as np
 
-from np_cli.data.delimited import fold, open_text
+from np_cli.data.delimited import open_text
 from np_cli.data.descriptions import Columns, DataSource
 from np_cli.data.formats import DataFormat, data_format
 from np_cli.data.rows import open_rows
-from np_cli.data.tables import check_second_text, open_table
+from np_cli.data.tables import check_second_text, find_column, open_table
 from np_cli.data.tokens import TextTokenizer
 from np_cli.errors import InputError
 
@@ -109,9 +109,10 @@ def _instructions(source: DataSource) -> Iterator[tuple[str, list[object]]] | No
     if source.columns != Columns():
         return None
     names, rows = open_rows(source.path, (*_TEXT_NAMES, _INSTRUCTION))
-    columns = {fold(name): name for name in names}
-    if _INSTRUCTION not in columns or columns.keys().isdisjoint(_OUTPUTS) or columns.keys() & _TEXT_NAMES:
+    find = partial(find_column, str(source.path), names, None)
+    if not (find([_INSTRUCTION]) and find(_OUTPUTS)) or find(_TEXT_NAMES):
         return None
+    columns = {part: name for part in (_INSTRUCTION, *_INPUTS, *_OUTPUTS) if (name := find([part]))}
 
     def message(role: str, values: dict[str, object], *parts: str) -> dict[str, str]:
         cells = (values.get(columns[part]) for part in parts if part in columns)

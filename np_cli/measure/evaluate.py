@@ -12,6 +12,7 @@ from np_cli.data.samples import Batch, Samples
 from np_cli.errors import InputError
 from np_cli.machine.devices import CPU
 from np_cli.measure.accuracy import Accuracy
+from np_cli.measure.detections import BoxAgreement
 from np_cli.measure.metrics import Metric, MetricResult
 from np_cli.measure.rankings import Rankings
 from np_cli.measure.ruin import Findings, final_outputs, find_ruin
@@ -21,6 +22,7 @@ from np_cli.models.session import ModelFile
 from np_cli.progress import Progress, silent
 
 Model = TypeVar("Model")
+_Score = Accuracy | AnswerScore | WordErrorRate | MeanIou | BoxAgreement
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ class Meter:
 
     def __init__(self, metrics: Sequence[Metric], label_names: Sequence[str]) -> None:
         self._metrics, self._label_names = metrics, label_names
-        self._scores: dict[Metric, Accuracy | AnswerScore | WordErrorRate | MeanIou] = {}
+        self._scores: dict[Metric, _Score] = {}
         on_rankings = [metric for metric in metrics if metric.ranks_documents]
         self._rankings = Rankings(on_rankings) if on_rankings else None
         self.fidelity = Fidelity()
@@ -110,7 +112,7 @@ class Meter:
         if self._rankings:
             self._rankings.update(source, target, batch)
         for metric in dict.fromkeys(self._metrics):
-            if metric.needs_labels and not metric.ranks_documents:
+            if (metric.needs_labels and not metric.ranks_documents) or metric is Metric.BOX_AGREEMENT:
                 if metric not in self._scores:
                     self._scores[metric] = self._new_score(metric, batch)
                 self._scores[metric].update(source, target, batch)
@@ -121,10 +123,12 @@ class Meter:
         outputs = self.fidelity.results()
         return tuple(found.get(metric) or worst_output(metric, outputs, samples) for metric in self._metrics)
 
-    def _new_score(self, metric: Metric, batch: Batch) -> Accuracy | AnswerScore | WordErrorRate | MeanIou:
+    def _new_score(self, metric: Metric, batch: Batch) -> _Score:
         has_answers = any(isinstance(each, Answers) for each in batch.references)
         if metric is Metric.EXACT_MATCH or (metric is Metric.F1 and has_answers):
             return AnswerScore(metric)
+        if metric is Metric.BOX_AGREEMENT:
+            return BoxAgreement()
         if metric is Metric.WER:
             return WordErrorRate(self._label_names)
         return MeanIou() if metric is Metric.MEAN_IOU else Accuracy(metric, self._label_names)

@@ -26,6 +26,7 @@ class Metric(StrEnum):
     EXACT_MATCH = "EXACT_MATCH"
     WER = "WER"
     MEAN_IOU = "MEAN_IOU"
+    BOX_AGREEMENT = "BOX_AGREEMENT"
     RECALL_1 = "RECALL@1"
     RECALL_5 = "RECALL@5"
     RECALL_10 = "RECALL@10"
@@ -99,11 +100,12 @@ _BY_TASK = {
     Task.QUESTION_ANSWERING: (*_OF_SCORES, Metric.EXACT_MATCH, Metric.F1),
     Task.FILL_MASK: (*_OF_SCORES, Metric.ACCURACY, Metric.TOP5_ACCURACY),
     Task.EMBEDDINGS: (*_OF_RELEVANCE, *_OF_RANKINGS),
-    Task.OBJECT_DETECTION: (),
+    Task.OBJECT_DETECTION: (Metric.BOX_AGREEMENT,),
     Task.SEMANTIC_SEGMENTATION: (*_OF_SCORES, Metric.MEAN_IOU),
     Task.SPEECH_CTC: (*_OF_SCORES, Metric.WER),
     Task.TEXT_GENERATION: (*_OF_SCORES, *_named("TOP", "ACCURACY", "PERPLEXITY", "LM_EVAL")),
     Task.TEXT_TO_TEXT: (*_OF_SCORES, *_OF_TEXTS),
+    Task.IMAGE_TO_TEXT: (*_OF_SCORES, *_OF_TEXTS),
     Task.SPEECH_TO_TEXT: (*_OF_SCORES, *_OF_TEXTS, Metric.WER),
 }
 _DEFAULT_OF_LABELS = {
@@ -135,6 +137,7 @@ _DESCRIPTIONS = {
     Metric.EXACT_MATCH: "share of questions answered with just the words of a right answer",
     Metric.WER: "word error rate against the transcripts",
     Metric.MEAN_IOU: "intersection over union of each class's pixels, averaged over the classes",
+    Metric.BOX_AGREEMENT: "share of two detectors' confident boxes that the other has too",
     **{each: f"share of a query's relevant documents among its top {each.cutoff}" for each in _named("RECALL")},
     **{each: f"normalized discounted cumulative gain of a query's top {each.cutoff}" for each in _named("NDCG")},
     Metric.MRR: "mean reciprocal rank of a query's first relevant document",
@@ -156,7 +159,7 @@ def metrics_for(task: Task | None) -> tuple[Metric, ...]:
     """The metrics that can measure a model of this task, though some say little of it."""
     possible = [*suitable_metrics(task), *_OF_SCORES]
     if task is None:
-        possible += _BY_TASK[Task.EMBEDDINGS]
+        possible += *_BY_TASK[Task.EMBEDDINGS], Metric.BOX_AGREEMENT
     elif task in (Task.TOKEN_CLASSIFICATION, Task.FILL_MASK):
         possible += _OF_CLASSES
     return tuple(each for each in Metric if each in possible)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from np_cli.data.samples import Batch, Samples, Tensors
+from np_cli.measure.detections import BoxAgreement
 from np_cli.models.fidelity import Fidelity, OutputFidelity
 from np_cli.models.quality import RUINED_BELOW_AGREEMENT, RUINED_BELOW_DB
 from np_cli.models.session import Runnable
@@ -19,6 +20,7 @@ _RANDOMNESS_SAMPLES, _LIST_SAMPLES = 8, 32
 _RANDOMNESS_MARGIN_DB = 10.0  # two runs of a random model differ by a few dB more or less each time
 _NEGLIGIBLE_ERROR = 1e-6  # an output of zeros has no SNR to speak of
 _FEWEST_SHARED_IDS = 1 / 3  # rounding replaces a ranking's last entries, and a box by its neighbour
+_FEWEST_MATCHED_BOXES = 0.5
 _ONE_SIDED_95 = 1.645
 
 
@@ -57,6 +59,14 @@ def find_ruin(
     unchecked = {name: output.problem for name, output in outputs.items() if output.problem and name not in faults}
     suspects = [name for name in (*faults, *unchecked) if outputs[name].finite and not outputs[name].is_emptied]
     ranked = find_ranked() if suspects else set()
+    matched, boxes = _matched_boxes(source, result, samples.take(_LIST_SAMPLES)) if ranked & {*suspects} else (0, 0)
+    by_boxes = [name for name in suspects if boxes and name in ranked]
+    for name in by_boxes:
+        faults.pop(name, None)
+        unchecked.pop(name, None)
+    if by_boxes and _is_surely_below(matched / boxes, _FEWEST_MATCHED_BOXES, boxes):
+        faults[by_boxes[0]] = f"only {matched} of the two models' {boxes} confident boxes have a partner in the other"
+    suspects = [name for name in suspects if name not in by_boxes]
     lists = [name for name in suspects if name in ranked or name in unchecked or outputs[name].varies_in_length]
     for name, pairs in _array_pairs(lists, source, result, samples.take(_LIST_SAMPLES)).items():
         if fault := _ranking_fault(pairs) if name in ranked else _list_fault(pairs):
@@ -72,9 +82,8 @@ def find_ruin(
     inputs = " on random inputs" if samples.is_random else ""
     warnings = [f"Output '{name}' could not be checked{inputs}: {reason}." for name, reason in unchecked.items()]
     ruined = [f"Output '{name}' is ruined{inputs}: {fault}." for name, fault in faults.items() if name not in unchecked]
-    ungraded = {
-        name: "it holds integers, such as ids" for name, each in outputs.items() if each.is_discrete
-    } | unchecked
+    ungraded = {name: "it holds integers, such as ids" for name, each in outputs.items() if each.is_discrete}
+    ungraded |= dict.fromkeys(by_boxes, "it lists boxes, which BOX_AGREEMENT compares") | unchecked
     return Findings((), [*ruined, *warnings], ungraded) if samples.is_random else Findings(ruined, warnings, ungraded)
 
 
@@ -101,6 +110,13 @@ def _fault(output: OutputFidelity) -> str | None:
 def _is_surely_below(share: float, limit: float, count: int) -> bool:
     """A one-sided binomial test, since among a few values one or two change by chance."""
     return share < limit - _ONE_SIDED_95 * math.sqrt(limit * (1 - limit) / count)
+
+
+def _matched_boxes(source: Run, result: Run, samples: Samples) -> tuple[int, int]:
+    agreement = BoxAgreement()
+    for batch in samples.batches():
+        agreement.update(source(batch), result(batch), batch)
+    return agreement.counts()
 
 
 def _between_two_runs(source: Run, samples: Samples) -> dict[str, OutputFidelity]:

@@ -32,7 +32,7 @@ from np_cli.models.processors import (
     save_tokenizer,
 )
 from np_cli.models.shapes import pin_ports, with_sizes
-from np_cli.models.source import LocatedModel, ModelKind, ModelSource, task_of
+from np_cli.models.source import LocatedModel, ModelKind, ModelSource, is_timm, reads_texts_and_images, task_of
 from np_cli.models.timm_models import save_timm_config, timm_preprocess
 
 Saved = TypeVar("Saved")
@@ -45,8 +45,8 @@ _HAS_CLASSES = (*_MAY_CLASSIFY, *_IMAGE_TASKS)
 def describe_pretrained(source: ModelSource, located: LocatedModel, folder: Path, trust_code: bool) -> ModelCard:
     """The card that the export of a Hugging Face model will have."""
     config, task = read_settings(located.folder / "config.json"), source.task or task_of(located.folder)
-    is_timm, processor = "pretrained_cfg" in config, read_settings(located.folder / PROCESSOR_FILE)
-    if is_timm:
+    from_timm, processor = is_timm(config), read_settings(located.folder / PROCESSOR_FILE)
+    if from_timm:
         config = save_timm_config(located.folder, folder)
     else:
         shutil.copyfile(located.folder / "config.json", folder / "config.json")
@@ -61,11 +61,16 @@ def describe_pretrained(source: ModelSource, located: LocatedModel, folder: Path
             raise InputError("The model reads sounds, which `preprocess` does not describe.", "Remove it.", source.path)
         audio, inputs = save_feature_extractor(located.folder, folder, trust_code)
         card = _with_symbols(replace(card, inputs=inputs, audio=audio), located, folder, trust_code)
-    elif is_timm and not source.preprocess:
+    elif task is None and reads_texts_and_images(config):
+        images = pretrained_for_images(card, source, located, folder, trust_code).inputs
+        save_tokenizer(located.folder, folder, trust_code)
+        texts = (Port(name, "int64", ("texts", "sequence")) for name in ("input_ids", "attention_mask"))
+        card = replace(card, inputs=(*texts, *images))  # no reader pairs texts with images, so its data is arrays
+    elif from_timm and not source.preprocess:
         recipe = timm_preprocess(config["pretrained_cfg"], source.path)
-        card = _pretrained_for_images(card, replace(source, preprocess=recipe), located, folder, trust_code)
-    elif task in _IMAGE_TASKS or (is_any_kind and (is_timm or processor or "num_channels" in config)):
-        card = _pretrained_for_images(card, source, located, folder, trust_code)
+        card = pretrained_for_images(card, replace(source, preprocess=recipe), located, folder, trust_code)
+    elif task in _IMAGE_TASKS or (is_any_kind and (from_timm or processor or "num_channels" in config)):
+        card = pretrained_for_images(card, source, located, folder, trust_code)
     else:
         if isinstance(source.preprocess, ImagePreprocess):
             raise InputError("`preprocess` describes images, and the model reads text.", "Remove it.", source.path)
@@ -164,13 +169,14 @@ def _edited_text(before: Tokenizing, now: Tokenizing, beside: Path) -> Tokenizin
     )
 
 
-def _pretrained_for_images(
+def pretrained_for_images(
     card: ModelCard, source: ModelSource, located: LocatedModel, folder: Path, trust_code: bool
 ) -> ModelCard:
     recipe = source.preprocess
     if isinstance(recipe, TextPreprocess):
         raise InputError("`preprocess` describes text, and the model reads images.", "Remove it.", source.path)
     config = read_settings(located.folder / "config.json")
+    config = config.get("vision_config") or config.get("encoder") or config
     stated = source.shapes.get("pixel_values", ())[2:]
     side = config.get("image_size", 224)
     size = stated if stated and all(isinstance(each, int) and each > 0 for each in stated) else None

@@ -12,6 +12,7 @@ _BINS_PER_OCTAVE = 128
 _OCTAVES = 150  # each way from 1, which covers float32
 _FEWEST_VALUES = 8  # with fewer, a channel may be near zero by chance
 _DEAD_BELOW = 1e-12  # of the strongest channel's energy
+_BY_CHANCE = 0.02  # of a group; among a thousand classes, a few are near zero on the samples at hand
 _SCALE_GAP = 16.0  # between the energies of two groups of channels, such as boxes and scores
 
 
@@ -136,8 +137,9 @@ class ChannelErrors:
         groups = np.split(by_energy, np.flatnonzero(energies[1:] > _SCALE_GAP * energies[:-1]) + 1)
         tolerated = 10 ** (-RUINED_BELOW_DB / 10)
         noisy = [group[self._noise[group] > tolerated * np.median(self._signal[group])] for group in groups]
-        worst = self._worst_of(np.concatenate(noisy))
-        return worst if worst and worst.snr < RUINED_CHANNEL_BELOW_DB else None
+        lost = [each[self._signal[each] < 10 ** (RUINED_CHANNEL_BELOW_DB / 10) * self._noise[each]] for each in noisy]
+        counted = [each for each, group in zip(lost, groups, strict=True) if len(each) >= _BY_CHANCE * len(group)]
+        return self._worst_of(np.concatenate(counted)) if counted else None
 
     def _worst_of(self, indices: np.ndarray) -> Channel | None:
         if not indices.size:

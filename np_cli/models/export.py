@@ -14,6 +14,7 @@ from np_cli.data.side_files import read_settings
 from np_cli.errors import InputError, first_line
 from np_cli.machine.devices import CPU
 from np_cli.models.fidelity import MIN_EXPORT_SNR, Fidelity
+from np_cli.models.loading import EXPORT_YOURSELF
 from np_cli.models.onnx.files import save_graph
 from np_cli.models.onnx.placement import placement
 from np_cli.models.onnx.session import OnnxSession
@@ -42,7 +43,8 @@ class Traceable:
             folder, card.task, trust_code=trust_code, with_tokens=with_tokens
         )
         self.ports = tuple(port for port in card.inputs if port.name not in refused)
-        vocabulary = read_settings(folder / "config.json").get("vocab_size", 100)
+        config = read_settings(folder / "config.json")
+        vocabulary = (config.get("text_config") or config).get("vocab_size", 100)
         traced, *self.checked = example_batches(self.ports, card, vocabulary)
         self.example = as_tensors(traced.inputs)
         try:
@@ -50,7 +52,7 @@ class Traceable:
                 self.module(**self.example)  # which also finds the outputs of a model with no known task
         except Exception as error:  # whatever the model raises
             problem = f"The model does not run on {', '.join(self.example)} alone: {first_line(error)}"
-            raise InputError(problem, "Export it to ONNX yourself, and give np the .onnx file.", str(folder)) from error
+            raise InputError(problem, EXPORT_YOURSELF, str(folder)) from error
 
     def expected_outputs(self, device: str = CPU) -> list[tuple[Batch, Tensors]]:
         """Each batch to check with, and what PyTorch makes of it."""
@@ -93,15 +95,18 @@ def example_batches(ports: Sequence[Port], card: ModelCard, vocabulary: int) -> 
     generator = np.random.default_rng(0)
     for rows, length in (_TRACED_SIZES, *_CHECKED_SIZES):
         sizes = {"batch": rows, "sequence": min(length, (card.text and card.text.max_length) or length)}
-        sizes |= {"height": _PIXELS_A_STEP * length + 160, "width": _PIXELS_A_STEP * length + 210}
+        sizes |= {"texts": rows + 2, "height": _PIXELS_A_STEP * length + 160, "width": _PIXELS_A_STEP * length + 210}
         if card.audio and len(ports[0].shape or ()) == 2:  # a waveform
             sizes["sequence"] = card.audio.rate * length // 10
         elif card.audio:
             sizes["sequence"] = _FRAMES_A_STEP * length
-        shape = [sizes[axis] if isinstance(axis, str) else axis or 1 for axis in ports[0].shape or ()]
+        shapes = [[sizes[axis] if isinstance(axis, str) else axis or 1 for axis in each.shape or ()] for each in ports]
+        shape = shapes[0]
         if card.text is None:
-            masks = {port.name: np.ones(shape[:2], port.dtype) for port in ports[1:]}
-            yield Batch({ports[0].name: generator.standard_normal(shape, np.float32), **masks}, shape[0])
+            values = {
+                port.name: _values(port, each, vocabulary, generator) for port, each in zip(ports, shapes, strict=True)
+            }
+            yield Batch(values, shape[0])
             continue
         mask = np.ones(shape, np.int64)
         if length != _CHECKED_SIZES[0][1]:
@@ -110,3 +115,10 @@ def example_batches(ports: Sequence[Port], card: ModelCard, vocabulary: int) -> 
         ids = np.where(mask, generator.integers(min(5, vocabulary - 1), vocabulary, shape), card.text.pad_id)
         arrays = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(mask)}
         yield Batch({port.name: arrays[port.name] for port in ports}, shape[0], token_mask=mask.astype(bool))
+
+
+def _values(port: Port, shape: Sequence[int], vocabulary: int, generator: np.random.Generator) -> np.ndarray:
+    if "mask" in port.name:
+        return np.ones(shape, port.dtype)
+    is_text = port.name == "input_ids"
+    return generator.integers(0, vocabulary, shape) if is_text else generator.standard_normal(shape, np.float32)

@@ -16,6 +16,7 @@ from np_cli.errors import InputError
 from np_cli.models.backbones import without_timm
 from np_cli.models.loading import loading
 from np_cli.models.sentences import sentence_stages
+from np_cli.models.source import reads_texts_and_images, task_of
 from np_cli.models.timm_models import timm_arguments
 
 _AUTO_CLASSES = {
@@ -30,6 +31,7 @@ _AUTO_CLASSES = {
     Task.SPEECH_CTC: "AutoModelForCTC",
     Task.TEXT_TO_TEXT: "AutoModelForSeq2SeqLM",
     Task.SPEECH_TO_TEXT: "AutoModelForSpeechSeq2Seq",
+    Task.IMAGE_TO_TEXT: "AutoModelForImageTextToText",
 }
 _OUTPUTS = {
     None: (),  # all that it gives
@@ -78,8 +80,12 @@ def load_module(
     def on_text(input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None) -> tuple[Tensor, ...]:
         return run(input_ids=input_ids, attention_mask=attention_mask, token_type_ids=token_type_ids)
 
+    def on_both(input_ids: Tensor, attention_mask: Tensor, pixel_values: Tensor) -> tuple[Tensor, ...]:
+        return run(input_ids=input_ids, attention_mask=attention_mask, pixel_values=pixel_values)
+
     by_input = {"pixel_values": on_images, "input_values": on_waveforms, "input_features": on_spectrograms}
-    model.forward = by_input.get(model.main_input_name, on_text)
+    takes_both = task is None and reads_texts_and_images(read_settings(folder / CONFIG_FILE))
+    model.forward = on_both if takes_both else by_input.get(model.main_input_name, on_text)
     return model, names, _OPTIONAL_INPUTS - inspect.signature(original).parameters.keys()
 
 
@@ -97,11 +103,15 @@ def load_weights(folder: Path, task: Task | None, trust_code: bool) -> transform
         )
     # transformers fills missing weights with random numbers.
     if missing := sorted(key for key in report["missing_keys"] if not _is_unread(key, task)):
-        raise InputError(
-            f"The model has no trained weights for {', '.join(missing[:4])}, which {task or 'its class'} needs.",
-            "Use a model that was fine-tuned for this task, or set the `task` that it was trained for.",
-            str(folder),
-        )
+        problem = f"The model has no trained weights for {', '.join(missing[:4])}, which {task or 'its class'} needs."
+        in_body = (key for key in missing if key.startswith(f"{model.base_model_prefix}.") and "pooler." not in key)
+        if (own := task_of(folder)) and own is not task:
+            fix = f"Set `task: {own}`, which it was saved for, or use a model that was fine-tuned for {task}."
+        elif model.base_model is not model and not any(in_body):
+            fix = "Use a model that was fine-tuned with this head. `task: embeddings` takes it without one."
+        else:
+            fix = "Save the model again with `save_pretrained`, so that its weights and config.json belong together."
+        raise InputError(problem, fix, str(folder))
     return model.eval()
 
 
@@ -116,5 +126,7 @@ def _model_class(config: dict[str, Any], task: Task | None) -> Any:
 
 
 def _is_unread(weight: str, task: Task | None) -> bool:
-    """Embeddings never read the pooler, and only training masks a sound's frames."""
-    return (task is Task.EMBEDDINGS and "pooler." in weight) or weight.endswith("masked_spec_embed")
+    """Embeddings and decoders never read the pooler, and only training masks a sound's frames."""
+    return (task in (Task.EMBEDDINGS, Task.IMAGE_TO_TEXT) and "pooler." in weight) or weight.endswith(
+        "masked_spec_embed"
+    )

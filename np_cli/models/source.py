@@ -39,6 +39,9 @@ _TASKS_BY_ARCHITECTURE = {
     "ForSemanticSegmentation": Task.SEMANTIC_SEGMENTATION,
     "ForObjectDetection": Task.OBJECT_DETECTION,
     "ForCausalLM|LMHeadModel|ForConditionalGeneration|ForSpeechSeq2Seq|MarianMTModel": Task.TEXT_GENERATION,
+    "VisionEncoderDecoderModel": Task.IMAGE_TO_TEXT,
+    "SpeechEncoderDecoderModel": Task.SPEECH_TO_TEXT,
+    "^EncoderDecoderModel": Task.TEXT_TO_TEXT,
     "(?<!Head)Model$": Task.EMBEDDINGS,
 }
 _MAKE_A_PROGRAM = """Save a .pt2 file from the code that defines the model, and give np that:
@@ -171,7 +174,7 @@ def task_of(folder: Path) -> Task | None:
     if (folder / CARD_FILE).is_file():
         return read_card(folder).task
     config = read_settings(folder / CONFIG_FILE)
-    if "pretrained_cfg" in config and not config.get("architectures"):  # timm's
+    if is_timm(config) and not config.get("architectures"):
         return Task.IMAGE_CLASSIFICATION if config.get("num_classes") else Task.EMBEDDINGS
     architecture = " ".join(config.get("architectures") or ())
     named = next((task for pattern, task in _TASKS_BY_ARCHITECTURE.items() if re.search(pattern, architecture)), None)
@@ -179,8 +182,19 @@ def task_of(folder: Path) -> Task | None:
         has_audio_keys = config.keys() & {"num_mel_bins", "input_feat_per_channel"}
         takes_audio = has_audio_keys or config.get("model_type") == "moonshine"
         named = Task.SPEECH_TO_TEXT if takes_audio else Task.TEXT_TO_TEXT
+    if named is Task.EMBEDDINGS and reads_texts_and_images(config):
+        return None
     is_sentence_model = (folder / MODULES_FILE).is_file() and named is not Task.TEXT_CLASSIFICATION
     return Task.EMBEDDINGS if is_sentence_model else named
+
+
+def is_timm(config: Mapping[str, object]) -> bool:
+    return "pretrained_cfg" in config
+
+
+def reads_texts_and_images(config: Mapping[str, object]) -> bool:
+    """As CLIP and SigLIP do."""
+    return {"text_config", "vision_config"} <= config.keys()
 
 
 def graph_in(folder: ModelFolder) -> str | None:

@@ -10,6 +10,7 @@ from np_cli.data.descriptions import ImagePreprocess, Interpolation, Resize
 from np_cli.data.side_files import CONFIG_FILE
 from np_cli.errors import InputError
 from np_cli.models.loading import loading
+from np_cli.models.source import is_timm
 
 
 def save_timm_config(source: Path, folder: Path) -> dict[str, Any]:
@@ -28,7 +29,7 @@ def save_timm_config(source: Path, folder: Path) -> dict[str, Any]:
 
 def timm_arguments(config: dict[str, Any]) -> dict[str, Any]:
     """For `from_pretrained`. timm saves a fine-tuned model's `num_classes` twice, which transformers refuses."""
-    arguments = dict(config.get("model_args") or {}) if "pretrained_cfg" in config else {}
+    arguments = dict(config.get("model_args") or {}) if is_timm(config) else {}
     return {"model_args": arguments} if arguments.pop("num_classes", None) is not None else {}
 
 

@@ -14,6 +14,7 @@ from np_cli.config.project import DatasetEntry, DatasetRegistration, ModelEntry,
 from np_cli.data.card import MODEL_FILE, read_card
 from np_cli.data.descriptions import DataSource, TextPreprocess
 from np_cli.data.formats import data_format
+from np_cli.data.hub_splits import HubSplit, fetched
 from np_cli.data.side_files import CARD_FILE, ModelFolder
 from np_cli.errors import InputError, nearest
 from np_cli.models.source import FILE_SUFFIXES, ModelSource, graph_in, model_kind
@@ -56,18 +57,19 @@ def resolve_dataset(
 ) -> Named[DataSource] | None:
     if (entry := parse(DatasetEntry, place, problems)) is None:
         return None
-    source, names = _data_source(entry, base), workspace.registrations("dataset") if workspace else {}
-    if file := names.get(entry.path):
+    name, names = entry.path, workspace.registrations("dataset") if workspace else {}
+    if file := names.get(name):
         document = try_document(file, problems)
         if not document or (registered := parse(DatasetRegistration, document.at(), problems)) is None:
             return None
-        own = {key: getattr(source, key) for key in entry.model_fields_set - {"path"}}
-        source = replace(_data_source(registered, file.parent), **own)
+        own = {key: getattr(entry, key) for key in entry.model_fields_set - {"path"}}
+        entry, base = registered.model_copy(update=own), file.parent
     with problems.collecting(), pointing_at(place.at("path").where):
-        if not file and not source.path.exists() and (close := nearest(entry.path, names, count=1)):
-            raise InputError(f"There is no data set `{entry.path}`.", f"Did you mean the registered `{close[0]}`?")
+        source = _data_source(entry, base)
+        if not file and not source.path.exists() and (close := nearest(name, names, count=1)):
+            raise InputError(f"There is no data set `{name}`.", f"Did you mean the registered `{close[0]}`?")
         data_format(source.path)
-        return Named(source, entry.path, place.where)
+        return Named(source, name, place.where)
     return None
 
 
@@ -140,4 +142,12 @@ def _model_source(entry: ModelEntry, base: Path) -> ModelSource:
 
 
 def _data_source(entry: DatasetEntry, base: Path) -> DataSource:
-    return DataSource(local_path(entry.path, base), entry.columns.described(), entry.label_map)
+    source = DataSource(local_path(entry.path, base), entry.columns.described(), entry.label_map)
+    if not (entry.split or entry.subset or entry.revision):
+        return source
+    if (is_here := is_local(entry.path, base)) and not source.path.is_dir():
+        problem = "`split`, `subset` and `revision` apply to a hub id or a folder, and this is neither."
+        raise InputError(problem, "Remove them, or check the path.", str(source.path))
+    return fetched(
+        HubSplit(str(source.path) if is_here else entry.path, entry.split, entry.subset, entry.revision), source
+    )

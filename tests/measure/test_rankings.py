@@ -125,3 +125,17 @@ def test_an_experiment_requires_retrieval_quality_of_a_folder_in_optimums_layout
     [entry] = result.json["evaluate"]
     assert [each["met"] for each in entry["requirements"]] == [True, False]
     assert next(each for each in entry["metrics"] if each["name"] == "NDCG@10")["source_value"] > 0.8
+
+
+def test_a_budget_on_the_overlap_keeps_in_float_what_four_bits_would_reorder(tmp_path, encoder):
+    texts = np.random.default_rng(0).choice(VOCABULARY[5:22], (512, 6))
+    (tmp_path / "texts.txt").write_text("\n".join(map(" ".join, texts)))
+    np_command(tmp_path, "projects", "create", "p", "--model", encoder, "--calibration", "texts.txt")
+    (folder := tmp_path / "projects" / "p" / "e").mkdir()
+    (folder / "run.yaml").write_text("steps: [graph_quantize: {automatic_mixed_precision: GREEDY}]")
+    search = "graph_quantize[0].automatic_mixed_precision"
+    settings = f"{search}.budget={{OVERLAP@10: 0.99}}", f"{search}.candidates=[{{scheme: W4-A16}}]"
+    result = np_command(folder, "run", "--format", "json", *(word for each in settings for word in ("--set", each)))
+    assert result.status == 0, result.err
+    automatic = result.json["steps"][0]["summary"]["automatic"]
+    assert automatic["budget"]["met"] and automatic["shares"] == {"float": 2}

@@ -19,7 +19,7 @@ from np_cli.data.formats import data_files, has_labels
 from np_cli.measure.evaluate import evaluate
 from np_cli.measure.metrics import Metric
 from np_cli.models.onnx.session import OnnxSession
-from tests.tiny_models import VOCABULARY, onnx_pair, prepared, write_bert, write_image
+from tests.tiny_models import VOCABULARY, onnx_pair, prepared, write_bert, write_image, write_tokenizer
 
 
 def scores(folder, data, *metrics, batch_size=None):
@@ -174,3 +174,21 @@ def test_a_timm_model_gets_timms_own_preprocessing(tmp_path):
     logits = OnnxSession(folder / MODEL_FILE).run(batch.inputs)["logits"]
     np.testing.assert_allclose(logits, model(expected).detach(), atol=1e-4)
     assert read_card(folder).labels[1].startswith("goldfish")
+
+
+def test_a_model_of_texts_and_images_takes_any_number_of_each(tmp_path):
+    tower = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = {"vocab_size": len(VOCABULARY), "bos_token_id": 1, "eos_token_id": 3, **tower}
+    config = transformers.CLIPConfig(text_config=text, vision_config={"image_size": 32, "patch_size": 16, **tower})
+    (model := transformers.CLIPModel(config).eval()).save_pretrained(tmp_path / "clip")
+    transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32).save_pretrained(tmp_path / "clip")
+    texts = write_tokenizer(tmp_path / "clip")(["a fox", "a good dog", "paris"], padding=True, return_tensors="pt")
+    inputs = {
+        "input_ids": texts.input_ids,
+        "attention_mask": texts.attention_mask,
+        "pixel_values": torch.rand(2, 3, 32, 32),
+    }
+    found = OnnxSession(prepared(tmp_path / "clip") / MODEL_FILE).run(
+        {name: each.numpy() for name, each in inputs.items()}
+    )
+    np.testing.assert_allclose(found["logits_per_image"], model(**inputs).logits_per_image.detach(), atol=1e-4)

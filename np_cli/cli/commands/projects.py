@@ -14,6 +14,7 @@ from np_cli.cli.tables import show_facts, show_rows
 from np_cli.config.problems import shown
 from np_cli.config.project import TARGETS
 from np_cli.config.run_files import PROJECT_FILE
+from np_cli.errors import InputError
 from np_cli.workspace.experiment import load_project
 from np_cli.workspace.layout import current_workspace, experiments_of, find_workspace
 from np_cli.workspace.listing import written_path
@@ -38,6 +39,11 @@ def create(
     model: Annotated[str | None, typer.Option(help="A hub id, a folder, a model file or a registered name.")] = None,
     calibration: Annotated[str | None, typer.Option(help="The data that steps calibrate on.")] = None,
     evaluation: Annotated[str | None, typer.Option(help="The data that results are measured on.")] = None,
+    calibration_split: Annotated[
+        str | None, typer.Option(help="If that data is a hub id: its split, such as train[:512].")
+    ] = None,
+    evaluation_split: Annotated[str | None, typer.Option(help="The same for the evaluation data.")] = None,
+    subset: Annotated[str | None, typer.Option(help="The configuration that those splits belong to.")] = None,
     gpu_device: DeviceOption = None,
     target: Annotated[
         str | None,
@@ -53,12 +59,14 @@ def create(
     force: Annotated[bool, typer.Option("--force", help="Replace the project.yaml of that name.")] = False,
 ) -> None:
     """Create a project. Outside a workspace, this starts one in the current folder."""
+    if subset and not (calibration_split or evaluation_split):
+        raise InputError("A subset needs a split.", "Add `--calibration-split` or `--evaluation-split`.", "--subset")
     around = find_workspace()
     project = Workspace(around.root if around else Path.cwd()).create_project(
         name,
         model,
-        calibration=calibration,
-        evaluation=evaluation,
+        calibration=_data_entry("calibration", calibration, calibration_split, subset),
+        evaluation=_data_entry("evaluation", evaluation, evaluation_split, subset),
         gpu_device=gpu_device,
         target=target,
         task=task,
@@ -68,6 +76,14 @@ def create(
         force=force,
     )
     show(f"Wrote {shown(project.folder / PROJECT_FILE)}\nNext: np experiments create first --project {name}")
+
+
+def _data_entry(role: str, path: str | None, split: str | None, subset: str | None) -> str | dict[str, str] | None:
+    if not split:
+        return path
+    if not path:
+        raise InputError("There is no data set for this split.", f"Add `--{role}` with a hub id.", f"--{role}-split")
+    return {"path": path, "split": split} | ({"subset": subset} if subset else {})
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""The text that an encoder-decoder model generates for one text or sound."""
+"""The text that an encoder-decoder model generates for one text, sound or image."""
 
 import os
 import time
@@ -30,8 +30,8 @@ def answer(folder: Path, prompt: str, max_tokens: int, device: str) -> Answer:
         batches = list(open_samples(DataSource(Path(prompt)), folder, batch_size=1).batches())
     else:
         raise InputError(
-            "The model takes audio, so the prompt must be a sound file, and there is no such file.",
-            "Give the path of a WAV or FLAC file.",
+            f"The model takes {'audio' if card.audio else 'an image'}, and the prompt names no such file.",
+            f"Give the path of a {'WAV or FLAC' if card.audio else 'PNG or JPEG'} file.",
         )
     start, generator = time.perf_counter(), Generator(card, pipeline.sessions)
     rows = [generator.run(batch).tokens[0] for batch in batches]

@@ -18,6 +18,8 @@ _POSITION_LIMITS = ("max_target_positions", "max_decoder_position_embeddings", "
 def read_generation(folder: Path) -> Generation:
     """From generation_config.json, or from config.json in a model that is older than that file."""
     config = read_settings(folder / "config.json")
+    decoder = config.get("decoder") or {}  # of a model that was joined from two
+    config = decoder | {key: value for key, value in config.items() if value is not None}
     own = read_settings(folder / GENERATION_FILE) or config
     stated = {key: value for key, value in own.items() if value is not None}
     starts = (each.get(key) for key in ("decoder_start_token_id", "bos_token_id") for each in (stated, config))

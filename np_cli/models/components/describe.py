@@ -13,7 +13,7 @@ from np_cli.data.side_files import CARD_FILE
 from np_cli.errors import InputError
 from np_cli.models.components.decoding import GENERATION_FILE, read_generation
 from np_cli.models.components.wiring import wire
-from np_cli.models.describe import describe_graph, pinned, tokenizing, with_edits
+from np_cli.models.describe import describe_graph, pinned, pretrained_for_images, tokenizing, with_edits
 from np_cli.models.onnx.files import input_specs, load_graph, output_specs
 from np_cli.models.processors import save_feature_extractor, save_tokenizer
 from np_cli.models.source import LocatedModel, ModelSource, locate_model, task_of
@@ -48,6 +48,9 @@ def _describe_encoder_decoder(source: ModelSource, located: LocatedModel, folder
         save_tokenizer(located.folder, folder, trust_code)
         audio, inputs = save_feature_extractor(located.folder, folder, trust_code)
         return pinned(replace(card, inputs=inputs, audio=audio), source)
+    if task is Task.IMAGE_TO_TEXT:
+        save_tokenizer(located.folder, folder, trust_code)
+        return pinned(pretrained_for_images(card, source, located, folder, trust_code), source)
     if isinstance(source.preprocess, ImagePreprocess):
         raise InputError("`preprocess` describes images, and the model reads text.", "Remove it.", source.path)
     inputs = tuple(Port(name, "int64", ("batch", "sequence")) for name in ("input_ids", "attention_mask"))

@@ -56,7 +56,8 @@ def export_encoder_decoder(
     put_integers: Callable[[ir.Model], object] | None = None,
 ) -> tuple[ModelCard, Prepared]:
     """The completed card, and the check's result. `put_integers` changes each graph once it has passed in float."""
-    traced, *checked = example_batches(card.inputs, card, model.get_input_embeddings().weight.shape[0])
+    vocabulary = model.get_input_embeddings().weight.shape[0] if card.text else 0
+    traced, *checked = example_batches(card.inputs, card, vocabulary)
     references = [_reference(model, batch) for batch in checked]
     generated = _generate(model, card, checked[0])
 

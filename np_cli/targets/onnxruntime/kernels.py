@@ -25,6 +25,7 @@ from np_cli.quantize.graph.observe import Tap, input_taps, output_tap
 from np_cli.quantize.graph.precision import dynamic, is_blocked, is_per_token
 from np_cli.summaries.graph_quantize import Kernel
 
+_NARROW_STEM = 64  # inputs
 _NOT_WORTH_CONVERTING = "it has no weights, and converting to integers and back would cost more than it saves"
 
 
@@ -136,6 +137,18 @@ def waveform_front_end(layers: Sequence[OnnxLayer]) -> list[OnnxLayer]:
     shape = (front[0].weight_shape or ()) if front else ()
     has_attention = any(layer.operator is Operator.MATMUL for layer in layers)
     return front if len(shape) == 3 and shape[1] == front[0].groups == 1 and has_attention else []
+
+
+def narrow_stem(layers: Sequence[OnnxLayer]) -> list[OnnxLayer]:
+    """The first layer, if it embeds small patches and a norm follows, as in Swin and ConvNeXt. The norm magnifies the
+    error of flat patches, and so few inputs leave integers nothing to gain."""
+    stem = next((layer for layer in layers if layer.weight_shape), None)
+    if stem is None or stem.operator not in (Operator.CONV, Operator.LINEAR) or stem.fan_in > _NARROW_STEM:
+        return []
+    readers = list(stem.output.consumers())
+    while moves := [node for node in readers if node.op_type in ("Reshape", "Transpose", "Flatten")]:
+        readers = [reader for move in moves for reader in move.outputs[0].consumers()]
+    return [stem] if any(node.op_type == "LayerNormalization" for node in readers) else []
 
 
 def nodes_before(targets: Sequence[ir.Node]) -> set[ir.Node]:

@@ -47,6 +47,7 @@ from np_cli.targets.onnxruntime.prepare import prepare
 from np_cli.targets.onnxruntime.segments import Segments
 
 _FRONT_END = "the default for a generating model's convolutions"  # they do little of the work, and cause much error
+_STEM = "the default for a narrow first layer before a norm"
 _WAVEFORM = "the default for the convolutions between a waveform and a transformer"
 
 
@@ -74,6 +75,13 @@ class OnnxQuantizer(Quantizer[OnnxLayer]):
         for layer in kernels.waveform_front_end(layers):
             if (decided := decisions[layer.key]).chosen_by == BY_SCHEME and decided.precision:
                 decisions[layer.key] = Decision(weight_only(decided.precision), _WAVEFORM)
+        for layer in kernels.narrow_stem(layers):
+            if (
+                (decided := decisions[layer.key]).chosen_by == BY_SCHEME
+                and decided.precision
+                and decided.precision.activations
+            ):
+                decisions[layer.key] = Decision(None, _STEM)
         opened = cls(settings, layers, others, decisions, source, opset, model, device, kept=quantized_modules(model))
         return replace(opened, removed_inputs=prepared.removed_inputs, is_widened=prepared.is_widened)
 

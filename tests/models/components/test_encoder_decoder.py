@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+import transformers
+from PIL import Image
 from transformers import AutoTokenizer
 
 from np_cli.data.card import read_card
@@ -37,6 +39,8 @@ from np_cli.steps.jobs import (
 from np_cli.targets.lookup import graph_support
 from tests.devices import GRAPH_DEVICES
 from tests.models.components.harness import TEXTS, context, quantize_job, quantized, save_checkpoint, write_sounds
+from tests.tiny_language_models import tiny_tokenizer
+from tests.tiny_models import write_image
 
 FILES = ("encoder.onnx", "decoder.onnx")
 
@@ -215,3 +219,27 @@ def test_an_export_given_back_as_components_still_generates(t5, tmp_path):
     source = ModelSource(str(edited / FILES[0]), components={file[:-5]: str(edited / file) for file in FILES})
     components.prepare(PrepareJob(source, "cpu"), context(tmp_path / "again"))
     assert read_card(tmp_path / "again").generation.max_length == 7
+
+
+def test_a_model_that_reads_images_generates_as_transformers(tmp_path):
+    tokenizer, special = tiny_tokenizer(), {"pad_token_id": 0, "eos_token_id": 2, "decoder_start_token_id": 1}
+    sees = transformers.ViTConfig(
+        hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32, image_size=32
+    )
+    writes = transformers.TrOCRConfig(
+        vocab_size=len(tokenizer), d_model=32, decoder_layers=1, decoder_attention_heads=2, init_std=0.3, **special
+    )
+    torch.manual_seed(0)
+    config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(sees, writes)
+    for part in (transformers.VisionEncoderDecoderModel(config), tokenizer, transformers.ViTImageProcessorPil(size=32)):
+        part.save_pretrained(tmp_path / "ocr")
+    (tmp_path / "ocr/generation_config.json").write_text(json.dumps({**special, "max_length": 9}))
+    image = write_image(tmp_path / "line.png")
+    outcome = components.prepare(PrepareJob(ModelSource(str(tmp_path / "ocr")), "cpu"), context(tmp_path / "float"))
+    assert outcome.summary["export_snr"] > 80 and not outcome.warnings
+    pixels = transformers.ViTImageProcessorPil(size=32)(Image.open(image), return_tensors="pt").pixel_values
+    tokens = transformers.VisionEncoderDecoderModel.from_pretrained(tmp_path / "ocr").generate(pixels)[0]
+    assert (
+        answer(tmp_path / "float", str(image), 8, "cpu").text
+        == tokenizer.decode(tokens, skip_special_tokens=True).strip()
+    )
