@@ -58,6 +58,11 @@ class Step:
     body: Place  # in run.yaml
     block: Place  # in run.detail.yaml
 
+    def settings_among(self, steps: Sequence["Step"]) -> Any:
+        """Its settings, with whatever it must know of the steps after it."""
+        later = [step.resolved for step in steps if step.position > self.position]
+        return self.kind.before(self.resolved.settings, later)
+
     def locate(self, error: SettingError) -> InputError:
         return self.place_of(error.key).error(error.problem, error.fix)
 
@@ -145,6 +150,11 @@ def resolve_recipe(run: Document, detail: Document, target: str, problems: Probl
         if error := order_error(kind, [before for before, _ in known[:at]], target):
             problems.add(body.error(error.problem, error.fix))
     _refuse_rounding_twice(steps, problems)
+    for step in steps:
+        try:
+            step.settings_among(steps)
+        except SettingError as refusal:
+            problems.add(step.locate(refusal))
     timed = [_profile(id, item, blocks.at(id), stages, problems) for id, item in profiles.items()]
     compared = [_evaluation(id, item, blocks.at(id), stages, problems) for id, item in evaluations.items()]
     measures = tuple(filter(None, timed)), tuple(filter(None, compared))

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 import jinja2
 import yaml
 
-from np_cli.config.declaration import FORMAT_VERSION, choices_of
+from np_cli.config.declaration import FORMAT_VERSION
+from np_cli.config.detail_file import generated_comment
 from np_cli.config.document import Value
 from np_cli.config.problems import suggest
 from np_cli.config.project import ProjectOptions
@@ -42,9 +43,9 @@ def run_text(steps: Sequence[AnyKind], task: Task | None, *, has_data: bool, has
     metrics = default_metrics(task, has_labels)
     is_decoder = task is Task.TEXT_GENERATION and any(kind.takes is Form.GRAPH for kind in steps)
 
-    def body(kind: AnyKind) -> list[tuple[str, str, tuple[str, ...]]]:
+    def body(kind: AnyKind) -> list[tuple[str, str, str]]:
         chosen = {**kind.first_choices(has_data), **(kind.decoder_choices if is_decoder else {})}
-        return [(key, value, choices_of(kind.choices, key)) for key, value in chosen.items()]
+        return [(key, value, generated_comment(kind.choices, (key,))) for key, value in chosen.items()]
 
     labelled = next((metric for metric in metrics if metric.needs_labels), None)
     return render_template(

@@ -125,9 +125,13 @@ class DataSet:
         if len(self) < 2:
             fix = "Add samples, or give both `calibration` and `evaluation`."
             raise InputError("One sample cannot be split into two sets.", fix, str(self.path))
-        calibration = self.take(min(max(1, len(self) // 4), MAX_SPLIT_CALIBRATION))
-        taken = set(calibration.indices)
-        return calibration, replace(self, indices=[index for index in self.indices if index not in taken])
+        evaluation, calibration = self.holding_back(min(max(1, len(self) // 4), MAX_SPLIT_CALIBRATION))
+        return calibration, evaluation
+
+    def holding_back(self, count: int) -> tuple["DataSet", "DataSet"]:
+        """All the others, and the samples that `take` gives."""
+        taken = self.take(count)
+        return replace(self, indices=sorted(set(self.indices) - set(taken.indices))), taken
 
     def check(self, progress: Progress = silent) -> None:
         """Reads every sample, so that a bad one stops the run before any heavy work."""

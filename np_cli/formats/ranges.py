@@ -1,5 +1,6 @@
 """Streaming statistics of activations, and the ranges chosen from them. Memory is flat in the number of samples."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from np_cli.formats.schemes import CalibrationMethod, RangeMethod
 
 STEPS = 255  # between the 256 levels of an 8-bit activation
+_MASSIVE = 16  # times the energy of its sample's median position
 
 
 class Range(NamedTuple):
@@ -140,6 +142,7 @@ class ChannelStatistics:
         self.second_amax: np.ndarray = np.zeros((), np.float32)  # the second largest of the samples' magnitudes
         self._sum: np.ndarray = np.zeros(())
         self._sum_of_squares: np.ndarray = np.zeros(())
+        self._ordinary: np.ndarray = np.zeros((3, 1))  # the count and those two sums, without the massive positions
 
     def update(self, rows: np.ndarray) -> None:
         """Takes one sample as [positions, channels]."""
@@ -149,8 +152,21 @@ class ChannelStatistics:
         self.second_amax = np.maximum(self.second_amax, runner_up)
         self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
         with np.errstate(over="ignore", invalid="ignore"):  # `is_usable` reports it
-            self._sum = self._sum + rows.sum(axis=0)
-            self._sum_of_squares = self._sum_of_squares + np.einsum("pc,pc->c", rows, rows)
+            sums, energies = _sums(rows), np.einsum("pc,pc->p", rows, rows)
+            self._sum, self._sum_of_squares = self._sum + sums[1], self._sum_of_squares + sums[2]
+            is_massive = energies > _MASSIVE * np.median(energies)
+            self._ordinary = self._ordinary + (_sums(rows[~is_massive]) if is_massive.any() else sums)
+
+    @classmethod
+    def pooled(cls, parts: Sequence["ChannelStatistics"]) -> "ChannelStatistics":
+        """Of several tensors of one width, taken as one."""
+        whole = cls()
+        whole.count = sum(each.count for each in parts)
+        whole.low, whole.high = np.min([each.low for each in parts], 0), np.max([each.high for each in parts], 0)
+        whole.second_amax = np.max([each.second_amax for each in parts], 0)
+        whole._sum, whole._sum_of_squares = np.sum([(each._sum, each._sum_of_squares) for each in parts], 0)
+        whole._ordinary = np.sum([each._ordinary for each in parts], 0)
+        return whole
 
     @property
     def is_usable(self) -> bool:
@@ -170,5 +186,16 @@ class ChannelStatistics:
         return np.maximum(self.mean_square - self.mean**2, 0)
 
     @property
+    def ordinary_variance(self) -> np.ndarray:
+        """Without the few tokens that have massive activations (Sun and others, 2024), which would dwarf the rest."""
+        mean, mean_square = self._ordinary[1:] / self._ordinary[0]
+        return np.asarray(np.maximum(mean_square - mean**2, 0))
+
+    @property
     def extremes(self) -> Range:
         return Range(float(self.low.min()), float(self.high.max()))
+
+
+def _sums(rows: np.ndarray) -> np.ndarray:
+    """Each channel's count, sum and sum of squares."""
+    return np.stack([np.full(rows.shape[1], len(rows)), rows.sum(axis=0), np.einsum("pc,pc->c", rows, rows)])

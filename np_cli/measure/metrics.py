@@ -53,6 +53,11 @@ class Metric(StrEnum):
         return self in (*_OF_RELEVANCE, *_OF_RANKINGS)
 
     @property
+    def counts_decisions(self) -> bool:
+        """Whether each changed top class can cost it one answer at most."""
+        return self in (Metric.AGREEMENT, Metric.EXACT_MATCH, *_OF_CLASSES)
+
+    @property
     def cutoff(self) -> int | None:
         """The k of a metric of the top k documents."""
         return int(self.partition("@")[2] or 0) or None

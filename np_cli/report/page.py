@@ -14,6 +14,7 @@ from np_cli.report.pictures import Pictures
 from np_cli.report.sections.blocks import Block, PageSection
 from np_cli.report.sections.layers import error_blocks, precision_blocks
 from np_cli.report.sections.operators import operator_blocks
+from np_cli.report.sections.pruning import pruning_blocks
 from np_cli.report.sections.roofline import roofline_blocks
 from np_cli.report.sections.steps import environment_blocks, step_blocks
 from np_cli.report.sections.sweep import front_blocks, trial_blocks
@@ -59,6 +60,7 @@ def _sections(report: Report) -> list[PageSection]:
         "trials": ("Trials", trial_blocks),
         "measurements": ("Measurements", results),
         "steps": ("Steps", step_blocks),
+        "pruning": ("Pruning", pruning_blocks),
         "error": ("Error by layer", error_blocks),
         "precision": ("Precision of each module", precision_blocks),
         "operators": ("Time by operator", operator_blocks),

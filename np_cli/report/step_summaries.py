@@ -12,6 +12,7 @@ from np_cli.report.model import Report, TaskReport
 from np_cli.summaries.advanced_quantize import AdvancedQuantizeSummary
 from np_cli.summaries.ffn_quantize import FfnListing, FfnSummary
 from np_cli.summaries.graph_optimize import OptimizedComponents, OptimizedProgram, OptimizeSummary
+from np_cli.summaries.graph_prune import PruneSummary
 from np_cli.summaries.graph_quantize import ComponentsSummary, DecoderExport, LoweringSummary, QuantizeSummary
 from np_cli.summaries.prepare_model import PreparedModel
 from np_cli.summaries.roofline import RooflineSummary
@@ -24,6 +25,7 @@ _TYPES: dict[str, Any] = {
     "advanced_quantize": AdvancedQuantizeSummary,
     "ffn_quantize": FfnSummary | FfnListing,
     "graph_optimize": OptimizeSummary | OptimizedProgram | OptimizedComponents,
+    "graph_prune": PruneSummary,
     "graph_quantize": QuantizeSummary | ComponentsSummary,
     "mixed_precision_search": SearchSummary,
     "roofline": RooflineSummary,

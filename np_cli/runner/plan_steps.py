@@ -135,8 +135,9 @@ class Chain:
         assert isinstance(first, Path) and isinstance(last, Path)
         if self.program and step.kind.name == "graph_quantize":
             first = last = self.program.output
-        machine = machine_identity() if resolved.budget else None
-        job = StepJob(last, resolved.settings, data, resolved.num_samples, self.device, machine, self.route.target)
+        machine = machine_identity() if resolved.budget or step.kind.is_timed else None
+        settings = step.settings_among(self._experiment.recipe.steps)
+        job = StepJob(last, settings, data, resolved.num_samples, self.device, machine, self.route.target)
         if resolved.names_modules and (step.position > 1 or self.program):
             early = replace(job, input_model=first, data=None)
             is_own = step.kind.name != "graph_quantize"

@@ -17,6 +17,7 @@ from np_cli.measure.metrics import judge
 from np_cli.measure.sizes import checkpoint_bytes, result_bytes
 from np_cli.models.hub import local_copy_notes
 from np_cli.models.source import ModelSource, locate_model
+from np_cli.prune.settings import PruneSettings
 from np_cli.quantize.graph.settings import QuantizeSettings
 from np_cli.report.comparison import unlike_conditions
 from np_cli.report.model import (
@@ -203,7 +204,7 @@ def _misses_budget(step: Step, metrics: Sequence[MetricReport]) -> bool:
     settings = step.resolved.settings
     return any(
         not judge(limit, metric.value, metric.source_value).met
-        for limit in (settings.budget if isinstance(settings, QuantizeSettings) else ())
+        for limit in (settings.budget if isinstance(settings, QuantizeSettings | PruneSettings) else ())
         for metric in metrics
         if metric.name == limit.metric
     )

@@ -4,7 +4,6 @@ Each unit (a layer, or a group of layers) holds one of its options. Taking the c
 total that the sequence of changes reaches, so one sequence serves any budget.
 """
 
-import heapq
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
@@ -18,17 +17,23 @@ def cheapest_changes(
     successors: Callable[[Unit, Option], Iterable[Option]],
     price: Callable[[Unit, Option, Option], float],
     free_below: float = -math.inf,
+    *,
+    affected: Callable[[Unit], Iterable[Unit]] = lambda unit: (),
 ) -> Iterator[tuple[Unit, Option, Option]]:
     """Yields (unit, old option, new option), lowest `price(unit, old, new)` first, until no unit has a successor.
 
-    Changes of equal price come in the order of `start`, as do all those priced under `free_below`.
+    Changes of equal price come in the order of `start`, as do all those priced under `free_below`. `affected` names
+    the units whose prices a change to one may alter.
     """
+    held = dict(start)
 
-    def path(unit: Unit, held: Option) -> Iterator[tuple[float, tuple[Unit, Option, Option]]]:
-        while offers := [(price(unit, held, option), option) for option in successors(unit, held)]:
-            lowest, best = min(offers, key=lambda offer: offer[0])
-            yield max(lowest, free_below), (unit, held, best)
-            held = best
+    def offer(unit: Unit) -> tuple[float, Option] | None:
+        offers = [(price(unit, held[unit], option), option) for option in successors(unit, held[unit])]
+        return min(offers, key=lambda each: each[0], default=None)
 
-    paths = [path(unit, option) for unit, option in start.items()]
-    return (change for _, change in heapq.merge(*paths, key=lambda priced: priced[0]))
+    offers = {unit: offer(unit) for unit in held}
+    while open_offers := {unit: each for unit, each in offers.items() if each}:
+        unit = min(open_offers, key=lambda each: max(open_offers[each][0], free_below))
+        yield unit, held[unit], open_offers[unit][1]
+        held[unit] = open_offers[unit][1]
+        offers |= {each: offer(each) for each in {unit, *affected(unit)}}

@@ -52,7 +52,7 @@ def random_data(model: Path) -> Samples:
     return model_samples(model, SEED)
 
 
-def step_samples(job: StepJob[Any], *, labelled: bool = False) -> Samples | None:
+def step_samples(job: StepJob[Any], *, labelled: bool = False) -> DataSet | None:
     if job.data is None:
         return None
     samples = open_data(job.data, job.input_model, labelled=labelled)

@@ -30,6 +30,9 @@ class Backend(Runtime):
     def open_quantizer(self, source: Path, settings: QuantizeSettings, device: str) -> "Quantizer[Any]":
         """`source` is an ONNX file, or the program that `ProgramBackend.capture` wrote."""
 
+    def separate_own_operators(self, model: "ir.Model") -> None:
+        """Writes out any of the runtime's own operators that hide a layer among other work."""
+
     def lacking_gpu_kernels(
         self, models: Sequence[ModelSource], settings: Sequence[object], is_decoder: bool
     ) -> str | None:

@@ -38,7 +38,8 @@ def create(
     steps: Annotated[
         str | None,
         typer.Option(
-            help="Of aq, go, gq, ffn, roofline and search. By default go,gq; for vllm, aq.", autocompletion=_more_steps
+            help="Of aq, go, gp, gq, ffn, roofline and search. By default go,gq; for vllm, aq.",
+            autocompletion=_more_steps,
         ),
     ] = None,
     project: ProjectOption = None,

@@ -66,6 +66,9 @@ class StepKind(Generic[Choices, Detail, EngineSettings]):
     defaults: Callable[[Choices, str], Defaults]  # given the project's target
     # In place of `resolve` if no step follows, for a step whose defaults depend on who reads its result.
     resolve_last: Callable[[Choices, Detail, str], Resolved[EngineSettings]] | None = None
+    # Completes its settings with what it must know of the later steps, or raises SettingError.
+    before: Callable[[EngineSettings, Sequence[Resolved[Any]]], EngineSettings] = lambda settings, later: settings
+    is_timed: bool = False  # its result depends on timings even without a budget
     takes: Form = Form.GRAPH
     passes_on: bool = False  # it reads only the model's config, and the next step gets the same model
     is_last: bool = False  # it measures its own result, which no step can take
@@ -101,6 +104,11 @@ def order_error(kind: AnyKind, before: Sequence[AnyKind], target: str) -> InputE
     if (kind.is_last or kind.passes_on) and any(each.name == "advanced_quantize" for each in before):
         problem = f"`{kind.name}` chooses among floating-point formats, and `advanced_quantize` has made integers."
         return InputError(problem, "Give each its own experiment.")
+    if kind.name == "graph_prune" and (done := next((each for each in before if "quantize" in each.name), None)):
+        problem = f"`graph_prune` refits float weights, and `{done.name}` has rounded them."
+        return InputError(
+            problem, f"Move it before `{done.name}`." if done.takes is Form.GRAPH else "Remove one of them."
+        )
     graph = next((each for each in before if each.takes is Form.GRAPH), None)
     if kind.takes is Form.CHECKPOINT and graph:
         problem = f"`{kind.name}` takes a checkpoint, and `{graph.name}` has made a graph of it."

@@ -53,8 +53,9 @@ def widen(model: ir.Model) -> None:
             graph.outputs[:] = [narrow if each is value else each for each in graph.outputs]
 
 
-def narrow_constants(model: ir.Model) -> None:
-    """Stores in float16 again what stayed in float. The runtime converts it once, at load."""
+def narrow_constants(model: ir.Model, *, rounding: bool = False) -> None:
+    """Stores in float16 again what stayed in float, and with `rounding` what has changed too.
+    The runtime converts it once, at load."""
     splicer = Splicer(model)
     for value in list(model.graph.initializers.values()):
         tensor = tensors.stored_tensor(value)
@@ -63,7 +64,7 @@ def narrow_constants(model: ir.Model) -> None:
         wide = tensors.read(tensor)
         with np.errstate(over="ignore"):
             half = wide.astype(np.float16)
-        if np.array_equal(half, wide):
+        if np.array_equal(half, wide) or (rounding and np.isfinite(half).all()):
             splice = splicer.before(model.graph[0], value.name).apart()
             value.replace_all_uses_with(splice.op("Cast", splice.constant(half, "float16"), to=FLOAT))
             del model.graph.initializers[str(value.name)]

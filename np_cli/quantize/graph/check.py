@@ -16,7 +16,7 @@ def output_figures(fidelity: Fidelity, random_inputs: bool, cure: str = CURE) ->
     for name, output in outputs.items():
         if not output.finite and output.reference_finite:
             inputs = " on random inputs" if random_inputs else ""
-            raise StepError(f"The quantized model was discarded: its output '{name}' is not finite{inputs}.", cure)
+            raise StepError(f"The result was discarded: its output '{name}' is not finite{inputs}.", cure)
     compared = {name: each for name, each in outputs.items() if not each.problem}
     return {name: OutputFigures(o.snr, o.worst_channel_snr, o.agreement) for name, o in compared.items()}
 

@@ -69,7 +69,7 @@ def observing(
     values = ir.convenience.create_value_mapping(tapped.graph)
     for name in dict.fromkeys(tap.tensor for tap in taps):
         if not values[name].is_graph_output():
-            values[name].type = ir.TensorType(ir.DataType.FLOAT)
+            values[name].type = values[name].type or ir.TensorType(ir.DataType.FLOAT)
             tapped.graph.outputs.append(values[name])
     with temporary_file(tapped) as path:
         yield Activations(open_graph(path, device), samples, progress)

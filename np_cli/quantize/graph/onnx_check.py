@@ -39,12 +39,13 @@ def check_onnx(
     progress: Progress,
     cure: str = CURE,
     block_bytes: int | None = None,
+    count: int = CHECKED_SAMPLES,
 ) -> tuple[OutputCheck, Findings]:
     """Raises StepError if the result cannot be used at all.
 
     A model runs a block at a time if it does not fit in memory, or if `block_bytes` limits the size of a block.
     """
-    checked, fidelity = samples.take(CHECKED_SAMPLES), Fidelity()
+    checked, fidelity = samples.take(count), Fidelity()
     batches = list(checked.batches())
     progress("Checking the result", 0, len(checked))
     original = open_graph(source, device, block_bytes=block_bytes)
@@ -55,7 +56,7 @@ def check_onnx(
         quantized = OnnxSession(result, device) if is_traced else BlockSession(result, device, block_bytes=block_bytes)
         found = run_batches(quantized, (batch.inputs for batch in batches))
     except InputError as error:
-        raise StepError(f"The quantized model was discarded. {error.problem}", "This is a fault in np.") from error
+        raise StepError(f"The result was discarded. {error.problem}", "This is a fault in np.") from error
     for batch, reference, actual in zip(batches, expected, found, strict=True):
         fidelity.update(batch.judged(reference), batch.judged(actual), batch)
     progress("Checking the result", len(checked), len(checked))

@@ -69,27 +69,30 @@ def choose_smoothing(
 ) -> Smoothing:
     """For the input of these linear layers: the least predicted error, counting a price for each extra node."""
     weight = np.concatenate([_some_outputs(layer.rows()) for layer in readers])
-    signal = float(np.square(weight).sum(axis=0) @ statistics.variance)
+    variance = statistics.variance if generates else statistics.ordinary_variance
+    signal = float(np.square(weight).sum(axis=0) @ variance)
 
     def cost(smoothing: Smoothing) -> float:
         price = WORTH_A_FLOAT_MATMUL if smoothing.outliers.size else 0.0
         if smoothing.factors is not None and not smoothing_is_free:
             price += WORTH_A_MULTIPLY
-        return predicted_noise(statistics, weight, smoothing) + price * signal * (
+        return predicted_noise(statistics, variance, weight, smoothing) + price * signal * (
             GENERATING_DISCOUNT if generates else 1
         )
 
     return min(_candidates(statistics, weight, techniques), key=cost)
 
 
-def predicted_noise(statistics: ChannelStatistics, weight: np.ndarray, smoothing: Smoothing) -> float:
+def predicted_noise(
+    statistics: ChannelStatistics, variance: np.ndarray, weight: np.ndarray, smoothing: Smoothing
+) -> float:
     """The output's mean squared error, taking each rounding error as uniform and independent of the others."""
     factors = 1.0 if smoothing.factors is None else smoothing.factors
     rows = smoothing.integer_rows(weight)
     step = smoothing.extremes(statistics).with_zero().width / STEPS
     # A channel much smaller than a step rounds to zero, and loses no more than all that it has.
     input_noise = np.minimum(step**2 / 12, statistics.mean_square / factors**2)
-    signal = np.delete(statistics.variance / factors**2, smoothing.outliers).sum()
+    signal = np.delete(variance / factors**2, smoothing.outliers).sum()
     weight_noise = np.square(np.abs(rows).max(axis=1) / 127, dtype=np.float64).sum() / 12
     return float(np.einsum("oc,oc->c", rows, rows) @ input_noise + weight_noise * signal)
 

@@ -10,6 +10,7 @@ from np_cli.report.step_summaries import read_summary
 from np_cli.report.tables import Table, show_bytes, show_seconds
 from np_cli.summaries.advanced_quantize import AdvancedQuantizeSummary
 from np_cli.summaries.ffn_quantize import FfnSummary
+from np_cli.summaries.graph_prune import PruneSummary
 from np_cli.summaries.graph_quantize import ComponentsSummary, QuantizeSummary, kernel_label
 from np_cli.summaries.roofline import RooflineSummary
 from np_cli.summaries.search import SearchSummary
@@ -18,6 +19,7 @@ from np_cli.summaries.search import SearchSummary
 _SHOWN_ELSEWHERE: dict[type, tuple[str, ...]] = {
     AdvancedQuantizeSummary: ("modules",),
     FfnSummary: ("layers",),
+    PruneSummary: ("layers", "curve"),
     QuantizeSummary: ("layers",),
     RooflineSummary: ("candidates",),
     SearchSummary: ("candidates", "evaluations"),

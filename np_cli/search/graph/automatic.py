@@ -6,28 +6,20 @@ from dataclasses import dataclass
 from functools import partial
 
 from np_cli.data.samples import Batch, Samples
-from np_cli.errors import SettingError
 from np_cli.formats.format import Granularity
 from np_cli.formats.precision import Precision
 from np_cli.formats.schemes import Scheme
-from np_cli.measure.metrics import Requirement
 from np_cli.models.layers import AnyLayer, Layer
 from np_cli.progress import Progress
-from np_cli.quantize.graph.check import MOST_JUDGING_SAMPLES
 from np_cli.quantize.graph.driver import ChosenMix
 from np_cli.quantize.graph.precision import candidate_precision, candidates, dynamic, precision_name
 from np_cli.quantize.graph.quantizer import Mix, Quantizer
 from np_cli.quantize.graph.settings import QuantizeSettings
 from np_cli.quantize.graph.trials import LayerOption
-from np_cli.search.graph.budget import BudgetCheck, fastest_within, promotions
+from np_cli.search.graph.budget import UNCONFIRMED, BudgetCheck, fastest_within, promotions, split_samples
 from np_cli.summaries.graph_quantize import AutomaticReport
 
-FEWEST_BUDGET_SAMPLES = 8
-FEWEST_RANKING_SAMPLES = 512  # among a few documents, any model finds the right one
-_UNCONFIRMED = (
-    "The first mix missed the budget on the confirmation samples, which then helped to choose this one. "
-    "So no unseen sample has confirmed it: check it under `evaluate`."
-)
+_BUDGET_KEY = ("automatic_mixed_precision", "budget")
 
 
 @dataclass(frozen=True)
@@ -39,7 +31,7 @@ class MixSearch:
         settings, automatic = quantizer.settings, quantizer.settings.automatic
         assert automatic is not None
         fitting, searching, confirming = (
-            _split(samples, automatic.budget) if automatic.budget else (samples, samples, samples)
+            split_samples(samples, automatic.budget, _BUDGET_KEY) if automatic.budget else (samples, samples, samples)
         )
         precisions = precisions_to_try(settings)
         if static := next((precision for precision in precisions if precision and precision.is_static), None):
@@ -56,7 +48,7 @@ class MixSearch:
             search = check(quantizer.open_mix, searching)
             confirmation = check(partial(quantizer.open_lowered, progress=progress), confirming)
             mix, budget = fastest_within(list(promotions(options, errors, seconds)), search, confirmation, progress)
-            warnings += [_UNCONFIRMED] if budget.met and not budget.confirmed else []
+            warnings += [UNCONFIRMED] if budget.met and not budget.confirmed else []
         else:
             ratios = [candidate.ratio or 0 for candidate in candidates(settings)]
             mix = _mix_by_ratio(dict(zip(precisions, ratios, strict=True)), errors)
@@ -102,21 +94,6 @@ def _mix_by_ratio(ratios: Mapping[Precision | None, float], errors: Mapping[Laye
                 owed -= sizes[layer]
         waiting = [layer for layer in waiting if layer.key not in mix]
     return mix | {layer.key: worst for layer in waiting}
-
-
-def _split(samples: Samples, budget: Sequence[Requirement]) -> tuple[Samples, Samples, Samples]:
-    """Half of the samples fix the ranges, a quarter guide the search, and a quarter confirm its result."""
-    fewest = FEWEST_RANKING_SAMPLES if any(each.metric.ranks_documents for each in budget) else FEWEST_BUDGET_SAMPLES
-    if len(samples) < fewest:
-        problem = f"This budget needs at least {fewest} calibration samples, and has {len(samples)}."
-        raise SettingError(
-            problem,
-            "Add samples, and raise `num_samples` under `calibration`.",
-            key=("automatic_mixed_precision", "budget"),
-        )
-    fitting, unseen = samples.deal(2)
-    searching, confirming = (part.take(MOST_JUDGING_SAMPLES) for part in unseen.deal(2))
-    return fitting, searching, confirming
 
 
 def _calls(layers: Iterable[Layer]) -> dict[str, list[str]]:

@@ -1,6 +1,6 @@
-"""The fastest mix that meets a budget.
+"""The fastest candidate that meets a budget: a mix of precisions, or a plan of pruning.
 
-The trials put all promotions in one order, by error removed for time added, from the fastest mix to float. Real
+The trials put all candidates in one order, by error removed for time added, from the fastest to the most faithful. Real
 evaluations then bisect that order, and samples that took no part in any of it confirm the result.
 """
 
@@ -9,14 +9,17 @@ import statistics
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
+from typing import Generic, TypeVar
 
 from np_cli.data.samples import Batch, Samples, Tensors
+from np_cli.errors import SettingError
 from np_cli.formats.precision import Precision
 from np_cli.measure.evaluate import Meter
 from np_cli.measure.metrics import Metric, MetricResult, Requirement, RequirementCheck, judge
 from np_cli.models.layers import AnyLayer
 from np_cli.models.session import Runnable
 from np_cli.progress import Progress
+from np_cli.quantize.graph.check import MOST_JUDGING_SAMPLES
 from np_cli.quantize.graph.quantizer import Mix
 from np_cli.quantize.graph.trials import LayerOption, Options
 from np_cli.search.graph.flips import Flips
@@ -25,30 +28,40 @@ from np_cli.summaries.graph_quantize import BudgetReport
 
 FOLDS = 8
 STANDARD_ERRORS = 2  # of margin on the search's samples, so that the budget holds on others too
+FEWEST_RANKING_SAMPLES = 512  # among a few documents, any model finds the right one
+UNCONFIRMED = (
+    "The first choice missed the budget on the confirmation samples, which then helped to choose this one. "
+    "So no unseen sample has confirmed it: check it under `evaluate`."
+)
 _KEPT_OUTPUT_BYTES = 2**28
 
+Candidate = TypeVar("Candidate")
 
-class BudgetCheck:
-    """Judges mixes against the source on one set of samples, each as `open_mix` builds it."""
+
+class BudgetCheck(Generic[Candidate]):
+    """Judges candidates against the source on one set of samples. `history` has their results, `also` included."""
 
     def __init__(
         self,
         source: Runnable,
         budget: Sequence[Requirement],
         label_names: Sequence[str],
-        open_mix: Callable[[Mix], Runnable],
+        open_candidate: Callable[[Candidate], Runnable],
         samples: Samples,
+        also: Sequence[Metric] = (),
     ) -> None:
-        self.samples, self._open_mix = samples, open_mix
+        self.samples, self._open = samples, open_candidate
+        self.history: list[tuple[Candidate, Sequence[MetricResult]]] = []
+        self._metrics = list(dict.fromkeys([*(requirement.metric for requirement in budget), *also]))
         self._source, self._budget, self._label_names = source, budget, label_names
         self._folds = [fold for fold in samples.deal(FOLDS) if len(fold)]
         self._kept: dict[tuple[int, int], Tensors] = {}
         self._room = _KEPT_OUTPUT_BYTES
 
-    def verdicts(self, mix: Mix, standard_errors: float = 0) -> list[RequirementCheck]:
-        model, metrics = self._open_mix(mix), [requirement.metric for requirement in self._budget]
-        whole, by_fold, flips = Meter(metrics, self._label_names), [], Flips()
-        counts_flips = standard_errors and any(map(_counts_decisions, metrics))
+    def verdicts(self, candidate: Candidate, standard_errors: float = 0) -> list[RequirementCheck]:
+        model, metrics = self._open(candidate), [requirement.metric for requirement in self._budget]
+        whole, by_fold, flips = Meter(self._metrics, self._label_names), [], Flips()
+        counts_flips = standard_errors and any(metric.counts_decisions for metric in metrics)
         for number, fold in enumerate(self._folds):
             part = Meter(metrics, self._label_names)
             for index, batch in enumerate(fold.batches()):
@@ -59,7 +72,8 @@ class BudgetCheck:
                     flips.update(expected, actual, batch)
             by_fold.append(part.results(len(fold), seed=0))
         verdicts, results = [], whole.results(len(self.samples), 0)
-        for requirement, result, *folds in zip(self._budget, results, *by_fold, strict=True):
+        self.history.append((candidate, results))
+        for requirement, result, *folds in zip(self._budget, results[: len(metrics)], *by_fold, strict=True):
             value = _pessimistic(result, standard_errors * _standard_error(folds), flips.upper_bound())
             verdicts.append(judge(requirement, value, result.source_value, near_chance=result.near_chance))
         return verdicts
@@ -99,21 +113,21 @@ def promotions(
 
 
 def fastest_within(
-    mixes: Sequence[Mix],
-    search: BudgetCheck,
-    confirmation: BudgetCheck,
+    candidates: Sequence[Candidate],
+    search: BudgetCheck[Candidate],
+    confirmation: BudgetCheck[Candidate],
     progress: Progress,
-) -> tuple[Mix, BudgetReport]:
-    """The first mix that meets the budget, or else the last and most accurate one, with its report."""
-    last = len(mixes) - 1
+) -> tuple[Candidate, BudgetReport]:
+    """The first candidate that meets the budget, or else the last and most accurate one, with its report."""
+    last = len(candidates) - 1
 
     @cache
-    def verdicts(index: int, check: BudgetCheck, standard_errors: float) -> list[RequirementCheck]:
+    def verdicts(index: int, check: BudgetCheck[Candidate], standard_errors: float) -> list[RequirementCheck]:
         done = verdicts.cache_info().currsize
-        progress("Evaluating mixes", done, max(last.bit_length() + 2, done + 1))
-        return check.verdicts(mixes[index], standard_errors)
+        progress("Evaluating candidates", done, max(last.bit_length() + 2, done + 1))
+        return check.verdicts(candidates[index], standard_errors)
 
-    def first_to_pass(start: int, check: BudgetCheck) -> int:
+    def first_to_pass(start: int, check: BudgetCheck[Candidate]) -> int:
         def passes(index: int) -> bool:
             return all(verdict.met for verdict in verdicts(index, check, STANDARD_ERRORS))
 
@@ -125,12 +139,20 @@ def fastest_within(
         chosen = first_to_pass(chosen, confirmation)
     final = verdicts(chosen, confirmation, 0)
     met, messages = all(verdict.met for verdict in final), [verdict.message for verdict in final]
-    return mixes[chosen], BudgetReport(met, messages, len(search.samples), len(confirmation.samples), confirmed)
+    return candidates[chosen], BudgetReport(met, messages, len(search.samples), len(confirmation.samples), confirmed)
 
 
-def _counts_decisions(metric: Metric) -> bool:
-    """Whether each changed top class can cost the metric one answer at most."""
-    return metric in (Metric.AGREEMENT, Metric.EXACT_MATCH, Metric.F1) or metric.endswith("ACCURACY")
+def split_samples(
+    samples: Samples, budget: Sequence[Requirement], key: tuple[str, ...], fewest_judging: int = 2
+) -> tuple[Samples, Samples, Samples]:
+    """Half of the samples are fitted to, a quarter guide the search, and a quarter confirm its result."""
+    ranks = any(each.metric.ranks_documents for each in budget)
+    if len(samples) < (fewest := max(4 * fewest_judging, FEWEST_RANKING_SAMPLES * ranks)):
+        problem = f"This budget needs at least {fewest} calibration samples, and has {len(samples)}."
+        raise SettingError(problem, "Add samples, and raise `num_samples` under `calibration`.", key=key)
+    fitting, unseen = samples.deal(2)
+    searching, confirming = (part.take(max(MOST_JUDGING_SAMPLES, fewest_judging)) for part in unseen.deal(2))
+    return fitting, searching, confirming
 
 
 def _pessimistic(result: MetricResult, margin: float, flipped: float) -> float | None:
@@ -141,7 +163,7 @@ def _pessimistic(result: MetricResult, margin: float, flipped: float) -> float |
     value = result.value - margin if result.name.higher_is_better else result.value + margin
     if result.name is Metric.AGREEMENT:
         return min(value, 1 - flipped)
-    if _counts_decisions(result.name) and result.source_value is not None:
+    if result.name.counts_decisions and result.source_value is not None:
         # A flip loses one right answer at most, and flips either way make the paired difference this uncertain.
         by_chance = result.value - STANDARD_ERRORS * math.sqrt(flipped / max(result.samples, 1))
         return min(value, max(result.source_value - flipped, by_chance))

@@ -49,6 +49,11 @@ class OnnxRuntime(Backend):
 
         return OnnxQuantizer.open(source, settings, device)
 
+    def separate_own_operators(self, model: "ir.Model") -> None:
+        from np_cli.targets.onnxruntime.prepare_fused import separate_fused_operators
+
+        separate_fused_operators(model)
+
     def lacking_gpu_kernels(
         self, models: Sequence[ModelSource], settings: Sequence[object], is_decoder: bool
     ) -> str | None:

@@ -14,8 +14,7 @@ from np_cli.models.onnx.modules import members, parts, set_members
 from np_cli.models.onnx.opset import raise_opset
 from np_cli.models.onnx.splice import MICROSOFT, Splice, Splicer, integers
 from np_cli.models.operators import Operator
-from np_cli.optimize.handlers.registry import graph_rules
-from np_cli.optimize.rewrite import PREFIX
+from np_cli.optimize.groundwork import groundwork_rules
 from np_cli.optimize.rewrite.driver import Driver, RuleError
 from np_cli.optimize.rewrite.rules import Phase, RewriteRule
 from np_cli.quantize.graph.decide import RuleMatcher
@@ -27,13 +26,6 @@ from np_cli.targets.onnxruntime.prepare_fused import einsum_as_linear, separate_
 from np_cli.targets.onnxruntime.prepare_norms import fuse_layer_norm
 from np_cli.targets.onnxruntime.prepare_tokens import hoist_token_slice
 
-# What the quantizer needs of a graph that graph_optimize has not seen: constant weights, batch norms folded into
-# them, and attention that can be recognized.
-_GROUNDWORK = (
-    "FoldConstantBoolMask", "FuseBNToConv", "FuseConsecutiveReshapeTranspose", "FuseConstantPath",
-    "RemoveCommonSubexpression", "RemoveDeadend", "RemoveDropout", "RemoveNoOpCast", "RemoveNoOpExpand",
-    "RemoveNoOpReshape", "RemoveNoOpSlice", "RemoveNoOpTranspose", "ReplaceGatherWithSliceReshape",
-)  # fmt: skip
 _RESHAPING = ("Reshape", "Flatten", "Transpose", "Shape")
 
 
@@ -77,7 +69,7 @@ def prepare(model: ir.Model, settings: QuantizeSettings) -> Prepared:
 
 def _rewrite(model: ir.Model, settings: QuantizeSettings) -> int:
     """Returns the opset in which all of it could have been rewritten."""
-    rules = graph_rules([PREFIX + name for name in _GROUNDWORK])
+    rules = groundwork_rules()
     fusing = settings.techniques.fused_attention and not settings.portable
     ours = [
         RewriteRule("einsum_as_linear", Phase.FUSE, ("Einsum",), einsum_as_linear, False),

@@ -14,6 +14,7 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from np_cli.data.samples import Batch, Samples
 from np_cli.formats.precision import Precision
+from np_cli.formats.ranges import ChannelStatistics
 from np_cli.machine.devices import CPU
 from np_cli.machine.instruction_set import this_instruction_set
 from np_cli.measure.ruin import Findings
@@ -36,7 +37,7 @@ from np_cli.quantize.graph.onnx_check import CONVOLUTION_KERNELS, MATMUL_KERNELS
 from np_cli.quantize.graph.precision import weight_only
 from np_cli.quantize.graph.quantizer import Lowered, Mix, Quantizer
 from np_cli.quantize.graph.settings import QuantizeSettings
-from np_cli.quantize.graph.smoothing import choose_smoothing
+from np_cli.quantize.graph.smoothing import Smoothing, choose_smoothing
 from np_cli.quantize.graph.trials import LayerOption, Options, OutputError
 from np_cli.summaries.graph_quantize import Kernel, OutputCheck
 from np_cli.targets.onnxruntime import equalize, kernels, trials
@@ -143,20 +144,23 @@ class OnnxQuantizer(Quantizer[OnnxLayer]):
                 each[layer.key].kernel in PER_TENSOR_MATMULS for each in wanted
             ):
                 readers[input_taps(layer)[0]].append(layer)
-        # A weight that meets several inputs would need a copy for each one's smoothing, and the file would grow.
-        inputs_met = Counter(weight for layers in readers.values() for weight in _weights(layers))
-        smoothings = {}
+        # Inputs that meet the same weights, as in ALBERT, share one smoothing, or each would need its own copy of them.
+        by_weights: defaultdict[frozenset[ir.Value], list[Tap]] = defaultdict(list)
         for tap, layers in readers.items():
-            statistics = calibration.statistics.get(tap)
-            if statistics and statistics.is_usable and all(inputs_met[weight] == 1 for weight in _weights(layers)):
-                is_free = scalable_norm(layers[0].inputs[0], layers) is not None
-                smoothings[tap] = choose_smoothing(
-                    statistics,
-                    layers,
+            by_weights[frozenset(layer.weight.source for layer in layers if layer.weight)].append(tap)
+        groups_met, smoothings = Counter(weight for weights in by_weights for weight in weights), dict[Tap, Smoothing]()
+        for weights, taps in by_weights.items():
+            seen = [each for tap in taps if (each := calibration.statistics.get(tap)) and each.is_usable]
+            is_alike = len(seen) == len(taps) and len({each.low.shape for each in seen}) == 1
+            if is_alike and all(groups_met[weight] == 1 for weight in weights):
+                smoothing = choose_smoothing(
+                    ChannelStatistics.pooled(seen),
+                    readers[taps[0]],
                     self.settings.techniques,
-                    smoothing_is_free=is_free,
+                    smoothing_is_free=all(scalable_norm(readers[tap][0].inputs[0], readers[tap]) for tap in taps),
                     generates=self.settings.generates,
                 )
+                smoothings |= dict.fromkeys(taps, smoothing)
         useful = {tap: each for tap, each in smoothings.items() if not each.is_identity}
         return replace(self, calibration=calibration.smoothed([useful], activations)[0])
 
@@ -246,7 +250,3 @@ class OnnxQuantizer(Quantizer[OnnxLayer]):
         ):
             if (ran := kernels_run(check, operators)) is not None and ran < expected:
                 yield f"The runtime runs only {ran} of {expected} {kind} on integer kernels: expect it to be slow."
-
-
-def _weights(layers: Sequence[OnnxLayer]) -> set[ir.Value]:
-    return {layer.weight.source for layer in layers if layer.weight is not None}

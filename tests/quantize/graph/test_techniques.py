@@ -151,6 +151,6 @@ def test_the_predicted_noise_is_the_runtimes(tmp_path, seed):
     ).outputs()
     statistics = ChannelStatistics()
     statistics.update(x)
-    assert predicted_noise(statistics, weight.T, NO_SMOOTHING) == pytest.approx(
+    assert predicted_noise(statistics, statistics.variance, weight.T, NO_SMOOTHING) == pytest.approx(
         np.square(expected - actual).sum() / 256, rel=0.2
     )

@@ -1,0 +1,1 @@
+"""Structured pruning of an ONNX graph, with no training and no labels."""
