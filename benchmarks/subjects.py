@@ -45,7 +45,7 @@ SUBJECTS = {
     ),
     "ner": Subject("BERT-base NER", "dslim/bert-base-NER", Metric.AGREEMENT, derive=derived.sentences),
     "roberta": Subject("RoBERTa-base", "FacebookAI/roberta-base", Metric.ACCURACY, derive=derived.sentences, limit=100),
-    "albert": Subject("ALBERT-base", "albert/albert-base-v2", Metric.ACCURACY, derive=derived.sentences, limit=100),
+    "albert": Subject("ALBERT-base", "albert/albert-base-v2", Metric.AGREEMENT, derive=derived.sentences, limit=100),
     "modernbert": Subject(
         "ModernBERT-base", "answerdotai/ModernBERT-base", Metric.ACCURACY, derive=derived.sentences, limit=100
     ),

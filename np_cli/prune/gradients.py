@@ -40,6 +40,7 @@ def backpropagate(
                     gradient = generator.standard_normal(read(value).shape, np.float32)
                     gradient *= np.sqrt(sum(np.vdot(each, each) for each in given.values()) / max(gradient.size, 1))
                 gradients[value] = gradients[value] + gradient if value in gradients else gradient
+    yield from gradients.items()  # of the graph's inputs
 
 
 def windows(conv: ir.Node, kernel: Sequence[int], outputs: Sequence[int]) -> Iterator[tuple[slice, ...]]:

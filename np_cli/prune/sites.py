@@ -1,11 +1,10 @@
 """The places in a graph where work can be removed, by each method."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from np_cli.errors import SettingError
 from np_cli.models.onnx.layers import ALREADY_QUANTIZED
-from np_cli.models.operators import Operator
 from np_cli.prune.blocks import Block
 from np_cli.prune.channels import find_channels
 from np_cli.prune.graph import FloatGraph
@@ -44,13 +43,23 @@ def find_sites(graph: FloatGraph, methods: Collection[Method]) -> Sites:
 
 def _sites(graph: FloatGraph, methods: Collection[Method]) -> Sites:
     heads = find_heads(graph)
-    blocks = [*find_neurons(graph), *heads, *find_channels(graph)]
+    blocks = _apart([*heads, *find_neurons(graph), *find_channels(graph)])
     by_reader = {block.reader: block for block in blocks if block.method in methods and block.count > block.step}
     return Sites(
         [by_reader[layer] for layer in graph.weighted if layer in by_reader],
         find_factorable(graph, by_reader) if Method.LOW_RANK in methods else [],
-        find_stream(graph, heads) if Method.TOKENS in methods else None,
+        find_stream(graph, [block for block in heads if block in blocks]) if Method.TOKENS in methods else None,
     )
+
+
+def _apart(blocks: Sequence[Block]) -> list[Block]:
+    """Those that narrow neither a residual stream nor a tensor that an earlier one does."""
+    taken, apart = {block.join.outputs[0] for block in blocks if block.join}, []
+    for block in blocks:
+        if taken.isdisjoint(block.shrunk):
+            taken.update(block.shrunk)
+            apart.append(block)
+    return apart
 
 
 def _nothing_to_prune(graph: FloatGraph, methods: Collection[Method]) -> SettingError:
@@ -59,7 +68,7 @@ def _nothing_to_prune(graph: FloatGraph, methods: Collection[Method]) -> Setting
         return SettingError("The methods that are switched on find nothing to prune.", fix, key=("methods",))
     if any(layer.obstacle == ALREADY_QUANTIZED for layer in graph.layers):
         reason, fix = "its weights are quantized already", "Give np the float model, and quantize it after this step."
-    elif not any(layer.operator in (Operator.LINEAR, Operator.CONV) for layer in graph.weighted):
+    elif not graph.weighted:
         reason, fix = "it has no linear layer or convolution with float32 weights outside If and Loop", _REMOVE
     else:
         reason = "no layer feeds only another, no attention has several heads, and no layer is wide enough to factor"

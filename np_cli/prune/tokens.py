@@ -118,7 +118,7 @@ def merge(draft: Draft, stream: Stream, counts: Mapping[MergePoint, int]) -> Non
         if state:
             states[point] = state
     for value, carried in stream.carried.items():
-        if state := states.get(carried.point, states.get(stream.points[-1]) if carried.point not in counts else None):
+        if state := states.get(carried.point if carried.point in counts else stream.points[-1]):
             _follow_merge(draft, stream, value, state, current[value], exits.get(value))
 
 
@@ -184,8 +184,7 @@ def _follow_merge(
 ) -> None:
     """Adapts the operator that gives one tensor of merged tokens, and its readers outside the stream."""
     node = known(original.producer(), "it is computed")
-    if value is draft.value(original):
-        value.shape = None if exits is None or not value.is_graph_output() else value.shape
+    draft.forget_shapes([original])
     for axis in stream.carried[original].axes if is_reshape(node) else ():
         draft.resize(node, axis, state.count, len(original.shape or ()))
     if node in stream.softmaxes:

@@ -67,6 +67,7 @@ def run(job: StepJob[PruneSettings], context: Context) -> Outcome:
     def deploy(path: Path, calibrating: Samples) -> Runnable:
         if settings.quantizing is None:
             return runtime.open(path, job.device)
+        copy_companions(job.input_model, path.parent)  # a quantizer may read them
         quantizer = runtime.open_quantizer(path, replace(settings.quantizing.settings, automatic=None), job.device)
         return quantizer.calibrated([{}], calibrating, silent).open_lowered({}, silent)
 

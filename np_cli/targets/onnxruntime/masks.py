@@ -1,5 +1,6 @@
 """What a graph's structure proves about an attention mask. An input's name, type and samples prove nothing:
-an integer mask may hold segment numbers, or scores to add."""
+an integer mask may hold segment numbers, or scores to add. Only the mask of a model with a tokenizer is known to hold
+zeros and ones."""
 
 import math
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ import onnx_ir as ir
 from np_cli.optimize.rewrite.editor import Editor
 from np_cli.optimize.rewrite.nodes import FLOATS, Refused, operand, operands, require
 
+FROM_TOKENIZER = "np.from_tokenizer"
 _REARRANGING = ("Expand", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 
@@ -36,7 +38,7 @@ def hidden_score(g: Editor, mask: ir.Value) -> float | None:
 
 def _is_binary(g: Editor, value: ir.Value) -> bool:
     """Whether it can hold only zeros and ones."""
-    if g.dtype(value) == ir.DataType.BOOL:
+    if g.dtype(value) == ir.DataType.BOOL or value.meta.get(FROM_TOKENIZER):
         return True
     if g.is_constant(value):
         return bool(np.isin(g.array(value), (0, 1)).all())

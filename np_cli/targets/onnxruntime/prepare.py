@@ -21,6 +21,7 @@ from np_cli.quantize.graph.decide import RuleMatcher
 from np_cli.quantize.graph.precision import possible_precisions
 from np_cli.quantize.graph.qdq import modernize
 from np_cli.quantize.graph.settings import QuantizeSettings
+from np_cli.targets.onnxruntime.masks import FROM_TOKENIZER
 from np_cli.targets.onnxruntime.prepare_attention import add_mask, fuse_attention, split_before_heads
 from np_cli.targets.onnxruntime.prepare_fused import einsum_as_linear, separate_fused_operators
 from np_cli.targets.onnxruntime.prepare_norms import fuse_layer_norm
@@ -36,7 +37,7 @@ class Prepared:
     is_widened: bool  # from float16
 
 
-def prepare(model: ir.Model, settings: QuantizeSettings) -> Prepared:
+def prepare(model: ir.Model, settings: QuantizeSettings, *, has_tokenizer: bool = False) -> Prepared:
     """The argument must not be used afterwards."""
     model = modernize(model)
     removed_inputs = freeze_weights(model)
@@ -44,10 +45,10 @@ def prepare(model: ir.Model, settings: QuantizeSettings) -> Prepared:
     if is_widened:
         widen(model)
     separate_fused_operators(model)
-    if (wanted := _rewrite(model, settings)) > model.opset_imports[""] and not settings.portable:
+    if (wanted := _rewrite(model, settings, has_tokenizer)) > model.opset_imports[""] and not settings.portable:
         with suppress(InputError):  # the norms then stay written out
             model = raise_opset(model.clone(), wanted)
-            _rewrite(model, settings)
+            _rewrite(model, settings, has_tokenizer)
     splicer = Splicer(model)
     _rename_repeats(model, splicer)
     matcher = RuleMatcher(member for node in model.graph.all_nodes() for member in members(node))
@@ -67,8 +68,10 @@ def prepare(model: ir.Model, settings: QuantizeSettings) -> Prepared:
     return Prepared(model, removed_inputs, is_widened)
 
 
-def _rewrite(model: ir.Model, settings: QuantizeSettings) -> int:
+def _rewrite(model: ir.Model, settings: QuantizeSettings, has_tokenizer: bool) -> int:
     """Returns the opset in which all of it could have been rewritten."""
+    for value in model.graph.inputs:
+        value.meta[FROM_TOKENIZER] = has_tokenizer and value.name == "attention_mask"
     rules = groundwork_rules()
     fusing = settings.techniques.fused_attention and not settings.portable
     ours = [

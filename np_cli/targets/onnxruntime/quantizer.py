@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from np_cli.data.card import TOKENIZER_FILE
 from np_cli.data.samples import Batch, Samples
 from np_cli.formats.precision import Precision
 from np_cli.formats.ranges import ChannelStatistics
@@ -64,7 +65,8 @@ class OnnxQuantizer(Quantizer[OnnxLayer]):
     @classmethod
     def open(cls, source: Path, settings: QuantizeSettings, device: str = CPU) -> Self:
         model = load_graph(source)
-        opset, prepared = model.opset_imports.get(""), prepare(model, settings)
+        has_tokenizer = source.with_name(TOKENIZER_FILE).is_file()
+        opset, prepared = model.opset_imports.get(""), prepare(model, settings, has_tokenizer=has_tokenizer)
         layers = find_layers(model := prepared.model)
         others = float_modules(model, layers)
         decisions = decide(layers, others, settings)
