@@ -17,6 +17,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 COMPARISONS = {
     "graph_optimize": (),
     "graph_quantize": ("data",),
+    "graph_prune": ("data",),
     "costs": ("data",),
     "mixed_precision": ("data",),
     "ffn_accuracy": ("data",),

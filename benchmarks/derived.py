@@ -8,6 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from np_cli.data.card import read_card
+from np_cli.data.texts import Encoder
+from np_cli.models.onnx.session import OnnxSession
+
 WHISPER = "openai/whisper-tiny"
 VOICES = ("en-us", "en-gb+f3", "en-gb-scotland", "en-us+f2")
 _WORDS = range(8, 26)
@@ -103,6 +107,38 @@ def questions(data: Path, folder: Path) -> Sets:
         )
         _write(folder / f"{part}.jsonl", asked)
     return folder / "calibration.jsonl", folder / "test.jsonl"
+
+
+def problems(data: Path, folder: Path) -> Path:
+    """GSM8K's questions, as plain texts."""
+    folder.mkdir(exist_ok=True)
+    lines = (" ".join(row["question"].split()) for row in _rows(data / "gsm8k" / "test.jsonl")[:200])
+    (folder / "problems.txt").write_text("\n".join(lines))
+    return folder / "problems.txt"
+
+
+def other_pairs(data: Path, folder: Path) -> Path:
+    """The first sentence of a WikiText paragraph, with the next one or with another paragraph's."""
+    folder.mkdir(exist_ok=True)
+    split = [text.split(" . ") for text in _paragraphs(data, "test")][:200]
+    _write(folder / "pairs.jsonl", ({"query": split[at][0], "passage": split[at - at % 2][1]} for at in range(200)))
+    return folder / "pairs.jsonl"
+
+
+def entities(texts: Path, model: Path, companions: Path) -> Path:
+    """The texts' words, model-labelled by a tagger. `companions` is a folder with its card and its tokenizer."""
+    if not (path := texts.with_suffix(".tagged.jsonl")).exists():
+        card, session, rows = read_card(companions), OnnxSession(model), []
+        encoder = Encoder(card.inputs, card.text, companions)
+        for words in (re.findall(r"\w+|\S", line) for line in texts.read_text().splitlines()):
+            encoding = encoder.encode(words)
+            inputs = {name: array[None] for name, array in encoder.sample(encoding, "").inputs.items()}
+            tags = session.run(inputs)["logits"][0].argmax(axis=1)
+            rows.append(
+                {"tokens": words, "tags": [card.labels[tags[encoding.word_ids.index(at)]] for at in range(len(words))]}
+            )
+        _write(path, rows)
+    return path
 
 
 def _paragraphs(data: Path, part: str) -> list[str]:
