@@ -1,5 +1,6 @@
 """Queries, documents and their relevance in BEIR's layout. Each query and each document is a sample."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -77,6 +78,8 @@ def _read_relevance(path: Path) -> dict[str, dict[str, float]]:
     for where, values in rows():
         try:
             query, document, score = (str(values[name or ""]).strip() for name in columns)
+            if not math.isfinite(float(score)):
+                raise ValueError(score)
             if float(score) > 0:
                 relevance[query][document] = float(score)
         except (KeyError, ValueError) as error:

@@ -105,6 +105,10 @@ def test_a_relevance_file_with_no_header_is_an_error_whose_fix_works(encoder, be
     file.write_text("0\td0\t1\n1\td3\t1\n")
     with pytest.raises(InputError, match="query-id, corpus-id, score"):
         open_samples(DataSource(beir), folder)
+    file.write_text("query-id\tcorpus-id\tscore\n0\td0\tNaN\n")
+    with pytest.raises(InputError, match="each score as a number"):
+        open_samples(DataSource(beir), folder)
+    file.write_text("0\td0\t1\n1\td3\t1\n")
     file.write_text("Query-ID\tcorpus-id\tscore\n" + file.read_text())
     assert len(open_samples(DataSource(beir), folder)) == 62
 

@@ -100,3 +100,11 @@ def test_one_frame_of_a_long_sequence_is_no_lost_channel_but_one_feature_is():
     reference = np.random.default_rng(0).normal(size=(2, 300, 32))
     assert compare(reference, reference * (np.arange(300) != 7)[:, None]).lost_channel is None
     assert compare(reference, reference * (np.arange(32) != 7)).lost_channel.index == 7
+
+
+@pytest.mark.parametrize(("swamped", "is_lost"), [(1, False), (100, True)])
+def test_one_swamped_class_among_a_thousand_is_no_lost_channel(swamped, is_lost):
+    expected = np.random.default_rng(0).normal(size=(16, 1000))
+    found, fidelity = expected * (np.arange(1000) >= swamped), Fidelity()
+    fidelity.update({"y": expected}, {"y": found}, Batch({}, 16))
+    assert (fidelity.results()["y"].lost_channel is not None) == is_lost

@@ -4,6 +4,7 @@ import warnings
 from collections import Counter
 
 import numpy as np
+import onnx
 import pytest
 
 from np_cli.formats.schemes import Scheme
@@ -187,3 +188,18 @@ def test_bert_from_torchs_older_exporter(tmp_path, attention):
     operators = quantized.operators()
     assert (operators["QAttention"], operators["MultiHeadAttention"]) == (1, 1)  # the last block has one query
     assert quantized.snr() > 25
+
+
+def test_the_mask_of_a_model_with_a_tokenizer_is_known_to_be_boolean(tmp_path, monkeypatch):
+    monkeypatch.setitem(MASKS, "segments", ODD_FORMS["segments"])
+    model = onnx.load(source := block(tmp_path, "segments"))
+    for names in (node.input for node in model.graph.node):
+        names[:] = ["attention_mask" if name == "mask" else name for name in names]
+    next(each for each in model.graph.input if each.name == "mask").name = "attention_mask"
+    onnx.save(model, source)
+    x, mask = inputs(16, 9).values()
+    samples, source = Arrays.of(x=x, attention_mask=mask), optimized(source)
+    assert not quantize(source, samples).operators()["QAttention"]
+    source.with_name("tokenizer.json").touch()
+    quantized = quantize(source, samples)
+    assert quantized.operators()["QAttention"] == 1 and quantized.snr() > 30

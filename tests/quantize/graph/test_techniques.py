@@ -154,3 +154,31 @@ def test_the_predicted_noise_is_the_runtimes(tmp_path, seed):
     assert predicted_noise(statistics, statistics.variance, weight.T, NO_SMOOTHING) == pytest.approx(
         np.square(expected - actual).sum() / 256, rel=0.2
     )
+
+
+def test_layers_that_share_a_weight_share_one_smoothing_and_one_copy_of_it(tmp_path):
+    text = (
+        "g (float[N, 64] a, float[N, 64] b) => (float[N, 64] y) { p = MatMul(a, w)  q = MatMul(b, w)  y = Add(p, q) }"
+    )
+    sizes = np.where(np.arange(64) % 8, 1, 60).astype("f")
+    source = write_model(tmp_path, text, w=normal(64, 64) / sizes[:, None])
+    quantized = quantize(source, Arrays.of(a=normal(64, 64) * sizes, b=normal(64, 64, seed=1) * sizes))
+    assert [list(each.dims) for each in quantized.model.graph.initializer].count([64, 64]) == 1
+    assert quantized.result.summary.smoothed_inputs == 2 and quantized.snr() > 25
+
+
+def test_a_token_with_massive_activations_does_not_hide_the_error_of_the_others(tmp_path):
+    text = "g (float[N, T, 384] x) => (float[N, T, 64] y) { h = MatMul(x, w)  y = LayerNormalization(h, gain) }"
+    x = normal(16, 12, 384)
+    x[:, 0, :4] = 2000
+    quantized = quantize(write_model(tmp_path, text, w=normal(384, 64), gain=np.ones(64, "f")), Arrays.of(x=x))
+    assert quantized.result.summary.outlier_channels and quantized.snr() > 28
+
+
+@pytest.mark.parametrize(("inputs", "precision"), [(48, "float"), (192, "W8-A8")])
+def test_a_narrow_first_layer_before_a_norm_stays_in_float(tmp_path, inputs, precision):
+    text = f"""g (float[N, T, {inputs}] x) => (float[N, T, 64] y) {{
+        stem = MatMul(x, w)  n = LayerNormalization(stem, gain)  y = MatMul(n, v) }}"""
+    source = write_model(tmp_path, text, w=normal(inputs, 64), gain=np.ones(64, "f"), v=normal(64, 64))
+    layers = quantize(source, Arrays.of(x=normal(8, 5, inputs))).result.summary.layers
+    assert [each.precision for each in layers if each.shape] == [precision, "W8-A8"]
