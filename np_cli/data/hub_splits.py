@@ -7,7 +7,8 @@ imported.
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -91,6 +92,9 @@ def _open(split: HubSplit) -> Any:
         raise InputError(problem, f"Name one, as in `subset: {subsets[0]}` or `--subset {subsets[0]}`.")
     splits = datasets.load_dataset(split.path, split.subset, revision=split.revision, streaming=True)
     asked = _SLICED.fullmatch(split.split or "")
+    if split.split and not asked:
+        fix = f"Write a name, then any slice in whole rows or percent, as in `split: {next(iter(splits))}[:10%]`."
+        raise InputError(f"np cannot read the split `{split.split}`.", fix)
     if not asked or asked[1] not in splits:
         problem = f"'{split.path}' has the splits {', '.join(splits)}, and `split` names none of them."
         guess = did_you_mean(asked[1], splits) if asked else ""
@@ -106,9 +110,10 @@ def _open(split: HubSplit) -> Any:
     else:
         count = int(ends[1])
     taken = range(count)[_row(ends[0], count) : _row(ends[1], count)]
-    if not taken:
+    rows = rows.skip(taken.start).take(len(taken)) if taken else None
+    if rows is None or not any(map(len, rows.take(1).with_format("arrow").iter(batch_size=1))):
         raise InputError(f"The slice `{split.split}` holds no rows.", f"Widen it, as in `split: {name}[:512]`.")
-    return rows.skip(taken.start).take(len(taken))
+    return rows
 
 
 def _row(bound: str | None, count: int) -> int | None:
@@ -137,9 +142,10 @@ def _write_files(rows: Iterator[dict[str, Any]], features: Mapping[str, Any], co
         next((name for name in media if name != label), media[0]),
         getattr(features.get(label or ""), "names", ()),
     )
+    names = _folder_names(names)
     folder.mkdir()
     if names and not is_sound:
-        (folder / CLASSES_FILE).write_text("".join(f"{_folder_name(name)}\n" for name in names), encoding="utf-8")
+        (folder / CLASSES_FILE).write_text("".join(f"{name}\n" for name in names), encoding="utf-8")
     for number, row in enumerate(rows):
         value, stem = row.get(label or ""), f"{number:06}"
         suffix = Path(row[sample].get("path") or "").suffix or (".wav" if is_sound else ".png")  # decoders ignore it
@@ -149,14 +155,19 @@ def _write_files(rows: Iterator[dict[str, Any]], features: Mapping[str, Any], co
         elif label in media:
             files = {f"images/{stem}{suffix}": files[stem + suffix], f"masks/{stem}.png": _contents(row[label])}
         elif isinstance(value, int | str) and value != -1:
-            files = {f"{_folder_name(names[value] if names else str(value))}/{stem}{suffix}": files[stem + suffix]}
+            files = {
+                f"{names[int(value)] if names else _folder_names([str(value)])[0]}/{stem}{suffix}": files[stem + suffix]
+            }
         for name, contents in files.items():
             (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_bytes(contents)
 
 
-def _folder_name(label: str) -> str:
-    return re.sub(r"^[.\s]+|[/\\\x00-\x1f]", "_", label)[:60].strip() or "_"
+def _folder_names(labels: Sequence[str]) -> list[str]:
+    """Classes whose names would share a folder get their numbers too."""
+    names = [re.sub(r"^[.\s]+|[/\\\x00-\x1f]", "_", label)[:60].strip() or "_" for label in labels]
+    uses = Counter(name.casefold() for name in names)
+    return [name if uses[name.casefold()] == 1 else f"{name} ({at})" for at, name in enumerate(names)]
 
 
 def _contents(cell: Mapping[str, Any]) -> bytes:

@@ -63,11 +63,13 @@ def read_detections(outputs: Tensors, batch: Batch) -> list[Detections] | None:
     """Each real image's boxes, or None if the outputs are in no layout that exporters use."""
     arrays = {name: array for name, array in outputs.items() if isinstance(array, np.ndarray) and array.ndim}
     if {"logits", "pred_boxes"} <= arrays.keys():
-        return list(map(_from_queries, arrays["logits"], arrays["pred_boxes"]))[: batch.size]
+        return list(map(_from_queries, *(arrays[name].astype(np.float64) for name in ("logits", "pred_boxes"))))[
+            : batch.size
+        ]
     for name, rows in arrays.items():
         if rows.dtype.kind == "f" and rows.ndim in (2, 3):
             others = {other: array for other, array in arrays.items() if other != name}
-            if (table := _as_table(rows, others)) is not None and _is_plausible(table):
+            if (table := _as_table(rows.astype(np.float64), others)) is not None and _is_plausible(table):
                 table = table[np.isfinite(table).all(axis=1) & (table[:, 6] > 0)]  # a fixed list is padded with zeros
                 images = (table[table[:, 0] == image] for image in range(batch.size))
                 return [Detections(each[:, 1:5], each[:, 6], each[:, 5]) for each in images]
@@ -83,7 +85,9 @@ def _as_table(rows: np.ndarray, others: Tensors) -> np.ndarray | None:
     if width == 6:  # Ultralytics' and YOLOv10's
         return np.column_stack([images, flat[:, [0, 1, 2, 3, 5, 4]]])
     beside = {name: array.ravel() for name, array in others.items() if array.shape == rows.shape[:-1]}
+    whole = [name for name, array in beside.items() if (array == np.round(array)).all()]
     named = [name for name, array in beside.items() if array.dtype.kind != "f" or re.search("(?i)class|label", name)]
+    named = named or (whole[:1] if len(beside) + (width == 5) > 1 else [])  # TFLite's are floats with no name
     classes = beside[named[0]] if named else np.zeros(len(flat))
     scores = [flat[:, 4]] if width == 5 else [array for name, array in beside.items() if name not in named]
     if width in (4, 5) and scores:  # torchvision's, TensorFlow's and MMDeploy's

@@ -112,5 +112,6 @@ def _rows(
     gradients = np.moveaxis(gradient, 1, -1)[places] * np.float32(math.sqrt(math.prod(grid) / len(chosen)))
     if outputs is not None:
         return np.moveaxis(outputs, 1, -1)[places], gradients
-    whole, kernel = padded(layer.head, read(layer.inputs[0]))[0], (layer.weight_shape or ())[2:]
+    kernel = (layer.weight_shape or ())[2:]
+    whole, _ = padded(layer.head, read(layer.inputs[0]), kernel)
     return np.hstack([whole[:, *each][places] for each in windows(layer.head, kernel, grid[1:])]), gradients

@@ -29,7 +29,7 @@ def source_axes(g: GraphReader, node: ir.Node, axis: int) -> dict[int, int]:
         return {index: g.rank(operand(node, index)) - rank + axis}
     if kind == "Gemm":
         transposed = attribute(node, ("transA", "transB")[axis], 0)
-        return {axis: axis ^ transposed} | {at: along for at, along in _broadcast(g, node, axis).items() if at == 2}
+        return {axis: axis ^ transposed} | _broadcast(g, node, axis, first=2)
     if kind == "Transpose":
         return {0: g.permutation(node)[axis]}
     if kind in NORMS:
@@ -60,9 +60,9 @@ def is_reshape(node: ir.Node) -> bool:
     return operator(node) in RESHAPES
 
 
-def _broadcast(g: GraphReader, node: ir.Node, axis: int) -> dict[int, int]:
+def _broadcast(g: GraphReader, node: ir.Node, axis: int, first: int = 0) -> dict[int, int]:
     rank, found = g.rank(node.outputs[0]), {}
-    for index, value in enumerate(node.inputs):
+    for index, value in enumerate(node.inputs[first:], first):
         if value is not None and (along := axis - rank + g.rank(value)) >= 0 and g.shape(value)[along] != 1:
             require(g.shape(value)[along] == g.shape(node.outputs[0])[axis], "it may be broadcast")
             found[index] = along

@@ -1,7 +1,6 @@
 """The channels between two convolutions, as inside a ResNet's bottleneck. Those of a residual stream stay."""
 
 from np_cli.models.operators import Operator
-from np_cli.optimize.rewrite.nodes import attribute
 from np_cli.prune.blocks import Block, find_block, kernel_step
 from np_cli.prune.graph import FloatGraph
 from np_cli.prune.settings import Method
@@ -14,6 +13,5 @@ def find_channels(graph: FloatGraph) -> list[Block]:
         find_block(graph, Method.CHANNELS, layer, 1, kernel_step(layer.weight.shape[1]))
         for layer in graph.weighted
         if layer.weight and layer.operator is Operator.CONV and layer.groups == 1 and layer.fan_in <= _MOST_INPUTS
-        if attribute(layer.head, "auto_pad", "NOTSET") in ("NOTSET", "VALID")
     )
     return list(filter(None, found))

@@ -51,9 +51,14 @@ def windows(conv: ir.Node, kernel: Sequence[int], outputs: Sequence[int]) -> Ite
         yield tuple(slice(at * gap, at * gap + step * (count - 1) + 1, step) for at, gap, step, count in axes)
 
 
-def padded(conv: ir.Node, x: np.ndarray) -> tuple[np.ndarray, tuple[slice, ...]]:
+def padded(conv: ir.Node, x: np.ndarray, kernel: Sequence[int]) -> tuple[np.ndarray, tuple[slice, ...]]:
     """A convolution's input as [batch, *positions, channels] with its padding, and where the input lies in that."""
     pads = np.reshape(attribute(conv, "pads") or [0] * 2 * (x.ndim - 2), (2, -1)).T
+    if (rule := attribute(conv, "auto_pad", "")).startswith("SAME"):
+        sizes, strides = np.array(x.shape[2:]), np.array(attribute(conv, "strides", 1))
+        spans = np.array(attribute(conv, "dilations", 1)) * (np.array(kernel) - 1) + 1
+        totals = ((sizes - 1) // strides * strides + spans - sizes).clip(min=0)
+        pads = np.stack([totals // 2, totals - totals // 2], axis=1)[:, :: 1 if rule == "SAME_UPPER" else -1]
     inside = tuple(slice(start, start + size) for (start, _), size in zip(pads, x.shape[2:], strict=True))
     return np.pad(np.moveaxis(x, 1, -1), [(0, 0), *pads, (0, 0)]), inside
 
@@ -120,7 +125,7 @@ def _of_first(node: ir.Node, x: np.ndarray, g: np.ndarray, read: Read) -> np.nda
         spread = np.zeros_like(x)
         spread[_taken(node, x.ndim, read)] = g
         return spread
-    if kind == "Conv" and attribute(node, "auto_pad", "NOTSET") in ("NOTSET", "VALID"):
+    if kind == "Conv":
         return _of_convolution(node, x, g, read(operand(node, 1)))
     return g if g.shape == x.shape and len(operands(node)) == 1 else None  # some other activation function
 
@@ -138,7 +143,7 @@ def _taken(node: ir.Node, rank: int, read: Read) -> tuple[slice | np.ndarray, ..
 
 
 def _of_convolution(conv: ir.Node, x: np.ndarray, g: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    groups, (spread, inside) = attribute(conv, "group", 1), padded(conv, np.zeros_like(x))
+    groups, (spread, inside) = attribute(conv, "group", 1), padded(conv, np.zeros_like(x), weight.shape[2:])
     by_group = np.moveaxis(g, 1, -1).reshape(-1, groups, len(weight) // groups).swapaxes(0, 1)
     by_place = np.moveaxis(weight.reshape(groups, len(weight) // groups, weight.shape[1], -1), -1, 0)
     for taps, positions in zip(by_place, windows(conv, weight.shape[2:], g.shape[2:]), strict=True):

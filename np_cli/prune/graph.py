@@ -74,11 +74,11 @@ class Draft:
     def add_layer_before(self, layer: OnnxLayer, rows: np.ndarray, bias: np.ndarray) -> None:
         """One of the same kind and the same module, which reads what that layer read."""
         copy = self._nodes[layer.head]
-        splice, weight = self.splicer.before(copy), _as_weight(layer, rows)
+        splice = self.splicer.before(copy)
         if layer.operator is Operator.CONV:
-            result = splice.op("Conv", copy.inputs[0], weight, bias, **copy.attributes)
+            result = splice.op("Conv", copy.inputs[0], _as_weight(layer, rows), bias, **copy.attributes)
         else:
-            result = splice.op("Add", splice.op("MatMul", copy.inputs[0], weight), bias)
+            result = splice.op("Add", splice.op("MatMul", copy.inputs[0], rows.T), bias)
         copy.replace_input_with(0, result)
 
     def resize(self, original: ir.Node, axis: int, size: int, rank: int) -> None:

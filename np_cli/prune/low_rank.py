@@ -41,7 +41,7 @@ def find_factorable(graph: FloatGraph, readers: Collection[OnnxLayer]) -> list[F
     """`readers` may lose some of their inputs."""
     found = []
     for layer in graph.weighted:
-        if layer.groups == 1 and layer.head.op_type in ("Conv", "MatMul"):
+        if layer.groups == 1 and not layer.head.attributes.get_int("transA", 0):
             outputs, is_linear = len(layer.rows()), layer.operator is Operator.LINEAR
             found.append(Factorable(layer, outputs, is_linear and layer.fan_in < outputs and layer not in readers))
     return [each for each in found if each.width <= _WIDEST and each.ranks()]

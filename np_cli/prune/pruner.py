@@ -64,6 +64,7 @@ class Pruner:
         self._surgeons: dict[Block, Surgeon] = {}
         self._factors: dict[Factorable, Factors] = {}
         self.errors: dict[Site, dict[int, float]] = {}  # for each count on offer, from the largest
+        removable = {block.join: block for block in sites.blocks}  # of two branches into one Add, one must stay
         attending = {point.attention for point in sites.points}
         for number, (site, seen) in enumerate(gathered.items()):
             progress("Ranking units", number, len(gathered))
@@ -74,7 +75,7 @@ class Pruner:
                 errors = self._factors[site].errors
             else:
                 self._surgeons[site] = Surgeon(site, seen)
-                can_go = site.join is not None and site not in attending
+                can_go = site.join is not None and removable[site.join] is site and site not in attending
                 errors = {count: error for count, error in self._surgeons[site].errors.items() if count or can_go}
             self.errors[site] = {count: error / analysis.samples for count, error in errors.items()}
         for point in sites.points if self.stream else ():

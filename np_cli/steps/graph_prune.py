@@ -72,7 +72,10 @@ def run(job: StepJob[PruneSettings], context: Context) -> Outcome:
         return quantizer.calibrated([{}], calibrating, silent).open_lowered({}, silent)
 
     progress("Timing each method", 0, 0)
-    metrics = [Metric.SNR, *[Metric.AGREEMENT] * (card.task in _CLASSIFYING)]
+    metrics = [
+        Metric.SNR,
+        *[Metric.AGREEMENT] * (card.task in _CLASSIFYING or any("int" in port.dtype for port in card.outputs)),
+    ]
     trials, original = Trials(pruner, build, deploy, fitting), runtime.open(source, job.device)
     search = PruningSearch(pruner, trials, original, searching, metrics, card.labels, progress)
     costs = search.measured_costs(objective)

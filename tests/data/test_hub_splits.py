@@ -74,7 +74,15 @@ def test_a_changed_folder_is_read_again(reviews):
 
 
 @pytest.mark.parametrize(
-    ("split", "subset"), [("train", None), ("tset", "films"), (None, "films"), ("test[9:]", "films")]
+    ("split", "subset"),
+    [
+        ("train", None),
+        ("tset", "films"),
+        (None, "films"),
+        ("test[9:]", "films"),
+        ("test[20:30]", "films"),
+        ("train[:2.5%]", "films"),
+    ],
 )
 def test_each_refusal_names_a_setting_that_works(reviews, split, subset):
     with pytest.raises(InputError) as raised:
@@ -95,10 +103,15 @@ def test_the_flags_name_both_splits(reviews, tmp_path):
 def test_images_go_into_a_folder_for_each_class(tmp_path):
     files = [write_image(tmp_path / f"{seed}.png", seed=seed).read_bytes() for seed in range(3)]
     columns = {"img": [{"bytes": each, "path": None} for each in files], "label": [1, 0, 1]}
-    features = {"img": datasets.Image(), "label": datasets.ClassLabel(names=["cat", "../dog"])}
+    features = {"img": datasets.Image(), "label": datasets.ClassLabel(names=["cat", "../dog", "a/b", "a_b"])}
     write_table(tmp_path / "pets/data/train-00000-of-00001.parquet", columns, features)
     kind, found = list_files(copy := copy_of(tmp_path / "pets", "train"))
-    assert kind is DataFormat.IMAGES and (copy / "classes.txt").read_text().split() == ["cat", "__dog"]
+    assert kind is DataFormat.IMAGES and (copy / "classes.txt").read_text().splitlines() == [
+        "cat",
+        "__dog",
+        "a_b (2)",
+        "a_b (3)",
+    ]
     assert {file.read_bytes(): file.parent.name for file in found} == dict(
         zip(files, ["__dog", "cat", "__dog"], strict=True)
     )

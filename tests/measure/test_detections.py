@@ -33,6 +33,8 @@ LAYOUTS = {
     "YOLOv7": lambda t: {"output": np.hstack([0 * t[:, :1], t[:, [0, 1, 2, 3, 5, 4]]])},
     "torchvision": lambda t: {"boxes": t[:, :4], "labels": t[:, 5].astype(int), "scores": t[:, 4]},
     "TensorFlow": lambda t: {"b": t[None, :, [1, 0, 3, 2]], "detection_classes": t[None, :, 5], "s": t[None, :, 4]},
+    "TFLite": lambda t: {"a": t[None, :, :4], "b": t[None, :, 5], "c": t[None, :, 4]},
+    "float16": lambda t: {"y": np.hstack([0 * t[:, :1], 32 * t[:, :4], t[:, [5, 4]]]).astype(np.float16)},
     "MMDeploy": lambda t: {"dets": t[None, :, :5], "labels": t[None, :, 5].astype(int)},
     "NonMaxSuppression's own": by_class,
     "DETR": queries,
@@ -66,7 +68,8 @@ def test_a_classifier_of_six_classes_is_no_detector():
 def test_a_detector_with_suppression_inside_is_judged_by_its_boxes(tmp_path):
     generator = np.random.default_rng(0)
     text = """g (float[1, 64] x) => (float[K, 4] boxes, float[K] scores) {
-        raw = MatMul(x, w)  all = Sigmoid(raw)  one = Constant<value_ints = [1]>()  by_class = Unsqueeze(all, one)
+        raw = MatMul(x, w)  three = Constant<value_float = 3.0>()  rare = Sub(raw, three)  all = Sigmoid(rare)
+        one = Constant<value_ints = [1]>()  by_class = Unsqueeze(all, one)
         kept = NonMaxSuppression(anchors, by_class, most, overlap, least)
         two = Constant<value_int = 2>()  places = Gather<axis = 1>(kept, two)
         zero = Constant<value_int = 0>()  flat = Gather(all, zero)  corners = Gather(anchors, zero)

@@ -73,11 +73,12 @@ def encoder(folder, projections="apart", ffn="gelu", end="class token", tokens="
 
 
 def bottleneck(folder, depthwise=False, edit=None):
+    pads = 'auto_pad = "SAME_LOWER"' if depthwise else "pads = [0, 1, 1, 0]"
     text = f"""g (float[N, 16, H, W] x0) => (float[N, 6] y) {{
         a = Conv(x0, w1, b1)  ar = Relu(a)
         b = Conv<pads = [1, 1, 1, 1], group = {32 if depthwise else 1}>(ar, w2)  br = Relu(b)
         c = Conv(br, w3, b3)  sum = Add(c, x0)  out = Relu(sum)
-        s = Conv<strides = [2, 2], pads = [0, 1, 1, 0]>(out, w4)  sr = Relu(s)
+        s = Conv<strides = [2, 2], {pads}>(out, w4)  sr = Relu(s)
         pooled = GlobalAveragePool(sr)  flat = Flatten(pooled)  y = Gemm<transB = 1, alpha = 0.5>(flat, wy, by) }}"""
     weights = {
         "w1": normal(32, 16, 1, 1) / 4,

@@ -135,3 +135,27 @@ def test_a_model_with_nothing_to_prune_says_why(tmp_path):
         )
     with pytest.raises(SettingError, match="Switch on `neurons` or `heads` or `low_rank`"):
         fitted(encoder(tmp_path), {"x0": normal(8, 5, WIDTH)}, [Method.TOKENS])
+
+
+def test_gemms_of_any_shape_lose_neurons_and_rank(tmp_path):
+    text = """g (float[N, 24] x) => (float[N, 40] y) {
+        h = Gemm<transB = 1>(x, w, b)  r = Relu(h)  y = Gemm<alpha = 2.0, beta = 0.5>(r, v, c) }"""
+    v = normal(64, 4) @ normal(4, 40) * (np.arange(64) % 2)[:, None].astype("f")
+    source, other = write_model(tmp_path, text, w=normal(64, 24), b=normal(64), v=v, c=normal(40)), {"x": normal(5, 24)}
+    pruner = fitted(source, {"x": normal(32, 24)})
+    plan = {sites_of(pruner, Method.NEURONS)[0]: 32, sites_of(pruner, Method.LOW_RANK)[-1]: 4}
+    path = built(pruner, plan, source)
+    assert snr(run(source, other), run(path, other)) > 80
+    assert multiply_adds(path, other) < 0.26 * multiply_adds(source, other)
+
+
+def test_of_two_branches_into_one_add_one_stays(tmp_path):
+    both = "  ".join(f"h{n} = MatMul(x, w{n})  r{n} = Relu(h{n})  o{n} = MatMul(r{n}, v{n})" for n in range(2))
+    text = f"g (float[N, 16] x) => (float[N, 16] y) {{ {both}  y = Add(o0, o1) }}"
+    weights = {f"{name}{at}": normal(16, 16, seed=at) for name in "wv" for at in range(2)}
+    pruner = fitted(source := write_model(tmp_path, text, **weights), {"x": normal(8, 16)}, [Method.NEURONS])
+    plan = {site: min(errors) for site, errors in pruner.errors.items()}
+    assert sorted(plan.values()) == [0, 4] and run(built(pruner, plan, source), {"x": normal(3, 16)})[0].shape == (
+        3,
+        16,
+    )
