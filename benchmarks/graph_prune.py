@@ -21,7 +21,7 @@ class Case:
 
 
 CASES = {
-    "distilbert": Case(0.48, Metric.AGREEMENT, derived.problems),
+    "distilbert": Case(0.52, Metric.AGREEMENT, derived.problems),
     "vit": Case(0.56, Metric.AGREEMENT),
     "resnet": Case(0.8, Metric.AGREEMENT),
     "xenova": Case(0.8, Metric.OVERLAP_10, derived.problems),

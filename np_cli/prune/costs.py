@@ -14,6 +14,7 @@ from np_cli.prune.sites import Plan, Site
 from np_cli.prune.tokens import MergePoint
 
 _LEAST_LIVE = 0.1  # a layer that computes one token still reads all its weights
+_MERGING = 0.002  # what a merge point adds to the time, as measured on ViT-base
 _RATES = 0.2, 1.5  # the bounds of a measured rate, against the noise of timing a small model
 
 
@@ -22,9 +23,8 @@ class Costs:
     """Times are shares of the whole model's. Until anything is measured, they follow the multiply-adds."""
 
     pruner: Pruner
-    rates: Mapping[Method, float] = field(default_factory=dict)  # the share of a block's time that its width saves
+    rates: Mapping[Method, float] = field(default_factory=dict)  # the time that is saved, over the work that is
     factoring: float = 0.0  # what a second layer adds, for each of its outputs
-    merging: float = 0.0  # what a merge point adds
     error_scales: Mapping[Method, float] = field(default_factory=dict)  # the measured error over the estimate
 
     def time(self, plan: Plan) -> float:
@@ -33,25 +33,24 @@ class Costs:
 
     def time_of(self, width_times: np.ndarray, plan: Plan) -> float:
         """`width_times` are those of each piece of work before any tokens are merged."""
-        return float(width_times @ self.pruner.token_shares(plan)) + self.merging * self._merges(plan)
+        return float(width_times @ self.token_times(plan)) + _MERGING * self._merges(plan)
+
+    def token_times(self, plan: Plan) -> np.ndarray:
+        """What merging leaves of each piece of work's time."""
+        return np.asarray(1 - min(self.rates.get(Method.TOKENS, 1), 1) * (1 - self.pruner.token_shares(plan)))
 
     def error(self, plan: Plan) -> float:
         return sum(
             self.error_scales.get(method, 1) * each for method, each in self.pruner.error_by_method(plan).items()
         )
 
-    def measured(self, method: Method, plan: Plan, time: float, error: float) -> Self:
-        """Corrected by the measurements of a plan that uses one method alone."""
-        estimate = self.pruner.error_by_method(plan)[method]
-        scales = {**self.error_scales, method: max(error / estimate, 0.1) if estimate else 1}
-        corrected, excess = replace(self, error_scales=scales), max(time - self.time(plan), 0)
-        if method is Method.TOKENS:
-            return replace(corrected, merging=excess / self._merges(plan))
+    def timed(self, method: Method, plan: Plan, time: float) -> Self:
+        """Corrected by the measured time of a plan that uses one method alone."""
         if method is Method.LOW_RANK:
             outputs = sum(self._outputs[at] for at, work in enumerate(self.pruner.work) if work.is_factored(plan))
-            return replace(corrected, factoring=excess / outputs)
+            return replace(self, factoring=max(time - self.time(plan), 0) / outputs)
         rate = float(np.clip((1 - time) / (1 - self.time(plan)), *_RATES))
-        return replace(corrected, rates={**self.rates, method: rate})
+        return replace(self, rates={**self.rates, method: rate})
 
     def width_time(self, index: int, plan: Plan) -> float:
         work = self.pruner.work[index]
@@ -60,7 +59,7 @@ class Costs:
 
     def _rate(self, work: Work) -> float:
         block = work.reads or (work.gives[0][0] if work.gives else None)
-        return self.rates.get(block.method, 1) if block else min(self.rates.values(), default=1)
+        return self.rates.get(block.method, 1) if block else 1
 
     def _merges(self, plan: Plan) -> int:
         stream = self.pruner.stream
@@ -132,5 +131,5 @@ class Allocation:
         return plan
 
     def _settle(self) -> None:
-        self._tokens, self._error = self._pruner.token_shares(self.plan), self._costs.error(self.plan)
+        self._tokens, self._error = self._costs.token_times(self.plan), self._costs.error(self.plan)
         self.time = self._costs.time_of(self._widths, self.plan)

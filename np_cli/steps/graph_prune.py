@@ -36,6 +36,7 @@ from np_cli.summaries.stored import as_stored
 from np_cli.targets.lookup import graph_support
 
 _FEWEST_SAMPLES = 8
+_USUAL_SHARE = 0.65  # near which a budget is taken to end, when the methods' errors are measured
 _MOST_HELD_BACK = 32  # with `keep`: an eighth of the samples, for the output check and the curve
 _CLASSIFYING = (Task.IMAGE_CLASSIFICATION, Task.TEXT_CLASSIFICATION, Task.TOKEN_CLASSIFICATION, Task.FILL_MASK)
 _CURE = "Raise `keep`, or state a `budget` in its place."
@@ -64,8 +65,8 @@ def run(job: StepJob[PruneSettings], context: Context) -> Outcome:
             narrow_constants(built, rounding=True)
         return built
 
-    def deploy(path: Path, calibrating: Samples) -> Runnable:
-        if settings.quantizing is None:
+    def deploy(path: Path, calibrating: Samples | None) -> Runnable:
+        if settings.quantizing is None or calibrating is None:
             return runtime.open(path, job.device)
         copy_companions(job.input_model, path.parent)  # a quantizer may read them
         quantizer = runtime.open_quantizer(path, replace(settings.quantizing.settings, automatic=None), job.device)
@@ -78,7 +79,7 @@ def run(job: StepJob[PruneSettings], context: Context) -> Outcome:
     ]
     trials, original = Trials(pruner, build, deploy, fitting), runtime.open(source, job.device)
     search = PruningSearch(pruner, trials, original, searching, metrics, card.labels, progress)
-    costs = search.measured_costs(objective)
+    costs = search.with_measured_errors(search.timed_costs(), objective, settings.keep or _USUAL_SHARE)
     if settings.keep is None:
         count = settings.quantizing.num_samples if settings.quantizing else ALL_SAMPLES
         chosen = search.within(

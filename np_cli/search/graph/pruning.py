@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from np_cli.data.samples import Samples
@@ -22,7 +22,8 @@ from np_cli.summaries.graph_prune import CurvePoint
 from np_cli.summaries.graph_quantize import BudgetReport
 
 _PROBED, _WORTH_PROBING = 0.25, 0.03  # the time that a probe saves, at most and at least
-_PROBING_SAMPLES = 32
+_PROBING_SAMPLES, _ROUNDS = 32, 4
+_LEAST_SCALE, _SETTLED = 0.1, 1.5  # of a method's errors, and the factor within which that has stopped changing
 _SPACING, _FASTEST = 0.97, 0.1  # between the times of a budget's candidates, and the time of the last
 
 
@@ -56,27 +57,49 @@ class PruningSearch:
     label_names: Sequence[str]
     progress: Progress
 
-    def measured_costs(self, objective: Objective) -> Costs:
-        """Each method prunes the model once by itself, which shows what it really saves and what it really costs."""
-        batches = list(self.searching.take(_PROBING_SAMPLES).batches())
-        expected = [self.source.run(batch.inputs) for batch in batches]
-
-        def error(model: Runnable) -> float:
-            errors = (
-                objective.error(y, model.run(batch.inputs), batch) for y, batch in zip(expected, batches, strict=True)
-            )
-            return sum(errors) / sum(batch.size for batch in batches)
-
-        costs, rounding = Costs(self.pruner), error(self.trials.unpruned)
-        methods = [method for method in Method if any(site.method is method for site in self.pruner.whole)]
-        for done, method in enumerate(methods if len(methods) > 1 else ()):
-            self.progress("Timing each method", done, len(methods))
+    def timed_costs(self) -> Costs:
+        """Each method prunes the model once by itself, which shows the time that it really saves."""
+        costs = Costs(self.pruner)
+        for done, method in enumerate(self._methods):
+            self.progress("Timing each method", done, len(self._methods))
             plans = list(plans_in_order(Costs(self.pruner), [method]))
             if (saved := min(_PROBED, (1 - min(time for _, time in plans)) / 2)) >= _WORTH_PROBING:
                 plan = next(plan for plan, time in plans if time <= 1 - saved)
-                model = self.trials.open(plan)
-                costs = costs.measured(method, plan, self.trials.time_share(model), error(model) - rounding)
+                costs = costs.timed(method, plan, self.trials.time_share(self.trials.open(plan)))
         return costs
+
+    def with_measured_errors(self, costs: Costs, objective: Objective, share: float) -> Costs:
+        """The estimates are of first order, and some methods do far more harm. So each method's part of the plan for
+        that share is tried alone, its errors are scaled to match, and the plan is made again."""
+        batches = list(self.searching.take(_PROBING_SAMPLES).batches())
+        expected, whole = [self.source.run(batch.inputs) for batch in batches], self.pruner.whole
+        scales, tried = dict[Method, float](), list[Plan]()
+        for done in range(_ROUNDS if self._methods else 0):
+            self.progress("Measuring each method's error", done, _ROUNDS)
+            for plan, _ in plans_in_order(costs):
+                if self.pruner.kept_share(plan) <= share:
+                    break
+            before = dict(scales)
+            for method in self._methods:
+                part = {site: plan[site] if site.method is method else count for site, count in whole.items()}
+                if part in tried or not (estimate := self.pruner.error_by_method(part)[method]):
+                    continue
+                tried.append(part)
+                model = self.trials.in_float(part)
+                errors = (objective.error(y, model.run(x.inputs), x) for y, x in zip(expected, batches, strict=True))
+                scale = max(sum(errors) / sum(batch.size for batch in batches) / estimate, _LEAST_SCALE)
+                # A smaller part is nearer to first order, and must not invite the larger one back.
+                scales[method] = max(scale, math.sqrt(scale * scales.get(method, scale)))
+            costs = replace(costs, error_scales=dict.fromkeys(Method, min(scales.values(), default=1)) | scales)
+            if all(1 / _SETTLED < scale / before.get(method, math.inf) < _SETTLED for method, scale in scales.items()):
+                break
+        return costs
+
+    @property
+    def _methods(self) -> list[Method]:
+        """Those to choose between, so none if there is only one."""
+        found = [method for method in Method if any(site.method is method for site in self.pruner.whole)]
+        return found if len(found) > 1 else []
 
     def keeping(self, share: float, costs: Costs) -> Chosen:
         """The first plan with no more than that share of the multiply-adds, and for the curve one to each side."""

@@ -13,10 +13,10 @@ from np_cli.models.session import Runnable
 from np_cli.prune.pruner import Pruner
 from np_cli.prune.sites import Plan
 
-Deploy = Callable[[Path, Samples], Runnable]
-"""Opens a float graph as it will be deployed. Any quantizing is calibrated on the samples."""
+Deploy = Callable[[Path, Samples | None], Runnable]
+"""Opens a float graph as it will be deployed, calibrated on the samples. With none, it stays in float."""
 
-_CALIBRATING = 24  # samples, for a trial
+_CALIBRATING = 16  # samples, for a trial
 _FEWEST_ROUNDS, _MOST_ROUNDS, _TIMING_SECONDS = 9, 200, 1.0
 
 
@@ -30,7 +30,10 @@ class Trials:
     def open(self, plan: Plan) -> Runnable:
         return self.unpruned if plan == self._whole else self.deployed(plan, self._samples)
 
-    def deployed(self, plan: Plan, samples: Samples) -> Runnable:
+    def in_float(self, plan: Plan) -> Runnable:
+        return self.deployed(plan, None)
+
+    def deployed(self, plan: Plan, samples: Samples | None) -> Runnable:
         with temporary_file(self._build(plan)) as path:
             return self._deploy(path, samples)
 
