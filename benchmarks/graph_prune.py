@@ -22,7 +22,7 @@ class Case:
 
 CASES = {
     "distilbert": Case(0.52, Metric.AGREEMENT, derived.problems),
-    "vit": Case(0.56, Metric.AGREEMENT),
+    "vit": Case(0.6, Metric.AGREEMENT),
     "resnet": Case(0.8, Metric.AGREEMENT),
     "xenova": Case(0.8, Metric.OVERLAP_10, derived.problems),
     "reranker": Case(0.6, Metric.AGREEMENT, derived.other_pairs),
@@ -38,7 +38,9 @@ def compare(name: str, keep: float, data: Path, work: Path, *, timed: bool) -> N
     (folder / "run.yaml").write_text(STEPS % keep)
     step = harness.run_experiment(folder)["steps"][1]
     models["np, pruned"] = harness.export(folder, "pruned")
-    times = harness.interleaved_milliseconds(models, harness.timed_inputs(next(test.batches())), 90 if timed else 3)
+    times = harness.interleaved_milliseconds(
+        models, harness.timed_inputs(next(test.batches())), graph_quantize.TIMED_RUNS if timed else 3
+    )
     peer = min((label for label in models if label.startswith("ORT")), key=times.__getitem__)
 
     title = f"{subject.title}, keep {keep}, pruned in {step['seconds']:.0f} s"

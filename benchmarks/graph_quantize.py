@@ -15,7 +15,7 @@ from np_cli.models.onnx.placement import trace_kernels
 from np_cli.quantize.graph.onnx_check import CONVOLUTION_KERNELS, MATMUL_KERNELS
 
 STEPS = "steps: [graph_optimize, graph_quantize]"
-TIMED_RUNS = 90
+TIMED_RUNS = 60
 SCREENING_SAMPLES = 16
 RUINED_DB = 5  # a peer setting below it on the screening samples is left out, unless all are
 

@@ -31,12 +31,13 @@ class BoxAgreement:
     def __init__(self) -> None:
         self._scores: tuple[list[np.ndarray], list[np.ndarray]] = [], []
         self._is_matched: tuple[list[np.ndarray], list[np.ndarray]] = [], []
-        self._is_readable = True
+        self._problem: str | None = None
 
     def update(self, source: Tensors, target: Tensors, batch: Batch) -> None:
         expected, found = read_detections(source, batch), read_detections(target, batch)
         if expected is None or found is None:
-            self._is_readable = False
+            has_nan = any(isinstance(each, np.ndarray) and (each != each).any() for each in target.values())
+            self._problem = "The outputs hold NaN." if has_nan else f"The outputs hold no list of boxes. {_LAYOUTS}"
             return
         for pair in zip(expected, found, strict=True):
             for side, is_matched in enumerate(_match(*pair)):
@@ -45,7 +46,7 @@ class BoxAgreement:
 
     def counts(self) -> tuple[int, int]:
         """How many confident boxes have a partner, and how many there are."""
-        if not (self._is_readable and self._scores[0]):
+        if self._problem or not self._scores[0]:
             return 0, 0
         least = CONFIDENT * np.concatenate(self._scores[0]).max(initial=0)
         scores, is_matched = (np.concatenate([*both[0], *both[1]]) for both in (self._scores, self._is_matched))
@@ -55,8 +56,7 @@ class BoxAgreement:
         (matched, boxes), images = self.counts(), len(self._scores[0])
         if boxes:
             return MetricResult(Metric.BOX_AGREEMENT, matched / boxes, images)
-        note = "Neither model found a box." if self._is_readable else f"The outputs hold no list of boxes. {_LAYOUTS}"
-        return MetricResult(Metric.BOX_AGREEMENT, None, images, note=note)
+        return MetricResult(Metric.BOX_AGREEMENT, None, images, note=self._problem or "Neither model found a box.")
 
 
 def read_detections(outputs: Tensors, batch: Batch) -> list[Detections] | None:

@@ -16,6 +16,7 @@ from np_cli.prune.graph import Draft, FloatGraph
 from np_cli.prune.settings import Method
 from np_cli.prune.statistics import Statistics
 
+_UNSEEN = 0.2  # of the mean eigenvalue
 _WIDEST = 2048  # of the side that is projected; the eigenvectors' time grows with the cube
 
 
@@ -52,6 +53,8 @@ class Factors:
         everything, root = np.arange(site.width), statistics.gradient_root()
         values, vectors = np.linalg.eigh(root.T @ statistics.covariance(everything, everything) @ root)
         ranks, values, vectors = site.ranks(), values[::-1].clip(min=0), vectors[:, ::-1]
+        # Few rows leave directions empty that other samples will fill, as where only a class token is computed.
+        values += _UNSEEN * min(site.width / statistics.rows, 1) ** 2 * values.mean()
         self._site, self._mean = site, statistics.mean.astype(np.float32)
         self._into, self._back = root @ vectors[:, : ranks[-1]], np.linalg.solve(root.T, vectors[:, : ranks[-1]]).T
         self.errors = {site.count: 0.0} | {rank: float(values[rank:].sum()) for rank in reversed(ranks)}

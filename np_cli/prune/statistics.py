@@ -40,6 +40,7 @@ class Statistics:
         self._values, self._gradients = Gram(width), Gram(outputs)
         self._origin = np.zeros(width, np.float32)  # values are taken about the first ones' mean, to keep precision
         self._sum, self._mass = np.zeros(width), 0.0
+        self.rows = 0
 
     def update(self, values: np.ndarray, gradients: np.ndarray) -> None:
         """A row of each for every position. Padding, and tokens that nothing reads, have no gradient."""
@@ -47,6 +48,7 @@ class Statistics:
         if not (counts := weights > 0).any():
             return
         values, weights = values[counts], weights[counts]
+        self.rows += len(values)
         if not self._mass:
             self._origin = values.mean(axis=0)
         values -= self._origin

@@ -159,3 +159,11 @@ def test_of_two_branches_into_one_add_one_stays(tmp_path):
         3,
         16,
     )
+
+
+def test_a_rank_above_the_number_of_samples_is_not_taken_to_be_free(tmp_path):
+    source = write_model(tmp_path, "g (float[N, 64] x) => (float[N, 64] y) { y = MatMul(x, w) }", w=normal(64, 64))
+    pruner, other = fitted(source, {"x": normal(16, 64)}), {"x": normal(200, 64, seed=1)}
+    [(site, errors)] = pruner.errors.items()
+    real = 10 ** (-snr(run(source, other), run(built(pruner, {site: 16}, source), other)) / 10)
+    assert real / 3 < errors[16] < 3 * real
