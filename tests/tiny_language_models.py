@@ -37,6 +37,11 @@ _CONFIGS = {
     "phi3": _LLAMA | {"original_max_position_embeddings": 512},  # fused QKV and gate_up
     "mixtral": _LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2},  # other names in the files
     "qwen2_moe": _LLAMA | _EXPERTS | {"shared_expert_intermediate_size": 128},
+    "mistral": _LLAMA | {"sliding_window": None},
+    "qwen3_moe": _LLAMA | _EXPERTS | {"norm_topk_prob": True},
+    "gemma2": _LLAMA  # with caps that bite
+    | {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 16}
+    | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "opt": {"hidden_size": 64, "ffn_dim": 128, "num_hidden_layers": 2, "num_attention_heads": 4},
     "t5": {"d_model": 64, "d_ff": 128, "d_kv": 16, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0},
     "whisper": {
@@ -52,8 +57,9 @@ _CONFIGS = {
     },
 }
 _AUTO_CLASSES = {"t5": "AutoModelForSeq2SeqLM", "whisper": "AutoModelForSpeechSeq2Seq"}
-FAMILIES = tuple(family for family in _CONFIGS if family not in (*_AUTO_CLASSES, "opt"))
-"""The decoder-only ones. `opt`, `t5` and `whisper` can be saved too."""
+_RARER = ("mistral", "qwen3_moe", "gemma2", "opt")
+FAMILIES = tuple(family for family in _CONFIGS if family not in (*_AUTO_CLASSES, *_RARER))
+"""The decoder-only ones that differ most. The others can be saved too."""
 
 
 def auto_class(family):

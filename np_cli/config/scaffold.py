@@ -18,6 +18,7 @@ from np_cli.config.steps.kind import AnyKind, Form, order_error
 from np_cli.data.descriptions import Task
 from np_cli.errors import InputError
 from np_cli.measure.metrics import default_metrics, suitable_metrics
+from np_cli.targets.target import Target
 
 
 class _Dumper(yaml.SafeDumper):
@@ -39,13 +40,16 @@ def project_text(entries: Mapping[str, Value]) -> str:
     return render_template("project.yaml", entries=entries, options=options)
 
 
-def run_text(steps: Sequence[AnyKind], task: Task | None, *, has_data: bool, has_labels: bool) -> str:
+def run_text(steps: Sequence[AnyKind], task: Task | None, target: Target, *, has_data: bool, has_labels: bool) -> str:
     metrics = default_metrics(task, has_labels)
     is_decoder = task is Task.TEXT_GENERATION and any(kind.takes is Form.GRAPH for kind in steps)
 
     def body(kind: AnyKind) -> list[tuple[str, str, str]]:
-        chosen = {**kind.first_choices(has_data), **(kind.decoder_choices if is_decoder else {})}
-        return [(key, value, generated_comment(kind.choices, (key,))) for key, value in chosen.items()]
+        chosen = {**kind.first_choices(has_data, target.name), **(kind.decoder_choices if is_decoder else {})}
+        listed = {key: f"Available: {', '.join(values)}" for key, values in kind.offered(target.name).items()}
+        return [
+            (key, value, listed.get(key) or generated_comment(kind.choices, (key,))) for key, value in chosen.items()
+        ]
 
     labelled = next((metric for metric in metrics if metric.needs_labels), None)
     return render_template(
@@ -53,6 +57,8 @@ def run_text(steps: Sequence[AnyKind], task: Task | None, *, has_data: bool, has
         steps=[(kind, body(kind)) for kind in steps],
         # A model that is only scored or searched may be far too large to load outside vLLM.
         is_measured=not (steps[-1].is_last or all(kind.passes_on for kind in steps)),
+        missing_extra=target.extra if target.runs_checkpoints_alone and not target.is_installed else None,
+        chooses_types=bool(target.checkpoints and target.checkpoints.tensor_types),
         metrics=metrics,
         labelled=labelled,
         gains_accuracy=default_metrics(task, True) != metrics,

@@ -12,7 +12,7 @@ from np_cli.targets.table import DEFAULT_TARGET
 
 def check_target(model: ModelSource, target: str, task: Task | None) -> None:
     graphs, kind = graph_support(target), model_kind(model.path)
-    if kind is ModelKind.LOWERED:
+    if kind in (ModelKind.LOWERED, ModelKind.GGUF):
         return
     if kind is ModelKind.ONNX and graphs.programs:
         problem = f"The target {target} cannot take an ONNX model: it lowers from a PyTorch program alone."

@@ -2,9 +2,10 @@
 
 import math
 import re
+from contextlib import suppress
 from typing import Annotated
 
-from pydantic import AfterValidator, PlainValidator, WithJsonSchema
+from pydantic import AfterValidator, ByteSize, PlainValidator, TypeAdapter, ValidationError, WithJsonSchema
 
 from np_cli.config.declaration import Refusal
 from np_cli.config.document import Value
@@ -71,6 +72,13 @@ def read_number(value: Value) -> float:
     raise Refusal(f"A number is expected here, not {describe(value)}.", "Write one such as `0.5`, with a point.")
 
 
+def _bytes(value: Value) -> int:
+    if isinstance(value, str) and re.fullmatch(r"[0-9]+(\.[0-9]+)? *[a-zA-Z]*", value):
+        with suppress(ValidationError):
+            return int(TypeAdapter(ByteSize).validate_python(re.sub(r"(?i)(?<=[kmgt])$", "B", value)))
+    raise Refusal(f"A file's size cannot be {describe(value)}.", "Write one such as `90 MB`, `4.5 GB` or `8 GiB`.")
+
+
 def _by_channel(value: Value) -> float | tuple[float, ...]:
     return tuple(map(read_number, value)) if isinstance(value, list) and value else read_number(value)
 
@@ -91,4 +99,5 @@ Shape = Annotated[tuple[int | str, ...], PlainValidator(read_shape), WithJsonSch
 Size = Annotated[int | tuple[int, int], PlainValidator(_size), WithJsonSchema({"type": ["integer", "array", "string"]})]
 Number = Annotated[float, PlainValidator(read_number), WithJsonSchema(_NUMBER)]
 ByChannel = Annotated[float | tuple[float, ...], PlainValidator(_by_channel), WithJsonSchema(_NUMBERS)]
+Bytes = Annotated[int, PlainValidator(_bytes), WithJsonSchema({"type": ["integer", "string"]})]
 SampleCount = Annotated[int, AfterValidator(_sample_count)]

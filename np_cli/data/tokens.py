@@ -1,18 +1,15 @@
 """A language model's tokenizer and chat template, read from its folder without importing transformers."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import NoReturn
+from typing import Any
 
-from jinja2 import Template, TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 from np_cli.data.card import TOKENIZER_FILE
+from np_cli.data.chat import ChatTemplate
 from np_cli.data.side_files import read_settings
 from np_cli.errors import InputError
 
@@ -72,26 +69,25 @@ class TextTokenizer:
 
     @property
     def has_chat_template(self) -> bool:
-        return self._template is not None
+        return self.template is not None
 
     def chat(self, messages: Sequence[Mapping[str, object]], *, add_generation_prompt: bool = True) -> str:
         """The conversation as the model reads it, special tokens included."""
-        if self._template is None:
+        if self.template is None:
             raise InputError("The model has no chat template.", "Give it plain text.", str(self.folder))
-        try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=add_generation_prompt, **self._special
-            )
-        except (TemplateError, TypeError) as error:
-            raise InputError(f"The model's chat template refuses the conversation: {error}") from error
+        return self.template.render(messages, add_generation_prompt=add_generation_prompt)
+
+    def rules(self) -> dict[str, Any]:
+        """The contents of tokenizer.json, which an older format is converted to."""
+        return json.loads(self._tokenizer.to_str())
 
     @cached_property
-    def _template(self) -> Template | None:
+    def template(self) -> ChatTemplate | None:
         file = self.folder / "chat_template.jinja"
         source = file.read_text(encoding="utf-8-sig") if file.is_file() else self._settings.get("chat_template")
         if isinstance(source, list):
             source = next((each["template"] for each in source if each["name"] == "default"), None)
-        return _compile(source, self.folder) if source else None
+        return ChatTemplate(source, self._special, str(self.folder)) if source else None
 
     def _id(self, name: str) -> int | None:
         return self._tokenizer.token_to_id(self._special[name]) if name in self._special else None
@@ -112,21 +108,3 @@ def _load(folder: Path, trust_code: bool) -> Tokenizer:
     except Exception as error:  # the libraries raise nothing narrower
         raise InputError(f"Cannot read the tokenizer: {error}", _NO_TOKENIZER, str(folder)) from error
     raise InputError("The model has no tokenizer.", _NO_TOKENIZER, str(folder))
-
-
-def _compile(source: str, folder: Path) -> Template:
-    """Compiles a chat template in a sandbox, with the additions that transformers gives it."""
-
-    def refuse(message: str) -> NoReturn:
-        raise TemplateError(message)
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-    environment.globals |= {"raise_exception": refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
-    try:
-        # `generation` blocks only mark text for training, and `with` blocks render the same.
-        return environment.from_string(re.sub(r"(\{%-?\s*(?:end)?)generation(?=\s*-?%\})", r"\1with", source))
-    except TemplateError as error:
-        raise InputError(f"Cannot read the chat template: {error}", "Correct or remove it.", str(folder)) from error

@@ -1,7 +1,8 @@
 """The one description of a number format: it chooses scales, rounds, packs and counts its bits.
 
 The methods take float32 torch tensors, but importing this module imports nothing heavy. Weights are [..., outputs,
-inputs], and their scales are [..., outputs, groups]. `integer_arrays.py` has the arithmetic for NumPy.
+inputs], and their scales are [..., outputs, groups], with a further axis in a format that stores several numbers for
+a group. `integer_arrays.py` has the arithmetic for NumPy.
 """
 
 from dataclasses import dataclass, replace
@@ -57,6 +58,16 @@ class Format:
     def bits(self) -> int:
         return self.element.bits
 
+    @property
+    def row_multiple(self) -> int:
+        """What a row's length must be a multiple of."""
+        return self.group_size or 1
+
+    @property
+    def centre(self) -> float:
+        """The level that keeps its value when a group is `rescaled`."""
+        return 0.0
+
     def size_bytes(self, rows: float, columns: float) -> float:
         """The size of a matrix, with its scales."""
         scales = rows * columns / self.group_size if self.group_size else rows
@@ -77,18 +88,40 @@ class Format:
         """A view as [..., groups, group size]. In a format without groups, each row is one group."""
         return values.unflatten(-1, (-1, self.group_size or values.shape[-1]))
 
+    def steps(self, scales: "Tensor") -> "Tensor":
+        """What each group's levels are multiplied by."""
+        return scales
+
+    def offsets(self, scales: "Tensor") -> "Tensor | None":
+        """What is then added to them, in a format that has offsets."""
+        return None
+
+    def rescaled(self, scales: "Tensor", factors: "Tensor | float") -> "Tensor":
+        """The storable scales whose steps are nearest to these, times the factors."""
+        return self.storable(scales * factors)
+
+    def shifted(self, scales: "Tensor", changes: "Tensor") -> "Tensor":
+        """The storable scales whose offsets are nearest to these, plus the changes."""
+        return scales
+
+    def unscaled(self, values: "Tensor", scales: "Tensor") -> "Tensor":
+        """The values in levels, before they are rounded."""
+        groups, offsets = self.grouped(values), self.offsets(scales)
+        return ((groups if offsets is None else groups - offsets[..., None]) / self.steps(scales)[..., None]).flatten(
+            -2
+        )
+
     def levels(self, values: "Tensor", scales: "Tensor") -> "Tensor":
-        """Divides by the scales, and rounds to the element's nearest level."""
-        return self.element.round_(self.grouped(values) / scales[..., None]).flatten(-2)
+        return self.element.round_(self.unscaled(values, scales))
 
     def dequantized(self, levels: "Tensor", scales: "Tensor") -> "Tensor":
         if self.granularity is Granularity.BLOCK and (size := self.group_size):
             rows, columns = levels.shape
             return levels * scales.repeat_interleave(size, 0)[:rows].repeat_interleave(size, 1)[:, :columns]
-        return (self.grouped(levels) * scales[..., None]).flatten(-2)
+        return self._offset_(self.grouped(levels) * self.steps(scales)[..., None], scales)
 
     def rounded(self, values: "Tensor", scales: "Tensor") -> "Tensor":
-        return self.grouped(self.levels(values, scales)).mul_(scales[..., None]).flatten(-2)
+        return self._offset_(self.grouped(self.levels(values, scales)).mul_(self.steps(scales)[..., None]), scales)
 
     def rounded_inputs(self, inputs: "Tensor", scale: "Tensor | None" = None) -> "Tensor":
         """Fake-quantized activations, in their own type. Without a static `scale`, the scales are dynamic."""
@@ -135,6 +168,10 @@ class Format:
             weight = self._clipped(weight, method.percentile)
         # A weight is seen once, so the moving average of its extremes is its extremes.
         return self.storable(self._widest_scales(weight))
+
+    def _offset_(self, groups: "Tensor", scales: "Tensor") -> "Tensor":
+        offsets = self.offsets(scales)
+        return (groups if offsets is None else groups.add_(offsets[..., None])).flatten(-2)
 
     def _covering(self, above: "Tensor", below: "Tensor") -> "Tensor":
         return self.element.covering_scale(above, below)

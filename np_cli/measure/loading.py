@@ -9,7 +9,7 @@ from np_cli.data.side_files import read_settings
 from np_cli.data.tokens import TextTokenizer
 from np_cli.errors import InputError
 from np_cli.machine.devices import CHOOSE_CPU, CPU
-from np_cli.measure.sizes import checkpoint_bytes
+from np_cli.measure.sizes import checkpoint_bytes, file_bytes
 from np_cli.models.language import LocalModel
 from np_cli.models.loading import loading
 from np_cli.models.onnx.external_data import graph_bytes
@@ -30,8 +30,12 @@ class StoredModel:
     trust_code: bool = False
     opener: Callable[["StoredModel"], LocalModel] | None = None  # for anything but a plain checkpoint
     runtime: str = "transformers"
+    file: Path | None = None  # if the model is one file, with its tokenizer inside
+    read_tokenizer: Callable[[Path], TextTokenizer] | None = None  # from that file
 
     def tokenizer(self) -> TextTokenizer:
+        if self.file and self.read_tokenizer:
+            return self.read_tokenizer(self.file)
         return TextTokenizer(self.folder, trust_code=self.trust_code)
 
     def open(self) -> LocalModel:
@@ -48,12 +52,16 @@ class StoredModel:
     @property
     def is_emulated(self) -> bool:
         """Whether low precision is computed by float kernels, which gives its results and not its speed."""
+        if self.file:
+            return False
         is_quantized = self.mix or read_settings(self.folder / "config.json").get("quantization_config")
         return bool(is_quantized) and not self.graph
 
     @property
     def size_bytes(self) -> int:
         """The size of the weights. A mix that was not exported has only its checkpoint's."""
+        if self.file:
+            return file_bytes(self.file)
         if self.graph:
             return graph_bytes(self.graph)
         return (self.mix and checkpoint_bytes(self.mix)) or checkpoint_bytes(self.folder)

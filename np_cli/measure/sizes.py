@@ -4,13 +4,17 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from np_cli.data.side_files import ModelFolder
-from np_cli.models.weight_files import is_index, weight_names
+from np_cli.models.weight_files import gguf_parts, is_index, weight_names
 
 
-def result_bytes(folder: Path, graph_suffixes: Iterable[str]) -> int:
-    """The size of a step's result: its graphs of the first suffix that it has, with their data, or else its weights."""
-    sizes = (sum(file.stat().st_size for file in folder.glob(f"*{suffix}*")) for suffix in graph_suffixes)
+def result_bytes(folder: Path, suffixes: Iterable[str]) -> int:
+    """The size of a step's result: its files of the first suffix that it has, with their data, or else its weights."""
+    sizes = (sum(file.stat().st_size for file in folder.glob(f"*{suffix}*")) for suffix in suffixes)
     return next(filter(None, sizes), 0) or checkpoint_bytes(folder)
+
+
+def file_bytes(path: Path) -> int:
+    return sum(part.stat().st_size for part in gguf_parts(path))
 
 
 def checkpoint_bytes(folder: Path) -> int:

@@ -25,7 +25,14 @@ from np_cli.data.side_files import (
 from np_cli.errors import InputError
 from np_cli.models.hub import Commits, HubFolder, HubReference, open_repository, remember
 from np_cli.models.onnx.external_data import external_data_files
-from np_cli.models.weight_files import ADAPTER_CONFIG_FILE, PICKLED_ENTRY_FILES, adapter_names, entry_file, weight_names
+from np_cli.models.weight_files import (
+    ADAPTER_CONFIG_FILE,
+    PICKLED_ENTRY_FILES,
+    adapter_names,
+    entry_file,
+    gguf_parts,
+    weight_names,
+)
 
 TRUST_CODE = "If you trust its author, pass --trust-code."
 _TASKS_BY_ADAPTER = {"SEQ_CLS": Task.TEXT_CLASSIFICATION, "TOKEN_CLS": Task.TOKEN_CLASSIFICATION}  # they add a head
@@ -54,6 +61,7 @@ class ModelKind(StrEnum):
     HUGGING_FACE = "huggingface"
     PROGRAM = "program"
     LOWERED = "pte"  # a runtime's own file, which can only be measured
+    GGUF = "gguf"  # the same for a language model, with its tokenizer inside
 
 
 _KINDS_BY_SUFFIX = {
@@ -61,6 +69,7 @@ _KINDS_BY_SUFFIX = {
     ".onnxtxt": ModelKind.ONNX,
     ".pt2": ModelKind.PROGRAM,
     ".pte": ModelKind.LOWERED,
+    ".gguf": ModelKind.GGUF,
 }
 FILE_SUFFIXES = (*_KINDS_BY_SUFFIX, ".pt", ".pth", ".json")  # a name that ends so is no hub id
 
@@ -122,13 +131,13 @@ def model_kind(path: str) -> ModelKind:
     if not file.exists():
         raise InputError("There is no such model file or folder.", "Check the path.", path)
     if file.is_dir():
-        graphs = sorted(file.glob("*.onnx")) or sorted(file.glob("*.pte"))
+        graphs = sorted(file.glob("*.onnx")) or sorted(file.glob("*.pte")) or sorted(file.glob("*.gguf"))
         fix = f"Name the file itself: {graphs[0]}" if graphs else "Give the folder that `save_pretrained` wrote."
         raise InputError("This folder has no config.json, so it is not a Hugging Face model.", fix, path)
     if file.suffix.lower() in (".pt", ".pth"):
         raise InputError("A file of PyTorch weights does not hold the model's code.", _MAKE_A_PROGRAM, path)
     if file.suffix.lower() not in _KINDS_BY_SUFFIX:
-        fix = "Give a hub id, a Hugging Face folder, or a .onnx, .onnxtxt, .pt2 or .pte file."
+        fix = "Give a hub id, a Hugging Face folder, or a .onnx, .onnxtxt, .pt2, .pte or .gguf file."
         raise InputError("np does not know this kind of model file.", fix, path)
     return _KINDS_BY_SUFFIX[file.suffix.lower()]
 
@@ -141,6 +150,11 @@ def locate_model(source: ModelSource, *, trust_code: bool = False) -> LocatedMod
     commits = dict(source.commits)
     if kind is ModelKind.HUGGING_FACE:
         located = _locate_pretrained(source, commits)
+    elif kind is ModelKind.GGUF:
+        parts = gguf_parts(path)
+        located = LocatedModel(
+            kind, parts[0], path.parent, {}, {f"part{at}.gguf": each for at, each in enumerate(parts)}
+        )
     else:
         folder = _side_folder(source)
         located = LocatedModel(kind, path, folder, side_files(ModelFolder(folder)), _graph_files(source, kind))
@@ -156,6 +170,8 @@ def guess_task(source: ModelSource) -> Task | None:
     if source.task:
         return source.task
     path = Path(source.path)
+    if _KINDS_BY_SUFFIX.get(path.suffix.lower()) is ModelKind.GGUF:
+        return Task.TEXT_GENERATION
     if not is_hub_id(source.path) and not path.is_dir():
         return task_of(_side_folder(source))
     own, base = _folders(source, dict(source.commits))

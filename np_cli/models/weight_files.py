@@ -1,5 +1,8 @@
 """Which files hold a Hugging Face model's weights, chosen as transformers chooses them. Nothing heavy is imported."""
 
+import re
+from pathlib import Path
+
 from np_cli.data.side_files import CONFIG_FILE, ModelFolder
 from np_cli.errors import InputError
 
@@ -43,6 +46,16 @@ def adapter_names(folder: ModelFolder) -> list[str]:
         fix = f"Put {ADAPTER_WEIGHTS[0]} beside it. If the weights hold the adapter already, remove this file."
         raise InputError("The adapter has no weights.", fix, str(folder.path / ADAPTER_CONFIG_FILE))
     return [ADAPTER_CONFIG_FILE, weights]
+
+
+def gguf_parts(path: Path) -> list[Path]:
+    """The file itself, or all the files of a model that is split, of which any one is named."""
+    if not (split := re.fullmatch(r"(.*)-\d{5}(-of-(\d{5})\.gguf)", path.name)):
+        return [path]
+    parts = [path.with_name(f"{split[1]}-{number:05}{split[2]}") for number in range(1, int(split[3]) + 1)]
+    if missing := next((part for part in parts if not part.is_file()), None):
+        raise InputError(f"The model's part {missing.name} is missing.", "Download it to the same folder.", str(path))
+    return parts
 
 
 def is_index(name: str) -> bool:

@@ -43,7 +43,7 @@ def source_digest() -> str:
 @cache
 def library_versions() -> dict[str, str]:
     """The installed libraries' versions, from their metadata, since importing them would take seconds."""
-    names = sorted({*_LIBRARIES, *GPU_RUNTIMES, *(target.library for target in TARGETS.values())})
+    names = sorted({*_LIBRARIES, *GPU_RUNTIMES, *(target.package or target.library for target in TARGETS.values())})
     return {name: found.version for name in names for found in list(metadata.distributions(name=name))[:1]}
 
 

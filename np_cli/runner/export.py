@@ -23,7 +23,7 @@ from np_cli.runner.manifest import describe_result, needs_vnni
 from np_cli.runner.search import apply_mix, check_for_export
 from np_cli.runner.space import explaining_lack_of_space
 from np_cli.search.mix import MIX_FILE
-from np_cli.targets.lookup import graph_suffixes
+from np_cli.targets.lookup import model_suffixes
 from np_cli.workspace.digests import folder_hashes
 from np_cli.workspace.experiment import load_trials
 from np_cli.workspace.layout import find_experiment
@@ -129,7 +129,7 @@ def export_result(last: LastRun, stage: str, destination: Destination, anyway: b
     """Exports a model that the last run made. One that cannot be trusted is refused, unless `anyway`."""
     report, name, output = last.report, stage.upper(), destination.folder
     _refuse_absent(last, stage)
-    is_named_as_file = output.suffix.lower() in (*graph_suffixes(), ".safetensors")
+    is_named_as_file = output.suffix.lower() in (*model_suffixes(), ".safetensors")
     if output.is_file() or (is_named_as_file and not output.exists()):
         fix = "Name a folder: it will hold the model, its manifest and what is needed to use it."
         raise InputError("An export is a folder, not a file.", fix, str(output))

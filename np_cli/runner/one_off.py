@@ -125,7 +125,7 @@ def _device(builder: Builder, asked: str, route: Route, models: Sequence[Named[M
     with pointing_at("--gpu-device"):
         for model in models:
             own = choose_route(model.source)
-            if route.measures_checkpoints and model_kind(model.source.path) is ModelKind.HUGGING_FACE:
+            if route.measures_checkpoints and model_kind(model.source.path) is not ModelKind.ONNX:
                 found.add(resolve_device(asked, for_torch=True))
             else:
                 device, why = graph_device(asked, own, [model.source])

@@ -11,8 +11,9 @@ from np_cli.machine.devices import passed_over_gpu, resolve_devices
 from np_cli.models.source import ModelKind, ModelSource, model_kind
 from np_cli.optimize.handlers.catalog import PROGRAM_HANDLERS
 from np_cli.optimize.settings import OptimizeSettings
+from np_cli.quantize.llm.settings import LlmSettings
 from np_cli.runner.environment import machine_identity
-from np_cli.runner.routes import Route, graph_device
+from np_cli.runner.routes import Route, graph_device, require_installed
 from np_cli.runner.tasks import Builder, BuildTask, Locate
 from np_cli.steps.jobs import (
     CaptureJob,
@@ -26,6 +27,7 @@ from np_cli.steps.jobs import (
     StepJob,
 )
 from np_cli.targets.lookup import graph_support
+from np_cli.targets.table import find_target
 from np_cli.workspace.experiment import ExperimentSpec
 from np_cli.workspace.sources import pointing_at
 
@@ -52,12 +54,23 @@ class Chain:
             self._refuse_unsuitable(step)
         forms = {step.kind.takes for step in steps}
         stays = self._is_checkpoint and (Form.CHECKPOINT in forms or route.measures_checkpoints)
-        self.makes_graphs = Form.GRAPH in forms or not stays
+        self.makes_graphs = Form.GRAPH in forms or not (stays or model_kind(source.path) is ModelKind.GGUF)
         self.notes: list[str] = []
         self.steps: list[BuildTask] = []  # one for each step of the recipe
         self._early: list[BuildTask] = []  # cheap, and able to refuse the experiment
         self._work: list[BuildTask] = []
         is_measured = experiment.recipe.profiles or experiment.recipe.evaluations
+        target = find_target(experiment.project.target)
+        if (
+            is_measured
+            and target.runs_checkpoints_alone
+            and any(isinstance(each.resolved.settings, LlmSettings) for each in steps)
+        ):
+            try:
+                require_installed(target, "Measuring the result")
+            except InputError as error:
+                fix = f"{error.fix} Or remove `profile` and `evaluate`: writing the file does not need it."
+                raise InputError(error.problem, fix, experiment.name) from error
         runs_graphs = self.makes_graphs or bool(is_measured and not route.measures_checkpoints)
         self._choose_devices(runs_graphs, Form.CHECKPOINT in forms or not runs_graphs)
         self._checkpoint = Model(source, None)

@@ -14,9 +14,9 @@ from np_cli.machine.devices import cpu_threads
 from np_cli.machine.instruction_set import this_instruction_set
 from np_cli.measure.harness.files import LmTask
 from np_cli.measure.metrics import judge
-from np_cli.measure.sizes import checkpoint_bytes, result_bytes
+from np_cli.measure.sizes import checkpoint_bytes, file_bytes, result_bytes
 from np_cli.models.hub import local_copy_notes
-from np_cli.models.source import ModelSource, locate_model
+from np_cli.models.source import ModelKind, ModelSource, locate_model, model_kind
 from np_cli.prune.settings import PruneSettings
 from np_cli.quantize.graph.settings import QuantizeSettings
 from np_cli.report.comparison import unlike_conditions
@@ -45,7 +45,7 @@ from np_cli.runner.settings_digest import HASH_VERSION, settings_digest
 from np_cli.runner.tasks import BuildTask, Done
 from np_cli.steps.jobs import SEED, Part
 from np_cli.summaries.stored import SUMMARY_VERSION
-from np_cli.targets.lookup import graph_suffixes
+from np_cli.targets.lookup import model_suffixes
 from np_cli.workspace.experiment import ExperimentSpec
 from np_cli.workspace.store import TRIALS_FOLDER
 
@@ -239,10 +239,13 @@ def _sample_counts(plan: Plan, done: Mapping[str, Done]) -> list[str]:
 
 def _model_report(model: Model, hasher: Hasher) -> ModelReport:
     if model.task:
-        return ModelReport(key=model.task.key, size_bytes=result_bytes(model.task.output, graph_suffixes()))
+        return ModelReport(key=model.task.key, size_bytes=result_bytes(model.task.output, model_suffixes()))
     source = model.input
     assert isinstance(source, ModelSource)
-    size = checkpoint_bytes(locate_model(replace(source, weights=False)).folder) if source.weights else 0
+    if model_kind(source.path) is ModelKind.GGUF:
+        size = file_bytes(Path(source.path))
+    else:
+        size = checkpoint_bytes(locate_model(replace(source, weights=False)).folder) if source.weights else 0
     return ModelReport(key=digest(hasher.contents(source)), size_bytes=size)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
 
 from np_cli.config.suitability import check_target
@@ -73,16 +72,19 @@ PROGRAM = replace(
     steps={"graph_optimize": "program.optimize", "graph_quantize": "graph_quantize.run"},
 )
 LOWERED = replace(GRAPH, check="lowered.check", prepare="lowered.prepare", steps={})
+GGUF = replace(LANGUAGE, family="a finished .gguf", export=None, steps={})
 
 
 def choose_route(model: ModelSource, target_name: str = DEFAULT_TARGET) -> Route:
     if model_kind(model.path) is ModelKind.LOWERED:
         target, suffix = target_of_file(Path(model.path)), Path(model.path).suffix
-        _require_installed(target, f"A {suffix} file")
+        require_installed(target, f"A {suffix} file")
         return replace(LOWERED, family=f"a finished {suffix}", target=target.name)
+    if model_kind(model.path) is ModelKind.GGUF:
+        return GGUF
     target, task = graph_target(target_name), guess_task(model)
     check_target(model, target.name, task)
-    _require_installed(target, f"The target {target.name}")
+    require_installed(target, f"The target {target.name}")
     if graph_support(target.name).programs:
         route = PROGRAM
     elif component_names(model):
@@ -110,7 +112,7 @@ def graph_device(
     ]
 
 
-def _require_installed(target: Target, subject: str) -> None:
-    if target.extra and find_spec(target.library) is None:
-        problem = f"{subject} needs {target.library}, which is not installed."
+def require_installed(target: Target, subject: str) -> None:
+    if not target.is_installed:
+        problem = f"{subject} needs {target.package or target.library}, which is not installed."
         raise InputError(problem, f"Install np's extra: `pip install 'np-cli[{target.extra}]'`.")

@@ -3,6 +3,7 @@
 import math
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,6 +18,7 @@ from np_cli.quantize.llm.pipeline import quantize_checkpoint
 from np_cli.quantize.llm.plan import LayerPlan, plan_layers
 from np_cli.quantize.llm.settings import DEFAULT_SEQUENCE_LENGTH, LlmSettings
 from np_cli.quantize.llm.streams import Sample
+from np_cli.search.tensor_types import offers_for, quantize_within
 from np_cli.steps.checkpoints import model_folder
 from np_cli.steps.jobs import CheckpointJob, Context, Data, Outcome, Part
 from np_cli.summaries.stored import as_stored
@@ -34,26 +36,26 @@ def run(job: Job, context: Context) -> Outcome:
         samples = _encoder_inputs(job, job.data, folder, context)
     elif job.data:
         samples, warnings = _windows(job, job.data, folder, context)
-    result = quantize_checkpoint(
-        folder,
-        context.output,
-        job.settings,
-        samples,
-        device=job.device,
-        tensor_parallel=len(job.devices) or 1,
-        resume=context.resume,
-        trust_code=context.trust_code,
-        progress=context.progress,
-    )
+    options: dict[str, Any] = {"resume": context.resume, "trust_code": context.trust_code, "progress": context.progress}
+    arguments = folder, context.output, job.settings, samples
+    if job.settings.chooses_types:
+        _plan(job, context)  # it refuses several GPUs
+        result, unmet = quantize_within(*arguments, device=job.device, **options)
+    else:
+        result, unmet = (
+            quantize_checkpoint(*arguments, device=job.device, tensor_parallel=len(job.devices) or 1, **options),
+            [],
+        )
     matched = [f"by_name {rule.pattern} matched {len(rule.matched)}" for rule in result.summary.rules]
-    return Outcome(
-        as_stored(result.summary), warnings + result.warnings, result.highlights + matched, ruined=result.ruined
-    )
+    highlights = result.highlights + matched
+    return Outcome(as_stored(result.summary), warnings + result.warnings, highlights, unmet, result.ruined)
 
 
 def check(job: Job, context: Context) -> Outcome:
     """Finds the rules that match nothing, and the mixes that could not be loaded. No weight is read."""
-    _plan(job, context)
+    plan = _plan(job, context)
+    if job.settings.chooses_types:
+        offers_for(plan, job.settings)
     return Outcome()
 
 
@@ -62,13 +64,16 @@ def modules(job: Job, context: Context) -> Outcome:
     rules = {name: f"by_name {match.pattern}" for match in found.assignment.matches for name in match.matched}
     rows = []
     for number, layer in enumerate(found.layers):
-        otherwise = "scheme" if layer.block else "it is outside the blocks"
+        is_free = layer.name in found.quantized and layer.name not in rules
+        otherwise = "scheme" if layer.block or is_free else "it is outside the blocks"
+        if is_open := is_free and job.settings.chooses_types:
+            otherwise = "budget" if job.settings.max_bytes is None else "max_size"
         row = {
             "id": number,
             "name": layer.name,
             "operator": "LINEAR",
             "shape": layer.shape,
-            "precision": found.label(layer),
+            "precision": "chosen as it runs" if is_open else found.label(layer),
             "chosen_by": layer.obstacle or rules.get(layer.name, otherwise),
         }
         rows.append({"component": layer.component} | row if layer.component else row)

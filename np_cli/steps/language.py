@@ -89,6 +89,8 @@ def _stored(model: ModelInput, context: Context, device: str = CPU, batch_size: 
     folder = model_folder(model, context)
     if isinstance(model, ModelSource):
         _refuse_preprocessing(model)
+        if model_kind(model.path) is ModelKind.GGUF:
+            return with_opener(StoredModel(folder, device=device, file=Path(model.path)))
         is_graph = model_kind(model.path) is ModelKind.ONNX
         if is_graph and (Path(model.path).name != MODEL_FILE or not (folder / CARD_FILE).is_file()):
             fix = f"Give the Hugging Face folder, or the {MODEL_FILE} in a folder that `np export` wrote."
@@ -143,6 +145,12 @@ def _workload(entry: Timing, job: ProfileJob, context: Context) -> Workload:
     return Workload(model, prompt.tolist(), job.data is None, new_tokens, entry.num_executions, entry.timeout)
 
 
+def _reads_alike(first: TextTokenizer, second: TextTokenizer, windows: np.ndarray) -> bool:
+    """Whether the tokens mean the same to both. Runtimes differ in the spaces that they print, and in rare splits."""
+    texts = (["".join(each.decode(window).split()) for window in windows.tolist()] for each in (first, second))
+    return second.prefix == first.prefix and next(texts) == next(texts)
+
+
 def _comparison(entry: Pair, job: EvaluateJob, context: Context, warnings: list[str]) -> LanguagePair:
     source, target = (_stored(each, context, job.device, job.batch_size) for each in (entry.source, entry.target))
     defaults = default_metrics(Task.TEXT_GENERATION, labelled=False)
@@ -153,7 +161,7 @@ def _comparison(entry: Pair, job: EvaluateJob, context: Context, warnings: list[
     _check_length(entry.sequence_length or 0, tokenizer)
     shape = entry.sequence_length or SEQUENCE_LENGTH, entry.num_samples or NUM_WINDOWS
     windows = _windows(job.data, tokenizer, *shape)
-    if target.folder != source.folder and not np.array_equal(windows, _windows(job.data, target.tokenizer(), *shape)):
+    if target != source and not _reads_alike(tokenizer, target.tokenizer(), windows):
         fix = "Evaluate each on its own, or compare them by LM_EVAL."
         raise InputError("The two models cut the text into different tokens, so they cannot share windows.", fix)
     if len(windows) < (entry.num_samples or 0) or windows.shape[1] < (entry.sequence_length or 0):

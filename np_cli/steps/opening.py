@@ -1,6 +1,7 @@
 """Chooses what opens a language model's folder: a target's runtime, the search's emulation, or transformers."""
 
 from dataclasses import replace
+from pathlib import Path
 from pkgutil import resolve_name
 
 from np_cli.measure.loading import StoredModel
@@ -16,8 +17,14 @@ def with_opener(model: StoredModel) -> StoredModel:
         return replace(model, opener=_open_mix)
     for target in TARGETS.values():
         support = target.checkpoints
-        if support and support.opener and support.file and (model.folder / support.file).exists():
-            return replace(model, opener=resolve_name(support.opener), runtime=target.name)
+        if not (support and support.opener and support.file):
+            continue
+        own = model.file or model.folder / support.file
+        if own.exists() and own.suffix.lower() == Path(support.file).suffix:
+            model = replace(model, opener=resolve_name(support.opener), runtime=target.name)
+            return (
+                replace(model, file=own, read_tokenizer=resolve_name(support.tokenizer)) if support.tokenizer else model
+            )
     return model
 
 

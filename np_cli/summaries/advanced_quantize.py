@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from np_cli.summaries.stored import optional
+
 
 @dataclass(frozen=True)
 class LinearRow:
@@ -37,11 +39,20 @@ class Note:
 class CheckpointCheck:
     """The output check: the result's next-token predictions against the input's."""
 
-    kind: str  # "loaded" if transformers also loaded the model whole, or else "blockwise"
+    kind: str  # "run" in the target's runtime, "loaded" if transformers also loaded it whole, or else "blockwise"
     inputs: str
     tokens: int
     kld: float
     agreement: float
+
+
+@dataclass(frozen=True)
+class SizeTrial:
+    """A file that was made for a budget, and its KLD on the windows that were held back."""
+
+    size_bytes: int
+    kld: float
+    kld_at_most: float  # the upper end of its 95% interval
 
 
 @dataclass(frozen=True)
@@ -58,3 +69,4 @@ class AdvancedQuantizeSummary:
     notes: Sequence[Note]
     unused_tensors: Sequence[str]
     proof: CheckpointCheck
+    trials: Sequence[SizeTrial] | None = optional()

@@ -28,6 +28,12 @@ def graph_suffixes() -> list[str]:
     return [Path(target.graphs.file).suffix for target in TARGETS.values() if target.graphs]
 
 
+def model_suffixes() -> list[str]:
+    """Those, and the suffix of each file that holds a whole language model."""
+    whole = (target.checkpoints for target in TARGETS.values() if target.checkpoints)
+    return graph_suffixes() + [Path(each.file).suffix for each in whole if each.file and each.is_one_file]
+
+
 def decoder_backend(name: str) -> DecoderBackend:
     decoders = graph_support(name).decoders
     assert decoders is not None  # `check_target` has refused the model otherwise

@@ -1,6 +1,7 @@
 """What a target consists of. It is plain data, which `np validate` reads without importing anything heavy."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 from np_cli.quantize.llm.settings import CheckpointSupport
 from np_cli.search.settings import Engine
@@ -19,3 +20,13 @@ class Target:
     engine: Engine | None = None  # if the mixed-precision search can evaluate in its runtime
     mix_exporter: str = ""  # the function that writes the search's mix as a checkpoint, as `module:name`
     serve_command: tuple[str, ...] = ()  # what precedes a checkpoint's folder
+    package: str | None = None  # what pip calls the library, if that is another name
+
+    @property
+    def is_installed(self) -> bool:
+        return not self.extra or find_spec(self.library) is not None
+
+    @property
+    def runs_checkpoints_alone(self) -> bool:
+        """Whether nothing else can measure what advanced_quantize makes for it."""
+        return bool(self.checkpoints and self.checkpoints.is_one_file)

@@ -90,7 +90,11 @@ def create_experiment(
         data = project.evaluation or project.calibration
         task = guess_task(project.model.source)
         is_labelled = data is not None and has_labels(data.source, task)
-        texts = {RUN_FILE: run_text(kinds, task, has_data=data is not None, has_labels=is_labelled)}
+        texts = {
+            RUN_FILE: run_text(
+                kinds, task, find_target(project.target), has_data=data is not None, has_labels=is_labelled
+            )
+        }
     for file in () if force else texts:
         refuse_existing(folder / file, f"The file {file}")
     workspace.ensure_state()

@@ -25,7 +25,7 @@ def ls(format: FormatOption = OutputFormat.TABLE) -> None:
         target.name: versions[name]
         for target in TARGETS.values()
         for name in versions
-        if name.startswith(target.library)
+        if name.startswith(target.package or target.library)
     }
     if format is OutputFormat.JSON:
         show_json(

@@ -7,12 +7,14 @@ from typing import Annotated, Any
 from pydantic import Field, create_model
 
 from np_cli.config.declaration import KeepEmpty, OneOf, Settings, spell
+from np_cli.config.measures import Limits, requirement_errors
 from np_cli.config.steps.kind import CalibrationNeed, Defaults, Form, Resolved, StepKind
-from np_cli.config.values import SampleCount
+from np_cli.config.values import Bytes, SampleCount
 from np_cli.errors import SettingError
 from np_cli.formats.format import ACTIVATION_GRANULARITIES, Granularity
 from np_cli.formats.precision import Precision
 from np_cli.formats.schemes import GROUP_SIZES, CalibrationMethod, RangeMethod, Scheme, WeightType
+from np_cli.measure.metrics import Metric
 from np_cli.quantize.llm.precision import Choices, precision_of, scheme_for, scheme_name
 from np_cli.quantize.llm.settings import (
     DEFAULT_SAMPLES,
@@ -26,7 +28,7 @@ from np_cli.quantize.llm.settings import (
 )
 from np_cli.quantize.names import check_pattern
 from np_cli.quantize.settings import ActivationSettings, WeightSettings
-from np_cli.targets.table import TARGETS, checkpoint_support
+from np_cli.targets.table import DEFAULT_TARGET, TARGETS, checkpoint_support
 
 _FLOAT = "FLOAT"
 _SCHEMES = {scheme_name(each): each for target in TARGETS for each in checkpoint_support(target).schemes}
@@ -42,7 +44,15 @@ class AdvancedChoices(Settings):
     scheme: Annotated[Annotated[str, OneOf(_SCHEMES, "scheme")] | None, KeepEmpty()] = Field(
         default=None,
         description="The bits of weights and activations: W4-A16 unless given, and W8-A8_dynamic under SMOOTHQUANT, "
-        "where `null` leaves the smoothed weights in float.",
+        "where `null` leaves the smoothed weights in float. The target llamacpp has its own, and IQ4_NL unless given.",
+    )
+    max_size: Bytes | None = Field(
+        default=None,
+        description="In place of a scheme, the best file of at most this size, such as 90 MB. For llamacpp.",
+    )
+    budget: Limits | None = Field(
+        default=None,
+        description="In place of a scheme, the smallest file within a limit such as {KLD: 0.05}. For llamacpp.",
     )
 
 
@@ -78,6 +88,9 @@ class AdvancedActivation(Settings):
 
 
 class LayerOverride(Settings):
+    scheme: Annotated[str, OneOf(_SCHEMES, "scheme")] | None = Field(
+        default=None, description="These layers' scheme, in place of the step's."
+    )
     weight: LayerWeight = Field(default_factory=LayerWeight)
     activation: AdvancedActivation = Field(default_factory=AdvancedActivation)
 
@@ -168,7 +181,7 @@ class _Resolver:
             if choices.scheme and choices.scheme not in self.support.schemes:
                 problem = f"The project's target has no scheme {scheme_name(choices.scheme)}."
                 fix = f"Choose one of {', '.join(map(scheme_name, self.support.schemes))}."
-                raise SettingError(problem, fix, key=("weight", "dtype") if "by_name" in key else ("scheme",))
+                raise SettingError(problem, fix, key=("scheme",))
             return precision_of(choices, signed_scales=self.support.signed_scales, for_graph=self.for_graph)
         except SettingError as error:
             self.errors.append(SettingError(error.problem, error.fix, key=key + error.key))
@@ -182,9 +195,21 @@ class _Resolver:
                 check_pattern(pattern, key)
             except SettingError as error:
                 self.errors.append(error)
-            own = _choices(scheme_for(entry.weight.dtype, base.scheme), entry) if entry else Choices(None)
+            own = _choices(self._scheme_of(entry, base, key), entry) if entry else Choices(None)
             rules.append(NameRule(pattern, self.precision(key, own.over(base))))
         return tuple(rules)
+
+    def _scheme_of(self, entry: LayerOverride, base: Choices, key: tuple[str, ...]) -> Scheme | Precision | None:
+        if entry.scheme and entry.weight.dtype:
+            problem = "Both `scheme` and `dtype` say how these layers are quantized."
+            self.errors.append(SettingError(problem, "Remove one.", key=(*key, "scheme")))
+        if entry.scheme:
+            return _scheme(entry.scheme, self.support)
+        scheme = scheme_for(entry.weight.dtype, base.scheme)
+        if isinstance(scheme, Scheme) and scheme not in self.support.schemes:  # then the target's first of those bits
+            own = (each for each in self.support.schemes if isinstance(each, Precision))
+            return next((each for each in own if each.weights.bits == scheme.bits), scheme)
+        return scheme
 
     def component(self, name: str, entry: AdvancedComponent, step: Choices, shared: LayerRules) -> ComponentPrecision:
         key, scheme = ("components", name), step.scheme
@@ -204,6 +229,8 @@ def _resolve(
 ) -> Resolved[LlmSettings]:
     resolver = _Resolver(checkpoint_support(target), for_graph=not is_last)
     usual = _default_choices(choices, resolver.support)
+    if usual.scheme is None and resolver.support.is_one_file and not is_last:  # the next step needs a checkpoint
+        resolver = _Resolver(checkpoint_support(DEFAULT_TARGET), for_graph=True)
     step = _choices(usual.scheme, detail).over(usual)
     precision = resolver.precision((), step)
     rules: tuple[NameRule, ...] = ()
@@ -218,10 +245,10 @@ def _resolve(
     given: Any = detail.parameters
     kind = PARAMETERS[choices.algorithm]
     parameters = kind(**{each.name: getattr(given, each.name) for each in fields(kind)})
-    settings = LlmSettings(
-        parameters, precision, rules, components, given.calibration.sequence_length, resolver.support
-    )
-    errors = resolver.errors + _foreign_parameters(choices.algorithm, given)
+    length, limit = given.calibration.sequence_length, (choices.budget or {}).get(Metric.KLD)
+    limits = choices.max_size, limit.value if limit else None
+    settings = LlmSettings(parameters, precision, rules, components, length, resolver.support, *limits)
+    errors = resolver.errors + _foreign_parameters(choices.algorithm, given) + _limit_errors(choices, resolver.support)
     if usual.scheme is None:
         errors += _float_errors(choices, settings)
     return Resolved(
@@ -243,6 +270,26 @@ def _foreign_parameters(algorithm: Algorithm, given: Settings) -> list[SettingEr
     ]
 
 
+def _limit_errors(choices: AdvancedChoices, support: CheckpointSupport) -> list[SettingError]:
+    """The errors in `max_size` and `budget`."""
+    keys = [key for key in ("max_size", "budget") if getattr(choices, key) not in (None, {})]
+    if keys and not support.tensor_types:
+        able = " or ".join(f"`target: {name}`" for name in TARGETS if checkpoint_support(name).tensor_types)
+        problem = f"`{keys[0]}` chooses a type for each tensor, which the project's target does not allow."
+        return [SettingError(problem, f"Write a `scheme`, or set {able} in project.yaml.", key=(keys[0],))]
+    if len(keys := keys + ["scheme"] * ("scheme" in choices.model_fields_set)) > 1:
+        problem = f"Both `{keys[0]}` and `{keys[1]}` choose the tensors' types."
+        return [SettingError(problem, f"Remove `{keys[1]}`.", key=(keys[1],))]
+    errors = []
+    for metric, limit in (choices.budget or {}).items():
+        if metric is not Metric.KLD or (limit.value is not None and limit.value <= 0):
+            fix = "Write `budget: {KLD: 0.05}`, and `require` other metrics under `evaluate`."
+            errors.append(SettingError("This step's budget is a KLD above 0.", fix, key=("budget", metric)))
+        else:
+            errors += requirement_errors(limit.on(metric), ("budget", metric))
+    return errors
+
+
 def _float_errors(choices: AdvancedChoices, settings: LlmSettings) -> list[SettingError]:
     if choices.algorithm is not Algorithm.SMOOTHQUANT:
         fix = f"Choose one of {', '.join(map(scheme_name, settings.target.schemes))}. Only SMOOTHQUANT takes `null`."
@@ -255,6 +302,8 @@ def _float_errors(choices: AdvancedChoices, settings: LlmSettings) -> list[Setti
 def _calibration_need(settings: LlmSettings) -> CalibrationNeed | None:
     if not settings.needs_calibration:
         return None
+    if settings.chooses_types:
+        return CalibrationNeed("budget" if settings.max_bytes is None else "max_size", "write a `scheme`, with RTN")
     if settings.algorithm is Algorithm.RTN:
         return CalibrationNeed("scheme", "choose a dynamic or A16 scheme")
     return CalibrationNeed("algorithm", "choose RTN, with a dynamic or A16 scheme")
@@ -283,6 +332,12 @@ def _defaults(choices: AdvancedChoices, target: str) -> Defaults:
     return {key: "unused" if value is None else spell(value) for key, value in present.items()}
 
 
+def _first_choices(has_data: bool, target: str) -> dict[str, str]:
+    scheme = _default_choices(AdvancedChoices(), checkpoint_support(target)).scheme
+    assert scheme is not None
+    return {"algorithm": Algorithm.GPTQ if has_data else Algorithm.RTN, "scheme": scheme_name(scheme)}
+
+
 def _is_chosen(algorithm: Algorithm, choices: AdvancedChoices) -> bool:
     return choices.algorithm is algorithm
 
@@ -290,14 +345,15 @@ def _is_chosen(algorithm: Algorithm, choices: AdvancedChoices) -> bool:
 ADVANCED_QUANTIZE = StepKind(
     name="advanced_quantize",
     short_name="aq",
-    about="Quantizes a language model's linear layers, into a checkpoint that transformers and vLLM load.",
+    about="Quantizes a language model's linear layers, into a checkpoint for transformers and vLLM, or a GGUF file.",
     choices=AdvancedChoices,
     detail=AdvancedDetail,
     resolve=_resolve,
     resolve_last=partial(_resolve, is_last=True),
     defaults=_defaults,
     takes=Form.CHECKPOINT,
-    first_choices=lambda has_data: {"algorithm": Algorithm.GPTQ if has_data else Algorithm.RTN, "scheme": "W4-A16"},
+    first_choices=_first_choices,
+    offered=lambda target: {"scheme": list(map(scheme_name, checkpoint_support(target).schemes))},
     decoder_choices={"scheme": Scheme.W4_A8_DYNAMIC},
     conditional={("parameters", name): partial(_is_chosen, owner) for name, owner in _OWNERS.items()},
     detail_example="""\

@@ -94,5 +94,5 @@ GRAPH_PRUNE = StepKind(
     before=_before,
     is_timed=True,
     uses_batch_size=False,
-    first_choices=lambda has_data: {"keep": "0.7"},
+    first_choices=lambda has_data, target: {"keep": "0.7"},
 )

@@ -300,7 +300,10 @@ GRAPH_QUANTIZE = StepKind(
     detail=QuantizeDetail,
     resolve=_resolve,
     defaults=_defaults,
-    first_choices=lambda has_data: {"scheme": Scheme.W8_A8 if has_data else Scheme.W8_A8_DYNAMIC, _AUTOMATIC: "null"},
+    first_choices=lambda has_data, target: {
+        "scheme": Scheme.W8_A8 if has_data else Scheme.W8_A8_DYNAMIC,
+        _AUTOMATIC: "null",
+    },
     decoder_choices={"scheme": Scheme.W8_A8_DYNAMIC},
     conditional={(_AUTOMATIC,): lambda choices: bool(choices.automatic_mixed_precision)},
     foreign=_foreign,

@@ -73,7 +73,8 @@ class StepKind(Generic[Choices, Detail, EngineSettings]):
     passes_on: bool = False  # it reads only the model's config, and the next step gets the same model
     is_last: bool = False  # it measures its own result, which no step can take
     uses_batch_size: bool = True
-    first_choices: Callable[[bool], Mapping[str, str]] = lambda has_data: {}  # what a new run.yaml says
+    first_choices: Callable[[bool, str], Mapping[str, str]] = lambda has_data, target: {}  # what a new run.yaml says
+    offered: Callable[[str], Mapping[str, Sequence[str]]] = lambda target: {}  # the values that it lists, if not all
     decoder_choices: Mapping[str, str] = field(default_factory=dict)  # and instead, for a language model's graph
     # By key of the detail file: whether it exists under run.yaml's choices.
     conditional: Mapping[tuple[str, ...], Callable[[Choices], bool]] = field(default_factory=dict)

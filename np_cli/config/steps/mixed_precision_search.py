@@ -182,7 +182,10 @@ MIXED_PRECISION_SEARCH = StepKind(
     resolve=lambda choices, detail, target: resolve_search(choices, detail),
     defaults=_defaults,
     uses_batch_size=False,
-    first_choices=lambda has_data: {"hardware": FIRST_HARDWARE, "eval_metric": "ppl" if has_data else _DEFAULT_TASK},
+    first_choices=lambda has_data, target: {
+        "hardware": FIRST_HARDWARE,
+        "eval_metric": "ppl" if has_data else _DEFAULT_TASK,
+    },
     takes=Form.CHECKPOINT,
     is_last=True,
 )

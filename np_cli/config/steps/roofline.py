@@ -82,7 +82,7 @@ ROOFLINE = StepKind(
     resolve=lambda choices, detail, target: resolve_roofline(choices, detail),
     defaults=roofline_defaults,
     uses_batch_size=False,
-    first_choices=lambda has_data: {"hardware": FIRST_HARDWARE},
+    first_choices=lambda has_data, target: {"hardware": FIRST_HARDWARE},
     takes=Form.CHECKPOINT,
     passes_on=True,
 )

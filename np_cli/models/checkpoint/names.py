@@ -71,10 +71,13 @@ def stored_rows(model: PreTrainedModel, parameter: str) -> list[StoredRows]:
 class ModelWeights:
     """A model's parameters by their names in memory, read from the files when asked for, in their stored types."""
 
-    def __init__(self, model: PreTrainedModel, stored: Mapping[str, Readable], where: str) -> None:
+    def __init__(
+        self, model: PreTrainedModel, stored: Mapping[str, Readable], where: str, *, in_memory: bool = False
+    ) -> None:
+        """With `in_memory`, the stored tensors have the parameters' own names and shapes."""
         self._model, self._stored, self._where = model, stored, where
         self._expected = model.state_dict(keep_vars=True)
-        conversions = get_model_conversion_mapping(model)
+        conversions = [] if in_memory else get_model_conversion_mapping(model)
         renamings = [entry for entry in conversions if isinstance(entry, WeightRenaming)]
         converters = [entry for entry in conversions if isinstance(entry, WeightConverter)]
         self._converters = {pattern: entry for entry in converters for pattern in entry.source_patterns}

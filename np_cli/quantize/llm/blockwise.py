@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from transformers.pytorch_utils import Conv1D
 
 from np_cli.models.checkpoint.loader import Loader, replacing_forward
 from np_cli.models.checkpoint.names import stored_rows
@@ -82,6 +83,7 @@ class _InputRounding:
                 # An expert's gate and up are one matmul in memory, which goes by the first's name.
                 if (layer := self._layers.get(piece.name)) and piece.rows.start == 0:
                     weight = parameters[name].data if piece.expert is None else parameters[name].data[piece.expert]
+                    weight = weight.T if isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D) else weight
                     linear = LoadedLinear(layer.name, name, piece.expert, weight, None, None, weight.dtype)
                     if (scale := layer.input_scale()) is not None:
                         linear.input_scale = scale.to(weight)

@@ -105,6 +105,21 @@ def layers_of(model: PreTrainedModel, stacks: list[Stack]) -> list[LinearLayer]:
     return [layer if fused[layer.stored.name] == 1 else replace(layer, obstacle=LAYOUT) for layer in layers]
 
 
+def with_embedding(model: PreTrainedModel, layers: list[LinearLayer]) -> list[LinearLayer]:
+    """The layers after the embedding, which stands for a head that shares its weight."""
+    table = model.get_input_embeddings()
+    name = next(name for name, module in model.named_modules() if module is table)
+    (stored,) = stored_rows(model, f"{name}.weight")
+    own = (layer for layer in layers if model.get_parameter(layer.parameter) is not table.weight)
+    return [LinearLayer(name, f"{name}.weight", stored, tuple(table.weight.shape), None, None), *own]
+
+
+def table_names(model: PreTrainedModel) -> set[str]:
+    """The names of the embedding and the output head."""
+    tables = (model.get_input_embeddings(), model.get_output_embeddings())
+    return {name for name, module in model.named_modules() if module in tables}
+
+
 def _ancestors(path: str) -> Iterator[str]:
     while path:
         yield path

@@ -56,7 +56,7 @@ class LoadedLinear:
     def current_weight(self) -> torch.Tensor:
         if self.levels is None or self.scales is None:
             return self.weight
-        return self.format.dequantized(self.levels.to(self.matmul_type), self.scales.to(self.matmul_type))
+        return self.format.dequantized(self.levels, self.scales)
 
     def rounded_inputs(self, inputs: torch.Tensor) -> torch.Tensor:
         """The inputs as the quantized layer takes them. Gradients pass straight through the rounding."""

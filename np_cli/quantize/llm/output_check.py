@@ -1,13 +1,13 @@
 """The output check: the written files, read back by np and by the libraries that users will load them with."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from np_cli.errors import StepError
-from np_cli.models.checkpoint.loader import Loader, open_checkpoint
+from np_cli.models.checkpoint.loader import Loader
 from np_cli.models.checkpoint.quantized import EncodedLayer
 from np_cli.models.checkpoint.reading import StoredTensor, stored_tensors
 from np_cli.models.checkpoint.skeleton import auto_class
@@ -23,6 +23,7 @@ WHOLE_MODEL_BYTES = 2 * 10**9  # in float32; a larger model is never loaded whol
 RANDOM_INPUTS = "random inputs"
 COMPARED_WINDOWS = 4
 _COMPARED_TOKENS = 128  # of each
+_RUNTIME_KLD = 0.01  # what a runtime may add by its own rounding, as of its cache
 
 
 @dataclass(frozen=True)
@@ -42,8 +43,7 @@ def check_output(
     Without samples, it runs them on random inputs.
     """
     source, layers = writer.source, writer.read_layers(folder)
-    trust_code = source.model.is_custom_code()
-    written = open_checkpoint(folder, layers, source.device, trust_code=trust_code)
+    written = writer.read_model(folder, layers)
     _check_tensors(folder, writer, layers, checksums)
 
     batches = _compared_batches(samples or [_random_sample(source.model)])
@@ -51,18 +51,39 @@ def check_output(
     if not all(logits.isfinite().all() for logits in found.logits):
         raise StepError("The quantized model's output is not finite.", "Leave more layers in float.")
     is_small = 4 * sum(parameter.numel() for parameter in source.model.parameters()) <= WHOLE_MODEL_BYTES
-    if loads_whole := is_small and writer.loads_in_transformers:
-        _check_in_transformers(folder, written, batches[0], trust_code)
-
-    windows = list(zip(expected.logits, found.logits, strict=True))
-    tokens = sum(len(before) for before, _ in windows)
-    divergence = sum(float(logit_divergences(before.numpy(), after.numpy()).sum()) for before, after in windows)
-    agreeing = sum(int((before.argmax(dim=1) == after.argmax(dim=1)).sum()) for before, after in windows)
-    kind, inputs = "loaded" if loads_whole else "blockwise", "calibration samples" if samples else RANDOM_INPUTS
-    summary = CheckpointCheck(kind, inputs, tokens, divergence / tokens, agreeing / tokens)
+    inputs = "calibration samples" if samples else RANDOM_INPUTS
+    summary = _compared("blockwise", inputs, expected.logits, found.logits)
+    if is_small and writer.loads_in_transformers:
+        _check_in_transformers(folder, written, batches[0], source.model.is_custom_code())
+        summary = replace(summary, kind="loaded")
+    if (logits := writer.runtime_logits(folder, batches)) is not None:
+        read_back, summary = summary, _compared("run", inputs, expected.logits, logits)
+        if not summary.kld <= 2 * read_back.kld + _RUNTIME_KLD:
+            problem = f"In its runtime the model has a KLD of {summary.kld:.3g}, where np expects {read_back.kld:.3g}."
+            raise StepError(problem, PLEASE_REPORT)
     blocks = zip(expected.block_outputs.items(), found.block_outputs.values(), strict=True)
     errors = {name: float(token_errors(after, before).mean()) for (name, before), after in blocks}
     return CheckResult(summary, errors, found.activation_snr_db)
+
+
+def _compared(kind: str, inputs: str, expected: list[torch.Tensor], found: list[torch.Tensor]) -> CheckpointCheck:
+    windows = list(zip(expected, found, strict=True))
+    tokens = sum(map(len, expected))
+    divergence = sum(float(logit_divergences(before.numpy(), after.numpy()).sum()) for before, after in windows)
+    agreeing = sum(int((before.argmax(dim=1) == after.argmax(dim=1)).sum()) for before, after in windows)
+    return CheckpointCheck(kind, inputs, tokens, divergence / tokens, agreeing / tokens)
+
+
+def window_divergences(folder: Path, writer: CheckpointWriter, samples: Sequence[Sample]) -> list[float]:
+    """The written model's KLD on each whole window, in its runtime if that is installed."""
+    layers, divergences = writer.read_layers(folder), []
+    written = writer.read_model(folder, layers)
+    for sample in samples:
+        expected = run_blockwise(writer.source, {}, [sample]).logits
+        found = writer.runtime_logits(folder, [sample]) or run_blockwise(written, layers, [sample]).logits
+        for before, after in zip(expected, found, strict=True):
+            divergences.append(float(logit_divergences(before.numpy(), after.numpy()).mean()))
+    return divergences
 
 
 def checksum(weight: torch.Tensor) -> tuple[float, float]:
@@ -78,7 +99,7 @@ def _check_tensors(
     checksums: Mapping[str, tuple[float, float]],
 ) -> None:
     """Every tensor of the source is accounted for, and each layer reads back as it was quantized."""
-    source, written = writer.source, stored_tensors(folder)
+    source, written = writer.source, stored_tensors(folder) if writer.carried else {}
     for key in writer.carried:
         if not (key in written and _is_copy(written[key], source.stored[key])):
             raise StepError(f"{key} is missing from the quantized model, or has changed.", PLEASE_REPORT)

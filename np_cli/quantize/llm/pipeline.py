@@ -2,25 +2,36 @@
 
 import hashlib
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
 
 import torch
 
 from np_cli.errors import InputError
+from np_cli.formats.precision import Precision
 from np_cli.models.checkpoint.loader import dequantized_model
 from np_cli.models.components.decoding import read_generation
 from np_cli.models.components.torch_model import decoder_tokens
 from np_cli.progress import Progress, silent
+from np_cli.quantize.llm.curvature import Curvature, curvatures
 from np_cli.quantize.llm.output_check import COMPARED_WINDOWS, check_output
 from np_cli.quantize.llm.plan import plan_layers
 from np_cli.quantize.llm.sequential import BlockQuantizer, read_record
-from np_cli.quantize.llm.settings import LlmSettings
+from np_cli.quantize.llm.settings import Algorithm, LlmSettings
 from np_cli.quantize.llm.source import Source
 from np_cli.quantize.llm.streams import Sample
 from np_cli.quantize.llm.summary import QuantizedCheckpoint, summarize
 from np_cli.quantize.llm.writer import CheckpointWriter
+
+
+@dataclass(frozen=True)
+class ChosenTypes:
+    """What a search has found out before it quantizes."""
+
+    precisions: Mapping[str, Precision]  # by layer, in place of the settings'
+    tables: Mapping[str, Curvature]
 
 
 def quantize_checkpoint(
@@ -34,11 +45,13 @@ def quantize_checkpoint(
     resume: Path | None = None,
     trust_code: bool = False,
     progress: Progress = silent,
+    chosen: ChosenTypes | None = None,
 ) -> QuantizedCheckpoint:
     """`samples` are `input_ids`, or an encoder's arguments. Finished blocks are kept in `resume`, and found there."""
     if settings.needs_calibration and not samples:
         raise InputError(f"{settings.algorithm} needs calibration data here.", "Give the project a `calibration` set.")
-    source = Source(plan_layers(folder, settings, tensor_parallel, trust_code), device)
+    plan = plan_layers(folder, settings, tensor_parallel, trust_code)
+    source = Source(plan.with_precisions(chosen.precisions) if chosen else plan, device)
     writer: CheckpointWriter = resolve_name(settings.target.writer)(source)
     if not settings.needs_calibration:
         samples = samples[:COMPARED_WINDOWS]  # for the output check
@@ -51,7 +64,10 @@ def quantize_checkpoint(
         journal = (resume or Path(scratch)) / _fingerprint(source, settings, calibration)
         if journal.is_file():
             journal.unlink()
-        blocks = BlockQuantizer(source, writer, settings, calibration, journal).run(progress)
+        tables: Mapping[str, Curvature] = {}
+        if settings.target.quantizes_tables and settings.algorithm is not Algorithm.RTN and source.plan.quantized:
+            tables = chosen.tables if chosen else dict(curvatures(source, calibration, Path(scratch), progress))
+        blocks = BlockQuantizer(source, writer, settings, calibration, journal, tables).run(progress)
         progress("Writing the checkpoint", 0, 0)
         size = writer.write(destination, blocks)
         records = list(map(read_record, blocks))
@@ -81,7 +97,7 @@ def _fingerprint(source: Source, settings: LlmSettings, samples: Sequence[Sample
     """The name of the journal, so that blocks are reused only for the same model, settings and samples."""
     files = sorted({tensor.path for tensor in source.stored.values()})
     states = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    digest = hashlib.sha256(repr((states, settings, source.device)).encode())
+    digest = hashlib.sha256(repr((states, settings, source.plan.assignment, source.device)).encode())
     for sample in samples:
         for name, tensor in sample.items():
             digest.update(f"{name} {tensor.shape}".encode() + tensor.cpu().numpy().tobytes())

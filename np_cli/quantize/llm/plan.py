@@ -1,7 +1,7 @@
 """Which layer gets which precision, and whether the target can load that. No weight is read."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from pkgutil import resolve_name
@@ -15,7 +15,7 @@ from np_cli.models.checkpoint.compressed import as_read_back
 from np_cli.models.checkpoint.fusions import fused_layers
 from np_cli.models.checkpoint.reading import read_config
 from np_cli.models.checkpoint.skeleton import empty_model
-from np_cli.quantize.llm.layers import LinearLayer, Stack, layers_of, stacks_of
+from np_cli.quantize.llm.layers import LinearLayer, Stack, layers_of, stacks_of, table_names, with_embedding
 from np_cli.quantize.llm.rules import PrecisionMap, assign
 from np_cli.quantize.llm.settings import CheckpointSupport, LlmSettings
 
@@ -32,6 +32,16 @@ class LayerPlan:
     def quantized(self) -> dict[str, tuple[LinearLayer, Precision]]:
         precisions = self.assignment.precisions
         return {layer.name: (layer, chosen) for layer in self.layers if (chosen := precisions[layer.name])}
+
+    @property
+    def ruled(self) -> set[str]:
+        """The layers that a rule names."""
+        return {name for match in self.assignment.matches for name in match.matched}
+
+    def with_precisions(self, precisions: Mapping[str, Precision | None]) -> "LayerPlan":
+        return replace(
+            self, assignment=replace(self.assignment, precisions={**self.assignment.precisions, **precisions})
+        )
 
     def label(self, layer: LinearLayer) -> str:
         precision = self.assignment.precisions[layer.name]
@@ -56,27 +66,32 @@ def plan_layers(folder: Path, settings: LlmSettings, tensor_parallel: int = 1, t
     _refuse_quantized(folder)
     model = empty_model(folder, trust_code=trust_code)
     stacks = stacks_of(model, str(folder))
-    layers = layers_of(model, stacks)
+    layers, writer = layers_of(model, stacks), resolve_name(settings.target.writer)
+    writer.check_model(model, folder)
+    tables = table_names(model) if settings.target.quantizes_tables else set()
+    if tables:
+        layers = with_embedding(model, layers)
     components = {
         stack.component: [layer.name for layer in layers if layer.component == stack.component]
         for stack in stacks
         if stack.component
     }
-    outside = {layer.name for layer in layers if layer.block is None}
+    outside = {layer.name for layer in layers if layer.block is None} - tables
     asked = assign(settings, [layer.name for layer in layers], outside, components)
     obstacles = {layer.name: layer.obstacle for layer in layers if layer.obstacle}
     _refuse_hopeless_rules(asked, obstacles)
     found = LayerPlan(
         folder, model, stacks, layers, PrecisionMap(asked.precisions | dict.fromkeys(obstacles), asked.matches)
     )
+    found = found.with_precisions(writer.completed(found))
 
     for layer, precision in found.quantized.values():
         _check_layer(layer, precision)
     experts = [layer for layer in layers if layer.is_expert]
-    for _, together in groupby(experts, key=lambda layer: layer.parameter.rpartition(".")[0]):
+    for _, together in groupby(experts, key=writer.joined_experts):
         found.require_alike(list(together), "one block's routed experts run as one layer")
     found.check_fusions(settings.target)
-    resolve_name(settings.target.writer).check(found, tensor_parallel)
+    writer.check(found, tensor_parallel)
     if settings.precision and not found.quantized:
         reasons = sorted({layer.obstacle for layer in layers if layer.block and layer.obstacle})
         fix = f"A layer stays in float if {', or '.join(reasons)}." if reasons else "Remove some of the `null` rules."
@@ -102,14 +117,15 @@ def _refuse_hopeless_rules(asked: PrecisionMap, obstacles: dict[str, str]) -> No
 
 
 def _check_layer(layer: LinearLayer, precision: Precision) -> None:
-    inputs, size = layer.shape[1], precision.weights.group_size
-    if size and inputs % size:
+    inputs, size = layer.shape[1], precision.weights.row_multiple
+    if inputs % size:
         fitting = [f"`group_size: {each}`" for each in GROUP_SIZES if inputs % each == 0]
         fix = f"Use {' or '.join([*fitting, '`granularity: CHANNEL`'])}, for all layers or under `by_name`."
+        key = ("weight", "group_size")
         if precision.name:
             fix = "Choose another scheme, or leave the layer in float under `by_name`."
         problem = f"Groups of {size} do not divide the {inputs} inputs of `{layer.name}`."
-        raise SettingError(problem, fix, key=("weight", "group_size"))
+        raise SettingError(problem, fix, key=("mixed_precision", "by_name") if precision.name else key)
     if precision.is_static and layer.block is None:
         problem = f"`{layer.name}` is outside the blocks, where no activation range is calibrated."
         raise SettingError(problem, "Leave it in float, or use `W8-A8_dynamic`.", key=("mixed_precision", "by_name"))

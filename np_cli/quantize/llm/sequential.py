@@ -5,7 +5,7 @@ Each finished block is a folder in the journal, sealed with a checksum, so a cra
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from importlib import import_module
@@ -23,15 +23,20 @@ from np_cli.progress import Progress
 from np_cli.quantize.llm.algorithms import rtn
 from np_cli.quantize.llm.block import LoadedBlock
 from np_cli.quantize.llm.blockwise import token_errors
+from np_cli.quantize.llm.curvature import Curvature
 from np_cli.quantize.llm.layers import LinearLayer, Stack
+from np_cli.quantize.llm.linears import LoadedLinear
 from np_cli.quantize.llm.output_check import checksum
 from np_cli.quantize.llm.settings import LlmSettings
 from np_cli.quantize.llm.source import Source
 from np_cli.quantize.llm.streams import Arguments, BlockCall, BlockInputs, InputCatcher, Sample
+from np_cli.quantize.llm.tables import round_table
 from np_cli.quantize.llm.writer import CheckpointWriter
 
 _PROBE_TOKENS = 24
+_ROWS_AT_ONCE = 8192
 _RECORD = "record.json"
+_SEEN_ROWS = "seen rows"  # of a quantized embedding, dequantized; a writer passes over this tensor
 _STREAMS = "streams"  # the folder of a block's outputs, which is kept until the next block is finished
 
 
@@ -57,11 +62,20 @@ class BlockQuantizer:
     settings: LlmSettings
     samples: Sequence[Sample]  # none for an algorithm that looks at weights alone
     journal: Path
+    curvatures: Mapping[str, Curvature]  # of the embedding and the head, if they are calibrated
 
     @torch.no_grad()
     def run(self, progress: Progress) -> list[Path]:
-        """Finishes the blocks that the journal lacks, then the layers outside the blocks that a rule quantizes."""
+        """Finishes what the journal lacks. The layers outside come first, so that blocks make up for the embedding."""
         plan = self.source.plan
+        outside: dict[str, list[LinearLayer]] = defaultdict(list)
+        for layer, _ in plan.quantized.values():
+            if not layer.block:
+                outside[layer.parameter.rpartition(".")[0]].append(layer)
+        for name, layers in outside.items():
+            if not is_intact(self.journal / name):
+                progress(f"Quantizing {name}", 0, 0)
+                self._finish(name, layers, None, outside=True)
         blocks = [name for stack in plan.stacks for name in stack.blocks]
         for number, stack in enumerate(plan.stacks):
             left = range(self._finished(stack), len(stack.blocks))
@@ -73,13 +87,6 @@ class BlockQuantizer:
                 inputs = self._inputs(*caught, index, streams) if caught else None
                 self._finish(name, [layer for layer in plan.layers if layer.block == name], inputs)
                 discard(streams)
-        outside: dict[str, list[LinearLayer]] = defaultdict(list)
-        for layer, _ in plan.quantized.values():
-            if not layer.block:
-                outside[layer.parameter.rpartition(".")[0]].append(layer)
-        for name, layers in outside.items():
-            if not is_intact(self.journal / name):
-                self._finish(name, layers, None, outside=True)
         progress("Quantizing blocks", len(blocks), len(blocks))
         return [self.journal / name for name in (*blocks, *outside)]
 
@@ -113,9 +120,26 @@ class BlockQuantizer:
             hidden, probe = catcher.catch(
                 {name: each[:1, :length].to(device) for name, each in self.samples[0].items()}
             )
+            if self._round_embedding():
+                for number, sample in enumerate(self.samples):
+                    rounded, _ = catcher.catch({name: tensor.to(device) for name, tensor in sample.items()})
+                    streams.add(f"working.{number}", rounded)
         # Real tokens' few huge channels would hide a wrong fold's error.
         noise = torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0))
         return arguments, [BlockCall(noise.to(device).clone, each) for each in probe]
+
+    def _round_embedding(self) -> bool:
+        """Puts the quantized rows of the samples' tokens in the loaded embedding, if it is quantized."""
+        model = self.source.model
+        name = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
+        if name not in self.source.plan.quantized:
+            return False
+        weight, rounded = model.get_input_embeddings().weight, stored_tensors(self.journal / name)[_SEEN_ROWS].read()
+        weight[self._seen_tokens()] = rounded.to(weight)
+        return True
+
+    def _seen_tokens(self) -> torch.Tensor:
+        return torch.cat([sample["input_ids"].flatten() for sample in self.samples]).unique().to(self.source.device)
 
     def _inputs(self, samples: list[list[Arguments]], probes: list[BlockCall], index: int, saved: Path) -> BlockInputs:
         streams = stored_tensors(saved)
@@ -126,7 +150,7 @@ class BlockQuantizer:
                 for number, arguments in enumerate(samples)
             ]
 
-        return BlockInputs(calls("float"), calls("working" if index else "float"), probes[index])
+        return BlockInputs(calls("float"), calls("working" if "working.0" in streams else "float"), probes[index])
 
     def _finish(self, name: str, layers: list[LinearLayer], inputs: BlockInputs | None, outside: bool = False) -> None:
         source = self.source
@@ -135,6 +159,8 @@ class BlockQuantizer:
             if not outside and (any(each.precision for each in block.linears) or not source.plan.quantized):
                 algorithm = import_module(f"np_cli.quantize.llm.algorithms.{self.settings.algorithm.lower()}")
                 algorithm.quantize(block, self.settings.parameters)
+            for linear in block.linears if outside and self.settings.target.quantizes_tables else ():
+                round_table(block, linear, self.curvatures.get(f"{name}.{linear.parameter}"), self.settings.parameters)
             if inputs:
                 staged = {linear for stage in block.stages for group in stage for linear in group}
                 unseen = [linear for linear in block.linears if linear.precision and linear not in staged]
@@ -145,6 +171,10 @@ class BlockQuantizer:
             with ShardWriter(folder) as shards:
                 for named in self.writer.block_tensors(block, layers):
                     shards.add(*named)
+                if self.samples and block.module is source.model.get_input_embeddings():
+                    (table,), seen = block.linears, self._seen_tokens()
+                    assert table.levels is not None and table.scales is not None
+                    shards.add(_SEEN_ROWS, table.format.dequantized(table.levels[seen], table.scales[seen]))
             write_json(folder / _RECORD, asdict(_record(block, layers, output_snr)))
 
 
@@ -186,7 +216,13 @@ def _pass_samples(block: LoadedBlock, folder: Path) -> float:
 def _record(block: LoadedBlock, layers: Sequence[LinearLayer], output_snr: float | None) -> BlockRecord:
     snrs, checksums = {}, {}
     for layer, linear, levels, scales in block.quantized_rows(layers):
-        weight, rounded = linear.weight[layer.stored.rows], linear.format.dequantized(levels, scales)
-        snrs[layer.name] = round(snr_db(float(weight.norm()) ** 2, float(rounded.dist(weight)) ** 2), 2)
-        checksums[layer.name] = checksum(rounded)
+        parts = (each.split(_ROWS_AT_ONCE) for each in (linear.weight[layer.stored.rows], levels, scales))
+        signal, noise, *sums = map(sum, zip(*map(partial(_measures, linear), *parts), strict=True))
+        snrs[layer.name], checksums[layer.name] = round(snr_db(signal, noise), 2), (sums[0], sums[1])
     return BlockRecord(block.name, output_snr, snrs, checksums, block.notes)
+
+
+def _measures(linear: LoadedLinear, weight: torch.Tensor, levels: torch.Tensor, scales: torch.Tensor) -> list[float]:
+    """Some rows' squared size, their squared error and their checksums."""
+    weight, rounded = weight.float(), linear.format.dequantized(levels, scales)
+    return [float(weight.norm()) ** 2, float(rounded.dist(weight)) ** 2, *checksum(rounded)]

@@ -39,6 +39,15 @@ class CheckpointSupport:
     # a StoredModel to a LocalModel.
     file: str | None = None
     opener: str | None = None
+    # For a result that is this one file, which no step can take: the function that reads the tokenizer inside it,
+    # from its path to a TextTokenizer.
+    tokenizer: str | None = None
+    quantizes_tables: bool = False  # the embedding and the output head, which otherwise stay in float
+    tensor_types: tuple[Precision, ...] = ()  # what `max_size` and `budget` choose among, for each tensor
+
+    @property
+    def is_one_file(self) -> bool:
+        return self.tokenizer is not None
 
 
 @dataclass(frozen=True)
@@ -117,6 +126,13 @@ class LlmSettings:
     components: tuple[ComponentPrecision, ...] = ()
     sequence_length: int | None = None  # of a calibration window; by default 512, or the model's limit if less
     target: CheckpointSupport = field(default_factory=CheckpointSupport)
+    # With either of these, each tensor that no rule names gets a type of its own in place of `precision`.
+    max_bytes: int | None = None
+    max_kld: float | None = None
+
+    @property
+    def chooses_types(self) -> bool:
+        return self.max_bytes is not None or self.max_kld is not None
 
     @property
     def algorithm(self) -> Algorithm:
@@ -130,4 +146,4 @@ class LlmSettings:
 
     @property
     def needs_calibration(self) -> bool:
-        return self.algorithm is not Algorithm.RTN or self.has_static_activations
+        return self.algorithm is not Algorithm.RTN or self.has_static_activations or self.chooses_types

@@ -61,12 +61,12 @@ class InputCatcher:
         def passed_over(*args: Any, **kwargs: Any) -> Any:
             hidden, args = (args[0], args[1:]) if args else (kwargs.pop("hidden_states"), args)
             caught.append((hidden, (args, kwargs)))
-            if len(caught) == len(self._blocks):
-                raise Finished
             if len(caught) == 1 and self._returns_more:
                 output = first(hidden.clone(), *args, **kwargs)
                 self._returns_more = not isinstance(output, torch.Tensor)
                 extras.extend(output[1:] if self._returns_more else ())
+            if len(caught) == len(self._blocks):
+                raise Finished
             return (hidden, *extras) if self._returns_more else hidden
 
         with ExitStack() as replaced, suppress(Finished):
@@ -77,6 +77,14 @@ class InputCatcher:
             problem = "The model does not simply pass each block's output to the next, so np cannot calibrate it."
             raise InputError(problem, "Use `algorithm: RTN` with a scheme other than W8-A8.", self._where)
         return caught[0][0], self._shared([arguments for _, arguments in caught])
+
+    def logits(self, sample: Sample, hidden: torch.Tensor) -> torch.Tensor:
+        """The rest of the model, given the stack's output. `catch` has been called before."""
+        with ExitStack() as replaced:
+            for block in self._blocks:
+                output = (hidden,) if self._returns_more else hidden
+                replaced.enter_context(replacing_forward(block, lambda *args, output=output, **kwargs: output))
+            return self._model(**sample, use_cache=False).logits
 
     def _shared(self, arguments: list[Arguments]) -> list[Arguments]:
         """The arguments, sharing the masks and positions that equal the previous sample's, to save memory."""

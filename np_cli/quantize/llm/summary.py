@@ -68,7 +68,8 @@ def summarize(
     if writer.carried:
         highlights.append(f"Kept as they are, as transformers does not load them: {first_names(writer.carried)}.")
     highlights += writer.highlights
-    how = "Loads in transformers." if comparison.kind == "loaded" else "Checked a block at a time."
+    hows = {"loaded": "Loads in transformers.", "run": f"Runs in {settings.target.runtime}."}
+    how = hows.get(comparison.kind, "Checked a block at a time.")
     measured = f"KLD {comparison.kld:.3g} on {comparison.tokens} tokens of {comparison.inputs}"
     highlights.append(f"{how} {measured}" + ("." if is_random else f" ({describe_kld(comparison.kld)})."))
     ruined = []

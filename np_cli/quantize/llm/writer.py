@@ -16,12 +16,16 @@ from np_cli.errors import StepError
 
 if TYPE_CHECKING:
     import torch
+    from transformers import PreTrainedModel
 
+    from np_cli.formats.precision import Precision
+    from np_cli.models.checkpoint.loader import Loader
     from np_cli.models.checkpoint.quantized import EncodedLayer
     from np_cli.quantize.llm.block import LoadedBlock
     from np_cli.quantize.llm.layers import LinearLayer
     from np_cli.quantize.llm.plan import LayerPlan
     from np_cli.quantize.llm.source import Source
+    from np_cli.quantize.llm.streams import Sample
 
 NamedTensors = Iterator[tuple[str, "torch.Tensor"]]
 
@@ -37,6 +41,20 @@ class CheckpointWriter(ABC):
         self.carried = source.weights.unloaded()  # tensors that transformers does not load, which are copied
         self.warnings: list[str] = []
         self.highlights: list[str] = []
+
+    @classmethod  # noqa: B027
+    def check_model(cls, model: PreTrainedModel, folder: Path) -> None:
+        """Refuses a model that the target cannot run at any precision."""
+
+    @classmethod
+    def completed(cls, plan: LayerPlan) -> Mapping[str, Precision | None]:
+        """The layers' real precisions, where a scheme stands for several."""
+        return {}
+
+    @staticmethod
+    def joined_experts(layer: LinearLayer) -> str:
+        """The name of the routed experts' layers that run as one with this one."""
+        return layer.parameter.rpartition(".")[0]
 
     @classmethod  # noqa: B027
     def check(cls, plan: LayerPlan, tensor_parallel: int) -> None:
@@ -55,6 +73,20 @@ class CheckpointWriter(ABC):
     def reference_reader(self, folder: Path) -> Callable[[EncodedLayer], torch.Tensor]:
         """The function that dequantizes a written layer for the output check: the format's own library, if any."""
         return lambda layer: layer.read()
+
+    def read_model(self, folder: Path, layers: Mapping[str, EncodedLayer]) -> Loader:
+        """The written model, for the output check."""
+        from np_cli.models.checkpoint.loader import open_checkpoint
+
+        return open_checkpoint(folder, layers, self.source.device, trust_code=self.source.model.is_custom_code())
+
+    def runtime_logits(self, folder: Path, batches: Sequence[Sample]) -> list[torch.Tensor] | None:
+        """Each window's logits in the target's own runtime, if that is installed and quick to start."""
+        return None
+
+    def planned_bytes(self) -> int:
+        """The most that the result will take. A target with `tensor_types` must tell."""
+        raise NotImplementedError
 
     def stored_names(self, layer: LinearLayer) -> list[str]:
         return [layer.stored.name]

@@ -30,7 +30,9 @@ class LearnedRounding:
     @classmethod
     def nearest(cls, linear: LoadedLinear, importance: torch.Tensor | None) -> "LearnedRounding":
         scales = linear.choose_scales(importance)
-        return cls(linear, scales, torch.ones_like(scales), linear.weight.new_zeros(linear.weight.shape))
+        return cls(
+            linear, scales, torch.ones_like(linear.format.steps(scales)), linear.weight.new_zeros(linear.weight.shape)
+        )
 
     def levels_and_scales(self) -> tuple[torch.Tensor, torch.Tensor]:
         _, shifted, scales = self._scaled_weights()
@@ -44,19 +46,21 @@ class LearnedRounding:
         format, element = self.linear.format, self.linear.format.element
         exact, shifted, scales = self._scaled_weights()
         inside = element.is_in_range(shifted)
-        gradient = format.dequantized(gradient.nan_to_num(0), scales.sign())  # only its sign matters
+        signs = format.steps(scales).sign()[..., None]  # only the gradient's sign matters
+        gradient = (format.grouped(gradient.nan_to_num(0)) * signs).flatten(-2)
         self.offsets.sub_(gradient.sign() * inside, alpha=step).clamp_(-0.5, 0.5)
         if learn_ranges:
-            slope = format.grouped(gradient * (element.round_(shifted) - exact * inside)).sum(dim=-1)
+            moved = element.round_(shifted) - exact.where(inside, format.centre)
+            slope = format.grouped(gradient * moved).sum(dim=-1)
             # A factor moves the outermost weights by many levels, where an offset moves its weight by one.
-            outermost = -element.lowest / float(element.spacing(exact.new_full((), element.lowest)))
+            outermost = (format.centre - element.lowest) / float(element.spacing(exact.new_full((), element.lowest)))
             self.factors.sub_(slope.sign(), alpha=step / outermost).clamp_(*_FACTORS)
 
     def _scaled_weights(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The weights divided by their scales, the same with the offsets added, and the scales."""
+        """The weights in levels, the same with the learned offsets added, and the scales."""
         format = self.linear.format
-        scales = format.storable(self.first_scales * self.factors)
-        exact = (format.grouped(self.linear.weight) / scales[..., None]).flatten(-2)
+        scales = format.rescaled(self.first_scales, self.factors)
+        exact = format.unscaled(self.linear.weight, scales)
         return exact, exact + self.offsets * format.element.spacing(exact), scales
 
 

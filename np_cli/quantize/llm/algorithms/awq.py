@@ -91,10 +91,10 @@ def _clipped(linear: LoadedLinear, scales: torch.Tensor, sketch: torch.Tensor) -
     factors = format.grouped(sketch).transpose(0, 1)  # [groups, sketch rows, group size]
     if factors.shape[2] < factors.shape[1]:
         factors = torch.linalg.qr(factors, mode="r").R  # the same lengths from fewer rows
-    best, least = scales, torch.full_like(scales, torch.inf)
+    best, least = torch.ones_like(format.steps(scales)), torch.full_like(format.steps(scales), torch.inf)
     for shrink in _SHRINKS:
-        tried = format.storable(scales * shrink)
+        tried = format.rescaled(scales, shrink)
         errors = format.grouped(format.rounded(linear.weight, tried).sub_(linear.weight)).transpose(0, 1)
         error = (errors @ factors.mT).square_().sum(dim=2).T
-        best, least = torch.where(error < least, tried, best), torch.minimum(error, least)
-    return best
+        best, least = torch.where(error < least, shrink, best), torch.minimum(error, least)
+    return format.rescaled(scales, best)

@@ -21,6 +21,7 @@ from np_cli.quantize.llm.hessians import Hessians, input_powers, stage_hessians
 from np_cli.quantize.llm.linears import LoadedLinear
 from np_cli.quantize.llm.settings import GptqParameters
 
+SINGULAR = "Rounded to nearest, as their Hessian is singular however it is damped"
 _RUN = 32  # inputs rounded between two updates of all the others
 _RIDGES = (1, 4, 16, 64)  # times the inputs for each token
 _RIDGE_OUTPUTS = 96  # enough to choose a ridge by
@@ -70,9 +71,9 @@ def _quantize_group(block: LoadedBlock, sums: Hessians, parameters: GptqParamete
     weights = torch.cat([linear.weight for linear in sums.linears]).T.contiguous()
     if parameters.refit and sums.output_error is not None:
         weights += _correction(sums)
-    problem = _factorize(sums, parameters)
+    problem = factorize(sums.hessian, sums.tokens, parameters)
     if problem is None:
-        return block.note("Rounded to nearest, as their Hessian is singular however it is damped", sums.linears)
+        return block.note(SINGULAR, sums.linears)
     if problem.damping > parameters.damping:
         block.note("Damped more, as their Hessian is singular", sums.linears)
 
@@ -84,7 +85,7 @@ def _quantize_group(block: LoadedBlock, sums: Hessians, parameters: GptqParamete
     for (format, method), members in alike.items():
         levels, scales = solve(torch.cat(list(members.values()), dim=1), problem, format, method, parameters.sweeps)
         sizes = [len(linear.weight) for linear in members]
-        for linear, own, own_scales in zip(members, levels.T.split(sizes), scales.T.split(sizes), strict=True):
+        for linear, own, own_scales in zip(members, levels.T.split(sizes), scales.split(sizes), strict=True):
             block.set(linear, own, own_scales)
     return None
 
@@ -140,23 +141,23 @@ class Factorization:
     costs: torch.Tensor  # of each input's own squared rounding error, once the later inputs have made up for it
 
 
-def _factorize(sums: Hessians, parameters: GptqParameters) -> Factorization | None:
+def factorize(hessian: torch.Tensor, tokens: float, parameters: GptqParameters) -> Factorization | None:
     """The paper's inverse and two Cholesky factors are one factor of the Hessian, taken from its last row upwards.
 
-    `sums.hessian` is damped in place.
+    The Hessian is damped in place.
     """
-    diagonal = sums.hessian.diagonal()
+    diagonal = hessian.diagonal()
     order = torch.arange(len(diagonal), device=diagonal.device)
     if parameters.activation_order:
         order = diagonal.argsort(descending=True, stable=True)
     backwards = order.flip(0)
-    chance = _CHANCE * (len(diagonal) / sums.tokens) ** 0.5
+    chance = _CHANCE * (len(diagonal) / tokens) ** 0.5
     for damping in (parameters.damping, *(more for more in _RETRIES if more > parameters.damping)):
-        factor = _cholesky(_damp(sums.hessian[backwards[:, None], backwards], damping + chance, chance))
+        factor = _cholesky(_damp(hessian[backwards[:, None], backwards], damping + chance, chance))
         if factor is not None:
             pivots = factor.diagonal().clone()
             feedback = factor.div_(pivots).T.flip(0, 1).contiguous()
-            hessian = _damp(sums.hessian, damping + chance, chance)
+            _damp(hessian, damping + chance, chance)
             return Factorization(hessian, damping, order, feedback, pivots.square()[backwards.argsort()])
     return None
 
@@ -164,21 +165,30 @@ def _factorize(sums: Hessians, parameters: GptqParameters) -> Factorization | No
 def solve(
     weights: torch.Tensor, problem: Factorization, format: Format, method: RangeMethod, sweeps: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The levels [inputs, outputs] and the scales [groups, outputs]."""
-    scales = format.scales(weights.T, method, problem.costs).T.contiguous()
-    levels = _round_in_order(weights, scales, problem, format)
+    """The levels [inputs, outputs], and the scales [outputs, groups]."""
+    scales = format.scales(weights.T, method, problem.costs).transpose(0, 1).contiguous()
+    if (offsets := format.offsets(scales)) is None:
+        levels = _round_in_order(weights, format.steps(scales), problem, format)
+    else:
+        moved = (weights.unflatten(0, (len(scales), -1)) - offsets[:, None]).flatten(0, 1)
+        levels = _round_in_order(moved, format.steps(scales), problem, format)
     for _ in range(sweeps):
-        errors = (levels.unflatten(0, (len(scales), -1)) * scales[:, None]).flatten(0, 1).sub_(weights)
-        gradient = problem.hessian @ errors
-        _descend(levels, scales, gradient, problem.hessian, format)
-    return levels, scales
+        errors = _values(levels.unflatten(0, (len(scales), -1)), scales, format).flatten(0, 1).sub_(weights)
+        _descend(levels, scales, problem.hessian @ errors, problem.hessian, format)
+    return levels, scales.transpose(0, 1)
+
+
+def _values(levels: torch.Tensor, scales: torch.Tensor, format: Format) -> torch.Tensor:
+    """The weights of groups that are [..., group size, outputs]."""
+    values, offsets = levels * format.steps(scales)[..., None, :], format.offsets(scales)
+    return values if offsets is None else values.add_(offsets[..., None, :])
 
 
 def _round_in_order(
     weights: torch.Tensor, scales: torch.Tensor, problem: Factorization, format: Format
 ) -> torch.Tensor:
     count = len(weights)
-    steps = scales.unbind()
+    steps = scales.contiguous().unbind()
     groups = (problem.order // (count // len(scales))).tolist()
     errors = weights[problem.order]  # each row becomes its weights less what they were rounded to
     levels = torch.empty_like(errors)
@@ -199,22 +209,18 @@ def _round_in_order(
 def _descend(
     levels: torch.Tensor, scales: torch.Tensor, gradient: torch.Tensor, hessian: torch.Tensor, format: Format
 ) -> None:
-    """One sweep. Each group's scale, then each of its levels, takes its best value given all the rest."""
+    """One sweep. Each group's scales, then each of its levels, takes its best value given all the rest."""
     size = len(levels) // len(scales)
     round_ = format.element.round_
-    for group, scale in enumerate(scales):
+    for group, own in enumerate(scales):
         span = slice(group * size, (group + 1) * size)
-        own = levels[span]
-        slope = (own * gradient[span]).sum(dim=0)
-        curvature = (own * (hessian[span, span] @ own)).sum(dim=0)
-        fitted = scale - slope / curvature
-        fitted = torch.where(fitted.isfinite() & (fitted * scale > 0), format.storable(fitted), scale)
-        gradient[span.start :].addmm_(hessian[span.start :, span], own * (fitted - scale))
-        scale.copy_(fitted)
+        fitted, change = _refitted(levels[span], own, gradient[span], hessian[span, span], format)
+        gradient[span.start :].addmm_(hessian[span.start :, span], change)
+        step = format.steps(own.copy_(fitted)).contiguous()
         for start in range(span.start, span.stop, _RUN):
             run = slice(start, min(start + _RUN, span.stop))
             diagonal = hessian.diagonal()[run, None]
-            wanted = levels[run] - gradient[run] / (diagonal * scale)
+            wanted = levels[run] - gradient[run] / (diagonal * step)
             changes = torch.zeros_like(wanted)
             done = changes.T
             for row, coupling, level, change in zip(
@@ -222,4 +228,20 @@ def _descend(
             ):
                 torch.sub(round_(row.addmv_(done, coupling)), level, out=change)
             levels[run] += changes
-            gradient[run.stop :].addmm_(hessian[run.stop :, run], changes * scale)
+            gradient[run.stop :].addmm_(hessian[run.stop :, run], changes * step)
+
+
+def _refitted(
+    levels: torch.Tensor, scales: torch.Tensor, gradient: torch.Tensor, hessian: torch.Tensor, format: Format
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """One group's best storable step, then its best offset, and the change of its weights that they make."""
+    before, spread = _values(levels, scales, format), levels - format.centre
+    factors = 1 - (spread * gradient).sum(dim=0) / (spread * (hessian @ spread)).sum(dim=0) / format.steps(scales)
+    fitted = format.rescaled(scales, factors.where(factors.isfinite() & (factors > 0), 1))
+    change = _values(levels, fitted, format) - before
+    if format.offsets(scales) is None:
+        return fitted, change
+    fitted = format.shifted(fitted, (gradient + hessian @ change).sum(dim=0) / -hessian.sum())
+    change = _values(levels, fitted, format) - before
+    helps = (change * (2 * gradient + hessian @ change)).sum(dim=0) < 0  # rounding the offset may undo the gain
+    return fitted.where(helps[:, None], scales), change * helps

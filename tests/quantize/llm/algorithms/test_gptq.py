@@ -5,7 +5,6 @@ from np_cli.formats.format import Format, Granularity, ScaleType
 from np_cli.formats.integers import INT4
 from np_cli.formats.schemes import MINMAX
 from np_cli.quantize.llm.algorithms import gptq
-from np_cli.quantize.llm.hessians import Hessians
 from np_cli.quantize.llm.settings import GptqParameters
 from tests.devices import DEVICES
 from tests.tiny_language_models import random_tokens
@@ -19,7 +18,7 @@ def layer(device, parameters):
     mixing, weights = torch.randn(96, 96, generator=generator), torch.randn(96, 24, generator=generator)
     inputs = torch.randn(400, 96, generator=generator) @ mixing * torch.rand(96, generator=generator)
     hessian = (inputs.T @ inputs).to(device)
-    return weights.to(device), gptq._factorize(Hessians((), 400, hessian, None, hessian, hessian), parameters)
+    return weights.to(device), gptq.factorize(hessian, 400, parameters)
 
 
 def by_the_papers_equations(weights, scales, hessian, order):
@@ -39,7 +38,7 @@ def test_the_integers_are_the_papers(device, activation_order):
     weights, problem = layer(device, GptqParameters(activation_order=activation_order))
     assert problem.order.diff().eq(1).all() != activation_order
     integers, scales = gptq.solve(weights, problem, FORMAT, MINMAX, sweeps=0)
-    assert integers.equal(by_the_papers_equations(weights, scales, problem.hessian, problem.order))
+    assert integers.equal(by_the_papers_equations(weights, scales.T, problem.hessian, problem.order))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -48,7 +47,7 @@ def test_each_sweep_lowers_the_output_error(device):
     errors = []
     for sweeps in range(3):
         integers, scales = gptq.solve(weights, problem, FORMAT, MINMAX, sweeps)
-        gap = FORMAT.dequantized(integers.T, scales.T).T - weights
+        gap = FORMAT.dequantized(integers.T, scales).T - weights
         errors.append(float((gap * (problem.hessian @ gap)).sum()))
     assert errors[0] > errors[1] > errors[2]
 
