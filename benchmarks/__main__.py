@@ -25,6 +25,7 @@ COMPARISONS = {
     "detector": ("data",),
     "xnnpack": ("data",),
     "llm_quantize": ("data", "peers"),
+    "llamacpp": ("data", "llamacpp", "peers"),
     "decode": ("data",),
     "refine": ("data",),
 }
@@ -53,6 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--data", type=Path, help="the folder that docs/benchmarks.md describes")
     parser.add_argument("--peers", type=Path, help="a Python that has llmcompressor and auto-round")
+    parser.add_argument("--llamacpp", type=Path, help="has llama-quantize, llama-imatrix and convert_hf_to_gguf.py")
     parser.add_argument("--work", type=Path, default=Path("build/benchmarks"), help="keeps the models that are built")
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--only", nargs="+", choices=COMPARISONS, help="the others keep their saved rows")

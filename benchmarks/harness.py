@@ -42,12 +42,14 @@ def np_command(*arguments: object, cwd: Path, allowed: Sequence[int] = (0,)) -> 
     return done.stdout
 
 
-def create_experiment(work: Path, name: str, model: object, calibration: Path, run_yaml: str) -> Path:
+def create_experiment(
+    work: Path, name: str, model: object, calibration: Path, run_yaml: str, target: str | None = None
+) -> Path:
     """A project of one experiment, which only builds models: the benchmarks measure all tools' models alike."""
     folder = work.resolve() / "projects" / name / "experiment"
     folder.mkdir(parents=True, exist_ok=True)
     project = {"version": "1.0", "model": str(model), "calibration": str(calibration.resolve()), "gpu_device": "cpu"}
-    (folder.parent / "project.yaml").write_text(json.dumps(project))
+    (folder.parent / "project.yaml").write_text(json.dumps(project | ({"target": target} if target else {})))
     (folder / "run.yaml").write_text(f'version: "1.0"\n{run_yaml}\n')
     return folder
 

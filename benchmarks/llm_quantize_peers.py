@@ -81,6 +81,25 @@ def auto_round(model: PreTrainedModel, tokenizer: object, windows: torch.Tensor,
     plain.save_pretrained(out)
 
 
+def auto_round_gguf(
+    model: PreTrainedModel, tokenizer: object, windows: torch.Tensor, arguments: argparse.Namespace
+) -> None:
+    from auto_round import AutoRound
+
+    scheme, (count, length) = f"gguf:{arguments.gguf.lower()}", windows.shape
+    data = {"dataset": [window[None] for window in windows], "nsamples": count, "seqlen": length}
+    tuner = AutoRound(
+        model,
+        tokenizer,
+        scheme=scheme,
+        iters=arguments.iterations,
+        device_map="cpu",
+        enable_torch_compile=False,
+        **data,
+    )
+    tuner.quantize_and_save(str(arguments.output), format=scheme)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -90,13 +109,16 @@ def main() -> None:
     parser.add_argument("--samples", type=int, default=32)
     parser.add_argument("--length", type=int, default=256)
     parser.add_argument("--iterations", type=int, default=200)
+    parser.add_argument("--gguf", help="a type, for auto-round's GGUF export")
     arguments = parser.parse_args()
 
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     tokens = tokenizer(arguments.calibration.read_text(encoding="utf-8"), verbose=False).input_ids
     windows = torch.tensor(tokens[: arguments.samples * arguments.length]).view(-1, arguments.length)
-    if arguments.algorithm == "AUTOROUND":
+    if arguments.gguf:
+        auto_round_gguf(model, tokenizer, windows, arguments)
+    elif arguments.algorithm == "AUTOROUND":
         auto_round(model, tokenizer, windows, arguments.iterations, arguments.output)
     else:
         llm_compressor(model, tokenizer, windows, arguments.algorithm, arguments.output)

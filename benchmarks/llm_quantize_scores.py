@@ -1,7 +1,7 @@
 """Scores a saved checkpoint as transformers loads it, against its float original. None of np's code takes part."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,9 +26,17 @@ class Item:
 
 
 def wikitext(model: str, data: Path) -> list[Item]:
-    text = (data / "wikitext2" / "test.txt").read_text(encoding="utf-8")
-    tokens = AutoTokenizer.from_pretrained(model)(text[: 16 * WINDOWS * WINDOW_TOKENS], verbose=False).input_ids
-    windows = np.reshape(tokens[: WINDOWS * WINDOW_TOKENS], (WINDOWS, WINDOW_TOKENS)).tolist()
+    return _windows(model, (data / "wikitext2" / "test.txt").read_text(encoding="utf-8"), WINDOWS)
+
+
+def gsm8k(model: str, data: Path) -> list[Item]:
+    rows = map(json.loads, (data / "gsm8k" / "test.jsonl").read_text(encoding="utf-8").splitlines())
+    return _windows(model, "\n\n".join(f"{row['question']}\n{row['answer']}" for row in rows), WINDOWS // 4)
+
+
+def _windows(model: str, text: str, count: int) -> list[Item]:
+    tokens = AutoTokenizer.from_pretrained(model)(text[: 16 * count * WINDOW_TOKENS], verbose=False).input_ids
+    windows = np.reshape(tokens[: count * WINDOW_TOKENS], (count, WINDOW_TOKENS)).tolist()
     return [Item(window, WINDOW_TOKENS - 1, WINDOW_TOKENS - 1) for window in windows]
 
 
@@ -43,11 +51,7 @@ def lambada(model: str, data: Path, questions: int) -> list[Item]:
 
 @torch.no_grad()
 def score(folder: str | Path, original: str, items: Sequence[Item], cache: Path) -> Scores:
-    """`cache` keeps the original's last hidden states, from which one matmul gives its logits."""
-    if not cache.exists():
-        model = _load(original)
-        torch.save((_last_states(model, items), model.get_output_embeddings().weight.data), cache)
-    expected_states, expected_head = torch.load(cache)
+    expected_states, expected_head = _expected(original, items, cache)
     if folder == original:
         states, head = expected_states, expected_head
     else:
@@ -65,6 +69,26 @@ def score(folder: str | Path, original: str, items: Sequence[Item], cache: Path)
         kl, loss, correct = torch.cat(parts, dim=1)
         rows.append([kl.mean(), loss[-item.answer :].sum(), correct[-item.answer :].all()])
     return dict(zip(("kl", "loss", "correct"), torch.tensor(rows, dtype=torch.float64).T.numpy(), strict=True))
+
+
+@torch.no_grad()
+def divergence(logits: Callable[[np.ndarray], np.ndarray], original: str, items: Sequence[Item], cache: Path) -> float:
+    """The mean KL on whole windows, of a model in any runtime."""
+    (states, head), found = _expected(original, items, cache), []
+    for item, state in zip(items, states, strict=True):
+        actual = torch.from_numpy(logits(np.array([item.tokens[:-1]]))[0])
+        for own, rows in zip(state.split(_LOGIT_ROWS), actual.split(_LOGIT_ROWS), strict=True):
+            expected = (own @ head.T).log_softmax(-1)
+            found.append(torch.linalg.vecdot(expected.exp(), expected - rows.log_softmax(-1)))
+    return float(torch.cat(found).mean())
+
+
+def _expected(original: str, items: Sequence[Item], cache: Path) -> tuple[list[torch.Tensor], torch.Tensor]:
+    """`cache` keeps the original's last hidden states, from which one matmul gives its logits."""
+    if not cache.exists():
+        model = _load(original)
+        torch.save((_last_states(model, items), model.get_output_embeddings().weight.data), cache)
+    return torch.load(cache)
 
 
 def _load(folder: str | Path) -> PreTrainedModel:

@@ -70,3 +70,11 @@ def test_a_missing_option_stops_it_before_any_script(page, tmp_path, capsys):
     with pytest.raises(SystemExit):
         command.main(["--data", str(tmp_path)])
     assert "llm_quantize needs --peers" in capsys.readouterr().err
+
+
+def test_a_wide_table_gives_each_model_one_line_and_a_new_peer_replaces_the_old(page):
+    score = Comparison("A", "F1", 0.9, 0.8, "a peer", "higher", ratio=False, original=0.95)
+    harness.record("graph_quantize", [score, latency("A", 9.0, 9.0)])
+    harness.record("graph_quantize", [Comparison("A", "Latency, ms", 10.0, 12.5, "another", "lower", original=20.0)])
+    command.main(["--table"])
+    assert "\n| A | F1 | 0.950 / 0.900 / 0.800 | 20 / 10 / 12.5 | 1.25x | another |\n" in page.read_text()

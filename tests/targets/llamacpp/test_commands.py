@@ -16,7 +16,9 @@ SHORT = ("--set", "advanced_quantize[0].parameters.calibration.sequence_length=6
 def scaffold(root):
     save_tiny_model(root / "llama", num_hidden_layers=1)
     (root / "seen.txt").write_text(tiny_text(1000))
-    created = np(root, "projects", "create", "chat", "--model", "llama", "--target", "llamacpp", "--calibration", "seen.txt")
+    created = np(
+        root, "projects", "create", "chat", "--model", "llama", "--target", "llamacpp", "--calibration", "seen.txt"
+    )
     assert created.status == 0, created.err
     assert np(root, "experiments", "create", "q4", "--project", "chat", "--steps", "aq").status == 0
     return root / "projects" / "chat" / "q4"
@@ -50,7 +52,9 @@ def test_anyones_file_is_measured_by_itself_and_beside_another(tmp_path):
 
     against_folder, against_file = (measured("Theirs.Q4_0.GGUF", "--source", each) for each in ("llama", "float.gguf"))
     assert against_file["KLD"]["value"] == pytest.approx(against_folder["KLD"]["value"], rel=0.05)
-    assert against_file["PERPLEXITY"]["source_value"] == pytest.approx(against_folder["PERPLEXITY"]["source_value"], rel=0.01)
+    assert against_file["PERPLEXITY"]["source_value"] == pytest.approx(
+        against_folder["PERPLEXITY"]["source_value"], rel=0.01
+    )
     timed = np(tmp_path, "profile", "float.gguf", "--new-tokens", "4", "--format", "json")
     assert timed.json["size_bytes"] == (tmp_path / "float.gguf").stat().st_size and not timed.json["emulated"]
     (tmp_path / "cut.gguf").write_bytes((tmp_path / "float.gguf").read_bytes()[:20000])

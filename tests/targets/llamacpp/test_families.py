@@ -34,7 +34,10 @@ CASES = {
     "qwen2_moe": ("qwen2_moe", {}),
     "qwen3_moe": ("qwen3_moe", {}),
     "gemma2": ("gemma2", {}),
-    "gemma3": ("gemma3_text", GEMMA3 | {"rope_parameters": LOCAL | {"full_attention": rope("linear", factor=8.0)["rope_parameters"]}}),
+    "gemma3": (
+        "gemma3_text",
+        GEMMA3 | {"rope_parameters": LOCAL | {"full_attention": rope("linear", factor=8.0)["rope_parameters"]}},
+    ),
     "phi3": ("phi3", {}),
     "longrope": ("phi3", rope("longrope", partial_rotary_factor=0.75, **FACTORS) | {"max_position_embeddings": 4096}),
     "gpt2": ("gpt2", {}),
@@ -61,7 +64,13 @@ def test_llama_cpp_computes_what_transformers_does(tmp_path, case):
 @needs_llama_cpp
 def test_a_model_that_sees_gives_its_language_model(tmp_path):
     text = tiny_model("gemma3_text", **GEMMA3).config
-    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
+    vision = {
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "image_size": 32,
+    }
     config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
     model = transformers.Gemma3ForConditionalGeneration(config).eval()
     for each in (model, tiny_tokenizer()):

@@ -117,6 +117,9 @@ def test_a_budget_is_met_on_held_back_windows_or_said_to_be_missed(tmp_path):
         assert sorted(file.name for file in (tmp_path / str(budget)).iterdir()) == ["Modelfile", "model.gguf"]
         sizes.append(own.size_bytes)
     assert sizes[0] < sizes[1]
-    assert "must be at most 1e-09" in quantize_within(source, tmp_path / "no", settings("Q4_0", max_kld=1e-9), SAMPLES)[1][0]
+    assert (
+        "must be at most 1e-09"
+        in quantize_within(source, tmp_path / "no", settings("Q4_0", max_kld=1e-9), SAMPLES)[1][0]
+    )
     with pytest.raises(SettingError, match="takes 16 windows"):
         quantize_within(source, tmp_path / "few", settings("Q4_0", max_kld=0.1), SAMPLES[:2])

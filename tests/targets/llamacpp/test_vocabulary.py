@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import gguf
 import pytest
@@ -29,7 +30,7 @@ PHI4_MINI = (
     r"\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}|"
     r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-WORDS = [*"the Model it's IT'S we'LL camelCase 2048 31415926 3.5e-7 naïve 漢字 привет 🙂 ... {} a/b //".split(), "\t", "\r\n"]
+WORDS = re.split(" ", "the Model it's IT'S we'LL camelCase 2048 31415926 3.5e-7 naïve 漢字 ꙮ 🙂 ... {} a/b \t \r\n")
 CHATML = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -39,7 +40,9 @@ SPECIAL = ["<unk>", "<s>", "</s>", "<|endoftext|>", "<|im_start|>", "<|im_end|>"
 
 def awkward(seed, count=60):
     chosen = random.Random(seed)
-    return "".join(chosen.choice(WORDS) + chosen.choice([" ", " ", "", "   ", "\n", "\n\n ", ", "]) for _ in range(count))
+    return "".join(
+        chosen.choice(WORDS) + chosen.choice([" ", " ", "", "   ", "\n", "\n\n ", ", "]) for _ in range(count)
+    )
 
 
 def byte_level(*steps, **options):
@@ -48,7 +51,9 @@ def byte_level(*steps, **options):
     tokenizer.pre_tokenizer = splits.Sequence([*steps, splits.ByteLevel(add_prefix_space=False, use_regex=uses_regex)])
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = splits.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=600, special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=600, special_tokens=SPECIAL, initial_alphabet=alphabet, show_progress=False
+    )
     tokenizer.train_from_iterator(map(awkward, range(100, 130)), trainer)
     return tokenizer
 
@@ -58,14 +63,16 @@ def sentencepiece(*steps, strips=False):
     learner = Tokenizer(models.BPE())
     learner.pre_tokenizer = splits.Metaspace()
     learner.train_from_iterator(map(awkward, range(100, 130)), trainers.BpeTrainer(vocab_size=200, show_progress=False))
-    pieces = sorted(learner.get_vocab(), key=learner.token_to_id) + ["▁▁", "▁▁▁"]
+    pieces = [*sorted(learner.get_vocab(), key=learner.token_to_id), "▁▁", "▁▁▁"]
     vocabulary = {each: at for at, each in enumerate([*SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)), *pieces])}
     cuts = ((piece[:at], piece[at:]) for piece in pieces for at in range(1, len(piece)))
     merges = [pair for pair in cuts if all(part in vocabulary for part in pair)]
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
     tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", "▁")])
     tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
-    tokenizer.add_special_tokens([AddedToken(each, rstrip=strips and "im_" in each, normalized=False) for each in SPECIAL])
+    tokenizer.add_special_tokens(
+        [AddedToken(each, rstrip=strips and "im_" in each, normalized=False) for each in SPECIAL]
+    )
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     return tokenizer
 
@@ -100,11 +107,11 @@ def test_awkward_text_gets_the_same_tokens(tmp_path, kind):
     assert gguf.GGUFReader(file).fields["tokenizer.ggml.pre"].contents() == kind.partition(",")[0]
     assert not result.warnings
     own, theirs = TextTokenizer(tmp_path / "float"), GgufTokenizer(file)
-    chat = own.chat([{"role": "user", "content": "<think>it's 12345 \x00 ꙮ"}])
+    chat = own.chat([{"role": "user", "content": "<think>it's 12345 \x00 я"}])
     for text in ("", " ", chat, *map(awkward, range(20))):
         assert theirs.encode(text) == tokenizer.encode(text).ids, text
     assert theirs.decode(theirs.encode(awkward(0))).strip() == awkward(0).strip()
-    assert theirs.chat([{"role": "user", "content": "<think>it's 12345 \x00 ꙮ"}]) == chat
+    assert theirs.chat([{"role": "user", "content": "<think>it's 12345 \x00 я"}]) == chat
     assert theirs.prefix == own.prefix
     assert {tokenizer.token_to_id("</s>"), tokenizer.token_to_id("<|im_end|>")} <= set(theirs.end_ids)
 
@@ -127,7 +134,11 @@ def test_the_modelfile_quotes_the_templates_text_and_stops_at_the_end_of_a_turn(
     folder = saved(tmp_path, sentencepiece(), "{{ bos_token }}{% raw %}" + trap + "{% endraw %}" + CHATML[15:])
     text, warnings = modelfile(Vocabulary.read(TextTokenizer(folder), 640))
     first, template, *stops = text.splitlines()
-    assert (first, stops, warnings) == ("FROM ./model.gguf", ['PARAMETER stop "</s>"', 'PARAMETER stop "<|im_end|>"'], [])
+    assert (first, stops, warnings) == (
+        "FROM ./model.gguf",
+        ['PARAMETER stop "</s>"', 'PARAMETER stop "<|im_end|>"'],
+        [],
+    )
     assert "{{ else }}{{ " + json.dumps(trap + "<|im_start|>user\n") + " }}" in template
     assert template.count('"""') == 2 and "<s>" not in template
 
