@@ -200,7 +200,7 @@ def _trial(size_bytes: int, divergences: Sequence[float]) -> SizeTrial:
 
 def _split(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
     """The last quarter of the windows is held back."""
-    windows = [{"input_ids": row[None]} for sample in samples for row in sample["input_ids"]]
+    windows: list[Sample] = [{"input_ids": row[None]} for sample in samples for row in sample["input_ids"]]
     if len(windows) < HELD_OUT * FEWEST_HELD_BACK:
         problem = (
             f"A budget takes {HELD_OUT * FEWEST_HELD_BACK} windows of text to confirm, and there are {len(windows)}."

@@ -218,7 +218,7 @@ def _record(block: LoadedBlock, layers: Sequence[LinearLayer], output_snr: float
     for layer, linear, levels, scales in block.quantized_rows(layers):
         parts = (each.split(_ROWS_AT_ONCE) for each in (linear.weight[layer.stored.rows], levels, scales))
         signal, noise, *sums = map(sum, zip(*map(partial(_measures, linear), *parts), strict=True))
-        snrs[layer.name], checksums[layer.name] = round(snr_db(signal, noise), 2), (sums[0], sums[1])
+        snrs[layer.name], checksums[layer.name] = round(snr_db(signal, noise), 2), (float(sums[0]), float(sums[1]))
     return BlockRecord(block.name, output_snr, snrs, checksums, block.notes)
 
 

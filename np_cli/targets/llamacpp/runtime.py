@@ -4,7 +4,7 @@ import ctypes
 import re
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -132,6 +132,7 @@ class LlamaCppModel(LocalModel):
         self._batch = llama.llama_batch_init(_BATCH, 0, 1)
         weakref.finalize(self, llama.llama_batch_free, self._batch)
         self._context: Any = None
+        self._free_context: Callable[[], object] = lambda: None
         self._room = self._position = 0
 
     def logits(self, tokens: np.ndarray, last: int | None = None) -> np.ndarray:
@@ -153,8 +154,7 @@ class LlamaCppModel(LocalModel):
         if length <= self._room:
             llama.llama_memory_clear(llama.llama_get_memory(self._context), False)
             return
-        if self._context:
-            self._free_context()
+        self._free_context()
         parameters, self._room = llama.llama_context_default_params(), max(_BATCH, 1 << (length - 1).bit_length())
         parameters.n_ctx, parameters.n_batch, parameters.n_ubatch = self._room, _BATCH, _BATCH
         parameters.n_threads = parameters.n_threads_batch = cpu_threads()
