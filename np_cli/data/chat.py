@@ -20,10 +20,12 @@ class ChatTemplate:
     special_tokens: Mapping[str, str]  # by names such as `bos_token`
     where: str
 
-    def render(self, messages: Sequence[Mapping[str, object]], *, add_generation_prompt: bool = True) -> str:
+    def render(
+        self, messages: Sequence[Mapping[str, object]], *, add_generation_prompt: bool = True, **variables: object
+    ) -> str:
         try:
             return self._compiled.render(
-                messages=messages, add_generation_prompt=add_generation_prompt, **self.special_tokens
+                messages=messages, add_generation_prompt=add_generation_prompt, **self.special_tokens, **variables
             )
         except (TemplateError, TypeError) as error:
             raise InputError(f"The model's chat template refuses the conversation: {error}") from error

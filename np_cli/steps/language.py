@@ -1,5 +1,6 @@
 """The adapters that check, time, evaluate and prompt language models, checkpoints and graphs alike."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -146,8 +147,12 @@ def _workload(entry: Timing, job: ProfileJob, context: Context) -> Workload:
 
 
 def _reads_alike(first: TextTokenizer, second: TextTokenizer, windows: np.ndarray) -> bool:
-    """Whether the tokens mean the same to both. Runtimes differ in the spaces that they print, and in rare splits."""
-    texts = (["".join(each.decode(window).split()) for window in windows.tolist()] for each in (first, second))
+    """Whether each token means the same to both. Runtimes differ in how they print spaces and parts of characters."""
+    used = np.unique(windows).tolist()
+    texts = (
+        [re.sub(r"[\s\ufffd]", "", each.decode([token], special_tokens=True)) for token in used]
+        for each in (first, second)
+    )
     return second.prefix == first.prefix and next(texts) == next(texts)
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from np_cli.models.checkpoint.compressed import integer_layers
@@ -123,5 +124,10 @@ def replacing_forward(module: torch.nn.Module, forward: Callable[..., Any]) -> I
 
 
 def _project(head: torch.nn.Linear, hidden: torch.Tensor) -> torch.Tensor:
-    logits = torch.cat([hidden @ rows.float().T for rows in head.weight.split(_HEAD_ROWS)], dim=-1)
+    def part(hidden: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        return hidden @ rows.float().T
+
+    # A backward pass converts the rows again, or all of them would be kept in float32.
+    run = partial(checkpoint, part, use_reentrant=False) if hidden.requires_grad else part
+    logits = torch.cat([run(hidden, rows) for rows in head.weight.split(_HEAD_ROWS)], dim=-1)
     return logits if head.bias is None else logits + head.bias

@@ -24,7 +24,8 @@ from np_cli.quantize.llm.streams import BlockCall, InputCatcher, Sample
 from np_cli.quantize.llm.structure import rows
 
 _TOKENS = 4096
-_WINDOW_TOKENS = 512  # of each window, whose logits are held at once
+_WINDOW_TOKENS = 512
+_LOGITS_AT_ONCE = 1 << 24
 
 
 @dataclass
@@ -137,20 +138,24 @@ def _through_head(
 ) -> list[torch.Tensor]:
     """The gradients of the last block's outputs. The head's sums are exact, over all labels by their probability."""
     model, generator, seen = source.model, torch.Generator().manual_seed(0), list[torch.Tensor]()
+    at_once = max(1, _LOGITS_AT_ONCE // len(model.get_output_embeddings().weight))
     with (
         source.loaded(source.names_outside(block_lists(model)), to_run=True),
         model.get_output_embeddings().register_forward_pre_hook(lambda _, args: seen.append(args[0])),
         torch.enable_grad(),
     ):
         for window, state in zip(windows, states, strict=True):
-            logits = rows(catcher.logits(window, state.requires_grad_()))
-            inputs, odds = seen.pop(), logits.detach().softmax(dim=1).nan_to_num_(0)
-            draws = torch.rand(len(odds), 1, generator=generator).to(odds)
-            labels = torch.searchsorted(odds.cumsum(dim=1), draws)[:, 0].clamp_(max=odds.shape[1] - 1)
-            inputs.retain_grad()
-            torch.nn.functional.cross_entropy(logits, labels, reduction="sum").backward()
-            sums.add(rows(inputs.detach()), odds.mul_(1 - odds))
-            sums.add_input_errors(rows(inputs.detach()), rows(inputs.grad))
+            for ids, part in zip(
+                *(each.split(at_once, dim=1) for each in (window["input_ids"], state.requires_grad_())), strict=True
+            ):
+                logits = rows(catcher.logits({"input_ids": ids}, part))
+                inputs, odds = seen.pop(), logits.detach().softmax(dim=1).nan_to_num_(0)
+                draws = torch.rand(len(odds), 1, generator=generator).to(odds)
+                labels = torch.searchsorted(odds.cumsum(dim=1), draws)[:, 0].clamp_(max=odds.shape[1] - 1)
+                inputs.retain_grad()
+                torch.nn.functional.cross_entropy(logits, labels, reduction="sum").backward()
+                sums.add(rows(inputs.detach()), odds.mul_(1 - odds))
+                sums.add_input_errors(rows(inputs.detach()), rows(inputs.grad))
     return [state.grad for state in states]
 
 

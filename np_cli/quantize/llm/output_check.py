@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -57,7 +58,7 @@ def check_output(
         _check_in_transformers(folder, written, batches[0], source.model.is_custom_code())
         summary = replace(summary, kind="loaded")
     if (logits := writer.runtime_logits(folder, batches)) is not None:
-        read_back, summary = summary, _compared("run", inputs, expected.logits, logits)
+        read_back, summary = summary, _compared("run", inputs, expected.logits, list(logits))
         if not summary.kld <= 2 * read_back.kld + _RUNTIME_KLD:
             problem = f"In its runtime the model has a KLD of {summary.kld:.3g}, where np expects {read_back.kld:.3g}."
             raise StepError(problem, PLEASE_REPORT)
@@ -77,10 +78,10 @@ def _compared(kind: str, inputs: str, expected: list[torch.Tensor], found: list[
 def window_divergences(folder: Path, writer: CheckpointWriter, samples: Sequence[Sample]) -> list[float]:
     """The written model's KLD on each whole window, in its runtime if that is installed."""
     layers, divergences = writer.read_layers(folder), []
-    written = writer.read_model(folder, layers)
+    written, in_runtime = writer.read_model(folder, layers), writer.runtime_logits(folder, samples)
     for sample in samples:
         expected = run_blockwise(writer.source, {}, [sample]).logits
-        found = writer.runtime_logits(folder, [sample]) or run_blockwise(written, layers, [sample]).logits
+        found = islice(in_runtime, len(expected)) if in_runtime else run_blockwise(written, layers, [sample]).logits
         for before, after in zip(expected, found, strict=True):
             divergences.append(float(logit_divergences(before.numpy(), after.numpy()).mean()))
     return divergences

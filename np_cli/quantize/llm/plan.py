@@ -89,7 +89,7 @@ def plan_layers(folder: Path, settings: LlmSettings, tensor_parallel: int = 1, t
         _check_layer(layer, precision)
     experts = [layer for layer in layers if layer.is_expert]
     for _, together in groupby(experts, key=writer.joined_experts):
-        found.require_alike(list(together), "one block's routed experts run as one layer")
+        found.require_alike(list(together), "these routed experts run as one layer")
     found.check_fusions(settings.target)
     writer.check(found, tensor_parallel)
     if settings.precision and not found.quantized:

@@ -80,7 +80,7 @@ class CheckpointWriter(ABC):
 
         return open_checkpoint(folder, layers, self.source.device, trust_code=self.source.model.is_custom_code())
 
-    def runtime_logits(self, folder: Path, batches: Sequence[Sample]) -> list[torch.Tensor] | None:
+    def runtime_logits(self, folder: Path, batches: Sequence[Sample]) -> Iterator[torch.Tensor] | None:
         """Each window's logits in the target's own runtime, if that is installed and quick to start."""
         return None
 

@@ -44,6 +44,10 @@ def architecture_of(config: PreTrainedConfig) -> MODEL_ARCH:
 def check_settings(whole: PreTrainedConfig) -> None:
     config, architecture = whole.get_text_config(), architecture_of(whole)
     found = config.to_dict() | _rope(config) | {"head_dim": _head_size(config)}
+    if architecture in _GEMMAS and config.num_hidden_layers < (period := _GEMMAS[architecture][0]):
+        raise InputError(
+            f"llama.cpp cannot run a `{whole.model_type}` model of fewer than {period} blocks.", ANOTHER_TARGET
+        )
     for key, allowed in _fixed(config, architecture).items():
         if found.get(key) is not None and found[key] not in allowed:
             problem = (

@@ -15,6 +15,7 @@ NO_TEMPLATE = (
     "Ollama will choose one of its own. llama.cpp reads the model's own from the GGUF file."
 )
 _MARK = "\ue000{}\ue001"  # stands for a message
+_TODAY = _MARK.format("today")
 
 
 def modelfile(vocabulary: Vocabulary) -> tuple[str, list[str]]:
@@ -33,9 +34,11 @@ def _go_template(template: ChatTemplate, start: str) -> str | None:
     if short is None or long is None or long != [short[0], *long[1:3] * 2, short[1]]:
         return None
     opening, ending, after_user, after_answer = *short, *long[1:3]
-    with_system = _around(template, ["system", "user"])
-    if with_system is None or with_system[2] != ending:  # as Gemma 2 has no system message
+    with_system = _around(template, ["system", "user", "assistant", "user"])
+    if _around(template, ["system", "user"]) is None:  # as Gemma 2 has no system message
         with_system = [opening, "\n\n"]
+    elif with_system is None or with_system[2:] != [after_user, after_answer, ending]:
+        return None
     before_system, after_system = with_system[:2]
     return (
         f"{{{{ if .System }}}}{_text(before_system.removeprefix(start))}{{{{ .System }}}}{_text(after_system)}"
@@ -51,8 +54,9 @@ def _go_template(template: ChatTemplate, start: str) -> str | None:
 
 def _around(template: ChatTemplate, roles: Sequence[str]) -> list[str] | None:
     """The texts before, between and after such messages. None unless each message comes once, in its place."""
+    messages = [{"role": role, "content": _MARK.format(at)} for at, role in enumerate(roles)]
     try:
-        text = template.render([{"role": role, "content": _MARK.format(at)} for at, role in enumerate(roles)])
+        text = template.render(messages, strftime_now=lambda form: _TODAY)
     except InputError:
         return None
     parts = re.split(_MARK.format(r"(\d+)"), text)
@@ -61,4 +65,5 @@ def _around(template: ChatTemplate, roles: Sequence[str]) -> list[str] | None:
 
 def _text(text: str) -> str:
     """As a quoted string, so that nothing in it is read as a template's action or as the end of the line."""
-    return f"{{{{ {json.dumps(text, ensure_ascii=False)} }}}}" if text else ""
+    parts = (f"{{{{ {json.dumps(part, ensure_ascii=False)} }}}}" if part else "" for part in text.split(_TODAY))
+    return "{{ currentDate }}".join(parts)

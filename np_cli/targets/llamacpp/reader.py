@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import gguf
+import numpy as np
 import torch
 
 from np_cli.models.checkpoint.loader import Loader
@@ -65,4 +66,4 @@ class WrittenFile:
     def _rows(self, tensor: FileTensor, expert: int | None = None) -> torch.Tensor:
         stored = self._stored[tensor.name]
         data = stored.data if expert is None else stored.data[expert]
-        return tensor.to_rows(torch.tensor(gguf.dequantize(data, stored.tensor_type)))
+        return tensor.to_rows(torch.from_numpy(np.require(gguf.dequantize(data, stored.tensor_type), requirements="W")))

@@ -16,6 +16,7 @@ from np_cli.data.tokens import TextTokenizer
 from np_cli.errors import InputError
 from np_cli.targets.llamacpp.architectures import ANOTHER_TARGET
 
+END_TOKENS = 3  # that a file can name: of the text, of a turn and of a message
 _SPACE = "▁"
 _SUFFIXES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -80,11 +81,13 @@ class Vocabulary:
 
     @property
     def end_ids(self) -> list[int]:
-        """The tokens that end an answer, with the one that the chat template ends it with."""
+        """The tokens that end an answer, the second being the one that the chat template ends a turn with."""
         ends, template = list(self.tokenizer.end_ids), self.tokenizer.template
         if template and (after := template.after_answer()):
             special = {each["id"] for each in self.rules["added_tokens"] if each["special"]}
-            ends += [each for each in self.tokenizer.encode(after.strip(), special_tokens=False)[:1] if each in special]
+            ends[1:1] = [
+                each for each in self.tokenizer.encode(after.strip(), special_tokens=False)[:1] if each in special
+            ]
         return [each for each in dict.fromkeys(ends) if 0 <= each < self.size]
 
     def _tokens(self, ranks: Mapping[str, int]) -> tuple[list[str], list[int]]:

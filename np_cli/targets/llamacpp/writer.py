@@ -2,13 +2,14 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
 import gguf
 import numpy as np
+import psutil
 import torch
 from gguf import MODEL_TENSOR, GGMLQuantizationType, GGUFWriter, LlamaFileType
 from transformers import PreTrainedModel
@@ -30,7 +31,7 @@ from np_cli.quantize.llm.writer import CheckpointWriter, NamedTensors
 from np_cli.targets.llamacpp import architectures, mixes, modelfile, reader, runtime
 from np_cli.targets.llamacpp.target import INSTALL, LLAMACPP, MODEL_FILE
 from np_cli.targets.llamacpp.tensors import FileTensor, file_tensors
-from np_cli.targets.llamacpp.vocabulary import Vocabulary
+from np_cli.targets.llamacpp.vocabulary import END_TOKENS, Vocabulary
 
 _FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _ROUTERS = (MODEL_TENSOR.FFN_GATE_INP, MODEL_TENSOR.FFN_GATE_INP_SHEXP)
@@ -62,6 +63,10 @@ class GgufWriter(CheckpointWriter):
         _check_tied(source)
         if window := architectures.ignored_window(model.config):
             self.warnings.append(f"llama.cpp ignores this model's sliding window, so the file's context is {window}.")
+        if len(self._vocabulary.end_ids) > END_TOKENS:
+            self.warnings.append(
+                f"A GGUF file names {END_TOKENS} tokens that end an answer. The Modelfile has them all."
+            )
         if len({tensor.parameter for tensor in self._tensors}) < len(list(model.parameters())):
             self.warnings.append("The file holds the language model alone, and reads no images.")
 
@@ -133,15 +138,25 @@ class GgufWriter(CheckpointWriter):
     def read_model(self, folder: Path, layers: Mapping[str, EncodedLayer]) -> Loader:
         return self._written.loader(self.source)
 
-    def runtime_logits(self, folder: Path, batches: Sequence[Sample]) -> list[torch.Tensor] | None:
-        if find_spec(LLAMACPP.library) is None:
-            self.highlights.append(f"The file was read back, but not run in llama.cpp, which is missing. {INSTALL}")
+    def runtime_logits(self, folder: Path, batches: Sequence[Sample]) -> Iterator[torch.Tensor] | None:
+        file, unrun = folder / MODEL_FILE, "The file was read back, but not run in llama.cpp"
+        if not LLAMACPP.is_installed:
+            self.highlights.append(f"{unrun}, which is missing. {INSTALL}")
             return None
-        model, own = runtime.LlamaCppModel(folder / MODEL_FILE), self._vocabulary.tokenizer
-        windows = [row.cpu().numpy() for batch in batches for row in batch["input_ids"]]
-        if model.tokenizer.encode(_AWKWARD_TEXT) != own.encode(_AWKWARD_TEXT):
+        if 2 * file.stat().st_size > psutil.virtual_memory().available:  # llama.cpp repacks the weights in memory
+            self.highlights.append(f"{unrun}, as it might not fit in this machine's memory.")
+            return None
+        model, own = runtime.LlamaCppModel(file), self._vocabulary.tokenizer
+        texts = [_AWKWARD_TEXT]
+        with suppress(InputError):
+            texts.append(own.chat([{"role": "user", "content": _AWKWARD_TEXT}]))
+        if any(model.tokenizer.encode(text) != own.encode(text) for text in texts):
             self.warnings.append("llama.cpp cuts some text into other tokens than the model's own tokenizer does.")
-        return [torch.from_numpy(model.logits(window[None])[0]) for window in windows]
+        return (
+            torch.from_numpy(model.logits(row[None].cpu().numpy())[0])
+            for batch in batches
+            for row in batch["input_ids"]
+        )
 
     def _begin(self, path: Path) -> GGUFWriter:
         """Writes all that comes before the tensors' data."""

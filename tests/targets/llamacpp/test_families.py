@@ -96,7 +96,8 @@ def test_gptq_lowers_the_error_of_the_file(tmp_path, case):
         ("qwen3", {}, "`attention_bias`"),
         ("qwen2_moe", {"norm_topk_prob": True}, "`norm_topk_prob`"),
         ("gemma2", {"query_pre_attn_scalar": 64}, "`query_pre_attn_scalar` were 16"),
-        ("gemma3_text", {"query_pre_attn_scalar": 16}, "`layer_types`"),
+        ("gemma3_text", {}, "fewer than 6 blocks"),
+        ("gemma2", {"layer_types": ["full_attention"] * 2}, "`layer_types`"),
         ("qwen2", rope("yarn", factor=8.0, beta_fast=8, **SHORT), "`beta_fast`"),
     ],
 )

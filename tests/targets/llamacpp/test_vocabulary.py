@@ -5,6 +5,7 @@ import random
 import re
 
 import gguf
+import numpy as np
 import pytest
 import transformers
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
@@ -12,6 +13,7 @@ from tokenizers import pre_tokenizers as splits
 
 from np_cli.data.tokens import TextTokenizer
 from np_cli.errors import InputError
+from np_cli.steps.language import _reads_alike
 from np_cli.targets.llamacpp.modelfile import NO_TEMPLATE, modelfile
 from np_cli.targets.llamacpp.runtime import GgufTokenizer
 from np_cli.targets.llamacpp.vocabulary import Vocabulary
@@ -143,7 +145,32 @@ def test_the_modelfile_quotes_the_templates_text_and_stops_at_the_end_of_a_turn(
     assert template.count('"""') == 2 and "<s>" not in template
 
 
-def test_a_template_that_numbers_its_turns_is_left_to_ollama(tmp_path):
-    folder = saved(tmp_path, byte_level(), "{% for m in messages %}{{ loop.index }}: {{ m.content }}{% endfor %}")
-    text, warnings = modelfile(Vocabulary.read(TextTokenizer(folder), 640))
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% for m in messages %}{{ loop.index }}: {{ m.content }}{% endfor %}",
+        "{% for m in messages if m.role != 'system' %}{% if loop.last and messages[0].role == 'system' %}"
+        "{{ messages[0].content }}{% endif %}[{{ m.content }}]{% endfor %}",
+    ],
+    ids=["numbered turns", "system message in the last turn"],
+)
+def test_a_template_that_does_more_is_left_to_ollama(tmp_path, template):
+    text, warnings = modelfile(Vocabulary.read(TextTokenizer(saved(tmp_path, byte_level(), template)), 640))
     assert "TEMPLATE" not in text and warnings == [NO_TEMPLATE]
+
+
+def test_a_date_in_the_template_is_not_that_of_quantizing(tmp_path):
+    folder = saved(tmp_path, byte_level(), "Today: {{ strftime_now('%Y') }}" + CHATML)
+    assert '{{ "Today: " }}{{ currentDate }}' in modelfile(Vocabulary.read(TextTokenizer(folder), 640))[0]
+
+
+@needs_llama_cpp
+def test_a_space_that_only_llama_cpp_adds_is_warned_of_and_the_models_still_share_windows(tmp_path):
+    tokenizer = sentencepiece()
+    tokenizer.normalizer = normalizers.Sequence([])
+    tokenizer.pre_tokenizer = splits.Metaspace(prepend_scheme="first", split=False)
+    file, result = convert(saved(tmp_path / "float", tokenizer))
+    assert "other tokens" in result.warnings[0]
+    own, every = TextTokenizer(tmp_path / "float"), np.arange(tokenizer.get_vocab_size())
+    assert _reads_alike(own, GgufTokenizer(file), every)
+    assert not _reads_alike(own, TextTokenizer(saved(tmp_path / "other", byte_level())), every)
