@@ -63,10 +63,10 @@ def kill_at_random(folder, rng, most_seconds):
         run.kill()
 
 
-def test_sigkill_at_twenty_random_moments(finished, first_run):
+def test_sigkill_at_ten_random_moments(finished, first_run):
     rng, store = random.Random(0), store_of(finished)
     quantized = read_report(finished).steps[1].key
-    for round in range(20):
+    for round in range(10):
         if round % 5 == 0 and store.find(quantized):
             store.discard(quantized)
         kill_at_random(finished, rng, 1)

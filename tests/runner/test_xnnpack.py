@@ -4,7 +4,7 @@ import numpy
 import pytest
 
 from np_cli.optimize.handlers.catalog import GRAPH_HANDLERS, PROGRAM_HANDLERS
-from np_cli.runner import routes
+from np_cli.targets import target
 from tests.experiments import PROJECT, RUN, edit, keys, make_experiment, np
 from tests.tiny_models import write_bert
 
@@ -48,7 +48,7 @@ def test_steps_that_cannot_reach_the_target_are_refused(unopened, step, problem)
 
 
 def test_a_missing_extra_is_named(unopened, monkeypatch):
-    monkeypatch.setattr(routes, "find_spec", lambda name: None)
+    monkeypatch.setattr(target, "find_spec", lambda name: None)
     result = np(unopened, "run")
     assert result.status == 2 and "np-cli[executorch]" in result.err
 

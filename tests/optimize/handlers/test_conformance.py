@@ -55,7 +55,9 @@ def variant(case, with_constants):
     return model, feeds
 
 
-@pytest.mark.parametrize("with_constants", [False, True], ids=["as_it_is", "with_constants"])
+@pytest.mark.parametrize(
+    "with_constants", [pytest.param(False, marks=pytest.mark.slow), True], ids=["as_it_is", "with_constants"]
+)
 def test_cases_that_the_runtime_passes_still_pass(cases, with_constants):
     checked, changed, broken = 0, 0, []
     for case in cases:

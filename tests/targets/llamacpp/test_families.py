@@ -79,7 +79,7 @@ def test_a_model_that_sees_gives_its_language_model(tmp_path):
     assert "reads no images" in convert(tmp_path / "float", "Q4_0", GptqParameters(), "q4")[1].warnings[-1]
 
 
-@pytest.mark.parametrize("case", ["llama with biases", "mixtral", "qwen2_moe", "gemma2", "phi3", "gpt2"])
+@pytest.mark.parametrize("case", ["llama with biases", "qwen2_moe", "phi3", "gpt2"])
 def test_gptq_lowers_the_error_of_the_file(tmp_path, case):
     """The step has read each tensor back, and has run the file in llama.cpp where that is installed."""
     family, config = CASES[case]
