@@ -101,7 +101,8 @@ def curvatures(
             calls = (BlockCall(state.clone, each[index]) for state, each in zip(states, arguments, strict=True))
             states = [call.through(model.get_submodule(name)) for call in calls]
 
-    tables = [layer for layer in source.plan.layers if layer.name in table_names(model)]
+    names = table_names(model)
+    tables = [layer for layer in source.plan.layers if layer.name in names]
     embedding, head = _Sums(input_formats), _Sums(input_formats)
     gradients = _through_head(source, catcher, windows, states, head if tables[1:] else embedding)
     for index, name in reversed(list(enumerate(stack.blocks))):

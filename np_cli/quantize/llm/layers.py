@@ -107,11 +107,15 @@ def layers_of(model: PreTrainedModel, stacks: list[Stack]) -> list[LinearLayer]:
 
 def with_embedding(model: PreTrainedModel, layers: list[LinearLayer]) -> list[LinearLayer]:
     """The layers after the embedding, which stands for a head that shares its weight."""
-    table = model.get_input_embeddings()
-    name = next(name for name, module in model.named_modules() if module is table)
+    table, name = model.get_input_embeddings(), embedding_name(model)
     (stored,) = stored_rows(model, f"{name}.weight")
     own = (layer for layer in layers if model.get_parameter(layer.parameter) is not table.weight)
     return [LinearLayer(name, f"{name}.weight", stored, tuple(table.weight.shape), None, None), *own]
+
+
+def embedding_name(model: PreTrainedModel) -> str:
+    table = model.get_input_embeddings()
+    return next(name for name, module in model.named_modules() if module is table)
 
 
 def table_names(model: PreTrainedModel) -> set[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from pkgutil import resolve_name
@@ -28,7 +29,7 @@ class LayerPlan:
     layers: list[LinearLayer]
     assignment: PrecisionMap  # a layer with an obstacle has None, whatever was asked
 
-    @property
+    @cached_property
     def quantized(self) -> dict[str, tuple[LinearLayer, Precision]]:
         precisions = self.assignment.precisions
         return {layer.name: (layer, chosen) for layer in self.layers if (chosen := precisions[layer.name])}
@@ -124,8 +125,9 @@ def _check_layer(layer: LinearLayer, precision: Precision) -> None:
         key = ("weight", "group_size")
         if precision.name:
             fix = "Choose another scheme, or leave the layer in float under `by_name`."
+            key = ("mixed_precision", "by_name")
         problem = f"Groups of {size} do not divide the {inputs} inputs of `{layer.name}`."
-        raise SettingError(problem, fix, key=("mixed_precision", "by_name") if precision.name else key)
+        raise SettingError(problem, fix, key=key)
     if precision.is_static and layer.block is None:
         problem = f"`{layer.name}` is outside the blocks, where no activation range is calibrated."
         raise SettingError(problem, "Leave it in float, or use `W8-A8_dynamic`.", key=("mixed_precision", "by_name"))

@@ -24,7 +24,7 @@ from np_cli.quantize.llm.algorithms import rtn
 from np_cli.quantize.llm.block import LoadedBlock
 from np_cli.quantize.llm.blockwise import token_errors
 from np_cli.quantize.llm.curvature import Curvature
-from np_cli.quantize.llm.layers import LinearLayer, Stack
+from np_cli.quantize.llm.layers import LinearLayer, Stack, embedding_name
 from np_cli.quantize.llm.linears import LoadedLinear
 from np_cli.quantize.llm.output_check import checksum
 from np_cli.quantize.llm.settings import LlmSettings
@@ -131,7 +131,7 @@ class BlockQuantizer:
     def _round_embedding(self) -> bool:
         """Puts the quantized rows of the samples' tokens in the loaded embedding, if it is quantized."""
         model = self.source.model
-        name = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
+        name = embedding_name(model)
         if name not in self.source.plan.quantized:
             return False
         weight, rounded = model.get_input_embeddings().weight, stored_tensors(self.journal / name)[_SEEN_ROWS].read()

@@ -80,10 +80,10 @@ class InputCatcher:
 
     def logits(self, sample: Sample, hidden: torch.Tensor) -> torch.Tensor:
         """The rest of the model, given the stack's output. `catch` has been called before."""
+        output = (hidden,) if self._returns_more else hidden
         with ExitStack() as replaced:
             for block in self._blocks:
-                output = (hidden,) if self._returns_more else hidden
-                replaced.enter_context(replacing_forward(block, lambda *args, output=output, **kwargs: output))
+                replaced.enter_context(replacing_forward(block, lambda *args, **kwargs: output))
             return self._model(**sample, use_cache=False).logits
 
     def _shared(self, arguments: list[Arguments]) -> list[Arguments]:

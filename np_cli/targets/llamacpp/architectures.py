@@ -60,7 +60,7 @@ def _fixed(config: PreTrainedConfig, architecture: MODEL_ARCH) -> dict[str, tupl
     """The values that llama.cpp takes for granted."""
     width = config.hidden_size // config.num_attention_heads
     fixed: dict[str, tuple[object, ...]] = {
-        "hidden_act": _TANH_GELUS if architecture in _GEMMAS else ("silu", "swish"),
+        "hidden_act": ("silu", "swish"),
         "rope_type": ("default", "dynamic", "linear", "yarn"),  # dynamic scaling starts past the model's context
         "partial_rotary_factor": (1,),
     }
