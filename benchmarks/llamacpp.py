@@ -9,6 +9,7 @@ import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM
 
 from benchmarks import harness
 from benchmarks.headlines import Comparison
@@ -87,38 +89,24 @@ class Subject:
     def _by_peer(self, setting: str) -> Path:
         tools, whole, matrix = self.options.llamacpp, self.folder / "float.gguf", self.folder / "imatrix.gguf"
         if not matrix.exists():
-            source = snapshot_download(MODELS[self.name], allow_patterns=["*.json", "*.txt", "model.safetensors"])
-            self._run(
-                sys.executable,
-                (tools / "convert_hf_to_gguf.py").resolve(),
-                source,
-                "--outtype",
-                "f32",
-                "--outfile",
-                whole,
-            )
+            with tempfile.TemporaryDirectory() as source:
+                # Saved anew, since the converter stops at the causal masks in GPT-2's own file.
+                snapshot_download(MODELS[self.name], allow_patterns=["*.json", "*.txt"], local_dir=source)
+                AutoModelForCausalLM.from_pretrained(MODELS[self.name]).save_pretrained(source)
+                converter = (tools / "convert_hf_to_gguf.py").resolve()
+                self._run(sys.executable, converter, source, "--outtype", "f32", "--outfile", whole)
             windows = ("--ctx-size", SAMPLE_TOKENS, "--chunks", SAMPLES, "--no-ppl", "--process-output")
             self._run(tools / "llama-imatrix", "-m", whole, "-f", self.text, "-o", matrix, *windows)
         scheme, _, table = setting.partition("+")
         tables = ("--token-embedding-type", table) if table else ()
-        self._run(tools / PEER, "--imatrix", matrix, *tables, whole, made := self.folder / "unfinished.gguf", scheme)
+        self._run(tools / PEER, "--imatrix", matrix, *tables, whole, made := self.folder / f"{setting}.part", scheme)
         return made
 
     def _by_auto_round(self, setting: str) -> Path:
         script, output = Path(__file__).with_name("llm_quantize_peers.py"), self.folder / AUTO_ROUND
         windows = ("--samples", SAMPLES, "--length", SAMPLE_TOKENS, "--iterations", self.options.iterations)
-        self._run(
-            self.options.peers,
-            "-P",
-            script,
-            MODELS[self.name],
-            "AUTOROUND",
-            self.text,
-            output,
-            *windows,
-            "--gguf",
-            setting,
-        )
+        command = self.options.peers, "-P", script, MODELS[self.name], "AUTOROUND", self.text, output
+        self._run(*command, *windows, "--scheme", f"gguf:{setting.lower()}")
         return next(output.rglob("*.gguf"))
 
     def _run(self, *command: object) -> None:
@@ -196,7 +184,7 @@ def main() -> None:
         "--llamacpp", type=Path, required=True, help="has llama-quantize, llama-imatrix and the converter"
     )
     parser.add_argument("--peers", type=Path, help="a Python that has auto-round")
-    parser.add_argument("--iterations", type=int, default=0, help="auto-round's, which advises 0 for GGUF")
+    parser.add_argument("--iterations", type=int, default=0, help="auto-round's, whose README has 0 for GGUF")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     options = parser.parse_args()
     subjects = [Subject(options, name) for name in options.models]

@@ -10,29 +10,27 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 32}
+INT4 = "W4-A16"  # in groups of 32; the other schemes are the peers' own
 
 
-def recipe(algorithm: str) -> list[object]:
+def recipe(algorithm: str, scheme: str) -> list[object]:
+    """`algorithm` lists its stages, such as `AWQ+GPTQ`."""
+    from compressed_tensors.quantization import preset_name_to_scheme
     from llmcompressor.modifiers.gptq import GPTQModifier
     from llmcompressor.modifiers.quantization import QuantizationModifier
     from llmcompressor.modifiers.transform import AWQModifier, SmoothQuantModifier
 
-    def int4(**more: str) -> dict[str, object]:
-        return {"config_groups": {"all": {"targets": ["Linear"], "weights": INT4 | more}}, "ignore": ["lm_head"]}
-
-    return {
-        "RTN": lambda: [QuantizationModifier(**int4())],
-        "GPTQ": lambda: [GPTQModifier(**int4(observer="imatrix_mse"))],
-        "AWQ": lambda: [AWQModifier(), QuantizationModifier(**int4())],
-        "SMOOTHQUANT": lambda: [
-            SmoothQuantModifier(),
-            QuantizationModifier(targets="Linear", scheme="W8A8", ignore=["lm_head"]),
-        ],
-    }[algorithm]()
+    group, stages = preset_name_to_scheme("W4A16" if scheme == INT4 else scheme, ["Linear"]), algorithm.split("+")
+    if scheme == INT4:
+        group.weights.group_size = 32
+    if "GPTQ" in stages and "MINMAX" not in stages:
+        group.weights.observer = "nvfp4_expanded_imatrix" if scheme.startswith("NVFP4") else "imatrix_mse"
+    first = [each() for name, each in (("AWQ", AWQModifier), ("SMOOTHQUANT", SmoothQuantModifier)) if name in stages]
+    last = GPTQModifier if "GPTQ" in stages else QuantizationModifier
+    return [*first, last(config_groups={"all": group}, ignore=["lm_head"])]
 
 
-def llm_compressor(model: PreTrainedModel, tokenizer: object, windows: torch.Tensor, algorithm: str, out: Path) -> None:
+def llm_compressor(model: PreTrainedModel, tokenizer: object, windows: torch.Tensor, asked: argparse.Namespace) -> None:
     from compressed_tensors.quantization import fake_quantize
     from llmcompressor import oneshot
 
@@ -43,61 +41,54 @@ def llm_compressor(model: PreTrainedModel, tokenizer: object, windows: torch.Ten
         linear.load_state_dict({"weight": module.weight.T, "bias": module.bias})
         model.set_submodule(name, linear)
 
-    samples = torch.utils.data.DataLoader([{"input_ids": w, "attention_mask": torch.ones_like(w)} for w in windows])
-    data = {} if algorithm == "RTN" else {"dataset": samples, "num_calibration_samples": len(windows)}
-    oneshot(model=model, processor=tokenizer, recipe=recipe(algorithm), **data)
+    rows = [{"input_ids": window, "attention_mask": torch.ones_like(window)} for window in windows]
+    data = {"dataset": torch.utils.data.DataLoader(rows, asked.batch_size), "num_calibration_samples": len(windows)}
+    needs_data = asked.algorithm != "RTN" or asked.scheme in ("FP8", "NVFP4")
+    scheme = "W8A8" if asked.algorithm == "SMOOTHQUANT" and asked.scheme == INT4 else asked.scheme
+    oneshot(model=model, processor=tokenizer, recipe=recipe(asked.algorithm, scheme), **data if needs_data else {})
     if not transposed:
-        model.save_pretrained(out, save_compressed=True)
+        model.save_pretrained(asked.output, save_compressed=True)
         return
     plain = AutoModelForCausalLM.from_pretrained(model.name_or_path, dtype=torch.float32)
     for name in transposed:
         layer = model.get_submodule(name)
         rounded = fake_quantize(layer.weight, layer.weight_scale, None, layer.quantization_scheme.weights)
         plain.get_submodule(name).weight.data = rounded.T.contiguous()
-    plain.save_pretrained(out)
+    plain.save_pretrained(asked.output)
 
 
-def auto_round(model: PreTrainedModel, tokenizer: object, windows: torch.Tensor, iterations: int, out: Path) -> None:
+def auto_round(model: PreTrainedModel, tokenizer: object, windows: torch.Tensor, asked: argparse.Namespace) -> None:
     from auto_round import AutoRound
 
-    count, length = windows.shape
+    schemes = {
+        INT4: {"scheme": "W4A16", "group_size": 32},
+        "FP8": {"scheme": "FP8_STATIC"},
+        "NVFP4A16": {"scheme": "NVFP4", "act_bits": 16},
+        "MXFP4A16": {"scheme": "MXFP4", "act_bits": 16},
+    }
     tuner = AutoRound(
         model,
         tokenizer,
-        scheme="W4A16",
-        group_size=INT4["group_size"],
+        **schemes.get(asked.scheme, {"scheme": asked.scheme}),
         dataset=[window[None] for window in windows],
-        nsamples=count,
-        seqlen=length,
-        iters=iterations,
-        device_map="cpu",
+        nsamples=len(windows),
+        seqlen=windows.shape[1],
+        iters=asked.iterations,
+        device_map=asked.device,
         enable_torch_compile=False,
         low_cpu_mem_usage=False,
     )
-    tuned, _ = tuner.quantize()
-    # Its packed format needs its own kernels to load, so the rounded values are saved as floats.
-    plain = AutoModelForCausalLM.from_pretrained(model.name_or_path, dtype=torch.float32)
-    plain.load_state_dict({name: tuned.state_dict()[name] for name in plain.state_dict()})
-    plain.save_pretrained(out)
-
-
-def auto_round_gguf(
-    model: PreTrainedModel, tokenizer: object, windows: torch.Tensor, arguments: argparse.Namespace
-) -> None:
-    from auto_round import AutoRound
-
-    scheme, (count, length) = f"gguf:{arguments.gguf.lower()}", windows.shape
-    data = {"dataset": [window[None] for window in windows], "nsamples": count, "seqlen": length}
-    tuner = AutoRound(
-        model,
-        tokenizer,
-        scheme=scheme,
-        iters=arguments.iterations,
-        device_map="cpu",
-        enable_torch_compile=False,
-        **data,
-    )
-    tuner.quantize_and_save(str(arguments.output), format=scheme)
+    if asked.scheme.startswith("gguf:"):
+        tuner.quantize_and_save(str(asked.output), format=asked.scheme)
+    elif asked.scheme == INT4 or asked.scheme.endswith("A16"):
+        # Its own files for these need its kernels to load, so the rounded values are saved as floats.
+        tuned, _ = tuner.quantize()
+        plain = AutoModelForCausalLM.from_pretrained(model.name_or_path, dtype=torch.float32)
+        plain.load_state_dict({name: tuned.state_dict()[name] for name in plain.state_dict()})
+        plain.save_pretrained(asked.output)
+    else:
+        tuner.quantize_and_save(str(made := asked.output.with_suffix(".part")), format="llm_compressor")
+        next(made.rglob("config.json")).parent.rename(asked.output)
 
 
 def main() -> None:
@@ -106,22 +97,19 @@ def main() -> None:
     parser.add_argument("algorithm")
     parser.add_argument("calibration", type=Path)
     parser.add_argument("output", type=Path)
+    parser.add_argument("--scheme", default=INT4, help="or `gguf:q4_0`, for auto-round")
     parser.add_argument("--samples", type=int, default=32)
     parser.add_argument("--length", type=int, default=256)
+    parser.add_argument("--batch-size", type=int, default=1, help="llm-compressor's")
     parser.add_argument("--iterations", type=int, default=200)
-    parser.add_argument("--gguf", help="a type, for auto-round's GGUF export")
-    arguments = parser.parse_args()
+    parser.add_argument("--device", default="cpu", help="auto-round's; llm-compressor takes a GPU if it finds one")
+    asked = parser.parse_args()
 
-    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    tokens = tokenizer(arguments.calibration.read_text(encoding="utf-8"), verbose=False).input_ids
-    windows = torch.tensor(tokens[: arguments.samples * arguments.length]).view(-1, arguments.length)
-    if arguments.gguf:
-        auto_round_gguf(model, tokenizer, windows, arguments)
-    elif arguments.algorithm == "AUTOROUND":
-        auto_round(model, tokenizer, windows, arguments.iterations, arguments.output)
-    else:
-        llm_compressor(model, tokenizer, windows, arguments.algorithm, arguments.output)
+    model = AutoModelForCausalLM.from_pretrained(asked.model, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(asked.model)
+    tokens = tokenizer(asked.calibration.read_text(encoding="utf-8"), verbose=False).input_ids
+    windows = torch.tensor(tokens[: asked.samples * asked.length]).view(-1, asked.length)
+    (auto_round if asked.algorithm == "AUTOROUND" else llm_compressor)(model, tokenizer, windows, asked)
 
 
 if __name__ == "__main__":

@@ -17,12 +17,12 @@ import torch
 from np_cli.formats.format import Format
 from np_cli.formats.schemes import RangeMethod
 from np_cli.quantize.llm.block import UNREACHED, LoadedBlock
+from np_cli.quantize.llm.feedback import RUN, round_in_turn
 from np_cli.quantize.llm.hessians import Hessians, input_powers, stage_hessians
 from np_cli.quantize.llm.linears import LoadedLinear
 from np_cli.quantize.llm.settings import GptqParameters
 
 SINGULAR = "Rounded to nearest, as their Hessian is singular however it is damped"
-_RUN = 32  # inputs rounded between two updates of all the others
 _RIDGES = (1, 4, 16, 64)  # times the inputs for each token
 _RIDGE_OUTPUTS = 96  # enough to choose a ridge by
 _RETRIES = (0.01, 0.1, 1.0, 10.0)  # dampings for a Hessian that has no Cholesky factor
@@ -187,22 +187,14 @@ def _values(levels: torch.Tensor, scales: torch.Tensor, format: Format) -> torch
 def _round_in_order(
     weights: torch.Tensor, scales: torch.Tensor, problem: Factorization, format: Format
 ) -> torch.Tensor:
-    count = len(weights)
-    steps = scales.contiguous().unbind()
-    groups = (problem.order // (count // len(scales))).tolist()
+    groups = problem.order // (len(weights) // len(scales))
     errors = weights[problem.order]  # each row becomes its weights less what they were rounded to
     levels = torch.empty_like(errors)
-    round_ = format.element.round_
-    for start in range(0, count, _RUN):
-        run = slice(start, start + _RUN)
+    for start in range(0, len(weights), RUN):
+        run = slice(start, start + RUN)
         wanted = torch.addmm(errors[run], problem.feedback[run, :start], errors[:start])
-        within = problem.feedback[run, run].tril(-1)
-        done = errors[run].T
-        for row, feedback, level, error, group in zip(
-            wanted, within, levels[run], errors[run], groups[run], strict=True
-        ):
-            round_(torch.div(row.addmv_(done, feedback), steps[group], out=level))
-            error.addcmul_(level, steps[group], value=-1)
+        steps = scales[groups[run]]
+        levels[run] = round_in_turn(format.element, wanted, steps, errors[run], problem.feedback[run, run])
     return levels[problem.order.argsort()]
 
 
@@ -211,24 +203,18 @@ def _descend(
 ) -> None:
     """One sweep. Each group's scales, then each of its levels, takes its best value given all the rest."""
     size = len(levels) // len(scales)
-    round_ = format.element.round_
     for group, own in enumerate(scales):
         span = slice(group * size, (group + 1) * size)
         fitted, change = _refitted(levels[span], own, gradient[span], hessian[span, span], format)
         gradient[span.start :].addmm_(hessian[span.start :, span], change)
         step = format.steps(own.copy_(fitted)).contiguous()
-        for start in range(span.start, span.stop, _RUN):
-            run = slice(start, min(start + _RUN, span.stop))
-            diagonal = hessian.diagonal()[run, None]
-            wanted = levels[run] - gradient[run] / (diagonal * step)
-            changes = torch.zeros_like(wanted)
-            done = changes.T
-            for row, coupling, level, change in zip(
-                wanted, hessian[run, run] / -diagonal, levels[run], changes, strict=True
-            ):
-                torch.sub(round_(row.addmv_(done, coupling)), level, out=change)
-            levels[run] += changes
-            gradient[run.stop :].addmm_(hessian[run.stop :, run], changes * step)
+        for start in range(span.start, span.stop, RUN):
+            run = slice(start, min(start + RUN, span.stop))
+            diagonal, falls = hessian.diagonal()[run, None], levels[run] * step
+            wanted = falls.addcdiv(gradient[run], diagonal, value=-1)
+            coupling = hessian[run, run] / diagonal
+            levels[run] = round_in_turn(format.element, wanted, step.expand_as(falls), falls, coupling)
+            gradient[run.stop :].addmm_(hessian[run.stop :, run], falls, alpha=-1)
 
 
 def _refitted(
