@@ -29,15 +29,26 @@ from np_cli.targets.llamacpp.runtime import LlamaCppModel
 PLOT = Path(__file__).parents[1] / "docs" / "kl-against-bytes.png"
 TEXTS = {"KL": wikitext, "KL on GSM8K": gsm8k}
 DEFAULT, PEER, AUTO_ROUND = "np IQ4_NL", "llama-quantize", "auto-round"
-# After a `+` comes a smaller type for the embedding, which an expert would try.
+# After a `+` comes another type for the embedding, which an expert would try.
 THEIRS = {
     "135m": ("IQ4_NL+IQ4_NL", "IQ4_NL+Q5_1", "IQ4_NL", "Q4_0", "Q5_0+Q5_1", "Q4_K_M", "Q5_K_M", "Q8_0"),
-    "gpt2": ("IQ3_XXS", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"),
+    "gpt2": (
+        "IQ3_XXS",
+        "Q3_K_M",
+        "IQ4_XS",
+        "Q4_K_M",
+        "Q5_K_M",
+        "Q6_K",
+        "Q8_0",
+        "IQ3_XXS+Q8_0",
+        "IQ4_XS+Q8_0",
+        "Q4_K_M+F16",
+    ),
     "360m": ("IQ4_NL",),
 }
 OURS = {  # schemes, and sizes in MB
     "135m": ("IQ4_NL", 78, 92, 112, 144.8),
-    "gpt2": ("IQ4_NL", "Q4_K", 54, 70, 92, 135),
+    "gpt2": ("IQ4_NL", "Q4_K", 54, 70, 135),
     "360m": ("IQ4_NL",),
 }
 TIMED = (DEFAULT, "np 92", f"{PEER} Q4_0")

@@ -13,6 +13,7 @@ WINDOWS, WINDOW_TOKENS = 16, 512
 PASSAGE_TOKENS = 16  # KL is taken over the end of each LAMBADA passage
 _BATCH_TOKENS = 1024
 _LOGIT_ROWS = 128
+DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
 
 Scores = dict[str, np.ndarray]
 """For each window or passage: `kl` a token, and the `loss` of its answer, and whether that is `correct`."""
@@ -59,7 +60,7 @@ def score(folder: str | Path, original: str, items: Sequence[Item], cache: Path)
         states, head = _last_states(model, items), model.get_output_embeddings().weight
     rows = []
     for item, state, expected_state in zip(items, states, expected_states, strict=True):
-        tokens, parts = torch.tensor(item.tokens[-len(state) :]), []
+        tokens, parts = torch.tensor(item.tokens[-len(state) :], device=DEVICE), []
         for rows_at in torch.arange(len(state)).split(_LOGIT_ROWS):
             actual = (state[rows_at] @ head.T).log_softmax(-1)
             expected = actual if folder == original else (expected_state[rows_at] @ expected_head.T).log_softmax(-1)
@@ -67,7 +68,7 @@ def score(folder: str | Path, original: str, items: Sequence[Item], cache: Path)
             loss = -actual.gather(1, tokens[rows_at, None])[:, 0]
             parts.append(torch.stack([kl, loss, actual.argmax(-1) == tokens[rows_at]]))
         kl, loss, correct = torch.cat(parts, dim=1)
-        rows.append([kl.mean(), loss[-item.answer :].sum(), correct[-item.answer :].all()])
+        rows.append([float(kl.mean()), float(loss[-item.answer :].sum()), float(correct[-item.answer :].all())])
     return dict(zip(("kl", "loss", "correct"), torch.tensor(rows, dtype=torch.float64).T.numpy(), strict=True))
 
 
@@ -76,7 +77,7 @@ def divergence(logits: Callable[[np.ndarray], np.ndarray], original: str, items:
     """The mean KL on whole windows, of a model in any runtime."""
     (states, head), found = _expected(original, items, cache), []
     for item, state in zip(items, states, strict=True):
-        actual = torch.from_numpy(logits(np.array([item.tokens[:-1]]))[0])
+        actual = torch.from_numpy(logits(np.array([item.tokens[:-1]]))[0]).to(DEVICE)
         for own, rows in zip(state.split(_LOGIT_ROWS), actual.split(_LOGIT_ROWS), strict=True):
             expected = (own @ head.T).log_softmax(-1)
             found.append(torch.linalg.vecdot(expected.exp(), expected - rows.log_softmax(-1)))
@@ -94,7 +95,14 @@ def _expected(original: str, items: Sequence[Item], cache: Path) -> tuple[list[t
 def _load(folder: str | Path) -> PreTrainedModel:
     model, found = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not found["missing_keys"], found
-    return model.eval()
+
+    def in_float32(*_: object) -> None:
+        """The first run unpacks the weights, and those of 4-bit floats come in bfloat16."""
+        for layer in (each for each in model.modules() if isinstance(each, torch.nn.Linear)):
+            layer.weight.data = layer.weight.data.float()
+
+    model.register_forward_pre_hook(in_float32)
+    return model.eval().to(DEVICE)
 
 
 def _last_states(model: PreTrainedModel, items: Sequence[Item]) -> list[torch.Tensor]:
@@ -102,7 +110,7 @@ def _last_states(model: PreTrainedModel, items: Sequence[Item]) -> list[torch.Te
     states = {}
     for batch in _batches(items):
         inputs = [torch.tensor(items[at].tokens[:-1]) for at in batch]
-        padded = torch.nn.utils.rnn.pad_sequence(inputs, batch_first=True)
+        padded = torch.nn.utils.rnn.pad_sequence(inputs, batch_first=True).to(DEVICE)
         hidden = model(padded, use_cache=False, output_hidden_states=True, logits_to_keep=1).hidden_states[-1]
         for at, tokens, row in zip(batch, inputs, hidden, strict=True):
             states[at] = row[: len(tokens)][-items[at].compared :].clone()

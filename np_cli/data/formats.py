@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from unicodedata import normalize
 
+from np_cli.data.conversations import companion_files
 from np_cli.data.descriptions import SPEECH_TASKS, DataSource, Task
 from np_cli.data.label_files import mask_file, masks_folder, read_transcripts, retrieval_files, transcript_files
 from np_cli.data.tables import TABLE_SUFFIXES, open_table
@@ -76,11 +77,14 @@ def data_files(source: DataSource) -> dict[str, Path]:
     """Every file that shapes the samples, by a name that holds no absolute path."""
     kind, files = list_files(source.path)
     if not source.path.is_dir():
-        return {source.path.name: source.path}
+        images = companion_files(source.path, ()) if kind is DataFormat.TABLE else []
+        return {source.path.name: source.path} | {f"image {number}": file for number, file in enumerate(images)}
     if kind is DataFormat.AUDIO:
         files = [*files, *transcript_files(source.path, files)]
     elif masks := masks_folder(source.path):
         files = [*files, *(mask for file in files if (mask := mask_file(masks, file)).is_file())]
+    elif kind is DataFormat.IMAGES:
+        files = [*files, *companion_files(source.path, files)]
     named = {file.relative_to(source.path).as_posix(): file for file in files}
     classes = find_classes_file(source.path) if kind is DataFormat.IMAGES else None
     return named | ({CLASSES_FILE: classes} if classes else {})

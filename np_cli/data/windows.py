@@ -8,6 +8,7 @@ from typing import Literal, cast
 
 import numpy as np
 
+from np_cli.data.conversations import SPEAKERS
 from np_cli.data.delimited import open_text
 from np_cli.data.descriptions import Columns, DataSource
 from np_cli.data.formats import DataFormat, data_format
@@ -21,7 +22,6 @@ Share = Literal["whole", "calibration", "evaluation"]
 
 MAX_CALIBRATION_CHARACTERS = 2**22  # of a text that is split
 _READ_CHARACTERS = 2**16
-_SPEAKERS = {"human": "user", "gpt": "assistant"}  # ShareGPT's
 # Alpaca's columns, and Dolly's.
 _INSTRUCTION, _INPUTS, _OUTPUTS = "instruction", ("input", "context"), ("output", "response")
 _TEXT_NAMES = ("text", "content", "messages", "conversations", "conversation", "sentence", "prompt", "document")
@@ -126,7 +126,7 @@ def _instructions(source: DataSource) -> Iterator[tuple[str, list[object]]] | No
 
 def _text(cell: object, tokenizer: TextTokenizer, where: str) -> str:
     if isinstance(cell, list) and all(isinstance(each, dict) and {"from", "value"} <= each.keys() for each in cell):
-        cell = [{"role": _SPEAKERS.get(str(each["from"]), each["from"]), "content": each["value"]} for each in cell]
+        cell = [{"role": SPEAKERS.get(str(each["from"]), each["from"]), "content": each["value"]} for each in cell]
     if isinstance(cell, list) and all(isinstance(each, dict) and "content" in each for each in cell):
         if cell and tokenizer.has_chat_template:
             cell = tokenizer.chat(cell, add_generation_prompt=False)

@@ -10,7 +10,7 @@ is `rescaled` or `shifted`, so an algorithm can change one group at a time.
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from np_cli.formats.format import Format, Granularity, ScaleType
+from np_cli.formats.format import Format, Granularity, ScaleType, least
 from np_cli.formats.integers import Integer
 
 if TYPE_CHECKING:
@@ -35,8 +35,11 @@ class BlockFormat(Format):
         return BLOCK if self.multiples else self.group_size
 
     @property
-    def centre(self) -> float:
+    def _centre(self) -> float:
         return self.element.highest / 2 if self.has_offsets else 0.0
+
+    def centres(self, scales: "Tensor") -> "Tensor":
+        return super().centres(scales) + self._centre
 
     def size_bytes(self, rows: float, columns: float) -> float:
         bits = 16 / self.row_multiple + (self.multiples.bits / self.group_size if self.multiples else 0)
@@ -51,7 +54,7 @@ class BlockFormat(Format):
     def rescaled(self, scales: "Tensor", factors: "Tensor | float") -> "Tensor":
         step, offset, *units = scales.unbind(-1)
         new = self._step(step * factors, units[0])
-        return _scales(new, self._offset(offset + (step - new) * self.centre, units[1]), *units)
+        return _scales(new, self._offset(offset + (step - new) * self._centre, units[1]), *units)
 
     def shifted(self, scales: "Tensor", changes: "Tensor") -> "Tensor":
         step, offset, *units = scales.unbind(-1)
@@ -63,7 +66,7 @@ class BlockFormat(Format):
         if self.multiples:
             unit, offset_unit = self._units(step), self._units(offset)
         new = self._step(step, unit)
-        return _scales(new, self._offset(offset + (step - new) * self.centre, offset_unit), unit, offset_unit)
+        return _scales(new, self._offset(offset + (step - new) * self._centre, offset_unit), unit, offset_unit)
 
     def pack_scales(self, scales: "Tensor") -> "Tensor":
         """They share their bytes with the levels, so they stay as they are until both are packed."""
@@ -109,8 +112,8 @@ class BlockFormat(Format):
         if self.signed_scales and not isinstance(self.element, Integer):  # uneven levels differ on the other side
             factors += [-factor * -self.element.lowest / self.element.highest for factor in factors[1::2]]
         step = super().storable(step)
-        tried = (_scales(step * each, offset + step * (1 - each) * self.centre) for each in factors)
-        best = self.storable(_least([self._refitted(weight, costs, scales) for scales in tried]))
+        tried = (_scales(step * each, offset + step * (1 - each) * self._centre) for each in factors)
+        best = self.storable(least([self._refitted(weight, costs, scales) for scales in tried]))
         if not self.multiples:
             return best
         for moves_offsets in (False, True)[: 1 + self.has_offsets]:
@@ -120,7 +123,7 @@ class BlockFormat(Format):
                 for by in (0, -1, 1)
             ]
             errors = (self.grouped(self.rounded(weight, each).sub_(weight)).square_().mul_(costs) for each in nearby)
-            best = _least([(each, error.sum(dim=-1)) for each, error in zip(nearby, errors, strict=True)])
+            best = least([(each, error.sum(dim=-1)) for each, error in zip(nearby, errors, strict=True)])
         return best
 
     def _refitted(self, weight: "Tensor", costs: "Tensor", scales: "Tensor") -> tuple["Tensor", "Tensor"]:
@@ -144,11 +147,3 @@ def _scales(step: "Tensor", *others: "Tensor") -> "Tensor":
     import torch
 
     return torch.stack([step, *others, *[torch.zeros_like(step)] * (3 - len(others))], dim=-1)
-
-
-def _least(tried: list[tuple["Tensor", "Tensor"]]) -> "Tensor":
-    """For each group, the scales with the least error."""
-    best, least = tried[0]
-    for scales, error in tried[1:]:
-        best, least = scales.where((error < least)[..., None], best), error.minimum(least)
-    return best

@@ -2,9 +2,10 @@
 
 The methods take float32 torch tensors, but importing this module imports nothing heavy. Weights are [..., outputs,
 inputs], and their scales are [..., outputs, groups], with a further axis in a format that stores several numbers for
-a group. `integer_arrays.py` has the arithmetic for NumPy.
+a group. A scale that several rows share is repeated for each. `integer_arrays.py` has the arithmetic for NumPy.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Self
@@ -26,7 +27,7 @@ class Granularity(StrEnum):
     CHANNEL = "CHANNEL"  # the weights of one output channel
     GROUP = "GROUP"  # `group_size` neighbours in a row
     TOKEN = "TOKEN"  # the activations of one token
-    BLOCK = "BLOCK"  # a square of `group_size` rows and columns; np reads such weights, and makes none
+    BLOCK = "BLOCK"  # a square of `group_size` rows and columns
 
 
 WEIGHT_GRANULARITIES = (Granularity.TENSOR, Granularity.CHANNEL, Granularity.GROUP)
@@ -37,12 +38,13 @@ class ScaleType(StrEnum):
     FLOAT32 = "float32"
     BFLOAT16 = "bfloat16"
     FLOAT16 = "float16"
+    E4M3 = "float8_e4m3fn"
     E8M0 = "float8_e8m0fnu"  # a power of two
     MODEL = "model"  # the type of the layer's float weights; `Format.for_dtype` fills it in
 
     @property
     def bytes(self) -> int:
-        return {ScaleType.FLOAT32: 4, ScaleType.E8M0: 1}.get(self, 2)
+        return {ScaleType.FLOAT32: 4, ScaleType.E4M3: 1, ScaleType.E8M0: 1}.get(self, 2)
 
 
 @dataclass(frozen=True)
@@ -64,9 +66,13 @@ class Format:
         return self.group_size or 1
 
     @property
-    def centre(self) -> float:
+    def rows_share_scales(self) -> bool:
+        """If so, a scale stays as it was chosen, since algorithms tune each row by itself."""
+        return self.granularity in (Granularity.TENSOR, Granularity.BLOCK)
+
+    def centres(self, scales: "Tensor") -> "Tensor":
         """The level that keeps its value when a group is `rescaled`."""
-        return 0.0
+        return scales.new_zeros(()).expand_as(self.steps(scales))
 
     def size_bytes(self, rows: float, columns: float) -> float:
         """The size of a matrix, with its scales."""
@@ -98,7 +104,7 @@ class Format:
 
     def rescaled(self, scales: "Tensor", factors: "Tensor | float") -> "Tensor":
         """The storable scales whose steps are nearest to these, times the factors."""
-        return self.storable(scales * factors)
+        return scales if self.rows_share_scales else self.storable(scales * factors)
 
     def shifted(self, scales: "Tensor", changes: "Tensor") -> "Tensor":
         """The storable scales whose offsets are nearest to these, plus the changes."""
@@ -116,8 +122,7 @@ class Format:
 
     def dequantized(self, levels: "Tensor", scales: "Tensor") -> "Tensor":
         if self.granularity is Granularity.BLOCK and (size := self.group_size):
-            rows, columns = levels.shape
-            return levels * scales.repeat_interleave(size, 0)[:rows].repeat_interleave(size, 1)[:, :columns]
+            return levels * scales.repeat_interleave(size, -1)[..., : levels.shape[-1]]  # the last may be short
         return self._offset_(self.grouped(levels) * self.steps(scales)[..., None], scales)
 
     def rounded(self, values: "Tensor", scales: "Tensor") -> "Tensor":
@@ -156,18 +161,37 @@ class Format:
     def unpack_scales(self, packed: "Tensor") -> "Tensor":
         return packed.float()
 
-    def scales(self, weight: "Tensor", method: RangeMethod = MINMAX, importance: "Tensor | None" = None) -> "Tensor":
-        """The weight's scales. HISTOGRAM minimizes the squared error, weighted by each input's `importance`."""
+    def scales(
+        self,
+        weight: "Tensor",
+        method: RangeMethod = MINMAX,
+        importance: "Tensor | None" = None,
+        peak: "Tensor | None" = None,
+    ) -> "Tensor":
+        """The weight's scales. HISTOGRAM minimizes the squared error, weighted by each input's `importance`.
+
+        `peak` is the largest magnitude among the weights that share a scale for the whole tensor with this one.
+        """
         import torch
 
+        if self.rows_share_scales:
+            return self._shared_scales(weight, peak)
         if method.method is CalibrationMethod.HISTOGRAM:
             rows = max(1, _SEARCHED_AT_ONCE // weight.shape[1] * (1 if weight.is_cpu else 256))
-            pieces = weight.split(len(weight) if self.granularity is Granularity.TENSOR else rows)
-            return torch.cat([self._searched_scales(piece.contiguous(), importance) for piece in pieces])
+            return torch.cat([self._searched_scales(piece.contiguous(), importance) for piece in weight.split(rows)])
         if method.method is CalibrationMethod.PERCENTILE:
             weight = self._clipped(weight, method.percentile)
         # A weight is seen once, so the moving average of its extremes is its extremes.
         return self.storable(self._widest_scales(weight))
+
+    def _shared_scales(self, weight: "Tensor", peak: "Tensor | None") -> "Tensor":
+        import torch
+
+        amax = self.amax(weight)
+        if self.granularity is Granularity.TENSOR:
+            return self.scale_for(amax if peak is None else peak).expand(*weight.shape[:-1], 1)
+        blocks = amax.split(self.group_size, dim=-2)
+        return self.scale_for(torch.cat([each.amax(dim=-2, keepdim=True).expand_as(each) for each in blocks], dim=-2))
 
     def _offset_(self, groups: "Tensor", scales: "Tensor") -> "Tensor":
         offsets = self.offsets(scales)
@@ -198,19 +222,28 @@ class Format:
         limit = limit.where(limit > 0, largest[..., 0])[..., None]  # a pruned group would lose all that it has
         return groups.clamp(-limit, limit).flatten(-2)
 
-    def _searched_scales(self, weight: "Tensor", importance: "Tensor | None") -> "Tensor":
-        import torch
-
+    def _tried_scales(self, weight: "Tensor") -> Iterator["Tensor"]:
         # A small group has no long tail to clip, and may do better with a step a little wider than its largest needs.
-        factors = (1.02, 0.96) if self.bits == 8 else (1.12, 0.82) if self.group_size else (1.0, 0.4)
-        groups, widest = self.grouped(weight), self._widest_scales(weight)
-        best, least = self.storable(widest), torch.full_like(widest, torch.inf)
-        for factor in torch.linspace(*factors, 16).tolist():
-            scales = self.storable(widest * factor)
-            exact = groups / scales[..., None]
+        first, last = (1.02, 0.96) if self.bits == 8 else (1.12, 0.82) if self.group_size else (1.0, 0.4)
+        widest = self._widest_scales(weight)
+        return (self.storable(widest * (first + (last - first) * number / 15)) for number in range(16))
+
+    def _searched_scales(self, weight: "Tensor", importance: "Tensor | None") -> "Tensor":
+        def error(scales: "Tensor") -> "Tensor":
+            exact = self.unscaled(weight, scales)
             errors = self.element.round_(exact.clone()).sub_(exact).square_()
             if importance is not None:
-                errors *= self.grouped(importance)
-            error = errors.sum(dim=-1).sum_to_size(scales.shape) * scales.square()
-            best, least = scales.where(error < least, best), error.minimum(least)
-        return best
+                errors *= importance
+            return self.grouped(errors).sum(dim=-1) * self.steps(scales).square()
+
+        return least((scales, error(scales)) for scales in self._tried_scales(weight))
+
+
+def least(tried: Iterable[tuple["Tensor", "Tensor"]]) -> "Tensor":
+    """For each group, the scales with the least error."""
+    best, smallest = next(others := iter(tried))
+    for scales, error in others:
+        is_better = error < smallest
+        best = scales.where(is_better if best.ndim == error.ndim else is_better[..., None], best)
+        smallest = error.minimum(smallest)
+    return best

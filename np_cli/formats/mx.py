@@ -1,6 +1,7 @@
 """Microscaling (Rouhani et al., 2023): 32 small floats share a power-of-two scale. Nothing heavy is imported."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -32,6 +33,10 @@ class Microscaling(Format):
         import torch
 
         return (packed.int() << FLOAT32_MANTISSA).clamp_(min=1 << FLOAT32_MANTISSA - 1).view(torch.float32)
+
+    def _tried_scales(self, weight: "Tensor") -> Iterator["Tensor"]:
+        widest = self._widest_scales(weight)
+        return (self.storable(widest * factor) for factor in (1, 2, 0.5))
 
     def _covering(self, above: "Tensor", below: "Tensor") -> "Tensor":
         """Gives the largest magnitude the element's highest exponent. That may clip it a little."""

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from np_cli.formats.blocks import BlockFormat
+from np_cli.formats.floats import SmallFloat
 from np_cli.formats.format import Format
 from np_cli.formats.schemes import MINMAX, ActivationMode, RangeMethod, Scheme
 
@@ -32,5 +33,7 @@ class Precision:
         """The text in a checkpoint's summary, such as `W4-A16, groups of 32`."""
         if isinstance(self.weights, BlockFormat):
             return self.weights.name
+        if self.name and isinstance(self.weights.element, SmallFloat):
+            return self.name
         granularity = f"groups of {self.weights.group_size}" if self.weights.group_size else "by channel"
         return f"{self.name or self.scheme}, {granularity}"

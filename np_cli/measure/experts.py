@@ -11,18 +11,19 @@ from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
 from torch.overrides import TorchFunctionMode
 
 from np_cli.errors import InputError
-from np_cli.models.checkpoint.compressed import group_finder
+from np_cli.models.checkpoint.compressed import compressed_layers, group_finder
 from np_cli.models.checkpoint.names import stored_rows
 from np_cli.models.checkpoint.reading import StoredTensor, stored_tensors
 
 Rounding = Callable[[torch.Tensor], torch.Tensor]
 
 
-def is_integer_mixture(folder: Path, config: QuantizationConfig) -> bool:
-    """transformers reads such a checkpoint only if all its experts are packed, and in one scheme."""
-    weights = [group.weights for group in config.config_groups.values() if group.weights]
-    is_integer = all(each.type == "int" and each.symmetric and not each.actorder for each in weights)
-    return is_integer and any(".experts." in name for name in stored_tensors(folder))
+def is_readable_mixture(folder: Path) -> bool:
+    """Whether np can read it, which is the safer way: transformers reads only some layouts of experts."""
+    try:
+        return any(".experts." in name for name in stored_tensors(folder)) and bool(compressed_layers(folder))
+    except InputError:
+        return False
 
 
 def round_inputs(model: torch.nn.Module, config: QuantizationConfig, folder: Path) -> None:
@@ -45,12 +46,14 @@ def round_inputs(model: torch.nn.Module, config: QuantizationConfig, folder: Pat
 
 
 def _rounding(name: str, arguments: QuantizationArgs, stored: Mapping[str, StoredTensor], folder: Path) -> Rounding:
-    if arguments.dynamic is True:
+    if arguments.dynamic is True or (arguments.dynamic == "local" and f"{name}.input_global_scale" in stored):
+        shared = None if arguments.dynamic is True else stored[f"{name}.input_global_scale"].read().reshape(1)
 
         def dynamic(inputs: torch.Tensor) -> torch.Tensor:
             tokens = inputs.reshape(1, -1, inputs.shape[-1])
-            scale, zero_point = compute_dynamic_scales_and_zp(tokens, arguments, torch.nn.Identity())
-            return fake_quantize(tokens, scale, zero_point, arguments).reshape(inputs.shape)
+            unit = {"global_scale": None if shared is None else shared.to(inputs.device)}
+            scale, zero_point = compute_dynamic_scales_and_zp(tokens, arguments, torch.nn.Identity(), **unit)
+            return fake_quantize(tokens, scale, zero_point, arguments, **unit).reshape(inputs.shape)
 
         return dynamic
     if arguments.dynamic or not arguments.symmetric or f"{name}.input_scale" not in stored:

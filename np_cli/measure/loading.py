@@ -82,17 +82,19 @@ def load_checkpoint(folder: Path, device: str = CPU, *, trust_code: bool = False
 
     from compressed_tensors.quantization import QuantizationConfig
 
-    from np_cli.measure.experts import is_integer_mixture, round_inputs
+    from np_cli.measure.experts import is_readable_mixture, round_inputs
+    from np_cli.models.checkpoint.compressed import decompress
+    from np_cli.models.checkpoint.kv_cache import round_cache
     from np_cli.models.checkpoint.loader import dequantized_model
 
     config = QuantizationConfig.model_validate({"config_groups": settings["config_groups"]})
-    if is_integer_mixture(folder, config):
+    if is_readable_mixture(folder):
         module = dequantized_model(folder, trust_code=trust_code).to(device).eval()
+        round_cache(module, folder)
     else:
-        # `dequantize=True` would drop the activations' quantization, so a first run unpacks the weights instead.
+        # `dequantize=True` would drop the activations' quantization.
         module = _from_pretrained(folder, device, trust_code)
-        with torch.no_grad():
-            module(torch.zeros((1, 1), dtype=torch.int64, device=device), use_cache=False)
+        decompress(module, {"input_ids": torch.zeros((1, 1), dtype=torch.int64, device=device)})
     round_inputs(module, config, folder)
     return module
 
@@ -100,8 +102,11 @@ def load_checkpoint(folder: Path, device: str = CPU, *, trust_code: bool = False
 def _from_pretrained(folder: Path, device: str, trust_code: bool) -> "torch.nn.Module":
     import transformers
 
+    from np_cli.models.checkpoint.skeleton import auto_class
+
     with loading("the language model", folder):
-        module, report = transformers.AutoModelForCausalLM.from_pretrained(
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_code)
+        module, report = auto_class(config).from_pretrained(
             folder,
             dtype="float32" if device == CPU else "auto",
             trust_remote_code=trust_code,

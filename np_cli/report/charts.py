@@ -20,6 +20,10 @@ class Colour(StrEnum):
     TEAL = "#2aa5b8"
     PINK = "#d45a9e"
     OLIVE = "#8f8a1e"
+    BROWN = "#96603f"
+    YELLOW = "#e3b505"
+    LIME = "#86c440"
+    INDIGO = "#4a3f9e"
 
 
 class Mark(StrEnum):

@@ -1,16 +1,19 @@
 """`np run --dry-run`: which tasks would run and why, in an experiment or in each trial of a sweep."""
 
 import json
+import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from np_cli.quantize.llm.settings import LlmSettings
 from np_cli.runner.configuration import task_settings
 from np_cli.runner.keys import Ingredients, digest
-from np_cli.runner.plan import make_plan
+from np_cli.runner.plan import Plan, make_plan
 from np_cli.runner.tasks import Builder, BuildTask
+from np_cli.steps.jobs import CheckpointJob
 from np_cli.workspace.experiment import ExperimentSpec
 from np_cli.writing import write_whole
 
@@ -51,6 +54,7 @@ class Preview:
     notes: Sequence[str]
     steps: Sequence[ConfiguredTask]
     tasks: Sequence[ConfiguredTask]  # all of them in order, the steps too
+    estimates: Mapping[str, Mapping[str, float]]  # by step, of those that would run and can tell
 
 
 def preview_run(experiment: ExperimentSpec, builder: Builder, force: bool) -> Preview:
@@ -64,7 +68,22 @@ def preview_run(experiment: ExperimentSpec, builder: Builder, force: bool) -> Pr
 
     project, device, batch_size = experiment.project, plan.chain.device, experiment.recipe.batch_size
     steps, tasks = list(map(planned, plan.chain.steps)), list(map(planned, plan.tasks))
-    return Preview(experiment.name, project.model.name, project.target, device, batch_size, plan.notes, steps, tasks)
+    running = [task for task, step in zip(plan.chain.steps, steps, strict=True) if step.would_run]
+    estimates = _estimates(plan, running, builder)
+    facts = experiment.name, project.model.name, project.target, device, batch_size
+    return Preview(*facts, plan.notes, steps, tasks, estimates)
+
+
+def _estimates(plan: Plan, steps: Sequence[BuildTask], builder: Builder) -> dict[str, Mapping[str, float]]:
+    """No step changes a checkpoint's shapes, so none has to run first, and no weights are fetched."""
+    estimates = {}
+    for step in steps:
+        if isinstance(step.job, CheckpointJob) and isinstance(step.job.settings, LlmSettings):
+            job = replace(step.job, model=replace(plan.inputs["model"].source, weights=False))
+            task = builder.task(f"estimate_{step.id}", "advanced_quantize.estimate", job, step.locate)
+            with tempfile.TemporaryDirectory() as logs:
+                estimates[step.id] = builder.build(task, Path(logs)).record.summary
+    return estimates
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from np_cli.data.side_files import read_settings
 from np_cli.errors import InputError
 from np_cli.models.checkpoint.fusions import fusions_among
 from np_cli.models.checkpoint.skeleton import empty_model
+from np_cli.models.checkpoint.storage import SourcePrecision, read_storage
 from np_cli.models.source import task_of
 from np_cli.search.layout import AttentionKind, AttentionLayer, Group, ModelLayout, Split, WeightMatrix
 from np_cli.search.modes import Partition
-from np_cli.search.storage import SourcePrecision, read_storage
 
 _MOST_LAYERS = 1000
 # By the classes and names of the modules around a matrix; the first match wins.

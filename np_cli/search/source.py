@@ -13,11 +13,11 @@ from np_cli.models.checkpoint.names import ModelWeights
 from np_cli.models.checkpoint.quantized import EncodedLayer, plain_tensors, row_spans, small_float_layers
 from np_cli.models.checkpoint.reading import StoredTensor, stored_tensors
 from np_cli.models.checkpoint.skeleton import empty_model
+from np_cli.models.checkpoint.storage import read_storage
 from np_cli.search.discovery import layout_of
 from np_cli.search.layout import Group, WeightMatrix
 from np_cli.search.modes import Mode
 from np_cli.search.quantizers import emulate_weight, shared_scale
-from np_cli.search.storage import read_storage
 
 _ONE_EXPERT = re.compile(r".*\.(\d+)\.\w+\.weight")
 _STACKED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}

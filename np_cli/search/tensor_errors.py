@@ -1,6 +1,5 @@
 """An estimate of what each tensor would add to a model's KL divergence in each type, without quantizing the model."""
 
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -8,9 +7,9 @@ import torch
 
 from np_cli.formats.precision import Precision
 from np_cli.progress import Progress
-from np_cli.quantize.llm.algorithms.gptq import factorize
-from np_cli.quantize.llm.curvature import Curvature, curvatures
+from np_cli.quantize.llm.curvature import Curvature, curvatures, output_folder
 from np_cli.quantize.llm.settings import Algorithm, GptqParameters, LlmSettings
+from np_cli.quantize.llm.solver import factorize
 from np_cli.quantize.llm.source import Source
 from np_cli.quantize.llm.streams import Sample
 
@@ -27,26 +26,23 @@ def estimate_errors(
     samples: Sequence[Sample],
     scratch: Path,
     progress: Progress,
-) -> tuple[Errors, dict[str, Curvature]]:
-    """The error of each option of each weight, and the curvatures of the embedding and the head."""
+) -> tuple[Errors, dict[str, Curvature], Path | None]:
+    """The error of each option of each weight, the curvatures of the tables, and the folder of the layers' outputs'."""
     layers = {layer.parameter: layer for layer in source.plan.layers}
     formats = {each.activations for offered in options.values() for each in offered if each.activations}
-    errors, tables = Errors(), {}
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        for name, curvature in curvatures(
-            source, samples, Path(folder), progress, of_blocks=True, input_formats=formats
-        ):
-            is_table = layers[name].block is None
-            if is_table:
-                tables[name] = curvature
-            if name in options:
-                weight = source.weights.read(name)
-                weight = weight.T if layers[name].is_conv1d else weight.flatten(0, -2)
-                feeds_back = settings.algorithm is Algorithm.GPTQ or (
-                    is_table and settings.algorithm is not Algorithm.RTN
-                )
-                errors[name] = _errors(weight, curvature, options[name], feeds_back)
-    return errors, tables
+    errors, tables, outputs = Errors(), {}, output_folder(source, settings, scratch)
+    for name, curvature in curvatures(
+        source, samples, scratch, progress, of_blocks=True, input_formats=formats, outputs=outputs
+    ):
+        is_table = layers[name].block is None
+        if is_table:
+            tables[name] = curvature
+        if name in options:
+            weight = source.weights.read(name)
+            weight = weight.T if layers[name].is_conv1d else weight.flatten(0, -2)
+            feeds_back = settings.algorithm is Algorithm.GPTQ or (is_table and settings.algorithm is not Algorithm.RTN)
+            errors[name] = _errors(weight, curvature, options[name], feeds_back)
+    return errors, tables, outputs
 
 
 def _errors(

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import Any
 
 from np_cli.errors import SettingError
 from np_cli.formats.precision import Precision
@@ -136,31 +137,24 @@ def quantize_within(
     samples, held_back = (samples, []) if settings.max_kld is None else _split(samples)
     destination.mkdir(parents=True, exist_ok=True)
     options = {name: list(sizes) for name, sizes in offers.sizes.items()}
-    errors, tables = estimate_errors(Source(offers.plan, device), settings, options, samples, destination, progress)
-
-    def quantize(types: Types, output: Path) -> QuantizedCheckpoint:
-        chosen = ChosenTypes(offers.by_layer(types), tables)
-        return quantize_checkpoint(
-            folder,
-            output,
-            settings,
-            samples,
-            device=device,
-            resume=resume,
-            trust_code=trust_code,
-            progress=progress,
-            chosen=chosen,
+    with tempfile.TemporaryDirectory(dir=destination) as scratch:
+        errors, tables, outputs = estimate_errors(
+            Source(offers.plan, device), settings, options, samples, Path(scratch), progress
         )
 
-    def measure(types: Types, output: Path) -> list[float]:
-        progress("Measuring on the held-back windows", 0, 0)
-        writer = _writer(offers.plan.with_precisions(offers.by_layer(types)), settings, device)
-        return window_divergences(output, writer, held_back)
+        def quantize(types: Types, output: Path) -> QuantizedCheckpoint:
+            chosen = ChosenTypes(offers.plan.with_precisions(offers.by_layer(types)), tables, outputs)
+            common: dict[str, Any] = {"device": device, "resume": resume, "trust_code": trust_code}
+            return quantize_checkpoint(folder, output, settings, samples, progress=progress, chosen=chosen, **common)
 
-    if settings.max_bytes is not None:
-        return quantize(allocate(offers, errors, settings.max_bytes), destination), []
-    assert settings.max_kld is not None
-    with tempfile.TemporaryDirectory(dir=destination) as scratch:
+        def measure(types: Types, output: Path) -> list[float]:
+            progress("Measuring on the held-back windows", 0, 0)
+            writer = _writer(offers.plan.with_precisions(offers.by_layer(types)), settings, device)
+            return window_divergences(output, writer, held_back)
+
+        if settings.max_bytes is not None:
+            return quantize(allocate(offers, errors, settings.max_bytes), destination), []
+        assert settings.max_kld is not None
         made: list[tuple[SizeTrial, QuantizedCheckpoint, Path]] = []
         for types in _candidates(offers, errors, settings.max_kld, lambda: made[-1][0]):
             result = quantize(types, output := Path(scratch, str(len(made))))

@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from np_cli.data.tokens import TextTokenizer
 from np_cli.data.windows import token_windows
 from np_cli.errors import SettingError
 from np_cli.models.checkpoint.reading import read_config
+from np_cli.models.checkpoint.vision_language import image_samples, shows_images
 from np_cli.models.components.describe import encoder_samples
+from np_cli.quantize.llm.estimate import estimate_costs
 from np_cli.quantize.llm.hessians import HELD_OUT
 from np_cli.quantize.llm.pipeline import quantize_checkpoint
 from np_cli.quantize.llm.plan import LayerPlan, plan_layers
@@ -31,11 +34,7 @@ _FEW_TOKENS = 2048
 
 def run(job: Job, context: Context) -> Outcome:
     folder = model_folder(job.model, context)
-    samples, warnings = list[Sample](), list[str]()
-    if job.data and read_config(folder).get("is_encoder_decoder"):
-        samples = _encoder_inputs(job, job.data, folder, context)
-    elif job.data:
-        samples, warnings = _windows(job, job.data, folder, context)
+    samples, warnings = _samples(job, job.data, folder, context) if job.data else ([], [])
     options: dict[str, Any] = {"resume": context.resume, "trust_code": context.trust_code, "progress": context.progress}
     arguments = folder, context.output, job.settings, samples
     if job.settings.chooses_types:
@@ -43,7 +42,7 @@ def run(job: Job, context: Context) -> Outcome:
         result, unmet = quantize_within(*arguments, device=job.device, **options)
     else:
         result, unmet = (
-            quantize_checkpoint(*arguments, device=job.device, tensor_parallel=len(job.devices) or 1, **options),
+            quantize_checkpoint(*arguments, device=job.device, devices=job.devices, **options),
             [],
         )
     matched = [f"by_name {rule.pattern} matched {len(rule.matched)}" for rule in result.summary.rules]
@@ -57,6 +56,16 @@ def check(job: Job, context: Context) -> Outcome:
     if job.settings.chooses_types:
         offers_for(plan, job.settings)
     return Outcome()
+
+
+def estimate(job: Job, context: Context) -> Outcome:
+    """It takes the text to be long enough for the windows that are asked for."""
+    plan, length = _plan(job, context), job.settings.sequence_length or DEFAULT_SEQUENCE_LENGTH
+    windows = job.num_samples
+    if windows == ALL_SAMPLES:
+        samples = job.data and _samples(job, job.data, plan.folder, context)[0]
+        windows = sum(len(next(iter(sample.values()))) for sample in samples or ())
+    return Outcome(asdict(estimate_costs(plan, job.settings, max(windows, 1), length, job.devices or (job.device,))))
 
 
 def modules(job: Job, context: Context) -> Outcome:
@@ -84,6 +93,16 @@ def _plan(job: Job, context: Context) -> LayerPlan:
     return plan_layers(model_folder(job.model, context), job.settings, len(job.devices) or 1, context.trust_code)
 
 
+def _samples(job: Job, data: Data, folder: Path, context: Context) -> tuple[list[Sample], list[str]]:
+    """The calibration samples, and warnings about them."""
+    if read_config(folder).get("is_encoder_decoder"):
+        return _encoder_inputs(job, data, folder, context), []
+    if shows_images(folder, data.source):
+        shape = job.num_samples, job.settings.sequence_length or DEFAULT_SEQUENCE_LENGTH
+        return list(image_samples(folder, data.source, *shape, data.part.value, context.trust_code)), []
+    return _windows(job, data, folder, context)
+
+
 def _windows(job: Job, data: Data, folder: Path, context: Context) -> tuple[list[Sample], list[str]]:
     tokenizer, asked = TextTokenizer(folder, trust_code=context.trust_code), job.settings.sequence_length
     if asked and tokenizer.max_length and asked > tokenizer.max_length:
@@ -93,7 +112,8 @@ def _windows(job: Job, data: Data, folder: Path, context: Context) -> tuple[list
     warnings = []
     if job.settings.needs_calibration and windows.size < _FEW_TOKENS:
         warnings.append(f"Calibration saw only {windows.size} tokens, and may have been fitted to their accidents.")
-    batch_size = min(data.batch_size, math.ceil(len(windows) / HELD_OUT))  # so that some batches can be held out
+    # Each device needs some batches to hold out.
+    batch_size = min(data.batch_size, math.ceil(len(windows) / HELD_OUT / (len(job.devices) or 1)))
     return [{"input_ids": batch} for batch in torch.from_numpy(windows).split(batch_size)], warnings
 
 

@@ -21,6 +21,7 @@ from np_cli.measure.language_evaluate import LanguagePair, evaluate_language
 from np_cli.measure.language_profile import Workload, profile_language
 from np_cli.measure.loading import StoredModel
 from np_cli.measure.metrics import NEW_TOKENS, NUM_WINDOWS, PROMPT_TOKENS, SEQUENCE_LENGTH, Metric, default_metrics
+from np_cli.models.checkpoint.vision_language import image_samples, shows_images
 from np_cli.models.language import DEFAULT_MAX_LENGTH
 from np_cli.models.source import ModelKind, ModelSource, model_kind
 from np_cli.steps.checkpoints import model_folder
@@ -54,8 +55,12 @@ def check(job: CheckJob, context: Context) -> Outcome:
     context.progress("Reading the text", 0, 0)
     tokenizer = _stored(job.model, context).tokenizer()
     _check_length(job.tokens_needed, tokenizer)
+    folder = model_folder(job.model, context)
     for data in sets:
-        _windows(data, tokenizer, SEQUENCE_LENGTH, NUM_WINDOWS)
+        if data is job.calibration and shows_images(folder, data.source):
+            list(image_samples(folder, data.source, 1, SEQUENCE_LENGTH, "whole", context.trust_code))
+        else:
+            _windows(data, tokenizer, SEQUENCE_LENGTH, NUM_WINDOWS)
     _questions(job.tasks, tokenizer, context)
     return Outcome()
 
@@ -142,8 +147,9 @@ def _workload(entry: Timing, job: ProfileJob, context: Context) -> Workload:
     room = tokenizer.max_length or DEFAULT_MAX_LENGTH
     new_tokens = entry.new_tokens or max(min(NEW_TOKENS, room - (entry.prompt_tokens or room // 2)), 2)
     length = entry.prompt_tokens or max(min(PROMPT_TOKENS, room - new_tokens), 1)
-    prompt = np.resize(_windows(job.data, tokenizer, max(length, 2), 1)[0], length)  # a short text repeats
-    return Workload(model, prompt.tolist(), job.data is None, new_tokens, entry.num_executions, entry.timeout)
+    text = None if job.data and shows_images(model.folder, job.data.source) else job.data
+    prompt = np.resize(_windows(text, tokenizer, max(length, 2), 1)[0], length)  # a short text repeats
+    return Workload(model, prompt.tolist(), text is None, new_tokens, entry.num_executions, entry.timeout)
 
 
 def _reads_alike(first: TextTokenizer, second: TextTokenizer, windows: np.ndarray) -> bool:

@@ -6,7 +6,7 @@ import torch
 
 from np_cli.formats import ggml
 from np_cli.formats.schemes import MINMAX, CalibrationMethod, RangeMethod
-from np_cli.quantize.llm.algorithms import gptq
+from np_cli.quantize.llm import solver
 from np_cli.quantize.llm.settings import GptqParameters
 
 SEARCHED = RangeMethod(CalibrationMethod.HISTOGRAM)
@@ -47,10 +47,12 @@ def test_gptq_stays_on_the_grid_and_each_sweep_lowers_its_error(format):
     generator = torch.Generator().manual_seed(0)
     inputs = torch.randn(2000, 256, generator=generator) @ torch.randn(256, 256, generator=generator)
     weight = torch.randn(24, 256, generator=generator)
-    problem = gptq.factorize(inputs.T @ inputs, len(inputs), GptqParameters())
+    problem = solver.factorize(inputs.T @ inputs, len(inputs), GptqParameters())
     gaps = [format.rounded(weight, format.scales(weight, SEARCHED)) - weight]
     for sweeps in range(3):
-        levels, scales = gptq.solve(weight.T.contiguous(), problem, format, SEARCHED, sweeps)
+        levels, scales = solver.solve(
+            weight.T.contiguous(), format.scales(weight, SEARCHED, problem.costs), problem, format, sweeps
+        )
         gaps.append(read_back(format, levels.T, scales) - weight)
         torch.testing.assert_close(gaps[-1] + weight, format.dequantized(levels.T, scales))
     errors = [float((gap @ problem.hessian * gap).sum()) for gap in gaps]

@@ -13,9 +13,10 @@ from np_cli.config.values import Bytes, SampleCount
 from np_cli.errors import SettingError
 from np_cli.formats.format import ACTIVATION_GRANULARITIES, Granularity
 from np_cli.formats.precision import Precision
+from np_cli.formats.presets import KV_CACHE_FORMATS
 from np_cli.formats.schemes import GROUP_SIZES, CalibrationMethod, RangeMethod, Scheme, WeightType
 from np_cli.measure.metrics import Metric
-from np_cli.quantize.llm.precision import Choices, precision_of, scheme_for, scheme_name
+from np_cli.quantize.llm.precision import Choices, fits_graphs, precision_of, scheme_for, scheme_name
 from np_cli.quantize.llm.settings import (
     DEFAULT_SAMPLES,
     DEFAULT_SEQUENCE_LENGTH,
@@ -45,6 +46,9 @@ class AdvancedChoices(Settings):
         default=None,
         description="The bits of weights and activations: W4-A16 unless given, and W8-A8_dynamic under SMOOTHQUANT, "
         "where `null` leaves the smoothed weights in float. The target llamacpp has its own, and IQ4_NL unless given.",
+    )
+    kv_cache: Annotated[str, OneOf(KV_CACHE_FORMATS, "type of KV cache")] | None = Field(
+        default=None, description="Calibrates scales for keys and values, which vLLM then caches in this type."
     )
     max_size: Bytes | None = Field(
         default=None,
@@ -182,7 +186,11 @@ class _Resolver:
                 problem = f"The project's target has no scheme {scheme_name(choices.scheme)}."
                 fix = f"Choose one of {', '.join(map(scheme_name, self.support.schemes))}."
                 raise SettingError(problem, fix, key=("scheme",))
-            return precision_of(choices, signed_scales=self.support.signed_scales, for_graph=self.for_graph)
+            precision = precision_of(choices, signed_scales=self.support.signed_scales, for_graph=self.for_graph)
+            if precision and self.for_graph and not fits_graphs(precision):
+                fix = f"Make this the last step, or choose one of {', '.join(Scheme)}."
+                raise SettingError(f"No later step can take {precision.name}.", fix, key=("scheme",))
+            return precision
         except SettingError as error:
             self.errors.append(SettingError(error.problem, error.fix, key=key + error.key))
             return None
@@ -247,8 +255,13 @@ def _resolve(
     parameters = kind(**{each.name: getattr(given, each.name) for each in fields(kind)})
     length, limit = given.calibration.sequence_length, (choices.budget or {}).get(Metric.KLD)
     limits = choices.max_size, limit.value if limit else None
-    settings = LlmSettings(parameters, precision, rules, components, length, resolver.support, *limits)
+    cache = KV_CACHE_FORMATS[choices.kv_cache] if choices.kv_cache else None
+    settings = LlmSettings(parameters, precision, rules, components, length, resolver.support, *limits, cache)
     errors = resolver.errors + _foreign_parameters(choices.algorithm, given) + _limit_errors(choices, resolver.support)
+    if cache and not (is_last and precision and resolver.support.quantizes_cache):
+        problem = "Only a quantized checkpoint for vLLM or transformers holds scales for the KV cache."
+        fix = "Remove it, or make this the last step, with a scheme, under `target: vllm`."
+        errors.append(SettingError(problem, fix, key=("kv_cache",)))
     if usual.scheme is None:
         errors += _float_errors(choices, settings)
     return Resolved(
@@ -304,6 +317,8 @@ def _calibration_need(settings: LlmSettings) -> CalibrationNeed | None:
         return None
     if settings.chooses_types:
         return CalibrationNeed("budget" if settings.max_bytes is None else "max_size", "write a `scheme`, with RTN")
+    if settings.algorithm is Algorithm.RTN and settings.kv_cache:
+        return CalibrationNeed("kv_cache", "remove `kv_cache`")
     if settings.algorithm is Algorithm.RTN:
         return CalibrationNeed("scheme", "choose a dynamic or A16 scheme")
     return CalibrationNeed("algorithm", "choose RTN, with a dynamic or A16 scheme")

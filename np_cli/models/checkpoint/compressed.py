@@ -9,9 +9,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from np_cli.errors import InputError
+from np_cli.formats.floats import E2M1
 from np_cli.formats.format import ACTIVATION_GRANULARITIES, WEIGHT_GRANULARITIES, Format, Granularity, ScaleType
 from np_cli.formats.integers import WEIGHT_INTEGERS, Integer, int8_activations
+from np_cli.formats.mx import MXFP4
+from np_cli.formats.nvfp4 import NVFP4, NvFp4
 from np_cli.formats.precision import Precision
+from np_cli.formats.zero_points import ZeroPointFormat
 from np_cli.models.checkpoint.quantized import EncodedLayer, fp8_precision
 from np_cli.models.checkpoint.reading import read_config, stored_tensors
 
@@ -38,6 +42,11 @@ class Compression:
         return cls(as_read_back(precision), is_packed=not in_bytes)
 
     @property
+    def packs_either_way(self) -> bool:
+        weights = self.precision.weights
+        return isinstance(weights.element, Integer) and not weights.has_zero_point
+
+    @property
     def weight_name(self) -> str:
         return "weight_packed" if self.is_packed else "weight"
 
@@ -45,23 +54,39 @@ class Compression:
     def name(self) -> str:
         if isinstance(self.precision.weights.element, Integer):
             return "pack-quantized" if self.is_packed else "int-quantized"
-        return "mxfp4-pack-quantized" if self.is_packed else "float-quantized"
+        if not self.is_packed:
+            return "float-quantized"
+        return "nvfp4-pack-quantized" if self.precision.weights == NVFP4 else "mxfp4-pack-quantized"
 
     def tensors(
         self, layer: str, levels: torch.Tensor, scales: torch.Tensor, input_scale: torch.Tensor | None = None
     ) -> dict[str, torch.Tensor]:
-        """The tensors of an integer layer, by their names in the files."""
-        format = self.precision.weights
-        parts = {"weight_scale": scales.reshape(scale_shape(format) or scales.shape)}
-        if self.is_packed:
-            packed = format.element.pack(levels)
-            parts[self.weight_name] = torch.nn.functional.pad(packed, (0, -packed.shape[1] % 4)).view(torch.int32)
-            parts["weight_shape"] = torch.tensor(levels.shape)
+        """The tensors of a quantized layer, by their names in the files."""
+        format, parts = self.precision.weights, dict[str, torch.Tensor]()
+        if isinstance(format, NvFp4):  # the files hold the inverses of the units
+            steps, units = scales.unbind(-1)
+            scales, parts["weight_global_scale"] = (steps / units).to(torch.float8_e4m3fn), 1 / units[0, :1]
+        elif format.has_zero_point:
+            parts["weight_zero_point"] = _words(format, format.centres(scales).T).T
+            scales = format.steps(scales)
+        elif format.rows_share_scales:
+            scales = scales[:: format.group_size or len(scales)].clone(memory_format=torch.contiguous_format)
+        parts["weight_scale"] = scales.reshape(scale_shape(format) or scales.shape)
+        if not isinstance(format.element, Integer):
+            codes = format.element.pack(levels.float())
+            parts[self.weight_name] = codes if self.is_packed else codes.view(torch.float8_e4m3fn)
+        elif self.is_packed:
+            parts |= {self.weight_name: _words(format, levels), "weight_shape": torch.tensor(levels.shape)}
         else:
             parts[self.weight_name] = levels
         if input_scale is not None:
-            parts["input_scale"] = input_scale
+            parts |= {"input_global_scale": 1 / input_scale} if format == NVFP4 else {"input_scale": input_scale}
         return {f"{layer}.{part}": tensor for part, tensor in parts.items()}
+
+
+def _words(format: Format, levels: torch.Tensor) -> torch.Tensor:
+    packed = format.element.pack(levels)
+    return torch.nn.functional.pad(packed, (0, -packed.shape[1] % 4)).contiguous().view(torch.int32)
 
 
 def as_read_back(precision: Precision) -> Precision:
@@ -89,7 +114,7 @@ def quantization_config(
             targets=targets,
             format=compression.name,
             weights=_arguments(precision.weights),
-            input_activations=inputs and _arguments(inputs, is_dynamic=not precision.is_static),
+            input_activations=inputs and _arguments(inputs, is_input=True, is_static=precision.is_static),
             output_activations=None,
         )
     names = {compression.name for compression, _ in groups} or {"dense"}
@@ -104,7 +129,7 @@ def quantization_config(
     return config.model_dump(mode="json", exclude_unset=True)  # an older reader would refuse the newer keys
 
 
-def _arguments(format: Format, is_dynamic: bool = False) -> "QuantizationArgs":
+def _arguments(format: Format, is_input: bool = False, is_static: bool = True) -> "QuantizationArgs":
     from compressed_tensors.quantization import QuantizationArgs
 
     details: dict[str, Any] = {}
@@ -112,20 +137,29 @@ def _arguments(format: Format, is_dynamic: bool = False) -> "QuantizationArgs":
         details["block_structure"] = [format.group_size, format.group_size]
     elif format.group_size:
         details["group_size"] = format.group_size
-    if format.scale_type is ScaleType.E8M0:
-        details["scale_dtype"] = torch.uint8
+    if scale_type := {ScaleType.E8M0: torch.uint8, ScaleType.E4M3: torch.float8_e4m3fn}.get(format.scale_type):
+        details["scale_dtype"] = scale_type
+    has_unit = isinstance(format, NvFp4)
     return QuantizationArgs(
         type="int" if isinstance(format.element, Integer) else "float",
         num_bits=format.bits,
-        symmetric=True,
-        strategy=format.granularity.lower(),
-        dynamic=is_dynamic,
+        symmetric=not format.has_zero_point,
+        strategy="tensor_group" if has_unit else format.granularity.lower(),
+        dynamic="local" if has_unit and is_input else is_input and not is_static,
         **details,
     )
 
 
 def integer_layers(folder: Path) -> dict[str, EncodedLayer]:
-    """A checkpoint's integer layers by their names in the files; none for a float one. Other formats are refused."""
+    """The quantized layers of a checkpoint that is to become a graph, which takes symmetric integers alone."""
+    layers = compressed_layers(folder)
+    if any(layer.format.has_zero_point or not isinstance(layer.format.element, Integer) for layer in layers.values()):
+        raise _unreadable("quantization other than symmetric 4-bit and 8-bit integers into a graph", folder)
+    return layers
+
+
+def compressed_layers(folder: Path) -> dict[str, EncodedLayer]:
+    """A checkpoint's quantized layers by their names in the files; none for a float one. Other formats are refused."""
     config = read_config(folder).get("quantization_config")
     if not config:
         return {}
@@ -135,9 +169,8 @@ def integer_layers(folder: Path) -> dict[str, EncodedLayer]:
     for key, group in (config.get("config_groups") or {}).items():
         if not (group.get("weights") or group.get("input_activations")):
             continue  # it quantizes nothing
-        precision = read_precision(group)
-        if not (precision and isinstance(precision.weights.element, Integer)):
-            raise _unreadable("quantization other than symmetric 4-bit and 8-bit integers", folder)
+        if not (precision := read_precision(group)):
+            raise _unreadable(f"the scheme of `{key}` in config.json", folder)
         precisions[key] = precision
         group_of |= dict.fromkeys(group["targets"], key)
     stored, layers, find_group = stored_tensors(folder), {}, group_finder(group_of)
@@ -167,27 +200,57 @@ def library_reader(folder: Path) -> Callable[[EncodedLayer], torch.Tensor]:
 
     schemes = QuantizationConfig.model_validate(read_config(folder)["quantization_config"]).config_groups
 
-    def decompress(layer: EncodedLayer) -> torch.Tensor:
+    def dequantize(layer: EncodedLayer) -> torch.Tensor:
         scheme = schemes[layer.group]
         parts = {part: tensor.read() for part, tensor in layer.parts().items()}
-        parts["weight_scale"] = parts["weight_scale"].float()
-        return BaseCompressor.get_value_from_registry(scheme.format).decompress(parts, scheme)["weight"]
+        if parts["weight_scale"].is_floating_point():
+            parts["weight_scale"] = parts["weight_scale"].float()
+        return BaseCompressor.get_value_from_registry(scheme.format).decompress(parts, scheme)["weight"].float()
 
-    return decompress
+    return dequantize
+
+
+def decompress(model: torch.nn.Module, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """Unpacks a model that transformers has loaded, which a first run does, and returns that run's logits.
+
+    The library gives 4-bit floats and experts in a type of its own choice, which the model's kernels may not take.
+    """
+    dtype = model.get_input_embeddings().weight.dtype
+
+    def convert(*_: object) -> None:
+        for name, parameter in model.named_parameters():
+            if (
+                parameter.is_floating_point()
+                and (parameter.ndim == 3 or name.endswith(".weight"))
+                and parameter.ndim > 1
+            ):
+                parameter.data = parameter.data.to(dtype)
+
+    with model.register_forward_pre_hook(convert), torch.no_grad():  # it runs after the library's own hook
+        return model(**inputs, use_cache=False).logits
 
 
 def read_precision(group: Mapping[str, Any]) -> Precision | None:
-    """The precision of an entry of `config_groups`, if it is symmetric integers, or FP8 for weights and inputs."""
+    """The precision of an entry of `config_groups`, if np has it."""
     weights, inputs = group.get("weights") or {}, group.get("input_activations")
     if inputs and (weights.get("type"), weights.get("num_bits")) == ("float", 8):
         return fp8_precision(weights["strategy"], weights.get("block_structure"), inputs["dynamic"])
+    if (weights.get("type"), weights.get("num_bits")) == ("float", E2M1.bits):
+        small = {each.group_size: each for each in (NVFP4, MXFP4)}.get(weights.get("group_size", 0))
+        if not small or (inputs and any(inputs.get(key) != weights[key] for key in ("type", "num_bits", "group_size"))):
+            return None
+        return Precision(small, small if inputs else None, is_static=bool(inputs) and small == NVFP4)
     if not (granularity := _integer_granularity(weights, (4, 8), WEIGHT_GRANULARITIES)):
         return None
     size = weights["group_size"] if granularity is Granularity.GROUP else None
+    if not weights.get("symmetric", True):
+        is_known = weights["num_bits"] == 4 and granularity is not Granularity.TENSOR and not inputs
+        return Precision(ZeroPointFormat(WEIGHT_INTEGERS[4], granularity, size)) if is_known else None
     format = Format(WEIGHT_INTEGERS[weights["num_bits"]], granularity, size)
     if inputs is None:
         return Precision(format)
-    if not (granularity := _integer_granularity(inputs, (8,), ACTIVATION_GRANULARITIES)):
+    granularity = _integer_granularity(inputs, (8,), ACTIVATION_GRANULARITIES)
+    if not (granularity and inputs.get("symmetric", True)):
         return None
     is_static = not inputs.get("dynamic")
     return Precision(format, int8_activations(granularity, is_static=is_static), is_static)
@@ -197,7 +260,7 @@ def _integer_granularity(
     arguments: Mapping[str, Any], widths: Sequence[int], known: Sequence[Granularity]
 ) -> Granularity | None:
     strategy = str(arguments.get("strategy")).upper()
-    is_integer = arguments.get("type") == "int" and arguments.get("symmetric", True)
+    is_integer = arguments.get("type") == "int"
     return Granularity(strategy) if is_integer and arguments.get("num_bits") in widths and strategy in known else None
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
-from np_cli.models.checkpoint.compressed import integer_layers
+from np_cli.models.checkpoint.compressed import compressed_layers
 from np_cli.models.checkpoint.names import ModelWeights
 from np_cli.models.checkpoint.quantized import EncodedLayer, plain_tensors
 from np_cli.models.checkpoint.reading import stored_tensors
@@ -83,9 +83,9 @@ def open_checkpoint(
     *,
     trust_code: bool = False,
 ) -> Loader:
-    """A loader with nothing loaded yet, which dequantizes these layers: by default, the checkpoint's integer layers."""
+    """A loader with nothing loaded yet, which dequantizes these layers: by default, all that config.json describes."""
     model = empty_model(folder, trust_code=trust_code)
-    layers = integer_layers(folder) if layers is None else layers
+    layers = compressed_layers(folder) if layers is None else layers
     encoded = {f"{name}.weight": layer for name, layer in layers.items()}
     weights = ModelWeights(model, {**plain_tensors(stored_tensors(folder), layers), **encoded}, str(folder))
     return Loader(model, weights, device, dtype)

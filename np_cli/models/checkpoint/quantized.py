@@ -1,6 +1,7 @@
 """A checkpoint's quantized layers, in any layout: their tensors, and how they dequantize."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -10,13 +11,16 @@ from np_cli.errors import InputError
 from np_cli.formats.floats import FP8_BLOCK, FP8_BLOCKS, FP8_CHANNEL, FP8_TENSOR, FP8_TOKEN
 from np_cli.formats.format import Format, Granularity
 from np_cli.formats.mx import MX_BLOCK, MXFP4, MXFP6
+from np_cli.formats.nvfp4 import NvFp4, scales_of
 from np_cli.formats.precision import Precision
 from np_cli.models.checkpoint.reading import StoredTensor
 
 _PIECE_VALUES = 1 << 20  # as float32, small enough to stay in the processor's cache through the rounding
 _WEIGHTS = ("weight_packed", "weight")
 _SCALES = ("weight_scale", "weight_scale_inv")  # despite its name, the second is a multiplier too
-_PARTS = (*_WEIGHTS, *_SCALES, "weight_shape", "input_scale", "input_scale_ub")
+_INPUT_SCALES = ("input_scale", "input_scale_ub", "input_global_scale")
+_PARTS = (*_WEIGHTS, *_SCALES, *_INPUT_SCALES, "weight_shape", "weight_zero_point", "weight_global_scale")
+CACHE_SCALE = re.compile(r"\.([qkv]_scale|kv_scale|(prob_)?output_scale)$")
 
 
 @dataclass(frozen=True)
@@ -49,15 +53,24 @@ class EncodedLayer:
         return self.format.element.unpack(raw.view(torch.uint8))[:, : int(shape.read()[1]) if shape else None]
 
     def scales(self) -> torch.Tensor:
-        """The scales in float32, as [outputs, groups], [outputs, 1] or [1, 1]. They may be negative."""
-        scales = self.format.unpack_scales(self._part(*_SCALES).read())
-        return scales if scales.ndim == 2 else scales.reshape(-1, 1)
+        """The scales in float32. They may be negative, and one that several rows share is given once."""
+        format, parts = self.format, self.parts()
+        scales = format.unpack_scales(self._part(*_SCALES).read())
+        scales = scales if scales.ndim == 2 else scales.reshape(-1, 1)
+        if isinstance(format, NvFp4):
+            return scales_of(scales, 1 / parts["weight_global_scale"].read().float())
+        if format.has_zero_point:
+            codes = parts["weight_zero_point"].read().T.flatten().view(torch.uint8).view(scales.shape[1], -1)
+            return torch.stack([scales, format.element.unpack(codes).T[: len(scales)].float()], dim=-1)
+        return scales
 
     def parts(self) -> dict[str, StoredTensor]:
         """Its tensors, by the last part of their names."""
         return {part: self.stored[key] for part in _PARTS if (key := f"{self.name}.{part}") in self.stored}
 
     def input_scale(self) -> torch.Tensor | None:
+        if inverse := self.stored.get(f"{self.name}.input_global_scale"):
+            return 1 / inverse.read().float()
         scale = self.stored.get(f"{self.name}.input_scale")
         return scale.read().float() if scale else None
 
@@ -66,7 +79,7 @@ class EncodedLayer:
         scales = self.scales()
         rows_a_scale = {Granularity.TENSOR: self.rows, Granularity.BLOCK: FP8_BLOCK}.get(self.format.granularity, 1)
         for span in row_spans(self.weight):
-            own = scales[span.start // rows_a_scale : math.ceil(span.stop / rows_a_scale)]
+            own = scales[torch.arange(span.start, span.stop) // rows_a_scale]
             yield self.format.dequantized(self.levels(span), own)
 
     def read(self) -> torch.Tensor:

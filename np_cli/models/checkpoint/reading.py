@@ -90,3 +90,11 @@ def read_config(folder: Path) -> dict[str, Any]:
             "This folder has no config.json.", "Give the folder that `save_pretrained` wrote.", str(folder)
         )
     return read_settings(folder / CONFIG_FILE)
+
+
+def float_type(folder: Path) -> torch.dtype:
+    """The type that the model computes in, which the files of a quantized one do not show."""
+    config = read_config(folder)
+    config = (config.get("text_config") or {}) | config
+    named = config.get("dtype") or config.get("torch_dtype")
+    return {"float32": torch.float32, "float16": torch.float16}.get(str(named), torch.bfloat16)

@@ -2,20 +2,25 @@
 
 An algorithm is a function `quantize(block, parameters)`. It looks at activations, folds scales with `block.scale`, and
 quantizes layers with `block.set`. It rounds only through each layer's `format`, so it works with every number format.
-The remaining layers are then rounded to nearest, and static activations are calibrated.
+The remaining layers are then rounded to nearest. Static scales are calibrated after the folds, if an algorithm asks for
+that, and otherwise last.
 
 Two streams of calibration samples pass through. The *float* one is the original model's. The *working* one has come
 through the quantized blocks before this one, and runs this one with the layers that have been quantized so far.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 import torch
 
+from np_cli.formats.format import Format
+from np_cli.models.checkpoint.kv_cache import Cached, rounded_cache, tapping
+from np_cli.quantize.llm import ranks
 from np_cli.quantize.llm.activation_cache import CacheBudget, OutputCache
+from np_cli.quantize.llm.experts import lending_tokens
 from np_cli.quantize.llm.folds import Fold, find_folds
 from np_cli.quantize.llm.layers import LinearLayer
 from np_cli.quantize.llm.linears import Intercepting, LoadedLinear
@@ -38,17 +43,26 @@ UNREACHED = "Rounded to nearest, as no calibration token reached them"
 class LayerInputs:
     """The inputs of a block's layers for one sample, as [tokens, channels]."""
 
-    inputs: dict[LoadedLinear, torch.Tensor]  # an expert that none of its tokens reached is left out
+    inputs: dict[LoadedLinear, torch.Tensor]  # a layer that no token reached is left out
     residuals: dict[LoadedLinear, torch.Tensor]  # for a layer that adds its outputs to the residual stream, that stream
 
 
 class LoadedBlock:
-    def __init__(self, name: str, module: torch.nn.Module, linears: Sequence[LoadedLinear], inputs: BlockInputs | None):
+    def __init__(
+        self,
+        name: str,
+        module: torch.nn.Module,
+        linears: Sequence[LoadedLinear],
+        inputs: BlockInputs | None,
+        cache_format: Format | None = None,
+    ) -> None:
         self.name = name
         self.module = module
         self.linears = tuple(linears)
-        self.samples = len(inputs.working) if inputs else 0  # each is a batch of calibration windows
+        self.samples = len(inputs.working) if inputs else 0  # this rank's; each is a batch of calibration windows
         self.notes: dict[str, list[str]] = {}  # the layers that each note is about
+        self.cache_format = cache_format
+        self.cache_scales: dict[str, Cached] = {}  # by the attention's name in the block
         self._inputs = inputs
         self._norms = norms_of(module)
         self._budget = CacheBudget()
@@ -77,7 +91,7 @@ class LoadedBlock:
     def scale(self, fold: Fold, scales: torch.Tensor) -> torch.Tensor:
         """Divides the readers' inputs by `fold.size` positive scales, and returns the slightly rounded ones it used."""
         assert all(each is None or each.levels is None for each in (fold.layer, *fold.readers)), "fold, then set"
-        scales = fold.storable(scales, fold.readers[0].dtype)
+        scales = fold.storable(ranks.gathered(scales, scales.device)[0], fold.readers[0].dtype)
         fold.apply(scales)
         self._float_runs.clear()
         self._cache.forget(self.linears)
@@ -90,9 +104,19 @@ class LoadedBlock:
         linear.scales = scales.detach().contiguous()
         self._cache.forget([linear])
 
-    def set_input_scale(self, linear: LoadedLinear, scale: torch.Tensor) -> None:
-        linear.input_scale = scale
-        self._cache.forget([linear])
+    def exchange(self, solved: Collection[LoadedLinear]) -> None:
+        """Gives every rank the layers that each has quantized alone, and the notes about them."""
+        own = {linear.name: (linear.levels, linear.scales) for linear in solved if linear.levels is not None}
+        for layers, notes in ranks.gathered((own, self.notes), self.linears[0].weight.device):
+            for linear in (each for each in self.linears if each.name in layers and each.levels is None):
+                self.set(linear, *layers[linear.name])
+            self.notes |= {text: list(dict.fromkeys(self.notes.get(text, []) + names)) for text, names in notes.items()}
+
+    def set_static_scales(self, inputs: Mapping[LoadedLinear, torch.Tensor], cache: Mapping[str, Cached]) -> None:
+        for linear, scale in inputs.items():
+            linear.input_scale = scale
+        self.cache_scales = dict(cache)
+        self._cache.forget(self.linears)
 
     def quantized_rows(
         self, layers: Sequence[LinearLayer]
@@ -105,11 +129,16 @@ class LoadedBlock:
                 yield layer, linear, linear.levels[layer.stored.rows], linear.scales[layer.stored.rows]
 
     def observe(self, linears: Collection[LoadedLinear], samples: Sequence[int] | None = None) -> Iterator[LayerInputs]:
-        """Yields these layers' inputs in the working stream, by sample. The block stops at the last of them."""
+        """Yields these layers' inputs in the working stream, by sample. The block stops at the last of them.
+
+        A routed expert that few tokens choose is also shown some that went elsewhere.
+        """
         for sample in range(self.samples) if samples is None else samples:
             observed = LayerInputs({}, {})
-            with suppress(Finished):
+            with lending_tokens(self.module, linears, self.samples * ranks.count()) as lent, suppress(Finished):
                 self._run_working(sample, {}, set(linears), observed)
+            for linear, inputs in lent.items():
+                observed.inputs[linear] = torch.cat([observed.inputs.get(linear, inputs[:0]), inputs])
             yield observed
 
     def run(self, sample: int, weights: Mapping[LoadedLinear, torch.Tensor] | None = None) -> torch.Tensor:
@@ -147,9 +176,13 @@ class LoadedBlock:
         with (
             self._cache.replaying(sample, self.linears if weights else watched),
             watching_norms(self._norms, norms),
+            tapping(self.module, self._rounded_cache) if self.cache_scales else nullcontext(),
             Intercepting(self.linears, matmul),
         ):
             return self._inputs.working[sample].through(self.module)
+
+    def _rounded_cache(self, attention: str, *cached: torch.Tensor) -> Cached:
+        return rounded_cache(self.cache_scales[attention], *cached)
 
     def _run_float(self, sample: int) -> tuple[LayerInputs, torch.Tensor]:
         assert self._inputs is not None

@@ -1,4 +1,4 @@
-"""Writing integer layers in the compressed-tensors format, laid out as transformers reads them."""
+"""Writing quantized layers in the compressed-tensors format, laid out as transformers reads them."""
 
 import re
 from collections import defaultdict
@@ -11,13 +11,19 @@ from typing import Any
 
 import torch
 
+from np_cli.errors import SettingError
+from np_cli.formats.integers import Integer
+from np_cli.formats.nvfp4 import NVFP4
+from np_cli.formats.precision import Precision
 from np_cli.models.checkpoint.compressed import (
     Compression,
-    integer_layers,
+    compressed_layers,
     library_reader,
     quantization_config,
 )
 from np_cli.models.checkpoint.fusions import fused_layers
+from np_cli.models.checkpoint.kv_cache import round_cache
+from np_cli.models.checkpoint.loader import Loader
 from np_cli.models.checkpoint.names import module_patterns
 from np_cli.models.checkpoint.quantized import EncodedLayer
 from np_cli.quantize.llm import gpt2
@@ -25,6 +31,16 @@ from np_cli.quantize.llm.layers import LinearLayer
 from np_cli.quantize.llm.plan import LayerPlan
 from np_cli.quantize.llm.source import Source
 from np_cli.quantize.llm.writer import CheckpointWriter, NamedTensors
+
+
+def misread_experts(plan: LayerPlan) -> Precision | None:
+    """transformers fails on experts' zero points, and on float formats in a mix. It passes over their global scales."""
+    is_mix = len({Compression.usual(precision) for _, precision in plan.quantized.values()}) > 1
+    for precision in {precision for layer, precision in plan.quantized.values() if layer.is_expert}:
+        weights = precision.weights
+        if weights.has_zero_point or weights == NVFP4 or (is_mix and not isinstance(weights.element, Integer)):
+            return precision
+    return None
 
 
 class CompressedWriter(CheckpointWriter):
@@ -47,21 +63,27 @@ class CompressedWriter(CheckpointWriter):
     def check(cls, plan: LayerPlan, tensor_parallel: int) -> None:
         reason = "transformers reads all integer experts in one format (`target: vllm` allows one for each block)"
         plan.require_alike([layer for layer, _ in plan.quantized.values() if layer.is_expert], reason)
+        if precision := misread_experts(plan):
+            problem = f"transformers cannot read routed experts in {precision.label} from this checkpoint."
+            raise SettingError(
+                problem, "Set `target: vllm` in project.yaml, or choose another scheme.", key=("scheme",)
+            )
         gpt2.check_convertible(plan)
 
     def adapt_layout(self) -> None:
         """Departs from the usual layout where transformers could not read it."""
         plan, compressions = self.source.plan, self.compressions
         experts = {name for name, (layer, _) in plan.quantized.items() if layer.is_expert}
-        compressions |= {name: replace(compressions[name], is_packed=True) for name in experts}
+        integers = {name for name, each in compressions.items() if each.packs_either_way}
+        compressions |= {name: replace(compressions[name], is_packed=True) for name in experts & integers}
         self.stacks_float_experts = bool(compressions)
         # Dequantizing on loading uses one format for all layers, and forgets the activations'.
         kinds = set(compressions.values())
-        is_plain = len(kinds) == 1 and kinds.pop().precision.activations is None
+        is_plain = len(kinds) == 1 and kinds.pop().precision.activations is None and not plan.kv_cache
         needs_weights = self.initializer_reads_weights()
         self.dequantizes_on_load = is_plain and (needs_weights or plan.model.config.is_encoder_decoder)
         if needs_weights and not self.dequantizes_on_load:
-            for name in compressions.keys() - experts:
+            for name in integers - experts:
                 compressions[name] = replace(compressions[name], is_packed=False)
 
     def initializer_reads_weights(self) -> bool:
@@ -86,7 +108,12 @@ class CompressedWriter(CheckpointWriter):
         return self.compressions[layer.name].tensors(layer.stored.name, levels, scales, input_scale)
 
     def read_layers(self, folder: Path) -> Mapping[str, EncodedLayer]:
-        return integer_layers(folder)
+        return compressed_layers(folder)
+
+    def read_model(self, folder: Path, layers: Mapping[str, EncodedLayer]) -> Loader:
+        loader = super().read_model(folder, layers)
+        round_cache(loader.model, folder)
+        return loader
 
     def reference_reader(self, folder: Path) -> Callable[[EncodedLayer], torch.Tensor]:
         return library_reader(folder)
@@ -104,7 +131,8 @@ class CompressedWriter(CheckpointWriter):
         if not self.compressions:
             return config
         floats = [layer for layer in source.plan.layers if layer.name not in self.compressions]
-        settings = quantization_config(self._groups(), self._patterns(floats) + self._carried_patterns())
+        ignored = self._patterns(floats) + self._carried_patterns()
+        settings = quantization_config(self._groups(), ignored, source.plan.kv_cache)
         settings["version"] = version("compressed-tensors")
         if self.dequantizes_on_load:
             settings["dequantize"] = True
@@ -142,4 +170,4 @@ class CompressedWriter(CheckpointWriter):
         integers = {layer.stored.name for layer, _ in source.plan.quantized.values()}
         joined = {name for each in fused_layers([*matrices, *integers]) if integers & {*each} for name in each}
         floats = {name: key for name, key in matrices.items() if name not in joined}
-        return [*floats, *module_patterns(floats.values(), source.stored.keys() - set(self.carried))]
+        return [*floats, *module_patterns(floats.values(), source.readable.keys() - set(self.carried))]

@@ -1,31 +1,31 @@
 """How much the model's KL divergence grows with an error in each weight, from one pass of its gradients.
 
-The labels are drawn from the model's own predictions, so the squared gradients estimate the Fisher information, which
-is the divergence's curvature. A layer's is taken to be the product of one for its outputs and one for its inputs, as in
-K-FAC. The pass holds one block in memory at a time, and keeps the blocks' inputs on disk.
+A layer's curvature is taken to be the product of one for its outputs and one for its inputs, as in K-FAC.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
+from safetensors.torch import save_file
 
 from np_cli.formats.format import Format
 from np_cli.progress import Progress
-from np_cli.quantize.llm.layers import block_lists, table_names
-from np_cli.quantize.llm.linears import Intercepting, LoadedLinear
+from np_cli.quantize.llm import ranks
+from np_cli.quantize.llm.gradients import GradientPass
+from np_cli.quantize.llm.layers import table_names
+from np_cli.quantize.llm.linears import LoadedLinear
+from np_cli.quantize.llm.settings import GptqParameters, LlmSettings
 from np_cli.quantize.llm.source import Source
-from np_cli.quantize.llm.streams import BlockCall, InputCatcher, Sample
+from np_cli.quantize.llm.streams import Sample
 from np_cli.quantize.llm.structure import rows
 
-_TOKENS = 4096
-_WINDOW_TOKENS = 512
-_LOGITS_AT_ONCE = 1 << 24
+_COUPLED_OUTPUTS = 1024  # the most in one block of an output curvature; a few thousand tokens cannot tell of more
+_OUTPUT_DAMPING = 0.8  # of each output's own curvature; with less, the outputs fit those tokens' accidents
+_LEAST_GAIN = 0.075  # of a layer's error; chance alone seems to gain about 0.05
 
 
 @dataclass
@@ -76,116 +76,82 @@ class _Sums:
         return Curvature((outputs / outputs.sum()).nan_to_num(0), self.inputs.div_(2 * tokens), worth, errors)
 
 
+def output_folder(source: Source, settings: LlmSettings, scratch: Path) -> Path | None:
+    """A new folder for the output curvatures, if the algorithm uses them. An encoder's samples have no labels."""
+    is_wanted = isinstance(settings.parameters, GptqParameters) and settings.parameters.gradients
+    if not is_wanted or source.model.config.is_encoder_decoder:
+        return None
+    (folder := scratch / "outputs").mkdir()
+    return folder
+
+
 def curvatures(
     source: Source,
     samples: Sequence[Sample],
     scratch: Path,
     progress: Progress,
     *,
+    of_tables: bool = True,
     of_blocks: bool = False,
     input_formats: Collection[Format] = (),
+    outputs: Path | None = None,
 ) -> Iterator[tuple[str, Curvature]]:
-    """Yields each weight's name and curvature: the blocks' from the last to the first, if asked, then the tables'."""
-    model, (stack,) = source.model, source.plan.stacks
-    windows = _some_windows(samples, source.device)
-    tokens, steps = sum(window["input_ids"].numel() for window in windows), 2 * len(stack.blocks)
-    catcher = InputCatcher(model, [model.get_submodule(name) for name in stack.blocks], str(source.folder))
-    with source.loaded(source.needed_to_reach([stack])), torch.enable_grad(), _Lookups(model) as lookups:
-        entries, arguments = zip(*map(catcher.catch, windows), strict=True)
+    """Yields the weights' names and curvatures that are asked for: the blocks' from the last, and then the tables'.
 
-    states = [each.detach() for each in entries]
-    for index, name in enumerate(stack.blocks):
-        progress("Weighing the layers", index, steps)
-        torch.save(states, scratch / name)
-        with source.loaded(source.names_in(name)), torch.no_grad():
-            calls = (BlockCall(state.clone, each[index]) for state, each in zip(states, arguments, strict=True))
-            states = [call.through(model.get_submodule(name)) for call in calls]
-
-    names = table_names(model)
+    The folder `outputs` gets a file for each block, with each layer's `output_curvature`.
+    """
+    model, backward = source.model, GradientPass(source, samples, scratch, progress)
+    names, embedding, head = table_names(model), _Sums(input_formats), _Sums(input_formats)
     tables = [layer for layer in source.plan.layers if layer.name in names]
-    embedding, head = _Sums(input_formats), _Sums(input_formats)
-    gradients = _through_head(source, catcher, windows, states, head if tables[1:] else embedding)
-    for index, name in reversed(list(enumerate(stack.blocks))):
-        progress("Weighing the layers", steps - index - 1, steps)
-        states, sums = torch.load(scratch / name), defaultdict[str, _Sums](partial(_Sums, input_formats))
-        layers = [layer for layer in source.plan.layers if of_blocks and layer.block == name and not layer.obstacle]
-        with source.loaded(source.names_in(name)), torch.enable_grad():
-            for state, each, gradient in zip(states, arguments, gradients, strict=True):
-                with Intercepting(source.linears(name, layers), partial(_watched, sums)):
-                    output = BlockCall(state.requires_grad_().clone, each[index]).through(model.get_submodule(name))
-                output.backward(gradient)
-        gradients = [state.grad for state in states]
-        for path, found in sums.items():
-            yield f"{name}.{path}", found.curvature(model.get_parameter(f"{name}.{path}"), tokens)
+    sums, coupled = defaultdict[str, _Sums](partial(_Sums, input_formats)), dict[str, torch.Tensor]()
 
-    torch.autograd.backward(entries, gradients)
-    for window, looked_up in zip(windows, lookups.found, strict=True):
-        # A row's error is its token's error, so the gradients take the place of a linear layer's inputs.
-        counts = torch.bincount(window["input_ids"].flatten().cpu(), minlength=tables[0].shape[0])
-        embedding.add_rows(rows(looked_up.grad), counts.to(looked_up))
-    for layer, found in zip(tables, (embedding, head), strict=False):
-        yield layer.parameter, found.curvature(model.get_parameter(layer.parameter), tokens)
+    def watch_head(inputs: torch.Tensor, gradients: torch.Tensor, odds: torch.Tensor) -> None:
+        """The head's sums are exact, over all labels by their probability."""
+        found = head if tables[1:] else embedding
+        found.add(inputs, odds.mul_(1 - odds))
+        found.add_input_errors(inputs, gradients)
 
+    def watch(linear: LoadedLinear, inputs: torch.Tensor, results: torch.Tensor) -> None:
+        if of_blocks:
+            found, tokens = sums[linear.parameter], rows(inputs.detach())
+            results.register_hook(lambda gradient: found.add(tokens, rows(gradient).square(), linear.expert or 0))
+            inputs.register_hook(lambda gradient: found.add_input_errors(tokens, rows(gradient)))
+        if outputs and linear.precision and linear.expert is None:
+            results.register_hook(partial(_add_outputs, coupled, linear))
 
-def _some_windows(samples: Sequence[Sample], device: str) -> list[Sample]:
-    """The starts of windows from all over the samples."""
-    windows = [row[None, :_WINDOW_TOKENS] for sample in samples for row in sample["input_ids"]]
-    count = min(len(windows), -(-_TOKENS // windows[0].numel()))
-    return [{"input_ids": windows[number * len(windows) // count].to(device)} for number in range(count)]
-
-
-def _through_head(
-    source: Source, catcher: InputCatcher, windows: Sequence[Sample], states: Sequence[torch.Tensor], sums: _Sums
-) -> list[torch.Tensor]:
-    """The gradients of the last block's outputs. The head's sums are exact, over all labels by their probability."""
-    model, generator, seen = source.model, torch.Generator().manual_seed(0), list[torch.Tensor]()
-    at_once = max(1, _LOGITS_AT_ONCE // len(model.get_output_embeddings().weight))
-    with (
-        source.loaded(source.names_outside(block_lists(model)), to_run=True),
-        model.get_output_embeddings().register_forward_pre_hook(lambda _, args: seen.append(args[0])),
-        torch.enable_grad(),
-    ):
-        for window, state in zip(windows, states, strict=True):
-            for ids, part in zip(
-                *(each.split(at_once, dim=1) for each in (window["input_ids"], state.requires_grad_())), strict=True
-            ):
-                logits = rows(catcher.logits({"input_ids": ids}, part))
-                inputs, odds = seen.pop(), logits.detach().softmax(dim=1).nan_to_num_(0)
-                draws = torch.rand(len(odds), 1, generator=generator).to(odds)
-                labels = torch.searchsorted(odds.cumsum(dim=1), draws)[:, 0].clamp_(max=odds.shape[1] - 1)
-                inputs.retain_grad()
-                torch.nn.functional.cross_entropy(logits, labels, reduction="sum").backward()
-                sums.add(rows(inputs.detach()), odds.mul_(1 - odds))
-                sums.add_input_errors(rows(inputs.detach()), rows(inputs.grad))
-    return [state.grad for state in states]
+    backward.through_head(watch_head if of_tables else None)
+    for block in backward.through_blocks(watch):
+        while sums:
+            path, found = sums.popitem()
+            yield f"{block}.{path}", found.curvature(model.get_parameter(f"{block}.{path}"), backward.tokens)
+        if outputs:
+            damped = ((path, _damped(ranks.summed_(coupled.pop(path)))) for path in sorted(coupled))
+            save_file({path: each for path, each in damped if _coupling_gain(each) > _LEAST_GAIN}, outputs / block)
+    if of_tables:
+        for window, gradients in zip(backward.windows, backward.to_embedding(), strict=True):
+            # A row's error is its token's error, so the gradients take the place of a linear layer's inputs.
+            counts = torch.bincount(window["input_ids"].flatten().cpu(), minlength=tables[0].shape[0])
+            embedding.add_rows(gradients, counts.to(gradients))
+        for layer, found in zip(tables, (embedding, head), strict=False):
+            yield layer.parameter, found.curvature(model.get_parameter(layer.parameter), backward.tokens)
 
 
-def _watched(
-    sums: Mapping[str, _Sums], linear: LoadedLinear, inputs: torch.Tensor, bias: torch.Tensor | None
-) -> torch.Tensor:
-    """The layer's matmul, which adds to its sums when the gradients come back."""
-    own, tokens = inputs.view_as(inputs), rows(inputs.detach())  # layers share inputs, and each has its own gradient
-    outputs = torch.nn.functional.linear(own, linear.weight, bias)
-    if inputs.numel():
-        found = sums[linear.parameter]
-        outputs.register_hook(lambda gradient: found.add(tokens, rows(gradient).square(), linear.expert or 0))
-        own.register_hook(lambda gradient: found.add_input_errors(tokens, rows(gradient)))
-    return outputs
+def _add_outputs(sums: dict[str, torch.Tensor], linear: LoadedLinear, gradients: torch.Tensor) -> None:
+    """A token counts by its gradient's size and not by the square, or a few tokens would decide."""
+    gradients, count = rows(gradients).nan_to_num(0, 0, 0), len(linear.weight)
+    size = next(size for size in range(min(count, _COUPLED_OUTPUTS), 0, -1) if count % size == 0)
+    tempered = gradients / gradients.norm(dim=1, keepdim=True).sqrt().clamp(min=1e-15)
+    blocks = tempered.unflatten(1, (-1, size)).transpose(0, 1)
+    sums[linear.parameter] = (blocks.mT @ blocks).add_(sums.get(linear.parameter, 0))
 
 
-class _Lookups(TorchFunctionMode):
-    """Keeps the rows that are looked up in the embedding, before a model scales them, so that gradients reach them."""
+def _damped(curvature: torch.Tensor) -> torch.Tensor:
+    diagonal = curvature.diagonal(dim1=1, dim2=2)
+    diagonal.mul_(1 + _OUTPUT_DAMPING).add_(1e-3 * diagonal.mean() + 1e-30)
+    return curvature.div_(diagonal.mean())
 
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
-        self._table = model.get_input_embeddings()
-        self.found: list[torch.Tensor] = []
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        output = func(*args, **kwargs or {})
-        if func is not torch.nn.functional.embedding or args[1] is not self._table.weight:
-            return output
-        self.found.append(output.float().requires_grad_())
-        return self.found[-1].clone()
+def _coupling_gain(curvature: torch.Tensor) -> float:
+    """The share of the error that is saved if each output's is made up for by all the later ones."""
+    pivots = torch.linalg.cholesky_ex(curvature).L.diagonal(dim1=1, dim2=2)
+    return 1 - float((pivots.square() / curvature.diagonal(dim1=1, dim2=2)).mean())

@@ -1,4 +1,4 @@
-"""`round_in_turn` as one GPU kernel. In torch it takes some hundreds of launches, each of which does next to nothing."""
+"""`round_in_turn` as one GPU kernel. In torch it takes hundreds of launches, which each do next to nothing."""
 
 from functools import cache
 
@@ -64,4 +64,6 @@ def _kernel(  # type: ignore[no-untyped-def]
         tl.store(wanted + at, level, mask=inside)
         tl.store(errors + at, error, mask=inside)
         later = (each_row > row) & (each_row < rows)
-        tile += tl.load(coupling + each_row * coupling_row + row * coupling_column, mask=later, other=0)[:, None] * error
+        tile += (
+            tl.load(coupling + each_row * coupling_row + row * coupling_column, mask=later, other=0)[:, None] * error
+        )

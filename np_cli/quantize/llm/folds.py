@@ -23,6 +23,7 @@ class Fold:
     bias: torch.Tensor | None
     offset: float = 0.0  # 1 for a norm that multiplies by 1 + weight
     layer: LoadedLinear | None = None  # the source, unless that is a norm
+    rows: slice | None = None  # of that layer
 
     @property
     def size(self) -> int:
@@ -45,6 +46,10 @@ class Fold:
             self.gain.add_(self.offset).div_(scales).sub_(self.offset)
         else:
             self.gain.div_(scales[:, None])
+            if (curvature := self.layer.output_curvature) is not None:
+                factors = scales.new_ones(curvature.shape[:2])
+                factors.view(-1)[self.rows] = scales
+                curvature.mul_(factors[:, :, None]).mul_(factors[:, None])
         if self.bias is not None:
             self.bias.div_(scales)
         for reader in self.readers:
@@ -108,7 +113,7 @@ def _into_layers(module: torch.nn.Module, stage: BlockStage, earlier: Sequence[B
 
 def _into_rows(source: LoadedLinear, span: slice, readers: tuple[LoadedLinear, ...], channels: torch.Tensor) -> Fold:
     bias = None if source.bias is None else source.bias[span]
-    return Fold(source.name, readers, channels, source.weight[span], bias, layer=source)
+    return Fold(source.name, readers, channels, source.weight[span], bias, layer=source, rows=span)
 
 
 def _parent(linear: LoadedLinear) -> str:

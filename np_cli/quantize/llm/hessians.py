@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from np_cli.quantize.llm import ranks
 from np_cli.quantize.llm.block import LayerInputs, LoadedBlock
 from np_cli.quantize.llm.linears import LoadedLinear
 from np_cli.quantize.llm.structure import BlockStage, InputGroup, rows
@@ -19,7 +20,7 @@ _SINK_WEIGHT = 128  # how many ordinary tokens an attention sink counts as, at m
 
 @dataclass(frozen=True)
 class Hessians:
-    """X is the working stream's inputs, and E is the float model's outputs less the layers' outputs on X."""
+    """X is the working stream's inputs, once rounded, and E is the float model's outputs less the layers' on X."""
 
     linears: InputGroup
     tokens: int
@@ -40,12 +41,16 @@ def input_powers(block: LoadedBlock, linears: Collection[LoadedLinear]) -> dict[
             totals = squares.sum(dim=1)
             emphasis = (4 * totals.median() / totals).nan_to_num(1).clamp(max=1)  # or a sink token would decide
             powers[linear] = powers.get(linear, 0) + emphasis @ squares
-    return powers
+    found = ranks.gathered({linear.name: each for linear, each in powers.items()}, block.linears[0].weight.device)
+    return {
+        linear: sum(own) for linear in linears if (own := [each[linear.name] for each in found if linear.name in each])
+    }
 
 
 def stage_hessians(block: LoadedBlock, stage: BlockStage, with_output_error: bool) -> Iterator[Hessians]:
-    """Yields the Hessians of each group of the stage that has layers to quantize."""
-    groups = [chosen for group in stage if (chosen := tuple(linear for linear in group if linear.precision))]
+    """Yields the Hessians of this rank's share of the groups that have layers left to quantize."""
+    left = (tuple(linear for linear in group if linear.precision and linear.levels is None) for group in stage)
+    groups = list(filter(None, left))
     if not groups:
         return
     with_output_error = with_output_error and groups[0][0].expert is None
@@ -59,8 +64,10 @@ def stage_hessians(block: LoadedBlock, stage: BlockStage, with_output_error: boo
                 each.add(block, sample, observed)
                 if sample + 1 == fitted:
                     each.mark_fitted()
-        while sums:
-            yield sums.pop(0).hessians()
+        found = [each.hessians() for each in sums]
+        found, sums = list(ranks.share(found)), []
+        while found:
+            yield found.pop(0)
 
 
 class _HessianSums:
@@ -79,6 +86,7 @@ class _HessianSums:
         if (inputs := observed.inputs.get(first)) is None:
             return
         self._tokens += len(inputs)
+        inputs = inputs if first.is_foreign else first.rounded_inputs(inputs)
         narrow = inputs.to(first.matmul_type)
         emphasis = _emphasis(block, sample, first, observed)
         weighted = narrow if emphasis is None else (inputs * emphasis[:, None]).to(narrow.dtype)
@@ -101,8 +109,10 @@ class _HessianSums:
         self._fitted = self._hessian().clone(), self._output_error().clone()
 
     def hessians(self) -> Hessians:
-        output_error = self._output_error() if self._with_output_error else None
-        return Hessians(self.linears, self._tokens, self._hessian(), output_error, *self._fitted)
+        """Over the samples of all ranks."""
+        output_error = ranks.summed_(self._output_error()) if self._with_output_error else None
+        tokens, fitted = sum(ranks.gathered(self._tokens)), map(ranks.summed_, self._fitted)
+        return Hessians(self.linears, tokens, ranks.summed_(self._hessian()), output_error, *fitted)
 
     def _hessian(self) -> torch.Tensor:
         """The Hessian, mirrored from its upper triangle in place, since a wide layer's is larger than its block."""

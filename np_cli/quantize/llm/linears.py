@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from np_cli.formats.format import Format
+from np_cli.formats.format import Format, Granularity
+from np_cli.formats.integers import Integer
 from np_cli.formats.precision import Precision
 
 
@@ -29,16 +30,34 @@ class LoadedLinear:
     levels: torch.Tensor | None = None  # once `LoadedBlock.set` has been called
     scales: torch.Tensor | None = None
     input_scale: torch.Tensor | None = None
+    fused_weights: tuple[torch.Tensor, ...] = ()  # of the layers that a runtime joins, if this is one of them
+    output_curvature: torch.Tensor | None = None  # of the final loss, among neighbouring outputs: [blocks, size, size]
 
     @cached_property
     def format(self) -> Format:
         assert self.precision is not None
         return self.precision.weights.for_dtype(self.dtype)
 
-    def choose_scales(self, importance: torch.Tensor | None = None) -> torch.Tensor:
-        """The weight's scales by its calibration method."""
+    @cached_property
+    def input_format(self) -> Format:
+        assert self.precision and self.precision.activations
+        return self.precision.activations.for_dtype(self.dtype)
+
+    @property
+    def has_coarse_inputs(self) -> bool:
+        """Whether rounding its inputs costs so much that channel scales should be chosen for that too."""
+        if not (inputs := self.precision and self.precision.activations):
+            return False
+        is_wide = inputs.granularity is Granularity.TOKEN and isinstance(inputs.element, Integer)
+        return inputs.bits < 8 or inputs.granularity is Granularity.TENSOR or is_wide
+
+    def choose_scales(self, importance: torch.Tensor | None = None, weight: torch.Tensor | None = None) -> torch.Tensor:
+        """The scales of its weight, or of one close to that, by its calibration method."""
         assert self.precision is not None
-        return self.format.scales(self.weight, self.precision.weight_range, importance)
+        peak = torch.stack([end for each in self.fused_weights or (self.weight,) for end in each.aminmax()]).abs().max()
+        return self.format.scales(
+            self.weight if weight is None else weight, self.precision.weight_range, importance, peak
+        )
 
     @cached_property
     def matmul_type(self) -> torch.dtype:
@@ -63,7 +82,7 @@ class LoadedLinear:
         precision = self.precision
         if not (precision and precision.activations and inputs.numel()):
             return inputs
-        if precision.is_static and self.input_scale is None:  # static scales are calibrated last
+        if precision.is_static and self.input_scale is None:  # static scales are calibrated after the folds
             return inputs
         rounded = precision.activations.rounded_inputs(inputs.detach(), self.input_scale)
         return inputs + (rounded - inputs.detach()) if inputs.requires_grad else rounded

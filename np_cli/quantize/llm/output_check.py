@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from np_cli.errors import StepError
+from np_cli.models.checkpoint.compressed import decompress
 from np_cli.models.checkpoint.loader import Loader
 from np_cli.models.checkpoint.quantized import EncodedLayer
 from np_cli.models.checkpoint.reading import StoredTensor, stored_tensors
@@ -16,7 +17,7 @@ from np_cli.models.checkpoint.writing import PLEASE_REPORT, byte_pieces
 from np_cli.models.error_measures import logit_divergences
 from np_cli.models.loading import loading
 from np_cli.quantize.llm.blockwise import run_blockwise, token_errors
-from np_cli.quantize.llm.streams import Sample
+from np_cli.quantize.llm.streams import Sample, has_images
 from np_cli.quantize.llm.writer import CheckpointWriter
 from np_cli.summaries.advanced_quantize import CheckpointCheck
 
@@ -102,13 +103,13 @@ def _check_tensors(
     """Every tensor of the source is accounted for, and each layer reads back as it was quantized."""
     source, written = writer.source, stored_tensors(folder) if writer.carried else {}
     for key in writer.carried:
-        if not (key in written and _is_copy(written[key], source.stored[key])):
+        if not (key in written and (key in source.encoded or _is_copy(written[key], source.stored[key]))):
             raise StepError(f"{key} is missing from the quantized model, or has changed.", PLEASE_REPORT)
     if not checksums:
         return
-    decompress = writer.reference_reader(folder)
+    dequantize = writer.reference_reader(folder)
     for layer, _ in source.plan.quantized.values():
-        parts = [checksum(decompress(layers[name])) for name in writer.stored_names(layer)]
+        parts = [checksum(dequantize(layers[name])) for name in writer.stored_names(layer)]
         found = torch.tensor(parts, dtype=torch.float64)
         expected = torch.tensor(checksums[layer.name], dtype=torch.float64)
         if not (found.sum(dim=0) - expected).abs().max() <= 1e-5 * expected[1]:
@@ -117,6 +118,8 @@ def _check_tensors(
 
 def _compared_batches(samples: Sequence[Sample]) -> list[Sample]:
     """The starts of the first few windows. Those of one shape make one batch, so that each block is read once."""
+    if any(map(has_images, samples)):  # cutting one would part its images from their tokens
+        return list(samples[:COMPARED_WINDOWS])
     windows: list[Sample] = []
     for sample in samples[:COMPARED_WINDOWS]:
         cut = ("decoder_input_ids",) if "decoder_input_ids" in sample else ("input_ids", "attention_mask")
@@ -151,11 +154,8 @@ def _check_in_transformers(folder: Path, written: Loader, sample: Sample, trust_
         )
     if report["missing_keys"]:
         raise StepError(f"transformers finds no {min(report['missing_keys'])} in the quantized model.", PLEASE_REPORT)
-    for parameter in model.parameters():  # experts come in their scales' type, which a GPU's kernels do not convert
-        if parameter.ndim == 3 and parameter.is_floating_point():
-            parameter.data = parameter.data.float()
-    inputs = {name: each[:1].to(device) for name, each in sample.items()}
-    if not model.to(device)(**inputs, use_cache=False).logits.isfinite().all():  # which also decompresses it
+    inputs = {name: (each if has_images(sample) else each[:1]).to(device) for name, each in sample.items()}
+    if not decompress(model.to(device), inputs).isfinite().all():
         raise StepError("In transformers, the quantized model's output is not finite.", PLEASE_REPORT)
     held = model.state_dict()
     for name in empty.state_dict():

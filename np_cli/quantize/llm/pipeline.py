@@ -4,20 +4,22 @@ import hashlib
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 
 import torch
 
 from np_cli.errors import InputError
-from np_cli.formats.precision import Precision
 from np_cli.models.checkpoint.loader import dequantized_model
 from np_cli.models.components.decoding import read_generation
 from np_cli.models.components.torch_model import decoder_tokens
 from np_cli.progress import Progress, silent
-from np_cli.quantize.llm.curvature import Curvature, curvatures
+from np_cli.quantize.llm import ranks
+from np_cli.quantize.llm.curvature import Curvature, curvatures, output_folder
 from np_cli.quantize.llm.output_check import COMPARED_WINDOWS, check_output
-from np_cli.quantize.llm.plan import plan_layers
+from np_cli.quantize.llm.plan import LayerPlan, plan_layers
+from np_cli.quantize.llm.processes import on_ranks
 from np_cli.quantize.llm.sequential import BlockQuantizer, read_record
 from np_cli.quantize.llm.settings import Algorithm, LlmSettings
 from np_cli.quantize.llm.source import Source
@@ -30,8 +32,39 @@ from np_cli.quantize.llm.writer import CheckpointWriter
 class ChosenTypes:
     """What a search has found out before it quantizes."""
 
-    precisions: Mapping[str, Precision]  # by layer, in place of the settings'
+    plan: LayerPlan
     tables: Mapping[str, Curvature]
+    output_curvatures: Path | None
+
+
+@dataclass(frozen=True)
+class BlockWork:
+    """The part that several devices can share."""
+
+    folder: Path
+    settings: LlmSettings
+    samples: Sequence[Sample]
+    journal: Path
+    scratch: Path
+    chosen: ChosenTypes | None
+
+    def run_alone(self, tensor_parallel: int, trust_code: bool, device: str, progress: Progress) -> list[Path]:
+        """In a rank's own process."""
+        source = Source(plan_layers(self.folder, self.settings, tensor_parallel, trust_code), device)
+        return self.run(resolve_name(self.settings.target.writer)(source), progress)
+
+    def run(self, writer: CheckpointWriter, progress: Progress) -> list[Path]:
+        source, settings, samples = writer.source, self.settings, ranks.share(self.samples)
+        journal = self.journal / f"rank-{ranks.own()}" if ranks.own() else self.journal
+        if self.chosen:
+            tables, outputs = self.chosen.tables, self.chosen.output_curvatures
+        else:
+            (scratch := self.scratch / f"gradients-{ranks.own()}").mkdir()
+            of_tables = settings.target.quantizes_tables and settings.algorithm is not Algorithm.RTN
+            tables, outputs = {}, output_folder(source, settings, scratch)
+            if source.plan.quantized and (of_tables or outputs):
+                tables = dict(curvatures(source, samples, scratch, progress, of_tables=of_tables, outputs=outputs))
+        return BlockQuantizer(source, writer, settings, samples, journal, tables, outputs).run(progress)
 
 
 def quantize_checkpoint(
@@ -41,17 +74,20 @@ def quantize_checkpoint(
     samples: Sequence[Sample] = (),
     *,
     device: str = "cpu",
-    tensor_parallel: int = 1,
+    devices: Sequence[str] = (),
     resume: Path | None = None,
     trust_code: bool = False,
     progress: Progress = silent,
     chosen: ChosenTypes | None = None,
 ) -> QuantizedCheckpoint:
-    """`samples` are `input_ids`, or an encoder's arguments. Finished blocks are kept in `resume`, and found there."""
+    """`samples` are `input_ids`, or an encoder's arguments. Finished blocks are kept in `resume`, and found there.
+
+    Several `devices` share the samples, and the result must then suit tensor parallelism over as many.
+    """
+    tensor_parallel = len(devices) or 1
     if settings.needs_calibration and not samples:
         raise InputError(f"{settings.algorithm} needs calibration data here.", "Give the project a `calibration` set.")
-    plan = plan_layers(folder, settings, tensor_parallel, trust_code)
-    source = Source(plan.with_precisions(chosen.precisions) if chosen else plan, device)
+    source = Source(chosen.plan if chosen else plan_layers(folder, settings, tensor_parallel, trust_code), device)
     writer: CheckpointWriter = resolve_name(settings.target.writer)(source)
     if not settings.needs_calibration:
         samples = samples[:COMPARED_WINDOWS]  # for the output check
@@ -61,13 +97,14 @@ def quantize_checkpoint(
 
     destination.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=destination) as scratch:
-        journal = (resume or Path(scratch)) / _fingerprint(source, settings, calibration)
+        journal = (resume or Path(scratch)) / _fingerprint(source, settings, calibration, devices)
         if journal.is_file():
             journal.unlink()
-        tables: Mapping[str, Curvature] = {}
-        if settings.target.quantizes_tables and settings.algorithm is not Algorithm.RTN and source.plan.quantized:
-            tables = chosen.tables if chosen else dict(curvatures(source, calibration, Path(scratch), progress))
-        blocks = BlockQuantizer(source, writer, settings, calibration, journal, tables).run(progress)
+        work = BlockWork(source.folder, settings, calibration, journal, Path(scratch), chosen)
+        if len(devices := devices[: len(calibration) // 2]) > 1:  # each needs a sample to fit on, and one to hold out
+            blocks = on_ranks(partial(work.run_alone, tensor_parallel, trust_code), devices, Path(scratch), progress)
+        else:
+            blocks = work.run(writer, progress)
         progress("Writing the checkpoint", 0, 0)
         size = writer.write(destination, blocks)
         records = list(map(read_record, blocks))
@@ -93,11 +130,11 @@ def _with_generated_tokens(
     return completed
 
 
-def _fingerprint(source: Source, settings: LlmSettings, samples: Sequence[Sample]) -> str:
+def _fingerprint(source: Source, settings: LlmSettings, samples: Sequence[Sample], devices: Sequence[str]) -> str:
     """The name of the journal, so that blocks are reused only for the same model, settings and samples."""
     files = sorted({tensor.path for tensor in source.stored.values()})
     states = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    digest = hashlib.sha256(repr((states, settings, source.plan.assignment, source.device)).encode())
+    digest = hashlib.sha256(repr((states, settings, source.plan.assignment, source.device, devices)).encode())
     for sample in samples:
         for name, tensor in sample.items():
             digest.update(f"{name} {tensor.shape}".encode() + tensor.cpu().numpy().tobytes())

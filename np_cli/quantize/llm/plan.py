@@ -1,6 +1,7 @@
 """Which layer gets which precision, and whether the target can load that. No weight is read."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
@@ -10,12 +11,15 @@ from pkgutil import resolve_name
 from transformers import PreTrainedModel
 
 from np_cli.errors import InputError, SettingError
+from np_cli.formats.format import Format
 from np_cli.formats.precision import Precision
 from np_cli.formats.schemes import GROUP_SIZES
 from np_cli.models.checkpoint.compressed import as_read_back
 from np_cli.models.checkpoint.fusions import fused_layers
+from np_cli.models.checkpoint.kv_cache import tap_attention
 from np_cli.models.checkpoint.reading import read_config
 from np_cli.models.checkpoint.skeleton import empty_model
+from np_cli.models.checkpoint.storage import read_storage
 from np_cli.quantize.llm.layers import LinearLayer, Stack, layers_of, stacks_of, table_names, with_embedding
 from np_cli.quantize.llm.rules import PrecisionMap, assign
 from np_cli.quantize.llm.settings import CheckpointSupport, LlmSettings
@@ -28,6 +32,7 @@ class LayerPlan:
     stacks: list[Stack]
     layers: list[LinearLayer]
     assignment: PrecisionMap  # a layer with an obstacle has None, whatever was asked
+    kv_cache: Format | None = None
 
     @cached_property
     def quantized(self) -> dict[str, tuple[LinearLayer, Precision]]:
@@ -81,9 +86,10 @@ def plan_layers(folder: Path, settings: LlmSettings, tensor_parallel: int = 1, t
     asked = assign(settings, [layer.name for layer in layers], outside, components)
     obstacles = {layer.name: layer.obstacle for layer in layers if layer.obstacle}
     _refuse_hopeless_rules(asked, obstacles)
-    found = LayerPlan(
-        folder, model, stacks, layers, PrecisionMap(asked.precisions | dict.fromkeys(obstacles), asked.matches)
-    )
+    assignment = PrecisionMap(asked.precisions | dict.fromkeys(obstacles), asked.matches)
+    found = LayerPlan(folder, model, stacks, layers, assignment, settings.kv_cache)
+    if settings.kv_cache:
+        _tap_cache(found)
     found = found.with_precisions(writer.completed(found))
 
     for layer, precision in found.quantized.values():
@@ -103,9 +109,22 @@ def plan_layers(folder: Path, settings: LlmSettings, tensor_parallel: int = 1, t
 def _refuse_quantized(folder: Path) -> None:
     config = read_config(folder)
     if quantized := config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config"):
+        with suppress(InputError):
+            if read_storage(folder).precision:  # some models are published only in FP8
+                return
         problem = f"The checkpoint is already quantized ({quantized.get('quant_method')}), and would be rounded twice."
-        fix = "Start from the float model. To compose two steps, give the first one `scheme: null`."
+        fix = "Start from the model in 16 bits or in FP8. To compose two steps, give the first one `scheme: null`."
         raise InputError(problem, fix, str(folder))
+
+
+def _tap_cache(plan: LayerPlan) -> None:
+    config = plan.model.config
+    if getattr(config.get_text_config(), "kv_lora_rank", None):
+        fix = "Remove it, and serve with `--kv-cache-dtype fp8`."
+        raise SettingError("vLLM reads no scales for the cache of latent attention.", fix, key=("kv_cache",))
+    if config.is_encoder_decoder or any(layer.is_conv1d for layer in plan.layers) or not tap_attention(plan.model):
+        problem = f"np cannot calibrate the KV cache of a `{config.model_type}` model."
+        raise SettingError(problem, "Remove it.", key=("kv_cache",))
 
 
 def _refuse_hopeless_rules(asked: PrecisionMap, obstacles: dict[str, str]) -> None:
@@ -123,11 +142,14 @@ def _check_layer(layer: LinearLayer, precision: Precision) -> None:
         fitting = [f"`group_size: {each}`" for each in GROUP_SIZES if inputs % each == 0]
         fix = f"Use {' or '.join([*fitting, '`granularity: CHANNEL`'])}, for all layers or under `by_name`."
         key = ("weight", "group_size")
-        if precision.name:
+        if precision.name and not precision.weights.has_zero_point:
             fix = "Choose another scheme, or leave the layer in float under `by_name`."
             key = ("mixed_precision", "by_name")
         problem = f"Groups of {size} do not divide the {inputs} inputs of `{layer.name}`."
         raise SettingError(problem, fix, key=key)
+    if precision.weights.rows_share_scales and layer.stored.rows.start % size:
+        problem = f"`{layer.name}` is joined to the layer before it, whose outputs blocks of {size} do not divide."
+        raise SettingError(problem, "Use FP8_DYNAMIC.", key=("scheme",))
     if precision.is_static and layer.block is None:
         problem = f"`{layer.name}` is outside the blocks, where no activation range is calibrated."
-        raise SettingError(problem, "Leave it in float, or use `W8-A8_dynamic`.", key=("mixed_precision", "by_name"))
+        raise SettingError(problem, "Leave it in float, or use a dynamic scheme.", key=("mixed_precision", "by_name"))

@@ -6,7 +6,9 @@ from np_cli.errors import SettingError
 from np_cli.formats.format import Granularity, ScaleType
 from np_cli.formats.integers import int8_activations
 from np_cli.formats.precision import Precision
-from np_cli.formats.schemes import ActivationMode, Scheme, WeightType
+from np_cli.formats.presets import FLOAT_PRESETS, INTEGER_PRESETS
+from np_cli.formats.schemes import MINMAX, ActivationMode, Scheme, WeightType
+from np_cli.formats.zero_points import ZeroPointFormat
 from np_cli.quantize.settings import (
     ActivationSettings,
     WeightSettings,
@@ -30,6 +32,8 @@ class Choices:
     def over(self, base: "Choices") -> "Choices":
         """These choices, with what they leave open taken from `base`."""
         if self.scheme is None or base.scheme is None:
+            return self
+        if self.scheme != base.scheme and self.scheme in FLOAT_PRESETS:  # the step's groups and ranges do not suit it
             return self
         activation = self.activation
         if _activation_mode(self.scheme) is _activation_mode(base.scheme):
@@ -60,7 +64,13 @@ def precision_of(choices: Choices, *, signed_scales: bool = True, for_graph: boo
             raise SettingError(f"Layers that stay in float have no `{key}` settings.", "Remove them.", key=(key,))
         return None
     if isinstance(scheme, Precision):
-        return _own_scheme(scheme, choices)
+        if scheme not in INTEGER_PRESETS:
+            return _own_scheme(scheme, choices)
+        defaults = WeightSettings(granularity=scheme.weights.granularity, group_size=scheme.weights.group_size)
+        plain = replace(choices, scheme=scheme.scheme, weight=inherit_weight(choices.weight, defaults))
+        precision = precision_of(plain, signed_scales=signed_scales, for_graph=for_graph)
+        assert precision is not None
+        return _with_zero_points(scheme, precision, choices) if scheme.weights.has_zero_point else precision
     weights, signed = weight_format(scheme.bits, choices.weight), choices.signed_scales
     if signed is None:
         # Marlin's GPU kernel reads group scales as unsigned when activations are integers.
@@ -73,6 +83,19 @@ def precision_of(choices: Choices, *, signed_scales: bool = True, for_graph: boo
     return Precision(weights, activations, is_static, method)
 
 
+def fits_graphs(precision: Precision) -> bool:
+    return precision.name not in {each.name for each in FLOAT_PRESETS} and not precision.weights.has_zero_point
+
+
+def _with_zero_points(scheme: Precision, symmetric: Precision, choices: Choices) -> Precision:
+    if choices.signed_scales:
+        problem = f"{scheme.name} has zero points in place of signed scales."
+        raise SettingError(problem, "Remove `signed_scales`.", key=("weight", "signed_scales"))
+    own = symmetric.weights
+    weights = ZeroPointFormat(own.element, own.granularity, own.group_size, own.scale_type)
+    return replace(symmetric, weights=weights, name=scheme.name)
+
+
 def _own_scheme(scheme: Precision, choices: Choices) -> Precision:
     """A target's own scheme fixes the formats, and leaves open how scales are chosen."""
     inputs = scheme.activations
@@ -83,6 +106,8 @@ def _own_scheme(scheme: Precision, choices: Choices) -> Precision:
         ("activation", "granularity"): (choices.activation.granularity, inputs and inputs.granularity),
         ("activation", "calibration_method"): (choices.activation.calibration_method, inputs and "MINMAX"),
     }
+    if scheme.weights.rows_share_scales:
+        fixed["weight", "calibration_method"] = choices.weight.calibration_method, MINMAX.method
     for key, (asked, own) in fixed.items():
         if asked not in (None, own):
             raise SettingError(f"The scheme {scheme.name} fixes `{key[1]}`.", "Remove it.", key=key)

@@ -13,6 +13,7 @@ from itertools import takewhile
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 
 from np_cli.errors import StepError
 from np_cli.models.checkpoint.reading import StoredTensor, stored_tensors
@@ -20,6 +21,7 @@ from np_cli.models.checkpoint.seals import discard, is_intact, sealing
 from np_cli.models.checkpoint.writing import ShardWriter, write_json
 from np_cli.models.error_measures import snr_db
 from np_cli.progress import Progress
+from np_cli.quantize.llm import ranks
 from np_cli.quantize.llm.algorithms import rtn
 from np_cli.quantize.llm.block import LoadedBlock
 from np_cli.quantize.llm.blockwise import token_errors
@@ -29,7 +31,8 @@ from np_cli.quantize.llm.linears import LoadedLinear
 from np_cli.quantize.llm.output_check import checksum
 from np_cli.quantize.llm.settings import LlmSettings
 from np_cli.quantize.llm.source import Source
-from np_cli.quantize.llm.streams import Arguments, BlockCall, BlockInputs, InputCatcher, Sample
+from np_cli.quantize.llm.static_scales import calibrate_scales
+from np_cli.quantize.llm.streams import Arguments, BlockCall, BlockInputs, InputCatcher, Sample, has_images
 from np_cli.quantize.llm.tables import round_table
 from np_cli.quantize.llm.writer import CheckpointWriter
 
@@ -63,6 +66,7 @@ class BlockQuantizer:
     samples: Sequence[Sample]  # none for an algorithm that looks at weights alone
     journal: Path
     curvatures: Mapping[str, Curvature]  # of the embedding and the head, if they are calibrated
+    output_curvatures: Path | None  # a file for each block
 
     @torch.no_grad()
     def run(self, progress: Progress) -> list[Path]:
@@ -86,6 +90,7 @@ class BlockQuantizer:
                 streams = self.journal / (stack.blocks[index - 1] if index else "inputs") / _STREAMS
                 inputs = self._inputs(*caught, index, streams) if caught else None
                 self._finish(name, [layer for layer in plan.layers if layer.block == name], inputs)
+                ranks.gathered(name)  # until every rank has finished, a new start needs this block's inputs
                 discard(streams)
         progress("Quantizing blocks", len(blocks), len(blocks))
         return [self.journal / name for name in (*blocks, *outside)]
@@ -93,9 +98,9 @@ class BlockQuantizer:
     def _finished(self, stack: Stack) -> int:
         """How many of its blocks need not be done again. The next one needs the last one's activations."""
         done = list(takewhile(is_intact, (self.journal / name for name in stack.blocks)))
-        if self.samples and 0 < len(done) < len(stack.blocks) and not is_intact(done[-1] / _STREAMS):
-            return 0
-        return len(done)
+        done = done[: min(ranks.gathered(len(done)))]
+        is_lost = self.samples and 0 < len(done) < len(stack.blocks) and not is_intact(done[-1] / _STREAMS)
+        return 0 if any(ranks.gathered(bool(is_lost))) else len(done)
 
     def _catch(self, stacks: list[Stack]) -> tuple[list[list[Arguments]], list[BlockCall]]:
         """Saves the last stack's inputs. Returns each sample's arguments for each block, and each block's probe.
@@ -108,7 +113,7 @@ class BlockQuantizer:
         )
         arguments = []
         with (
-            self.source.loaded(self.source.needed_to_reach(stacks)),
+            self.source.loaded(self.source.needed_to_reach(stacks, self.samples)),
             sealing(self.journal / "inputs") as folder,
             ShardWriter(folder / _STREAMS) as streams,
         ):
@@ -117,9 +122,10 @@ class BlockQuantizer:
                 streams.add(f"float.{number}", hidden)
                 arguments.append(each)
             length = None if model.config.is_encoder_decoder else _PROBE_TOKENS
-            hidden, probe = catcher.catch(
-                {name: each[:1, :length].to(device) for name, each in self.samples[0].items()}
-            )
+            first = self.samples[0]
+            if has_images(first):
+                first = {"input_ids": first["input_ids"][:, -_PROBE_TOKENS:]}
+            hidden, probe = catcher.catch({name: each[:1, :length].to(device) for name, each in first.items()})
             if self._round_embedding():
                 for number, sample in enumerate(self.samples):
                     rounded, _ = catcher.catch({name: tensor.to(device) for name, tensor in sample.items()})
@@ -155,7 +161,12 @@ class BlockQuantizer:
     def _finish(self, name: str, layers: list[LinearLayer], inputs: BlockInputs | None, outside: bool = False) -> None:
         source = self.source
         with source.loaded(source.names_in(name)), sealing(self.journal / name) as folder:
-            block = LoadedBlock(name, source.model.get_submodule(name), source.linears(name, layers), inputs)
+            linears, cache = source.linears(name, layers), source.plan.kv_cache if inputs else None
+            block = LoadedBlock(name, source.model.get_submodule(name), linears, inputs, cache)
+            if self.output_curvatures and not outside:
+                curvatures = load_file(self.output_curvatures / name, source.device)
+                for linear in linears:
+                    linear.output_curvature = curvatures.get(linear.parameter)
             if not outside and (any(each.precision for each in block.linears) or not source.plan.quantized):
                 algorithm = import_module(f"np_cli.quantize.llm.algorithms.{self.settings.algorithm.lower()}")
                 algorithm.quantize(block, self.settings.parameters)
@@ -166,10 +177,10 @@ class BlockQuantizer:
                 unseen = [linear for linear in block.linears if linear.precision and linear not in staged]
                 block.note("Rounded to nearest, as calibration does not run them", unseen)
             rtn.quantize(block)
-            _calibrate_input_scales(block)
+            calibrate_scales(block)
             output_snr = _pass_samples(block, folder / _STREAMS) if inputs else None
             with ShardWriter(folder) as shards:
-                for named in self.writer.block_tensors(block, layers):
+                for named in self.writer.block_tensors(block, layers) if ranks.own() == 0 else ():
                     shards.add(*named)
                 if self.samples and block.module is source.model.get_input_embeddings():
                     (table,), seen = block.linears, self._seen_tokens()
@@ -180,22 +191,6 @@ class BlockQuantizer:
 
 def _read(tensor: StoredTensor, device: str) -> torch.Tensor:
     return tensor.read().to(device)
-
-
-def _calibrate_input_scales(block: LoadedBlock) -> None:
-    """Sets the static input scales. A stage shares one, since a runtime may fuse it; so do experts with no token."""
-    static = [linear for linear in block.linears if linear.precision and linear.precision.is_static]
-    amax = dict.fromkeys(static, 0.0)
-    for observed in block.observe(static) if static else ():
-        for linear, inputs in observed.inputs.items():
-            amax[linear] = max(amax[linear], float(inputs.abs().max()))
-    for stage in block.stages:
-        members = [linear for group in stage for linear in group if linear in amax]
-        amax |= dict.fromkeys(members, max(map(amax.__getitem__, members), default=0.0))
-    for linear in static:
-        widest = torch.tensor([amax[linear] or max(amax.values())], device=linear.weight.device)
-        assert linear.precision and linear.precision.activations
-        block.set_input_scale(linear, linear.precision.activations.for_dtype(linear.dtype).scale_for(widest))
 
 
 def _pass_samples(block: LoadedBlock, folder: Path) -> float:
@@ -210,7 +205,7 @@ def _pass_samples(block: LoadedBlock, folder: Path) -> float:
             streams.add(f"working.{number}", output)
             errors = token_errors(output, target)
             tokens, noise = tokens + errors.numel(), noise + float(errors.sum())
-    return round(snr_db(tokens, noise), 2)
+    return round(snr_db(sum(ranks.gathered(tokens)), sum(ranks.gathered(noise))), 2)
 
 
 def _record(block: LoadedBlock, layers: Sequence[LinearLayer], output_snr: float | None) -> BlockRecord:

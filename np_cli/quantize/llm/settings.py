@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TypeVar
 
+from np_cli.formats.format import Format
 from np_cli.formats.precision import Precision
 from np_cli.formats.schemes import Scheme
 from np_cli.models.checkpoint.fusions import Fusion
@@ -43,6 +44,7 @@ class CheckpointSupport:
     # from its path to a TextTokenizer.
     tokenizer: str | None = None
     quantizes_tables: bool = False  # the embedding and the output head, which otherwise stay in float
+    quantizes_cache: bool = False  # it holds scales for the KV cache
     tensor_types: tuple[Precision, ...] = ()  # what `max_size` and `budget` choose among, for each tensor
 
     @property
@@ -86,6 +88,7 @@ class GptqParameters:
     activation_order: bool = _parameter(True, "Rounds the columns with the largest inputs first.")
     channel_scaling: bool = _parameter(True, "First scales up the input channels that matter most, as AWQ does.")
     refit: bool = _parameter(True, "Fits each layer to the float model's outputs, to make up for earlier errors.")
+    gradients: bool = _parameter(True, "Weights the errors of a layer's outputs by the final loss's gradients.")
     sweeps: int = _parameter(2, "Passes of coordinate descent over the integers afterwards.", ge=0, le=20)
 
 
@@ -129,6 +132,7 @@ class LlmSettings:
     # With either of these, each tensor that no rule names gets a type of its own in place of `precision`.
     max_bytes: int | None = None
     max_kld: float | None = None
+    kv_cache: Format | None = None  # None is float
 
     @property
     def chooses_types(self) -> bool:
@@ -142,7 +146,7 @@ class LlmSettings:
     def has_static_activations(self) -> bool:
         parts: list[LlmSettings | ComponentPrecision] = [self, *self.components]
         precisions = [each.precision for part in parts for each in (part, *part.rules)]
-        return any(each and each.is_static for each in precisions)
+        return self.kv_cache is not None or any(each and each.is_static for each in precisions)
 
     @property
     def needs_calibration(self) -> bool:

@@ -17,6 +17,12 @@ Sample = Mapping[str, torch.Tensor]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 """What a block takes after the hidden states: masks, positions, an encoder's output."""
 
+_ADDED = "np_added"  # among the arguments: what the model adds to the hidden states before the block
+
+
+def has_images(sample: Sample) -> bool:
+    return "pixel_values" in sample and "input_ids" in sample
+
 
 class Finished(Exception):
     """Ends a forward pass early, once the wanted activations are captured."""
@@ -29,7 +35,8 @@ class BlockCall:
 
     def through(self, block: torch.nn.Module) -> torch.Tensor:
         args, kwargs = self.arguments
-        output = block(self.hidden(), *args, **kwargs)
+        hidden, others = self.hidden(), {name: each for name, each in kwargs.items() if name != _ADDED}
+        output = block(hidden + kwargs[_ADDED] if _ADDED in kwargs else hidden, *args, **others)
         return output if isinstance(output, torch.Tensor) else output[0]
 
 
@@ -60,6 +67,10 @@ class InputCatcher:
 
         def passed_over(*args: Any, **kwargs: Any) -> Any:
             hidden, args = (args[0], args[1:]) if args else (kwargs.pop("hidden_states"), args)
+            if caught and has_images(sample):  # Qwen3-VL adds more of the tower's features after its first blocks
+                if hidden.any():
+                    kwargs[_ADDED] = hidden.detach()
+                hidden = caught[0][0]
             caught.append((hidden, (args, kwargs)))
             if len(caught) == 1 and self._returns_more:
                 output = first(hidden.clone(), *args, **kwargs)
@@ -67,6 +78,7 @@ class InputCatcher:
                 extras.extend(output[1:] if self._returns_more else ())
             if len(caught) == len(self._blocks):
                 raise Finished
+            hidden = torch.zeros_like(hidden) if has_images(sample) else hidden
             return (hidden, *extras) if self._returns_more else hidden
 
         with ExitStack() as replaced, suppress(Finished):

@@ -6,7 +6,7 @@ them. Their Hessian is the curvature of the model's KL divergence, which for a s
 
 import torch
 
-from np_cli.quantize.llm.algorithms import gptq
+from np_cli.quantize.llm import solver
 from np_cli.quantize.llm.block import LoadedBlock
 from np_cli.quantize.llm.curvature import Curvature
 from np_cli.quantize.llm.linears import LoadedLinear
@@ -20,18 +20,18 @@ def round_table(block: LoadedBlock, linear: LoadedLinear, curvature: Curvature |
     assert linear.precision is not None
     format, method = linear.format, linear.precision.weight_range
     own = parameters if isinstance(parameters, GptqParameters) else GptqParameters()
-    problem = curvature and gptq.factorize(curvature.inputs.clone(), curvature.tokens, own)
+    problem = curvature and solver.factorize(curvature.inputs.clone(), curvature.tokens, own)
     if curvature and not problem:
-        block.note(gptq.SINGULAR, [linear])
+        block.note(solver.SINGULAR, [linear])
     all_levels, all_scales = [], []
     for piece in linear.weight.split(
         max(1, _WEIGHTS_AT_ONCE * (1 if linear.weight.is_cpu else 16) // linear.weight.shape[1])
     ):
+        scales = format.scales(piece.float(), method, problem.costs if problem else None)
         if problem:
-            levels, scales = gptq.solve(piece.float().T.contiguous(), problem, format, method, own.sweeps)
+            levels, scales = solver.solve(piece.float().T.contiguous(), scales, problem, format, own.sweeps)
             levels = levels.T
         else:
-            scales = format.scales(piece.float(), method)
             levels = format.levels(piece.float(), scales)
         all_levels.append(format.element.compact(levels))
         all_scales.append(scales)

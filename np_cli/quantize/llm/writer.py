@@ -100,11 +100,16 @@ class CheckpointWriter(ABC):
         return config
 
     def block_tensors(self, block: LoadedBlock, layers: Sequence[LinearLayer]) -> NamedTensors:
+        from np_cli.models.checkpoint.kv_cache import scale_keys
+
         source, replaced = self.source, set()
         for layer, linear, levels, scales in block.quantized_rows(layers):
             replaced.add(layer.parameter)
-            input_scale = None if linear.input_scale is None else linear.input_scale.to(linear.dtype)
+            input_scale = None if linear.input_scale is None else linear.input_format.pack_scales(linear.input_scale)
             yield from self.layer_tensors(layer, levels, linear.format.pack_scales(scales), input_scale).items()
+        for attention, scales in block.cache_scales.items():
+            keys = scale_keys(source.model, f"{block.name}.{attention}")
+            yield from zip(keys, (scale.to(block.linears[0].dtype) for scale in scales), strict=True)
         floats = {}
         for path, tensor in block.module.state_dict().items():
             if (name := f"{block.name}.{path}") not in replaced and name in source.weights:
@@ -127,8 +132,14 @@ class CheckpointWriter(ABC):
                 for named in self.renamed(name, tensor):
                     writer.add(*named)
             for key in self.carried:
-                writer.copy(key, self.source.stored[key])
-        write_side_files(self.source.folder, folder, self.config(read_config(self.source.folder)))
+                if key in self.source.encoded:
+                    writer.add(key, self.source.encoded[key].read().to(self.source.float_type))
+                else:
+                    writer.copy(key, self.source.stored[key])
+        config = read_config(self.source.folder)
+        for section in (config, config.get("text_config") or {}):
+            section.pop("quantization_config", None)
+        write_side_files(self.source.folder, folder, self.config(config))
         return writer.size_bytes
 
     def _untouched(self, finished: Iterable[str]) -> NamedTensors:
@@ -138,4 +149,5 @@ class CheckpointWriter(ABC):
             if name in source.weights:
                 together[source.weights.stored_names(name)[0]].append(name)
         for names in together.values():
-            yield from source.weights.to_stored({name: source.weights.read(name) for name in names}).items()
+            tensors = {name: source.weights.read(name).to(source.dtype_of(name)) for name in names}
+            yield from source.weights.to_stored(tensors).items()

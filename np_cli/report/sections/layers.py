@@ -28,7 +28,20 @@ from np_cli.summaries.advanced_quantize import AdvancedQuantizeSummary, BlockErr
 from np_cli.summaries.ffn_quantize import FfnSummary
 from np_cli.summaries.graph_quantize import ComponentsSummary, QuantizeSummary
 
-_PALETTE = (Colour.BLUE, Colour.ORANGE, Colour.GREEN, Colour.PURPLE, Colour.TEAL, Colour.PINK, Colour.OLIVE, Colour.RED)
+_PALETTE = (
+    Colour.BLUE,
+    Colour.ORANGE,
+    Colour.GREEN,
+    Colour.PURPLE,
+    Colour.TEAL,
+    Colour.PINK,
+    Colour.OLIVE,
+    Colour.RED,
+    Colour.YELLOW,
+    Colour.BROWN,
+    Colour.LIME,
+    Colour.INDIGO,
+)
 _UNQUANTIZED = ("float", "native", "fp32", "float32")
 _EXACT_DB = 100  # above this, a layer differs by float rounding alone, and would flatten the plot
 _MOST_POINTS = 600

@@ -5,18 +5,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from np_cli.errors import InputError
+from np_cli.models.checkpoint.kv_cache import tap_attention
 from np_cli.search.emulation.experts import run_experts
 from np_cli.search.emulation.taps import Taps, cache_taps
 from np_cli.search.layout import AttentionKind, Group, ModelLayout, WeightMatrix
 
 Matmul = Callable[[Group, WeightMatrix, torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
 """Replaces `experts.multiply`. It takes the group and the matrix, and then that function's arguments."""
-
-_ATTENTION = "np_tapped"
 
 
 def intercept_matmuls(model: torch.nn.Module, layout: ModelLayout, matmul: Matmul) -> None:
@@ -58,7 +55,6 @@ def _experts(module: Any, group: Group, matmul: Matmul, *routing: torch.Tensor, 
 
 
 def intercept_cache(model: Any, layout: ModelLayout, taps: Taps) -> None:
-    """Keys and values are rounded each time that they are read, which under a static scale is the same as once."""
     for attention in layout.cached_attention:
         module, (keys, values) = model.get_submodule(attention.name), cache_taps(attention)
         if attention.kind is AttentionKind.LATENT:
@@ -66,18 +62,9 @@ def intercept_cache(model: Any, layout: ModelLayout, taps: Taps) -> None:
             module.np_cached = partial(_latent, partial(taps, keys), module.qk_nope_head_dim)
         else:
             module.np_cached = partial(_grouped, partial(taps, keys), partial(taps, values))
-    AttentionInterface.register(_ATTENTION, _attend)
-    AttentionMaskInterface.register(_ATTENTION, AttentionMaskInterface()["sdpa"])
-    if model.config.get_text_config()._attn_implementation != "sdpa":
+    if not tap_attention(model):
         problem = f"The torch engine cannot quantize the KV cache of a `{layout.model_type}` model."
         raise InputError(problem, "Use the vllm engine, or leave the cache native.")
-    model.set_attn_implementation(_ATTENTION)
-
-
-def _attend(module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any, **named: Any) -> Any:
-    if hasattr(module, "np_cached"):
-        key, value = module.np_cached(key, value)
-    return ALL_ATTENTION_FUNCTIONS["sdpa"](module, query, key, value, *rest, **named)
 
 
 def _grouped(keys: Callable, values: Callable, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, ...]:

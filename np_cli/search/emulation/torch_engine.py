@@ -10,7 +10,7 @@ from np_cli.machine.devices import CHOOSE_CPU, CPU
 from np_cli.models.checkpoint.language_model import TransformersModel
 from np_cli.models.checkpoint.loader import Loader, open_checkpoint
 from np_cli.models.checkpoint.quantized import small_float_layers
-from np_cli.models.checkpoint.reading import read_config, stored_tensors
+from np_cli.models.checkpoint.reading import float_type, stored_tensors
 from np_cli.search.emulation.experts import multiply
 from np_cli.search.emulation.intercept import intercept_cache, intercept_matmuls
 from np_cli.search.emulation.taps import Taps
@@ -87,12 +87,5 @@ def open_weights(folder: Path, device: str, trust_code: bool) -> Loader:
     """A loader that dequantizes FP8 and MX layers: to float32 on a CPU, and to the model's own type on a GPU."""
     if device != CPU and not torch.cuda.is_available():
         raise InputError(f"The installed torch cannot use {device}.", CHOOSE_CPU)
-    dtype = torch.float32 if device == CPU else _own_type(folder)
+    dtype = torch.float32 if device == CPU else float_type(folder)
     return open_checkpoint(folder, small_float_layers(stored_tensors(folder)), device, dtype, trust_code=trust_code)
-
-
-def _own_type(folder: Path) -> torch.dtype:
-    config = read_config(folder)
-    config = (config.get("text_config") or {}) | config
-    named = config.get("dtype") or config.get("torch_dtype")
-    return {"float32": torch.float32, "float16": torch.float16}.get(str(named), torch.bfloat16)

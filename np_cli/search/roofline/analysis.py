@@ -8,13 +8,13 @@ import transformers
 
 from np_cli.data.side_files import read_settings
 from np_cli.errors import InputError
+from np_cli.models.checkpoint.storage import read_storage
 from np_cli.search.candidates import list_candidates
 from np_cli.search.discovery import check_model, layout_of, read_layout, text_settings
 from np_cli.search.layout import ModelLayout
 from np_cli.search.modes import FP6_WARNING, Mode
 from np_cli.search.roofline.scorer import Estimate, Roofline
 from np_cli.search.roofline.settings import RooflineSettings
-from np_cli.search.storage import read_storage
 from np_cli.summaries.roofline import Prediction, RooflineCandidate, RooflineSummary
 
 _GPUS_IN_A_NODE = 8

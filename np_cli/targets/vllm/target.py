@@ -1,5 +1,7 @@
 """What vLLM can serve. Nothing heavy is imported."""
 
+from np_cli.formats.presets import FLOAT_PRESETS, INTEGER_PRESETS
+from np_cli.formats.schemes import Scheme
 from np_cli.models.checkpoint.fusions import USUAL_FUSIONS
 from np_cli.quantize.llm.settings import CheckpointSupport
 from np_cli.search.settings import Engine
@@ -7,13 +9,19 @@ from np_cli.targets.target import Target
 
 SPARE_POSITIONS = 2  # one for the token that every request samples, and one that `logits` adds
 
+_SCHEMES = (*Scheme, *INTEGER_PRESETS, *FLOAT_PRESETS)
+
 CHECKPOINTS = CheckpointSupport(
     "vLLM",
     writer="np_cli.targets.vllm.writer:VllmWriter",
+    schemes=_SCHEMES,
+    quantizes_cache=True,
     fusions=USUAL_FUSIONS,
     signed_scales=False,
 )
-FOR_TRANSFORMERS = CheckpointSupport(writer="np_cli.targets.vllm.writer:GuardedWriter")
+FOR_TRANSFORMERS = CheckpointSupport(
+    writer="np_cli.targets.vllm.writer:GuardedWriter", schemes=_SCHEMES, quantizes_cache=True
+)
 """Under another target, a checkpoint may still be handed to vLLM, which must then read it rightly or refuse it."""
 
 VLLM = Target(

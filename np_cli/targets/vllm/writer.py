@@ -4,10 +4,11 @@ from typing import Any
 
 from np_cli.errors import SettingError
 from np_cli.formats.format import Granularity
+from np_cli.formats.integers import Integer
 from np_cli.formats.precision import Precision
 from np_cli.models.checkpoint.compressed import Compression
 from np_cli.models.checkpoint.fusions import fused_layers
-from np_cli.quantize.llm.compressed import CompressedWriter
+from np_cli.quantize.llm.compressed import CompressedWriter, misread_experts
 from np_cli.quantize.llm.gpt2 import check_convertible
 from np_cli.quantize.llm.layers import LinearLayer
 from np_cli.quantize.llm.plan import LayerPlan
@@ -25,7 +26,8 @@ class VllmWriter(CompressedWriter):
         """vLLM reads the usual layout, even where transformers cannot."""
         layers = self.source.plan.layers if self.compressions else []
         experts = {self.compressions.get(layer.name) for layer in layers if layer.is_expert}
-        if len(experts) > 1 or not all(each and each.is_packed for each in experts):
+        is_unpacked = not all(each and (each.is_packed or not each.packs_either_way) for each in experts)
+        if len(experts) > 1 or is_unpacked or misread_experts(self.source.plan):
             unreadable = "its routed experts"
         elif self.initializer_reads_weights():
             unreadable = "its packed layers"
@@ -78,17 +80,22 @@ def _check_servable(plan: LayerPlan, tensor_parallel: int) -> None:
     plan.check_fusions(CHECKPOINTS)
     fusions = fused_layers([layer.stored.name for layer in plan.layers], CHECKPOINTS.fusions)
     fused = {name for names in fusions for name in names}
+    followed = {name for names in fusions for name in names[:-1]}
     hidden_size = plan.model.config.get_text_config().hidden_size
     for layer, precision in plan.quantized.values():
         _check_kernel(layer, precision)
         # A layer that writes the residual stream is split by its inputs.
         if layer.shape[0] == hidden_size and layer.stored.name not in fused:
             _check_shards(layer, precision, tensor_parallel)
+        elif precision.weights.granularity is Granularity.BLOCK and (
+            layer.stored.name in followed or (tensor_parallel > 1 and layer.stored.name in fused)
+        ):
+            _check_blocks(layer, precision, tensor_parallel)
 
 
 def _check_kernel(layer: LinearLayer, precision: Precision) -> None:
     weight, activation = precision.weights, precision.activations
-    if activation is None:
+    if activation is None or not isinstance(weight.element, Integer):
         return
     if not precision.is_static and activation.granularity is Granularity.TENSOR:
         problem = "vLLM finds dynamic activation ranges for each token, never for a whole tensor."
@@ -98,7 +105,7 @@ def _check_kernel(layer: LinearLayer, precision: Precision) -> None:
         raise SettingError(problem, "Use `granularity: CHANNEL`.", key=("weight", "granularity"))
     if layer.is_expert and (weight.bits != 8 or weight.group_size or precision.is_static):
         problem = f"vLLM cannot run routed experts such as `{layer.name}` as {precision.label}."
-        raise SettingError(problem, "Use W4-A16, W8-A16, or W8-A8_dynamic by channel.", key=("scheme",))
+        raise SettingError(problem, "Use W4-A16, W8-A16, W8-A8_dynamic by channel, or a float scheme.", key=("scheme",))
     if weight.signed_scales and weight.group_size:
         problem = "vLLM's Marlin kernel reads group scales as unsigned when activations are integers."
         raise SettingError(problem, "Use `signed_scales: false`.", key=("weight", "signed_scales"))
@@ -111,5 +118,16 @@ def _check_shards(layer: LinearLayer, precision: Precision, tensor_parallel: int
             f"On {tensor_parallel} GPUs each holds {inputs / tensor_parallel:g} of the inputs of `{layer.name}`, "
             f"which groups of {size} do not divide."
         )
+        if not isinstance(precision.weights.element, Integer):
+            raise SettingError(problem, "Use FP8_DYNAMIC, or fewer GPUs.", key=("scheme",))
         fix = "Use a smaller `group_size`, `granularity: CHANNEL`, or fewer GPUs."
         raise SettingError(problem, fix, key=("weight", "group_size"))
+
+
+def _check_blocks(layer: LinearLayer, precision: Precision, tensor_parallel: int) -> None:
+    """No block may span two fused layers. A layer with few heads is repeated on several GPUs, and not split further."""
+    outputs, size = layer.shape[0], precision.weights.row_multiple
+    if outputs % size or (outputs >= size * tensor_parallel and outputs % (size * tensor_parallel)):
+        shares = f" on each of {tensor_parallel} GPUs" if tensor_parallel > 1 else ""
+        problem = f"vLLM joins `{layer.name}` to other layers, so blocks of {size} must divide its outputs{shares}."
+        raise SettingError(problem, "Use FP8_DYNAMIC.", key=("scheme",))

@@ -10,10 +10,13 @@ from dataclasses import dataclass
 
 import torch
 
-from np_cli.quantize.llm.block import UNREACHED, LoadedBlock
+from np_cli.quantize.llm import ranks
+from np_cli.quantize.llm.algorithms import gptq
+from np_cli.quantize.llm.block import LoadedBlock
 from np_cli.quantize.llm.hessians import input_powers
 from np_cli.quantize.llm.linears import LoadedLinear
-from np_cli.quantize.llm.settings import AutoRoundParameters
+from np_cli.quantize.llm.settings import AutoRoundParameters, GptqParameters
+from np_cli.quantize.llm.static_scales import calibrate_scales
 
 _FACTORS = (0.5, 1.25)
 
@@ -50,11 +53,12 @@ class LearnedRounding:
         gradient = (format.grouped(gradient.nan_to_num(0)) * signs).flatten(-2)
         self.offsets.sub_(gradient.sign() * inside, alpha=step).clamp_(-0.5, 0.5)
         if learn_ranges:
-            moved = element.round_(shifted) - exact.where(inside, format.centre)
-            slope = format.grouped(gradient * moved).sum(dim=-1)
+            centres = format.centres(scales)
+            unclipped = format.grouped(exact).where(format.grouped(inside), centres[..., None])
+            slope = (format.grouped(gradient) * (format.grouped(element.round_(shifted)) - unclipped)).sum(dim=-1)
             # A factor moves the outermost weights by many levels, where an offset moves its weight by one.
-            outermost = (format.centre - element.lowest) / float(element.spacing(exact.new_full((), element.lowest)))
-            self.factors.sub_(slope.sign(), alpha=step / outermost).clamp_(*_FACTORS)
+            outermost = (centres - element.lowest) / element.spacing(exact.new_full((), element.lowest))
+            self.factors.sub_(slope.sign() / outermost.clamp(min=1), alpha=step).clamp_(*_FACTORS)
 
     def _scaled_weights(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The weights in levels, the same with the learned offsets added, and the scales."""
@@ -70,9 +74,8 @@ def quantize(block: LoadedBlock, parameters: AutoRoundParameters) -> None:
     tuned = [linear for linear in block.linears if linear.precision and not linear.is_foreign]
     if not tuned:
         return
-    importance = input_powers(block, tuned)
-    unreached = [linear for linear in tuned if linear.expert is not None and linear not in importance]
-    block.note(UNREACHED, unreached)
+    calibrate_scales(block)
+    importance, reached = input_powers(block, tuned), set[LoadedLinear]()
     roundings = [LearnedRounding.nearest(linear, importance.get(linear)) for linear in tuned]
     first_step = parameters.learning_rate or 1 / parameters.iterations
     checked, loss_at_first = list[int](), 0.0
@@ -82,22 +85,32 @@ def quantize(block: LoadedBlock, parameters: AutoRoundParameters) -> None:
             loss = _loss(block, batch, weights)
         if iteration == 0:
             checked, loss_at_first = batch, loss
+        seen = set().union(*ranks.gathered({each.name for each, weight in weights.items() if weight.grad is not None}))
         for each in roundings:
-            if (gradient := weights.pop(each.linear).grad) is not None:  # an expert may get no token
+            weight = weights.pop(each.linear)
+            if each.linear.name in seen:  # an expert may get no token
+                gradient = ranks.summed_(torch.zeros_like(weight) if weight.grad is None else weight.grad.contiguous())
+                reached.add(each.linear)
                 step = first_step * (1 - iteration / parameters.iterations)
                 each.descend(gradient, step, learn_ranges=parameters.learn_ranges)
 
     if not _loss(block, checked, {each.linear: each.weight() for each in roundings}) <= loss_at_first:
         block.note("Tuning raised the error, so they are rounded to nearest", tuned)
         roundings = [LearnedRounding.nearest(linear, importance.get(linear)) for linear in tuned]
-    for each in roundings:
+    unchosen = [linear for linear in tuned if linear.expert is not None and linear not in reached]
+    for each in (each for each in roundings if each.linear not in unchosen):
         block.set(each.linear, *each.levels_and_scales())
+    if unchosen:
+        block.note("Rounded by GPTQ on other experts' tokens, as no token chose them", unchosen)
+        gptq.quantize(block, GptqParameters(channel_scaling=False, refit=False))
 
 
 def _batches(block: LoadedBlock, windows: int) -> Iterator[list[int]]:
     """Yields batches of sample numbers without end, using each sample once before any comes again."""
     generator = torch.Generator().manual_seed(zlib.crc32(block.name.encode()))
-    size = min(max(windows // len(block.target(0)), 1), block.samples)  # a sample may hold several windows
+    size = min(
+        max(windows // ranks.count() // len(block.target(0)), 1), block.samples
+    )  # a sample may hold several windows
     waiting: list[int] = []
     while True:
         if len(waiting) < size:
@@ -120,4 +133,4 @@ def _loss(block: LoadedBlock, batch: Sequence[int], weights: Mapping[LoadedLinea
         if loss.requires_grad:
             loss.backward()
         total += loss.item()
-    return total
+    return sum(ranks.gathered(total))

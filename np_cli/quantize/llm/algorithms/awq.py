@@ -8,8 +8,10 @@ from collections.abc import Mapping
 
 import torch
 
+from np_cli.quantize.llm import ranks
 from np_cli.quantize.llm.block import UNREACHED, LoadedBlock
 from np_cli.quantize.llm.folds import Fold
+from np_cli.quantize.llm.input_ranges import InputRanges, observe_ranges, rounding_error
 from np_cli.quantize.llm.linears import LoadedLinear
 from np_cli.quantize.llm.settings import AwqParameters
 
@@ -29,7 +31,7 @@ class InputSketch:
         self.tokens = 0
         self.total_size = weight.new_zeros(weight.shape[1])
         self.sketch = weight.new_zeros(_SKETCH_ROWS, weight.shape[1])
-        self._generator = torch.Generator().manual_seed(0)
+        self._generator = torch.Generator().manual_seed(ranks.own())
 
     def add(self, tokens: torch.Tensor) -> None:
         self.tokens += len(tokens)
@@ -42,16 +44,18 @@ class InputSketch:
 
 def quantize(block: LoadedBlock, parameters: AwqParameters) -> None:
     inputs = _observe(block)
+    ranges = observe_ranges(block, [each for each in inputs if each.has_coarse_inputs])
     for fold in block.folds:
         if readers := {reader: inputs[reader] for reader in fold.readers if reader in inputs}:
-            scales = block.scale(fold, _best_scales(fold, readers, parameters.grid_points))
+            scales = block.scale(fold, _best_scales(fold, readers, ranges, parameters.grid_points))
             for shared in set(readers.values()):
                 shared.sketch /= scales[fold.channels]
-    for linear, sketched in inputs.items():
+    for linear, sketched in ranks.share(list(inputs.items())):
         scales = linear.choose_scales(sketched.sketch.square().sum(dim=0))
-        if parameters.clip:
+        if parameters.clip and not linear.format.rows_share_scales:
             scales = _clipped(linear, scales, sketched.sketch)
         block.set(linear, linear.format.levels(linear.weight, scales), scales)
+    block.exchange(ranks.share(list(inputs)))
 
 
 def _observe(block: LoadedBlock) -> dict[LoadedLinear, InputSketch]:
@@ -61,20 +65,31 @@ def _observe(block: LoadedBlock) -> dict[LoadedLinear, InputSketch]:
     for observed in block.observe(shared):
         for linear, tokens in observed.inputs.items():
             shared[linear].add(tokens)
+    for each in shared.values():
+        each.tokens = sum(ranks.gathered(each.tokens))
+        ranks.summed_(each.total_size)
+        ranks.summed_(each.sketch)
     inputs = {linear: shared[group[0]] for group in groups for linear in group if linear.precision}
     unreached = [linear for linear, sketched in inputs.items() if not sketched.tokens]
     block.note(UNREACHED, unreached)
     return {linear: sketched for linear, sketched in inputs.items() if sketched.tokens}
 
 
-def _best_scales(fold: Fold, readers: Mapping[LoadedLinear, InputSketch], grid_points: int) -> torch.Tensor:
+def _best_scales(
+    fold: Fold,
+    readers: Mapping[LoadedLinear, InputSketch],
+    ranges: Mapping[LoadedLinear, InputRanges],
+    grid_points: int,
+) -> torch.Tensor:
     """The power of the inputs' mean sizes that gives the least output error. The power 0 changes nothing."""
     sizes = fold.pooled(torch.stack([sketched.total_size for sketched in readers.values()]).sum(dim=0))
     sizes = (sizes / sizes.mean()).nan_to_num(1).clamp(min=_QUIETEST)
     sizes /= (sizes.max() * sizes.min()).sqrt()
     candidates = [sizes ** (step / grid_points) for step in range(grid_points)]
-    errors = sizes.new_zeros(grid_points)
-    for linear, sketched in readers.items():
+    # Rounding is not linear, so a layer that rounds its inputs is judged on real tokens and not on the sketch.
+    rounded = {linear: ranges[linear] for linear in readers if linear in ranges}
+    errors = sizes.new_tensor([rounding_error(rounded, each[fold.channels]) for each in candidates])
+    for linear, sketched in (each for each in readers.items() if each[0] not in rounded):
         # Relative to each layer's own output, or the queries' large weights would drown the values' small ones.
         share = sketched.tokens / (sketched.sketch @ linear.weight.T).square().sum().clamp(min=1e-20)
         for index, candidate in enumerate(candidates):

@@ -1,6 +1,5 @@
 """Applies a mix from file to file. It holds a few rows of one tensor at a time, never the model."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -14,7 +13,7 @@ from np_cli.formats.format import Format
 from np_cli.formats.precision import Precision
 from np_cli.models.checkpoint import compressed
 from np_cli.models.checkpoint.names import module_patterns
-from np_cli.models.checkpoint.quantized import EncodedLayer, small_float_layers
+from np_cli.models.checkpoint.quantized import CACHE_SCALE, EncodedLayer, small_float_layers
 from np_cli.models.checkpoint.reading import read_config, stored_tensors
 from np_cli.models.checkpoint.writing import PLEASE_REPORT, ShardWriter, write_side_files
 from np_cli.progress import Progress, silent
@@ -25,8 +24,6 @@ from np_cli.search.modes import FP6_WARNING, PRECISIONS, Mode, Partition
 from np_cli.search.source import FusedLayers, SourceCheckpoint, SourceLayer
 from np_cli.targets.vllm.export import quark
 from np_cli.targets.vllm.export.contents import Contents, compressed_tensors_config, container_of
-
-_CACHE_SCALE = re.compile(r"\.([qkv]_scale|kv_scale|(prob_)?output_scale)$")
 
 
 def export_mix(
@@ -74,7 +71,7 @@ def export_mix(
 
 def _is_cache_scale(source: SourceCheckpoint, key: str) -> bool:
     """Whether it is an FP8 source's KV cache scale, which is dropped with that source's `quantization_config`."""
-    return source.storage.precision is not None and key in source.unloaded and bool(_CACHE_SCALE.search(key))
+    return source.storage.precision is not None and key in source.unloaded and bool(CACHE_SCALE.search(key))
 
 
 def _check_complete(source: SourceCheckpoint, folder: Path, quantized: list[str], copied: list[str]) -> None:

@@ -3,8 +3,7 @@ import torch
 
 from np_cli.formats.format import Format, Granularity, ScaleType
 from np_cli.formats.integers import INT4
-from np_cli.formats.schemes import MINMAX
-from np_cli.quantize.llm.algorithms import gptq
+from np_cli.quantize.llm import solver
 from np_cli.quantize.llm.settings import GptqParameters
 from tests.devices import DEVICES
 from tests.tiny_language_models import random_tokens
@@ -18,7 +17,7 @@ def layer(device, parameters):
     mixing, weights = torch.randn(96, 96, generator=generator), torch.randn(96, 24, generator=generator)
     inputs = torch.randn(400, 96, generator=generator) @ mixing * torch.rand(96, generator=generator)
     hessian = (inputs.T @ inputs).to(device)
-    return weights.to(device), gptq.factorize(hessian, 400, parameters)
+    return weights.to(device), solver.factorize(hessian, 400, parameters)
 
 
 def by_the_papers_equations(weights, scales, hessian, order):
@@ -37,7 +36,7 @@ def by_the_papers_equations(weights, scales, hessian, order):
 def test_the_integers_are_the_papers(device, activation_order):
     weights, problem = layer(device, GptqParameters(activation_order=activation_order))
     assert problem.order.diff().eq(1).all() != activation_order
-    integers, scales = gptq.solve(weights, problem, FORMAT, MINMAX, sweeps=0)
+    integers, scales = solver.solve(weights, FORMAT.scales(weights.T), problem, FORMAT, sweeps=0)
     assert integers.equal(by_the_papers_equations(weights, scales.T, problem.hessian, problem.order))
 
 
@@ -46,14 +45,14 @@ def test_each_sweep_lowers_the_output_error(device):
     weights, problem = layer(device, GptqParameters())
     errors = []
     for sweeps in range(3):
-        integers, scales = gptq.solve(weights, problem, FORMAT, MINMAX, sweeps)
+        integers, scales = solver.solve(weights, FORMAT.scales(weights.T), problem, FORMAT, sweeps)
         gap = FORMAT.dequantized(integers.T, scales).T - weights
         errors.append(float((gap * (problem.hessian @ gap)).sum()))
     assert errors[0] > errors[1] > errors[2]
 
 
 def test_a_hessian_with_no_factor_is_damped_more_and_its_layers_named(bench, monkeypatch):
-    monkeypatch.setattr(gptq, "_CHANCE", 0)
+    monkeypatch.setattr(solver, "_CHANCE", 0)
     source = bench.saved("llama")
     folder = bench.quantize(source, GptqParameters(damping=1e-12), tokens=random_tokens(1, 8))
     (note,) = [note for note in bench.summary["notes"] if note["text"].startswith("Damped more")]
@@ -62,7 +61,7 @@ def test_a_hessian_with_no_factor_is_damped_more_and_its_layers_named(bench, mon
 
 
 def test_one_that_no_damping_mends_is_rounded_to_nearest_and_named(bench, monkeypatch):
-    monkeypatch.setattr(gptq, "_cholesky", lambda matrix: None)
+    monkeypatch.setattr(solver, "cholesky", lambda matrix: None)
     source = bench.saved("llama")
     folder = bench.quantize(source, GptqParameters(channel_scaling=False, refit=False))
     (note,) = bench.summary["notes"]

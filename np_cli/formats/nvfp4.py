@@ -1,0 +1,86 @@
+"""NVFP4: 16 small floats share an E4M3 scale, and all of a tensor's scales share a unit. Nothing heavy is imported.
+
+The scales are [..., outputs, groups, 2]: a step, and the unit that it is an E4M3 multiple of. np's units are powers of
+two, so that a dequantized weight is exact in bfloat16, and a runtime may multiply by a unit or divide by its inverse.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from np_cli.formats.floats import E2M1, E4M3, SmallFloat
+from np_cli.formats.format import Format, Granularity, ScaleType
+from np_cli.formats.schemes import MINMAX, RangeMethod
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_SMALLEST_MULTIPLE = 2.0**-9
+_WIDEST = 1.6  # of the steps that are tried, over the covering one; at 1.5 the largest weight has the level 4
+
+
+@dataclass(frozen=True)
+class _Multiples(Format):
+    """The scales of a tensor whose unit is 1."""
+
+    def storable(self, scales: "Tensor") -> "Tensor":
+        return E4M3.round_(scales.clone()).clamp_(min=_SMALLEST_MULTIPLE)
+
+    def _tried_scales(self, weight: "Tensor") -> Iterator["Tensor"]:
+        widest = self._widest_scales(weight)
+        return (self.storable(widest * _WIDEST * 0.94**number) for number in range(12))
+
+
+@dataclass(frozen=True)
+class NvFp4(Format):
+    element: SmallFloat = E2M1
+    granularity: Granularity = Granularity.GROUP
+    group_size: int = 16
+    scale_type: ScaleType = ScaleType.E4M3
+
+    @property
+    def _multiples(self) -> Format:
+        return _Multiples(self.element, self.granularity, self.group_size)
+
+    def steps(self, scales: "Tensor") -> "Tensor":
+        return scales[..., 0]
+
+    def rescaled(self, scales: "Tensor", factors: "Tensor | float") -> "Tensor":
+        step, unit = scales.unbind(-1)
+        return scales_of(self._multiples.storable(step * factors / unit), unit)
+
+    def storable(self, scales: "Tensor") -> "Tensor":
+        return self.rescaled(scales, 1)
+
+    def pack_scales(self, scales: "Tensor") -> "Tensor":
+        """Files hold the multiples and the unit apart, so the writer converts them."""
+        return scales
+
+    def scale_for(self, amax: "Tensor") -> "Tensor":
+        """The unit of a tensor with magnitudes up to this."""
+        needed = amax / (self.element.highest * E4M3.highest)
+        return needed.clamp(min=2.0**-60).log2().ceil().exp2()
+
+    def rounded_inputs(self, inputs: "Tensor", scale: "Tensor | None" = None) -> "Tensor":
+        """`scale` is the unit. The groups' own scales are always found at run time."""
+        unit = self.scale_for(inputs.abs().max().float()) if scale is None else scale
+        return self._multiples.rounded_inputs(inputs.float() / unit).mul_(unit).to(inputs.dtype)
+
+    def scales(
+        self,
+        weight: "Tensor",
+        method: RangeMethod = MINMAX,
+        importance: "Tensor | None" = None,
+        peak: "Tensor | None" = None,
+    ) -> "Tensor":
+        unit = self.scale_for(_WIDEST * (weight.abs().max() if peak is None else peak))
+        return scales_of(self._multiples.scales(weight / unit, method, importance), unit)
+
+
+def scales_of(multiples: "Tensor", unit: "Tensor") -> "Tensor":
+    import torch
+
+    return torch.stack([multiples * unit, unit.expand_as(multiples)], dim=-1)
+
+
+NVFP4 = NvFp4()

@@ -1,0 +1,52 @@
+"""Asymmetric integers: a weight is its level less its group's zero point, times a step. Nothing heavy is imported.
+
+The scales are [..., outputs, groups, 2]: a step, and a zero point, which is a level.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from np_cli.formats.format import Format
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class ZeroPointFormat(Format):
+    has_zero_point: bool = True
+
+    def centres(self, scales: "Tensor") -> "Tensor":
+        return scales[..., 1]
+
+    def steps(self, scales: "Tensor") -> "Tensor":
+        return scales[..., 0]
+
+    def offsets(self, scales: "Tensor") -> "Tensor":
+        return scales[..., 0] * -scales[..., 1]
+
+    def rescaled(self, scales: "Tensor", factors: "Tensor | float") -> "Tensor":
+        return self._scales(scales[..., 0] * factors, scales[..., 1])
+
+    def storable(self, scales: "Tensor") -> "Tensor":
+        return self._scales(*scales.unbind(-1))
+
+    def _scales(self, steps: "Tensor", zero_points: "Tensor") -> "Tensor":
+        import torch
+
+        return torch.stack([super().storable(steps), self.element.round_(zero_points.nan_to_num())], dim=-1)
+
+    def _centred(self, above: "Tensor", below: "Tensor", factor: float, shift: float = 0.0) -> "Tensor":
+        """Scales whose middle level lies at the middle of each group's range, which must hold zero."""
+        lowest, highest, above, below = self.element.lowest, self.element.highest, above.relu(), below.relu()
+        steps = (above + below) * (factor / (highest - lowest))
+        return self._scales(steps, (lowest + highest) / 2 + shift - (above - below) / 2 / steps)
+
+    def _widest_scales(self, weight: "Tensor") -> "Tensor":
+        return self._centred(*self._extremes(weight), 1)
+
+    def _tried_scales(self, weight: "Tensor") -> Iterator["Tensor"]:
+        extremes, narrowest = self._extremes(weight), 0.75 if self.group_size else 0.4
+        factors = (1.03 + (narrowest - 1.03) * number / 11 for number in range(12))
+        return (self._centred(*extremes, factor, shift) for factor in factors for shift in (-0.5, 0.5))
