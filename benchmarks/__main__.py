@@ -25,6 +25,7 @@ COMPARISONS = {
     "detector": ("data",),
     "xnnpack": ("data",),
     "llm_quantize": ("data", "peers"),
+    "llm_schemes": ("data", "peers"),
     "llamacpp": ("data", "llamacpp", "peers"),
     "decode": ("data",),
     "refine": ("data",),

@@ -39,7 +39,7 @@ from np_cli.quantize.llm.writer import CheckpointWriter
 _PROBE_TOKENS = 24
 _ROWS_AT_ONCE = 8192
 _RECORD = "record.json"
-_SEEN_ROWS = "seen rows"  # of a quantized embedding, dequantized; a writer passes over this tensor
+_SEEN_ROWS = "seen_rows.pt"  # of a quantized embedding, dequantized
 _STREAMS = "streams"  # the folder of a block's outputs, which is kept until the next block is finished
 
 
@@ -140,7 +140,7 @@ class BlockQuantizer:
         name = embedding_name(model)
         if name not in self.source.plan.quantized:
             return False
-        weight, rounded = model.get_input_embeddings().weight, stored_tensors(self.journal / name)[_SEEN_ROWS].read()
+        weight, rounded = model.get_input_embeddings().weight, torch.load(self.journal / name / _SEEN_ROWS)
         weight[self._seen_tokens()] = rounded.to(weight)
         return True
 
@@ -182,10 +182,10 @@ class BlockQuantizer:
             with ShardWriter(folder) as shards:
                 for named in self.writer.block_tensors(block, layers) if ranks.own() == 0 else ():
                     shards.add(*named)
-                if self.samples and block.module is source.model.get_input_embeddings():
-                    (table,), seen = block.linears, self._seen_tokens()
-                    assert table.levels is not None and table.scales is not None
-                    shards.add(_SEEN_ROWS, table.format.dequantized(table.levels[seen], table.scales[seen]))
+            if self.samples and block.module is source.model.get_input_embeddings():
+                (table,), seen = block.linears, self._seen_tokens()
+                assert table.levels is not None and table.scales is not None
+                torch.save(table.format.dequantized(table.levels[seen], table.scales[seen]), folder / _SEEN_ROWS)
             write_json(folder / _RECORD, asdict(_record(block, layers, output_snr)))
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from np_cli.errors import SettingError
 from np_cli.formats.format import Granularity
 from np_cli.formats.integers import Integer
+from np_cli.formats.mx import MXFP4
 from np_cli.formats.precision import Precision
 from np_cli.models.checkpoint.compressed import Compression
 from np_cli.models.checkpoint.fusions import fused_layers
@@ -17,6 +18,10 @@ from np_cli.targets.vllm.target import CHECKPOINTS
 
 
 class VllmWriter(CompressedWriter):
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self.warnings += _caveats(source.plan)
+
     @classmethod
     def check(cls, plan: LayerPlan, tensor_parallel: int) -> None:
         check_convertible(plan)
@@ -42,6 +47,7 @@ class GuardedWriter(CompressedWriter):
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
+        self.warnings += _caveats(source.plan)
         self._objection = self._why_misread()
         if self._objection:
             refusal = "Not for vLLM, which will refuse to load it: that needs `target: vllm`."
@@ -74,6 +80,13 @@ class GuardedWriter(CompressedWriter):
             if is_stacked or (precision and self.compressions[layer.name] != Compression.usual(precision)):
                 return f"`{layer.name}` is laid out for transformers, and vLLM expects other tensors."
         return None
+
+
+def _caveats(plan: LayerPlan) -> list[str]:
+    dense = (precision for layer, precision in plan.quantized.values() if not layer.is_expert)
+    if any(each.weights == MXFP4 and not each.activations for each in dense):
+        return ["On a Blackwell GPU, vLLM rounds the activations of MXFP4A16 too. For one, use NVFP4A16 or MXFP4."]
+    return []
 
 
 def _check_servable(plan: LayerPlan, tensor_parallel: int) -> None:
