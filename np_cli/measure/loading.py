@@ -86,10 +86,13 @@ def load_checkpoint(folder: Path, device: str = CPU, *, trust_code: bool = False
     from np_cli.models.checkpoint.compressed import decompress
     from np_cli.models.checkpoint.kv_cache import round_cache
     from np_cli.models.checkpoint.loader import dequantized_model
+    from np_cli.models.checkpoint.reading import float_type
 
     config = QuantizationConfig.model_validate({"config_groups": settings["config_groups"]})
     if is_readable_mixture(folder):
-        module = dequantized_model(folder, trust_code=trust_code).to(device).eval()
+        module = dequantized_model(
+            folder, None, device, torch.float32 if device == CPU else float_type(folder), trust_code=trust_code
+        )
         round_cache(module, folder)
     else:
         # `dequantize=True` would drop the activations' quantization.

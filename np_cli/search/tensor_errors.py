@@ -7,7 +7,7 @@ import torch
 
 from np_cli.formats.precision import Precision
 from np_cli.progress import Progress
-from np_cli.quantize.llm.curvature import Curvature, curvatures, output_folder
+from np_cli.quantize.llm.curvature import Curvature, curvatures, wants_outputs
 from np_cli.quantize.llm.settings import Algorithm, GptqParameters, LlmSettings
 from np_cli.quantize.llm.solver import factorize
 from np_cli.quantize.llm.source import Source
@@ -30,7 +30,7 @@ def estimate_errors(
     """The error of each option of each weight, the curvatures of the tables, and the folder of the layers' outputs'."""
     layers = {layer.parameter: layer for layer in source.plan.layers}
     formats = {each.activations for offered in options.values() for each in offered if each.activations}
-    errors, tables, outputs = Errors(), {}, output_folder(source, settings, scratch)
+    errors, tables, outputs = Errors(), {}, scratch / "outputs" if wants_outputs(source, settings) else None
     for name, curvature in curvatures(
         source, samples, scratch, progress, of_blocks=True, input_formats=formats, outputs=outputs
     ):

@@ -92,10 +92,15 @@ def open_checkpoint(
 
 
 def dequantized_model(
-    folder: Path, layers: Mapping[str, EncodedLayer] | None = None, *, trust_code: bool = False
+    folder: Path,
+    layers: Mapping[str, EncodedLayer] | None = None,
+    device: str = "cpu",
+    dtype: torch.dtype = torch.float32,
+    *,
+    trust_code: bool = False,
 ) -> torch.nn.Module:
-    """The whole model with plain float32 layers, exactly the levels times their scales. Activations stay float."""
-    loader = open_checkpoint(folder, layers, trust_code=trust_code)
+    """The whole model with plain layers, whose weights are the levels times their scales. Activations stay float."""
+    loader = open_checkpoint(folder, layers, device, dtype, trust_code=trust_code)
     loader.load(loader.model.state_dict())
     return loader.model
 

@@ -85,6 +85,9 @@ class CompressedWriter(CheckpointWriter):
         if needs_weights and not self.dequantizes_on_load:
             for name in integers - experts:
                 compressions[name] = replace(compressions[name], is_packed=False)
+            if stuck := [name for name in compressions.keys() - experts if compressions[name].is_packed]:
+                problem = f"transformers cannot load this model with {plan.quantized[min(stuck)][1].label} layers here."
+                raise SettingError(problem, "Use an FP8 scheme, or one A16 scheme for all layers.", key=("scheme",))
 
     def initializer_reads_weights(self) -> bool:
         """Whether the initializer, which runs on loading, reads a `weight` that a packed layer lacks. T5's does."""

@@ -23,7 +23,7 @@ from np_cli.quantize.llm.source import Source
 from np_cli.quantize.llm.streams import Sample
 from np_cli.quantize.llm.structure import rows
 
-_COUPLED_OUTPUTS = 1024  # the most in one block of an output curvature; a few thousand tokens cannot tell of more
+COUPLED_OUTPUTS = 1024  # the most in one block of an output curvature; a few thousand tokens cannot tell of more
 _OUTPUT_DAMPING = 0.8  # of each output's own curvature; with less, the outputs fit those tokens' accidents
 _LEAST_GAIN = 0.075  # of a layer's error; chance alone seems to gain about 0.05
 
@@ -76,13 +76,10 @@ class _Sums:
         return Curvature((outputs / outputs.sum()).nan_to_num(0), self.inputs.div_(2 * tokens), worth, errors)
 
 
-def output_folder(source: Source, settings: LlmSettings, scratch: Path) -> Path | None:
-    """A new folder for the output curvatures, if the algorithm uses them. An encoder's samples have no labels."""
+def wants_outputs(source: Source, settings: LlmSettings) -> bool:
+    """Whether the algorithm uses output curvatures. An encoder's samples have no labels to draw."""
     is_wanted = isinstance(settings.parameters, GptqParameters) and settings.parameters.gradients
-    if not is_wanted or source.model.config.is_encoder_decoder:
-        return None
-    (folder := scratch / "outputs").mkdir()
-    return folder
+    return is_wanted and not source.model.config.is_encoder_decoder
 
 
 def curvatures(
@@ -126,7 +123,10 @@ def curvatures(
             yield f"{block}.{path}", found.curvature(model.get_parameter(f"{block}.{path}"), backward.tokens)
         if outputs:
             damped = ((path, _damped(ranks.summed_(coupled.pop(path)))) for path in sorted(coupled))
-            save_file({path: each for path, each in damped if _coupling_gain(each) > _LEAST_GAIN}, outputs / block)
+            kept = {path: each for path, each in damped if _coupling_gain(each) > _LEAST_GAIN}
+            if ranks.own() == 0:
+                outputs.mkdir(parents=True, exist_ok=True)
+                save_file(kept, outputs / block)
     if of_tables:
         for window, gradients in zip(backward.windows, backward.to_embedding(), strict=True):
             # A row's error is its token's error, so the gradients take the place of a linear layer's inputs.
@@ -139,7 +139,7 @@ def curvatures(
 def _add_outputs(sums: dict[str, torch.Tensor], linear: LoadedLinear, gradients: torch.Tensor) -> None:
     """A token counts by its gradient's size and not by the square, or a few tokens would decide."""
     gradients, count = rows(gradients).nan_to_num(0, 0, 0), len(linear.weight)
-    size = next(size for size in range(min(count, _COUPLED_OUTPUTS), 0, -1) if count % size == 0)
+    size = next(size for size in range(min(count, COUPLED_OUTPUTS), 0, -1) if count % size == 0)
     tempered = gradients / gradients.norm(dim=1, keepdim=True).sqrt().clamp(min=1e-15)
     blocks = tempered.unflatten(1, (-1, size)).transpose(0, 1)
     sums[linear.parameter] = (blocks.mT @ blocks).add_(sums.get(linear.parameter, 0))

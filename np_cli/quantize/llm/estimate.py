@@ -12,6 +12,7 @@ import torch
 from np_cli.formats.schemes import CalibrationMethod
 from np_cli.models.checkpoint.fusions import fused_layers
 from np_cli.quantize.llm.activation_cache import KEPT_BYTES
+from np_cli.quantize.llm.curvature import COUPLED_OUTPUTS
 from np_cli.quantize.llm.gradients import GRADIENT_TOKENS
 from np_cli.quantize.llm.layers import LinearLayer
 from np_cli.quantize.llm.linears import LoadedLinear
@@ -80,6 +81,9 @@ def estimate_costs(
             weighed = min(tokens, GRADIENT_TOKENS)
             shared += weighed * (3 * one_pass / tokens + 2 * config.hidden_size * config.vocab_size)
             rows, kept = 3 * rows, 4 * blocks * weighed * config.hidden_size
+            kept += 2 * sum(
+                each.shape[0] * min(each.shape[0], COUPLED_OUTPUTS) for each in quantized if not each.is_expert
+            )
     elif isinstance(parameters, AutoRoundParameters):
         shared += 3 * one_pass * parameters.iterations * min(1, parameters.batch_size / windows)
         elements, working = elements + 40 * weights * parameters.iterations, working + 3 * in_blocks / blocks

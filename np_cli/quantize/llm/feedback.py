@@ -1,13 +1,13 @@
 """Error feedback's inner loop: rounding a few rows in turn, each after the errors of those before it."""
 
-from importlib.util import find_spec
+from collections.abc import Callable
+from functools import cache
 
 import torch
 
 from np_cli.formats.element import Element
 
 RUN = 32  # rows that are rounded between two updates of all the others
-_HAS_TRITON = find_spec("triton") is not None  # it comes with torch's GPU builds for Linux
 
 
 def round_in_turn(
@@ -17,11 +17,22 @@ def round_in_turn(
 
     What a row is rounded to is then subtracted from its `errors`. `wanted` is overwritten.
     """
-    if wanted.is_cuda and _HAS_TRITON:
-        from np_cli.quantize.llm.feedback_kernel import launch
-
+    if wanted.is_cuda and (launch := _kernel(element, wanted.device)):
         return launch(element, wanted, steps, errors, coupling)
     done, round_ = errors.T, element.round_
     for row, feedback, step, error in zip(wanted, coupling.tril(-1), steps, errors, strict=True):
         error.addcmul_(round_(row.addmv_(done, feedback).div_(step)), step, value=-1)
     return wanted
+
+
+@cache
+def _kernel(element: Element, device: torch.device) -> Callable[..., torch.Tensor] | None:
+    """None where Triton is missing, or lacks the C compiler that it needs."""
+    try:
+        from np_cli.quantize.llm.feedback_kernel import launch
+
+        launch(element, *torch.ones(4, RUN, RUN, device=device))
+    except Exception as error:
+        print(f"Rounding without the GPU kernel: {error!r}")  # into the step's log
+        return None
+    return launch

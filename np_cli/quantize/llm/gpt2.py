@@ -77,10 +77,10 @@ def opt_tensors(name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Te
     names = opt_names(module)
     if module.endswith(".wpe"):
         tensor = torch.nn.functional.pad(tensor, (0, 0, 2, 0))
-    elif ".c_" in module and part == "weight" and tensor.is_floating_point():
+    elif ".c_" in module and part == "weight" and tensor.itemsize > 1:
         tensor = tensor.T
     if part == "weight_shape":
         pieces = [tensor // torch.tensor([len(names), 1])] * len(names)
     else:
-        pieces = [tensor] * len(names) if part == "input_scale" else list(tensor.chunk(len(names)))
+        pieces = [tensor] * len(names) if tensor.numel() == 1 else list(tensor.chunk(len(names)))
     yield from zip((f"{each}.{part}" for each in names), pieces, strict=True)

@@ -16,7 +16,7 @@ ENCODER, DECODER = "encoder", "decoder"
 ROUTER = "it routes tokens to experts"
 INDEXER = "it chooses the tokens that sparse attention reads"  # and vLLM builds most of it in float
 TIED = "it shares its weight with the embedding"
-LAYOUT = "its layout in the files has no integer form"
+LAYOUT = "its layout in the files has no quantized form"
 
 
 @dataclass(frozen=True)

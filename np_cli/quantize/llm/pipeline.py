@@ -2,7 +2,9 @@
 
 import hashlib
 import tempfile
+import traceback
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,11 +14,12 @@ import torch
 
 from np_cli.errors import InputError
 from np_cli.models.checkpoint.loader import dequantized_model
+from np_cli.models.checkpoint.seals import is_intact, sealing
 from np_cli.models.components.decoding import read_generation
 from np_cli.models.components.torch_model import decoder_tokens
 from np_cli.progress import Progress, silent
 from np_cli.quantize.llm import ranks
-from np_cli.quantize.llm.curvature import Curvature, curvatures, output_folder
+from np_cli.quantize.llm.curvature import Curvature, curvatures, wants_outputs
 from np_cli.quantize.llm.output_check import COMPARED_WINDOWS, check_output
 from np_cli.quantize.llm.plan import LayerPlan, plan_layers
 from np_cli.quantize.llm.processes import on_ranks
@@ -56,15 +59,30 @@ class BlockWork:
     def run(self, writer: CheckpointWriter, progress: Progress) -> list[Path]:
         source, settings, samples = writer.source, self.settings, ranks.share(self.samples)
         journal = self.journal / f"rank-{ranks.own()}" if ranks.own() else self.journal
-        if self.chosen:
-            tables, outputs = self.chosen.tables, self.chosen.output_curvatures
-        else:
-            (scratch := self.scratch / f"gradients-{ranks.own()}").mkdir()
-            of_tables = settings.target.quantizes_tables and settings.algorithm is not Algorithm.RTN
-            tables, outputs = {}, output_folder(source, settings, scratch)
-            if source.plan.quantized and (of_tables or outputs):
-                tables = dict(curvatures(source, samples, scratch, progress, of_tables=of_tables, outputs=outputs))
-        return BlockQuantizer(source, writer, settings, samples, journal, tables, outputs).run(progress)
+        found = (self.chosen.tables, self.chosen.output_curvatures) if self.chosen else self._weigh(source, progress)
+        return BlockQuantizer(source, writer, settings, samples, journal, *found).run(progress)
+
+    def _weigh(self, source: Source, progress: Progress) -> tuple[Mapping[str, Curvature], Path | None]:
+        """The tables' curvatures, and the folder of the layers' outputs'. That is in the journal, to resume from."""
+        of_tables = self.settings.target.quantizes_tables and self.settings.algorithm is not Algorithm.RTN
+        outputs = self.journal / "curvatures" if wants_outputs(source, self.settings) else None
+        missing = None if not outputs or all(ranks.gathered(is_intact(outputs))) else outputs
+        if not (source.plan.quantized and (of_tables or missing)):
+            return {}, outputs
+        (scratch := self.scratch / f"gradients-{ranks.own()}").mkdir()
+        try:
+            with sealing(missing) if missing and ranks.own() == 0 else nullcontext():
+                found = curvatures(
+                    source, ranks.share(self.samples), scratch, progress, of_tables=of_tables, outputs=missing
+                )
+                tables = dict(found)
+        except (RuntimeError, TypeError, ValueError) as error:  # a model's own code need not allow a backward pass
+            if of_tables or isinstance(error, torch.OutOfMemoryError):
+                raise
+            traceback.print_exc()  # into the step's log; the blocks that got no curvature say so
+            tables = {}
+        ranks.gathered("The first rank has saved them.")
+        return tables, outputs
 
 
 def quantize_checkpoint(

@@ -122,7 +122,12 @@ def _tap_cache(plan: LayerPlan) -> None:
     if getattr(config.get_text_config(), "kv_lora_rank", None):
         fix = "Remove it, and serve with `--kv-cache-dtype fp8`."
         raise SettingError("vLLM reads no scales for the cache of latent attention.", fix, key=("kv_cache",))
-    if config.is_encoder_decoder or any(layer.is_conv1d for layer in plan.layers) or not tap_attention(plan.model):
+    # vLLM's own name for the inner part of an attention is `attn`, so it misplaces the scales of one with that name.
+    if (
+        config.is_encoder_decoder
+        or any(".attn." in layer.name for layer in plan.layers)
+        or not tap_attention(plan.model)
+    ):
         problem = f"np cannot calibrate the KV cache of a `{config.model_type}` model."
         raise SettingError(problem, "Remove it.", key=("kv_cache",))
 

@@ -52,6 +52,8 @@ def scheme_for(dtype: WeightType | None, base: Scheme | Precision | None) -> Sch
         return base
     if dtype is WeightType.FLOAT:
         return None
+    if isinstance(base, Precision) and base in INTEGER_PRESETS:
+        return base if base.scheme.with_weights(dtype) is base.scheme else base.scheme.with_weights(dtype)
     return (base if isinstance(base, Scheme) else Scheme.W8_A16).with_weights(dtype)
 
 

@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import distributed, multiprocessing
 
-from np_cli.errors import NpError, StepError
+from np_cli.errors import NpError, StepError, first_line
 from np_cli.machine.devices import CPU
 from np_cli.progress import Progress, silent
 
@@ -29,7 +29,7 @@ def on_ranks(work: Callable[[str, Progress], T], devices: Sequence[str], scratch
     def read_messages() -> None:
         while not messages.empty():
             match messages.get():
-                case NpError() as error:
+                case Exception() as error:
                     raise error from None
                 case ("progress", *facts):
                     progress(*facts)
@@ -62,8 +62,11 @@ def _run(rank: int, devices: Sequence[str], scratch: Path, threads: int, message
     try:
         work = torch.load(scratch / "work", weights_only=False)
         result = work(devices[rank], silent if rank else lambda *facts: messages.put(("progress", *facts)))
-    except NpError as error:
-        messages.put(error)
+    except Exception as error:
+        is_portable = isinstance(error, NpError | OSError)
+        messages.put(
+            error if is_portable else StepError(f"On {devices[rank]}: {type(error).__name__}: {first_line(error)}")
+        )
         raise
     if rank == 0:
         messages.put(("result", result))

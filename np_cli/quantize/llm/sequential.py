@@ -164,9 +164,7 @@ class BlockQuantizer:
             linears, cache = source.linears(name, layers), source.plan.kv_cache if inputs else None
             block = LoadedBlock(name, source.model.get_submodule(name), linears, inputs, cache)
             if self.output_curvatures and not outside:
-                curvatures = load_file(self.output_curvatures / name, source.device)
-                for linear in linears:
-                    linear.output_curvature = curvatures.get(linear.parameter)
+                _load_curvatures(block, self.output_curvatures / name, source.device)
             if not outside and (any(each.precision for each in block.linears) or not source.plan.quantized):
                 algorithm = import_module(f"np_cli.quantize.llm.algorithms.{self.settings.algorithm.lower()}")
                 algorithm.quantize(block, self.settings.parameters)
@@ -191,6 +189,16 @@ class BlockQuantizer:
 
 def _read(tensor: StoredTensor, device: str) -> torch.Tensor:
     return tensor.read().to(device)
+
+
+def _load_curvatures(block: LoadedBlock, file: Path, device: str) -> None:
+    if not file.exists():
+        quantized = [linear for linear in block.linears if linear.precision]
+        return block.note("Rounded without gradients, as the model's code does not pass them back", quantized)
+    curvatures = load_file(file, device)
+    for linear in block.linears:
+        linear.output_curvature = curvatures.get(linear.parameter)
+    return None
 
 
 def _pass_samples(block: LoadedBlock, folder: Path) -> float:

@@ -56,7 +56,7 @@ class InputCatcher:
 
     def __init__(self, model: torch.nn.Module, blocks: Sequence[torch.nn.Module], where: str) -> None:
         self._model, self._blocks, self._where = model, blocks, where
-        self._returns_more = True
+        self._returns_more, self._extra_count = True, 0
         self._previous: list[Any] = []
 
     def catch(self, sample: Sample) -> tuple[torch.Tensor, list[Arguments]]:
@@ -76,6 +76,7 @@ class InputCatcher:
                 output = first(hidden.clone(), *args, **kwargs)
                 self._returns_more = not isinstance(output, torch.Tensor)
                 extras.extend(output[1:] if self._returns_more else ())
+                self._extra_count = len(extras)
             if len(caught) == len(self._blocks):
                 raise Finished
             hidden = torch.zeros_like(hidden) if has_images(sample) else hidden
@@ -92,7 +93,7 @@ class InputCatcher:
 
     def logits(self, sample: Sample, hidden: torch.Tensor) -> torch.Tensor:
         """The rest of the model, given the stack's output. `catch` has been called before."""
-        output = (hidden,) if self._returns_more else hidden
+        output = (hidden, *[None] * self._extra_count) if self._returns_more else hidden
         with ExitStack() as replaced:
             for block in self._blocks:
                 replaced.enter_context(replacing_forward(block, lambda *args, **kwargs: output))
@@ -101,6 +102,7 @@ class InputCatcher:
     def _shared(self, arguments: list[Arguments]) -> list[Arguments]:
         """The arguments, sharing the masks and positions that equal the previous sample's, to save memory."""
         leaves, layout = tree_flatten(arguments)
+        leaves = [each.detach() if getattr(each, "requires_grad", False) else each for each in leaves]
         if len(leaves) == len(self._previous):
             same: dict[int, Any] = {}
             for new, old in zip(leaves, self._previous, strict=True):

@@ -43,7 +43,7 @@ def summarize(
         for text, names in record.notes.items():
             notes[text] += names
     if stuck := [layer.name for layer in plan.layers if layer.block and layer.obstacle == LAYOUT]:
-        notes["Left in float, as their layout in the files has no integer form"] = stuck
+        notes["Left in float, as their layout in the files has no quantized form"] = stuck
     comparison, is_random = check.summary, check.summary.inputs == RANDOM_INPUTS
     source_bytes = sum(tensor.size_bytes for tensor in source.stored.values())
     precisions = Counter(row.precision for row in modules)

@@ -4,6 +4,7 @@ import torch
 from np_cli.formats.floats import E2M1, E4M3
 from np_cli.formats.ggml import IQ4_NL, Q2_K
 from np_cli.formats.integers import INT4, INT8
+from np_cli.quantize.llm import feedback
 from np_cli.quantize.llm.feedback import round_in_turn
 from tests.devices import DEVICES
 
@@ -20,3 +21,8 @@ def test_each_row_is_rounded_after_the_errors_before_it(device, element, rows):
     assert errors.cpu().allclose(weights - levels * steps, atol=1e-3)
     expected = element.round_((weights + coupling.tril(-1) @ errors.cpu()) / steps)
     assert levels.equal(expected)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_cuda_has_the_kernel():
+    assert feedback._kernel(INT4, torch.device("cuda:0"))

@@ -215,3 +215,10 @@ def test_a_source_in_fp8_gives_what_its_dequantized_twin_gives(saved, tmp_path):
             [(tmp_path / f"{name}-out" / file).read_bytes() for file in ("config.json", "model.safetensors")]
         )
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("scheme", ["FP8", "FP8_BLOCK", "NVFP4", "W4A16_ASYM"])
+def test_gpt2_takes_them_as_an_opt_model(saved, tmp_path, scheme):
+    source = saved("gpt2", n_embd=128, n_layer=1, n_head=2)
+    assert quantized(source, tmp_path, scheme).summary.proof.kind == "loaded"
+    assert error(logits(tmp_path), logits(source)) < (0.15 if "FP8" in scheme else 0.4)
