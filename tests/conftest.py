@@ -1,6 +1,9 @@
+import gc
 import signal
 
 import pytest
+
+gc.set_threshold(700, 10, 1000)  # as in np's own workers
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -75,11 +75,13 @@ def preview_run(experiment: ExperimentSpec, builder: Builder, force: bool) -> Pr
 
 
 def _estimates(plan: Plan, steps: Sequence[BuildTask], builder: Builder) -> dict[str, Mapping[str, float]]:
-    """No step changes a checkpoint's shapes, so none has to run first, and no weights are fetched."""
-    estimates = {}
+    """No step changes a checkpoint's shapes, so none has to run first. An adapter would have to be merged."""
+    estimates, model = dict[str, Mapping[str, float]](), plan.inputs["model"].source
     for step in steps:
         if isinstance(step.job, CheckpointJob) and isinstance(step.job.settings, LlmSettings):
-            job = replace(step.job, model=replace(plan.inputs["model"].source, weights=False))
+            if builder.hasher.located(model).needs_conversion:
+                break
+            job = replace(step.job, model=model)
             task = builder.task(f"estimate_{step.id}", "advanced_quantize.estimate", job, step.locate)
             with tempfile.TemporaryDirectory() as logs:
                 estimates[step.id] = builder.build(task, Path(logs)).record.summary

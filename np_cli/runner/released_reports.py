@@ -145,7 +145,8 @@ def _as_released(trial: ExperimentSpec) -> ExperimentSpec:
 
 
 def _comparable(settings: Mapping[str, Any]) -> dict[str, object]:
-    """Without the words that describe a default, and without paths, whose contents are compared."""
+    """Without the words that describe a default, paths, whose contents are compared, and a later default."""
+    settings = {key: value for key, value in settings.items() if not (key.endswith(".parameters.gradients") and value)}
 
     def is_left_out(value: object) -> bool:
         return isinstance(value, str) and (value.startswith("default (") or Path(value).is_absolute())

@@ -1,6 +1,7 @@
 """The child's side of np_cli.runner.child. What it prints is the task's log."""
 
 import faulthandler
+import gc
 import importlib
 import os
 import signal
@@ -43,6 +44,7 @@ def _die_with_parent(connection: Connection) -> None:
 
 def main() -> None:
     faulthandler.enable()
+    gc.set_threshold(700, 10, 1000)  # full collections took a fifth of the time of importing, and of tracing a model
     connection = Connection(int(sys.argv[1]))
     for descriptor in sys.argv[1:]:
         os.set_inheritable(int(descriptor), False)

@@ -32,7 +32,13 @@ def estimate_errors(
     formats = {each.activations for offered in options.values() for each in offered if each.activations}
     errors, tables, outputs = Errors(), {}, scratch / "outputs" if wants_outputs(source, settings) else None
     for name, curvature in curvatures(
-        source, samples, scratch, progress, of_blocks=True, input_formats=formats, outputs=outputs
+        source,
+        samples,
+        scratch,
+        progress,
+        of_blocks=any(layers[name].block for name in options),
+        input_formats=formats,
+        outputs=outputs,
     ):
         is_table = layers[name].block is None
         if is_table:

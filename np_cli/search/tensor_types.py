@@ -16,6 +16,7 @@ from np_cli.measure.metrics import Metric
 from np_cli.measure.scores import Scores, paired
 from np_cli.progress import Progress, silent
 from np_cli.quantize.llm.hessians import HELD_OUT
+from np_cli.quantize.llm.layers import table_names
 from np_cli.quantize.llm.output_check import window_divergences
 from np_cli.quantize.llm.pipeline import ChosenTypes, quantize_checkpoint
 from np_cli.quantize.llm.plan import LayerPlan, plan_layers
@@ -32,6 +33,7 @@ FEWEST_HELD_BACK = 4  # windows
 _ROUNDS = 4
 _CLOSE_ENOUGH = 0.8  # of the budget; a file at the budget would be smaller by about a sixth of a bit a weight
 _AIM = 0.93
+_SMALLER_HEAD_COSTS = 0.03  # KLD; more than a bit less for each of a head's weights adds
 
 Types = dict[str, Precision]
 """By the name of the weight, which routed experts share."""
@@ -169,6 +171,36 @@ def quantize_within(
         result, summary=summary, highlights=[*result.highlights, f"Files tried: {len(made)}. This one has {found}."]
     )
     return result, [] if passed else [f"KLD must be at most {settings.max_kld:g}, and the best file has {found}"]
+
+
+def quantize_by_scheme(
+    folder: Path, destination: Path, settings: LlmSettings, samples: Sequence[Sample], **options: Any
+) -> QuantizedCheckpoint:
+    """A scheme's own types, except that the head takes a smaller one if rounding its inputs would cost too much.
+
+    A runtime rounds a layer's inputs as its type says, and a few huge inputs spoil all that share their scale.
+    """
+    plan, progress = plan_layers(folder, settings, trust_code=options["trust_code"]), options["progress"]
+    head, types = [layer for layer in plan.layers if layer.name in table_names(plan.model)][-1], list[Precision]()
+    if head.name in plan.quantized and head.name not in plan.ruled:
+        usual, sizes = plan.quantized[head.name][1], offers_for(plan, settings).sizes[head.parameter]
+        smaller = (each for each in sizes if sizes[each] < usual.weights.size_bytes(*head.shape))
+        types = [usual, *sorted(smaller, key=sizes.__getitem__, reverse=True)[:2]]
+    destination.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=destination) as scratch:
+        source, tried, changes = Source(plan, options["device"]), {head.parameter: types}, []
+        _, tables, outputs = estimate_errors(source, settings, tried, samples, Path(scratch), progress)
+        costs = [
+            tables[head.parameter].input_errors.get(each.activations, 0) if each.activations else 0 for each in types
+        ]
+        for other, cost in zip(types, costs, strict=True):
+            if cost + _SMALLER_HEAD_COSTS < costs[0] and not changes:
+                plan = plan.with_precisions({head.name: other})
+                why = f"rounding its inputs adds an estimated KLD of {cost:.2g}, against {costs[0]:.2g}"
+                changes.append(f"The head is {other.label} in place of {usual.label}: {why}.")
+        chosen = ChosenTypes(plan, tables, outputs)
+        result = quantize_checkpoint(folder, destination, settings, samples, chosen=chosen, **options)
+    return replace(result, highlights=[*result.highlights, *changes])
 
 
 def _candidates(offers: Offers, errors: Errors, budget: float, last: Callable[[], SizeTrial]) -> Iterator[Types]:

@@ -19,9 +19,9 @@ from np_cli.quantize.llm.estimate import estimate_costs
 from np_cli.quantize.llm.hessians import HELD_OUT
 from np_cli.quantize.llm.pipeline import quantize_checkpoint
 from np_cli.quantize.llm.plan import LayerPlan, plan_layers
-from np_cli.quantize.llm.settings import DEFAULT_SEQUENCE_LENGTH, LlmSettings
+from np_cli.quantize.llm.settings import DEFAULT_SEQUENCE_LENGTH, Algorithm, LlmSettings
 from np_cli.quantize.llm.streams import Sample
-from np_cli.search.tensor_types import offers_for, quantize_within
+from np_cli.search.tensor_types import offers_for, quantize_by_scheme, quantize_within
 from np_cli.steps.checkpoints import model_folder
 from np_cli.steps.jobs import CheckpointJob, Context, Data, Outcome, Part
 from np_cli.summaries.stored import as_stored
@@ -37,14 +37,15 @@ def run(job: Job, context: Context) -> Outcome:
     samples, warnings = _samples(job, job.data, folder, context) if job.data else ([], [])
     options: dict[str, Any] = {"resume": context.resume, "trust_code": context.trust_code, "progress": context.progress}
     arguments = folder, context.output, job.settings, samples
-    if job.settings.chooses_types:
+    settings, unmet = job.settings, list[str]()
+    if settings.target.tensor_types and job.devices:
         _plan(job, context)  # it refuses several GPUs
+    if settings.chooses_types:
         result, unmet = quantize_within(*arguments, device=job.device, **options)
+    elif settings.target.tensor_types and settings.precision and settings.algorithm is not Algorithm.RTN:
+        result = quantize_by_scheme(*arguments, device=job.device, **options)
     else:
-        result, unmet = (
-            quantize_checkpoint(*arguments, device=job.device, devices=job.devices, **options),
-            [],
-        )
+        result = quantize_checkpoint(*arguments, device=job.device, devices=job.devices, **options)
     matched = [f"by_name {rule.pattern} matched {len(rule.matched)}" for rule in result.summary.rules]
     highlights = result.highlights + matched
     return Outcome(as_stored(result.summary), warnings + result.warnings, highlights, unmet, result.ruined)

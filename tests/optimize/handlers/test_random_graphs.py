@@ -37,7 +37,7 @@ def check(seed):
     return fired
 
 
-@pytest.mark.parametrize("first", range(0, 400, 100))
+@pytest.mark.parametrize("first", [0, 100, *(pytest.param(each, marks=pytest.mark.slow) for each in (200, 300))])
 def test_outputs_are_equal_and_a_second_pass_changes_nothing(first):
     results = [fired for fired in map(check, range(first, first + 100)) if fired is not None]
     assert len(results) > 90

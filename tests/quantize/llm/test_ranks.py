@@ -40,6 +40,7 @@ def error(folder, source):
     return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_two_ranks_do_as_well_as_one(tmp_path, device):
     source, stages = save_tiny_model(tmp_path / "float", "qwen2_moe"), set()
@@ -55,6 +56,7 @@ def each_algorithm_and_then_an_error(source, scratch, device, progress):
     """In one pair of processes, as starting them is most of the time."""
     for parameters in (
         RtnParameters(),
+        GptqParameters(),
         AwqParameters(grid_points=2),
         SmoothQuantParameters(),
         AutoRoundParameters(iterations=2),

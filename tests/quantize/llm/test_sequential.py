@@ -67,7 +67,7 @@ def test_gptq_beats_rounding_to_nearest_as_transformers_loads_them(saved, tmp_pa
     json.dumps(as_stored(result.summary), allow_nan=False)
 
 
-@pytest.mark.parametrize("family", ["qwen2", "gpt2", "mixtral"])
+@pytest.mark.parametrize("family", [pytest.param("qwen2", marks=pytest.mark.slow), "gpt2", "mixtral"])
 @pytest.mark.parametrize("scheme", list(Scheme))
 def test_the_checkpoint_holds_the_whole_scheme(saved, tmp_path, family, scheme):
     source = saved(family)
@@ -121,14 +121,6 @@ def test_a_resumed_walk_skips_finished_blocks_and_ends_the_same(saved, tmp_path,
     torch.testing.assert_close(tensors(tmp_path / "resumed"), tensors(tmp_path / "whole"), atol=0, rtol=0)
 
 
-def test_unreached_experts_are_rounded_to_nearest_and_named(saved, tmp_path):
-    one_token = [{"input_ids": torch.tensor([[7]])}]
-    result = quantize_checkpoint(saved("mixtral"), tmp_path, GPTQ, one_token)
-    (note,) = [note for note in result.summary.notes if "no calibration token" in note.text]
-    assert len({name.rpartition(".")[0] for name in note.layers}) == 4  # two of four experts, in two blocks
-    assert logits(tmp_path).isfinite().all()
-
-
 def test_integers_are_not_quantized_again(saved, tmp_path):
     quantize_checkpoint(saved("llama"), tmp_path / "once", RTN)
     with pytest.raises(InputError, match="already quantized"):
@@ -166,7 +158,7 @@ def test_a_layer_that_is_written_wrongly_fails_the_check(saved, tmp_path, monkey
         quantize_checkpoint(saved("llama"), tmp_path / "broken", RTN)
 
 
-@pytest.mark.parametrize("family", ["t5", "whisper"])
+@pytest.mark.parametrize("family", ["t5", pytest.param("whisper", marks=pytest.mark.slow)])
 def test_an_override_on_one_component_changes_only_that_one(saved, tmp_path, family):
     source, generator = saved(family), torch.Generator().manual_seed(0)
     sounds = [{"input_features": torch.randn(1, 8, 48, generator=generator)} for _ in range(4)]

@@ -6,6 +6,7 @@ import random
 from dataclasses import replace
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from np_cli.errors import SettingError
 from np_cli.quantize.llm.pipeline import quantize_checkpoint
@@ -13,7 +14,7 @@ from np_cli.quantize.llm.plan import plan_layers
 from np_cli.quantize.llm.settings import PARAMETERS, Algorithm, GptqParameters, NameRule
 from np_cli.quantize.llm.source import Source
 from np_cli.search.tensor_errors import estimate_errors
-from np_cli.search.tensor_types import Offers, allocate, quantize_within
+from np_cli.search.tensor_types import Offers, allocate, quantize_by_scheme, quantize_within
 from np_cli.targets.llamacpp.target import MIXES, TYPES
 from np_cli.targets.llamacpp.tensors import file_tensors
 from tests.targets.llamacpp.harness import SAMPLES, WIDE, convert, needs_llama_cpp, settings, types_in
@@ -73,7 +74,7 @@ def test_the_estimates_are_near_what_rounding_those_tensors_costs(tmp_path, fami
     source = save_tiny_model(tmp_path / "float", family)
     plan = plan_layers(source, settings("Q4_0"))
     options = {layer.parameter: [TYPES["Q4_0"]] for layer in plan.layers}
-    errors, _ = estimate_errors(Source(plan, "cpu"), settings("Q4_0"), options, SAMPLES, tmp_path, lambda *_: None)
+    errors, *_ = estimate_errors(Source(plan, "cpu"), settings("Q4_0"), options, SAMPLES, tmp_path, lambda *_: None)
     for number, part in enumerate(("embed|wte", "attn", "mlp")):
         rules = NameRule(".*", None), NameRule(f".*({part})", TYPES["Q4_0"])
         result = quantize_checkpoint(source, tmp_path / str(number), settings("Q4_0", rules=rules), SAMPLES)
@@ -123,3 +124,16 @@ def test_a_budget_is_met_on_held_back_windows_or_said_to_be_missed(tmp_path):
     )
     with pytest.raises(SettingError, match="takes 16 windows"):
         quantize_within(source, tmp_path / "few", settings("Q4_0", max_kld=0.1), SAMPLES[:2])
+
+
+@pytest.mark.parametrize(("outlier", "expected"), [(1, "Q6_K"), (1000, "Q5_1")])
+def test_a_head_with_a_huge_input_gets_a_type_whose_inputs_are_in_small_groups(tmp_path, outlier, expected):
+    source = save_tiny_model(tmp_path / "float", "qwen2", hidden_size=256, num_hidden_layers=1)
+    weights = load_file(source / "model.safetensors")
+    weights["model.norm.weight"][0] *= outlier
+    weights["lm_head.weight"][:, 0] = 0
+    save_file(weights, source / "model.safetensors", {"format": "pt"})
+    options = {"device": "cpu", "trust_code": False, "progress": lambda *_: None}
+    result = quantize_by_scheme(source, tmp_path / "output", settings("Q4_0", GptqParameters()), SAMPLES, **options)
+    assert result.summary.modules[-1].precision == expected
+    assert any("in place of Q6_K" in each for each in result.highlights) == (outlier > 1)

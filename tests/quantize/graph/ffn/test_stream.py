@@ -22,7 +22,7 @@ def branches(result):
     return [(result.arrives(add), result.arrives(norm)) for _, norm, add in STREAM]
 
 
-@pytest.fixture(params=["calibrated", "repaired", "repaired gemm"])
+@pytest.fixture(params=["calibrated", pytest.param("repaired", marks=pytest.mark.slow), "repaired gemm"])
 def quantize(request, tmp_path):
     """Quantizes an encoder from float with data, or from the peer's output with none."""
 

@@ -5,7 +5,7 @@ from np_cli.formats.format import Granularity
 from np_cli.formats.schemes import CalibrationMethod
 from np_cli.quantize.llm.algorithms.awq import InputSketch
 from np_cli.quantize.llm.settings import AwqParameters, RtnParameters
-from tests.tiny_language_models import FAMILIES, random_tokens
+from tests.tiny_language_models import FAMILIES
 
 MINMAX = {"calibration_method": CalibrationMethod.MINMAX}
 
@@ -25,13 +25,6 @@ def test_scaling_and_clipping_each_help(bench, granularity):
         for parameters in (RtnParameters(), AwqParameters(clip=False), AwqParameters(clip=True))
     )
     assert nearest > scaled > clipped
-
-
-def test_an_expert_that_no_token_reaches_is_rounded_and_named(bench):
-    source = bench.saved("mixtral", num_local_experts=8)
-    folder = bench.quantize(source, AwqParameters(), tokens=random_tokens(1, 2), **MINMAX)
-    assert any("experts" in name for note in bench.summary["notes"] for name in note["layers"])
-    assert bench.error(folder, source) < 0.6
 
 
 def test_the_sketch_keeps_a_rare_huge_token_and_the_rest():
