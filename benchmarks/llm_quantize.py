@@ -79,6 +79,8 @@ class Entry:
         parameters: dict[str, object] = {"calibration": {"num_samples": SAMPLES, "sequence_length": SAMPLE_TOKENS}}
         if self.algorithm == "AUTOROUND":
             parameters["iterations"] = self.arguments.iterations
+        if self.algorithm == "GPTQ":  # llm_schemes.py measures the default, with them
+            parameters["gradients"] = False
         detail = {"detail": {"advanced_quantize[0]": {"parameters": parameters}}}
         (experiment / "run.detail.yaml").write_text(json.dumps(detail))
         cost = timed(lambda: harness.run_experiment(experiment, force=True))

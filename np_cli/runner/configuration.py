@@ -86,6 +86,8 @@ def _as_recorded(target: str, fields: list[tuple[str, Any]]) -> dict[str, Any]:
             recorded["target"] = target
         elif key == "target" and isinstance(value, Mapping):
             recorded[f"for_{SERVER.name}"] = target == SERVER.name
+        elif key == "kv_cache" and isinstance(value, Mapping):
+            recorded[key] = f"FP{value['element']['bits']}"
         elif key == "engine":
             recorded[key] = value["name"]
         else:

@@ -208,3 +208,34 @@ def test_a_second_rounding_is_refused_before_the_first_runs(tmp_path):
     edit(folder / "run.yaml", "null", "W8-A8")
     result = np(folder, "validate")
     assert (result.status, "run.yaml:3" in result.err, "rounded twice" in result.err) == (2, True, True)
+
+
+@pytest.mark.parametrize(
+    ("step", "rule", "expected"),
+    [
+        ("scheme: w4a16", "{weight: {dtype: INT8}}", ("W4-A16, groups of 128", "W8-A16, by channel")),
+        ("scheme: W8A8", "{weight: {dtype: INT4}}", ("W8-A8_dynamic, by channel", "W4-A8_dynamic, groups of 32")),
+        ("scheme: W4A16_ASYM", "{weight: {group_size: 64}}", ("W4A16_ASYM, groups of 128", "W4A16_ASYM, groups of 64")),
+        ("scheme: nvfp4, kv_cache: fp8", "{scheme: FP8_BLOCK}", ("NVFP4", "FP8_BLOCK")),
+    ],
+)
+def test_compressed_tensors_names_mean_what_they_mean_there(tmp_path, step, rule, expected):
+    found = precisions(experiment(tmp_path, step, f"mixed_precision: {{by_name: {{'.*down_proj': {rule}}}}}"))
+    assert (found[LAYERS[0]], found[LAYERS[1]]) == expected
+
+
+@pytest.mark.parametrize(
+    ("step", "block", "project", "words"),
+    [
+        ("scheme: NVFP4", "weight: {group_size: 32}", None, "fixes `group_size`"),
+        ("scheme: FP8", "weight: {calibration_method: HISTOGRAM}", None, "fixes `calibration_method`"),
+        ("scheme: W4A16_ASYM", "weight: {signed_scales: true}", None, "zero points"),
+        ("scheme: MXFP4}\n  - graph_optimize: {", None, None, "No later step can take MXFP4"),
+        ("kv_cache: FP8}\n  - graph_optimize: {", None, None, "holds scales for the KV cache"),
+        ("kv_cache: FP8", None, "calibration: text.txt\ntarget: llamacpp", "holds scales for the KV cache"),
+        ("algorithm: RTN, scheme: FP8_DYNAMIC, kv_cache: FP8", None, "", "remove `kv_cache`"),
+    ],
+)
+def test_what_a_float_scheme_or_the_cache_cannot_honour_is_refused(tmp_path, step, block, project, words):
+    result = np(experiment(tmp_path, step, block, *[project] * (project is not None)), "validate")
+    assert result.status == 2 and words in " ".join(result.err.split()), result.err

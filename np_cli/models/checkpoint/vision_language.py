@@ -36,6 +36,8 @@ def image_samples(
     with loading("the processor", folder):
         processor = AutoProcessor.from_pretrained(folder, trust_remote_code=trust_code, backend="pil")
     files = list_files(source.path)[1]
+    if not next(read_conversations(source.path, files, source.columns), None):
+        raise InputError("The data set holds no samples.", "Add some, or check the path.", str(source.path))
     if share == "calibration":
         quarter = max(1, sum(1 for _ in read_conversations(source.path, files, source.columns)) // 4)
         count = quarter if count < 0 else min(count, quarter)

@@ -4,16 +4,21 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
 from np_cli.errors import InputError
 from np_cli.formats.format import Format, Granularity
 from np_cli.formats.integers import INT4, INT8, int8_activations
 from np_cli.formats.precision import Precision
+from np_cli.formats.schemes import Scheme
+from np_cli.quantize.llm.estimate import estimate_costs
+from np_cli.quantize.llm.pipeline import quantize_checkpoint
 from np_cli.quantize.llm.plan import plan_layers
-from np_cli.quantize.llm.settings import LlmSettings, NameRule, RtnParameters
+from np_cli.quantize.llm.precision import Choices, precision_of
+from np_cli.quantize.llm.settings import GptqParameters, LlmSettings, NameRule, RtnParameters
 from np_cli.targets.vllm.target import CHECKPOINTS, FOR_TRANSFORMERS
-from tests.tiny_language_models import tiny_model
+from tests.tiny_language_models import save_tiny_model, tiny_model
 
 W4, W8 = Precision(Format(INT4, Granularity.GROUP, 32)), Precision(Format(INT8, Granularity.CHANNEL))
 BY_TOKEN = int8_activations(Granularity.TOKEN, is_static=False)
@@ -101,3 +106,20 @@ def test_only_the_layers_that_are_split_by_their_inputs_must_divide(tmp_path):
     assert planned(tmp_path, "llama", rules=rules, gpus=4).quantized
     with pytest.raises(InputError, match="o_proj"):
         planned(tmp_path, "llama", gpus=4)
+
+
+def test_the_estimate_has_the_results_size_and_grows_with_the_work(tmp_path):
+    source = save_tiny_model(tmp_path / "float", dtype=torch.bfloat16)
+    settings = LlmSettings(RtnParameters(), precision_of(Choices(Scheme.W4_A16)))
+    plan = plan_layers(source, settings)
+    nearest = estimate_costs(plan, settings, 32, 512, ["cpu"])
+    assert nearest.result_bytes == pytest.approx(
+        quantize_checkpoint(source, tmp_path / "out", settings).summary.size_bytes, rel=0.01
+    )
+    few, many = (
+        estimate_costs(plan, replace(settings, parameters=GptqParameters()), count, 512, ["cpu"])
+        for count in (32, 3200)
+    )
+    assert nearest.disk_bytes < few.disk_bytes < many.disk_bytes
+    assert nearest.seconds < few.seconds < many.seconds
+    assert few.memory_bytes == many.memory_bytes

@@ -65,7 +65,7 @@ def test_anyones_file_is_measured_by_itself_and_beside_another(tmp_path):
 def test_without_llama_cpp_the_scaffold_only_writes_and_measuring_says_how_to_get_it(tmp_path, monkeypatch):
     monkeypatch.setattr(target, "find_spec", lambda name: None)
     folder = scaffold(tmp_path)
-    assert np(folder, "run", "--dry-run").status == 0
+    assert np(folder, "run", "--dry-run", "--format", "json").json["estimates"]["advanced_quantize[0]"]["seconds"] > 0
     edit(folder / "run.yaml", "# evaluate:", "evaluate:")
     assert "pip install 'np-cli[llamacpp]'" in " ".join(np(folder, "run").err.split())
 
