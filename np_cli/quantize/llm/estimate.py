@@ -16,6 +16,7 @@ from np_cli.quantize.llm.curvature import COUPLED_OUTPUTS
 from np_cli.quantize.llm.gradients import GRADIENT_TOKENS
 from np_cli.quantize.llm.layers import LinearLayer
 from np_cli.quantize.llm.linears import LoadedLinear
+from np_cli.quantize.llm.output_check import WHOLE_MODEL_BYTES
 from np_cli.quantize.llm.plan import LayerPlan
 from np_cli.quantize.llm.settings import AutoRoundParameters, AwqParameters, GptqParameters, LlmSettings
 
@@ -99,6 +100,7 @@ def estimate_costs(
     seconds = shared * speeds.calibrating / len(devices) + (solving * speeds.solving + rows * speeds.row) / solvers
     seconds += elements * speeds.element + (8 * everything + 6 * result) / _DISK_BYTES_A_SECOND + _STARTING_SECONDS
     held = max(4 * (in_blocks / blocks + working) + KEPT_BYTES * bool(tokens), 4 * (everything - in_blocks))
+    held = max(held, 8 * everything * (4 * everything <= WHOLE_MODEL_BYTES))  # the check loads a small model whole
     disk = 2 * result + min(result, _SHARD_BYTES) + kept + 16 * tokens * config.hidden_size
     return Estimate(seconds, _LIBRARIES_BYTES + held, disk, result)
 

@@ -19,6 +19,12 @@ def round_in_turn(
     """
     if wanted.is_cuda and (launch := _kernel(element, wanted.device)):
         return launch(element, wanted, steps, errors, coupling)
+    return _in_torch(element, wanted, steps, errors, coupling)
+
+
+def _in_torch(
+    element: Element, wanted: torch.Tensor, steps: torch.Tensor, errors: torch.Tensor, coupling: torch.Tensor
+) -> torch.Tensor:
     done, round_ = errors.T, element.round_
     for row, feedback, step, error in zip(wanted, coupling.tril(-1), steps, errors, strict=True):
         error.addcmul_(round_(row.addmv_(done, feedback).div_(step)), step, value=-1)
@@ -27,11 +33,13 @@ def round_in_turn(
 
 @cache
 def _kernel(element: Element, device: torch.device) -> Callable[..., torch.Tensor] | None:
-    """None where Triton is missing, or lacks the C compiler that it needs."""
+    """None where Triton is missing, lacks the C compiler that it needs, or disagrees with torch in a trial."""
     try:
         from np_cli.quantize.llm.feedback_kernel import launch
 
-        launch(element, *torch.ones(4, RUN, RUN, device=device))
+        trial = torch.randn(4, RUN, RUN, generator=torch.Generator().manual_seed(0)).to(device)
+        trial[3] /= RUN
+        torch.testing.assert_close(launch(element, *trial.clone()), _in_torch(element, *trial))
     except Exception as error:
         print(f"Rounding without the GPU kernel: {error!r}")  # into the step's log
         return None
