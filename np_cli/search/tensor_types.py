@@ -35,8 +35,8 @@ _CLOSE_ENOUGH = 0.8  # of the budget; a file at the budget would be smaller by a
 _AIM = 0.93
 _SMALLER_HEAD_COSTS = 0.03  # KLD; more than a bit less for each of a head's weights adds
 
-Types = dict[str, Precision]
-"""By the name of the weight, which routed experts share."""
+Types = dict[str, Precision | None]
+"""By the name of the weight, which routed experts share. None is a 16-bit float."""
 
 
 @dataclass(frozen=True)
@@ -44,16 +44,16 @@ class Offers:
     """The types that each weight may take, with their bytes."""
 
     plan: LayerPlan
-    sizes: Mapping[str, Mapping[Precision, float]]
+    sizes: Mapping[str, Mapping[Precision | None, float]]
     other_bytes: float  # the rest of the file
 
     def size_of(self, types: Types) -> float:
         return self.other_bytes + sum(self.sizes[name][each] for name, each in types.items())
 
-    def extreme(self, choose: Callable[..., Precision]) -> Types:
+    def extreme(self, choose: Callable[..., Precision | None]) -> Types:
         return {name: choose(sizes, key=sizes.get) for name, sizes in self.sizes.items()}
 
-    def by_layer(self, types: Types) -> dict[str, Precision]:
+    def by_layer(self, types: Types) -> dict[str, Precision | None]:
         return {layer.name: types[layer.parameter] for layer in self.plan.layers if layer.parameter in types}
 
 
@@ -61,12 +61,14 @@ def offers_for(plan: LayerPlan, settings: LlmSettings) -> Offers:
     """Refuses a size that no choice of types reaches. No weight is read."""
     assert settings.precision is not None
     types = [replace(each, weight_range=settings.precision.weight_range) for each in settings.target.tensor_types]
-    ruled, sizes, planned = plan.ruled, {}, {}
+    ruled, sizes, planned = plan.ruled, dict[str, dict[Precision | None, float]](), {}
     for layer, precision in plan.quantized.values():
         if layer.name not in ruled:
             count, columns = plan.model.get_parameter(layer.parameter).numel(), layer.shape[1]
             fitting = (each for each in types if columns % each.weights.row_multiple == 0)
             sizes[layer.parameter] = {each: each.weights.size_bytes(count / columns, columns) for each in fitting}
+            if layer.block is None:  # only then are a head's inputs not rounded
+                sizes[layer.parameter][None] = 2 * count
             planned[layer.parameter] = precision.weights.size_bytes(count / columns, columns)
     offers = Offers(plan, sizes, _writer(plan, settings, "cpu").planned_bytes() - sum(planned.values()))
     if settings.max_bytes is not None and (least := offers.size_of(offers.extreme(min))) > settings.max_bytes:
@@ -93,11 +95,11 @@ def _filled(offers: Offers, errors: Errors, start: Types, fixed: str, max_bytes:
     free = [name for name in start if name != fixed]
     widest = max((max(sizes[name].values()) for name in free), default=0)
 
-    def better(name: str, held: Precision) -> list[Precision]:
+    def better(name: str, held: Precision | None) -> list[Precision | None]:
         fitting = (each for each, size in sizes[name].items() if size - sizes[name][held] <= room)
         return [each for each in fitting if errors[name][each] < errors[name][held]]
 
-    def price(name: str, old: Precision, new: Precision) -> float:
+    def price(name: str, old: Precision | None, new: Precision | None) -> float:
         return (errors[name][new] - errors[name][old]) / max(sizes[name][new] - sizes[name][old], 1e-6)
 
     def crowded(changed: str) -> Sequence[str]:
@@ -184,11 +186,11 @@ def quantize_by_scheme(
     head, types = [layer for layer in plan.layers if layer.name in table_names(plan.model)][-1], list[Precision]()
     if head.name in plan.quantized and head.name not in plan.ruled:
         usual, sizes = plan.quantized[head.name][1], offers_for(plan, settings).sizes[head.parameter]
-        smaller = (each for each in sizes if sizes[each] < usual.weights.size_bytes(*head.shape))
+        smaller = (each for each in sizes if each and sizes[each] < usual.weights.size_bytes(*head.shape))
         types = [usual, *sorted(smaller, key=sizes.__getitem__, reverse=True)[:2]]
     destination.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=destination) as scratch:
-        source, tried, changes = Source(plan, options["device"]), {head.parameter: types}, []
+        source, tried, changes = Source(plan, options["device"]), {head.parameter: types}, list[str]()
         _, tables, outputs = estimate_errors(source, settings, tried, samples, Path(scratch), progress)
         costs = [
             tables[head.parameter].input_errors.get(each.activations, 0) if each.activations else 0 for each in types

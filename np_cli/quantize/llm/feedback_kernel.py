@@ -7,20 +7,19 @@ import triton
 import triton.language as tl
 
 from np_cli.formats.element import Element
-from np_cli.quantize.llm.feedback import RUN
 
-_COLUMNS = 32  # of one program
+_ROWS = _COLUMNS = 32  # of one program
 
 
 def launch(
     element: Element, wanted: torch.Tensor, steps: torch.Tensor, errors: torch.Tensor, coupling: torch.Tensor
 ) -> torch.Tensor:
-    """`wanted` and `errors` are contiguous."""
+    """`wanted` and `errors` are contiguous, with at most 32 rows."""
     (rows, columns), table = wanted.shape, _table(element, wanted.device)
     strides = (*steps.stride(), *coupling.stride())
     with torch.cuda.device(wanted.device):
         _kernel[(triton.cdiv(columns, _COLUMNS),)](
-            wanted, steps, errors, coupling, table, rows, columns, *strides, element.bits, RUN, _COLUMNS, num_warps=1
+            wanted, steps, errors, coupling, table, rows, columns, *strides, element.bits, _ROWS, _COLUMNS, num_warps=1
         )
     return wanted
 

@@ -190,6 +190,9 @@ class GgufWriter(CheckpointWriter):
         if tensor.kind is MODEL_TENSOR.POS_EMBD:
             return "F16"
         stored = self.source.dtype_of(tensor.parameter)
+        is_table = tensor.kind in (MODEL_TENSOR.TOKEN_EMBD, MODEL_TENSOR.OUTPUT)
+        if is_table and stored is torch.float32 and self.source.plan.quantized:
+            return "F16"
         return next((name for name, dtype in _FLOAT_TYPES.items() if dtype is stored), "F32")
 
     def _in_float(self, tensor: FileTensor, values: torch.Tensor) -> torch.Tensor:

@@ -137,3 +137,10 @@ def test_a_head_with_a_huge_input_gets_a_type_whose_inputs_are_in_small_groups(t
     result = quantize_by_scheme(source, tmp_path / "output", settings("Q4_0", GptqParameters()), SAMPLES, **options)
     assert result.summary.modules[-1].precision == expected
     assert any("in place of Q6_K" in each for each in result.highlights) == (outlier > 1)
+
+
+def test_a_size_with_room_for_it_leaves_the_head_in_16_bits(tmp_path):
+    source = save_tiny_model(tmp_path / "float", num_hidden_layers=1)
+    roomy = settings("Q4_0", GptqParameters(), max_bytes=10**6)
+    quantize_within(source, tmp_path / "output", roomy, SAMPLES)
+    assert types_in(tmp_path / "output" / "model.gguf")["token_embd.weight"] == "F16"
