@@ -80,12 +80,10 @@ def _rows(table: Path, columns: Columns) -> Iterator[Conversation]:
     for where, values in rows():
         cell, text = values.get(pictures), values.get(first or "")
         listed = [each for each in (cell if isinstance(cell, list) else [cell]) if each]
-        is_dialogue = isinstance(text, list) and all(isinstance(each, dict) for each in text)
-        turns = (
-            list(map(_turn, text))
-            if is_dialogue and isinstance(text, list)
-            else _exchange(text, values.get(second or ""))
-        )
+        if isinstance(text, list) and all(isinstance(each, dict) for each in text):
+            turns = list(map(_turn, text))
+        else:
+            turns = _exchange(text, values.get(second or ""))
         yield Conversation(where, [_image(each, table.parent, where) for each in listed], turns)
 
 

@@ -183,7 +183,8 @@ def quantize_by_scheme(
     A runtime rounds a layer's inputs as its type says, and a few huge inputs spoil all that share their scale.
     """
     plan, progress = plan_layers(folder, settings, trust_code=options["trust_code"]), options["progress"]
-    head, types = [layer for layer in plan.layers if layer.name in table_names(plan.model)][-1], list[Precision]()
+    names, types = table_names(plan.model), list[Precision]()
+    head = [layer for layer in plan.layers if layer.name in names][-1]
     if head.name in plan.quantized and head.name not in plan.ruled:
         usual, sizes = plan.quantized[head.name][1], offers_for(plan, settings).sizes[head.parameter]
         smaller = (each for each in sizes if each and sizes[each] < usual.weights.size_bytes(*head.shape))

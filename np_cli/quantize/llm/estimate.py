@@ -11,8 +11,10 @@ import torch
 
 from np_cli.formats.schemes import CalibrationMethod
 from np_cli.models.checkpoint.fusions import fused_layers
+from np_cli.models.checkpoint.writing import SHARD_BYTES
 from np_cli.quantize.llm.activation_cache import KEPT_BYTES
 from np_cli.quantize.llm.curvature import COUPLED_OUTPUTS
+from np_cli.quantize.llm.experts import TOKENS_AN_INPUT
 from np_cli.quantize.llm.gradients import GRADIENT_TOKENS
 from np_cli.quantize.llm.layers import LinearLayer
 from np_cli.quantize.llm.linears import LoadedLinear
@@ -23,7 +25,6 @@ from np_cli.quantize.llm.settings import AutoRoundParameters, AwqParameters, Gpt
 _LIBRARIES_BYTES = 0.8e9
 _STARTING_SECONDS = 10
 _DISK_BYTES_A_SECOND = 300e6  # with the checksums
-_SHARD_BYTES = 4e9  # which is on disk twice while it is written
 _BESIDE_MATMULS = 1.5  # attention, norms and copies
 _CHECKED_TOKENS = 1024
 
@@ -56,7 +57,7 @@ def estimate_costs(
     routed = (getattr(config, "num_experts_per_tok", None) or 2) / max(experts, 1)
 
     def seen(layer: LinearLayer) -> float:
-        return min(tokens, max(tokens * routed, 2 * layer.shape[1])) if layer.is_expert else tokens
+        return min(tokens, max(tokens * routed, TOKENS_AN_INPUT * layer.shape[1])) if layer.is_expert else tokens
 
     speeds, everything = _speeds(plan, devices[0]), sum(each.numel() for each in plan.model.parameters())
     weights, in_blocks = sum(map(_size, quantized)), sum(map(_size, inside))
@@ -101,7 +102,8 @@ def estimate_costs(
     seconds += elements * speeds.element + (8 * everything + 6 * result) / _DISK_BYTES_A_SECOND + _STARTING_SECONDS
     held = max(4 * (in_blocks / blocks + working) + KEPT_BYTES * bool(tokens), 4 * (everything - in_blocks))
     held = max(held, 8 * everything * (4 * everything <= WHOLE_MODEL_BYTES))  # the check loads a small model whole
-    disk = 2 * result + min(result, _SHARD_BYTES) + kept + 16 * tokens * config.hidden_size
+    # A shard is on disk twice while it is written.
+    disk = 2 * result + min(result, SHARD_BYTES) + kept + 16 * tokens * config.hidden_size
     return Estimate(seconds, _LIBRARIES_BYTES + held, disk, result)
 
 

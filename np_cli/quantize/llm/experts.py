@@ -11,7 +11,7 @@ import torch
 from np_cli.models.checkpoint.loader import replacing_forward
 from np_cli.quantize.llm.linears import Intercepting, LoadedLinear
 
-_TOKENS_AN_INPUT = 2  # an expert is shown at least so many, over all samples, if they have that many
+TOKENS_AN_INPUT = 2  # an expert is shown at least so many, over all samples, if they have that many
 
 
 @contextmanager
@@ -49,7 +49,7 @@ def _lend(
         tokens, chosen, _ = routing
         experts = chosen.new_tensor(sorted({linear.expert or 0 for linear in linears}))
         is_routed = (chosen == experts[:, None, None]).any(dim=2)
-        wanted = math.ceil(_TOKENS_AN_INPUT * max(linear.weight.shape[1] for linear in linears) / samples)
+        wanted = math.ceil(TOKENS_AN_INPUT * max(linear.weight.shape[1] for linear in linears) / samples)
         order = torch.randperm(len(tokens), generator=torch.Generator().manual_seed(0)).to(chosen.device)
         is_free = ~is_routed[:, order]
         rows, places = (is_free & (is_free.cumsum(1) + is_routed.sum(1, keepdim=True) <= wanted)).nonzero(as_tuple=True)

@@ -50,7 +50,8 @@ class GradientPass:
             progress("Weighing the layers", index, 2 * len(stack.blocks))
             torch.save(self._states, scratch / name)
             with source.loaded(source.names_in(name)), torch.no_grad():
-                self._states = [self._run(index, number, state) for number, state in enumerate(self._states)]
+                run = self._runner(index)
+                self._states = [run(window, state) for window, state in enumerate(self._states)]
 
     def through_head(self, watch: HeadWatcher | None = None) -> None:
         source, generator, seen = self._source, torch.Generator().manual_seed(ranks.own()), list[torch.Tensor]()
@@ -80,8 +81,9 @@ class GradientPass:
             self._progress("Weighing the layers", steps - index - 1, steps)
             states = torch.load(self._scratch / name)
             with source.loaded(source.names_in(name)), torch.enable_grad():
-                for number, (state, gradient) in enumerate(zip(states, self._gradients, strict=True)):
-                    self._run(index, number, state.requires_grad_(), watch).backward(gradient)
+                run = self._runner(index, watch)
+                for window, (state, gradient) in enumerate(zip(states, self._gradients, strict=True)):
+                    run(window, state.requires_grad_()).backward(gradient)
             self._gradients = [state.grad for state in states]
             (self._scratch / name).unlink()
             yield name
@@ -91,7 +93,13 @@ class GradientPass:
         torch.autograd.backward(self._entries, self._gradients)
         return [rows(each.grad) for each in self._lookups.found]
 
-    def _run(self, index: int, window: int, state: torch.Tensor, watch: Watcher | None = None) -> torch.Tensor:
+    def _runner(self, index: int, watch: Watcher | None = None) -> Callable[[int, torch.Tensor], torch.Tensor]:
+        """A function that runs a loaded block on one window's states."""
+        source, name = self._source, self._blocks[index]
+        linears = source.linears(
+            name, [each for each in source.plan.layers if each.block == name and not each.obstacle]
+        )
+
         def matmul(linear: LoadedLinear, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
             own = inputs.view_as(inputs)  # layers share inputs, and each has its own gradient
             outputs = linear.apply(own, linear.weight, bias)
@@ -99,13 +107,11 @@ class GradientPass:
                 watch(linear, own, outputs)
             return outputs
 
-        source, name = self._source, self._blocks[index]
-        if window == 0:
-            self._linears = source.linears(
-                name, [each for each in source.plan.layers if each.block == name and not each.obstacle]
-            )
-        with Intercepting(self._linears, matmul):
-            return BlockCall(state.clone, self._arguments[window][index]).through(source.model.get_submodule(name))
+        def run(window: int, state: torch.Tensor) -> torch.Tensor:
+            with Intercepting(linears, matmul):
+                return BlockCall(state.clone, self._arguments[window][index]).through(source.model.get_submodule(name))
+
+        return run
 
 
 def _some_windows(samples: Sequence[Sample], device: str) -> list[Sample]:
