@@ -20,13 +20,15 @@ CONFIG = {"num_hidden_layers": 9, "intermediate_size": 14336, "num_key_value_hea
 CONVERT = """
 import sys
 from pathlib import Path
-from np_cli.search.export_formats import ExportFormat
+from np_cli.search.kernels import ExportFormat
 from np_cli.targets.vllm.export.writer import export_mix
 from np_cli.search.mix import Mix
 from np_cli.search.modes import Mode, Partition
+from np_cli.search.source import SourceCheckpoint
+from np_cli.search.weights import MixWeights
 
 mix = Mix({Partition.SELF_ATTN: Mode.PTPC_FP8, Partition.MLP: Mode.MXFP4})
-export_mix(Path(sys.argv[1]), mix, Path(sys.argv[2]), ExportFormat.QUARK)
+export_mix(MixWeights(SourceCheckpoint(Path(sys.argv[1]))), mix, Path(sys.argv[2]), ExportFormat.QUARK)
 """
 
 

@@ -22,6 +22,7 @@ from np_cli.search.modes import Mode, Partition
 from np_cli.search.roofline.scorer import Roofline
 from np_cli.search.roofline.settings import RooflineSettings
 from np_cli.summaries.roofline import Constants
+from np_cli.targets.vllm.kernels import KERNELS
 
 LAYERS = 80
 LLAMA_70B = {
@@ -80,7 +81,7 @@ def layout(layers):
 def predicted(point, constants):
     """The layers are alike and their times add up, so two short models give the long one's time, far sooner."""
     gpu = replace(HARDWARE[point.hardware], constants=constants)
-    settings = RooflineSettings(gpu, gpu.modes, point.gpus, point.isl, point.osl, point.batch)
+    settings = RooflineSettings(gpu, gpu.modes, KERNELS, point.gpus, point.isl, point.osl, point.batch)
     one, two = (Roofline(layout(count), settings).estimate(ALL_FP8).predicted_ms_per_token for count in (1, 2))
     return one + (LAYERS - 1) * (two - one)
 

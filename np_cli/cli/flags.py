@@ -11,12 +11,28 @@ from np_cli.workspace.arguments import flag_name
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
-_SHORT_NAMES = {"model_dir": ("--model",), "tensor_parallel_size": ("--tp", "-tp")}
+# Those of Quark, vLLM and lm-eval.
+_OTHER_NAMES = {
+    "model_dir": ("model",),
+    "tensor_parallel_size": ("tp",),
+    "modes": ("search_modes", "search_configs"),
+    "exclude": ("exclude_layers", "exclude_patterns"),
+    "limit": ("gsm8k_num_samples", "ppl_max_chunks"),
+    "max_tokens": ("gsm8k_max_new_tokens",),
+    "sequence_length": ("ppl_seq_len",),
+    "calibration_windows": ("num_calib_samples",),
+    "chat_template_kwargs": ("chat_template_args", "default_chat_template_kwargs"),
+    "trust_code": ("trust_remote_code",),
+}
+_NEGATED = ("kv_cache_quant", "measure_speed")
 
 
 def either_spelling(key: str, **options: Any) -> Any:
     """A flag that takes `-` or `_` between its words, as those of `np roofline` and `np search` do."""
-    return typer.Option(*dict.fromkeys((flag_name(key), f"--{key}", *_SHORT_NAMES.get(key, ()))), **options)
+    names = [name for each in (key, *_OTHER_NAMES.get(key, ())) for name in (flag_name(each), f"--{each}")]
+    if key in _NEGATED:
+        names = [f"{flag_name(key)}/{flag_name(f'no_{key}')}", f"--{key}/--no_{key}"]
+    return typer.Option(*dict.fromkeys(names), *["-tp"] * (key == "tensor_parallel_size"), **options)
 
 
 def _with_dashes(key: str, **options: Any) -> Any:

@@ -103,7 +103,7 @@ def application(typed: str | None) -> typer.Typer:
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name, help=about, no_args_is_help=True)
         else:
-            app.command(name, help=about, short_help=about)(command)
+            app.command(name, help=about, short_help=about, cls=getattr(command, "parser", None))(command)
     return app
 
 

@@ -7,16 +7,22 @@ from typing import Annotated
 from pydantic import AfterValidator, Field, PlainValidator, ValidationInfo, WithJsonSchema
 
 from np_cli.config.declaration import FORMAT_VERSION, OneOf, Refusal, Section, Version
-from np_cli.config.document import Place, Value, load_document
+from np_cli.config.document import Value, load_document
 from np_cli.config.parsing import describe, parse
 from np_cli.config.problems import Problems, suggest
-from np_cli.search.hardware import HARDWARE, Hardware
+from np_cli.search.hardware import HARDWARE, Hardware, rate_keys, with_modes
+from np_cli.search.kernels import Architecture
 from np_cli.search.modes import PRECISIONS, Mode
 from np_cli.summaries.roofline import Constants
 
 _MODES = OneOf(Mode, "mode")
 _MODES_SCHEMA = {"type": ["array", "string"], "items": {"enum": list(map(str, Mode))}}
-_DATA_SHEET = {"bf16_tflops", "fp8_tflops", "fp6_tflops", "fp4_tflops", "memory_tb_per_second", "memory_gb"}
+_RATES = {"bf16_tflops", "fp8_tflops", "fp6_tflops", "fp4_tflops", "int8_tops"}
+_FIRST_WITH = {
+    "fp6_tflops": Architecture.CDNA4,
+    "fp4_tflops": Architecture.BLACKWELL,
+    "fp8_tflops": Architecture.HOPPER,
+}
 _DEFAULT_LIKE = "h200"  # it has the most measurements
 
 
@@ -57,6 +63,10 @@ class HardwareFile(Section):
     fp8_tflops: Tflops | None = None
     fp6_tflops: Tflops | None = None
     fp4_tflops: Tflops | None = None
+    int8_tops: Tflops | None = None
+    architecture: Annotated[Architecture, OneOf(Architecture, "architecture")] | None = Field(
+        default=None, description="Whose kernels vLLM runs on it. By default those of `like`, if its rates are alike."
+    )
     memory_tb_per_second: float = Field(ge=0.001, le=100, description="The memory's peak bandwidth, in TB/s.")
     memory_gb: float = Field(gt=0, le=1e5, description="One GPU's memory, in GB.")
     link_gb_per_second: float | None = Field(default=None, ge=0.01, le=1e5, description="One link's, one way.")
@@ -77,27 +87,24 @@ def find_hardware(name: str) -> Hardware:
     given = problems.checked(parse(HardwareFile, place, problems))
     own = {each.name: value for each in fields(Constants) if (value := getattr(given, each.name)) is not None}
     similar = HARDWARE[given.like]
-    return Hardware(
+    gpu = Hardware(
         name=given.name or path.stem,
         description=given.name or path.stem,
         links=given.links if given.link_gb_per_second else 0,
         link_gb_per_second=given.link_gb_per_second or 0,
-        modes=_modes(given, place),
+        modes=(),
+        architecture=given.architecture or _architecture(given, similar),
         constants=replace(similar.constants, **own),
         borrowed_from=None if len(own) == len(fields(Constants)) else similar.borrowed_from or similar.name,
-        **given.model_dump(include=_DATA_SHEET),
+        **given.model_dump(include={*_RATES, "memory_tb_per_second", "memory_gb"}),
     )
-
-
-def _modes(given: HardwareFile, place: Place) -> tuple[Mode, ...]:
-    lacking = {}
-    for mode, precision in PRECISIONS.items():
-        for key in (f"fp{format.bits}_tflops" for format in (precision.weights, precision.activations) if format):
-            if getattr(given, key) is None:
-                lacking[mode] = key
     for mode in given.modes or ():
-        if mode in lacking:
-            raise place.at("modes").error(f"`{mode}` needs `{lacking[mode]}`.", "Add the rate, or remove the mode.")
-    return tuple(
-        mode for mode in Mode if mode is Mode.NATIVE or (mode in (given.modes or Mode) and mode not in lacking)
-    )
+        for key in (key for key in rate_keys(PRECISIONS.get(mode)) if getattr(given, key) is None):
+            raise place.at("modes").error(f"`{mode}` needs `{key}`.", "Add the rate, or remove the mode.")
+    return replace(gpu, modes=tuple(dict.fromkeys((Mode.NATIVE, *given.modes)))) if given.modes else with_modes(gpu)
+
+
+def _architecture(given: HardwareFile, similar: Hardware) -> Architecture:
+    if all(bool(getattr(given, key)) == bool(getattr(similar, key)) for key in _FIRST_WITH):
+        return similar.architecture
+    return next((first for key, first in _FIRST_WITH.items() if getattr(given, key)), Architecture.AMPERE)

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from np_cli.config.declaration import OneOf, Refusal, Section, Settings, distinct_keys
-from np_cli.config.values import SampleCount
+from np_cli.config.values import SampleCount, Variables
 from np_cli.errors import SettingError
 from np_cli.measure.metrics import NEW_TOKENS, NUM_WINDOWS, PROMPT_TOKENS, SEQUENCE_LENGTH, Metric, Requirement
 
@@ -63,6 +63,9 @@ class TaskSettings(Settings):
     filter: str | None = Field(default=None, description="Which of the task's filters counts. By default its first.")
     max_tokens: PositiveInt | None = Field(default=None, description="An answer's length. By default the task's.")
     apply_chat_template: bool = Field(default=False, description="Ask each question as a chat.")
+    chat_template_kwargs: Variables | None = Field(
+        default=None, description="Asks as a chat, with these variables for the template, such as `enable_thinking`."
+    )
 
 
 class MetricSettings(TaskSettings):

@@ -1,7 +1,9 @@
 """Values with a syntax of their own: devices, shapes, sizes and counts."""
 
+import json
 import math
 import re
+import shlex
 from contextlib import suppress
 from typing import Annotated
 
@@ -101,3 +103,41 @@ Number = Annotated[float, PlainValidator(read_number), WithJsonSchema(_NUMBER)]
 ByChannel = Annotated[float | tuple[float, ...], PlainValidator(_by_channel), WithJsonSchema(_NUMBERS)]
 Bytes = Annotated[int, PlainValidator(_bytes), WithJsonSchema({"type": ["integer", "string"]})]
 SampleCount = Annotated[int, AfterValidator(_sample_count)]
+
+
+def _words(value: Value) -> tuple[str, ...]:
+    """A list, or text that is split as a shell would."""
+    try:
+        items = shlex.split(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise Refusal(f"This cannot be split into words: {error}.", "Write them as a list.") from error
+    if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
+        raise Refusal(f"This cannot be {describe(value)}.", "Write a list of words, in quotes where they hold a `*`.")
+    return tuple(map(str, items))
+
+
+def _variables(value: Value) -> str:
+    """A mapping, a JSON object or `name=value,name=value`, as a JSON object."""
+
+    def typed(item: Value) -> object:
+        if isinstance(item, dict):
+            return {name: typed(each) for name, each in item.items()}
+        if isinstance(item, list):
+            return list(map(typed, item))
+        with suppress(ValueError):
+            return json.loads(item.lower() if item.lower() in ("true", "false") else item) if item else None
+        return item
+
+    with suppress(ValueError, RecursionError):
+        if isinstance(value, str) and value.lstrip().startswith("{"):
+            return json.dumps(json.loads(value), sort_keys=True)
+        if isinstance(value, str):
+            pairs = (re.split(r"\s*=\s*", pair.strip(), maxsplit=1) for pair in value.split(","))
+            value = {name: item for name, item in pairs}  # noqa: C416 (its values are of a wider type)
+        if isinstance(value, dict):
+            return json.dumps(typed(value), sort_keys=True)
+    raise Refusal(f"The variables cannot be {describe(value)}.", "Write them like `enable_thinking=false`, or as JSON.")
+
+
+Words = Annotated[tuple[str, ...], PlainValidator(_words), WithJsonSchema({"type": ["array", "string"]})]
+Variables = Annotated[str, PlainValidator(_variables), WithJsonSchema({"type": ["object", "string"]})]

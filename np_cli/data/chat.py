@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -11,7 +11,7 @@ from typing import NoReturn
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from np_cli.errors import InputError
+from np_cli.errors import InputError, did_you_mean
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,13 @@ class ChatTemplate:
             )
         except (TemplateError, TypeError) as error:
             raise InputError(f"The model's chat template refuses the conversation: {error}") from error
+
+    def check_variables(self, names: Iterable[str]) -> None:
+        """A template passes over a variable that it does not know."""
+        words = set(re.findall(r"\w+", self.source)) - {"messages", "add_generation_prompt", *self.special_tokens}
+        for name in (name for name in names if name not in words):
+            fix = f"{did_you_mean(name, sorted(words))}Correct `chat_template_kwargs`."
+            raise InputError(f"The model's chat template takes no `{name}`.", fix, self.where)
 
     def after_answer(self) -> str:
         """What follows the model's own turn. Empty if the template cannot tell."""

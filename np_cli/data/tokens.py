@@ -71,11 +71,13 @@ class TextTokenizer:
     def has_chat_template(self) -> bool:
         return self.template is not None
 
-    def chat(self, messages: Sequence[Mapping[str, object]], *, add_generation_prompt: bool = True) -> str:
+    def chat(
+        self, messages: Sequence[Mapping[str, object]], *, add_generation_prompt: bool = True, **variables: Any
+    ) -> str:
         """The conversation as the model reads it, special tokens included."""
         if self.template is None:
             raise InputError("The model has no chat template.", "Give it plain text.", str(self.folder))
-        return self.template.render(messages, add_generation_prompt=add_generation_prompt)
+        return self.template.render(messages, add_generation_prompt=add_generation_prompt, **variables)
 
     def rules(self) -> dict[str, Any]:
         """The contents of tokenizer.json, which an older format is converted to."""

@@ -70,6 +70,11 @@ class Format:
         """If so, a scale stays as it was chosen, since algorithms tune each row by itself."""
         return self.granularity in (Granularity.TENSOR, Granularity.BLOCK)
 
+    @property
+    def has_tensor_scale(self) -> bool:
+        """If so, `scales` needs the `peak` of all the layers that a runtime joins."""
+        return self.granularity is Granularity.TENSOR
+
     def centres(self, scales: "Tensor") -> "Tensor":
         """The level that keeps its value when a group is `rescaled`."""
         return scales.new_zeros(()).expand_as(self.steps(scales))
@@ -138,6 +143,14 @@ class Format:
         """The largest magnitude among the values that share each scale."""
         above, below = self._extremes(values)
         return above.maximum(below).float()
+
+    def shared_peak(self, weights: Iterable["Tensor"]) -> "Tensor | None":
+        """The `peak` of weights that a runtime joins. They are not read if the format has no use for it."""
+        import torch
+
+        if not self.has_tensor_scale:
+            return None
+        return torch.stack([end for each in weights for end in each.aminmax()]).abs().max().float()
 
     def scale_for(self, amax: "Tensor") -> "Tensor":
         """The storable scales for values of either sign up to these magnitudes."""

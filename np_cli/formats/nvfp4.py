@@ -39,6 +39,10 @@ class NvFp4(Format):
     scale_type: ScaleType = ScaleType.E4M3
 
     @property
+    def has_tensor_scale(self) -> bool:
+        return True
+
+    @property
     def _multiples(self) -> Format:
         return _Multiples(self.element, self.granularity, self.group_size)
 

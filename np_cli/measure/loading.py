@@ -74,9 +74,6 @@ def load_checkpoint(folder: Path, device: str = CPU, *, trust_code: bool = False
     if device != CPU and not torch.cuda.is_available():
         raise InputError(f"The installed torch cannot use {device}.", f"Install its GPU build. Or: {CHOOSE_CPU}")
     settings = read_settings(folder / "config.json").get("quantization_config") or {}
-    if settings.get("quant_method") == "quark":
-        fix = "Measure it in the experiment that searched for it, or export it as compressed-tensors."
-        raise InputError("np does not run a checkpoint in the quark format.", fix, str(folder))
     if settings.get("quant_method") != "compressed-tensors" or not settings.get("config_groups"):
         return _from_pretrained(folder, device, trust_code)
 

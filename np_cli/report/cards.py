@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from itertools import chain
 
-from np_cli.report.estimates import BestMix, best_mix, show_drop, show_drop_interval, show_gpus
+from np_cli.report.estimates import BestMix, best_mix, can_serve, show_drop, show_drop_interval, show_gpus
 from np_cli.report.model import MetricReport, Report, Status, TrialReport
 from np_cli.report.step_summaries import step_summaries
 from np_cli.report.tables import in_plain_words, show_bytes, show_metric, show_milliseconds, show_ratio, show_samples
@@ -168,8 +168,10 @@ def _estimated(mix: BestMix) -> Iterator[Card]:
     native, best = mix.native, mix.estimate
     slow, fast = native.decode_tokens_per_second, best.decode_tokens_per_second
     note = f"The Roofline's estimate on {show_gpus(mix.serving)}, not a measurement."
-    if not (best.fits and native.fits):
-        note += f" {'The unquantized model' if best.fits else 'This mix'} does not fit there."
+    if not (mix.can_serve and can_serve(native)):
+        note += f" {'The unquantized model' if mix.can_serve else 'This mix'} does not fit there."
+    elif best.batch != native.batch:
+        note += f" Its memory holds a batch of {best.batch}, up from {native.batch}."
     change = f"{slow:,.0f} → {fast:,.0f} tokens/s"
     yield _ratio("Decoding, estimated", 1 / slow, 1 / fast, ("faster", "slower"), change, note)
     sizes = native.weight_bytes, best.weight_bytes

@@ -19,6 +19,15 @@ class BestMix:
     serving: Serving
     search: SearchSummary | None = None  # the one that chose it
 
+    @property
+    def can_serve(self) -> bool:
+        return can_serve(self.estimate)
+
+
+def can_serve(mix: Costs) -> bool:
+    """Whether its figures are for a batch that fits."""
+    return bool(mix.fits or mix.batch)
+
 
 def best_mix(report: Report) -> BestMix | None:
     """The last search's best mix. Without a search it is the Roofline's fastest, but only if the run made no model."""
@@ -30,9 +39,9 @@ def best_mix(report: Report) -> BestMix | None:
 
 
 def fastest_mix(roofline: RooflineSummary) -> BestMix:
-    """The fastest that fits, if any does."""
+    """The fastest that can serve, if any can."""
     candidates = roofline.candidates
-    best = next((each for each in candidates if each.fits), candidates[0])
+    best = next((each for each in candidates if can_serve(each)), candidates[0])
     native = next((each for each in candidates if _label(each) == _NATIVE), candidates[-1])
     return BestMix(_label(best), best, native, roofline)
 

@@ -1,7 +1,7 @@
 """A report in words and rows of text, which the terminal and the page both show."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
@@ -93,7 +93,7 @@ def _estimates(report: Report, *, has_sizes: bool) -> Iterator[str]:
     if not has_sizes:
         yield f"Weights: {show_ratio(native.weight_bytes, best.weight_bytes, 'smaller', 'larger')}."
     speed = show_ratio(1 / native.decode_tokens_per_second, 1 / best.decode_tokens_per_second, "faster", "slower")
-    yield f"Estimated decoding: {speed}{'' if best.fits else ', if it fit in memory'}."
+    yield f"Estimated decoding: {speed}{'' if mix.can_serve else ', if it fit in memory'}."
     if (search := mix.search) and search.best:
         yield f"Drop in {search.metric}: {show_drop(search, search.best.drop)}."
 
@@ -169,27 +169,55 @@ def search_table(search: SearchSummary) -> Table:
 
 
 def candidate_table(native: Costs, candidates: Sequence[RooflineCandidate | SearchCandidate]) -> Table:
-    """The Roofline's ranking. A search keeps neither the prefill rate nor the largest batch of its candidates."""
+    """The Roofline's ranking. A search does not keep the prefill rate of its candidates."""
     partitions = list(dict.fromkeys(name for each in candidates for name in each.modes))
+
+    def speeds(mix: Costs) -> tuple[str, ...]:
+        shown = (
+            f"{mix.decode_tokens_per_second:,.0f}",
+            f"{mix.decode_tokens_per_second / native.decode_tokens_per_second:.2f}x" if native.batch != 0 else "",
+            f"{mix.prefill_tokens_per_second:,.0f}" if isinstance(mix, RooflineCandidate) else "",
+            show_milliseconds(mix.time_to_first_token_ms) if mix.time_to_first_token_ms else "",
+            show_milliseconds(mix.predicted_ms_per_token),
+        )
+        return ("",) * len(shown) if mix.batch == 0 else shown
+
     rows = [
         (
             str(rank),
             *(each.modes.get(name, "") for name in partitions),
-            f"{each.decode_tokens_per_second:,.0f}",
-            f"{each.decode_tokens_per_second / native.decode_tokens_per_second:.2f}x",
-            f"{each.prefill_tokens_per_second:,.0f}" if isinstance(each, RooflineCandidate) else "",
-            show_milliseconds(each.predicted_ms_per_token),
+            _room(each),
+            *speeds(each),
             show_bytes(each.weight_bytes),
-            "yes" if each.fits else _lack_of_room(each),
+            show_bytes(each.cache_bytes) if each.cache_bytes and each.batch else "",
+            " ".join(each.emulated or ()),
         )
         for rank, each in enumerate(candidates, 1)
     ]
-    columns = ("Rank", *partitions, "Decode tok/s", "Gain", "Prefill tok/s", "Per token", "Weights", "Fits")
-    return Table("", columns, rows).without_empty_columns()
+    columns = ("Batch", "Decode tok/s", "Gain", "Prefill tok/s", "First token", "Per token", "Weights", "Cache")
+    return Table("", ("Rank", *partitions, *columns, "Emulated"), rows).without_empty_columns()
 
 
-def _lack_of_room(mix: Costs) -> str:
-    return f"to batch {mix.largest_batch}" if isinstance(mix, RooflineCandidate) and mix.largest_batch else "no"
+def _room(mix: Costs) -> str:
+    """A summary that does not say has its figures for the whole batch, whether that fits or not."""
+    if mix.batch is None:
+        return "all" if mix.fits else "too large"
+    return str(mix.batch or "no room")
+
+
+def costs_table(estimates: Mapping[str, Mapping[str, float]]) -> Table:
+    """What a dry run expects of each step."""
+
+    def row(step: str, costs: Mapping[str, float]) -> tuple[str, ...]:
+        seconds, sizes = costs["seconds"], ("memory_bytes", "disk_bytes", "result_bytes")
+        time = f"{seconds / 3600:,.1f} h" if seconds > 5400 else f"{max(1, round(seconds / 60))} min"
+        tried = (
+            f"up to {costs['evaluations']:,}, of {costs['candidates']:,} candidates" if "candidates" in costs else ""
+        )
+        return step, tried, time, *(show_bytes(round(costs[key])) for key in sizes)
+
+    columns = ("Step", "Evaluations", "Time", "Memory a device", "Disk", "Result")
+    return Table("Rough estimates", columns, [row(*each) for each in estimates.items()]).without_empty_columns()
 
 
 def _undelegated_table(report: Report) -> Table:

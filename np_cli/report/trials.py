@@ -65,7 +65,7 @@ def _score(metric: MetricReport, is_against_input: bool) -> Objective:
 def _searched(trial: Report) -> dict[str, Objective]:
     """What a search or a Roofline alone says of its best mix."""
     mix = best_mix(trial)
-    if not mix or not mix.estimate.fits:
+    if not mix or not mix.can_serve:
         return {}
     speed = mix.estimate.decode_tokens_per_second
     source = mix.native.decode_tokens_per_second if trial.changes_model() else None

@@ -84,6 +84,8 @@ def _as_recorded(target: str, fields: list[tuple[str, Any]]) -> dict[str, Any]:
     for key, value in fields:
         if key == "kernels":
             recorded["target"] = target
+        elif key == "roofline":
+            recorded |= {key: value, "export_format": value.pop("export_format")}
         elif key == "target" and isinstance(value, Mapping):
             recorded[f"for_{SERVER.name}"] = target == SERVER.name
         elif key == "kv_cache" and isinstance(value, Mapping):

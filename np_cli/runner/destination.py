@@ -12,7 +12,7 @@ from np_cli.errors import InputError
 from np_cli.models.onnx.external_data import readers_of
 from np_cli.models.weight_files import ADAPTER_CONFIG_FILE, INDEX_FILE, SINGLE_FILE
 from np_cli.runner.manifest import MANIFEST_FILE, exported_hashes, write_manifest
-from np_cli.search.mix import MIX_FILE, read_mix
+from np_cli.search.mix import MIX_FILE, WEIGHTS_FILE, read_mix
 from np_cli.search.record import RECORD_FILE, recorded_format
 from np_cli.workspace.digests import file_digest
 from np_cli.workspace.layout import find_workspace
@@ -45,7 +45,9 @@ class Destination:
 
     def check_for_mix(self, mix: Path | None) -> None:
         """Refuses early if a mix would replace another mix's files. `mix` is None before a search."""
-        present = [name for name in (MIX_FILE, RECORD_FILE, CONFIG_FILE, SINGLE_FILE) if self._holds(name)]
+        present = [
+            name for name in (MIX_FILE, RECORD_FILE, WEIGHTS_FILE, CONFIG_FILE, SINGLE_FILE) if self._holds(name)
+        ]
         if not (mix and self._holds(MIX_FILE) and not differs(mix, self.folder / MIX_FILE)):
             if CONFIG_FILE in present and not self.force:
                 raise InputError("The folder holds another model's files.", self._replace_fix, str(self.folder))
@@ -64,6 +66,7 @@ class Destination:
         """Puts a mix in place, and removes the export of another mix, which the new one would seem to describe."""
         is_other = MIX_FILE in staged.clashes()
         outdated = [*self._earlier_export(), MANIFEST_FILE] if is_other and exported_hashes(self.folder) else []
+        outdated += filter(self._is_inside, [WEIGHTS_FILE])
         self._take(staged, [name for name in outdated if name not in staged.names()], ())
 
     def take_export(
@@ -73,6 +76,7 @@ class Destination:
         is_checkpoint = SINGLE_FILE in hashes or INDEX_FILE in hashes
         earlier = self._earlier_export() or (self._unlisted_search_export() if is_checkpoint else [])
         outdated = [name for name in earlier if name not in hashes]
+        outdated += filter(self._is_inside, [WEIGHTS_FILE] * (MIX_FILE in hashes))  # the export now holds them
         if is_checkpoint:
             entries = (ADAPTER_CONFIG_FILE, SINGLE_FILE, INDEX_FILE)
             others = {file.name for file in self.folder.glob("*.safetensors")} - {*hashes, *outdated}

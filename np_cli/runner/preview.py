@@ -13,10 +13,12 @@ from np_cli.runner.configuration import task_settings
 from np_cli.runner.keys import Ingredients, digest
 from np_cli.runner.plan import Plan, make_plan
 from np_cli.runner.tasks import Builder, BuildTask
+from np_cli.search.settings import SearchSettings
 from np_cli.steps.jobs import CheckpointJob
 from np_cli.workspace.experiment import ExperimentSpec
 from np_cli.writing import write_whole
 
+_ESTIMATORS = {LlmSettings: "advanced_quantize.estimate", SearchSettings: "mixed_precision_search.estimate"}
 _IN_WORDS = {
     "input_model": "its input model",
     "entries": "its models or settings",
@@ -78,11 +80,11 @@ def _estimates(plan: Plan, steps: Sequence[BuildTask], builder: Builder) -> dict
     """No step changes a checkpoint's shapes, so none has to run first. An adapter would have to be merged."""
     estimates, model = dict[str, Mapping[str, float]](), plan.inputs["model"].source
     for step in steps:
-        if isinstance(step.job, CheckpointJob) and isinstance(step.job.settings, LlmSettings):
+        if isinstance(step.job, CheckpointJob) and (adapter := _ESTIMATORS.get(type(step.job.settings))):
             if builder.hasher.located(model).needs_conversion:
                 break
             job = replace(step.job, model=model)
-            task = builder.task(f"estimate_{step.id}", "advanced_quantize.estimate", job, step.locate)
+            task = builder.task(f"estimate_{step.id}", adapter, job, step.locate)
             with tempfile.TemporaryDirectory() as logs:
                 estimates[step.id] = builder.build(task, Path(logs)).record.summary
     return estimates

@@ -102,6 +102,7 @@ def layout_of(model: torch.nn.Module, storage: SourcePrecision | None = None) ->
         head=head,
         unread_parameters=_count(model) - _count(stacks[stack]) - (head.parameters if head else 0),
         experts_per_token=top_k,
+        positions=_setting(config, "max_position_embeddings"),
         unknown=unknown,
     )
 
@@ -129,7 +130,8 @@ def _matrices(layer: torch.nn.Module, prefix: str, hidden_size: int) -> Iterator
             problem = f"np cannot read experts that are separate modules, such as {prefix}.{name}."
             raise InputError(problem, "Use transformers' own code for this model, without --trust-code.")
         outputs, inputs = (inputs, outputs) if is_transposed else (outputs, inputs)
-        matrix = WeightMatrix(f"{prefix}.{name}", outputs, inputs, _split(_leaf(name)), experts, is_transposed)
+        layout = experts, is_transposed, bool(experts) and not getattr(module, "is_concatenated", True)
+        matrix = WeightMatrix(f"{prefix}.{name}", outputs, inputs, _split(_leaf(name)), *layout)
         is_linear = experts or isinstance(module, torch.nn.Linear | Conv1D)
         yield matrix, _partition(layer, owner) if is_linear and not _STEERING.search(name) else None
 

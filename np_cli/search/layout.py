@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from np_cli.errors import SettingError
+from np_cli.formats.format import Granularity
 from np_cli.formats.precision import Precision
+from np_cli.search.kernels import LayerKind
 from np_cli.search.modes import PRECISIONS, Mode, Partition
 
 
@@ -28,6 +30,7 @@ class WeightMatrix:
     split: Split
     experts: int = 0  # the length of the leading axis, if there is one
     is_transposed: bool = False  # held as [inputs, outputs]
+    is_interleaved: bool = False  # of experts whose gate and up rows alternate
 
     @property
     def parameter(self) -> str:
@@ -46,11 +49,28 @@ class Group:
     layer: int
     partition: Partition
     matrices: tuple[WeightMatrix, ...]
-    stored: Precision | None = None  # the precision in the files, if the model is in FP8 already
+    stored: Precision | None = None  # the precision in the files, if the model is quantized already
 
     @property
     def is_routed(self) -> bool:
         return bool(self.matrices[0].experts)
+
+    @property
+    def block(self) -> str:
+        return f"{self.name.partition(f'.{self.layer}.')[0]}.{self.layer}"
+
+    @property
+    def kind(self) -> LayerKind:
+        if not self.is_routed:
+            return LayerKind.DENSE
+        return LayerKind.INTERLEAVED_EXPERTS if self.matrices[0].is_interleaved else LayerKind.EXPERTS
+
+    @property
+    def narrow_partition(self) -> Partition:
+        """Its partition where dense and routed MLPs are separate."""
+        if self.partition is not Partition.MLP:
+            return self.partition
+        return Partition.ROUTED_MOE if self.is_routed else Partition.DENSE_MLP
 
     @property
     def parameters(self) -> int:
@@ -73,6 +93,18 @@ class Group:
             if matrix.inputs % (size * shards):
                 where = f" on each of {shards} GPUs" if shards > 1 else ""
                 return f"{matrix.name} has {matrix.inputs / shards:g} inputs{where}, not a multiple of {size}"
+        is_square = PRECISIONS[mode].weights.granularity is Granularity.BLOCK
+        return self._split_block(size, tensor_parallel_size) if is_square else None
+
+    def _split_block(self, size: int, gpus: int) -> str | None:
+        """No square block may span two fused layers, or two GPUs."""
+        for matrix in self.matrices:
+            is_last = matrix is self.matrices[-1] and not self.is_routed
+            outputs = matrix.outputs // (2 if "gate_up" in matrix.name and self.is_routed else 1)
+            shards = gpus if matrix.split is Split.OUTPUTS else 1
+            if outputs % (size * shards) and not (is_last and shards == 1):
+                where = f" on each of {shards} GPUs" if shards > 1 else ""
+                return f"{matrix.name} has {outputs / shards:g} outputs{where}, not a multiple of {size}"
         return None
 
 
@@ -108,6 +140,7 @@ class ModelLayout:
     head: WeightMatrix | None  # which reads only each sequence's last token
     unread_parameters: int  # towers, and embedding tables, from which a step reads only its tokens' rows
     experts_per_token: int = 0
+    positions: int = 0  # the most tokens in a request, if the model says
     unknown: str | None = None  # what was not recognized, which leaves the Roofline with aggregate memory
 
     @property
@@ -121,15 +154,15 @@ class ModelLayout:
         """The attention layers that have a KV cache."""
         return tuple(each for each in self.attention if each.kind is not AttentionKind.LINEAR)
 
-    def check_tensor_parallel_size(self, size: int) -> None:
-        def divides(count: int) -> bool:
-            return all(
-                each.heads % count == 0 and (each.kv_heads % count == 0 or count % each.kv_heads == 0)
-                for each in self.attention
-            )
+    def divides_among(self, gpus: int) -> bool:
+        return all(
+            each.heads % gpus == 0 and (each.kv_heads % gpus == 0 or gpus % each.kv_heads == 0)
+            for each in self.attention
+        )
 
-        if not divides(size):
+    def check_tensor_parallel_size(self, size: int) -> None:
+        if not self.divides_among(size):
             heads = ", ".join(dict.fromkeys(f"{each.heads} with {each.kv_heads} KV heads" for each in self.attention))
-            sizes = ", ".join(str(count) for count in range(1, 17) if divides(count))
+            sizes = ", ".join(str(count) for count in range(1, 17) if self.divides_among(count))
             problem = f"The attention heads ({heads}) cannot be divided among {size} GPUs."
             raise SettingError(problem, f"Choose a tensor-parallel size from {sizes}.", key=("tensor_parallel_size",))

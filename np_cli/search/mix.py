@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from np_cli.errors import InputError
+from np_cli.quantize.llm.settings import Algorithm
 from np_cli.search.layout import AttentionKind, Group, ModelLayout
 from np_cli.search.modes import Mode, Partition
 
 MIX_FILE = "mix.json"
-_VERSION = 1
+WEIGHTS_FILE = "mix.weights"  # beside it, until it is exported, if GPTQ rounded them
+_VERSIONS = {1: Algorithm.RTN, 2: Algorithm.GPTQ}  # a reader of the first would round a later mix to nearest
 _SEARCH_AGAIN = "Use the mix that a search wrote for this model."
 
 
@@ -21,9 +23,14 @@ class Mix:
     overrides: Mapping[str, Mode] = field(default_factory=dict)  # by group's name; they beat its partition's mode
     input_scales: Mapping[str, float] = field(default_factory=dict)  # by matrix's name, for modes that calibrate
     kv_scales: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # keys' and values', by attention's name
+    algorithm: Algorithm = Algorithm.RTN
+    rounds_queries: bool = False  # beside an FP8 cache, as the GPU that was searched for does
 
     def mode_of(self, group: Group) -> Mode:
-        return self.overrides.get(group.name, self.modes.get(group.partition, Mode.NATIVE))
+        return self.overrides.get(group.name) or self.partition_mode(group)
+
+    def partition_mode(self, group: Group) -> Mode:
+        return self.modes.get(group.narrow_partition) or self.modes.get(group.partition, Mode.NATIVE)
 
     @property
     def kv_cache(self) -> Mode:
@@ -51,7 +58,11 @@ class Mix:
     def check(self, layout: ModelLayout) -> None:
         """Raises unless the mix was made for this model, and has every scale that its modes need."""
         foreign = sorted(self.overrides.keys() - {group.name for group in layout.groups})
-        absent = set(Partition) - {*layout.partitions, Partition.KV_CACHE}
+        absent = set(Partition) - {
+            *layout.partitions,
+            *(each.narrow_partition for each in layout.groups),
+            Partition.KV_CACHE,
+        }
         foreign += [partition for partition in absent if self.modes.get(partition, Mode.NATIVE) is not Mode.NATIVE]
         if foreign:
             raise InputError(f"The mix names `{foreign[0]}`, which this model does not have.", _SEARCH_AGAIN)
@@ -71,7 +82,9 @@ class Mix:
 
 
 def write_mix(mix: Mix, folder: Path) -> None:
-    content = {"version": _VERSION} | {key: dict(value) for key, value in vars(mix).items()}
+    version = next(number for number, algorithm in _VERSIONS.items() if algorithm is mix.algorithm)
+    tables = {key: dict(value) for key, value in vars(mix).items() if isinstance(value, Mapping)}
+    content = {"version": version, **tables} | ({"rounds_queries": True} if mix.rounds_queries else {})
     (folder / MIX_FILE).write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
@@ -80,13 +93,15 @@ def read_mix(given: Path) -> Mix:
     path = given if given.is_file() or given.suffix == ".json" else given / MIX_FILE
     try:
         content = json.loads(path.read_text(encoding="utf-8-sig"))
-        if (version := content["version"]) != _VERSION:
+        if (version := content["version"]) not in _VERSIONS:
             raise InputError(f"The format version `{version}` is not one that this np knows.", "Upgrade np.", str(path))
         return Mix(
             {Partition(partition): Mode(mode) for partition, mode in content["modes"].items()},
             {name: Mode(mode) for name, mode in content["overrides"].items()},
             {name: _scale(scale) for name, scale in content["input_scales"].items()},
             {name: (_scale(keys), _scale(values)) for name, (keys, values) in content["kv_scales"].items()},
+            _VERSIONS[version],
+            content.get("rounds_queries") is True,
         )
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         reason = f"{error} is missing" if isinstance(error, KeyError) else str(error)

@@ -1,33 +1,38 @@
 """The search: the baseline, mixes of whole partitions, and then, if asked, their refinement."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-from np_cli.errors import SettingError
+from np_cli.errors import first_names
 from np_cli.machine.devices import CPU
 from np_cli.progress import Progress, silent
-from np_cli.search.candidates import best_candidate, list_candidates, next_candidate
+from np_cli.quantize.llm.settings import Algorithm
+from np_cli.search.calibration import calibrate_weights
 from np_cli.search.discovery import check_model
 from np_cli.search.emulation.torch_engine import TorchEmulator, open_weights
 from np_cli.search.evaluations import NATIVE, Emulator, Evaluator, SavedResults
-from np_cli.search.export_formats import first_conv1d, refusal
+from np_cli.search.kernels import LayerKind
 from np_cli.search.layout import ModelLayout
 from np_cli.search.mix import Mix
-from np_cli.search.modes import FP6_WARNING, Mode, Partition
+from np_cli.search.modes import PRECISIONS, Mode
+from np_cli.search.plan import SearchPlan, plan_search
 from np_cli.search.refine import frontier_of, refine
 from np_cli.search.results import MixTrial, SearchResult, SearchStage
+from np_cli.search.roofline.caveats import lack_of_room
 from np_cli.search.roofline.scorer import Estimate, Roofline
 from np_cli.search.roofline.settings import RooflineSettings
 from np_cli.search.samples import SearchData, Texts, load_samples
 from np_cli.search.sensitivity import measure_sensitivity
-from np_cli.search.settings import EngineOptions, SearchSettings, TextMetric
+from np_cli.search.settings import EngineOptions, SearchSettings, TextMetric, Walk
 from np_cli.search.source import SourceCheckpoint
-from np_cli.search.verdicts import DropBudget, why_coarse, why_unusable
-from np_cli.summaries.search import stage_label
+from np_cli.search.verdicts import DropBudget, MixVerdict, why_coarse, why_unusable
+from np_cli.search.walk import AdaptiveOrder, Order, find_anchor, next_adjacent, walk
+from np_cli.search.weights import MixWeights
+from np_cli.summaries.search import Deployment, stage_label
 
 
 @dataclass(frozen=True)
@@ -36,168 +41,166 @@ class SearchContext:
     devices: tuple[str, ...] = (CPU,)  # one for each tensor-parallel rank
     progress: Progress = silent
     trust_code: bool = False
+    frees_devices: bool = False  # for an engine that starts afterwards
 
 
 def search(checkpoint: Path, settings: SearchSettings, texts: Texts, context: SearchContext) -> SearchResult:
     context.progress("Reading the model's layout and the data", 0, 0)
     if backend := settings.engine.backend:
         context = replace(context, devices=import_module(backend).select_devices(context.devices))
-    source = _source(checkpoint, settings, context.trust_code)
+    check_model(checkpoint)
+    source = SourceCheckpoint(checkpoint, context.trust_code)
+    if backend:
+        import_module(backend).engine_arguments(settings.engine_arguments)
     samples = load_samples(settings, checkpoint, texts, context.saved, trust_code=context.trust_code)
-    usable, warnings = settings.narrowed(has_calibration=samples.calibration is not None)
-    layout, roofline = source.layout, Roofline(source.layout, usable)
-    candidates = roofline.rank(_candidates(layout, settings, usable, warnings))
+    plan = _plan(source, settings, samples.calibration is not None)
+    settings, usable, layout = plan.settings, plan.usable, source.layout
+    roofline = Roofline(layout, usable)
+    candidates, native = roofline.rank(plan.mixes), roofline.estimate(NATIVE)
     budget = DropBudget(settings.max_drop, is_relative=settings.metric is not TextMetric.KLD)
-    # First, while the engine does not yet hold the GPU.
-    errors = _sensitivities(source, samples, usable, context) if settings.refine else {}
-    trials: list[MixTrial] = []
+    # These two come first, while the engine does not yet hold the GPUs.
+    weights = _weights(source, plan, samples, context)
+    errors = _sensitivities(weights, plan, samples, context) if settings.refine else {}
+    rounds_queries = usable.server.rule(PRECISIONS[Mode.FP8], LayerKind.CACHE).rounds_queries
     with ExitStack() as stack:
-        start = partial(_start_engine, stack, source, settings, samples.max_length, context)
+        start = partial(_start_engine, stack, weights, settings, samples.max_length, context)
         evaluator = Evaluator(layout, samples, start, SavedResults(context.saved), context.progress)
-
-        def try_mix(stage: SearchStage, mix: Mix) -> MixTrial:
-            indices = samples.held_back if stage is SearchStage.CONFIRM else samples.chosen_on
-            title = f"Evaluation {len(trials) + 1} ({stage_label(stage)}), {mix.label}"
-            verdict = evaluator.verdict(mix, indices, budget, title)
-            if stage is SearchStage.CONFIRM and verdict.passed:
-                verdict = evaluator.settled(mix, indices, budget, title)
-            stopped_early = verdict.samples < len(indices)
-            trials.append(MixTrial(stage, roofline.estimate(mix), verdict, stopped_early))
-            return trials[-1]
-
-        def settle(winner: MixTrial) -> MixTrial:
-            position, mix = trials.index(winner), winner.estimate.mix
-            title = f"Evaluation {position + 1} (more samples), {mix.label}"
-            trials[position] = replace(winner, verdict=evaluator.settled(mix, samples.chosen_on, budget, title))
-            return trials[position]
-
+        trials = _Trials(evaluator, roofline, budget, rounds_queries)
         baseline, best = evaluator.baseline(samples.chosen_on), None
         judged = [part for part in (samples.chosen_on, samples.held_back) if part and budget.is_relative]
         unusable = next(filter(None, (why_unusable(evaluator.baseline(part)) for part in judged)), None)
         if not unusable:
-            best = _try_partitions(candidates, _anchor(candidates, roofline, usable), settings, try_mix, settle)
+            best = trials.walk(candidates, _order(candidates, roofline, settings, samples), settings)
         if not unusable and settings.refine:
-            frontier = frontier_of(layout, roofline, errors, settings.export_format)
-            best = refine(layout, roofline, frontier, best, budget, try_mix)
-        mix = evaluator.calibrated(best.estimate.mix) if best else None
-    warnings += filter(None, [samples.shortfall, None if unusable else why_coarse(baseline, budget)])
-    native = roofline.estimate(NATIVE)
-    warnings += _warnings_about(best, native, usable) if best else ()
-    unmet = unusable or (None if best else _why_none(trials, len(candidates), budget))
-    return SearchResult(
-        settings, budget, baseline, native, tuple(candidates), tuple(trials), best, mix, tuple(warnings), unmet
-    )
+            frontier = frontier_of(layout, roofline, errors, usable.server.format)
+            best = refine(layout, roofline, frontier, best, budget, trials.make)
+        mix = replace(evaluator.calibrated(best.estimate.mix), algorithm=plan.algorithm) if best else None
+    warnings = [*plan.warnings, *filter(None, [samples.shortfall, None if unusable else why_coarse(baseline, budget)])]
+    warnings += _warnings_about(best.estimate, native, layout, usable) if best else ()
+    warnings += _warnings_about_rounding(weights, mix) if mix else ()
+    unmet = unusable or (None if best else _why_none(trials.made, len(candidates), budget))
+    found = baseline, native, tuple(candidates), tuple(trials.made), best, mix, tuple(warnings), unmet, plan.algorithm
+    deployment = _deployment(settings, layout, best.estimate if best else native, context.trust_code)
+    return SearchResult(settings, budget, *found, deployment, weights)
 
 
 def check_exportable(checkpoint: Path, settings: SearchSettings, trust_code: bool) -> None:
     """Raises before the search starts if none of its candidates could be exported."""
-    settings = replace(settings, export_best_model=True)
-    _candidates(_source(checkpoint, settings, trust_code).layout, settings, *settings.narrowed())
-
-
-def _source(checkpoint: Path, settings: SearchSettings, trust_code: bool) -> SourceCheckpoint:
     check_model(checkpoint)
-    source = SourceCheckpoint(checkpoint, trust_code)
+    _plan(SourceCheckpoint(checkpoint, trust_code), replace(settings, export_best_model=True), True)
+
+
+class _Trials:
+    def __init__(self, evaluator: Evaluator, roofline: Roofline, budget: DropBudget, rounds_queries: bool) -> None:
+        self._evaluator, self._roofline, self._budget = evaluator, roofline, budget
+        self._rounds_queries = rounds_queries
+        self.made: list[MixTrial] = []
+
+    def make(self, stage: SearchStage, mix: Mix) -> MixTrial:
+        evaluator, mix = self._evaluator, replace(mix, rounds_queries=self._rounds_queries and mix.kv_cache is Mode.FP8)
+        indices = evaluator.samples.held_back if stage is SearchStage.CONFIRM else evaluator.samples.chosen_on
+        title = f"Evaluation {len(self.made) + 1} ({stage_label(stage)}), {mix.label}"
+        verdict = evaluator.verdict(mix, indices, self._budget, title)
+        if stage is SearchStage.CONFIRM and verdict.passed:
+            verdict = evaluator.settled(mix, indices, self._budget, title)
+        self.made.append(MixTrial(stage, self._roofline.estimate(mix), verdict, verdict.samples < len(indices)))
+        return self.made[-1]
+
+    def walk(self, candidates: Sequence[Estimate], order: Order, settings: SearchSettings) -> MixTrial | None:
+        places: dict[int, int] = {}
+
+        def evaluate(index: int) -> MixVerdict:
+            places[index] = len(self.made)
+            return self.make(SearchStage.PARTITIONS, candidates[index].mix).verdict
+
+        def settle(index: int) -> MixVerdict:
+            trial, evaluator = self.made[places[index]], self._evaluator
+            title = f"Evaluation {places[index] + 1} (more samples), {trial.estimate.mix.label}"
+            verdict = evaluator.settled(trial.estimate.mix, evaluator.samples.chosen_on, self._budget, title)
+            self.made[places[index]] = replace(trial, verdict=verdict)
+            return verdict
+
+        # Refining confirms the winner on other samples.
+        best = walk(order, evaluate, None if settings.refine else settle, settings.max_configs)
+        return None if best is None else self.made[places[best]]
+
+
+def _plan(source: SourceCheckpoint, settings: SearchSettings, has_calibration: bool) -> SearchPlan:
+    plan = plan_search(source.layout, settings, has_calibration)
     if settings.export_best_model or settings.engine.backend:
-        for group in source.layout.groups:
+        for group in plan.choices:
             source.fused_layers(group)  # refuses tensors that np cannot quantize as they are stored
-    return source
+    return plan
+
+
+def _weights(source: SourceCheckpoint, plan: SearchPlan, samples: SearchData, context: SearchContext) -> MixWeights:
+    def progress(activity: str, done: int, total: int) -> None:
+        context.progress(f"GPTQ for each format: {activity[0].lower()}{activity[1:]}", done, total)
+
+    if plan.algorithm is Algorithm.RTN or samples.calibration is None:
+        return MixWeights(source)
+    choices = {group: modes for group, modes in plan.choices.items() if modes and source.has_layers(group)}
+    work = source, choices, samples.calibration, context.saved / "gptq"
+    return calibrate_weights(*work, context.devices, context.trust_code, progress) if choices else MixWeights(source)
 
 
 def _sensitivities(
-    source: SourceCheckpoint, samples: SearchData, usable: RooflineSettings, context: SearchContext
+    weights: MixWeights, plan: SearchPlan, samples: SearchData, context: SearchContext
 ) -> dict[str, dict[str, float]]:
-    if (windows := samples.calibration) is None:
-        problem = "Refining measures sensitivity on calibration text, and the data has none to spare."
-        raise SettingError(problem, "Name a text as `calibration`.", key=("refine",))
-
     def measure() -> dict[str, dict[str, float]]:
-        weights = open_weights(source.folder, context.devices[0], context.trust_code)
-        return measure_sensitivity(weights, source.layout, windows, usable, context.progress)
+        assert samples.calibration is not None
+        loader = open_weights(weights.source.folder, context.devices[0], context.trust_code)
+        return measure_sensitivity(loader, weights, plan.choices, samples.calibration, context.progress)
 
     return SavedResults(context.saved).cached("sensitivity", measure)
 
 
-def _candidates(
-    layout: ModelLayout, settings: SearchSettings, usable: RooflineSettings, warnings: list[str]
-) -> list[Mix]:
-    listed, left_out = list_candidates(layout, usable.modes, usable.tensor_parallel_size, usable.kv_cache_quant)
-    warnings += left_out
-    reasons = [(mix, refusal(settings.export_format, layout, mix)) for mix in listed if mix.used_modes]
-    mixes = [mix for mix, why in reasons if not why]
-    reason = next((why for _, why in reasons if why), None)
-    if reason and not mixes and not settings.export_best_model:
-        warnings.append(f"No candidate could be exported: {reason}.")
-        mixes = [mix for mix, _ in reasons]
-    elif reason:
-        warnings.append(f"{len(reasons) - len(mixes)} candidates are removed: {reason}.")
-    if settings.refine and settings.export_best_model and (conv1d := first_conv1d(layout.groups)):
-        problem = f"Refining may quantize {conv1d}, a Conv1D, which neither format describes."
-        raise SettingError(problem, "Leave it out, to search without an export.", key=("export_best_model",))
-    if not mixes:
-        problem = " ".join(("No candidate is left to evaluate.", *warnings))
-        if reason:
-            raise SettingError(problem, "Leave it out, to search without an export.", key=("export_best_model",))
-        raise SettingError(problem, "Allow another mode, such as ptpc_fp8.", key=("modes",))
-    return mixes
-
-
-def _anchor(candidates: Sequence[Estimate], roofline: Roofline, usable: RooflineSettings) -> int:
-    """The candidate to try first: the GPU's usual mix, or else the one that is nearest to it in speed."""
-    mode = Mode.MXFP4 if Mode.MXFP4 in usable.hardware.modes else Mode.PTPC_FP8
-    usual = roofline.estimate(Mix({Partition.MLP: mode}))
-
-    def distance(index: int) -> tuple[float, bool]:
-        each = candidates[index]
-        quantized = {partition: mode for partition, mode in each.mix.modes.items() if mode is not Mode.NATIVE}
-        return abs(each.decode_tokens_per_second - usual.decode_tokens_per_second), quantized != usual.mix.modes
-
-    return min(range(len(candidates)), key=distance)
-
-
-def _try_partitions(
-    candidates: Sequence[Estimate],
-    anchor: int,
-    settings: SearchSettings,
-    try_mix: Callable[[SearchStage, Mix], MixTrial],
-    settle: Callable[[MixTrial], MixTrial],
-) -> MixTrial | None:
-    """The fastest mix that certainly passes. One that more samples leave uncertain fails, and the search goes on."""
-    trials: dict[int, MixTrial] = {}
-    passed: dict[int, bool] = {}
-    while True:
-        index = next_candidate(passed, len(candidates), anchor, exhaustive=settings.exhaustive)
-        if index is not None and len(trials) != settings.max_configs:
-            trials[index] = try_mix(SearchStage.PARTITIONS, candidates[index].mix)
-            passed[index] = trials[index].verdict.passed
-        elif (best := best_candidate(passed)) is None:
-            return None
-        elif settings.refine or trials[best].verdict.is_certain_pass:  # refining confirms it on other samples
-            return trials[best]
-        else:
-            trials[best] = settle(trials[best])
-            passed[best] = trials[best].verdict.is_certain_pass
+def _order(candidates: Sequence[Estimate], roofline: Roofline, settings: SearchSettings, samples: SearchData) -> Order:
+    anchor = find_anchor(candidates, roofline, settings.roofline.hardware.default_modes)
+    if settings.exhaustive or settings.walk is Walk.ADJACENT:
+        return lambda passed, _: next_adjacent(passed, len(candidates), anchor, exhaustive=settings.exhaustive)
+    most_samples = len(samples.chosen_on) + len(samples.reserve)
+    native, most = roofline.estimate(NATIVE), settings.most_evaluations(len(candidates))
+    return AdaptiveOrder(candidates, native, anchor, settings.max_drop, most_samples, most)
 
 
 def _start_engine(
-    stack: ExitStack, source: SourceCheckpoint, settings: SearchSettings, max_length: int, context: SearchContext
+    stack: ExitStack, weights: MixWeights, settings: SearchSettings, max_length: int, context: SearchContext
 ) -> Emulator:
     context.progress(f"Loading the model in {settings.engine.name}", 0, 0)
     devices, trust_code = context.devices, context.trust_code
     if not settings.engine.backend:
-        return TorchEmulator(source, devices[0], trust_code, taps_cache=settings.roofline.kv_cache_quant)
-    options = EngineOptions(devices, max_length, settings.gpu_memory_utilization, trust_code)
-    return stack.enter_context(import_module(settings.engine.backend).start_emulator(source, options))
+        return TorchEmulator(weights, devices[0], trust_code, taps_cache=settings.roofline.kv_cache_quant)
+    memory, arguments = settings.roofline.gpu_memory_utilization, settings.engine_arguments
+    options = EngineOptions(devices, max_length, memory, trust_code, arguments, context.frees_devices)
+    return stack.enter_context(import_module(settings.engine.backend).start_emulator(weights, options, context.saved))
 
 
-def _warnings_about(best: MixTrial, native: Estimate, usable: RooflineSettings) -> Iterator[str]:
-    mix = best.estimate.mix
-    if best.estimate.decode_tokens_per_second <= native.decode_tokens_per_second:
+def _deployment(settings: SearchSettings, layout: ModelLayout, served: Estimate, trust_code: bool) -> Deployment:
+    roofline = settings.roofline
+    return Deployment(
+        roofline.hardware.architecture,
+        roofline.serving().vllm_version,
+        roofline.tensor_parallel_size,
+        served.batch or roofline.batch,
+        settings.gpu_memory_utilization,
+        served.largest_batch * (roofline.isl + roofline.osl) < layout.positions,
+        trust_code,
+        settings.engine_arguments,
+    )
+
+
+def _warnings_about(best: Estimate, native: Estimate, layout: ModelLayout, usable: RooflineSettings) -> Iterator[str]:
+    if best.decode_tokens_per_second <= native.decode_tokens_per_second and bool(best.batch) == bool(native.batch):
         yield "By the estimate, the best mix decodes no faster than the original model."
-    if Mode.MXFP6_E2M3 in mix.used_modes:
-        yield FP6_WARNING
-    if not best.estimate.fits:
-        yield f"The best mix leaves room for {best.estimate.largest_batch} requests at once, not {usable.batch}."
+    if not best.fits:
+        yield f"The best mix does not fit {lack_of_room(layout, usable, best)}"
+
+
+def _warnings_about_rounding(weights: MixWeights, mix: Mix) -> Iterator[str]:
+    groups = [each for each in weights.source.layout.groups if mix.mode_of(each) is not Mode.NATIVE]
+    if missed := [each.name for each in groups if mix.algorithm is Algorithm.GPTQ and not weights.has_all(each, mix)]:
+        yield f"GPTQ did not reach all of {first_names(missed)}, so the rest is rounded to nearest."
 
 
 def _why_none(trials: Sequence[MixTrial], candidates: int, budget: DropBudget) -> str:

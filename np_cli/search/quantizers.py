@@ -1,36 +1,24 @@
-"""Fake quantization under each mode. The export rounds with the same formats, so it holds the same numbers.
-
-A weight is [outputs, inputs], or [experts, outputs, inputs] with scales of its own for each expert.
-"""
-
-from collections.abc import Iterable
+"""Fake quantization under each mode. The export rounds with the same formats, so it holds the same numbers."""
 
 import torch
 
 from np_cli.formats.floats import FP8_TENSOR
-from np_cli.formats.format import Granularity
+from np_cli.formats.format import Format
 from np_cli.formats.precision import Precision
 from np_cli.search.modes import PRECISIONS, Mode
 
 
-def shared_scale(weights: Iterable[torch.Tensor], mode: Mode) -> torch.Tensor | None:
-    """The scale that fused weights share under a per-tensor mode. Under other modes it is None, and none is read."""
-    if mode is Mode.NATIVE or (format := PRECISIONS[mode].weights).granularity is not Granularity.TENSOR:
-        return None
-    return format.scale_for(torch.stack([format.amax(weight) for weight in weights]).amax(0))
-
-
-def emulate_weight(weight: torch.Tensor, mode: Mode, scale: torch.Tensor | None = None) -> torch.Tensor:
-    """The rounded weight, in its own type. `scale` is from `shared_scale`, where it is part of a larger weight."""
+def emulate_weight(weight: torch.Tensor, mode: Mode, peak: torch.Tensor | None = None) -> torch.Tensor:
+    """The nearest values, in the weight's own type. `peak` is that of the fused layer, if this is a part of one."""
     if mode is Mode.NATIVE:
         return weight
     format, exact = PRECISIONS[mode].weights, weight.float()
-    return format.rounded(exact, format.scales(exact) if scale is None else scale).to(weight.dtype)
+    return format.rounded(exact, format.scales(exact, peak=peak)).to(weight.dtype)
 
 
-def static_scale(amax: float) -> float:
-    """The scale of an input or of the KV cache, from the largest magnitude that calibration saw."""
-    return FP8_TENSOR.scale_for(torch.tensor(amax)).item()
+def static_scale(amax: float, format: Format | None = None) -> float:
+    """The scale of an input, or by default of the KV cache, from the largest magnitude that calibration saw."""
+    return (format or FP8_TENSOR).scale_for(torch.tensor(amax)).item()
 
 
 def emulate_activation(values: torch.Tensor, precision: Precision | None, scale: float | None = None) -> torch.Tensor:

@@ -1,12 +1,16 @@
-"""search.json, beside a mix: what the search measured, and the format that it chose for. Nothing heavy is imported."""
+"""search.json, beside a mix: what the search measured, and what it assumed of the server. Nothing heavy is imported."""
 
 import json
 from collections.abc import Mapping
 from pathlib import Path
 
+from pydantic import TypeAdapter, ValidationError
+
 from np_cli.data.side_files import read_settings
 from np_cli.errors import InputError
-from np_cli.search.export_formats import ExportFormat
+from np_cli.search.hardware import HARDWARE
+from np_cli.search.kernels import ExportFormat
+from np_cli.summaries.search import Deployment
 
 RECORD_FILE = "search.json"
 _VERSION = 1
@@ -33,3 +37,17 @@ def recorded_format(folder: Path) -> ExportFormat:
     if record.get("version") != _VERSION or record.get("export_format") not in tuple(ExportFormat):
         raise InputError("This record's version or format is not one that this np knows.", "Upgrade np.", str(path))
     return ExportFormat(record["export_format"])
+
+
+def recorded_deployment(folder: Path) -> Deployment:
+    """A record without one has its GPU and their number among the Roofline's settings."""
+    record = read_settings(path := folder / RECORD_FILE)
+    try:
+        gpu, roofline = HARDWARE.get(record.get("hardware", "")), record.get("roofline", {})
+        implied = {
+            "architecture": gpu and gpu.architecture,
+            "tensor_parallel_size": roofline.get("tensor_parallel_size", 1),
+        }
+        return TypeAdapter(Deployment).validate_python(record.get("deployment") or implied)
+    except (ValidationError, TypeError, AttributeError) as error:
+        raise InputError("The record does not say how to serve the mix.", "Search again.", str(path)) from error

@@ -4,8 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 
-from np_cli.search.export_formats import ExportFormat, is_fused_in_files
+from np_cli.search.export_formats import is_fused_in_files
 from np_cli.search.frontier import Change, Frontier, build_frontier, next_position
+from np_cli.search.kernels import ExportFormat
 from np_cli.search.layout import ModelLayout
 from np_cli.search.mix import Mix
 from np_cli.search.modes import Mode, Partition
@@ -16,6 +17,7 @@ from np_cli.search.verdicts import DropBudget, MixVerdict
 _MOST_TRIALS = 4
 _LARGEST_MARGIN = 0.25  # of the budget
 _RETREATS = (1, 0.8, 0.6)  # the finalists' error, as shares of the chosen mix's
+MOST_REFINING = _MOST_TRIALS + len(_RETREATS) + 1  # evaluations
 
 TryMix = Callable[[SearchStage, Mix], MixTrial]
 

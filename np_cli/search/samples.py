@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -42,6 +42,7 @@ class SearchData:
     calibration: np.ndarray | None  # windows of tokens
     shortfall: str | None = None  # a warning, if there is less to judge on than was asked for
     has_reference: Callable[[int], bool] = lambda index: True  # whether what `score_baseline` saved for it is there
+    tokens_a_sample: Callable[[], tuple[float, float]] = field(kw_only=True)  # read, and generated at most
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,9 @@ def load_samples(
         order = _divide(asked, sorted(set(range(len(questions))) - set(asked)), parts)
         shortfall = f"The task has only {len(asked)} questions." if len(asked) < (wanted or 0) else None
         score, longest = questions.scores, max(length, _TASK_LENGTH)
-        return SearchData(score, score, *order, _FEWEST_QUESTIONS, longest, calibration, shortfall)
+        return SearchData(
+            score, score, *order, _FEWEST_QUESTIONS, longest, calibration, shortfall, tokens_a_sample=questions.tokens
+        )
 
     if judged is None:
         raise SettingError(f"`{settings.metric}` needs a text.", "Name one, such as a .txt file.", key=("eval_data",))
@@ -101,7 +104,16 @@ def load_samples(
         found = " windows of ".join(map(str, first.shape))
         shortfall = f"The text and the model allow {found} tokens, not {wanted} of {settings.sequence_length}."
     score = partial(_perplexity, windows)
-    samples = SearchData(score, score, *order, _FEWEST_WINDOWS, length, calibration, shortfall)
+    samples = SearchData(
+        score,
+        score,
+        *order,
+        _FEWEST_WINDOWS,
+        length,
+        calibration,
+        shortfall,
+        tokens_a_sample=lambda: (windows.shape[1], 0),
+    )
     if settings.metric is not TextMetric.KLD:
         return samples
     reference = _BaselineLogits(windows, saved)

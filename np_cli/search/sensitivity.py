@@ -7,7 +7,7 @@ costs one more matmul, where trying it would cost a whole evaluation for each gr
 One block's weights are held at a time, so a model that needs eight GPUs is measured on one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -20,31 +20,33 @@ from np_cli.models.checkpoint.loader import Loader
 from np_cli.progress import Progress
 from np_cli.search.emulation.experts import multiply
 from np_cli.search.emulation.intercept import intercept_matmuls
-from np_cli.search.layout import Group, ModelLayout, WeightMatrix
+from np_cli.search.layout import Group, WeightMatrix
 from np_cli.search.modes import PRECISIONS, Mode
 from np_cli.search.quantizers import emulate_activation, emulate_weight, static_scale
-from np_cli.search.roofline.settings import RooflineSettings
+from np_cli.search.weights import MixWeights
 
 _CPU_TOKENS, _GPU_TOKENS = 2**10, 2**12  # in a batch; each batch reads the checkpoint twice
 
 
 def measure_sensitivity(
-    weights: Loader, layout: ModelLayout, windows: np.ndarray, usable: RooflineSettings, progress: Progress
+    weights: Loader,
+    rounded: MixWeights,
+    choices: Mapping[Group, Collection[Mode]],
+    windows: np.ndarray,
+    progress: Progress,
 ) -> dict[str, dict[str, float]]:
-    """The estimated KL divergence in nats a token, by group and by each mode that the group can take."""
-    modes = [mode for mode in usable.modes if mode is not Mode.NATIVE]
-    totals = {
-        group.name: {mode.value: 0.0 for mode in modes if not group.refusal(mode, usable.tensor_parallel_size)}
-        for group in layout.groups
-    }
+    """The estimated KL divergence in nats a token, by group and by each of its `choices`."""
+    layout = rounded.source.layout
+    totals = {group.name: {mode.value: 0.0 for mode in choices.get(group, ())} for group in layout.groups}
 
     def matmul(group: Group, matrix: WeightMatrix, *operands: Any) -> torch.Tensor:
         inputs, weight, ends = operands
-        return _Probe.apply(multiply(*operands), inputs, weight, partial(_add_error, totals[group.name], ends))
+        add = partial(_add_error, totals[group.name], partial(rounded.in_memory, group, matrix), ends)
+        return _Probe.apply(multiply(*operands), inputs, weight, add)
 
     model, device = weights.model, weights.device
     intercept_matmuls(model, layout, matmul)
-    blocks = {f"{group.name.partition(f'.{group.layer}.')[0]}.{group.layer}" for group in layout.groups}
+    blocks = {group.block for group in layout.groups}
     for name in blocks:
         block = model.get_submodule(name)
         block.forward = partial(checkpoint, partial(_with_weights, weights, name, block.forward), use_reentrant=False)
@@ -91,12 +93,18 @@ class _Probe(torch.autograd.Function):
         return gradient, None, None, None
 
 
-def _add_error(totals: dict[str, float], ends: torch.Tensor | None, *tensors: torch.Tensor) -> None:
+def _add_error(
+    totals: dict[str, float],
+    calibrated: Callable[[int, Mode], torch.Tensor | None],
+    ends: torch.Tensor | None,
+    *tensors: torch.Tensor,
+) -> None:
     gradient, outputs, inputs, weight = tensors
-    scale = static_scale(inputs.abs().amax().item())
     for mode in map(Mode, totals):
         rounded = torch.empty_like(weight)
-        for index in range(len(weight)) if weight.ndim == 3 else [...]:  # an expert at a time bounds the memory
-            rounded[index] = emulate_weight(weight[index], mode)
+        for expert, index in enumerate(range(len(weight)) if weight.ndim == 3 else [...]):  # which bounds the memory
+            values = calibrated(expert, mode)
+            rounded[index] = emulate_weight(weight[index], mode) if values is None else values
+        scale = static_scale(inputs.abs().amax().item(), PRECISIONS[mode].activations)
         change = multiply(emulate_activation(inputs, PRECISIONS[mode], scale), rounded, ends) - outputs
         totals[mode] += (gradient.float() * change).sum(-1).square().sum().item() / 2

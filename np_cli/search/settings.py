@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from np_cli.measure.harness.files import LmTask
-from np_cli.search.export_formats import ExportFormat, held_modes
+from np_cli.quantize.llm.settings import Algorithm
+from np_cli.search.export_formats import held_modes
 from np_cli.search.roofline.settings import RooflineSettings
 
 DEFAULT_WINDOWS = 64
+ADAPTIVE_EVALUATIONS = 20  # the most, unless `max_configs` is set
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,7 @@ class Engine:
     """What evaluates the candidates: transformers, or the runtime of a target."""
 
     name: str
-    # The module, loaded late, with `select_devices` and `start_emulator`. Only these use several GPUs.
+    # The module, loaded late, with `select_devices`, `engine_arguments` and `start_emulator`.
     backend: str | None = None
     spare_positions: int = 0  # how many of the model's positions it needs for itself
 
@@ -30,6 +32,13 @@ class EngineOptions:
     max_length: int
     memory_utilization: float | None = None  # the share of a GPU's memory; not used on a CPU
     trust_code: bool = False
+    arguments: tuple[str, ...] = ()  # the user's flags for it
+    frees_devices: bool = False  # when it stops, so that another engine can start
+
+
+class Walk(StrEnum):
+    ADAPTIVE = "adaptive"
+    ADJACENT = "adjacent"
 
 
 class TextMetric(StrEnum):
@@ -48,22 +57,36 @@ class SearchSettings:
     max_drop: float = 0.02
     max_configs: int | None = None
     exhaustive: bool = False
+    walk: Walk = Walk.ADAPTIVE
     refine: bool = False
-    gpu_memory_utilization: float | None = None  # of the engine; by default vLLM's own
+    algorithm: Algorithm | None = None  # by default GPTQ, if there is text to calibrate on
+    gpu_memory_utilization: float | None = None  # if it was stated
+    engine_arguments: tuple[str, ...] = ()
+    measure_speed: bool | None = None  # by default, if the GPU at hand is the one that is searched for
     export_best_model: bool = False
     file2file_quantization: bool = False
-    export_format: ExportFormat = ExportFormat.QUARK
+
+    @property
+    def wants_gptq(self) -> bool:
+        return self.algorithm is not Algorithm.RTN and not self.file2file_quantization
 
     @property
     def needs_calibration(self) -> bool:
         usable, _ = self.narrowed()
-        return self.refine or usable.kv_cache_quant or any(mode.calibrates for mode in usable.modes)
+        has_static_scales = usable.kv_cache_quant or any(mode.calibrates for mode in usable.modes)
+        return self.refine or self.wants_gptq or has_static_scales
+
+    def most_evaluations(self, candidates: int) -> int:
+        """Of mixes of whole partitions."""
+        is_adaptive = self.walk is Walk.ADAPTIVE and not self.exhaustive
+        return min(candidates, self.max_configs or (ADAPTIVE_EVALUATIONS if is_adaptive else candidates))
 
     def narrowed(self, *, has_calibration: bool = True) -> tuple[RooflineSettings, list[str]]:
         """The Roofline's settings without the modes that this search cannot use, and a warning that names them."""
         modes, kv_cache_quant, warnings = self.roofline.modes, self.roofline.kv_cache_quant, []
-        if unheld := [mode for mode in modes if mode not in held_modes(self.export_format)]:
-            warnings.append(_removed(unheld, f"{self.export_format} cannot hold them"))
+        format = self.roofline.export_format
+        if unheld := [mode for mode in modes if format and mode not in held_modes(format)]:
+            warnings.append(_removed(unheld, f"{format} cannot hold them"))
             modes = tuple(mode for mode in modes if mode not in unheld)
         calibrating = [str(mode) for mode in modes if mode.calibrates] + (["kv_cache=fp8"] if kv_cache_quant else [])
         if calibrating and (self.file2file_quantization or not has_calibration):

@@ -2,22 +2,22 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from np_cli.errors import InputError
+from np_cli.formats.precision import Precision
+from np_cli.models.checkpoint.interleaved_experts import restacked, tensors_by_expert
 from np_cli.models.checkpoint.names import ModelWeights
 from np_cli.models.checkpoint.quantized import EncodedLayer, plain_tensors, row_spans, small_float_layers
-from np_cli.models.checkpoint.reading import StoredTensor, stored_tensors
+from np_cli.models.checkpoint.reading import StoredTensor
 from np_cli.models.checkpoint.skeleton import empty_model
-from np_cli.models.checkpoint.storage import read_storage
+from np_cli.models.checkpoint.storage import SourcePrecision, read_storage
 from np_cli.search.discovery import layout_of
 from np_cli.search.layout import Group, WeightMatrix
-from np_cli.search.modes import Mode
-from np_cli.search.quantizers import emulate_weight, shared_scale
 
 _ONE_EXPERT = re.compile(r".*\.(\d+)\.\w+\.weight")
 _STACKED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
@@ -30,15 +30,20 @@ class FloatLayer:
     columns: slice | None = None  # if the files hold it transposed: its part of that matrix
 
     @property
-    def rows(self) -> int:
-        return self.columns.stop - self.columns.start if self.columns else self.weight.shape[0]
+    def shape(self) -> tuple[int, int]:
+        rows, columns = self.weight.shape
+        return (self.columns.stop - self.columns.start, rows) if self.columns else (rows, columns)
 
     def pieces(self) -> Iterator[torch.Tensor]:
         """Its rows, a few at a time."""
-        if self.columns:
-            yield self.weight.read()[:, self.columns].T
-        else:
-            yield from (self.weight.rows(span).read() for span in row_spans(self.weight))
+        spans = [slice(0, self.shape[0])] if self.columns else row_spans(self.weight)
+        return (self.read_part(span, slice(0, self.shape[1])) for span in spans)
+
+    def read_part(self, rows: slice, columns: slice) -> torch.Tensor:
+        if not self.columns:
+            return self.weight.rows(rows).read_columns(columns)
+        first = self.columns.start
+        return self.weight.rows(columns).read_columns(slice(first + rows.start, first + rows.stop)).T
 
 
 SourceLayer = FloatLayer | EncodedLayer
@@ -50,68 +55,95 @@ class FusedLayers:
 
     layers: tuple[SourceLayer, ...]
     matrices: tuple[WeightMatrix, ...]  # that they are part of
-
-    def shared_scale(self, mode: Mode) -> torch.Tensor | None:
-        """Their one per-tensor scale, if any. Given one each, the runtime would round them a second time."""
-        return shared_scale((piece for layer in self.layers for piece in layer.pieces()), mode)
+    expert: int | None = None
 
 
 class SourceCheckpoint:
-    """A checkpoint of which only config.json and the headers are read, until weights are asked for."""
+    """A checkpoint of which only config.json and the headers are read. It is plain data, which a worker can be sent.
 
-    def __init__(self, folder: Path, trust_code: bool = False) -> None:
-        self.folder, self.storage = folder, read_storage(folder)
-        self.stored = stored_tensors(folder)
+    `precision_of` is for one whose layers differ in precision.
+    """
+
+    def __init__(
+        self, folder: Path, trust_code: bool = False, precision_of: Callable[[EncodedLayer], Precision] | None = None
+    ) -> None:
+        self.folder, self.storage = folder, SourcePrecision() if precision_of else read_storage(folder)
+        self.stored = tensors_by_expert(folder)
         self.encoded = small_float_layers(self.stored)
-        if self.encoded and not self.storage.precision:
+        if self.encoded and not (self.storage.precision or precision_of):
             problem = f"{min(self.encoded)} is quantized, but config.json has no `quantization_config`."
             raise InputError(problem, "Use the config.json that was saved with these weights.", str(folder))
         self.plain = plain_tensors(self.stored, self.encoded)
         model = empty_model(folder, trust_code=trust_code)
-        self.layout = layout_of(model, self.storage)
-        weights = self.plain | {f"{name}.weight": layer.weight for name, layer in self.encoded.items()}
-        self._weights = ModelWeights(model, weights, str(folder))
-        self._weights.require(name for name, _ in model.named_parameters())
-        self.unloaded = set(self._weights.unloaded())
+        self.layout = layout = layout_of(model, self.storage)
+        tensors = restacked(folder, self.plain | {f"{name}.weight": layer for name, layer in self.encoded.items()})
+        weights = ModelWeights(model, tensors, str(folder))
+        weights.require(name for name, _ in model.named_parameters())
+        self.unloaded = set(weights.unloaded())
         """The weights that transformers does not load, such as multi-token prediction layers, and a cache's scales."""
+        matrices = (matrix for group in layout.groups for matrix in group.matrices)
+        self._keys = {matrix.name: weights.stored_names(matrix.parameter) for matrix in matrices}
+        self._fused: dict[str, list[FusedLayers]] = {}
+        if precision_of:
+            firsts = {group: self.encoded_layers(group.matrices[0])[:1] for group in layout.groups}
+            groups = (replace(group, stored=precision_of(*own)) if own else group for group, own in firsts.items())
+            self.layout = replace(layout, groups=tuple(groups))
 
     def stored_keys(self, group: Group) -> list[str]:
         """The weight tensors in the files."""
-        return [key for matrix in group.matrices for key in self._weights.stored_names(matrix.parameter)]
+        return [key for matrix in group.matrices for key in self._keys_of(matrix)]
 
-    def input_scale(self, layer: str) -> torch.Tensor:
-        """The static input scale that an FP8 model's files hold for a layer."""
-        if (scale := self.stored.get(f"{layer}.input_scale")) is None:
+    def stack_name(self, matrix: WeightMatrix) -> str:
+        """The name under which loaders take interleaved experts as floats."""
+        return self._keys[matrix.name][0]
+
+    def encoded_layers(self, matrix: WeightMatrix) -> list[EncodedLayer]:
+        return [layer for key in self._keys_of(matrix) if (layer := self.encoded.get(key.removesuffix(".weight")))]
+
+    def input_scale(self, layer: EncodedLayer) -> torch.Tensor:
+        """The static input scale that the files hold for a layer."""
+        if (scale := layer.input_scale()) is None:
             fix = "Check that the model's files are all there, and that config.json is theirs."
-            raise InputError(f"The checkpoint has no {layer}.input_scale.", fix, str(self.folder))
-        return scale.read().float()
+            raise InputError(f"The checkpoint has no {layer.name}.input_scale.", fix, str(self.folder))
+        return scale
 
     def fused_layers(self, group: Group) -> list[FusedLayers]:
-        if group.is_routed:
-            return [FusedLayers(layers, (matrix,)) for matrix in group.matrices for layers in self._experts(matrix)]
-        return [FusedLayers(tuple(map(self._dense, group.matrices)), group.matrices)]
+        """Of routed experts, each one's part of the first matrix, and then of the next."""
+        if group.name not in self._fused:
+            self._fused[group.name] = list(self._find_fused(group))
+        return self._fused[group.name]
 
-    def emulated(self, group: Group, mode: Mode, device: str = "cpu") -> Iterator[tuple[str, torch.Tensor]]:
-        """The weights that an export would hold, as floats, by their names in the files. FP8 is read as float32."""
-        for fused in self.fused_layers(group):
-            scale = fused.shared_scale(mode)
-            for layer in fused.layers:
-                shared = None if scale is None else scale.to(device)
-                weight = torch.cat([emulate_weight(piece.to(device), mode, shared) for piece in layer.pieces()])
-                is_conv1d = fused.matrices[0].is_transposed and not group.is_routed
-                yield f"{layer.name}.weight", weight.T if is_conv1d else weight
+    def has_layers(self, group: Group) -> bool:
+        """Whether the files hold it in a form that np can quantize as it is stored."""
+        try:
+            return bool(self.fused_layers(group))
+        except InputError:
+            return False
+
+    def _find_fused(self, group: Group) -> Iterator[FusedLayers]:
+        if not group.is_routed:
+            yield FusedLayers(tuple(map(self._dense, group.matrices)), group.matrices)
+        for matrix in group.matrices if group.is_routed else ():
+            yield from (FusedLayers(layers, (matrix,), number) for number, layers in enumerate(self._experts(matrix)))
+
+    def _keys_of(self, matrix: WeightMatrix) -> list[str]:
+        keys = self._keys[matrix.name]
+        if keys[0] in self.stored or not matrix.is_interleaved:
+            return keys
+        container, _, leaf = keys[0].rpartition(".")
+        return [f"{container}.{number}.{leaf}.weight" for number in range(matrix.experts)]
 
     def _dense(self, matrix: WeightMatrix) -> SourceLayer:
-        key, *others = self._weights.stored_names(matrix.parameter)
+        key, *others = self._keys_of(matrix)
         shape = (matrix.inputs, matrix.outputs) if matrix.is_transposed else (matrix.outputs, matrix.inputs)
-        if others or self.stored[key].shape != shape:
+        if others or len(self.stored[key].shape) != 2 or self._layer(key).shape != shape:
             raise self._mismatch(key, matrix)
         if matrix.is_transposed:
             return FloatLayer(key.removesuffix(".weight"), self.stored[key], slice(0, matrix.outputs))
         return self._layer(key)
 
     def _experts(self, matrix: WeightMatrix) -> list[tuple[SourceLayer, ...]]:
-        keys = self._weights.stored_names(matrix.parameter)
+        keys = self._keys_of(matrix)
         if len(self.stored[keys[0]].shape) == 3:
             return self._unstacked(keys[0], matrix)
         experts: dict[int, list[SourceLayer]] = defaultdict(list)
@@ -120,33 +152,29 @@ class SourceCheckpoint:
                 raise self._mismatch(key, matrix)
             experts[int(match[1])].append(self._layer(key))
         for number in range(matrix.experts):
-            shapes = [layer.weight.shape for layer in experts[number]]
+            shapes = [layer.shape for layer in experts[number]]
             if not shapes or set(shapes) != {(matrix.outputs / len(shapes), matrix.inputs)}:
                 problem = f"Expert {number} of {matrix.name} is missing, or has another shape than config.json says."
                 raise InputError(problem, "Check that the model's files are all there.", str(self.folder))
-        return [tuple(layers) for layers in experts.values()]
+        return [tuple(experts[number]) for number in range(matrix.experts)]
 
     def _unstacked(self, key: str, matrix: WeightMatrix) -> list[tuple[SourceLayer, ...]]:
-        """Splits stacked experts, as vLLM reads them one by one. A stack with biases is interleaved, and is refused."""
+        """Splits stacked experts, as vLLM reads them one by one. Interleaved rows stay together."""
         container, _, leaf = key.rpartition(".")
         stack, plain = self.stored[key], (matrix.experts, matrix.outputs, matrix.inputs)
         is_transposed = stack.shape != plain or (matrix.is_transposed and matrix.outputs == matrix.inputs)
         expected = (matrix.experts, matrix.inputs, matrix.outputs) if is_transposed else plain
-        if leaf not in _STACKED or f"{key}_bias" in self.stored or stack.shape != expected:
+        if leaf not in _STACKED or (f"{key}_bias" in self.stored) != matrix.is_interleaved or stack.shape != expected:
             raise self._mismatch(key, matrix)
-        rows = matrix.outputs // len(_STACKED[leaf])
+        parts = (leaf,) if matrix.is_interleaved else _STACKED[leaf]
+        rows = matrix.outputs // len(parts)
 
-        def layer(expert: StoredTensor, name: str, span: slice) -> SourceLayer:
-            return FloatLayer(name, expert, span) if is_transposed else FloatLayer(name, expert.rows(span))
+        def layer(expert: int, part: int) -> SourceLayer:
+            name, span = f"{container}.{expert}.{parts[part]}", slice(part * rows, (part + 1) * rows)
+            own = stack.at(expert)
+            return FloatLayer(name, own, span) if is_transposed else FloatLayer(name, own.rows(span))
 
-        experts = (replace(stack.rows(slice(each, each + 1)), shape=stack.shape[1:]) for each in range(plain[0]))
-        return [
-            tuple(
-                layer(expert, f"{container}.{number}.{part}", slice(index * rows, (index + 1) * rows))
-                for index, part in enumerate(_STACKED[leaf])
-            )
-            for number, expert in enumerate(experts)
-        ]
+        return [tuple(layer(expert, part) for part in range(len(parts))) for expert in range(matrix.experts)]
 
     def _layer(self, key: str) -> SourceLayer:
         name = key.removesuffix(".weight")
@@ -155,5 +183,5 @@ class SourceCheckpoint:
     def _mismatch(self, key: str, matrix: WeightMatrix) -> InputError:
         shape = [*([matrix.experts] if matrix.experts else ()), matrix.outputs, matrix.inputs]
         problem = f"np cannot quantize {key}, of {list(self.stored[key].shape)}, as {matrix.name}, of {shape}."
-        fix = "Check that config.json belongs to these weights. If it does, this partition has to stay native."
+        fix = "Check that config.json belongs to these weights. If it does, `exclude` this layer."
         return InputError(problem, fix, str(self.folder))

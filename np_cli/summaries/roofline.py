@@ -1,7 +1,9 @@
 """The summary of roofline, which is also roofline.json."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+
+from np_cli.summaries.stored import optional
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,9 @@ class Gpu:
     modes: Sequence[str]
     constants: Constants
     borrowed_from: str | None = None  # whose constants these are, where the GPU has no measurements of its own
+    _: KW_ONLY
+    int8_tops: float | None = optional()
+    architecture: str | None = optional()
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,9 @@ class Serving:
     batch: int
     kv_cache_quant: bool
     gpu_memory_utilization: float
+    _: KW_ONLY
+    export_format: str | None = optional()  # with the version, it decides which kernels run
+    vllm_version: str | None = optional()
 
 
 @dataclass(frozen=True)
@@ -56,7 +64,12 @@ class Costs:
     decode_flops: int  # of one GPU in one decode step
     decode_bytes: int  # that it moves to and from memory meanwhile
     weight_bytes: int  # of the whole model, with scales
-    fits: bool
+    fits: bool  # the whole batch that was asked for
+    _: KW_ONLY
+    batch: int | None = optional()  # that the figures are for: as many as fit; 0 if none does, and then it is all
+    time_to_first_token_ms: float | None = optional()  # of a request that need not wait
+    cache_bytes: int | None = optional()  # on all GPUs, for that batch at its full length
+    emulated: Sequence[str] | None = optional()  # the modes for which vLLM has no kernel, if there are any
 
 
 @dataclass(frozen=True)
@@ -65,7 +78,7 @@ class Prediction(Costs):
     decode_ms_per_step: float
     ceiling_ms_per_step: float  # at the data sheet's rates, with no launches and no all-reduce
     weight_bytes_per_gpu: int
-    cache_bytes_per_gpu: int  # for the whole batch at its full length
+    cache_bytes_per_gpu: int  # for that batch at its full length
     largest_batch: int  # that fits
 
 

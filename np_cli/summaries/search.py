@@ -34,6 +34,43 @@ class EvaluatedMix(SearchCandidate):
 
 
 @dataclass(frozen=True)
+class Deployment:
+    """What the search assumed of the server, which the command that serves an export must repeat."""
+
+    architecture: str | None = None  # the GPU's
+    vllm_version: str | None = None
+    tensor_parallel_size: int = 1
+    batch: int = 1
+    gpu_memory_utilization: float | None = None  # if it was stated
+    limits_length: bool = False  # the cache cannot hold one request of the model's full length
+    trust_code: bool = False
+    arguments: Sequence[str] = ()  # the user's own flags
+
+
+@dataclass(frozen=True)
+class Speed:
+    batch: int
+    decode_tokens_per_second: float
+    time_to_first_token_ms: float
+
+
+@dataclass(frozen=True)
+class MeasuredSpeed(Speed):
+    estimate: Speed  # the Roofline's, for the same batch and lengths
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """In a fresh engine, which was started as the export is served."""
+
+    device: str
+    prompt_tokens: int  # before the first token
+    context_tokens: int  # while decoding
+    baseline: MeasuredSpeed | None  # None if it does not start there
+    best: MeasuredSpeed
+
+
+@dataclass(frozen=True)
 class SearchSummary:
     engine: str
     hardware: str
@@ -45,6 +82,9 @@ class SearchSummary:
     candidates: Sequence[SearchCandidate]  # fastest first
     evaluations: Sequence[EvaluatedMix]  # in the order in which they were made
     best: EvaluatedMix | None
+    algorithm: str | None = optional()  # that rounded the weights
+    deployment: Deployment | None = optional()
+    measured: Measurement | None = optional()
 
 
 def stage_label(stage: str) -> str:

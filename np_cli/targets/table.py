@@ -12,7 +12,7 @@ from np_cli.quantize.llm.settings import CheckpointSupport
 from np_cli.targets.llamacpp.target import LLAMACPP
 from np_cli.targets.onnxruntime.target import ONNXRUNTIME
 from np_cli.targets.target import Target
-from np_cli.targets.vllm.target import FOR_TRANSFORMERS, VLLM
+from np_cli.targets.vllm.target import FOR_TRANSFORMERS, MIXES, VLLM
 from np_cli.targets.xnnpack.target import XNNPACK
 
 _OWN = {target.name: target for target in (ONNXRUNTIME, XNNPACK, VLLM, LLAMACPP)}
@@ -31,7 +31,7 @@ def _installed() -> Iterator[Target]:
 
 TARGETS = _OWN | {target.name: target for target in _installed()}
 DEFAULT_TARGET = ONNXRUNTIME.name
-SERVER = VLLM  # what the mixed-precision search exports for
+SERVER, SERVER_MIXES = VLLM, MIXES  # what the mixed-precision search exports for
 
 
 def find_target(name: str) -> Target:

@@ -1,11 +1,25 @@
 """What a target consists of. It is plain data, which `np validate` reads without importing anything heavy."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.metadata import distributions
 from importlib.util import find_spec
 
 from np_cli.quantize.llm.settings import CheckpointSupport
+from np_cli.search.kernels import KernelTable
 from np_cli.search.settings import Engine
 from np_cli.targets.graphs import GraphSupport
+
+
+@dataclass(frozen=True)
+class MixSupport:
+    """What a server says about the search's mixes. Code is named as `module:name`, and is loaded when it is needed."""
+
+    kernels: KernelTable
+    exporter: str  # writes a mix as a checkpoint
+    command: str  # gives the ServeCommand of a mix
+    timer: str  # serves a checkpoint in a fresh engine, and gives its Speed
+    loaders: Mapping[str, str]  # of the formats that transformers cannot load, by `quant_method`
 
 
 @dataclass(frozen=True)
@@ -18,13 +32,15 @@ class Target:
     extra: str | None = None  # np's extra that installs the library
     checkpoints: CheckpointSupport | None = None  # None if it runs no checkpoint itself
     engine: Engine | None = None  # if the mixed-precision search can evaluate in its runtime
-    mix_exporter: str = ""  # the function that writes the search's mix as a checkpoint, as `module:name`
-    serve_command: tuple[str, ...] = ()  # what precedes a checkpoint's folder
     package: str | None = None  # what pip calls the library, if that is another name
 
     @property
     def is_installed(self) -> bool:
         return not self.extra or find_spec(self.library) is not None
+
+    @property
+    def installed_version(self) -> str | None:
+        return next((each.version for each in distributions(name=self.package or self.library)), None)
 
     @property
     def runs_checkpoints_alone(self) -> bool:

@@ -12,6 +12,7 @@ fp8_tflops: 1978
 memory_tb_per_second: 4.8
 memory_gb: 141
 link_gb_per_second: 450
+int8_tops: 1978
 """
 
 
@@ -34,7 +35,7 @@ def test_candidates_come_fastest_first(folder):
     rates = [candidate["decode_tokens_per_second"] for candidate in result["candidates"]]
     assert len(rates) == 36 and rates == sorted(rates, reverse=True)
     assert result["candidates"][0]["modes"] == {"self_attn": "mxfp4", "mlp": "mxfp4"}
-    assert result["candidates"][-1]["weight_bytes"] == 2 * result["parameters"]
+    assert max(each["weight_bytes"] for each in result["candidates"]) == 2 * result["parameters"]
     table = np(folder, "roofline", "--model-dir", "model/config.json", "--hardware", "MI355X", "--top", "3").out
     assert "4 of 36 candidates" in table and "Estimates" in table and "borrows from mi300" in table
 
@@ -66,7 +67,7 @@ def test_a_file_with_a_known_gpus_figures_gives_its_estimates(folder):
         ("--hardware mi300 fp8", "", "`fp8` belongs to no flag"),
         ("--hardware gpu.yaml", LIKE_AN_H200.replace("4.8", "4800"), "gpu.yaml:3: `memory_tb_per_second` cannot be"),
         ("--hardware gpu.yaml", LIKE_AN_H200.replace("memory_gb", "memory"), "Did you mean `memory_gb`"),
-        ("--hardware gpu.yaml", LIKE_AN_H200 + "modes: [mxfp4]", "gpu.yaml:6: `mxfp4` needs `fp4_tflops`"),
+        ("--hardware gpu.yaml", LIKE_AN_H200 + "modes: [mxfp4]", "gpu.yaml:7: `mxfp4` needs `fp4_tflops`"),
         ("--hardware gpu.yaml -tp 2", LIKE_AN_H200.partition("link")[0], "Add `link_gb_per_second`"),
     ],
 )
@@ -113,6 +114,6 @@ def test_a_key_with_two_values_or_no_gpu_is_an_error():
 
 def test_devices_lists_the_hardware_table(folder):
     hardware = {gpu["name"]: gpu for gpu in np(folder, "devices", "ls", "--format", "json").json["hardware"]}
-    assert list(hardware) == ["mi300", "mi325", "mi355", "h100", "h200", "b200"]
-    assert hardware["b200"]["modes"] == ["native", "fp8", "ptpc_fp8", "mxfp4"]
+    assert list(hardware) == ["mi300", "mi325", "mi355", "h100", "h200", "b200", "a100", "l40s", "l4"]
+    assert hardware["b200"]["modes"] == ["native", "fp8", "ptpc_fp8", "mxfp4", "fp8_block", "int8", "int4", "nvfp4"]
     assert "288 GB at 8 TB/s" in np(folder, "devices", "ls").out

@@ -22,7 +22,7 @@ from tests.processes import contents, is_gone, start, task_processes, wait_for
 from tests.tiny_language_models import save_tiny_model, tiny_text
 
 SOURCES_OWN = "--hardware mi300 -tp 8 --gpu-memory-utilization 0.8 --export_best_model --file2file_quantization"
-TEXT = "--eval_metric kld --eval_data text.txt --sequence_length 32 --limit 16 --gpu-device cpu"
+TEXT = "--eval_metric kld --eval_data text.txt --sequence_length 32 --limit 16 --gpu-device cpu --algorithm RTN"
 SAVED = "cache/np/resume/*/*-from-*.json"
 RUN = """\
 version: "1.0"

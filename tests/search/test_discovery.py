@@ -6,11 +6,9 @@ import transformers
 
 from np_cli.errors import InputError
 from np_cli.formats.floats import FP8_BLOCKS
-from np_cli.search.candidates import allowed_modes, list_candidates
 from np_cli.search.discovery import read_layout
-from np_cli.search.hardware import HARDWARE
 from np_cli.search.mix import MIX_FILE, Mix, read_mix, write_mix
-from np_cli.search.modes import Mode, Partition
+from np_cli.search.modes import Partition
 from tests.targets.vllm.export.checkpoints import CONFIGS
 
 SHARED = Path(__file__).parents[3] / "shared" / "data" / "configs"
@@ -108,24 +106,10 @@ def test_a_model_quantized_to_integers_is_refused(tmp_path):
         layout(tmp_path, "llama", quantization_config={"quant_method": "gptq", "bits": 4})
 
 
-def test_candidates_follow_the_hardware_the_request_and_the_shapes(tmp_path):
-    found = layout(tmp_path, "llama", intermediate_size=32 * 43)
-    assert len(list_candidates(found, allowed_modes(HARDWARE["mi300"], None), kv_cache_quant=True)[0]) == 3 * 3 * 2
-    modes = allowed_modes(HARDWARE["mi355"], [Mode.MXFP4])
-    assert len(list_candidates(found, modes)[0]) == 4
-    mixes, warnings = list_candidates(found, modes, tensor_parallel_size=2)
-    assert [mix.label for mix in mixes] == ["self_attn=native mlp=native", "self_attn=mxfp4 mlp=native"]
-    assert "688 inputs on each of 2 GPUs" in warnings[0]
-    with pytest.raises(InputError, match="h100 has no `mxfp4`"):
-        allowed_modes(HARDWARE["h100"], [Mode.MXFP4])
-    with pytest.raises(InputError, match="from 1, 2, 4, 8, 16"):
-        list_candidates(found, modes, tensor_parallel_size=3)
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "version `2`"),
+        ({"version": 3}, "version `3`"),
         ({"modes": {"mlp": "int3"}}, "int3"),
         ({"input_scales": {"x": -1}}, "cannot be -1"),
         ({"overrides": {"model.layers.9.mlp.down_proj": "mxfp4"}}, "does not have"),

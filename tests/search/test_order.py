@@ -2,13 +2,13 @@ from itertools import product
 
 import pytest
 
-from np_cli.search.candidates import best_candidate, next_candidate
+from np_cli.search.walk import best_candidate, next_adjacent
 
 
 def walk(passes, anchor, exhaustive=False):
     """The verdicts, in the order in which they were asked for."""
     passed = {}
-    while (index := next_candidate(passed, len(passes), anchor, exhaustive=exhaustive)) is not None:
+    while (index := next_adjacent(passed, len(passes), anchor, exhaustive=exhaustive)) is not None:
         assert index not in passed
         passed[index] = passes[index]
     return passed

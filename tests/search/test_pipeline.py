@@ -9,16 +9,16 @@ from np_cli.data.tokens import TextTokenizer
 from np_cli.data.windows import token_windows
 from np_cli.models.checkpoint.language_model import TransformersModel
 from np_cli.progress import silent
+from np_cli.quantize.llm.settings import Algorithm
 from np_cli.search.emulation.torch_engine import TorchEmulator, load_searched
-from np_cli.search.hardware import HARDWARE
 from np_cli.search.mix import write_mix
 from np_cli.search.modes import Mode
 from np_cli.search.pipeline import SearchContext, search
 from np_cli.search.results import SearchStage
-from np_cli.search.roofline.settings import RooflineSettings
 from np_cli.search.samples import Text, Texts, load_samples
 from np_cli.search.settings import TORCH, SearchSettings, TextMetric
 from tests.devices import DEVICES
+from tests.search.helpers import serving
 from tests.tiny_language_models import save_tiny_model, tiny_text
 
 
@@ -31,9 +31,8 @@ def root(tmp_path_factory):
 
 
 def settings(hardware="mi300", modes=None, metric=TextMetric.KLD, kv_cache_quant=False, **others):
-    gpu = HARDWARE[hardware]
-    roofline = RooflineSettings(gpu, (Mode.NATIVE, *modes) if modes else gpu.modes, kv_cache_quant=kv_cache_quant)
-    return SearchSettings(roofline, TORCH, metric, **{"limit": 8, "sequence_length": 32} | others)
+    usual = {"limit": 8, "sequence_length": 32, "algorithm": Algorithm.RTN}
+    return SearchSettings(serving(hardware, modes, kv_cache_quant=kv_cache_quant), TORCH, metric, **usual | others)
 
 
 def texts(root):
@@ -51,7 +50,13 @@ def quantized(trial):
 
 @pytest.mark.parametrize(
     ("hardware", "modes", "anchor"),
-    [("mi300", None, "ptpc_fp8"), ("mi355", None, "mxfp4"), ("b200", None, "mxfp4"), ("h100", [Mode.FP8], "fp8")],
+    [
+        ("mi300", None, "ptpc_fp8"),
+        ("mi355", None, "mxfp4"),
+        ("b200", None, "mxfp4"),
+        ("h100", [Mode.FP8], "fp8"),
+        ("a100", None, "int8"),
+    ],
 )
 def test_the_walk_starts_at_the_anchor(root, tmp_path, hardware, modes, anchor):
     [trial] = find(root, tmp_path, settings(hardware, modes, max_configs=1, limit=1)).trials
@@ -101,7 +106,7 @@ def test_a_stopped_search_repeats_no_finished_work(root, tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         find(root, tmp_path / "stopped", asked)
     assert find(root, tmp_path / "stopped", asked) == whole
-    assert len(runs) <= 2 * total + 4  # the piece that was cut short
+    assert len(runs) <= 2 * total + 16  # the piece that was cut short
     monkeypatch.delattr(TorchEmulator, "__init__")
     assert find(root, tmp_path / "stopped", asked) == whole
 

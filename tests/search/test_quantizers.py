@@ -7,8 +7,9 @@ from compressed_tensors.quantization import QuantizationArgs, fake_quantize, pre
 from compressed_tensors.quantization.utils import calculate_qparams
 
 from np_cli.search.modes import PRECISIONS, Mode
-from np_cli.search.quantizers import emulate_activation, emulate_weight, shared_scale, static_scale
+from np_cli.search.quantizers import emulate_activation, emulate_weight, static_scale
 from tests.devices import DEVICES
+from tests.search.helpers import SOURCES_MODES
 from tests.search.reference import decoded, expected_weight, rounded
 from tests.search.saved import as_saved
 
@@ -22,7 +23,7 @@ def weights(*shape, dtype=torch.bfloat16):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("mode", PRECISIONS)
+@pytest.mark.parametrize("mode", SOURCES_MODES[1:])
 def test_stored_and_emulated_weights_are_those_of_ml_dtypes(mode, dtype, device):
     weight = weights(96, 256, dtype=dtype).to(device)
     weight[0], weight[1, :32] = 0, 0
@@ -51,17 +52,18 @@ def test_weights_are_those_of_compressed_tensors(mode):
         assert torch.equal(emulate_weight(weight, mode), fake_quantize(weight, scale, zero, arguments))
 
 
-@pytest.mark.parametrize(("mode", "axis"), [*((mode, -2) for mode in PRECISIONS), (Mode.FP8, -1), (Mode.MXFP4, -1)])
+@pytest.mark.parametrize(("mode", "axis"), [*((mode, -2) for mode in PRECISIONS), (Mode.FP8, -1), (Mode.NVFP4, -1)])
 def test_shards_that_share_their_amax_give_the_whole_weights_numbers(mode, axis):
-    experts = weights(3, 64, 128)
-    shards = experts.chunk(2, axis)
-    scale = shared_scale(shards, mode)
-    joined = torch.cat([emulate_weight(shard, mode, scale) for shard in shards], axis)
-    assert torch.equal(joined, torch.stack([emulate_weight(expert, mode) for expert in experts]))
+    whole = weights(256, 128)
+    shards = whole.chunk(2, axis)
+    peak = PRECISIONS[mode].weights.shared_peak(shards)
+    assert torch.equal(
+        torch.cat([emulate_weight(shard, mode, peak) for shard in shards], axis), emulate_weight(whole, mode)
+    )
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("mode", Mode)
+@pytest.mark.parametrize("mode", SOURCES_MODES)
 def test_activations(mode, device):
     tokens, scale = weights(2, 9, 64, dtype=torch.float32), static_scale(3.0)
     assert tokens.abs().max() > 3 and scale == numpy.float32(3) / numpy.float32(448)

@@ -42,7 +42,8 @@ def ls(format: FormatOption = OutputFormat.TABLE) -> None:
     rows = [(device.name, device.description, show_bytes(device.memory_bytes)) for device in devices]
     show_table(Table("Devices", ("Name", "Description", "Memory"), rows))
     show_table(Table("Targets", ("Name", "Version"), list(targets.items())))
-    columns = ("Name", "GPU", "TFLOPS: BF16", "FP8", "FP6", "FP4", "Memory", "Links, one way", "Constants", "Modes")
+    columns: tuple[str, ...] = ("Name", "GPU", "TFLOPS: BF16", "FP8", "FP6", "FP4", "INT8")
+    columns += ("Memory", "Links, one way", "Constants", "Modes")
     show_table(Table("The Roofline's hardware", columns, list(map(_hardware_row, HARDWARE.values()))))
     show(f"\n`auto` is {auto}. The CPU runs {cpu_threads()} threads, with {this_instruction_set()} integer kernels.")
     if note := passed_over_gpu("auto"):
@@ -50,7 +51,7 @@ def ls(format: FormatOption = OutputFormat.TABLE) -> None:
 
 
 def _hardware_row(gpu: Hardware) -> tuple[str, ...]:
-    rates = (gpu.bf16_tflops, gpu.fp8_tflops, gpu.fp6_tflops, gpu.fp4_tflops)
+    rates = (gpu.bf16_tflops, gpu.fp8_tflops, gpu.fp6_tflops, gpu.fp4_tflops, gpu.int8_tops)
     return (
         gpu.name,
         gpu.description,

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from np_cli.cli.flags import declared_flags, either_spelling
+from np_cli.cli.loose_flags import loosely_parsed
 from np_cli.cli.options import FormatOption, OutputFormat
 from np_cli.cli.output import show, show_json, warn
 from np_cli.cli.tables import show_table
@@ -26,21 +27,20 @@ if TYPE_CHECKING:
 
 
 ModelDir = Annotated[str, either_spelling("model_dir", help="A Hugging Face folder, a hub id or a registered name.")]
-MoreModes = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")]  # an option takes only one word
 TrustCodeFlag = Annotated[bool, either_spelling("trust_code", help="Let the model's own code run.")]
 
 
+@loosely_parsed
 @declared_flags(RooflineChoices, defaults=[RooflineSettings], flag=either_spelling)
 def command(
     model_dir: ModelDir,
-    more_modes: MoreModes = None,
     *,
     top: Annotated[int, typer.Option(min=1, help="The table's rows besides native; JSON has all.")] = 20,
     trust_code: TrustCodeFlag = False,
     format: FormatOption = OutputFormat.TABLE,
     **flags: Any,
 ) -> None:
-    choices = flag_values(RooflineChoices, **given_flags(flags, more_modes))
+    choices = flag_values(RooflineChoices, **given_flags(flags))
     with naming_flags():
         resolved = resolve_roofline(choices, RooflineChoices())
         Problems(map(at_its_flag, resolved.errors)).raise_any()
@@ -55,12 +55,8 @@ def command(
         _show(analysis, top)
 
 
-def given_flags(flags: Mapping[str, Any], more_modes: list[str] | None) -> dict[str, Any]:
-    """The flags that were typed. `--modes a b`, `--modes a,b` and `--modes a --modes b` are the same."""
-    if more_modes and not flags["modes"]:
-        raise InputError(f"`{more_modes[0]}` belongs to no flag.", "Put its flag before it; `--help` lists them.")
-    modes = [*flags["modes"], *(more_modes or ())] if flags["modes"] else None
-    return {key: value for key, value in {**flags, "modes": modes}.items() if value is not None}
+def given_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flags.items() if value not in (None, [])}
 
 
 def checkpoint_argument(model_dir: str) -> ModelSource:
@@ -77,7 +73,7 @@ def _show(analysis: "Analysis", top: int) -> None:
     size = f"{layout.parameters / 1e9:.2f} B" if layout.parameters >= 1e9 else f"{layout.parameters / 1e6:.2f} M"
     gpus = f"{settings.tensor_parallel_size} x {settings.hardware.description}"
     show(f"{layout.model_type}, {size} parameters, on {gpus}")
-    show(f"{counted(settings.batch, 'request')} at once, each of {settings.isl} tokens in and {settings.osl} out")
+    show(f"Up to {counted(settings.batch, 'request')} at once, each of {settings.isl} tokens in and {settings.osl} out")
     table = candidate_table(baseline, analysis.summary().candidates)
     native = table.rows[analysis.estimates.index(baseline)]
     rows = [row for rank, row in enumerate(table.rows, 1) if rank <= top or row is native]
@@ -86,5 +82,5 @@ def _show(analysis: "Analysis", top: int) -> None:
     show()
     if len(rows) < len(analysis.estimates):
         show(f"{len(rows)} of {len(analysis.estimates)} candidates; --top shows more, and --format json all.")
-    show("`Per token` is a decode step and its share of the other requests' prompts.")
+    show("Each row is for the batch that fits. `Per token` is a decode step and its share of the others' prompts.")
     show(analysis.basis())

@@ -27,7 +27,7 @@ from np_cli.config.sweep import spell_setting
 from np_cli.errors import InputError, RequirementError
 from np_cli.report.model import Report, Status
 from np_cli.report.page import PAGE_FILE
-from np_cli.report.tables import Table, show_bytes
+from np_cli.report.tables import Table, costs_table
 from np_cli.runner.executors import ExecutorKind, RunOptions
 from np_cli.runner.jobs import run_job, start_detached
 from np_cli.runner.preview import Preview, SweepPreview, preview_run, preview_sweep
@@ -130,18 +130,9 @@ def _show_tasks(preview: Preview) -> None:
     rows = [(task.id, "run" if task.would_run else "skip", task.reason) for task in preview.tasks]
     show_table(Table("Plan", ("Task", "Would", "Why"), rows))
     if preview.estimates:
-        sizes = ("memory_bytes", "disk_bytes", "result_bytes")
-        costs = [
-            (step, _roughly(each["seconds"]), *(show_bytes(round(each[key])) for key in sizes))
-            for step, each in preview.estimates.items()
-        ]
-        show_table(Table("Rough estimates", ("Step", "Time", "Memory a device", "Disk", "Result"), costs))
+        show_table(costs_table(preview.estimates))
     settings = [(task.id, *row) for task in preview.tasks for row in _setting_rows(task.settings)]
     show_table(Table("Settings", ("Task", "Key", "Value"), settings))
-
-
-def _roughly(seconds: float) -> str:
-    return f"{seconds / 3600:.1f} h" if seconds > 5400 else f"{max(1, round(seconds / 60))} min"
 
 
 def _setting_rows(settings: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, str]]:

@@ -1,6 +1,6 @@
 """The settings of mixed_precision_search: the flags of `np search`, which may stand in either file."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,15 +11,23 @@ from pydantic import AfterValidator, Field, ValidationInfo
 from np_cli.config.declaration import OneOf, spell
 from np_cli.config.steps.kind import CalibrationNeed, Defaults, Form, Resolved, StepKind, merged
 from np_cli.config.steps.roofline import FIRST_HARDWARE, RooflineChoices, roofline_defaults, roofline_settings
+from np_cli.config.values import Variables, Words
 from np_cli.errors import InputError, SettingError
 from np_cli.measure.harness.files import TASK_SUFFIXES, LmTask, check_task
-from np_cli.search.export_formats import ExportFormat, check_format
-from np_cli.search.modes import Mode
-from np_cli.search.settings import DEFAULT_WINDOWS, TORCH, Engine, SearchSettings, TextMetric
+from np_cli.quantize.llm.settings import Algorithm
+from np_cli.search.settings import (
+    ADAPTIVE_EVALUATIONS,
+    DEFAULT_WINDOWS,
+    TORCH,
+    Engine,
+    SearchSettings,
+    TextMetric,
+    Walk,
+)
 from np_cli.targets.table import SERVER, TARGETS
 
 _DEFAULT_TASK = "gsm8k"
-_TASK_KEYS = ("num_fewshot", "max_tokens", "apply_chat_template")
+_TASK_KEYS = ("num_fewshot", "max_tokens", "apply_chat_template", "chat_template_kwargs", "eval_filter")
 _BUILT_KEYS = ("roofline", "engine", "metric")
 _PLAIN_KEYS = [each.name for each in fields(SearchSettings) if each.name not in _BUILT_KEYS]
 _TARGET_OF = {each.engine: each for each in TARGETS.values() if each.engine}
@@ -62,24 +70,37 @@ class SearchChoices(RooflineChoices):
     num_fewshot: int | None = Field(default=None, ge=0, le=1000, description="Examples in a task's prompt.")
     max_tokens: int | None = Field(default=None, ge=1, le=100_000, description="The most tokens in a generated answer.")
     apply_chat_template: bool | None = Field(default=None, description="Asks a task's questions as a conversation.")
+    chat_template_kwargs: Variables | None = Field(
+        default=None, description="Asks as a chat, with these variables for the template, such as `enable_thinking`."
+    )
+    eval_filter: str | None = Field(default=None, description="Which of a task's filters counts. By default its first.")
     sequence_length: int | None = Field(default=None, ge=4, le=1_000_000, description="The tokens in a window of text.")
     calibration: str | None = Field(
         default=None,
-        description="Text for static scales and `refine`. By default the project's, or the task's training text.",
+        description="Text for GPTQ, static scales and `refine`. By default the project's, or the task's training text.",
     )
     calibration_windows: int | None = Field(default=None, ge=1, description="Windows of calibration text to read.")
+    algorithm: Annotated[Algorithm, OneOf((Algorithm.GPTQ, Algorithm.RTN), "algorithm for a search")] | None = Field(
+        default=None, description="How the weights are rounded. By default GPTQ, if there is calibration text."
+    )
     max_drop: float | None = Field(
         default=None, ge=0, description="The budget: a share of the baseline's score, or for kld a bound in nats."
     )
     max_configs: int | None = Field(default=None, ge=1, description="The most mixes of whole partitions to evaluate.")
     exhaustive: bool | None = Field(default=None, description="Evaluates every candidate.")
+    walk: Annotated[Walk, OneOf(Walk, "walk")] | None = Field(
+        default=None, description="Takes long steps, or goes from each candidate to the next in speed."
+    )
     refine: bool | None = Field(default=None, description="Goes on to choose a mode for each layer's fused groups.")
     export_best_model: bool | None = Field(
         default=None, description="Writes a checkpoint. Otherwise only the mix is written, to be exported later."
     )
     file2file_quantization: bool | None = Field(default=None, description="Leaves out whatever needs calibration.")
-    export_format: Annotated[ExportFormat, OneOf(ExportFormat, "export format")] | None = Field(
-        default=None, description="The checkpoint's format. vLLM loads both; only quark holds every mode."
+    engine_arguments: Words | None = Field(
+        default=None, description="Flags for vLLM's engine. `np search` passes on those that it does not know."
+    )
+    measure_speed: bool | None = Field(
+        default=None, description="Serves and times the winner. By default it does on the GPU that is searched for."
     )
 
 
@@ -87,13 +108,14 @@ def resolve_search(choices: SearchChoices, detail: SearchChoices) -> Resolved[Se
     errors: list[SettingError] = []
     values = merged(choices, detail, errors)
     metric = _task_or_text(values, errors)
+    roofline, has_errors = roofline_settings(values, errors), bool(errors)
     settings = SearchSettings(
-        roofline_settings(values, errors),
+        roofline,
         _ENGINES[values["engine"]] if "engine" in values else _default_engine(),
         metric,
         **{key: values[key] for key in _PLAIN_KEYS if key in values},
     )
-    errors += (*_engine_errors(settings), *_mode_errors(settings, values.get("modes", ())))
+    errors += (*_engine_errors(settings), *_clashes(settings, values), *(() if has_errors else _mode_errors(settings)))
     if isinstance(metric, LmTask) and (drop := settings.max_drop) > 1:
         fix = f"For {drop:g}%, write {drop / 100:g}."
         errors.append(SettingError(f"A score cannot drop by {drop:.0%}.", fix, key=("max_drop",)))
@@ -114,7 +136,7 @@ def _task_or_text(values: Mapping[str, Any], errors: list[SettingError]) -> Text
         for key in filter(lambda key: options[key] is not False, options):
             errors.append(SettingError(f"`{key}` is for lm-eval's tasks, not for {name}.", "Remove it.", key=(key,)))
         return TextMetric(name)
-    task = LmTask(name, values.get("eval_data"), **options)
+    task = LmTask(name, values.get("eval_data"), filter=options.pop("eval_filter", None), **options)
     try:
         for path in filter(None, (task.data, task.task if task.is_file else None)):
             if not Path(path).is_absolute():
@@ -140,14 +162,25 @@ def _engine_errors(settings: SearchSettings) -> Iterator[SettingError]:
         problem += "not the `torch` engine." if is_installed else "which is absent."
         fix = f"Use the `{default.name}` engine." if is_installed else install
         yield SettingError(problem, f"{fix} `np roofline` ranks candidates without it.", key=("tensor_parallel_size",))
+    if settings.engine == TORCH and settings.measure_speed:
+        yield SettingError(
+            f"Only {target.title} is timed, not the `torch` engine.", "Remove it.", key=("measure_speed",)
+        )
+    if settings.engine == TORCH and settings.engine_arguments:
+        problem = (
+            f"np has no flag `{settings.engine_arguments[0]}`, and the `torch` engine takes none of {target.title}'s."
+        )
+        yield SettingError(problem, "Remove it, or correct it.", key=("engine_arguments",))
 
 
-def _mode_errors(settings: SearchSettings, named: Sequence[Mode]) -> Iterator[SettingError]:
-    try:
-        check_format(settings.export_format, named)
-    except SettingError as error:
-        yield error
-        return
+def _clashes(settings: SearchSettings, values: Mapping[str, Any]) -> Iterator[SettingError]:
+    if settings.file2file_quantization and settings.algorithm is Algorithm.GPTQ:
+        yield SettingError("File-to-file quantization does not calibrate.", "Remove one of them.", key=("algorithm",))
+    if settings.exhaustive and values.get("walk") is Walk.ADAPTIVE:
+        yield SettingError("An exhaustive search skips no candidate.", "Remove one of them.", key=("walk",))
+
+
+def _mode_errors(settings: SearchSettings) -> Iterator[SettingError]:
     usable, warnings = settings.narrowed()
     if len(usable.modes) == 1 and not usable.kv_cache_quant:
         problem = " ".join(("No candidate is left to evaluate.", *warnings))
@@ -161,13 +194,17 @@ def _defaults(choices: SearchChoices, target: str) -> Defaults:
         "eval_data": "the task's own, or the project's calibration set",
         "limit": f"all questions, or {DEFAULT_WINDOWS} windows",
         "calibration": "the project's, or the task's training text",
-        "max_configs": "no limit",
+        "max_configs": f"{ADAPTIVE_EVALUATIONS} on the adaptive walk",
+        "algorithm": "GPTQ, if there is calibration text",
+        "chat_template_kwargs": "none",
+        "engine_arguments": "none",
+        "measure_speed": "true on the GPU that is searched for",
         "apply_chat_template": "false",
     }
     own: dict[tuple[str, ...], str] = {}
     for key in SearchChoices.model_fields.keys() - RooflineChoices.model_fields.keys():
         if (value := getattr(choices, key)) is not None:
-            own[key,] = "as in run.yaml" if Path(str(value)).is_absolute() else spell(value)
+            own[key,] = "as in run.yaml" if isinstance(value, tuple) or Path(str(value)).is_absolute() else spell(value)
         else:
             own[key,] = unset.get(key) or spell(getattr(SearchSettings, key))
     return {**roofline_defaults(choices, target), **own}

@@ -33,6 +33,7 @@ class LmTask:
     filter: str | None = None
     max_tokens: int | None = None  # of a generated answer
     apply_chat_template: bool = False
+    chat_template_kwargs: str | None = None  # the template's further variables, as a JSON object
     # The runner sets this for a task: the commit at which it found each data set on the hub.
     commits: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
 

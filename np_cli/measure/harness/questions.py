@@ -1,5 +1,6 @@
 """An lm-eval task as numbered questions. Each prompt is built once, so any model and any subset get the same ones."""
 
+import json
 import math
 import random
 from collections import defaultdict
@@ -20,6 +21,7 @@ from np_cli.progress import Progress, silent
 
 _FEWSHOT_SEED = 1234  # lm-eval's default, so that its own command builds the same prompts
 _NO_FILTER = "none"
+_USUAL_ANSWER = 256  # lm-eval's limit, in tokens
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Questions:
 
     def __init__(self, task: LmTask, tokenizer: TextTokenizer, *, trust_code: bool = False) -> None:
         self._explaining = partial(explaining, task, trust_code=trust_code)
+        self._tokenizer = tokenizer
         self._tasks = load_tasks(task, trust_code=trust_code)
         self._questions: list[tuple[Any, list[Any]]] = []  # each with its task, and its requests
         random.seed(0)  # some tasks shuffle their choices
@@ -97,6 +100,14 @@ class Questions:
         """The text that each question shows the model first."""
         return (requests[0].args[0] for _, requests in self._questions)
 
+    def tokens(self) -> tuple[float, float]:
+        """How many tokens a question makes the model read, and at most generate, on average over a few."""
+        some = [requests for _, requests in self._questions[:: max(1, len(self) // 32)]]
+        requests = [request for each in some for request in each]
+        read = sum(len(self._tokenizer.encode(request.args[0])) for request in requests)
+        options = (request.args[1] for request in requests if request.request_type == "generate_until")
+        return read / len(some), sum(each.get("max_gen_toks", _USUAL_ANSWER) for each in options) / len(some)
+
     def training_text(self) -> Iterator[str]:
         """The task's training examples with their answers, as a prompt shows them. Some tasks have none."""
         for task in self._tasks:
@@ -132,12 +143,16 @@ def _build(task: Any, settings: LmTask, tokenizer: TextTokenizer) -> list[list[A
             raise InputError(f"{settings.name} generates no text, so `max_tokens` has no meaning.", "Remove it.")
         task.set_config("generation_kwargs", {"max_gen_toks": settings.max_tokens}, update=True)
     task.set_fewshot_seed(_FEWSHOT_SEED)
+    variables = json.loads(settings.chat_template_kwargs or "{}")
+    if variables and tokenizer.template:
+        tokenizer.template.check_variables(variables)
 
     def chat(messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        text, begun = tokenizer.chat(messages, add_generation_prompt=add_generation_prompt), messages[-1]["content"]
+        text = tokenizer.chat(messages, add_generation_prompt=add_generation_prompt, **variables)
+        begun = messages[-1]["content"]
         return text if add_generation_prompt else text[: text.rindex(begun.strip()) + len(begun.strip())]
 
-    chatting = settings.apply_chat_template
+    chatting = settings.apply_chat_template or bool(variables)
     task.build_all_requests(
         limit=settings.limit,
         apply_chat_template=chatting,

@@ -62,6 +62,20 @@ class Compression:
         self, layer: str, levels: torch.Tensor, scales: torch.Tensor, input_scale: torch.Tensor | None = None
     ) -> dict[str, torch.Tensor]:
         """The tensors of a quantized layer, by their names in the files."""
+        beside = self.beside_weight(layer, levels.shape, scales, input_scale)
+        return {**beside, f"{layer}.{self.weight_name}": self.weight(levels)}
+
+    def weight(self, levels: torch.Tensor) -> torch.Tensor:
+        """Any rows of levels, as the files hold them."""
+        format = self.precision.weights
+        if isinstance(format.element, Integer):
+            return _words(format, levels) if self.is_packed else format.element.compact(levels)
+        codes = format.element.pack(levels.float())
+        return codes if self.is_packed else codes.view(torch.float8_e4m3fn)
+
+    def beside_weight(
+        self, layer: str, shape: Sequence[int], scales: torch.Tensor, input_scale: torch.Tensor | None = None
+    ) -> dict[str, torch.Tensor]:
         format, parts = self.precision.weights, dict[str, torch.Tensor]()
         if isinstance(format, NvFp4):  # the files hold the inverses of the units
             steps, units = scales.unbind(-1)
@@ -72,13 +86,8 @@ class Compression:
         elif format.rows_share_scales:
             scales = scales[:: format.group_size or len(scales)].clone(memory_format=torch.contiguous_format)
         parts["weight_scale"] = scales.reshape(scale_shape(format) or scales.shape)
-        if not isinstance(format.element, Integer):
-            codes = format.element.pack(levels.float())
-            parts[self.weight_name] = codes if self.is_packed else codes.view(torch.float8_e4m3fn)
-        elif self.is_packed:
-            parts |= {self.weight_name: _words(format, levels), "weight_shape": torch.tensor(levels.shape)}
-        else:
-            parts[self.weight_name] = levels
+        if isinstance(format.element, Integer) and self.is_packed:
+            parts["weight_shape"] = torch.tensor(shape)
         if input_scale is not None:
             parts |= {"input_global_scale": 1 / input_scale} if format == NVFP4 else {"input_scale": input_scale}
         return {f"{layer}.{part}": tensor for part, tensor in parts.items()}

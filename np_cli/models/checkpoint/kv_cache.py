@@ -89,4 +89,6 @@ def _is_linear(module: torch.nn.Module) -> bool:
 def _attend(module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any, **named: Any) -> Any:
     if hasattr(module, "np_cached"):
         key, value = module.np_cached(key, value)
+    if hasattr(module, "np_queried"):
+        query = module.np_queried(query)
     return ALL_ATTENTION_FUNCTIONS["sdpa"](module, query, key, value, *rest, **named)

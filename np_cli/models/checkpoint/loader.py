@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
 from np_cli.models.checkpoint.compressed import compressed_layers
+from np_cli.models.checkpoint.interleaved_experts import restacked, tensors_by_expert
 from np_cli.models.checkpoint.names import ModelWeights
 from np_cli.models.checkpoint.quantized import EncodedLayer, plain_tensors
-from np_cli.models.checkpoint.reading import stored_tensors
 from np_cli.models.checkpoint.skeleton import empty_model
 
 _LARGE_TABLE = 1 << 26  # elements; such an embedding or output head stays in its stored type
@@ -87,8 +87,8 @@ def open_checkpoint(
     model = empty_model(folder, trust_code=trust_code)
     layers = compressed_layers(folder) if layers is None else layers
     encoded = {f"{name}.weight": layer for name, layer in layers.items()}
-    weights = ModelWeights(model, {**plain_tensors(stored_tensors(folder), layers), **encoded}, str(folder))
-    return Loader(model, weights, device, dtype)
+    tensors = restacked(folder, {**plain_tensors(tensors_by_expert(folder), layers), **encoded})
+    return Loader(model, ModelWeights(model, tensors, str(folder)), device, dtype)
 
 
 def dequantized_model(

@@ -44,13 +44,25 @@ class EncodedLayer:
     def rows(self) -> int:
         return self.weight.shape[0]
 
-    def levels(self, rows: slice | None = None) -> torch.Tensor:
-        """The weights before scaling, as [outputs, inputs]. Integers come as int8."""
-        raw = (self.weight.rows(rows) if rows else self.weight).read()
+    @property
+    def shape(self) -> tuple[int, int]:
+        if stated := self.stored.get(f"{self.name}.weight_shape"):
+            return self.rows, int(stated.read()[1])
+        return self.rows, self.weight.shape[1] * self._per_word[0] // self._per_word[1]
+
+    @property
+    def _per_word(self) -> tuple[int, int]:
+        """So many weights fill so many of the stored elements."""
+        return self.weight.dtype.itemsize * 8, self.format.bits
+
+    def levels(self, rows: slice | None = None, columns: slice | None = None) -> torch.Tensor:
+        """The weights before scaling, as [outputs, inputs]. Integers come as int8. `columns` must start a word."""
+        columns, (weights, words) = columns or slice(0, self.shape[1]), self._per_word
+        span = slice(columns.start * words // weights, math.ceil(columns.stop * words / weights))
+        raw = (self.weight.rows(rows) if rows else self.weight).read_columns(span)
         if raw.dtype is torch.int8:
             return raw
-        shape = self.stored.get(f"{self.name}.weight_shape")
-        return self.format.element.unpack(raw.view(torch.uint8))[:, : int(shape.read()[1]) if shape else None]
+        return self.format.element.unpack(raw.view(torch.uint8))[:, : columns.stop - columns.start]
 
     def scales(self) -> torch.Tensor:
         """The scales in float32. They may be negative, and one that several rows share is given once."""
@@ -74,13 +86,25 @@ class EncodedLayer:
         scale = self.stored.get(f"{self.name}.input_scale")
         return scale.read().float() if scale else None
 
+    def encoded_pieces(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """The levels and each row's scales, a few rows at a time."""
+        scales = self.scales()
+        return ((self.levels(span), self._of_rows(scales, span)) for span in row_spans(self.weight))
+
     def pieces(self) -> Iterator[torch.Tensor]:
         """The dequantized rows, a few at a time."""
-        scales = self.scales()
+        return (self.format.dequantized(*each) for each in self.encoded_pieces())
+
+    def read_part(self, rows: slice, columns: slice) -> torch.Tensor:
+        """Some dequantized rows and columns."""
+        size, scales = self.format.group_size, self._of_rows(self.scales(), rows)
+        wide = widened(columns, math.lcm(size or 1, MX_BLOCK), self.shape[1])
+        scales = scales[:, wide.start // size : math.ceil(wide.stop / size)] if size else scales
+        return self.format.dequantized(self.levels(rows, wide), scales)[:, within(columns, wide)]
+
+    def _of_rows(self, scales: torch.Tensor, rows: slice) -> torch.Tensor:
         rows_a_scale = {Granularity.TENSOR: self.rows, Granularity.BLOCK: FP8_BLOCK}.get(self.format.granularity, 1)
-        for span in row_spans(self.weight):
-            own = scales[torch.arange(span.start, span.stop) // rows_a_scale]
-            yield self.format.dequantized(self.levels(span), own)
+        return scales[torch.arange(rows.start, rows.stop) // rows_a_scale]
 
     def read(self) -> torch.Tensor:
         return torch.cat(list(self.pieces()))
@@ -93,6 +117,14 @@ def row_spans(tensor: StoredTensor) -> Iterator[slice]:
     """Slices of a few rows each, which never split an FP8 block."""
     rows, step = tensor.shape[0], FP8_BLOCK * max(1, _PIECE_VALUES // (FP8_BLOCK * math.prod(tensor.shape[1:])))
     return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def widened(span: slice, multiple: int, limit: int) -> slice:
+    return slice(span.start - span.start % multiple, min(span.stop + -span.stop % multiple, limit))
+
+
+def within(span: slice, wider: slice) -> slice:
+    return slice(span.start - wider.start, span.stop - wider.start)
 
 
 def small_float_layers(stored: Mapping[str, StoredTensor]) -> dict[str, EncodedLayer]:

@@ -1,4 +1,4 @@
-"""Reading a checkpoint's config.json, and its tensors one at a time. No file is mapped, so memory stays low."""
+"""Reading a checkpoint's config.json, and its tensors one at a time. No file stays mapped, so memory stays low."""
 
 import json
 import math
@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
@@ -53,6 +54,17 @@ class StoredTensor:
             file.seek(self.offset)
             file.readinto(raw.numpy())
         return raw.view(self.dtype).reshape(self.shape)
+
+    def at(self, index: int) -> "StoredTensor":
+        return replace(self.rows(slice(index, index + 1)), shape=self.shape[1:])
+
+    def read_columns(self, span: slice) -> torch.Tensor:
+        """Some columns of a matrix. The others' bytes are not copied."""
+        (rows, columns), size = self.shape, self.dtype.itemsize
+        if span.stop - span.start >= columns:
+            return self.read()
+        mapped = np.memmap(self.path, np.uint8, "r", self.offset, (rows, columns * size))
+        return torch.from_numpy(np.array(mapped[:, span.start * size : span.stop * size])).view(self.dtype)
 
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:

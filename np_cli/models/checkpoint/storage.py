@@ -1,16 +1,16 @@
-"""The precision of a model that is in FP8 already, from any dialect of `quantization_config` that vLLM reads."""
+"""The precision of a model that is published in FP8, or with MXFP4 experts, from its `quantization_config`."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 from np_cli.errors import InputError
 from np_cli.formats.floats import E4M3, FP8_CHANNEL, FP8_TOKEN
+from np_cli.formats.mx import MXFP4
 from np_cli.formats.precision import Precision
 from np_cli.models.checkpoint.compressed import METHOD, read_precision
+from np_cli.models.checkpoint.patterns import matches_module
 from np_cli.models.checkpoint.quantized import fp8_precision
 from np_cli.models.checkpoint.reading import read_config
 
@@ -20,10 +20,10 @@ _SKIP_KEYS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude")
 @dataclass(frozen=True)
 class SourcePrecision:
     precision: Precision | None = None
-    skipped: tuple[str, ...] = ()  # modules that were left in float: names, parts of names, globs or `re:` patterns
+    skipped: tuple[str, ...] = ()  # patterns of the modules that were left in float
 
     def precision_of(self, module: str) -> Precision | None:
-        return None if any(_matches(module, pattern) for pattern in self.skipped) else self.precision
+        return None if any(matches_module(module, pattern) for pattern in self.skipped) else self.precision
 
 
 def read_storage(folder: Path) -> SourcePrecision:
@@ -31,6 +31,8 @@ def read_storage(folder: Path) -> SourcePrecision:
     if not settings:
         return SourcePrecision()
     try:
+        if settings["quant_method"] == "mxfp4":
+            return SourcePrecision(Precision(MXFP4), ("self_attn",))
         if precision := _uniform_fp8(settings):
             return SourcePrecision(
                 precision, tuple(str(name) for key in _SKIP_KEYS for name in settings.get(key) or ())
@@ -61,11 +63,3 @@ def _uniform_fp8(settings: Mapping[str, Any]) -> Precision | None:
                 weights["qscheme"].removeprefix("per_"), weights.get("block_size"), inputs["is_dynamic"]
             )
     return None
-
-
-def _matches(module: str, pattern: str) -> bool:
-    if pattern.startswith("re:"):
-        return bool(re.match(pattern.removeprefix("re:"), module))
-    # A multimodal model's files put the language model one level down.
-    pattern = pattern.replace("language_model.", "")
-    return fnmatchcase(f".{module.replace('language_model.', '')}.", f"*.{pattern}.*")

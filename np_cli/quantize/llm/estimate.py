@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
+from np_cli.formats.precision import Precision
 from np_cli.formats.schemes import CalibrationMethod
 from np_cli.models.checkpoint.fusions import fused_layers
 from np_cli.models.checkpoint.writing import SHARD_BYTES
@@ -22,9 +23,9 @@ from np_cli.quantize.llm.output_check import WHOLE_MODEL_BYTES
 from np_cli.quantize.llm.plan import LayerPlan
 from np_cli.quantize.llm.settings import AutoRoundParameters, AwqParameters, GptqParameters, LlmSettings
 
-_LIBRARIES_BYTES = 0.8e9
+LIBRARIES_BYTES = 0.8e9
 _STARTING_SECONDS = 10
-_DISK_BYTES_A_SECOND = 300e6  # with the checksums
+DISK_BYTES_A_SECOND = 300e6  # with the checksums
 _BESIDE_MATMULS = 1.5  # attention, norms and copies
 _CHECKED_TOKENS = 1024
 
@@ -38,7 +39,7 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class _Speeds:
+class DeviceSpeeds:
     """Seconds for a multiply-add, for one operation on one element, and for each row that is rounded in turn."""
 
     calibrating: float
@@ -47,76 +48,103 @@ class _Speeds:
     row: float
 
 
-def estimate_costs(
-    plan: LayerPlan, settings: LlmSettings, windows: int, length: int, devices: Sequence[str]
-) -> Estimate:
-    config, parameters = plan.model.config.get_text_config(), settings.parameters
-    tokens, inside = windows * length * settings.needs_calibration, [layer for layer in plan.layers if layer.block]
-    quantized, blocks = [layer for layer, _ in plan.quantized.values()], sum(len(each.blocks) for each in plan.stacks)
-    experts = len({layer.stored.expert for layer in inside} - {None})
-    routed = (getattr(config, "num_experts_per_tok", None) or 2) / max(experts, 1)
+@dataclass
+class _Work:
+    shared: float  # multiply-adds that the devices share
+    solving: float  # those that they do not
+    elements: float  # operations on one element
+    rows: float = 0  # that are rounded in turn
+    working: float = 0  # values in memory, beside the block
+    kept: float = 0  # bytes on disk, beside the result
 
-    def seen(layer: LinearLayer) -> float:
-        return min(tokens, max(tokens * routed, TOKENS_AN_INPUT * layer.shape[1])) if layer.is_expert else tokens
 
-    speeds, everything = _speeds(plan, devices[0]), sum(each.numel() for each in plan.model.parameters())
-    weights, in_blocks = sum(map(_size, quantized)), sum(map(_size, inside))
-    one_pass = _BESIDE_MATMULS * sum(seen(layer) * _size(layer) for layer in inside)
-    searches = sum(
-        _size(layer)
-        for layer, each in plan.quantized.values()
-        if each.weight_range.method is CalibrationMethod.HISTOGRAM
-    )
-    shared = one_pass * (2 + settings.has_static_activations)  # multiply-adds that the devices share
-    solving, elements, rows, kept = 0.0, 60.0 * weights + 100 * searches, 0.0, 0.0
-    working = 2.0 * max(map(_size, quantized), default=0)
-    if isinstance(parameters, GptqParameters):
-        later = {name for names in fused_layers([each.stored.name for each in quantized]) for name in names[1:]}
-        firsts = [layer for layer in quantized if layer.stored.name not in later]  # each has a Hessian
-        shared += one_pass + sum(seen(each) * each.shape[1] * (each.shape[1] / 2 + min(each.shape)) for each in firsts)
-        solving = sum(each.shape[1] ** 3 for each in firsts) + sum(
-            _size(each) * each.shape[1] for each in quantized
-        ) * (1 + 1.5 * parameters.sweeps)
-        rows = sum(each.shape[1] for each in firsts) * (1 + parameters.sweeps)
-        working += 4 * max((each.shape[1] for each in firsts), default=0) ** 2 + 2 * working
+class _Counter:
+    def __init__(self, plan: LayerPlan, settings: LlmSettings, windows: int, length: int) -> None:
+        self.plan, self.settings, self.windows = plan, settings, windows
+        self.config, self.tokens = plan.model.config.get_text_config(), windows * length * settings.needs_calibration
+        inside, self.blocks = (
+            [each for each in plan.layers if each.block],
+            sum(len(each.blocks) for each in plan.stacks),
+        )
+        self.quantized = [layer for layer, _ in plan.quantized.values()]
+        self.experts = len({layer.stored.expert for layer in inside} - {None})
+        self.routed = (getattr(self.config, "num_experts_per_tok", None) or 2) / self.experts if self.experts else 1
+        self.weights, self.in_blocks = sum(map(_size, self.quantized)), sum(map(_size, inside))
+        self.one_pass = _BESIDE_MATMULS * sum(self._seen(layer) * _size(layer) for layer in inside)
+
+    def work(self) -> _Work:
+        parameters, weights, one_pass = self.settings.parameters, self.weights, self.one_pass
+        searched = (
+            layer
+            for layer, each in self.plan.quantized.values()
+            if each.weight_range.method is CalibrationMethod.HISTOGRAM
+        )
+        work = _Work(
+            one_pass * (2 + self.settings.has_static_activations), 0, 60 * weights + 100 * sum(map(_size, searched))
+        )
+        work.working = 2 * max(map(_size, self.quantized), default=0)
+        if isinstance(parameters, GptqParameters):
+            self._add_gptq(work, parameters)
+        elif isinstance(parameters, AutoRoundParameters):
+            work.shared += 3 * one_pass * parameters.iterations * min(1, parameters.batch_size / self.windows)
+            work.elements += 40 * weights * parameters.iterations
+            work.working += 3 * self.in_blocks / self.blocks
+        elif self.settings.needs_calibration:
+            tried = parameters.grid_points + 10 if isinstance(parameters, AwqParameters) else 2
+            work.shared += one_pass
+            work.solving += 512 * tried * weights
+            work.elements += 10 * tried * weights
+        return work
+
+    def _add_gptq(self, work: _Work, parameters: GptqParameters) -> None:
+        later = {name for names in fused_layers([each.stored.name for each in self.quantized]) for name in names[1:]}
+        firsts = [layer for layer in self.quantized if layer.stored.name not in later]  # each has a Hessian
+        work.shared += self.one_pass
+        work.shared += sum(self._seen(each) * each.shape[1] * (each.shape[1] / 2 + min(each.shape)) for each in firsts)
+        work.solving += sum(each.shape[1] ** 3 for each in firsts)
+        work.solving += sum(_size(each) * each.shape[1] for each in self.quantized) * (1 + 1.5 * parameters.sweeps)
+        work.rows = sum(each.shape[1] for each in firsts) * (1 + parameters.sweeps) * (3 if parameters.gradients else 1)
+        work.working = 3 * work.working + 4 * max((each.shape[1] for each in firsts), default=0) ** 2
         if parameters.gradients:
-            weighed = min(tokens, GRADIENT_TOKENS)
-            shared += weighed * (3 * one_pass / tokens + 2 * config.hidden_size * config.vocab_size)
-            rows, kept = 3 * rows, 4 * blocks * weighed * config.hidden_size
-            kept += 2 * sum(
-                each.shape[0] * min(each.shape[0], COUPLED_OUTPUTS) for each in quantized if not each.is_expert
+            weighed, hidden = min(self.tokens, GRADIENT_TOKENS), self.config.hidden_size
+            work.shared += weighed * (3 * self.one_pass / self.tokens + 2 * hidden * self.config.vocab_size)
+            outputs = (each.shape[0] for each in self.quantized if not each.is_expert)
+            work.kept = 4 * self.blocks * weighed * hidden + 2 * sum(
+                each * min(each, COUPLED_OUTPUTS) for each in outputs
             )
-    elif isinstance(parameters, AutoRoundParameters):
-        shared += 3 * one_pass * parameters.iterations * min(1, parameters.batch_size / windows)
-        elements, working = elements + 40 * weights * parameters.iterations, working + 3 * in_blocks / blocks
-    elif settings.needs_calibration:
-        tried = parameters.grid_points + 10 if isinstance(parameters, AwqParameters) else 2
-        shared, solving, elements = shared + one_pass, 512 * tried * weights, elements + 10 * tried * weights
 
-    result = 2 * (everything - weights) + sum(
-        each.weights.size_bytes(*layer.shape) for layer, each in plan.quantized.values()
-    )
-    solving += _CHECKED_TOKENS * everything * (routed if experts else 1)
-    solvers = len(devices) if experts else 1
-    seconds = shared * speeds.calibrating / len(devices) + (solving * speeds.solving + rows * speeds.row) / solvers
-    seconds += elements * speeds.element + (8 * everything + 6 * result) / _DISK_BYTES_A_SECOND + _STARTING_SECONDS
-    held = max(4 * (in_blocks / blocks + working) + KEPT_BYTES * bool(tokens), 4 * (everything - in_blocks))
+    def _seen(self, layer: LinearLayer) -> float:
+        lent = max(self.tokens * self.routed, TOKENS_AN_INPUT * layer.shape[1])
+        return min(self.tokens, lent) if layer.is_expert else self.tokens
+
+
+def estimate_costs(
+    plan: LayerPlan, settings: LlmSettings, windows: int, length: int, devices: Sequence[str], formats: float = 1
+) -> Estimate:
+    """`formats` is how many each layer is rounded to."""
+    count, everything = _Counter(plan, settings, windows, length), sum(each.numel() for each in plan.model.parameters())
+    work, speeds = count.work(), device_speeds(devices[0], next((each for _, each in plan.quantized.values()), None))
+    result = 2.0 * (everything - count.weights)
+    result += sum(each.weights.size_bytes(*layer.shape) for layer, each in plan.quantized.values())
+    solving = (formats * work.solving + _CHECKED_TOKENS * everything * count.routed) * speeds.solving
+    seconds = (solving + formats * work.rows * speeds.row) / (len(devices) if count.experts else 1)
+    seconds += work.shared * speeds.calibrating / len(devices) + formats * work.elements * speeds.element
+    seconds += (8 * everything + 6 * result) / DISK_BYTES_A_SECOND + _STARTING_SECONDS
+    held = 4 * (count.in_blocks / count.blocks + work.working) + KEPT_BYTES * bool(count.tokens)
+    held = max(held, 4 * (everything - count.in_blocks))
     held = max(held, 8 * everything * (4 * everything <= WHOLE_MODEL_BYTES))  # the check loads a small model whole
     # A shard is on disk twice while it is written.
-    disk = 2 * result + min(result, SHARD_BYTES) + kept + 16 * tokens * config.hidden_size
-    return Estimate(seconds, _LIBRARIES_BYTES + held, disk, result)
+    disk = 2 * result + min(result, SHARD_BYTES) + work.kept + 16 * count.tokens * count.config.hidden_size
+    return Estimate(seconds, LIBRARIES_BYTES + held, disk, result)
 
 
 def _size(layer: LinearLayer) -> int:
     return layer.shape[0] * layer.shape[1]
 
 
-def _speeds(plan: LayerPlan, device: str) -> _Speeds:
+def device_speeds(device: str, precision: Precision | None) -> DeviceSpeeds:
     size = 1024 if device == "cpu" else 8192
-    matrix, precision = (
-        torch.randn(size, size, device=device),
-        next((each for _, each in plan.quantized.values()), None),
-    )
+    matrix = torch.randn(size, size, device=device)
     linear = LoadedLinear("", "", None, matrix, None, precision, torch.float32)
 
     def timed(work: Callable[[], torch.Tensor]) -> float:
@@ -129,4 +157,4 @@ def _speeds(plan: LayerPlan, device: str) -> _Speeds:
 
     calibrating, solving = timed(lambda: linear.apply(matrix, matrix)), timed(lambda: matrix @ matrix)
     row = 20e-6 if device == "cpu" else 15e-6
-    return _Speeds(calibrating / size**3, solving / size**3, timed(lambda: matrix * 2) / size**2, row)
+    return DeviceSpeeds(calibrating / size**3, solving / size**3, timed(lambda: matrix * 2) / size**2, row)

@@ -54,7 +54,7 @@ class LoadedLinear:
     def choose_scales(self, importance: torch.Tensor | None = None, weight: torch.Tensor | None = None) -> torch.Tensor:
         """The scales of its weight, or of one close to that, by its calibration method."""
         assert self.precision is not None
-        peak = torch.stack([end for each in self.fused_weights or (self.weight,) for end in each.aminmax()]).abs().max()
+        peak = self.format.shared_peak(self.fused_weights or (self.weight,))
         return self.format.scales(
             self.weight if weight is None else weight, self.precision.weight_range, importance, peak
         )

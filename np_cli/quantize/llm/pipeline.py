@@ -3,7 +3,7 @@
 import hashlib
 import tempfile
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -23,7 +23,7 @@ from np_cli.quantize.llm.curvature import Curvature, curvatures, wants_outputs
 from np_cli.quantize.llm.output_check import COMPARED_WINDOWS, check_output
 from np_cli.quantize.llm.plan import LayerPlan, plan_layers
 from np_cli.quantize.llm.processes import on_ranks
-from np_cli.quantize.llm.sequential import BlockQuantizer, read_record
+from np_cli.quantize.llm.sequential import BlockQuantizer, BlockWalk, read_record
 from np_cli.quantize.llm.settings import Algorithm, LlmSettings
 from np_cli.quantize.llm.source import Source
 from np_cli.quantize.llm.streams import Sample
@@ -57,10 +57,12 @@ class BlockWork:
         return self.run(resolve_name(self.settings.target.writer)(source), progress)
 
     def run(self, writer: CheckpointWriter, progress: Progress) -> list[Path]:
-        source, settings, samples = writer.source, self.settings, ranks.share(self.samples)
+        return self.walk(partial(BlockQuantizer, writer=writer), writer.source, progress)
+
+    def walk(self, make: Callable[..., BlockWalk], source: Source, progress: Progress) -> list[Path]:
         journal = self.journal / f"rank-{ranks.own()}" if ranks.own() else self.journal
         found = (self.chosen.tables, self.chosen.output_curvatures) if self.chosen else self._weigh(source, progress)
-        return BlockQuantizer(source, writer, settings, samples, journal, *found).run(progress)
+        return make(source, self.settings, ranks.share(self.samples), journal, *found).run(progress)
 
     def _weigh(self, source: Source, progress: Progress) -> tuple[Mapping[str, Curvature], Path | None]:
         """The tables' curvatures, and the folder of the layers' outputs'. That is in the journal, to resume from."""

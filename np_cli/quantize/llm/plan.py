@@ -110,8 +110,8 @@ def _refuse_quantized(folder: Path) -> None:
     config = read_config(folder)
     if quantized := config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config"):
         with suppress(InputError):
-            if read_storage(folder).precision:  # some models are published only in FP8
-                return
+            if (stored := read_storage(folder).precision) and stored.weights.bits == 8:
+                return  # some models are published only in FP8
         problem = f"The checkpoint is already quantized ({quantized.get('quant_method')}), and would be rounded twice."
         fix = "Start from the model in 16 bits or in FP8. To compose two steps, give the first one `scheme: null`."
         raise InputError(problem, fix, str(folder))

@@ -4,6 +4,7 @@ Each finished block is a folder in the journal, sealed with a checksum, so a cra
 """
 
 import json
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -40,7 +41,7 @@ _PROBE_TOKENS = 24
 _ROWS_AT_ONCE = 8192
 _RECORD = "record.json"
 _SEEN_ROWS = "seen_rows.pt"  # of a quantized embedding, dequantized
-_STREAMS = "streams"  # the folder of a block's outputs, which is kept until the next block is finished
+STREAMS = "streams"  # the folder of a block's outputs, which is kept until the next block is finished
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,10 @@ def read_record(block: Path) -> BlockRecord:
 
 
 @dataclass(frozen=True)
-class BlockQuantizer:
+class BlockWalk(ABC):
+    """Takes the samples through the blocks, one block in memory at a time."""
+
     source: Source
-    writer: CheckpointWriter
     settings: LlmSettings
     samples: Sequence[Sample]  # none for an algorithm that looks at weights alone
     journal: Path
@@ -87,7 +89,7 @@ class BlockQuantizer:
             for index in left:
                 name = stack.blocks[index]
                 progress("Quantizing blocks", blocks.index(name), len(blocks))
-                streams = self.journal / (stack.blocks[index - 1] if index else "inputs") / _STREAMS
+                streams = self.journal / (stack.blocks[index - 1] if index else "inputs") / STREAMS
                 inputs = self._inputs(*caught, index, streams) if caught else None
                 self._finish(name, [layer for layer in plan.layers if layer.block == name], inputs)
                 ranks.gathered(name)  # until every rank has finished, a new start needs this block's inputs
@@ -99,7 +101,7 @@ class BlockQuantizer:
         """How many of its blocks need not be done again. The next one needs the last one's activations."""
         done = list(takewhile(is_intact, (self.journal / name for name in stack.blocks)))
         done = done[: min(ranks.gathered(len(done)))]
-        is_lost = self.samples and 0 < len(done) < len(stack.blocks) and not is_intact(done[-1] / _STREAMS)
+        is_lost = self.samples and 0 < len(done) < len(stack.blocks) and not is_intact(done[-1] / STREAMS)
         return 0 if any(ranks.gathered(bool(is_lost))) else len(done)
 
     def _catch(self, stacks: list[Stack]) -> tuple[list[list[Arguments]], list[BlockCall]]:
@@ -115,7 +117,7 @@ class BlockQuantizer:
         with (
             self.source.loaded(self.source.needed_to_reach(stacks, self.samples)),
             sealing(self.journal / "inputs") as folder,
-            ShardWriter(folder / _STREAMS) as streams,
+            ShardWriter(folder / STREAMS) as streams,
         ):
             for number, sample in enumerate(self.samples):
                 hidden, each = catcher.catch({name: tensor.to(device) for name, tensor in sample.items()})
@@ -165,26 +167,39 @@ class BlockQuantizer:
             block = LoadedBlock(name, source.model.get_submodule(name), linears, inputs, cache)
             if self.output_curvatures and not outside:
                 _load_curvatures(block, self.output_curvatures / name, source.device)
-            if not outside and (any(each.precision for each in block.linears) or not source.plan.quantized):
-                algorithm = import_module(f"np_cli.quantize.llm.algorithms.{self.settings.algorithm.lower()}")
-                algorithm.quantize(block, self.settings.parameters)
-            for linear in block.linears if outside and self.settings.target.quantizes_tables else ():
-                round_table(block, linear, self.curvatures.get(f"{name}.{linear.parameter}"), self.settings.parameters)
-            if inputs:
-                staged = {linear for stage in block.stages for group in stage for linear in group}
-                unseen = [linear for linear in block.linears if linear.precision and linear not in staged]
-                block.note("Rounded to nearest, as calibration does not run them", unseen)
-            rtn.quantize(block)
-            calibrate_scales(block)
-            output_snr = _pass_samples(block, folder / _STREAMS) if inputs else None
-            with ShardWriter(folder) as shards:
-                for named in self.writer.block_tensors(block, layers) if ranks.own() == 0 else ():
-                    shards.add(*named)
-            if self.samples and block.module is source.model.get_input_embeddings():
-                (table,), seen = block.linears, self._seen_tokens()
-                assert table.levels is not None and table.scales is not None
-                torch.save(table.format.dequantized(table.levels[seen], table.scales[seen]), folder / _SEEN_ROWS)
-            write_json(folder / _RECORD, asdict(_record(block, layers, output_snr)))
+            self.quantize(block, layers, folder, outside)
+
+    @abstractmethod
+    def quantize(self, block: LoadedBlock, layers: list[LinearLayer], folder: Path, outside: bool) -> None:
+        """Fills the block's folder. If there are samples, its outputs for them go in STREAMS."""
+
+
+@dataclass(frozen=True)
+class BlockQuantizer(BlockWalk):
+    writer: CheckpointWriter
+
+    def quantize(self, block: LoadedBlock, layers: list[LinearLayer], folder: Path, outside: bool) -> None:
+        source, parameters = self.source, self.settings.parameters
+        if not outside and (any(each.precision for each in block.linears) or not source.plan.quantized):
+            algorithm = import_module(f"np_cli.quantize.llm.algorithms.{self.settings.algorithm.lower()}")
+            algorithm.quantize(block, parameters)
+        for linear in block.linears if outside and self.settings.target.quantizes_tables else ():
+            round_table(block, linear, self.curvatures.get(f"{block.name}.{linear.parameter}"), parameters)
+        if block.samples:
+            staged = {linear for stage in block.stages for group in stage for linear in group}
+            unseen = [linear for linear in block.linears if linear.precision and linear not in staged]
+            block.note("Rounded to nearest, as calibration does not run them", unseen)
+        rtn.quantize(block)
+        calibrate_scales(block)
+        output_snr = _pass_samples(block, folder / STREAMS) if block.samples else None
+        with ShardWriter(folder) as shards:
+            for named in self.writer.block_tensors(block, layers) if ranks.own() == 0 else ():
+                shards.add(*named)
+        if self.samples and block.module is source.model.get_input_embeddings():
+            (table,), seen = block.linears, self._seen_tokens()
+            assert table.levels is not None and table.scales is not None
+            torch.save(table.format.dequantized(table.levels[seen], table.scales[seen]), folder / _SEEN_ROWS)
+        write_json(folder / _RECORD, asdict(_record(block, layers, output_snr)))
 
 
 def _read(tensor: StoredTensor, device: str) -> torch.Tensor:

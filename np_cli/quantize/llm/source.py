@@ -6,10 +6,11 @@ import torch
 
 from np_cli.errors import InputError
 from np_cli.models.checkpoint.fusions import fused_layers
+from np_cli.models.checkpoint.interleaved_experts import restacked, tensors_by_expert
 from np_cli.models.checkpoint.loader import Loader
 from np_cli.models.checkpoint.names import ModelWeights, Readable
 from np_cli.models.checkpoint.quantized import CACHE_SCALE, plain_tensors, small_float_layers
-from np_cli.models.checkpoint.reading import float_type, read_config, stored_tensors
+from np_cli.models.checkpoint.reading import float_type, read_config
 from np_cli.quantize.llm.layers import LinearLayer, Stack, block_lists
 from np_cli.quantize.llm.linears import LoadedLinear
 from np_cli.quantize.llm.plan import LayerPlan
@@ -19,7 +20,7 @@ from np_cli.quantize.llm.streams import Sample, has_images
 class Source(Loader):
     def __init__(self, plan: LayerPlan, device: str) -> None:
         folder = plan.folder
-        self.folder, self.plan, self.stored = folder, plan, stored_tensors(folder)
+        self.folder, self.plan, self.stored = folder, plan, tensors_by_expert(folder)
         layers = small_float_layers(self.stored) if read_config(folder).get("quantization_config") else {}
         self.encoded = {f"{name}.weight": layer for name, layer in layers.items()}
         self.float_type = float_type(folder)
@@ -27,7 +28,7 @@ class Source(Loader):
         plain = plain_tensors(self.stored, layers)
         if layers:  # its cache's scales go with its `quantization_config`
             plain = {key: each for key, each in plain.items() if not CACHE_SCALE.search(key)}
-        self.readable: dict[str, Readable] = {**plain, **self.encoded}
+        self.readable: dict[str, Readable] = restacked(folder, {**plain, **self.encoded})
         super().__init__(plan.model, ModelWeights(plan.model, self.readable, str(folder)), device)
         for layer in plan.layers:
             if (dtype := self.dtype_of(layer.parameter)).itemsize < 2 or not dtype.is_floating_point:
@@ -36,7 +37,7 @@ class Source(Loader):
 
     def dtype_of(self, name: str) -> torch.dtype:
         key = self.weights.stored_names(name)[0]
-        return self.float_type if key in self.encoded else self.stored[key].dtype
+        return self.stored[key].dtype if key in self.stored and key not in self.encoded else self.float_type
 
     def needed_to_reach(self, stacks: list[Stack], samples: Sequence[Sample]) -> list[str]:
         """The parameters that a forward pass needs, up to the first block of the last of these stacks."""
@@ -57,7 +58,8 @@ class Source(Loader):
             weight, expert = self.model.get_parameter(layer.parameter).data, layer.stored.expert
             if (layer.parameter, expert) in linears or weight.ndim != (2 if expert is None else 3):
                 continue
-            weight = weight[expert] if expert is not None else weight.T if layer.is_conv1d else weight
+            weight = weight if expert is None else weight[expert]
+            weight = weight.T if layer.is_conv1d else weight
             if not all(extreme.isfinite() for extreme in weight.aminmax()):
                 problem = f"The weights of {layer.name} are not all finite."
                 raise InputError(problem, "Save the model again, in bfloat16 or float32.", str(self.folder))

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from np_cli.report.charts import Axis, Colour, Mark, Plot, Point, Series
-from np_cli.report.estimates import fastest_mix, show_drop, show_gpus
+from np_cli.report.estimates import can_serve, fastest_mix, show_drop, show_gpus
 from np_cli.report.model import Report
 from np_cli.report.sections.blocks import Beside, Block, Figure, Heading, Paragraph, long_table
 from np_cli.report.step_summaries import read_summary
@@ -46,7 +46,7 @@ def _search_blocks(search: SearchSummary) -> Iterator[Block]:
 
 
 def _workload(serving: Serving) -> str:
-    requests = counted(serving.batch, "request")
+    requests = f"up to {counted(serving.batch, 'request')}"
     return f"{show_gpus(serving)}, serving {requests} at once, each of {serving.isl} tokens in and {serving.osl} out."
 
 
@@ -62,8 +62,10 @@ def _figures(serving: Serving, native: Costs, candidates: Sequence[Costs], marke
     if not (start := _points([native])):
         return
     series = [
-        Series("Candidate", Mark.SPECK, Colour.GREY, _points([each for each in candidates if each.fits])),
-        Series("Does not fit", Mark.SPECK, Colour.ORANGE, _points([each for each in candidates if not each.fits])),
+        Series("Candidate", Mark.SPECK, Colour.GREY, _points([each for each in candidates if can_serve(each)])),
+        Series(
+            "Does not fit", Mark.SPECK, Colour.ORANGE, _points([each for each in candidates if not can_serve(each)])
+        ),
         Series("Native", Mark.SQUARE, Colour.INK, start),
         *marked,
     ]
@@ -83,7 +85,7 @@ def _figures(serving: Serving, native: Costs, candidates: Sequence[Costs], marke
 
 
 def _roofs(serving: Serving, native: Costs, intensities: Sequence[float]) -> list[Series]:
-    gpu, tokens_a_teraflop = serving.hardware, serving.batch * 1e12 / native.decode_flops
+    gpu, tokens_a_teraflop = serving.hardware, (native.batch or serving.batch) * 1e12 / native.decode_flops
     bandwidth = gpu.memory_tb_per_second
     rates = {"BF16": gpu.bf16_tflops, "FP8": gpu.fp8_tflops, "FP4": gpu.fp4_tflops}
     peaks = {name: rate for name, rate in rates.items() if rate}

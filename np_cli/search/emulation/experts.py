@@ -1,10 +1,12 @@
 """Routed experts as two grouped matmuls. A fused kernel would hide the values between them, which a mode rounds."""
 
+import os
 from collections.abc import Callable
 
 import torch
 
 _ALIGNMENT = 16  # the grouped kernel takes only rows of a multiple of these bytes
+os.environ.setdefault("ROCM_ALLOW_GROUP_GEMM_CK", "1")  # without it, torch on ROCm loops over the experts on the host
 
 ExpertsForward = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 """Takes rows that are sorted by expert, each row's expert, and where each expert's rows end."""

@@ -9,7 +9,7 @@ import torch
 from np_cli.errors import InputError
 from np_cli.models.checkpoint.kv_cache import tap_attention
 from np_cli.search.emulation.experts import run_experts
-from np_cli.search.emulation.taps import Taps, cache_taps
+from np_cli.search.emulation.taps import Taps, cache_taps, query_tap
 from np_cli.search.layout import AttentionKind, Group, ModelLayout, WeightMatrix
 
 Matmul = Callable[[Group, WeightMatrix, torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
@@ -62,6 +62,7 @@ def intercept_cache(model: Any, layout: ModelLayout, taps: Taps) -> None:
             module.np_cached = partial(_latent, partial(taps, keys), module.qk_nope_head_dim)
         else:
             module.np_cached = partial(_grouped, partial(taps, keys), partial(taps, values))
+            module.np_queried = partial(taps, query_tap(attention))
     if not tap_attention(model):
         problem = f"The torch engine cannot quantize the KV cache of a `{layout.model_type}` model."
         raise InputError(problem, "Use the vllm engine, or leave the cache native.")

@@ -22,6 +22,10 @@ def cache_taps(attention: AttentionLayer) -> tuple[str, str]:
     return f"{attention.name}.keys", f"{attention.name}.values"
 
 
+def query_tap(attention: AttentionLayer) -> str:
+    return f"{attention.name}.queries"
+
+
 class Taps:
     def __init__(self, source: SourceCheckpoint) -> None:
         self._layout, self._stored_scales = source.layout, _stored_input_scales(source)
@@ -49,6 +53,8 @@ class Taps:
             scales = (1.0, 1.0) if attention.kind is AttentionKind.LATENT else mix.kv_scales[attention.name]
             for tap, scale in zip(cache_taps(attention), scales, strict=True):
                 self._roundings[tap] = PRECISIONS[Mode.FP8], scale
+            if mix.rounds_queries and attention.kind is AttentionKind.GROUPED:
+                self._roundings[query_tap(attention)] = PRECISIONS[Mode.FP8], 1.0  # vLLM's, where the files have none
 
     def start_observing(self) -> None:
         self._largest = {}
@@ -61,17 +67,19 @@ class Taps:
 def with_scales(mix: Mix, layout: ModelLayout, largest: Mapping[str, float]) -> Mix:
     """The mix with the static scales that its modes need, from the largest magnitude at each tap."""
 
-    def scale(tap: str) -> float:
+    def scale(tap: str, mode: Mode = Mode.FP8) -> float:
         if not math.isfinite(largest.get(tap, math.nan)):
             problem = f"Calibration found no finite range for {tap}."
-            raise StepError(problem, "Leave out fp8, mxfp4_fp8 and the fp8 KV cache, which need one.")
-        return static_scale(largest[tap])
+            raise StepError(problem, "Leave out fp8, mxfp4_fp8, nvfp4 and the fp8 KV cache, which need one.")
+        return static_scale(largest[tap], PRECISIONS[mode].activations)
 
-    matmuls = [fused for group in layout.groups if mix.mode_of(group).calibrates for fused in group.fused]
+    matmuls = [(fused, mix.mode_of(group)) for group in layout.groups for fused in group.fused]
     cached = [each for each in layout.attention if each.kind is AttentionKind.GROUPED and mix.kv_cache is Mode.FP8]
     return replace(
         mix,
-        input_scales={matrix.name: scale(fused[0].name) for fused in matmuls for matrix in fused},
+        input_scales={
+            each.name: scale(fused[0].name, mode) for fused, mode in matmuls if mode.calibrates for each in fused
+        },
         kv_scales={each.name: (scale(cache_taps(each)[0]), scale(cache_taps(each)[1])) for each in cached},
     )
 
@@ -80,7 +88,7 @@ def _stored_input_scales(source: SourceCheckpoint) -> dict[str, float]:
     """The static scale of each tap in an FP8 model: the largest among the layers that read that input."""
     static = (group for group in source.layout.groups if group.stored and group.stored.is_static)
     scales: dict[str, float] = {}
-    for fused in (fused for group in static for fused in source.fused_layers(group)):
-        tap, own = fused.matrices[0].name, (source.input_scale(layer.name).max().item() for layer in fused.layers)
-        scales[tap] = max(scales.get(tap, 0.0), *own)
+    for fused in (fused for group in static for fused in group.fused):
+        layers = (layer for matrix in fused for layer in source.encoded_layers(matrix))
+        scales[fused[0].name] = max((source.input_scale(layer).max().item() for layer in layers), default=1.0)
     return scales

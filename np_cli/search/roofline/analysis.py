@@ -9,15 +9,16 @@ import transformers
 from np_cli.data.side_files import read_settings
 from np_cli.errors import InputError
 from np_cli.models.checkpoint.storage import read_storage
-from np_cli.search.candidates import list_candidates
 from np_cli.search.discovery import check_model, layout_of, read_layout, text_settings
 from np_cli.search.layout import ModelLayout
-from np_cli.search.modes import FP6_WARNING, Mode
+from np_cli.search.mix import Mix
+from np_cli.search.modes import Mode
+from np_cli.search.roofline.candidates import list_candidates, with_format
+from np_cli.search.roofline.caveats import caveats
 from np_cli.search.roofline.scorer import Estimate, Roofline
 from np_cli.search.roofline.settings import RooflineSettings
 from np_cli.summaries.roofline import Prediction, RooflineCandidate, RooflineSummary
 
-_GPUS_IN_A_NODE = 8
 _USUAL_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
 _OPTIONAL_SIZES = ("num_key_value_heads", "head_dim", "moe_intermediate_size", "num_experts_per_tok")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
@@ -28,11 +29,8 @@ class Analysis:
     layout: ModelLayout
     settings: RooflineSettings
     estimates: list[Estimate]  # fastest first
+    baseline: Estimate
     warnings: list[str]
-
-    @property
-    def baseline(self) -> Estimate:
-        return next(each for each in self.estimates if not each.mix.used_modes)
 
     def summary(self) -> RooflineSummary:
         layout = self.layout
@@ -47,7 +45,7 @@ class Analysis:
             for each in self.estimates
         ]
         return RooflineSummary(
-            **vars(self.settings),
+            **vars(self.settings.serving()),
             model_type=layout.model_type,
             parameters=layout.parameters,
             parameters_by_partition=by_partition,
@@ -57,19 +55,25 @@ class Analysis:
         )
 
     def basis(self) -> str:
-        gpu = self.settings.hardware
+        gpu, server = self.settings.hardware, self.settings.server
+        basis = (
+            f"Estimates, not measurements, for {server.table.title} 0.{server.version} and the {server.format} format"
+        )
         if gpu.borrowed_from:
-            return f"Estimates, not measurements. {gpu.name} has none to fit to, and borrows from {gpu.borrowed_from}."
-        return f"Estimates, not measurements, from the constants of {gpu.name}."
+            return f"{basis}. {gpu.name} has none to fit to, and borrows from {gpu.borrowed_from}."
+        return f"{basis}, from the constants of {gpu.name}."
 
     def highlights(self) -> list[str]:
         def line(title: str, estimate: Estimate) -> str:
             speed = (
                 f"{estimate.decode_tokens_per_second:,.0f} tokens/s, {estimate.predicted_ms_per_token:.1f} ms a token"
             )
-            return f"{title}: {speed}, {estimate.weight_bytes / 1e9:.2f} GB{'' if estimate.fits else '; does not fit'}."
+            room = (
+                "" if estimate.fits else f"; fits a batch of {estimate.batch}" if estimate.batch else "; does not fit"
+            )
+            return f"{title}: {speed}, {estimate.weight_bytes / 1e9:.2f} GB{room}."
 
-        best = next((each for each in self.estimates if each.fits), self.estimates[0])
+        best = self.estimates[0]
         title = f"Fastest of {len(self.estimates)} candidates, {best.mix.label}"
         return [line("Native", self.baseline), line(title, best), self.basis()]
 
@@ -77,20 +81,15 @@ class Analysis:
 def analyze(folder: Path, settings: RooflineSettings, trust_code: bool = False) -> Analysis:
     check_model(folder)
     layout = _assumed_layout(folder, trust_code) or read_layout(folder, trust_code)
-    mixes, warnings = list_candidates(layout, settings.modes, settings.tensor_parallel_size, settings.kv_cache_quant)
-    estimates = Roofline(layout, settings).rank(mixes)
+    settings = with_format(layout, settings)
+    (mixes, warnings), roofline = list_candidates(layout, settings), Roofline(layout, settings)
+    native = Mix(dict.fromkeys(mixes[0].modes if mixes else (), Mode.NATIVE))
+    estimates = roofline.rank([native, *(mix for mix in mixes if mix.used_modes)])
     if layout.unknown:
         fallback = "so decoding is scored by aggregate memory traffic, without compute ceilings"
         warnings.append(f"np does not know {layout.unknown}, {fallback}.")
-    if not any(each.fits for each in estimates):
-        largest = max(each.largest_batch for each in estimates)
-        room = f"there is room for a batch of {largest} at most" if largest else "there is no room for one request"
-        warnings.append(f"No candidate fits on {settings.tensor_parallel_size} x {settings.hardware.name}: {room}.")
-    if Mode.MXFP6_E2M3 in next((each for each in estimates if each.fits), estimates[0]).mix.used_modes:
-        warnings.append(FP6_WARNING)
-    if settings.tensor_parallel_size > _GPUS_IN_A_NODE:
-        warnings.append("The estimates take all GPUs to be linked as in one node. Across nodes, all-reduce is slower.")
-    return Analysis(layout, settings, estimates, warnings)
+    baseline = next(each for each in estimates if each.mix is native)
+    return Analysis(layout, settings, estimates, baseline, [*warnings, *caveats(layout, settings, estimates)])
 
 
 def _assumed_layout(folder: Path, trust_code: bool) -> ModelLayout | None:

@@ -28,7 +28,7 @@ class ForwardPass:
 class Work:
     flops: float = 0
     bytes: float = 0
-    compute_bits: int = NATIVE_BITS
+    precision: Precision | None = None  # of a matmul
     kernels: int = 1
     all_reduce_bytes: float = 0
 
@@ -47,8 +47,13 @@ def matmul(outputs: float, inputs: float, rows: float, precision: Precision | No
     """A GEMM, or with `copies`, a fused MoE kernel that reads so many experts."""
     weights, activations = (precision.weights, precision.activations) if precision else (None, None)
     read = copies * matrix_bytes(outputs, inputs, weights) + matrix_bytes(rows, inputs, activations)
-    bits = max(each.bits if each else NATIVE_BITS for each in (weights, activations))  # the wider sets the rate
-    return Work(2 * rows * outputs * inputs, read + rows * outputs * FLOAT_BYTES, bits)
+    return Work(2 * rows * outputs * inputs, read + rows * outputs * FLOAT_BYTES, precision)
+
+
+def emulation(outputs: float, inputs: float, rows: float, format: Format, copies: float) -> Work:
+    """What precedes a 16-bit GEMM where there is no kernel: dequantizing all the weights, and rounding the inputs."""
+    weights = copies * (matrix_bytes(outputs, inputs, format) + matrix_bytes(outputs, inputs, None))
+    return Work(bytes=weights + 2 * matrix_bytes(rows, inputs, None), kernels=2)
 
 
 def experts_read(experts: int, chosen: int, tokens: float) -> float:

@@ -1,11 +1,14 @@
 """The Roofline model (Williams et al., 2009): an operator takes the longer of its arithmetic and its memory traffic."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 from np_cli.formats.precision import Precision
+from np_cli.search.kernels import Support
 from np_cli.search.layout import Group, ModelLayout, Split, WeightMatrix
 from np_cli.search.mix import Mix
 from np_cli.search.modes import Mode, Partition
@@ -15,6 +18,7 @@ from np_cli.search.roofline.operators import (
     Work,
     attend,
     cache_bytes,
+    emulation,
     experts_read,
     matmul,
     matrix_bytes,
@@ -26,8 +30,9 @@ from np_cli.summaries.roofline import Prediction
 COMPUTE_EFFICIENCY = 0.55  # sustained GEMM rates are 50 to 70% of the peak
 _LINK_EFFICIENCY = 0.7
 _SMALL_MESSAGE_BYTES = 8 << 20  # beyond this, vLLM hands an all-reduce to NCCL's pipelined rings
-_PREFILL_TOKENS = 8192  # vLLM's budget for one step, into which it packs short prompts
+PREFILL_TOKENS = 8192  # vLLM's budget for one step, into which it packs short prompts
 _ROUTING_KERNELS = 4  # choosing the experts, sorting tokens by expert (two), and summing their results
+_VALUE_BYTES = {Mode.NATIVE: FLOAT_BYTES, Mode.FP8: 1}  # in the KV cache
 
 
 @dataclass(frozen=True)
@@ -39,21 +44,13 @@ class Estimate(Prediction):
         return {each.name: getattr(self, each.name) for each in fields(row)}
 
 
-class _Cost(NamedTuple):
-    """The cost of one part of the model. A mix's cost is the sum over its parts."""
+class _Step(NamedTuple):
+    """What some part of the model asks of one GPU in one forward pass. A mix's is the sum over its parts."""
 
-    decode_seconds: float
-    prefill_seconds: float
+    seconds: float
     ceiling_seconds: float
-    decode_flops: float
-    decode_bytes: float
-    weight_bytes: float = 0
-    weight_bytes_per_gpu: float = 0
-    cache_bytes_per_sequence: float = 0
-
-
-def _total(costs: Iterable[_Cost]) -> _Cost:
-    return _Cost(*map(math.fsum, zip(*costs, strict=True)))
+    flops: float
+    bytes: float
 
 
 class Roofline:
@@ -61,59 +58,103 @@ class Roofline:
         layout.check_tensor_parallel_size(settings.tensor_parallel_size)
         self._layout, self._settings, self._gpus = layout, settings, settings.tensor_parallel_size
         self._kv_heads = {each.layer: each.kv_heads for each in layout.attention}
-        prompts = max(1, min(settings.batch, _PREFILL_TOKENS // settings.isl))
-        self._decode = ForwardPass(settings.batch, settings.batch, settings.isl + settings.osl / 2)
-        self._prefill = ForwardPass(prompts, prompts * settings.isl, 0, is_prefill=True)
-        self._fixed = self._fixed_cost()
-        self._attention = {Mode.NATIVE: self._attention_cost(FLOAT_BYTES), Mode.FP8: self._attention_cost(1)}
-        self._groups: dict[tuple[str, Mode], _Cost] = {}
+        # Most layers are alike, so each kind of group is costed once.
+        firsts: dict[object, Group] = {}
+        self._like = {group.name: firsts.setdefault(self._kind(group), group).name for group in layout.groups}
+        self._groups, self._counts = {group.name: group for group in layout.groups}, Counter(self._like.values())
+        self._group_step, self._rest_step = cache(self._time_group), cache(self._time_rest)
+        self._sizes, self._cache_bytes = cache(self._group_bytes), cache(self._sequence_bytes)
+        self._support = cache(self._group_support)
+        # What no mode changes: embeddings, norms, routers and the output head.
+        kept = layout.parameters + layout.tower_parameters - sum(group.parameters for group in layout.groups)
+        self._small = max(0, kept - layout.unread_parameters - sum(matrix.parameters for matrix in layout.native))
+        shared = layout.unread_parameters / self._gpus + sum(math.prod(self._shard(each)) for each in layout.native)
+        self._kept_bytes, self._kept_bytes_per_gpu = kept * FLOAT_BYTES, (self._small + shared) * FLOAT_BYTES
+        self._native_batch = self.estimate(Mix({})).batch or settings.batch
 
     def rank(self, mixes: Iterable[Mix]) -> list[Estimate]:
-        """Fastest first. Where decoding ties, the smaller model leads."""
-        return sorted(map(self.estimate, mixes), key=lambda each: (-each.decode_tokens_per_second, each.weight_bytes))
+        """Fastest first, of those that can serve at all. Where decoding ties, the smaller model leads."""
+        estimates = map(self.estimate, mixes)
+        return sorted(estimates, key=lambda each: (not each.batch, -each.decode_tokens_per_second, each.weight_bytes))
 
     def estimate(self, mix: Mix) -> Estimate:
-        groups = (self._group_cost(group, mix.mode_of(group)) for group in self._layout.groups)
-        cost, settings = _total((self._fixed, self._attention[mix.kv_cache], *groups)), self._settings
-        prefill_rate = self._prefill.tokens / cost.prefill_seconds
-        waiting_seconds = (settings.batch - 1) * settings.isl / settings.osl / prefill_rate
-        free_bytes = settings.hardware.memory_gb * 1e9 * settings.gpu_memory_utilization - cost.weight_bytes_per_gpu
+        """At the largest batch that fits, up to the one asked for. If no request fits, it is as if all did."""
+        settings, parts, sequence_bytes = self._settings, self._parts(mix), self._cache_bytes(mix.kv_cache)
+        size, on_a_gpu = (sum(count * self._sizes(*part)[at] for part, count in parts.items()) for at in (0, 1))
+        size, on_a_gpu = size + self._kept_bytes, on_a_gpu + self._kept_bytes_per_gpu
+        free_bytes = settings.hardware.memory_gb * 1e9 * settings.gpu_memory_utilization - on_a_gpu
         # Even with no cache, a sequence holds its hidden state.
-        sequence_bytes = cost.cache_bytes_per_sequence or self._layout.hidden_size * FLOAT_BYTES
-        largest_batch = max(0, int(free_bytes // sequence_bytes))
+        largest_batch = max(0, int(free_bytes // (sequence_bytes or self._layout.hidden_size * FLOAT_BYTES)))
+        batch = min(largest_batch, settings.batch) or settings.batch
+
+        def total(step: ForwardPass) -> _Step:
+            costs = [[count * each for each in self._group_step(*part, step)] for part, count in parts.items()]
+            return _Step(*map(math.fsum, zip(self._rest_step(mix.kv_cache, step), *costs, strict=True)))
+
+        prompts = max(1, min(batch, PREFILL_TOKENS // settings.isl))
+        decode, prefill_rate = total(self._decoding(batch)), prompts * settings.isl / total(self._reading(prompts))[0]
+        waiting_seconds = (batch - 1) * settings.isl / settings.osl / prefill_rate
         return Estimate(
             mix=mix,
-            decode_tokens_per_second=settings.batch / cost.decode_seconds,
+            decode_tokens_per_second=batch / decode.seconds,
             prefill_tokens_per_second=prefill_rate,
-            predicted_ms_per_token=1000 * (cost.decode_seconds + waiting_seconds),
-            decode_ms_per_step=1000 * cost.decode_seconds,
-            ceiling_ms_per_step=1000 * cost.ceiling_seconds,
-            decode_flops=round(cost.decode_flops),
-            decode_bytes=round(cost.decode_bytes),
-            weight_bytes=round(cost.weight_bytes),
-            weight_bytes_per_gpu=round(cost.weight_bytes_per_gpu),
-            cache_bytes_per_gpu=round(settings.batch * cost.cache_bytes_per_sequence),
+            predicted_ms_per_token=1000 * (decode.seconds + waiting_seconds),
+            time_to_first_token_ms=1000 * total(self._reading(1)).seconds,
+            decode_ms_per_step=1000 * decode.seconds,
+            ceiling_ms_per_step=1000 * decode.ceiling_seconds,
+            decode_flops=round(decode.flops),
+            decode_bytes=round(decode.bytes),
+            weight_bytes=round(size),
+            weight_bytes_per_gpu=round(on_a_gpu),
+            cache_bytes=round(batch * sequence_bytes) * self._gpus,
+            cache_bytes_per_gpu=round(batch * sequence_bytes),
+            batch=min(largest_batch, batch),
             largest_batch=largest_batch,
             fits=largest_batch >= settings.batch,
+            emulated=sorted({part[1] for part in parts if self._support(*part) is Support.EMULATED}) or None,
         )
 
     def group_seconds(self, group: Group, mode: Mode) -> float:
-        """The group's part of a decode step. Changing its mode changes the step by exactly the difference."""
-        return self._group_cost(group, mode).decode_seconds
+        """The group's part of a decode step, at the native model's batch."""
+        return self._group_step(self._like[group.name], mode, self._decoding(self._native_batch)).seconds
 
-    def _group_cost(self, group: Group, mode: Mode) -> _Cost:
-        if (group.name, mode) not in self._groups:
-            precision, size, size_per_gpu = group.precision(mode), 0.0, 0.0
-            format = precision.weights if precision else None
-            for matrix in group.matrices:
-                size += (matrix.experts or 1) * matrix_bytes(matrix.outputs, matrix.inputs, format)
-                size_per_gpu += (matrix.experts or 1) * matrix_bytes(*self._shard(matrix, group.layer), format)
-            work = (self._group_operators(group, precision, step) for step in (self._decode, self._prefill))
-            cost = self._time(*work)._replace(weight_bytes=size, weight_bytes_per_gpu=size_per_gpu)
-            self._groups[group.name, mode] = cost
-        return self._groups[group.name, mode]
+    def _kind(self, group: Group) -> object:
+        shapes = tuple(replace(matrix, name="") for matrix in group.matrices)
+        return group.partition, group.stored, self._kv_heads.get(group.layer), shapes
 
-    def _group_operators(self, group: Group, precision: Precision | None, step: ForwardPass) -> Iterator[Work]:
+    def _parts(self, mix: Mix) -> Counter[tuple[str, Mode]]:
+        """How many groups of each kind have each mode."""
+        parts = Counter({(name, mix.partition_mode(self._groups[name])): count for name, count in self._counts.items()})
+        for name, mode in mix.overrides.items():
+            parts[self._like[name], mix.partition_mode(self._groups[name])] -= 1
+            parts[self._like[name], mode] += 1
+        return +parts
+
+    def _decoding(self, batch: int) -> ForwardPass:
+        return ForwardPass(batch, batch, self._settings.isl + self._settings.osl / 2)
+
+    def _reading(self, prompts: int) -> ForwardPass:
+        return ForwardPass(prompts, prompts * self._settings.isl, 0, is_prefill=True)
+
+    def _group_support(self, name: str, mode: Mode) -> Support:
+        return self._settings.server.rule(self._groups[name].precision(mode), self._groups[name].kind).support
+
+    def _group_bytes(self, name: str, mode: Mode) -> tuple[float, float]:
+        """In all, and on one GPU."""
+        group, size, on_a_gpu = self._groups[name], 0.0, 0.0
+        format = precision.weights if (precision := group.precision(mode)) else None
+        for matrix in group.matrices:
+            size += (matrix.experts or 1) * matrix_bytes(matrix.outputs, matrix.inputs, format)
+            on_a_gpu += (matrix.experts or 1) * matrix_bytes(*self._shard(matrix, group.layer), format)
+        return size, on_a_gpu
+
+    def _time_group(self, name: str, mode: Mode, step: ForwardPass) -> _Step:
+        group = self._groups[name]
+        return self._time(self._group_operators(group, group.precision(mode), self._support(name, mode), step), step)
+
+    def _group_operators(
+        self, group: Group, precision: Precision | None, support: Support, step: ForwardPass
+    ) -> Iterator[Work]:
         """A group's operators. Quantizing an input adds none: vLLM fuses that into the preceding norm or activation."""
         rows, copies = step.tokens, 1.0
         if group.is_routed:
@@ -124,7 +165,13 @@ class Roofline:
         for matrices in group.fused:
             shards = [self._shard(matrix, group.layer) for matrix in matrices]
             outputs, inputs = sum(outputs for outputs, _ in shards), shards[0][1]
-            yield matmul(outputs, inputs, rows, precision, copies)
+            if precision and support is Support.EMULATED:
+                yield emulation(outputs, inputs, rows, precision.weights, matrices[0].experts or 1)
+                yield matmul(outputs, inputs, rows, None, copies)
+            elif precision and support is Support.WEIGHTS_ONLY:
+                yield matmul(outputs, inputs, rows, Precision(precision.weights), copies)
+            else:
+                yield matmul(outputs, inputs, rows, precision, copies)
             if matrices[0].split is not Split.INPUTS:
                 continue
             if group.partition in (Partition.MLP, Partition.SHARED_EXPERT):
@@ -133,39 +180,28 @@ class Roofline:
                 stream = step.tokens * self._layout.hidden_size * FLOAT_BYTES
                 yield Work(bytes=4 * stream, all_reduce_bytes=stream)  # the residual and the next norm
 
-    def _attention_cost(self, value_bytes: float) -> _Cost:
-        layers, length = self._layout.attention, self._settings.isl + self._settings.osl
-        work = (
-            [attend(each, self._gpus, step, value_bytes) for each in layers] for step in (self._decode, self._prefill)
-        )
-        cache = sum(cache_bytes(each, self._gpus, length, value_bytes) for each in layers)
-        return self._time(*work)._replace(cache_bytes_per_sequence=cache)
+    def _sequence_bytes(self, kv_cache: Mode) -> float:
+        length = self._settings.isl + self._settings.osl
+        return sum(cache_bytes(each, self._gpus, length, _VALUE_BYTES[kv_cache]) for each in self._layout.attention)
 
-    def _fixed_cost(self) -> _Cost:
-        """What no mode changes: embeddings, norms, routers and the output head."""
-        layout = self._layout
-        kept = layout.parameters + layout.tower_parameters - sum(group.parameters for group in layout.groups)
-        small = max(0, kept - layout.unread_parameters - sum(matrix.parameters for matrix in layout.native))
-        shards = [self._shard(matrix) for matrix in layout.native]
-
-        def operators(step: ForwardPass) -> Iterator[Work]:
-            yield Work(bytes=small * FLOAT_BYTES)
-            for matrix, sizes in zip(layout.native, shards, strict=True):
-                yield matmul(*sizes, step.sequences if matrix == layout.head else step.tokens, None)
-
-        on_a_gpu = small + layout.unread_parameters / self._gpus + sum(map(math.prod, shards))
-        cost = self._time(operators(self._decode), operators(self._prefill))
-        return cost._replace(weight_bytes=kept * FLOAT_BYTES, weight_bytes_per_gpu=on_a_gpu * FLOAT_BYTES)
+    def _time_rest(self, kv_cache: Mode, step: ForwardPass) -> _Step:
+        layout, work = self._layout, [Work(bytes=self._small * FLOAT_BYTES)]
+        work += [attend(each, self._gpus, step, _VALUE_BYTES[kv_cache]) for each in layout.attention]
+        for matrix in layout.native:
+            work.append(matmul(*self._shard(matrix), step.sequences if matrix == layout.head else step.tokens, None))
+        return self._time(work, step)
 
     def _shard(self, matrix: WeightMatrix, layer: int = -1) -> tuple[float, float]:
         return shard(matrix, self._gpus, self._kv_heads.get(layer, self._gpus))
 
-    def _time(self, decode: Iterable[Work], prefill: Iterable[Work]) -> _Cost:
-        decode = list(decode)
-        ceiling = sum(self._busy_seconds(operator, 1, 1, self._layout.unknown is None) for operator in decode)
-        decoding = sum(self._seconds(operator, self._layout.unknown is None) for operator in decode)
-        work = sum(operator.flops for operator in decode), sum(operator.bytes for operator in decode)
-        return _Cost(decoding, sum(self._seconds(operator, True) for operator in prefill), ceiling, *work)
+    def _time(self, operators: Iterable[Work], step: ForwardPass) -> _Step:
+        work, counts_arithmetic = list(operators), step.is_prefill or self._layout.unknown is None
+        return _Step(
+            sum(self._seconds(each, counts_arithmetic) for each in work),
+            sum(self._busy_seconds(each, 1, 1, counts_arithmetic) for each in work),
+            sum(each.flops for each in work),
+            sum(each.bytes for each in work),
+        )
 
     def _seconds(self, operator: Work, counts_arithmetic: bool) -> float:
         constants = self._settings.hardware.constants
@@ -176,7 +212,7 @@ class Roofline:
     def _busy_seconds(self, operator: Work, compute: float, memory: float, counts_arithmetic: bool) -> float:
         """The operator's time, at these shares of the peak compute and memory rates."""
         gpu = self._settings.hardware
-        arithmetic = operator.flops / (gpu.tflops(operator.compute_bits) * 1e12 * compute) if counts_arithmetic else 0
+        arithmetic = operator.flops / (gpu.tflops(operator.precision) * 1e12 * compute) if counts_arithmetic else 0
         return max(arithmetic, operator.bytes / (gpu.memory_tb_per_second * 1e12 * memory))
 
     def _all_reduce_seconds(self, size: float) -> float:

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from np_cli.machine.devices import CPU
 from np_cli.search.mix import Mix
 from np_cli.search.roofline.operators import cache_bytes
 from np_cli.search.settings import EngineOptions
-from np_cli.search.source import SourceCheckpoint
+from np_cli.search.weights import MixWeights
+from np_cli.targets.vllm.arguments import engine_arguments as engine_arguments
 from np_cli.targets.vllm.language_model import CPU_CACHE_BYTES, VllmModel, start_vllm
 from np_cli.targets.vllm.language_model import select_devices as select_devices
 
@@ -18,11 +20,21 @@ _UNFUSED = {"VLLM_ROCM_USE_AITER_MOE": "0", "VLLM_ROCM_USE_AITER_FUSION_SHARED_E
 
 
 class VllmEmulator:
-    def __init__(self, model: VllmModel) -> None:
-        self.model = model
+    def __init__(self, model: VllmModel, weights: MixWeights, ranks: int, saved: Path) -> None:
+        self.model, self._weights, self._ranks, self._saved = model, weights, ranks, saved
+        self._peaks: set[Path] = set()
+        self.loaded: list[int] = []  # how many weights each rank read for the last mix
 
     def apply(self, mix: Mix) -> None:
-        self.model.engine.collective_rpc("np_apply", args=(mix,))
+        groups = self._weights.source.layout.groups if self._ranks > 1 else ()
+        files = {group: self._saved / f"peaks-{group.name}" for group in groups}
+        new = [
+            file
+            for group, file in files.items()
+            if file not in self._peaks and self._weights.save_peaks(group, mix.mode_of(group), file)
+        ]
+        self._peaks.update(new)
+        self.loaded = self.model.engine.collective_rpc("np_apply", args=(mix, new))
         self.model.forget_prefixes()
 
     def start_observing(self) -> None:
@@ -34,10 +46,11 @@ class VllmEmulator:
 
 
 @contextmanager
-def start_emulator(source: SourceCheckpoint, options: EngineOptions) -> Iterator[VllmEmulator]:
-    """A source that is stored in FP8 is held in 16 bits, since FP8 could not hold another mode's values."""
+def start_emulator(weights: MixWeights, options: EngineOptions, saved: Path) -> Iterator[VllmEmulator]:
+    """A source that is stored quantized is held in 16 bits, since its own type could not hold another mode's values."""
+    source = weights.source
     groups, arguments = source.layout.groups, dict[str, object]()
-    has_experts, is_fp8 = any(group.is_routed for group in groups), any(group.stored for group in groups)
+    has_experts, is_quantized = any(group.is_routed for group in groups), any(group.stored for group in groups)
     if has_experts and options.devices[0] != CPU:
         os.environ.update(_UNFUSED)
         arguments["moe_backend"] = "triton"  # the one that leaves routing to vLLM, and pads nothing
@@ -45,11 +58,9 @@ def start_emulator(source: SourceCheckpoint, options: EngineOptions) -> Iterator
         ranks, length = len(options.devices), options.max_length
         longest = sum(cache_bytes(each, ranks, length, 4) for each in source.layout.attention)
         arguments["kv_cache_memory_bytes"] = max(CPU_CACHE_BYTES, int(2 * longest))
-    if is_fp8:
+    if is_quantized:
         arguments |= {"load_format": "dummy", "hf_overrides": {"quantization_config": None}}
     with start_vllm(source.folder, options, _WORKER, arguments) as model:
-        model.engine.collective_rpc("np_attach", args=(str(source.folder), options.trust_code))
-        emulator = VllmEmulator(model)
-        if has_experts or is_fp8:
-            emulator.apply(Mix({}))
-        yield emulator
+        # A worker is sent the layout, since vLLM replaces transformers' config classes for some models.
+        model.engine.collective_rpc("np_attach", args=(weights, is_quantized))
+        yield VllmEmulator(model, weights, len(options.devices), saved)

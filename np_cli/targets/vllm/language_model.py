@@ -1,4 +1,4 @@
-"""A vLLM engine as a LanguageModel. vLLM frees a GPU only when its process ends, so start it in a child."""
+"""A vLLM engine as a LanguageModel. vLLM frees a GPU only when the process that holds it ends."""
 
 import os
 import sys
@@ -15,19 +15,9 @@ from np_cli.machine.devices import CPU
 from np_cli.models.language import Continuation, Likelihood, Prompt
 from np_cli.progress import Progress, silent
 from np_cli.search.settings import EngineOptions
+from np_cli.targets.vllm.arguments import PRIVATE, engine_arguments
 from np_cli.targets.vllm.target import SPARE_POSITIONS
 
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-_PRIVATE = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": _LOOPBACK,
-    "NCCL_SOCKET_IFNAME": _LOOPBACK,
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the scheduler stays in this process; each rank of several gets its own
-    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
-}
 CPU_CACHE_BYTES = 2**29  # unless told, vLLM would take most of the machine's memory
 _SCORED_TOKENS = 2**12  # in one step: their logits are not in the memory that vLLM sets aside
 _SCORED_AT_ONCE = 64
@@ -124,44 +114,47 @@ def start_vllm(
     arguments: Mapping[str, object] | None = None,
 ) -> Iterator[VllmModel]:
     """An eager engine, in which a module's hooks run. `extension` names a LogitsExtension; `arguments` go to `LLM`."""
-    os.environ.update(_PRIVATE)
-    select_devices(options.devices)
-    # The ranks' sockets would lie in the task's scratch folder, whose path is too long for a socket's name.
-    os.environ.setdefault("VLLM_RPC_BASE_PATH", "/tmp")
+    chosen = prepare_engine(options.devices)
     import torch
     from vllm import LLM
-    from vllm.platforms import current_platform
 
-    if current_platform.is_cpu() != (options.devices[0] == CPU):
-        build = "the CPU" if current_platform.is_cpu() else "GPUs"
-        problem = f"The installed vLLM is built for {build}, and the device is {options.devices[0]}."
-        raise InputError(problem, "Choose another device, or the `torch` engine.")
     tokenizer = TextTokenizer(folder, trust_code=options.trust_code)
     length = min(options.max_length + SPARE_POSITIONS, tokenizer.max_length or sys.maxsize)
-    chosen: dict[str, object] = {}
-    if current_platform.is_cpu():
-        chosen |= {"kv_cache_memory_bytes": CPU_CACHE_BYTES, "gpu_memory_utilization": 0.05}
-    elif options.memory_utilization is not None:
+    if options.devices[0] != CPU and options.memory_utilization is not None:
         chosen["gpu_memory_utilization"] = options.memory_utilization
-    if current_platform.is_cpu() and not torch.cpu._is_avx512_bf16_supported():
+    if options.devices[0] == CPU and not torch.cpu._is_avx512_bf16_supported():
         chosen["dtype"] = "float32"
+    if options.frees_devices and options.devices[0] != CPU:
+        chosen["distributed_executor_backend"] = "mp"
+    chosen |= {"max_model_len": length, "max_num_batched_tokens": max(length, _SCORED_TOKENS), "seed": 0}
+    chosen |= {"language_model_only": True, "generation_config": "vllm"} | engine_arguments(options.arguments)
     engine = LLM(
         model=str(folder),
         tensor_parallel_size=len(options.devices),
-        max_model_len=length,
-        max_num_batched_tokens=max(length, _SCORED_TOKENS),
-        enforce_eager=True,
-        language_model_only=True,
-        generation_config="vllm",
         trust_remote_code=options.trust_code,
         worker_extension_cls=extension,
-        seed=0,
-        **(chosen | dict(arguments or {})),
+        **(chosen | {"enforce_eager": True, **(arguments or {})}),
     )
+    length = min(length, engine.llm_engine.model_config.max_model_len)
     try:
         yield VllmModel(engine, tokenizer, length - SPARE_POSITIONS, options.devices[0])
     finally:
         engine.llm_engine.engine_core.shutdown()
+
+
+def prepare_engine(devices: tuple[str, ...]) -> dict[str, object]:
+    """Sets this process up to start an engine, and returns the arguments that the devices need."""
+    os.environ.update(PRIVATE)
+    select_devices(devices)
+    # The ranks' sockets would lie in the task's scratch folder, whose path is too long for a socket's name.
+    os.environ.setdefault("VLLM_RPC_BASE_PATH", "/tmp")
+    from vllm.platforms import current_platform
+
+    if current_platform.is_cpu() != (devices[0] == CPU):
+        build = "the CPU" if current_platform.is_cpu() else "GPUs"
+        problem = f"The installed vLLM is built for {build}, and the device is {devices[0]}."
+        raise InputError(problem, "Choose another device, or the `torch` engine.")
+    return {"kv_cache_memory_bytes": CPU_CACHE_BYTES, "gpu_memory_utilization": 0.05} if devices[0] == CPU else {}
 
 
 def select_devices(devices: tuple[str, ...]) -> tuple[str, ...]:

@@ -5,7 +5,8 @@ from np_cli.formats.schemes import Scheme
 from np_cli.models.checkpoint.fusions import USUAL_FUSIONS
 from np_cli.quantize.llm.settings import CheckpointSupport
 from np_cli.search.settings import Engine
-from np_cli.targets.target import Target
+from np_cli.targets.target import MixSupport, Target
+from np_cli.targets.vllm.kernels import KERNELS
 
 SPARE_POSITIONS = 2  # one for the token that every request samples, and one that `logits` adds
 
@@ -24,6 +25,14 @@ FOR_TRANSFORMERS = CheckpointSupport(
 )
 """Under another target, a checkpoint may still be handed to vLLM, which must then read it rightly or refuse it."""
 
+MIXES = MixSupport(
+    KERNELS,
+    exporter="np_cli.targets.vllm.export.writer:export_mix",
+    command="np_cli.targets.vllm.serving:command_for_mix",
+    timer="np_cli.targets.vllm.speed:measure_speed",
+    loaders={"quark": "np_cli.targets.vllm.export.quark_reader:load_quark"},
+)
+
 VLLM = Target(
     "vllm",
     "vLLM",
@@ -32,6 +41,4 @@ VLLM = Target(
     extra="vllm",
     checkpoints=CHECKPOINTS,
     engine=Engine("vllm", "np_cli.targets.vllm.engine", SPARE_POSITIONS),
-    mix_exporter="np_cli.targets.vllm.export.writer:export_mix",
-    serve_command=("vllm", "serve"),
 )

@@ -1,11 +1,11 @@
 """The part of the `vllm` engine that runs in each of vLLM's workers.
 
-Weights go in through vLLM's own reloading, one layer at a time, into the memory that they had. So vLLM shards, fuses
-and repacks them as it would an export's, the GPU never holds a second copy, and going back to native is exact.
+Weights go in through vLLM's own loaders, into the memory that they had. So vLLM shards, fuses and repacks them as it
+would an export's, the GPU never holds a second copy, and going back to native is exact.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,41 +15,64 @@ from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.linear import LinearBase
 
 from np_cli.errors import StepError
-from np_cli.search.emulation.experts import multiply, run_experts
-from np_cli.search.emulation.taps import Taps, cache_taps
+from np_cli.models.checkpoint.interleaved_experts import restacked
+from np_cli.search.emulation.taps import Taps, cache_taps, query_tap
 from np_cli.search.layout import Group
 from np_cli.search.mix import Mix
 from np_cli.search.modes import Mode
-from np_cli.search.source import SourceCheckpoint
+from np_cli.search.source import FusedLayers
+from np_cli.search.weights import MixWeights
+from np_cli.targets.vllm.experts import tap_experts
 from np_cli.targets.vllm.language_model import LogitsExtension
+from np_cli.targets.vllm.lazy_weights import LazyWeight
 
 _CACHE_SCALES = (".q_scale", ".k_scale", ".v_scale", ".kv_scale", "output_scale")
 _IN_LAYER = re.compile(r"(?:^|\.)(\d+)\.(.+)")
+
+NamedTensors = Iterator[tuple[str, torch.Tensor]]
 
 
 class EmulatingWorker(LogitsExtension):
     """vLLM mixes this into its worker's class, so every name has a prefix."""
 
-    def np_attach(self, folder: str, trust_code: bool) -> None:
-        source = self._np_source = SourceCheckpoint(Path(folder), trust_code)
-        taps = self._np_taps = Taps(source)
-        modules = _VllmModules(self.model_runner.get_model())
+    device: torch.device
+    reload_weights: Any
+
+    def np_attach(self, weights: MixWeights, is_empty: bool) -> None:
+        """`is_empty` says that vLLM has loaded no weights."""
+        source, modules = weights.source, _VllmModules(self.model_runner.get_model())
+        self._np_weights, self._np_taps = weights, Taps(source)
+        self._np_modes = {} if is_empty else dict.fromkeys((group.name for group in source.layout.groups), Mode.NATIVE)
         for group in source.layout.groups:
             if group.is_routed:
-                _take_over_experts(modules.experts(group), group, taps)
+                if tap_experts(modules.experts(group), group, self._np_taps):
+                    self._np_modes.pop(group.name, None)
                 continue
             for linear in modules.linears(group, source.stored_keys(group)):
-                linear.register_forward_pre_hook(partial(_round, taps, {0: group.matrices[0].name}))
+                linear.register_forward_pre_hook(partial(_round, self._np_taps, {0: group.matrices[0].name}))
         for attention in source.layout.cached_attention:
             # Both kinds of attention take the query, and then the two things that they cache.
-            places = dict(zip((1, 2), cache_taps(attention), strict=True))
+            places = dict(enumerate((query_tap(attention), *cache_taps(attention))))
             for module in modules.within(attention.layer, (Attention, MLAAttention)):
-                module.register_forward_pre_hook(partial(_round, taps, places))
+                module.register_forward_pre_hook(partial(_round, self._np_taps, places))
+        if is_empty:
+            self._np_load_the_rest()
+        self.np_apply(Mix({}), [])
 
-    def np_apply(self, mix: Mix) -> None:
+    def np_apply(self, mix: Mix, peaks: Sequence[Path]) -> int:
+        """Loads this rank's share of the groups whose mode changes, and returns how many weights that was."""
         self._np_taps.follow(mix)
-        worker: Any = self
-        worker.reload_weights(weights_iterator=_weights(self._np_source, mix, str(worker.device)))
+        self._np_weights.share_peaks(peaks)
+        groups = self._np_weights.source.layout.groups
+        changed = [group for group in groups if self._np_modes.get(group.name) is not mix.mode_of(group)]
+        reading = _Reading(self._np_weights, mix, str(self.device))
+        if dense := [group for group in changed if not group.is_routed]:
+            self.reload_weights(weights_iterator=reading.tensors(dense))
+        self._np_load(reading.tensors([group for group in changed if group.is_routed]))
+        if unread := [group.name for group in changed if group.name not in reading.counts]:
+            raise StepError(f"vLLM did not take the weights of {unread[0]}.", "Use the torch engine.")
+        self._np_modes |= {group.name: mix.mode_of(group) for group in changed}
+        return sum(reading.counts.values())
 
     def np_start_observing(self) -> None:
         self._np_taps.start_observing()
@@ -57,24 +80,59 @@ class EmulatingWorker(LogitsExtension):
     def np_stop_observing(self) -> dict[str, float]:
         return self._np_taps.stop_observing()
 
+    def _np_load_the_rest(self) -> None:
+        source = self._np_weights.source
+        grouped = {key for group in source.layout.groups for key in source.stored_keys(group)}
+        tensors = source.plain | {f"{name}.weight": layer for name, layer in source.encoded.items()}
+        rest = {key: each for key, each in tensors.items() if key not in grouped and not key.endswith(_CACHE_SCALES)}
+        stored = dict(sorted(restacked(source.folder, rest).items()))
+        self.reload_weights(
+            weights_iterator=((key, each.read()) for key, each in stored.items() if ".experts." not in key)
+        )
+        # Some models write these past their loaders, which reloading does not see.
+        self._np_load((key, each.read()) for key, each in stored.items() if ".experts." in key or key.endswith("sinks"))
 
-def _weights(source: SourceCheckpoint, mix: Mix, device: str) -> Iterator[tuple[str, torch.Tensor]]:
-    """The whole checkpoint, a module's tensors together. They wait in host memory until their layer is complete."""
-    changed = [group for group in source.layout.groups if mix.mode_of(group) is not Mode.NATIVE]
-    owners, done = {key: group for group in changed for key in source.stored_keys(group)}, set()
-    stored = {key: tensor for key, tensor in source.plain.items() if not key.endswith(_CACHE_SCALES)}
-    floats = stored | {f"{name}.weight": layer for name, layer in source.encoded.items()}
-    for key in sorted(floats):
-        if (group := owners.get(key)) is None:
-            yield key, floats[key].read()
-        elif group.name not in done:
-            done.add(group.name)
-            yield from ((name, each.cpu()) for name, each in source.emulated(group, mix.mode_of(group), device))
+    @torch.no_grad()
+    def _np_load(self, tensors: NamedTensors) -> None:
+        """For weights that vLLM holds as they are."""
+        self.model_runner.get_model().load_weights(tensors)
+
+
+class _Reading:
+    def __init__(self, weights: MixWeights, mix: Mix, device: str) -> None:
+        self._weights, self._mix, self._device = weights, mix, device
+        self.counts: dict[str, int] = {}  # of the weights that were read, by group
+
+    def tensors(self, groups: Sequence[Group]) -> NamedTensors:
+        """The groups' weights as floats, by their names in the files."""
+        source = self._weights.source
+        for group in groups:
+            every, first = source.fused_layers(group), group.matrices[0]
+            for matrix in group.matrices if first.is_interleaved else ():
+                read = partial(self._read_stack, group, [fused for fused in every if fused.matrices[0] is matrix])
+                yield source.stack_name(matrix), LazyWeight.of((matrix.experts, matrix.inputs, matrix.outputs), read)
+            for fused in () if first.is_interleaved else every:
+                for index, layer in enumerate(fused.layers):
+                    weight = LazyWeight.of(layer.shape, partial(self._read, group, fused, index))
+                    yield f"{layer.name}.weight", weight.T if first.is_transposed and not group.is_routed else weight
+                    if bias := source.plain.get(f"{layer.name}.bias"):  # or vLLM would hold the layer back for it
+                        yield f"{layer.name}.bias", bias.read()
+
+    def _read(self, group: Group, fused: FusedLayers, index: int, rows: slice, columns: slice) -> torch.Tensor:
+        part = self._weights.read_part(fused, index, self._mix.mode_of(group), rows, columns, self._device)
+        self.counts[group.name] = self.counts.get(group.name, 0) + part.numel()
+        return part
+
+    def _read_stack(
+        self, group: Group, stack: list[FusedLayers], experts: slice, columns: slice, rows: slice
+    ) -> torch.Tensor:
+        return torch.stack([self._read(group, fused, 0, rows, columns).T for fused in stack[experts]])
 
 
 def _round(taps: Taps, places: dict[int, str], module: torch.nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(
-        taps(places[at], each) if at in places and each is not None else each for at, each in enumerate(arguments)
+        taps(places[at], each) if at in places and isinstance(each, torch.Tensor) else each
+        for at, each in enumerate(arguments)
     )
 
 
@@ -113,24 +171,3 @@ class _VllmModules:
         if len(found) != 1 or found[0].apply_router_weight_on_input or found[0].quant_method.is_monolithic:
             raise StepError(f"np cannot emulate {group.name} as vLLM runs it.", "Use the torch engine.")
         return found[0]
-
-
-def _take_over_experts(layer: Any, group: Group, taps: Taps) -> None:
-    """From the next reloading on, the weights stay as plain matrices, and np multiplies by them."""
-    up, down = sorted((matrix.name for matrix in group.matrices), key=lambda name: name.endswith("down_proj"))
-    activate = layer.quant_method.moe_kernel.fused_experts.activation
-
-    def compute(rows: torch.Tensor, experts: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-        def project(rows: torch.Tensor, name: str) -> torch.Tensor:
-            outputs, bias = multiply(rows, getattr(layer, f"{name}_weight"), ends), getattr(layer, f"{name}_bias", None)
-            return outputs if bias is None else outputs + bias[experts]
-
-        middle = rows.new_empty(len(rows), layer.w2_weight.shape[-1])
-        activate(layer.activation, middle, project(taps(up, rows), "w13"))
-        return project(taps(down, middle), "w2")
-
-    def forward(x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **shared: object) -> torch.Tensor:
-        return run_experts(x, topk_ids, topk_weights, len(layer.w2_weight), compute)
-
-    layer.forward_modular = forward
-    layer.quant_method.process_weights_after_loading = lambda layer: None

@@ -1,11 +1,11 @@
 """Checkpoints for vLLM. It silently miscomputes some mixes of precisions, so they are refused here."""
 
+from itertools import product
 from typing import Any
 
 from np_cli.errors import SettingError
 from np_cli.formats.format import Granularity
 from np_cli.formats.integers import Integer
-from np_cli.formats.mx import MXFP4
 from np_cli.formats.precision import Precision
 from np_cli.models.checkpoint.compressed import Compression
 from np_cli.models.checkpoint.fusions import fused_layers
@@ -14,13 +14,18 @@ from np_cli.quantize.llm.gpt2 import check_convertible
 from np_cli.quantize.llm.layers import LinearLayer
 from np_cli.quantize.llm.plan import LayerPlan
 from np_cli.quantize.llm.source import Source
-from np_cli.targets.vllm.target import CHECKPOINTS
+from np_cli.search.hardware import HARDWARE
+from np_cli.search.kernels import ExportFormat, LayerKind, Server, Support, minor_version, scheme_of
+from np_cli.search.modes import PRECISIONS, Mode
+from np_cli.targets.vllm.kernels import KERNELS
+from np_cli.targets.vllm.serving import Use
+from np_cli.targets.vllm.target import CHECKPOINTS, VLLM
 
 
 class VllmWriter(CompressedWriter):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        self.warnings += _caveats(source.plan)
+        _add_caveats(self)
 
     @classmethod
     def check(cls, plan: LayerPlan, tensor_parallel: int) -> None:
@@ -47,11 +52,12 @@ class GuardedWriter(CompressedWriter):
 
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        self.warnings += _caveats(source.plan)
         self._objection = self._why_misread()
         if self._objection:
             refusal = "Not for vLLM, which will refuse to load it: that needs `target: vllm`."
             self.highlights.append(f"{refusal} {self._objection}")
+        else:
+            _add_caveats(self)
 
     @classmethod
     def check(cls, plan: LayerPlan, tensor_parallel: int) -> None:
@@ -82,11 +88,31 @@ class GuardedWriter(CompressedWriter):
         return None
 
 
-def _caveats(plan: LayerPlan) -> list[str]:
-    dense = (precision for layer, precision in plan.quantized.values() if not layer.is_expert)
-    if any(each.weights == MXFP4 and not each.activations for each in dense):
-        return ["On a Blackwell GPU, vLLM rounds the activations of MXFP4A16 too. For one, use NVFP4A16 or MXFP4."]
-    return []
+def _uses(plan: LayerPlan) -> list[Use]:
+    layers = plan.quantized.values()
+    uses: list[Use] = [(each, LayerKind.EXPERTS if layer.is_expert else LayerKind.DENSE) for layer, each in layers]
+    return list(dict.fromkeys(uses + [(PRECISIONS[Mode.FP8], LayerKind.CACHE)] * bool(plan.kv_cache)))
+
+
+def _servers() -> dict[str, Server]:
+    """The installed vLLM, or else the newest, on each GPU."""
+    version = minor_version(installed) if (installed := VLLM.installed_version) else KERNELS.newest
+    format = ExportFormat.COMPRESSED_TENSORS
+    return {name: Server(KERNELS, version, gpu.architecture, format) for name, gpu in HARDWARE.items()}
+
+
+def _add_caveats(writer: CompressedWriter) -> None:
+    """Says where vLLM has no kernel for the checkpoint, and warns where it would compute something else."""
+    gpus: dict[tuple[str, bool], dict[str, None]] = {}
+    for (name, server), use in product(_servers().items(), _uses(writer.source.plan)):
+        rule = server.rule(*use)
+        if rule.support is not Support.KERNEL:
+            gpus.setdefault((server.describe(*use), rule.support is Support.MISREAD), {})[name] = None
+        elif needs := " ".join((*rule.environment, *rule.flags)):
+            gpus.setdefault((f"vLLM needs `{needs}` for {scheme_of(use[0])} in {use[1]}", True), {})[name] = None
+    for (text, is_warning), names in gpus.items():
+        where = "every GPU" if len(names) == len(HARDWARE) else ", ".join(names)
+        (writer.warnings if is_warning else writer.highlights).append(f"On {where}, {text}.")
 
 
 def _check_servable(plan: LayerPlan, tensor_parallel: int) -> None:
@@ -95,8 +121,14 @@ def _check_servable(plan: LayerPlan, tensor_parallel: int) -> None:
     fused = {name for names in fusions for name in names}
     followed = {name for names in fusions for name in names[:-1]}
     hidden_size = plan.model.config.get_text_config().hidden_size
+    for use in _uses(plan):
+        if not any(server.rule(*use).support.serves for server in _servers().values()):
+            problem = f"vLLM cannot run {use[1]} as {use[0] and use[0].label}."
+            raise SettingError(
+                problem, "Use W4-A16, W8-A16, W8-A8_dynamic by channel, or a float scheme.", key=("scheme",)
+            )
     for layer, precision in plan.quantized.values():
-        _check_kernel(layer, precision)
+        _check_activations(precision)
         # A layer that writes the residual stream is split by its inputs.
         if layer.shape[0] == hidden_size and layer.stored.name not in fused:
             _check_shards(layer, precision, tensor_parallel)
@@ -106,7 +138,7 @@ def _check_servable(plan: LayerPlan, tensor_parallel: int) -> None:
             _check_blocks(layer, precision, tensor_parallel)
 
 
-def _check_kernel(layer: LinearLayer, precision: Precision) -> None:
+def _check_activations(precision: Precision) -> None:
     weight, activation = precision.weights, precision.activations
     if activation is None or not isinstance(weight.element, Integer):
         return
@@ -116,9 +148,6 @@ def _check_kernel(layer: LinearLayer, precision: Precision) -> None:
     if precision.is_static and weight.group_size:
         problem = "vLLM has no kernel for static activations with weights in groups."
         raise SettingError(problem, "Use `granularity: CHANNEL`.", key=("weight", "granularity"))
-    if layer.is_expert and (weight.bits != 8 or weight.group_size or precision.is_static):
-        problem = f"vLLM cannot run routed experts such as `{layer.name}` as {precision.label}."
-        raise SettingError(problem, "Use W4-A16, W8-A16, W8-A8_dynamic by channel, or a float scheme.", key=("scheme",))
     if weight.signed_scales and weight.group_size:
         problem = "vLLM's Marlin kernel reads group scales as unsigned when activations are integers."
         raise SettingError(problem, "Use `signed_scales: false`.", key=("weight", "signed_scales"))

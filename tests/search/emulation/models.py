@@ -8,6 +8,7 @@ from np_cli.models.language import Continuation
 from np_cli.search.emulation.taps import with_scales
 from np_cli.search.mix import Mix
 from np_cli.search.modes import Mode, Partition
+from tests.search.helpers import SOURCES_MODES
 from tests.tiny_language_models import VOCABULARY, random_tokens, tiny_tokenizer
 
 TOKENS = random_tokens(2, 24).numpy()
@@ -18,7 +19,7 @@ def uniform(layout, mode, kv_cache=Mode.NATIVE):
     return Mix(dict.fromkeys(layout.partitions, mode) | {Partition.KV_CACHE: kv_cache})
 
 
-def varied(layout, modes=tuple(Mode), kv_cache=Mode.FP8):
+def varied(layout, modes=SOURCES_MODES, kv_cache=Mode.FP8):
     """Each group takes the next mode."""
     overrides = {group.name: modes[(at + 1) % len(modes)] for at, group in enumerate(layout.groups)}
     return Mix({Partition.KV_CACHE: kv_cache}, overrides)

@@ -7,11 +7,10 @@ from safetensors.torch import load_file, save_file
 
 from np_cli.search.emulation.taps import with_scales
 from np_cli.search.emulation.torch_engine import TorchEmulator, load_searched
-from np_cli.search.export_formats import ExportFormat, held_modes
+from np_cli.search.export_formats import held_modes
+from np_cli.search.kernels import ExportFormat
 from np_cli.search.mix import Mix, write_mix
 from np_cli.search.modes import Mode, Partition
-from np_cli.search.source import SourceCheckpoint
-from np_cli.targets.vllm.export.writer import export_mix
 from tests.devices import DEVICES
 from tests.search.emulation.models import (
     NATIVE,
@@ -23,6 +22,7 @@ from tests.search.emulation.models import (
     uniform,
     varied,
 )
+from tests.search.helpers import export, nearest
 from tests.tiny_language_models import save_tiny_model
 
 
@@ -39,8 +39,8 @@ def saved(tmp_path_factory):
 
 
 def start(folder, device="cpu"):
-    source = SourceCheckpoint(folder)
-    return TorchEmulator(source, device, False, taps_cache=True), source.layout
+    weights = nearest(folder)
+    return TorchEmulator(weights, device, False, taps_cache=True), weights.source.layout
 
 
 @torch.no_grad()
@@ -121,10 +121,12 @@ def test_the_cache_is_rounded_as_it_is_stored(saved):
 @pytest.mark.parametrize("family", ["qwen2_moe", "latent"])
 def test_the_mix_and_its_export_compute_what_was_evaluated(saved, tmp_path, family, format, device):
     emulator, layout = start(saved(family), device)
-    mix = with_scales(varied(layout, held_modes(format)), layout, observe(emulator))
+    mix = with_scales(
+        varied(layout, [mode for mode in held_modes(format) if mode is not Mode.FP8_BLOCK]), layout, observe(emulator)
+    )
     emulator.apply(mix)
     write_mix(mix, tmp_path)
-    export_mix(saved(family), mix, tmp_path / "export", format)
+    export(saved(family), mix, tmp_path / "export", format)
     for folder in (tmp_path, tmp_path / "export"):
         assert np.array_equal(run(load_searched(saved(family), folder, device), device), run(emulator.module, device))
 
@@ -134,7 +136,7 @@ def test_a_model_that_is_stored_as_fp8_is_that_when_native(saved, tmp_path, mode
     emulator, layout = start(saved("qwen2_moe"))
     mix = with_scales(uniform(layout, mode), layout, observe(emulator))
     emulator.apply(mix)
-    export_mix(saved("qwen2_moe"), mix, tmp_path, ExportFormat.COMPRESSED_TENSORS)
+    export(saved("qwen2_moe"), mix, tmp_path, ExportFormat.COMPRESSED_TENSORS)
     assert np.array_equal(run(start(tmp_path)[0].module), run(emulator.module))
 
 

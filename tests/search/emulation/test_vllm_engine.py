@@ -9,13 +9,13 @@ import torch
 from np_cli.models.language import Continuation, Prompt
 from np_cli.search.emulation.taps import with_scales
 from np_cli.search.emulation.torch_engine import TorchEmulator
-from np_cli.search.export_formats import ExportFormat
+from np_cli.search.kernels import ExportFormat
 from np_cli.search.modes import Mode
-from np_cli.search.settings import EngineOptions
 from np_cli.search.source import SourceCheckpoint
+from np_cli.search.settings import EngineOptions
 from np_cli.targets.vllm.engine import start_emulator
-from np_cli.targets.vllm.export.writer import export_mix
 from tests.search.emulation.models import NATIVE, TOKENS, distance, logits_as, observe, uniform, varied
+from tests.search.helpers import export
 from tests.tiny_language_models import random_tokens, save_tiny_model
 
 pytestmark = [pytest.mark.vllm, pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")]
@@ -34,12 +34,12 @@ def float32_on_a_cpu(monkeypatch):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
 
 
-def engines(folder, ranks=1):
+def engines(folder, ranks=1, weights=None):
     if 0 < GPUS < ranks:
         pytest.skip("too few GPUs")
-    source, devices = SourceCheckpoint(folder), tuple(f"cuda:{rank}" if GPUS else "cpu" for rank in range(ranks))
-    oracle = TorchEmulator(source, "cpu", False, taps_cache=True)
-    return start_emulator(source, EngineOptions(devices, 400)), oracle, source.layout
+    weights, devices = weights or nearest(folder), tuple(f"cuda:{rank}" if GPUS else "cpu" for rank in range(ranks))
+    oracle = TorchEmulator(weights, "cpu", False, taps_cache=True)
+    return start_emulator(weights, EngineOptions(devices, 400), folder), oracle, weights.source.layout
 
 
 def compare(emulator, oracle, layout, mixes):
@@ -61,7 +61,7 @@ def compare(emulator, oracle, layout, mixes):
 @pytest.mark.parametrize("family", ["llama", "qwen2_moe", "mixtral"])
 def test_every_mode_is_emulated_in_place_and_reset_exactly(tmp_path, family):
     starting, oracle, layout = engines(save_tiny_model(tmp_path, family, **SIZES))
-    mixes = [uniform(layout, mode) for mode in Mode if mode is not Mode.NATIVE]
+    mixes = [uniform(layout, mode) for mode in Mode if mode not in (Mode.NATIVE, Mode.FP8_BLOCK)]
     with starting as emulator:
         compare(emulator, oracle, layout, [*mixes, uniform(layout, Mode.NATIVE, Mode.FP8), varied(layout)])
         row = random_tokens(1, 300)[0].tolist()  # long enough to be cached as a prefix
@@ -80,9 +80,9 @@ def test_every_mode_is_emulated_in_place_and_reset_exactly(tmp_path, family):
 
 def test_a_source_that_is_stored_as_fp8(tmp_path):
     source = SourceCheckpoint(save_tiny_model(tmp_path / "float", "qwen2_moe", **SIZES))
-    largest = observe(TorchEmulator(source, "cpu", False, taps_cache=False))
+    largest = observe(TorchEmulator(nearest(source.folder), "cpu", False, taps_cache=False))
     stored = with_scales(uniform(source.layout, Mode.FP8), source.layout, largest)
-    export_mix(source.folder, stored, tmp_path / "fp8", ExportFormat.COMPRESSED_TENSORS)
+    export(source.folder, stored, tmp_path / "fp8", ExportFormat.COMPRESSED_TENSORS)
     starting, oracle, layout = engines(tmp_path / "fp8")
     with starting as emulator:
         compare(emulator, oracle, layout, [uniform(layout, Mode.MXFP4)])

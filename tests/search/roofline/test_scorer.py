@@ -5,25 +5,22 @@ from dataclasses import replace
 import pytest
 import transformers
 
-from benchmarks.roofline import ALL_FP8, LAYERS, MEASUREMENTS, layout
+from benchmarks.roofline import ALL_FP8, LAYERS, LLAMA_70B, MEASUREMENTS, layout
 from np_cli.errors import InputError
 from np_cli.search.discovery import read_layout
-from np_cli.search.hardware import HARDWARE
 from np_cli.search.mix import Mix
 from np_cli.search.modes import Mode, Partition
 from np_cli.search.roofline.analysis import analyze
-from np_cli.search.roofline.scorer import Roofline
-from np_cli.search.roofline.settings import RooflineSettings
+from np_cli.search.roofline.scorer import COMPUTE_EFFICIENCY, Roofline
+from tests.search.helpers import serving
 
-NATIVE = Mix({})
-
-
-def settings(hardware="h200", **workload):
-    return RooflineSettings(HARDWARE[hardware], HARDWARE[hardware].modes, **workload)
+NATIVE, ENDLESS = Mix({}), {"memory_gb": 1e9}
 
 
-def estimate(found, mix=NATIVE, **workload):
-    return Roofline(found, settings(**workload)).estimate(mix)
+def estimate(found, mix=NATIVE, memory=ENDLESS, **workload):
+    """The GPU has room for any batch, unless a test is about what fits."""
+    settings = serving(**workload)
+    return Roofline(found, replace(settings, hardware=replace(settings.hardware, **memory))).estimate(mix)
 
 
 def family(folder, name, **config):
@@ -35,7 +32,7 @@ def test_the_published_measurements():
     errors = []
     for point in MEASUREMENTS:
         workload = {"tensor_parallel_size": point.gpus, "isl": point.isl, "osl": point.osl, "batch": point.batch}
-        found = estimate(layout(LAYERS), ALL_FP8, hardware=point.hardware, **workload)
+        found = estimate(layout(LAYERS), ALL_FP8, {}, hardware=point.hardware, **workload)
         assert found.fits and found.ceiling_ms_per_step < found.decode_ms_per_step <= found.predicted_ms_per_token
         errors.append(abs(found.predicted_ms_per_token / point.ms_per_token - 1))
     assert statistics.median(errors) < 0.03 and max(errors) < 0.08
@@ -54,19 +51,67 @@ def test_a_step_does_two_flops_and_reads_two_bytes_for_each_weight():
     assert (found.decode_flops, found.decode_bytes) == pytest.approx((2 * read, 2 * read), 0.005)
 
 
-@pytest.mark.parametrize(("mode", "bits"), [("native", 16), ("fp8", 8), ("mxfp4", 4.25), ("mxfp6_e2m3", 6.25)])
+@pytest.mark.parametrize(
+    ("mode", "bits"), [("native", 16), ("fp8", 8), ("mxfp4", 4.25), ("mxfp6_e2m3", 6.25), ("int4", 4.5), ("nvfp4", 4.5)]
+)
 def test_scales_count_in_the_size(mode, bits):
     mlp = 80 * 3 * 8192 * 28672
     found = estimate(layout(LAYERS), Mix({Partition.MLP: Mode(mode)}), hardware="mi355")
     assert found.weight_bytes == pytest.approx(2 * (70_553_706_496 - mlp) + mlp * bits / 8, abs=1000)
 
 
-def test_what_fits():
+def test_a_mix_is_scored_at_the_batch_that_fits():
     llama = layout(LAYERS)
-    assert not estimate(llama, ALL_FP8, hardware="h100", batch=1).fits
-    largest = estimate(llama, ALL_FP8).largest_batch
-    assert largest == (0.9 * 141e9 - 72.66e9) // (9216 * 80 * 2 * 1024)
-    assert estimate(llama, ALL_FP8, batch=largest).fits and not estimate(llama, ALL_FP8, batch=largest + 1).fits
+    assert estimate(llama, ALL_FP8, {}, hardware="h100", batch=1).batch == 0
+    crowded = estimate(llama, ALL_FP8, {})
+    assert crowded.batch == crowded.largest_batch == (0.9 * 141e9 - 72.66e9) // (9216 * 80 * 2 * 1024)
+    full = estimate(llama, ALL_FP8, {}, batch=crowded.batch)
+    assert full.fits and replace(full, fits=False) == crowded
+    assert crowded.decode_tokens_per_second < 0.7 * estimate(llama, ALL_FP8).decode_tokens_per_second
+
+
+def test_what_cannot_serve_one_request_ranks_last():
+    ranked = Roofline(layout(LAYERS), serving()).rank([NATIVE, Mix({Partition.SELF_ATTN: Mode.FP8}), ALL_FP8])
+    assert [bool(each.batch) for each in ranked] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("batch", "advice"), [(1, "whole batch fits with -tp 2."), (128, "and one request with -tp 2.")]
+)
+def test_when_nothing_fits_it_names_the_fewest_gpus_that_do(tmp_path, batch, advice):
+    transformers.LlamaConfig(num_hidden_layers=LAYERS, **LLAMA_70B).save_pretrained(tmp_path)
+
+    def warnings(gpus):
+        asked = serving("h100", [Mode.FP8], kv_cache_quant=True, batch=batch, tensor_parallel_size=gpus)
+        return analyze(tmp_path, asked).warnings
+
+    [warning] = warnings(1)
+    gpus = int(warning.partition("whole batch fits with -tp ")[2][0])
+    assert advice in warning
+    assert warnings(gpus // 2) and not warnings(gpus)
+
+
+def test_the_first_token_waits_for_its_own_prompts_arithmetic():
+    flops = 2 * (70.55e9 - 2 * 128256 * 8192) * 4096
+    found = estimate(layout(LAYERS), isl=4096).time_to_first_token_ms
+    assert found == pytest.approx(1e3 * flops / (989e12 * COMPUTE_EFFICIENCY), 0.15)
+
+
+def test_a_mode_is_priced_as_vllm_runs_it(tmp_path):
+    mixtral = family(tmp_path, "mixtral")
+
+    def speed(mode, hardware="mi355", **others):
+        found = estimate(mixtral, Mix({Partition.MLP: Mode(mode)}), hardware=hardware, **others)
+        return found.decode_tokens_per_second, found.emulated
+
+    assert speed("mxfp4")[0] > speed("ptpc_fp8")[0] > speed("native")[0] > speed("mxfp4_fp8")[0]
+    assert (speed("mxfp4")[1], speed("mxfp6_e2m3")[1]) == (None, ["mxfp6_e2m3"])
+    # An Ada GPU keeps the activations of dense block FP8 in 16 bits.
+    block, channel = (
+        estimate(layout(2), Mix({Partition.MLP: mode}), hardware="l40s").prefill_tokens_per_second
+        for mode in (Mode.FP8_BLOCK, Mode.PTPC_FP8)
+    )
+    assert block == pytest.approx(estimate(layout(2), hardware="l40s").prefill_tokens_per_second) and channel > block
 
 
 def test_kv_heads_are_copied_beyond_their_count():
@@ -92,7 +137,7 @@ def test_a_step_reads_only_the_experts_that_its_tokens_choose(tmp_path, batch, e
 
 
 def test_one_groups_gain_is_the_whole_mixes_gain():
-    roofline, group = Roofline(layout(2), settings("mi355", tensor_parallel_size=2)), layout(2).groups[-1]
+    roofline, group = Roofline(layout(2), serving("mi355", tensor_parallel_size=2)), layout(2).groups[-1]
     before, after = (roofline.estimate(mix) for mix in (NATIVE, replace(NATIVE, overrides={group.name: Mode.MXFP4})))
     gain = roofline.group_seconds(group, Mode.NATIVE) - roofline.group_seconds(group, Mode.MXFP4)
     assert before.decode_ms_per_step - after.decode_ms_per_step == pytest.approx(1000 * gain) and gain > 0
@@ -100,14 +145,14 @@ def test_one_groups_gain_is_the_whole_mixes_gain():
 
 def test_unknown_architectures_fall_back_to_aggregate_memory_and_say_so(tmp_path):
     family(tmp_path, "mamba")
-    mamba = analyze(tmp_path, settings())
+    mamba = analyze(tmp_path, serving())
     assert mamba.summary().method == "aggregate_memory" and "MambaMixer" in mamba.warnings[0]
     known = family(tmp_path, "llama")
     config = json.loads((tmp_path / "config.json").read_text()) | {"model_type": "novel"}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    novel = analyze(tmp_path, settings())
+    novel = analyze(tmp_path, serving())
     assert "`novel`" in novel.warnings[0] and "aggregate memory" in novel.warnings[0]
     assert novel.baseline.weight_bytes == pytest.approx(2 * known.parameters, 1e-5)
     (tmp_path / "config.json").write_text('{"model_type": "novel"}')
     with pytest.raises(InputError, match="no `hidden_size`"):
-        analyze(tmp_path, settings())
+        analyze(tmp_path, serving())

@@ -6,7 +6,7 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 
-from np_cli.search.export_formats import ExportFormat
+from np_cli.search.kernels import ExportFormat
 
 CHOOSE_KERNELS = (
     "quark.quark_moe",

@@ -11,6 +11,7 @@ Matrices here are [inputs, outputs], so that one input's weights lie together.
 """
 
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -21,7 +22,7 @@ from np_cli.quantize.llm.hessians import Hessians, input_powers, stage_hessians
 from np_cli.quantize.llm.input_ranges import InputRanges, observe_ranges, rounding_error
 from np_cli.quantize.llm.linears import LoadedLinear
 from np_cli.quantize.llm.settings import GptqParameters
-from np_cli.quantize.llm.solver import SINGULAR, cholesky, damp, factorize, solve, solve_coupled
+from np_cli.quantize.llm.solver import SINGULAR, Factorization, cholesky, damp, factorize, solve, solve_coupled
 from np_cli.quantize.llm.static_scales import calibrate_scales
 
 _RIDGES = (1, 4, 16, 64)  # times the inputs for each token
@@ -96,19 +97,25 @@ def _quantize_group(block: LoadedBlock, sums: Hessians, parameters: GptqParamete
         return block.note(SINGULAR, sums.linears)
     if problem.damping > parameters.damping:
         block.note("Damped more, as their Hessian is singular", sums.linears)
+    for solved in solve_layers(sums.linears, weights, problem, parameters.sweeps):
+        block.set(*solved)
+    return None
 
+
+def solve_layers(
+    linears: Sequence[LoadedLinear], weights: torch.Tensor, problem: Factorization, sweeps: int
+) -> Iterator[tuple[LoadedLinear, torch.Tensor, torch.Tensor]]:
+    """Yields the levels and scales of layers that read one input, given their weights side by side."""
     alike: dict[tuple[Format, LoadedLinear | None], dict[LoadedLinear, torch.Tensor]] = defaultdict(dict)
-    parts = weights.split([len(linear.weight) for linear in sums.linears], dim=1)
-    for linear, part in zip(sums.linears, parts, strict=True):
+    parts = weights.split([len(linear.weight) for linear in linears], dim=1)
+    for linear, part in zip(linears, parts, strict=True):
         alike[linear.format, None if linear.output_curvature is None else linear][linear] = part
     for (format, coupled), members in alike.items():
         scales = torch.cat([linear.choose_scales(problem.costs, part.T) for linear, part in members.items()])
-        given = torch.cat(list(members.values()), dim=1), scales, problem, format, parameters.sweeps
+        given = torch.cat(list(members.values()), dim=1), scales, problem, format, sweeps
         levels, scales = solve_coupled(*given, coupled.output_curvature) if coupled else solve(*given)
         sizes = [len(linear.weight) for linear in members]
-        for linear, own, own_scales in zip(members, levels.T.split(sizes), scales.split(sizes), strict=True):
-            block.set(linear, own, own_scales)
-    return None
+        yield from zip(members, levels.T.split(sizes), scales.split(sizes), strict=True)
 
 
 def _correction(sums: Hessians) -> torch.Tensor:

@@ -52,8 +52,9 @@ def _global_precision(contents: Contents) -> Precision:
 
 def _entry(precision: Precision | None) -> dict[str, Any]:
     entry: dict[str, Any] = dict.fromkeys(("weight", "input_tensors", "output_tensors", "bias"))
-    if precision and precision.activations:
+    if precision:
         entry["weight"] = _spec(precision.weights)
+    if precision and precision.activations:
         entry["input_tensors"] = _spec(precision.activations, is_input=True) | {"is_dynamic": not precision.is_static}
     return entry
 

@@ -6,16 +6,17 @@ import numpy
 import pytest
 import torch
 
-from np_cli.search.export_formats import ExportFormat, held_modes
+from np_cli.search.export_formats import held_modes
+from np_cli.search.kernels import ExportFormat
 from np_cli.search.modes import Mode
-from np_cli.targets.vllm.export.writer import export_mix
+from tests.search.helpers import SOURCES_MODES, export
 from tests.search.reference import decoded, expected_weight
 from tests.targets.vllm.export import checkpoints
 
 pytestmark = pytest.mark.vllm
 vllm = pytest.importorskip("vllm")
 
-EVERY_MODE = [(format, mode) for format in ExportFormat for mode in held_modes(format) if mode is not Mode.NATIVE]
+EVERY_MODE = [(format, mode) for format in ExportFormat for mode in SOURCES_MODES[1:] if mode in held_modes(format)]
 SHARDS = {
     "qkv_proj": ("q_proj", "k_proj", "v_proj"),
     "gate_up_proj": ("gate_proj", "up_proj"),
@@ -90,7 +91,7 @@ def check(model, folder, mix, format, source=None):
 @pytest.mark.parametrize(("format", "mode"), EVERY_MODE)
 def test_every_mode(load, sources, tmp_path, family, format, mode):
     mix = checkpoints.mix_for(sources[family], mode)
-    export_mix(sources[family], mix, tmp_path, format)
+    export(sources[family], mix, tmp_path, format)
     check(load(tmp_path), sources[family], mix, format)
 
 
@@ -109,7 +110,7 @@ def test_every_mode(load, sources, tmp_path, family, format, mode):
 def test_a_mix_with_other_modes_in_one_layer(load, sources, tmp_path, format, family, modes, overrides):
     overrides = {f"model.layers.1.{name}": mode for name, mode in overrides.items()}
     mix = checkpoints.mix_for(sources[family], overrides=overrides, **modes)
-    export_mix(sources[family], mix, tmp_path, format)
+    export(sources[family], mix, tmp_path, format)
     check(load(tmp_path), sources[family], mix, format)
 
 
@@ -117,7 +118,7 @@ def test_a_mix_with_other_modes_in_one_layer(load, sources, tmp_path, format, fa
 @pytest.mark.parametrize(("family", "mode"), [("llama", "native"), ("llama", "ptpc_fp8"), ("phi3", "ptpc_fp8")])
 def test_the_caches_scales_reach_attention(load, sources, tmp_path, format, family, mode):
     mix = checkpoints.mix_for(sources[family], self_attn=mode, kv_cache="fp8")
-    export_mix(sources[family], mix, tmp_path, format)
+    export(sources[family], mix, tmp_path, format)
     model = load(tmp_path)
     check(model, sources[family], mix, format)
     layers = {name: model.get_submodule(f"{name}.attn") for name in mix.kv_scales}
@@ -130,5 +131,5 @@ def test_a_source_in_block_fp8_keeps_that_where_it_is_native(load, tmp_path, for
     folder = checkpoints.save(tmp_path / "source", "mixtral", **checkpoints.WIDE)
     values = checkpoints.store_as_block_fp8(folder)
     mix = checkpoints.mix_for(folder, **modes)
-    export_mix(folder, mix, tmp_path / "export", format)
+    export(folder, mix, tmp_path / "export", format)
     check(load(tmp_path / "export"), folder, mix, format, values)
