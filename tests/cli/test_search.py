@@ -62,15 +62,46 @@ def search(folder, flags, status=0):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_mix_can_be_exported_later_with_no_further_evaluation(folder, monkeypatch, device):
-    flags = f"--hardware mi300 {TEXT} --max_drop 1 --kv-cache-quant --gpu-device {device}"
-    table = search(folder, flags).out
-    assert "Best of" in table and sorted(contents(folder / "tiny-mixed")) == ["mix.json", "search.json"]
+    flags = f"--hardware mi300 {TEXT} --max_drop 1 --kv-cache-quant --gpu-device {device} --algorithm GPTQ"
+    assert "rounded by GPTQ" in search(folder, flags).out
+    assert sorted(contents(folder / "tiny-mixed")) == ["mix.json", "mix.weights", "search.json"]
     monkeypatch.delattr(TorchEmulator, "__init__")
     assert "vllm serve tiny-mixed --kv-cache-dtype fp8" in search(folder, f"{flags} --export_best_model").out
     search(folder, "--from-mix tiny-mixed/mix.json --output-dir again")
     exported = contents(folder / "tiny-mixed")
     assert exported == contents(folder / "again") and "tokenizer.json" in exported
     assert json.loads(exported["config.json"])["quantization_config"]["quant_method"] == "quark"
+
+
+def test_quarks_spellings_and_a_dry_run(folder, monkeypatch):
+    monkeypatch.delattr(TorchEmulator, "__init__")
+    flags = "--hardware mi355 --eval_metric ppl --eval_data text.txt --ppl_seq_len 32 --num_calib_samples 2 --dry-run"
+    quarks = "--search_configs native fp8 mxfp4 --exclude lm_head *mlp* --eval_threshold 1.05 --no-kv-cache-quant"
+    few = search(folder, f"{flags} {quarks} --ppl_max_chunks 4 --format json").json
+    assert (few["candidates"], few["evaluations"]) == (2, 2)
+    many = search(folder, f"{flags} --format json").json
+    assert (many["candidates"], many["evaluations"]) == (35, 20) and many["disk_bytes"] > few["disk_bytes"]
+    assert "up to 35, of 35 candidates" in search(folder, f"{flags} --walk adjacent").out
+    assert not (folder / "tiny-mixed").exists()
+
+
+def test_the_chat_templates_variables_and_the_filter_reach_the_task(folder, model, monkeypatch):
+    (folder / "tiny").unlink()
+    template = "{{ messages[-1].content }}{% if enable_thinking is false %} At once.{% endif %}"
+    (shutil.copytree(model, folder / "tiny") / "chat_template.jinja").write_text(template)
+    (folder / "sums.jsonl").write_text("\n".join(json.dumps({"question": "1?", "answer": "#### 1"}) for _ in range(2)))
+    asked = []
+
+    def answer(self, prompts, progress=None):
+        asked.extend(self.tokenizer.decode(each.tokens) for each in prompts)
+        return [self.tokenizer.encode("It is 1.")] * len(prompts)
+
+    monkeypatch.setattr(TransformersModel, "complete", answer)
+    flags = "--hardware mi300 --eval_data sums.jsonl --num_fewshot 0 --max_configs 1 --format json"
+    assert "takes no `thinking`" in search(folder, f"{flags} --chat_template_args thinking=false", 2).err
+    flags += ' --default-chat-template-kwargs {"enable_thinking":false} --eval_filter flexible-extract'
+    assert search(folder, flags, 3).json["baseline"]["value"] == 1
+    assert asked and all(prompt.endswith("At once.") for prompt in asked)
 
 
 def test_file_to_file_warns_of_what_it_removes_and_writes_the_same_bytes(folder):
@@ -174,6 +205,16 @@ def test_np_export_applies_a_steps_mix_as_the_step_would_have(folder):
         (f"--hardware mi300 {TEXT} --num_fewshot 2", "is for lm-eval's tasks"),
         (f"--hardware mi300 {TEXT} --output_dir tiny", "the model's own folder"),
         (f"--hardware mi300 {TEXT} --output_dir text.txt", "cannot write a folder here"),
+        ("--hardware mi355 --modes mxfp6_e2m3 int4", "No format holds all these modes"),
+        ("--hardware mi300 --max_drp 0.1", "Did you mean `--max_drop`"),
+        ("--hardware mi300 --max-num-seqs 8", "the `torch` engine takes none of vLLM's"),
+        ("--hardware mi300 --early_stop", "np stops early unless"),
+        ("--hardware mi300 --measure_speed", "Only vLLM is timed"),
+        ("--hardware mi300 --vllm_version 0.9", "from 0.30 on"),
+        ("--hardware mi300 --eval_threshold 0.98", "such as 1.02"),
+        ("--hardware mi300 --algorithm GPTQ --file2file_quantization", "does not calibrate"),
+        ("--hardware mi300 --chat_template_kwargs false", "enable_thinking=false"),
+        (f"--hardware mi300 {TEXT} --exclude *", "Every layer is excluded"),
         ("--from_mix text.txt", "The mix cannot be read"),
         ("--from_mix tiny-mixed --refine", "nothing is searched"),
     ],

@@ -12,9 +12,12 @@ import torch
 from np_cli.data.descriptions import DataSource
 from np_cli.data.tokens import TextTokenizer
 from np_cli.data.windows import token_windows
+from np_cli.models.checkpoint.reading import stored_tensors
 from np_cli.search.mix import Mix, write_mix
 from np_cli.search.modes import Mode, Partition
+from tests.cli.test_search import SOURCES_OWN
 from tests.experiments import np
+from tests.search.tiny_qwen import ANSWER, save_tiny_qwen
 from tests.tiny_language_models import save_tiny_model, tiny_text
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
@@ -66,7 +69,7 @@ def check_walk(found, anchor):
 @needs_data
 def test_perplexity_with_every_mode(folder):
     flags = f"--hardware mi355 --eval_metric ppl --eval_data {TEXT} --sequence_length 256 --limit 16"
-    found = search(folder, SMOL, f"{flags} --calibration_windows 8 --max_drop 0.05")
+    found = search(folder, SMOL, f"{flags} --calibration_windows 8 --max_drop 0.05 --algorithm RTN")
     check_walk(found, "mxfp4")
     assert found["evaluations"][0]["stopped_early"] and not found["evaluations"][0]["passed"]
 
@@ -87,7 +90,7 @@ def test_an_export_in_a_fresh_engine_has_the_perplexity_that_the_search_measured
 @needs_data
 def test_lambada(folder):
     task = f"--eval_metric lambada_openai --eval_data {DATA / 'lambada' / 'test.jsonl'} --limit 100"
-    calibration = f"--calibration {TEXT.with_name('calibration.txt')} --sequence_length 256 --calibration_windows 8"
+    calibration = f"--calibration {TEXT.with_name('calibration.txt')} --sequence_length 256 --calibration_windows 8 --algorithm RTN"
     found = search(folder, SMOL, f"--hardware mi300 {task} {calibration} --max_drop 0.05")
     check_walk(found, "ptpc_fp8")
     assert found["metric"] == "acc" and 0.2 < found["baseline"]["value"] < 0.6
@@ -95,7 +98,7 @@ def test_lambada(folder):
 
 @needs_data
 def test_gsm8k_is_too_hard_for_so_small_a_model(folder):
-    flags = f"--hardware mi300 --eval_data {DATA / 'gsm8k'} --limit 8 --num_fewshot 2 --max_tokens 96"
+    flags = f"--hardware mi300 --eval_data {DATA / 'gsm8k'} --limit 8 --num_fewshot 2 --max_tokens 96 --algorithm RTN"
     found = search(folder, SMOL, flags, status=3)
     assert "too near zero" in found["unmet"][0] and found["baseline"]["samples"] == 8
 
@@ -130,3 +133,39 @@ def test_a_mixture_of_experts(folder):
     write_mix(mix, folder)
     search(folder, model, "--from_mix mix.json --output_dir export")
     assert served_perplexity(folder / "export", "quark", text, 64, 8) == pytest.approx(measured, rel=0.01)
+
+
+def test_the_sources_exact_command_on_a_model_with_qwens_layout(folder, monkeypatch):
+    """It takes eight processes. The datasets library finds `openai/gsm8k` in the working folder."""
+    if 0 < torch.cuda.device_count() < 8:
+        pytest.skip("too few GPUs")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    (data := folder / "openai" / "gsm8k").mkdir(parents=True)
+    (data / "README.md").write_text("---\nconfigs: [{config_name: main}]\n---\n")
+    for split in ("train", "test"):
+        rows = ({"question": str(number), "answer": ANSWER if number % 8 else "#### 8"} for number in range(400))
+        (data / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    model = save_tiny_qwen(folder / "Qwen3.5-397B-A17B")
+    found = search(folder, model, SOURCES_OWN)
+    assert found["baseline"]["value"] == found["best"]["value"] == 7 / 8
+    assert set(found["best"]["modes"].values()) == {"ptpc_fp8"} and len(found["best"]["modes"]) == 4
+    export = folder / "Qwen3.5-397B-A17B-mixed"
+    assert found["serve"] == f"vllm serve {export.name} --tensor-parallel-size 8 --gpu-memory-utilization 0.8"
+    written, source = stored_tensors(export), stored_tensors(model)
+    assert all(written[name].dtype is torch.bfloat16 for name in source if name.startswith(("mtp.", "model.visual.")))
+
+
+def test_the_winner_and_the_baseline_are_timed_in_fresh_engines_with_the_users_flags(folder):
+    """INT8 is the one mode for which every CPU has a kernel."""
+    model = save_tiny_model(folder / "llama", hidden_size=128, dtype=torch.bfloat16)
+    (text := folder / "text.txt").write_text(tiny_text(3000))
+    flags = f"--hardware a100 --modes int8 --eval_metric ppl --eval_data {text} --sequence_length 64 --limit 8"
+    flags += " --max_drop 1 --isl 64 --osl 16 --batch 4 --export_best_model"
+    assert "refuses these flags" in np(folder, "search", "--model_dir", model, *flags.split(), "--no-such-flag").err
+    found = search(folder, model, f"{flags} --measure_speed --enforce-eager --block-size 64")
+    assert found["serve"] == "vllm serve llama-mixed --enforce-eager --block-size 64" and found["algorithm"] == "GPTQ"
+    for speed in (found["measured"][name] for name in ("baseline", "best")):
+        assert speed["batch"] == speed["estimate"]["batch"] == 4
+        assert 0 < speed["decode_tokens_per_second"] < speed["estimate"]["decode_tokens_per_second"]
+    served = served_perplexity(folder / "llama-mixed", "compressed-tensors", text, 64, 8)
+    assert served == pytest.approx(found["best"]["value"], rel=0.01)

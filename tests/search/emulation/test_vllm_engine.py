@@ -10,12 +10,14 @@ from np_cli.models.language import Continuation, Prompt
 from np_cli.search.emulation.taps import with_scales
 from np_cli.search.emulation.torch_engine import TorchEmulator
 from np_cli.search.kernels import ExportFormat
-from np_cli.search.modes import Mode
-from np_cli.search.source import SourceCheckpoint
+from np_cli.search.mix import Mix
+from np_cli.search.modes import Mode, Partition
 from np_cli.search.settings import EngineOptions
+from np_cli.search.source import SourceCheckpoint
 from np_cli.targets.vllm.engine import start_emulator
 from tests.search.emulation.models import NATIVE, TOKENS, distance, logits_as, observe, uniform, varied
-from tests.search.helpers import export
+from tests.search.helpers import calibrated, export, nearest
+from tests.targets.vllm.export import checkpoints
 from tests.tiny_language_models import random_tokens, save_tiny_model
 
 pytestmark = [pytest.mark.vllm, pytest.mark.skipif(not find_spec("vllm"), reason="vLLM is not installed")]
@@ -38,7 +40,7 @@ def engines(folder, ranks=1, weights=None):
     if 0 < GPUS < ranks:
         pytest.skip("too few GPUs")
     weights, devices = weights or nearest(folder), tuple(f"cuda:{rank}" if GPUS else "cpu" for rank in range(ranks))
-    oracle = TorchEmulator(weights, "cpu", False, taps_cache=True)
+    oracle = TorchEmulator(weights, "cpu", False, taps_cache=weights.source.layout.model_type != "gpt_oss")
     return start_emulator(weights, EngineOptions(devices, 400), folder), oracle, weights.source.layout
 
 
@@ -51,7 +53,7 @@ def compare(emulator, oracle, layout, mixes):
         assert np.quantile(apart, 0.9) < NEAR and max(apart) < 0.1
     else:
         assert distance(native, expected) < NEAR
-    assert observe(emulator) == pytest.approx(largest, rel=2 * NEAR)
+    assert {tap: each for tap, each in observe(emulator).items() if tap in largest} == pytest.approx(largest, rel=2 * NEAR)
     for mix in mixes:
         found, expected = (logits_as(each, mix, layout, largest) for each in (emulator, oracle))
         assert distance(found, expected) < SHARE * distance(native, expected), mix.label
@@ -88,8 +90,24 @@ def test_a_source_that_is_stored_as_fp8(tmp_path):
         compare(emulator, oracle, layout, [uniform(layout, Mode.MXFP4)])
 
 
-def test_two_ranks_compute_what_one_does(tmp_path):
-    """But for ptpc_fp8, under which each rank scales its own slice of a token."""
-    starting, oracle, layout = engines(save_tiny_model(tmp_path, "qwen2_moe", **SIZES), ranks=2)
+@pytest.mark.parametrize("is_published", [False, True])
+def test_gpt_oss(tmp_path, is_published):
+    folder = checkpoints.save(tmp_path, "gpt_oss")
+    if is_published:
+        checkpoints.store_as_mxfp4(folder)
+    starting, oracle, layout = engines(folder)
     with starting as emulator:
-        compare(emulator, oracle, layout, [uniform(layout, Mode.FP8, Mode.FP8), uniform(layout, Mode.MXFP4)])
+        compare(emulator, oracle, layout, [uniform(layout, Mode.PTPC_FP8), uniform(layout, Mode.MXFP4)])
+
+
+@pytest.mark.parametrize("algorithm", ["RTN", "GPTQ"])
+def test_two_ranks_each_load_half_of_what_changes_and_compute_what_one_does(tmp_path, algorithm):
+    """But for modes with a scale for each token, which each rank finds for its own slice."""
+    folder, modes = save_tiny_model(tmp_path, "qwen2_moe", **SIZES), (Mode.FP8, Mode.MXFP4, Mode.INT4, Mode.NVFP4)
+    starting, oracle, layout = engines(folder, 2, calibrated(folder, modes) if algorithm == "GPTQ" else None)
+    with starting as emulator:
+        compare(emulator, oracle, layout, [uniform(layout, mode, Mode.FP8) for mode in modes])
+        for partitions in ([Partition.MLP], [Partition.MLP, Partition.SELF_ATTN]):
+            emulator.apply(Mix(dict.fromkeys(partitions, Mode.INT4)))
+            changed = sum(group.parameters for group in layout.groups if group.partition is partitions[-1])
+            assert emulator.loaded == [changed // 2] * 2

@@ -5,11 +5,13 @@ import json
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from np_cli.search.discovery import read_layout
 from np_cli.search.mix import Mix
 from np_cli.search.modes import Mode, Partition
-from tests.tiny_language_models import save_tiny_model
+from tests.search.saved import as_saved
+from tests.tiny_language_models import save_tiny_model, tiny_tokenizer
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
 _SMALL = {"vocab_size": 260, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -26,16 +28,53 @@ CONFIGS = {
     | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
     | {"layer_types": ["linear_attention", "full_attention"]},
 }
+_GPT_OSS = {"intermediate_size": 128, "num_local_experts": 4, "num_experts_per_tok": 2, "num_key_value_heads": 2}
+_GPT_OSS |= {"head_dim": 32, "hidden_size": 128, "initializer_range": 0.08, "sliding_window": 512, "eos_token_id": 2}
 
 
 def save(folder, family, **config):
     """In bfloat16. Qwen3.5's experts stay stacked in three dimensions, as in its published files."""
+    if family == "gpt_oss":
+        return _save_gpt_oss(folder)
     if family not in CONFIGS:
         return save_tiny_model(folder, family, dtype=torch.bfloat16, **config)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **CONFIGS[family]))
     model.bfloat16().save_pretrained(folder, save_original_format=family == "deepseek_v3")
     return folder
+
+
+@torch.no_grad()
+def _save_gpt_oss(folder):
+    torch.manual_seed(0)
+    model = transformers.GptOssForCausalLM(transformers.GptOssConfig(**_SMALL | _GPT_OSS))
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.normal_(0, 0.1)
+    model.bfloat16().save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def store_as_mxfp4(folder):
+    """As OpenAI's gpt-oss is stored. Gives the values that the files then stand for."""
+    stored, values = {}, tensors(folder)
+    for name, weight in values.items():
+        if not name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            stored[name] = weight
+            continue
+        blocks, scales = as_saved(weight.mT.contiguous(), Mode.MXFP4)
+        stored |= {f"{name}_blocks": blocks.unflatten(-1, (-1, 16)), f"{name}_scales": scales}
+        values[name] = convert_moe_packed_tensors(stored[f"{name}_blocks"], scales)
+    save_file(stored, folder / "model.safetensors")
+    skipped = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    _add_to_config(folder, {"quant_method": "mxfp4", "modules_to_not_convert": skipped})
+    return values
+
+
+def _add_to_config(folder, settings):
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": settings}
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def tensors(folder):
@@ -55,9 +94,7 @@ def store_as_block_fp8(folder):
         stored |= {name: codes.reshape(weight.shape), f"{name}_scale_inv": scale[:, 0, :, 0].contiguous()}
         values[name] = (codes.float() * scale).reshape(weight.shape)
     save_file(stored, folder / "model.safetensors")
-    settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": settings}
-    (folder / "config.json").write_text(json.dumps(config))
+    _add_to_config(folder, {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]})
     return values
 
 

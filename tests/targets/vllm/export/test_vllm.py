@@ -133,3 +133,21 @@ def test_a_source_in_block_fp8_keeps_that_where_it_is_native(load, tmp_path, for
     mix = checkpoints.mix_for(folder, **modes)
     export(folder, mix, tmp_path / "export", format)
     check(load(tmp_path / "export"), folder, mix, format, values)
+
+
+@pytest.mark.parametrize("mode", ["fp8", "ptpc_fp8", "mxfp4", "mxfp4_fp8", "native"])
+def test_gpt_oss(load, tmp_path, mode):
+    """Its experts are native only where they are published in MXFP4."""
+    folder = checkpoints.save(tmp_path / "source", "gpt_oss")
+    source = checkpoints.store_as_mxfp4(folder) if mode == "native" else checkpoints.tensors(folder)
+    export(folder, checkpoints.mix_for(folder, self_attn="ptpc_fp8", mlp=mode), tmp_path / "export", ExportFormat.QUARK)
+    held, mode = dict(load(tmp_path / "export").named_parameters()), mode.replace("native", "mxfp4")
+    assert held["model.layers.1.attn.qkv_proj.weight"].dtype is torch.float8_e4m3fn
+    for own, theirs in (("gate_up_proj", "w13"), ("down_proj", "w2")):
+        stack, loaded = f"model.layers.1.mlp.experts.{own}", f"model.layers.1.mlp.experts.routed_experts.{theirs}"
+        for expert, weight in enumerate(source[stack].mT):
+            codes, scale, bias = (
+                held[f"{loaded}_{part}"][expert].detach() for part in ("weight", "weight_scale", "bias")
+            )
+            assert numpy.array_equal(decoded(codes, scale, mode), expected_weight(weight, mode))
+            assert torch.equal(bias.float(), source[f"{stack}_bias"][expert].float())
