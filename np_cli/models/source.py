@@ -83,6 +83,7 @@ class ModelSource:
     preprocess: Preprocess | None = None
     components: Mapping[str, str] = field(default_factory=dict)  # ONNX files by name; `path` is then the first
     weights: bool = True  # without them, only what describes the architecture is fetched and hashed
+    with_tokenizer: bool = False  # and with this, the other side files too
     # The runner sets these two for a task.
     commits: Commits = field(default_factory=dict, repr=False, compare=False)  # where the run found each hub branch
     side_folder: str | None = field(default=None, repr=False)  # a graph's side files, if they are not beside it
@@ -257,7 +258,7 @@ def _folders(source: ModelSource, commits: dict[HubReference, str]) -> tuple[Mod
 
 def _locate_pretrained(source: ModelSource, commits: dict[HubReference, str]) -> LocatedModel:
     own, base = _folders(source, commits)
-    patterns = SIDE_FILES if source.weights else ARCHITECTURE_FILES
+    patterns = SIDE_FILES if source.weights or source.with_tokenizer else ARCHITECTURE_FILES
     files = side_files(base, patterns)
     if own is not base:  # a tokenizer that was saved with the adapter replaces the base model's
         saved = side_files(own, patterns)

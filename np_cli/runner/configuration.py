@@ -35,7 +35,11 @@ def _input(role: str, named: Named[Any]) -> Iterator[tuple[str, object]]:
     """Its name, and whatever its registration says beyond where its files are."""
     yield role, named.name
     described = asdict(named.source).items()
-    yield from ((f"{role}.{key}", value) for key, value in described if key not in ("path", "components", "weights"))
+    yield from (
+        (f"{role}.{key}", value)
+        for key, value in described
+        if key not in ("path", "components", "weights", "with_tokenizer")
+    )
 
 
 def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:

@@ -10,6 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from np_cli.config.hardware import find_hardware
+from np_cli.config.recipe import Step
+from np_cli.config.steps.mixed_precision_search import SearchChoices
+from np_cli.config.steps.roofline import RooflineChoices
 from np_cli.data.descriptions import DataSource
 from np_cli.data.formats import data_files
 from np_cli.measure.metrics import Metric
@@ -21,6 +25,7 @@ from np_cli.report.step_summaries import read_summary
 from np_cli.report.tables import show_metric
 from np_cli.runner.configuration import configuration
 from np_cli.runner.settings_digest import HASH_VERSION
+from np_cli.search.kernels import ExportFormat
 from np_cli.summaries.advanced_quantize import AdvancedQuantizeSummary
 from np_cli.summaries.graph_quantize import DecoderExport
 from np_cli.targets.table import SERVER
@@ -40,6 +45,9 @@ _SAMPLE_SUFFIXES = (
     *(".heif", ".wav", ".wave", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".sph", ".m4a", ".aac"),
     *(".wma", ".amr", ".npy", ".npz"),
 )
+_MODES = ("native", "fp8", "ptpc_fp8", "mxfp4", "mxfp4_fp8", "mxfp6_e2m3")
+_LATER_DEFAULTS = (("gradients", True), ("separate_mlps", False), ("walk", "adaptive"))
+_FROM_TABLES = (".hardware.modes", ".hardware.int8_tops", ".hardware.architecture", ".vllm_version", ".target")
 _CLASSES = "classes.txt"
 _WARNINGS_OF_RUIN = ("badly damage", "pipeline chooses only", "predictions changed a great deal")
 _RUINED_BELOW_COSINE = 0.9  # about 6 dB
@@ -136,17 +144,27 @@ def file_lists(source: ModelSource | DataSource) -> Iterator[dict[str, Path]]:
 
 
 def _as_released(trial: ExperimentSpec) -> ExperimentSpec:
-    """A step's defaults did not depend on whether it is the last."""
-    target = trial.project.target
-    steps = (
-        replace(step, resolved=step.kind.resolve(step.choices, step.detail, target)) for step in trial.recipe.steps
-    )
-    return replace(trial, recipe=replace(trial.recipe, steps=tuple(steps)))
+    """A step's defaults did not depend on whether it is the last, nor a search's format on its modes."""
+
+    def released(step: Step) -> Step:
+        choices, stated = step.choices, dict(step.choices) | {key: each for key, each in step.detail if each}
+        if isinstance(choices, SearchChoices) and not stated["export_format"]:
+            choices = choices.model_copy(update={"export_format": ExportFormat.QUARK})
+        if isinstance(choices, RooflineChoices) and stated["hardware"] and not stated["modes"]:
+            modes = tuple(mode for mode in find_hardware(stated["hardware"]).modes if mode in _MODES)
+            choices = choices.model_copy(update={"modes": modes})
+        return replace(step, resolved=step.kind.resolve(choices, step.detail, trial.project.target))
+
+    return replace(trial, recipe=replace(trial.recipe, steps=tuple(map(released, trial.recipe.steps))))
 
 
 def _comparable(settings: Mapping[str, Any]) -> dict[str, object]:
-    """Without the words that describe a default, paths, whose contents are compared, and a later default."""
-    settings = {key: value for key, value in settings.items() if not (key.endswith(".parameters.gradients") and value)}
+    """Without the words that describe a default, paths, whose contents are compared, and later keys' defaults."""
+    settings = {
+        key: value
+        for key, value in settings.items()
+        if not (key.endswith(_FROM_TABLES) or (key.rpartition(".")[2], value) in _LATER_DEFAULTS)
+    }
 
     def is_left_out(value: object) -> bool:
         return isinstance(value, str) and (value.startswith("default (") or Path(value).is_absolute())

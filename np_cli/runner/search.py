@@ -102,7 +102,8 @@ def estimate_search(
     trust_code: bool,
 ) -> Record:
     """A hub model's weights are not downloaded."""
-    builder, job = _builder(observer, trust_code), _job(replace(model, weights=False), settings, texts, devices)
+    builder, described = _builder(observer, trust_code), replace(model, weights=False, with_tokenizer=True)
+    job = _job(described, settings, texts, devices)
     return builder.build(builder.task("estimate", "mixed_precision_search.estimate", job)).record
 
 

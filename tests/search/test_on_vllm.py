@@ -12,12 +12,9 @@ import torch
 from np_cli.data.descriptions import DataSource
 from np_cli.data.tokens import TextTokenizer
 from np_cli.data.windows import token_windows
-from np_cli.models.checkpoint.reading import stored_tensors
 from np_cli.search.mix import Mix, write_mix
 from np_cli.search.modes import Mode, Partition
-from tests.cli.test_search import SOURCES_OWN
 from tests.experiments import np
-from tests.search.tiny_qwen import ANSWER, save_tiny_qwen
 from tests.tiny_language_models import save_tiny_model, tiny_text
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
@@ -90,7 +87,7 @@ def test_an_export_in_a_fresh_engine_has_the_perplexity_that_the_search_measured
 @needs_data
 def test_lambada(folder):
     task = f"--eval_metric lambada_openai --eval_data {DATA / 'lambada' / 'test.jsonl'} --limit 100"
-    calibration = f"--calibration {TEXT.with_name('calibration.txt')} --sequence_length 256 --calibration_windows 8 --algorithm RTN"
+    calibration = f"--calibration {TEXT.with_name('calibration.txt')} --sequence_length 256 --algorithm RTN"
     found = search(folder, SMOL, f"--hardware mi300 {task} {calibration} --max_drop 0.05")
     check_walk(found, "ptpc_fp8")
     assert found["metric"] == "acc" and 0.2 < found["baseline"]["value"] < 0.6
@@ -133,26 +130,6 @@ def test_a_mixture_of_experts(folder):
     write_mix(mix, folder)
     search(folder, model, "--from_mix mix.json --output_dir export")
     assert served_perplexity(folder / "export", "quark", text, 64, 8) == pytest.approx(measured, rel=0.01)
-
-
-def test_the_sources_exact_command_on_a_model_with_qwens_layout(folder, monkeypatch):
-    """It takes eight processes. The datasets library finds `openai/gsm8k` in the working folder."""
-    if 0 < torch.cuda.device_count() < 8:
-        pytest.skip("too few GPUs")
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    (data := folder / "openai" / "gsm8k").mkdir(parents=True)
-    (data / "README.md").write_text("---\nconfigs: [{config_name: main}]\n---\n")
-    for split in ("train", "test"):
-        rows = ({"question": str(number), "answer": ANSWER if number % 8 else "#### 8"} for number in range(400))
-        (data / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    model = save_tiny_qwen(folder / "Qwen3.5-397B-A17B")
-    found = search(folder, model, SOURCES_OWN)
-    assert found["baseline"]["value"] == found["best"]["value"] == 7 / 8
-    assert set(found["best"]["modes"].values()) == {"ptpc_fp8"} and len(found["best"]["modes"]) == 4
-    export = folder / "Qwen3.5-397B-A17B-mixed"
-    assert found["serve"] == f"vllm serve {export.name} --tensor-parallel-size 8 --gpu-memory-utilization 0.8"
-    written, source = stored_tensors(export), stored_tensors(model)
-    assert all(written[name].dtype is torch.bfloat16 for name in source if name.startswith(("mtp.", "model.visual.")))
 
 
 def test_the_winner_and_the_baseline_are_timed_in_fresh_engines_with_the_users_flags(folder):

@@ -21,8 +21,8 @@ _TEXT = {
     "attn_output_gate": True,
     "linear_num_key_heads": 8,
     "linear_num_value_heads": 16,
-    "linear_key_head_dim": 32,
-    "linear_value_head_dim": 32,
+    "linear_key_head_dim": 64,
+    "linear_value_head_dim": 64,
     "num_experts": 4,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 256,
@@ -55,6 +55,12 @@ def save_tiny_qwen(folder):
     config.architectures, config.dtype = [type(model).__name__], torch.bfloat16
     config.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    processor = {"patch_size": 16, "merge_size": 2, "temporal_patch_size": 2, "processor_class": "Qwen3VLProcessor"}
+    for name, kind in (
+        ("", {"image_processor_type": "Qwen2VLImageProcessor"}),
+        ("video_", {"video_processor_type": "Qwen3VLVideoProcessor"}),
+    ):
+        (folder / f"{name}preprocessor_config.json").write_text(json.dumps(processor | kind))
     _save_shards(folder, {name: each.bfloat16() for name, each in _with_prediction(model.state_dict()).items()})
     return folder
 

@@ -4,9 +4,12 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from np_cli.machine.devices import CPU
+from np_cli.models.checkpoint.interleaved_experts import MODEL_TYPE as GPT_OSS
 from np_cli.search.mix import Mix
+from np_cli.search.modes import Partition
 from np_cli.search.roofline.operators import cache_bytes
 from np_cli.search.settings import EngineOptions
 from np_cli.search.weights import MixWeights
@@ -58,9 +61,17 @@ def start_emulator(weights: MixWeights, options: EngineOptions, saved: Path) -> 
         ranks, length = len(options.devices), options.max_length
         longest = sum(cache_bytes(each, ranks, length, 4) for each in source.layout.attention)
         arguments["kv_cache_memory_bytes"] = max(CPU_CACHE_BYTES, int(2 * longest))
+        if source.layout.model_type == GPT_OSS or Partition.LINEAR_ATTN in source.layout.partitions:
+            arguments["dtype"] = "bfloat16"  # the CPU's kernels for sinks and linear attention take no other
     if is_quantized:
-        arguments |= {"load_format": "dummy", "hf_overrides": {"quantization_config": None}}
+        arguments |= {"load_format": "dummy", "hf_overrides": _without_quantization}
     with start_vllm(source.folder, options, _WORKER, arguments) as model:
         # A worker is sent the layout, since vLLM replaces transformers' config classes for some models.
         model.engine.collective_rpc("np_attach", args=(weights, is_quantized))
         yield VllmEmulator(model, weights, len(options.devices), saved)
+
+
+def _without_quantization(config: Any) -> Any:
+    for section in (config, config.get_text_config()):
+        vars(section).pop("quantization_config", None)
+    return config

@@ -1,8 +1,10 @@
 """Rounding the inputs of both of a routed expert's matmuls, inside a vLLM worker."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.activation import SwigluOAIAndMul
 
 from np_cli.errors import StepError
 from np_cli.search.emulation.experts import multiply, run_experts
@@ -44,16 +46,20 @@ def _take_over(layer: Any, up: str, down: str, taps: Taps) -> None:
     """The CPU's kernel fuses both matmuls, so np multiplies in its place."""
     if layer.expert_map is not None:
         raise StepError("On a CPU, np cannot emulate experts that are spread over ranks.", "Use tensor parallelism.")
-    activate = layer.quant_method.moe_kernel.fused_experts.activation
+
+    def activate(both: torch.Tensor) -> torch.Tensor:
+        if layer.activation.value == "swigluoai":  # gpt-oss's, which the CPU has only inside the fused kernel
+            return SwigluOAIAndMul.forward_native(SimpleNamespace(alpha=1.702, limit=7.0), both)
+        middle = both.new_empty(len(both), layer.w2_weight.shape[-1])
+        layer.quant_method.moe_kernel.fused_experts.activation(layer.activation, middle, both)
+        return middle
 
     def compute(rows: torch.Tensor, experts: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
         def project(rows: torch.Tensor, name: str) -> torch.Tensor:
             outputs, bias = multiply(rows, getattr(layer, f"{name}_weight"), ends), getattr(layer, f"{name}_bias", None)
             return outputs if bias is None else outputs + bias[experts]
 
-        middle = rows.new_empty(len(rows), layer.w2_weight.shape[-1])
-        activate(layer.activation, middle, project(taps(up, rows), "w13"))
-        return project(taps(down, middle), "w2")
+        return project(taps(down, activate(project(taps(up, rows), "w13"))), "w2")
 
     def forward(x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor, **shared: object) -> torch.Tensor:
         return run_experts(x, topk_ids, topk_weights, len(layer.w2_weight), compute)

@@ -4,6 +4,7 @@ Weights go in through vLLM's own loaders, into the memory that they had. So vLLM
 would an export's, the GPU never holds a second copy, and going back to native is exact.
 """
 
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -67,7 +68,7 @@ class EmulatingWorker(LogitsExtension):
         changed = [group for group in groups if self._np_modes.get(group.name) is not mix.mode_of(group)]
         reading = _Reading(self._np_weights, mix, str(self.device))
         if dense := [group for group in changed if not group.is_routed]:
-            self.reload_weights(weights_iterator=reading.tensors(dense))
+            self._np_reload(reading.tensors(dense))
         self._np_load(reading.tensors([group for group in changed if group.is_routed]))
         if unread := [group.name for group in changed if group.name not in reading.counts]:
             raise StepError(f"vLLM did not take the weights of {unread[0]}.", "Use the torch engine.")
@@ -86,11 +87,17 @@ class EmulatingWorker(LogitsExtension):
         tensors = source.plain | {f"{name}.weight": layer for name, layer in source.encoded.items()}
         rest = {key: each for key, each in tensors.items() if key not in grouped and not key.endswith(_CACHE_SCALES)}
         stored = dict(sorted(restacked(source.folder, rest).items()))
-        self.reload_weights(
-            weights_iterator=((key, each.read()) for key, each in stored.items() if ".experts." not in key)
-        )
+        self._np_reload((key, each.read()) for key, each in stored.items() if ".experts." not in key)
         # Some models write these past their loaders, which reloading does not see.
         self._np_load((key, each.read()) for key, each in stored.items() if ".experts." in key or key.endswith("sinks"))
+
+    def _np_reload(self, tensors: NamedTensors) -> None:
+        """For weights that vLLM repacks. It would warn of each layer that is left as it is."""
+        logging.disable(logging.WARNING)
+        try:
+            self.reload_weights(weights_iterator=tensors)
+        finally:
+            logging.disable(logging.NOTSET)
 
     @torch.no_grad()
     def _np_load(self, tensors: NamedTensors) -> None:

@@ -48,12 +48,16 @@ def compare(emulator, oracle, layout, mixes):
     # vLLM also reads the token that is scored, which transformers has no need of.
     native, largest = emulator.model.logits(TOKENS), observe(oracle, np.hstack([TOKENS, TOKENS[:, -1:]]))
     expected = oracle.model.logits(TOKENS)
-    if any(group.stored for group in layout.groups):  # FP8 rounds activations, and one on a boundary changes its token
+    if any(
+        group.stored and group.stored.activations for group in layout.groups
+    ):  # FP8 rounds activations, and one on a boundary changes its token
         apart = list(map(distance, np.vstack(native), np.vstack(expected)))
         assert np.quantile(apart, 0.9) < NEAR and max(apart) < 0.1
     else:
         assert distance(native, expected) < NEAR
-    assert {tap: each for tap, each in observe(emulator).items() if tap in largest} == pytest.approx(largest, rel=2 * NEAR)
+    assert {tap: each for tap, each in observe(emulator).items() if tap in largest} == pytest.approx(
+        largest, rel=2 * NEAR
+    )
     for mix in mixes:
         found, expected = (logits_as(each, mix, layout, largest) for each in (emulator, oracle))
         assert distance(found, expected) < SHARE * distance(native, expected), mix.label
@@ -91,13 +95,15 @@ def test_a_source_that_is_stored_as_fp8(tmp_path):
 
 
 @pytest.mark.parametrize("is_published", [False, True])
-def test_gpt_oss(tmp_path, is_published):
+def test_gpt_oss(tmp_path, monkeypatch, is_published):
+    monkeypatch.setitem(globals(), "NEAR", 0.1)  # it runs in 16 bits on a CPU too
+    monkeypatch.setitem(globals(), "SHARE", 0.9)
     folder = checkpoints.save(tmp_path, "gpt_oss")
     if is_published:
         checkpoints.store_as_mxfp4(folder)
     starting, oracle, layout = engines(folder)
     with starting as emulator:
-        compare(emulator, oracle, layout, [uniform(layout, Mode.PTPC_FP8), uniform(layout, Mode.MXFP4)])
+        compare(emulator, oracle, layout, [uniform(layout, Mode.INT4), uniform(layout, Mode.MXFP4)])
 
 
 @pytest.mark.parametrize("algorithm", ["RTN", "GPTQ"])

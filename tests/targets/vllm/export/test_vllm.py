@@ -1,16 +1,22 @@
 """vLLM's own config parsing, model classes and weight loaders read the exports. Only the kernels are replaced."""
 
+import json
 import re
 
 import numpy
 import pytest
 import torch
 
+from np_cli.models.checkpoint.reading import stored_tensors
 from np_cli.search.export_formats import held_modes
 from np_cli.search.kernels import ExportFormat
+from np_cli.search.mix import read_mix
 from np_cli.search.modes import Mode
+from tests.cli.test_search import SOURCES_OWN
 from tests.search.helpers import SOURCES_MODES, export
 from tests.search.reference import decoded, expected_weight
+from tests.search.test_on_vllm import search
+from tests.search.tiny_qwen import ANSWER, save_tiny_qwen
 from tests.targets.vllm.export import checkpoints
 
 pytestmark = pytest.mark.vllm
@@ -43,6 +49,7 @@ def products(model, source):
     """For each of vLLM's matrices: its group's name, its layer, its tensors, and the source's weight for it."""
     for name, layer in model.named_modules():
         name, own = name.removesuffix(".routed_experts"), dict(layer.named_parameters(recurse=False))
+        name = name.replace("language_model.model.", "model.language_model.")
         parent, _, leaf = name.rpartition(".")
         for prefix, parts in (("w13_", SHARDS["gate_up_proj"]), ("w2_", ("down_proj",))):
             held = {key.removeprefix(prefix): value for key, value in own.items() if key.startswith(prefix)}
@@ -151,3 +158,26 @@ def test_gpt_oss(load, tmp_path, mode):
             )
             assert numpy.array_equal(decoded(codes, scale, mode), expected_weight(weight, mode))
             assert torch.equal(bias.float(), source[f"{stack}_bias"][expert].float())
+
+
+@pytest.mark.slow
+def test_the_sources_exact_command_on_a_model_with_qwens_layout(load, tmp_path, monkeypatch):
+    """It takes eight processes. The datasets library finds `openai/gsm8k` in the working folder."""
+    if 0 < torch.cuda.device_count() < 8:
+        pytest.skip("too few GPUs")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    (data := tmp_path / "openai" / "gsm8k").mkdir(parents=True)
+    (data / "README.md").write_text("---\nconfigs: [{config_name: main}]\n---\n")
+    for split in ("train", "test"):
+        rows = ({"question": str(number), "answer": ANSWER if number % 8 else "#### 8"} for number in range(400))
+        (data / f"{split}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    model = save_tiny_qwen(tmp_path / "Qwen3.5-397B-A17B")
+    found = search(tmp_path, model, SOURCES_OWN)
+    assert found["baseline"]["value"] == found["best"]["value"] == 7 / 8
+    assert set(found["best"]["modes"].values()) == {"ptpc_fp8"} and len(found["best"]["modes"]) == 4
+    exported = tmp_path / "Qwen3.5-397B-A17B-mixed"
+    assert found["serve"] == f"vllm serve {exported.name} --tensor-parallel-size 8 --gpu-memory-utilization 0.8"
+    written, source = stored_tensors(exported), stored_tensors(model)
+    assert all(written[name].dtype is torch.bfloat16 for name in source if name.startswith(("mtp.", "model.visual.")))
+    check(load(exported), model, read_mix(exported), ExportFormat.QUARK)
