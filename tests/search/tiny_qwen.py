@@ -23,7 +23,7 @@ _TEXT = {
     "linear_num_value_heads": 16,
     "linear_key_head_dim": 64,
     "linear_value_head_dim": 64,
-    "num_experts": 4,
+    "num_experts": 8,
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 256,
     "shared_expert_intermediate_size": 256,
