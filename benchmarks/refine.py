@@ -1,7 +1,7 @@
 """The weight bytes that the search saves within a perplexity budget, with weights rounded by GPTQ and to nearest.
 
-Both searches refine, and so confirm their winners on held-back text. A run that is stopped goes on where it was; after a
-change to np, delete `refine` in the work folder.
+Both searches refine, and so confirm their winners on held-back text. A run that is stopped goes on where it was; after
+a change to np, delete `refine` in the work folder.
 """
 
 import argparse

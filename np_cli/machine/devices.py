@@ -19,6 +19,7 @@ INSTALL_GPU_RUNTIME = "Replace onnxruntime with onnxruntime-gpu (NVIDIA) or onnx
 _INSTALL_GPU_TORCH = "Install a build of torch for CUDA or ROCm."
 GPU_RUNTIMES = ("onnxruntime-gpu", "onnxruntime-rocm", "onnxruntime-migraphx")
 _AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+_DRM = Path("/sys/class/drm")
 
 
 @dataclass(frozen=True)
@@ -149,5 +150,8 @@ def _amd_gpus() -> list[_InstalledGpu]:
     for node in sorted(_AMD_NODES.glob("[0-9]*"), key=lambda node: int(node.name)):
         if re.search(r"simd_count [1-9]", _read(node / "properties")):  # the other nodes are CPUs
             memory = re.search(r"size_in_bytes (\d+)", _read(node / "mem_banks/0/properties"))
-            gpus.append(_InstalledGpu(f"AMD {_read(node / 'name').strip()}", int(memory[1]) if memory else 0))
+            minor = re.search(r"drm_render_minor (\d+)", _read(node / "properties"))
+            product = _read(_DRM / f"renderD{minor[1]}" / "device" / "product_name").strip() if minor else ""
+            name = (product or _read(node / "name").strip()).removeprefix("AMD ")
+            gpus.append(_InstalledGpu(f"AMD {name}", int(memory[1]) if memory else 0))
     return gpus

@@ -87,3 +87,19 @@ def test_excluded_layers_keep_their_groups_native(tmp_path, patterns, native):
 def test_a_partition_that_is_excluded_is_not_searched_and_a_typo_is_named(tmp_path):
     modes, warnings = modes_of(layout(tmp_path, "llama"), serving("mi300", exclude=("self_attn", "*dwon_proj")))
     assert list(modes) == ["mlp"] and warnings == "`*dwon_proj` in `exclude` matches no layer."
+
+
+@pytest.mark.parametrize(
+    ("description", "name"),
+    [
+        ("NVIDIA H100 80GB HBM3", "h100"),
+        ("NVIDIA H100 PCIe", None),
+        ("NVIDIA A100-SXM4-80GB", "a100"),
+        ("NVIDIA A100-SXM4-40GB", None),
+        ("NVIDIA L40S", "l40s"),
+        ("NVIDIA GH200 480GB", None),
+        ("AMD Instinct MI300X OAM", "mi300"),
+    ],
+)
+def test_a_gpu_is_known_by_its_drivers_name(description, name):
+    assert [gpu.name for gpu in HARDWARE.values() if gpu.is_device(description)] == ([name] if name else [])

@@ -5,6 +5,7 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
+import transformers
 
 from np_cli.search.kernels import ExportFormat
 
@@ -49,6 +50,8 @@ def load(tmp_path_factory):
             distributed.ensure_model_parallel_initialized(1, 1)
             model = initialize_model(config)
             get_model_loader(config.load_config).load_weights(model, config.model_config)
+        # vLLM registers its own config classes for some models, with which transformers cannot build them.
+        transformers.CONFIG_MAPPING._extra_content.clear()
         return model
 
     with pytest.MonkeyPatch.context() as patch:

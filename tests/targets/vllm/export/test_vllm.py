@@ -160,9 +160,17 @@ def test_gpt_oss(load, tmp_path, mode):
             assert torch.equal(bias.float(), source[f"{stack}_bias"][expert].float())
 
 
+@pytest.mark.parametrize("format", ExportFormat)
+def test_qwens_real_layout(load, tmp_path, format):
+    folder = save_tiny_qwen(tmp_path / "source")
+    mix = checkpoints.mix_for(folder, Mode.PTPC_FP8, mlp="mxfp4", self_attn="native")
+    export(folder, mix, tmp_path / "export", format)
+    check(load(tmp_path / "export"), folder, mix, format)
+
+
 @pytest.mark.slow
 def test_the_sources_exact_command_on_a_model_with_qwens_layout(load, tmp_path, monkeypatch):
-    """It takes eight processes. The datasets library finds `openai/gsm8k` in the working folder."""
+    """It takes eight processes, and 20 minutes on one core. The datasets library finds `openai/gsm8k` in the working folder."""
     if 0 < torch.cuda.device_count() < 8:
         pytest.skip("too few GPUs")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
