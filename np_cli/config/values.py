@@ -106,14 +106,20 @@ SampleCount = Annotated[int, AfterValidator(_sample_count)]
 
 
 def _words(value: Value) -> tuple[str, ...]:
-    """A list, or text that is split as a shell would."""
+    """A list, or text in which quotes hold words together."""
     try:
-        items = shlex.split(value) if isinstance(value, str) else value
+        items = _split(value) if isinstance(value, str) else value
     except ValueError as error:
         raise Refusal(f"This cannot be split into words: {error}.", "Write them as a list.") from error
     if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
         raise Refusal(f"This cannot be {describe(value)}.", "Write a list of words, in quotes where they hold a `*`.")
     return tuple(map(str, items))
+
+
+def _split(text: str) -> list[Value]:
+    words = shlex.shlex(text, posix=True)
+    words.whitespace_split, words.commenters, words.escape = True, "", ""  # a backslash belongs to a pattern
+    return list(words)
 
 
 def _variables(value: Value) -> str:

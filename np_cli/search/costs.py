@@ -46,6 +46,9 @@ def estimate_search(
     cache = sum(cache_bytes(each, len(devices), samples.max_length, FLOAT_BYTES) for each in layout.attention)
     memory = LIBRARIES_BYTES + held / len(devices) + _AT_ONCE[False] * cache
     result = max(each.weight_bytes for each in Roofline(layout, plan.usable).rank(plan.mixes))
+    # On the host, it is read once for the scales that ranks share, and once to export; if it is timed, twice.
+    passes = (len(devices) > 1) + 1 + (devices[0] != CPU if settings.measure_speed is None else settings.measure_speed)
+    seconds += passes * parameters * (FLOAT_BYTES / DISK_BYTES_A_SECOND + _ROUNDING * _speeds([CPU]).element)
     disk = 2.0 * result
     if settings.metric is TextMetric.KLD and layout.head:
         disk += 2 * (len(samples.chosen_on) + len(samples.held_back)) * samples.max_length * layout.head.outputs

@@ -132,6 +132,10 @@ def _matrices(layer: torch.nn.Module, prefix: str, hidden_size: int) -> Iterator
         outputs, inputs = (inputs, outputs) if is_transposed else (outputs, inputs)
         layout = experts, is_transposed, bool(experts) and not getattr(module, "is_concatenated", True)
         matrix = WeightMatrix(f"{prefix}.{name}", outputs, inputs, _split(_leaf(name)), *layout)
+        if matrix.split is Split.KV_HEADS and (
+            size := _setting(layer.get_submodule(owner.rpartition(".")[0]), "head_dim")
+        ):
+            matrix = replace(matrix, heads=outputs // size)
         is_linear = experts or isinstance(module, torch.nn.Linear | Conv1D)
         yield matrix, _partition(layer, owner) if is_linear and not _STEERING.search(name) else None
 

@@ -32,6 +32,7 @@ class LayerKind(StrEnum):
     EXPERTS = "routed experts"
     INTERLEAVED_EXPERTS = "gpt-oss's experts"
     CACHE = "the KV cache"
+    SINKS_CACHE = "gpt-oss's KV cache"
 
 
 class Support(StrEnum):

@@ -31,6 +31,7 @@ class WeightMatrix:
     experts: int = 0  # the length of the leading axis, if there is one
     is_transposed: bool = False  # held as [inputs, outputs]
     is_interleaved: bool = False  # of experts whose gate and up rows alternate
+    heads: int = 0  # of a matrix that is split by KV heads
 
     @property
     def parameter(self) -> str:
@@ -101,7 +102,7 @@ class Group:
         for matrix in self.matrices:
             is_last = matrix is self.matrices[-1] and not self.is_routed
             outputs = matrix.outputs // (2 if "gate_up" in matrix.name and self.is_routed else 1)
-            shards = gpus if matrix.split is Split.OUTPUTS else 1
+            shards = {Split.OUTPUTS: gpus, Split.KV_HEADS: min(gpus, matrix.heads or gpus)}.get(matrix.split, 1)
             if outputs % (size * shards) and not (is_last and shards == 1):
                 where = f" on each of {shards} GPUs" if shards > 1 else ""
                 return f"{matrix.name} has {outputs / shards:g} outputs{where}, not a multiple of {size}"
@@ -153,6 +154,10 @@ class ModelLayout:
     def cached_attention(self) -> tuple[AttentionLayer, ...]:
         """The attention layers that have a KV cache."""
         return tuple(each for each in self.attention if each.kind is not AttentionKind.LINEAR)
+
+    @property
+    def cache_kind(self) -> LayerKind:
+        return LayerKind.SINKS_CACHE if self.model_type == "gpt_oss" else LayerKind.CACHE
 
     def divides_among(self, gpus: int) -> bool:
         return all(

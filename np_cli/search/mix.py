@@ -24,6 +24,7 @@ class Mix:
     input_scales: Mapping[str, float] = field(default_factory=dict)  # by matrix's name, for modes that calibrate
     kv_scales: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # keys' and values', by attention's name
     algorithm: Algorithm = Algorithm.RTN
+    checksums: Mapping[str, str] = field(default_factory=dict)  # of the `source` and of GPTQ's `weights`
     rounds_queries: bool = False  # beside an FP8 cache, as the GPU that was searched for does
 
     def mode_of(self, group: Group) -> Mode:
@@ -84,6 +85,8 @@ class Mix:
 def write_mix(mix: Mix, folder: Path) -> None:
     version = next(number for number, algorithm in _VERSIONS.items() if algorithm is mix.algorithm)
     tables = {key: dict(value) for key, value in vars(mix).items() if isinstance(value, Mapping)}
+    if mix.algorithm is Algorithm.RTN:
+        del tables["checksums"]
     content = {"version": version, **tables} | ({"rounds_queries": True} if mix.rounds_queries else {})
     (folder / MIX_FILE).write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
@@ -101,6 +104,7 @@ def read_mix(given: Path) -> Mix:
             {name: _scale(scale) for name, scale in content["input_scales"].items()},
             {name: (_scale(keys), _scale(values)) for name, (keys, values) in content["kv_scales"].items()},
             _VERSIONS[version],
+            dict(content.get("checksums", {})),
             content.get("rounds_queries") is True,
         )
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

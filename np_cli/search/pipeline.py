@@ -15,7 +15,6 @@ from np_cli.search.calibration import calibrate_weights
 from np_cli.search.discovery import check_model
 from np_cli.search.emulation.torch_engine import TorchEmulator, open_weights
 from np_cli.search.evaluations import NATIVE, Emulator, Evaluator, SavedResults
-from np_cli.search.kernels import LayerKind
 from np_cli.search.layout import ModelLayout
 from np_cli.search.mix import Mix
 from np_cli.search.modes import PRECISIONS, Mode
@@ -61,7 +60,7 @@ def search(checkpoint: Path, settings: SearchSettings, texts: Texts, context: Se
     # These two come first, while the engine does not yet hold the GPUs.
     weights = _weights(source, plan, samples, context)
     errors = _sensitivities(weights, plan, samples, context) if settings.refine else {}
-    rounds_queries = usable.server.rule(PRECISIONS[Mode.FP8], LayerKind.CACHE).rounds_queries
+    rounds_queries = usable.server.rule(PRECISIONS[Mode.FP8], layout.cache_kind).rounds_queries
     with ExitStack() as stack:
         start = partial(_start_engine, stack, weights, settings, samples.max_length, context)
         evaluator = Evaluator(layout, samples, start, SavedResults(context.saved), context.progress)
@@ -74,7 +73,8 @@ def search(checkpoint: Path, settings: SearchSettings, texts: Texts, context: Se
         if not unusable and settings.refine:
             frontier = frontier_of(layout, roofline, errors, usable.server.format)
             best = refine(layout, roofline, frontier, best, budget, trials.make)
-        mix = replace(evaluator.calibrated(best.estimate.mix), algorithm=plan.algorithm) if best else None
+        mix = evaluator.calibrated(best.estimate.mix) if best else None
+    mix = weights.claimed_by(mix) if mix and plan.algorithm is Algorithm.GPTQ else mix
     warnings = [*plan.warnings, *filter(None, [samples.shortfall, None if unusable else why_coarse(baseline, budget)])]
     warnings += _warnings_about(best.estimate, native, layout, usable) if best else ()
     warnings += _warnings_about_rounding(weights, mix) if mix else ()

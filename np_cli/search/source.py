@@ -39,11 +39,11 @@ class FloatLayer:
         spans = [slice(0, self.shape[0])] if self.columns else row_spans(self.weight)
         return (self.read_part(span, slice(0, self.shape[1])) for span in spans)
 
-    def read_part(self, rows: slice, columns: slice) -> torch.Tensor:
+    def read_part(self, rows: slice, columns: slice, device: str = "cpu") -> torch.Tensor:
         if not self.columns:
-            return self.weight.rows(rows).read_columns(columns)
+            return self.weight.rows(rows).read_columns(columns).to(device)
         first = self.columns.start
-        return self.weight.rows(columns).read_columns(slice(first + rows.start, first + rows.stop)).T
+        return self.weight.rows(columns).read_columns(slice(first + rows.start, first + rows.stop)).to(device).T
 
 
 SourceLayer = FloatLayer | EncodedLayer

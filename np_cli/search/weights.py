@@ -3,10 +3,13 @@
 The engines and the export all take their numbers from here.
 """
 
+import hashlib
 import math
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -20,18 +23,21 @@ from np_cli.models.checkpoint.seals import is_intact, sealing
 from np_cli.models.checkpoint.writing import ShardWriter
 from np_cli.models.weight_files import SINGLE_FILE
 from np_cli.quantize.llm.settings import Algorithm
-from np_cli.search.layout import Group, WeightMatrix
-from np_cli.search.mix import WEIGHTS_FILE, Mix, read_mix
+from np_cli.search.layout import Group, Split, WeightMatrix
+from np_cli.search.mix import WEIGHTS_FILE, Mix
 from np_cli.search.modes import PRECISIONS, Mode
 from np_cli.search.source import FusedLayers, SourceCheckpoint, SourceLayer
 
 Tensors = Mapping[str, StoredTensor]
+_CHECKED_ROWS = 8
+_MOST_FUSED = 8
 
 
 class MixWeights:
     def __init__(self, source: SourceCheckpoint, calibrated: Mapping[Mode, Tensors] | None = None) -> None:
         self.source, self._calibrated = source, calibrated or {}
         self._row_peaks: dict[str, StoredTensor] = {}  # each row's largest magnitude, by layer
+        self._recent_peaks: dict[str, torch.Tensor] = {}
 
     @classmethod
     def of_mix(cls, source: SourceCheckpoint, mix: Mix, folder: Path) -> "MixWeights":
@@ -39,12 +45,36 @@ class MixWeights:
         mix.check(source.layout)
         if mix.algorithm is Algorithm.RTN:
             return cls(source)
-        is_export = (folder / "config.json").exists()
-        if not (read_mix(folder) == mix if is_export else (folder / WEIGHTS_FILE).is_file()):
-            problem = f"The weights that GPTQ rounded for this mix are not beside it, in {WEIGHTS_FILE} or its export."
-            raise InputError(problem, "Use the mix in the folder that the search wrote.", str(folder))
-        tensors = stored_tensors(folder) if is_export else tensors_in(folder / WEIGHTS_FILE)
-        return cls(source, dict.fromkeys(PRECISIONS, tensors))
+        if mix.checksums.get("source") != cls(source)._checksum(mix, of_source=True):
+            problem = "GPTQ rounded this mix's weights from another model's, or to other modes."
+            raise InputError(problem, "Search this model, or name the one that was searched.", str(folder))
+        file, is_export = folder / WEIGHTS_FILE, (folder / "config.json").exists()
+        if file.is_file() or is_export:
+            found = cls(
+                source, dict.fromkeys(PRECISIONS, tensors_in(file) if file.is_file() else stored_tensors(folder))
+            )
+            with suppress(InputError, IndexError):  # those of another mix may not even have its shapes
+                if found._checksum(mix) == mix.checksums.get("weights"):
+                    return found
+        problem = f"The weights that GPTQ rounded for this mix are not beside it, in {WEIGHTS_FILE} or its export."
+        raise InputError(problem, "Use the mix in the folder that the search wrote.", str(folder))
+
+    def claimed_by(self, mix: Mix) -> Mix:
+        """The mix, as one that stands for these calibrated weights and no others."""
+        checksums = {"source": self._checksum(mix, of_source=True), "weights": self._checksum(mix)}
+        return replace(mix, algorithm=Algorithm.GPTQ, checksums=checksums)
+
+    def _checksum(self, mix: Mix, of_source: bool = False) -> str:
+        """Of each quantized group's format and first rows, which tell fine-tunes and calibrations apart."""
+        digest = hashlib.sha256()
+        for group in self.source.layout.groups:
+            if (mode := mix.mode_of(group)) is not Mode.NATIVE and self.source.has_layers(group):
+                fused = self.source.fused_layers(group)[0]
+                outputs, inputs = fused.layers[0].shape
+                spans = slice(0, min(outputs, _CHECKED_ROWS)), slice(0, inputs)
+                values = self.read_part(fused, 0, Mode.NATIVE if of_source else mode, *spans, "cpu") + 0.0  # no -0
+                digest.update(f"{group.name} {mode}".encode() + values.contiguous().numpy().tobytes())
+        return digest.hexdigest()[:32]
 
     def calibrated(self, fused: FusedLayers, mode: Mode) -> list[EncodedLayer]:
         """GPTQ's layers in place of these. There are none if it has not rounded them."""
@@ -91,11 +121,11 @@ class MixWeights:
         """Some rows and columns of one of the layers. After `share_peaks`, little else of it is read."""
         layer = (self.calibrated(fused, mode) or fused.layers)[index]
         if mode is Mode.NATIVE or layer is not fused.layers[index]:
-            return layer.read_part(rows, columns).to(device).float()
+            return layer.read_part(rows, columns, device).float()
         format, (outputs, inputs) = PRECISIONS[mode].weights, layer.shape
         tall = widened(rows, format.row_multiple if format.granularity is Granularity.BLOCK else 1, outputs)
         wide = widened(columns, format.row_multiple, inputs)
-        part = layer.read_part(tall, wide).to(device).float()
+        part = layer.read_part(tall, wide, device).float()
         if format.granularity is Granularity.CHANNEL and part.shape[1] < inputs:
             scales = format.scale_for(self._peaks(layer)[tall, None].to(device))
         else:
@@ -103,17 +133,20 @@ class MixWeights:
             scales = format.scales(part, peak=peak if peak is None else peak.to(device))
         return format.rounded(part, scales)[within(rows, tall), within(columns, wide)]
 
-    def save_peaks(self, group: Group, mode: Mode, file: Path) -> bool:
-        """Finds once what each rank would read whole layers for: scales that span their shares. False if none does."""
-        if mode is Mode.NATIVE or not _spans_ranks(PRECISIONS[mode].weights):
-            return False
-        every = self.source.fused_layers(group)
+    def save_peaks(self, group: Group, mode: Mode, folder: Path) -> Path | None:
+        """Finds once what each rank would read whole layers for: the scales that span their shares, if any do."""
+        if mode is Mode.NATIVE:
+            return None
+        format = PRECISIONS[mode].weights
+        file = folder / f"peaks-{group.name}-{format.granularity}"
+        if not (every := [each for each in self.source.fused_layers(group) if _spans_ranks(format, each)]):
+            return None
         if all(self.calibrated(fused, mode) for fused in every):
-            return False
+            return None
         if not is_intact(file):
             with sealing(file):
                 save_file({layer.name: self._peaks(layer) for fused in every for layer in fused.layers}, file)
-        return True
+        return file
 
     def share_peaks(self, files: Iterable[Path]) -> None:
         for file in files:
@@ -135,11 +168,15 @@ class MixWeights:
     def _peaks(self, layer: SourceLayer) -> torch.Tensor:
         if saved := self._row_peaks.get(layer.name):
             return saved.read()
-        return torch.cat([piece.abs().amax(dim=1).float() for piece in layer.pieces()])
+        if layer.name not in self._recent_peaks:  # a loader may take a layer in many parts
+            self._recent_peaks = dict(list(self._recent_peaks.items())[-_MOST_FUSED:])
+            self._recent_peaks[layer.name] = torch.cat([each.abs().amax(dim=1).float() for each in layer.pieces()])
+        return self._recent_peaks[layer.name]
 
 
-def _spans_ranks(format: Format) -> bool:
-    return format.has_tensor_scale or format.granularity is Granularity.CHANNEL
+def _spans_ranks(format: Format, fused: FusedLayers) -> bool:
+    is_by_row = format.granularity is Granularity.CHANNEL
+    return format.has_tensor_scale or (is_by_row and fused.matrices[0].split is Split.INPUTS)
 
 
 def _finite_pieces(layer: SourceLayer) -> Iterator[torch.Tensor]:

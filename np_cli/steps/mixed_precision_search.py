@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from pkgutil import resolve_name
 
-from np_cli.errors import SettingError, StepError
+from np_cli.errors import SettingError
 from np_cli.machine.devices import CPU, list_devices
 from np_cli.quantize.llm.settings import Algorithm
 from np_cli.search.costs import estimate_search
@@ -50,14 +50,18 @@ def run(job: Job, context: Context) -> Outcome:
         if mix.algorithm is not Algorithm.RTN:
             result.weights.save(mix, context.output)
     is_exportable = not refusal(format, layout.groups, mix)
-    if measures and is_exportable and (measured := _measure(result, mix, device, devices, visible, context)):
+    unmet = []
+    if measures and is_exportable:
+        measured, has_baseline = _measure(result, mix, device, devices, visible, context)
         result = replace(result, measured=measured)
-    elif measures:
+        if has_baseline and not measured:
+            unmet.append(f"{SERVER.title} serves the original here, but not the best mix. The log has its error.")
+    if measures and not (result.measured or unmet):
         why = f"{SERVER.title} did not start, as the log shows" if is_exportable else "the mix cannot be exported"
         warnings.append(f"The speed is not measured: {why}.")
     write_record(context.output, summary := as_stored(result.summary()), format)
     serving = [f"{SERVE_IT} in the {format} format: {command.line('FOLDER')}"] * is_exportable
-    return Outcome(summary, [*warnings, *command.warnings], [*result.highlights(), *serving])
+    return Outcome(summary, [*warnings, *command.warnings], [*result.highlights(), *serving], unmet)
 
 
 def estimate(job: Job, context: Context) -> Outcome:
@@ -86,8 +90,11 @@ def _export(result: SearchResult, mix: Mix, folder: Path, context: Context) -> N
 
 def _measure(
     result: SearchResult, mix: Mix, device: str, devices: tuple[str, ...], environment: dict[str, str], context: Context
-) -> Measurement | None:
-    """Serves the original and the winner in turn. `environment` is the one in which the devices have these names."""
+) -> tuple[Measurement | None, bool]:
+    """Serves the original and the winner in turn, and also says whether the original started.
+
+    `environment` is the one in which the devices have these names.
+    """
     source, roofline = result.weights.source, result.settings.roofline
     assert result.best is not None
     workload = workload_for(source.layout, roofline, result.best.estimate.batch or roofline.batch)
@@ -105,10 +112,8 @@ def _measure(
         if not result.settings.export_best_model:
             _export(result, mix, folder, context)
         best = timed("the best mix", folder, mix, workload.batch)
-    if baseline and not best:
-        fix = "The log has its error. Leave that mode out of `modes`, or set `measure_speed` to false."
-        raise StepError(f"{SERVER.title} serves the original here, but not the best mix, {mix.label}.", fix)
-    return Measurement(device, workload.prompt_tokens, workload.context_tokens, baseline, best) if best else None
+    lengths = workload.prompt_tokens, workload.context_tokens
+    return Measurement(device, *lengths, baseline, best) if best else None, baseline is not None
 
 
 def _texts(job: Job) -> Texts:

@@ -50,6 +50,10 @@ def test_every_spelling_of_the_flags(folder):
     )
 
 
+def test_a_patterns_backslashes_survive_in_a_file():
+    assert RooflineChoices(exclude=r"re:model\.1\. 'a b'").exclude == (r"re:model\.1\.", "a b")
+
+
 def test_a_file_with_a_known_gpus_figures_gives_its_estimates(folder):
     own = scored(folder, "--hardware gpu.yaml -tp 2")
     assert own["candidates"] == scored(folder, "--hardware h200 -tp 2")["candidates"]

@@ -208,6 +208,7 @@ def test_np_export_applies_a_steps_mix_as_the_step_would_have(folder):
         ("--hardware mi355 --modes mxfp6_e2m3 int4", "No format holds all these modes"),
         ("--hardware mi300 --max_drp 0.1", "Did you mean `--max_drop`"),
         ("--hardware mi300 --max-num-seqs 8", "the `torch` engine takes none of vLLM's"),
+        ("--hardware mi300 --batch 9 --max-num-seqs 8", "allows no such batch"),
         ("--hardware mi300 --early_stop", "np stops early unless"),
         ("--hardware mi300 --measure_speed", "Only vLLM is timed"),
         ("--hardware mi300 --vllm_version 0.9", "from 0.30 on"),

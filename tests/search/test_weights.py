@@ -1,7 +1,7 @@
 """Calibrated weights, and reading a rank's share. compressed-tensors' reader is the oracle for the exports."""
 
 import random
-import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,7 +15,7 @@ from np_cli.quantize.llm.settings import Algorithm
 from np_cli.search.emulation.torch_engine import TorchEmulator
 from np_cli.search.export_formats import held_modes
 from np_cli.search.kernels import ExportFormat
-from np_cli.search.mix import WEIGHTS_FILE, Mix, read_mix, write_mix
+from np_cli.search.mix import Mix, read_mix, write_mix
 from np_cli.search.modes import PRECISIONS, Mode, Partition
 from np_cli.search.source import FloatLayer
 from np_cli.search.weights import MixWeights
@@ -53,7 +53,9 @@ def test_gptq_loses_less_than_the_nearest_values_in_every_mode_and_partition(rou
     assert ratios.max() < 1 and np.median(ratios) < 0.75, ratios
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "gpt_oss", "published gpt_oss", "gpt2"])
+@pytest.mark.parametrize(
+    "family", [pytest.param("qwen3_5", marks=pytest.mark.slow), "mixtral", "published gpt_oss", "gpt2"]
+)
 def test_gptq_reaches_every_layout(tmp_path, family):
     folder = save_tiny_qwen(tmp_path) if family == "qwen3_5" else save(tmp_path, family.split()[-1])
     if "published" in family:
@@ -63,13 +65,18 @@ def test_gptq_reaches_every_layout(tmp_path, family):
     assert errors(weights, [mix]) < errors(nearest(folder), [mix])
 
 
-def test_two_processes_round_every_expert_and_a_second_call_repeats_nothing(tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_two_processes_round_every_expert(tmp_path):
     folder, mix = save_tiny_model(tmp_path, "mixtral", num_hidden_layers=1), Mix({Partition.MLP: Mode.INT4})
     shared, alone = calibrated(folder, [Mode.INT4], ("cpu", "cpu"), "shared"), calibrated(folder, [Mode.INT4])
     assert all(shared.has_all(group, mix) for group in shared.source.layout.groups if group.is_routed)
     assert errors(shared, [mix]) == pytest.approx(errors(alone, [mix]), rel=0.5)
+
+
+def test_a_second_call_rounds_nothing_again(rounded, monkeypatch):
     monkeypatch.setattr("np_cli.quantize.llm.alternatives.solve_layers", None)
-    assert errors(calibrated(folder, [Mode.INT4]), [mix]) == errors(alone, [mix])
+    first, mix = rounded[Algorithm.GPTQ], Mix({Partition.MLP: Mode.INT4})
+    assert calibrated(first.source.folder, MODES).claimed_by(mix) == first.claimed_by(mix)
 
 
 @pytest.mark.parametrize("algorithm", [Algorithm.RTN, Algorithm.GPTQ])
@@ -104,26 +111,35 @@ def test_with_the_peaks_shared_a_rank_reads_only_its_own_columns(rounded, tmp_pa
     group = weights.source.layout.groups[-1]
     [fused] = weights.source.fused_layers(group)
     expected, spans, read = whole(weights, fused, 0, mode), [], StoredTensor.read_columns
-    assert weights.save_peaks(group, mode, tmp_path / "peaks")
-    weights.share_peaks([tmp_path / "peaks"])
+    file, weights = weights.save_peaks(group, mode, tmp_path), MixWeights(weights.source)
+    weights.share_peaks([file])
     monkeypatch.delattr(FloatLayer, "pieces")
     monkeypatch.setattr(StoredTensor, "read_columns", lambda self, span: spans.append(span) or read(self, span))
     assert torch.equal(weights.read_part(fused, 0, mode, slice(0, 128), slice(64, 128), "cpu"), expected[:, 64:128])
     assert spans == [slice(64, 128)]
 
 
-def test_a_calibrated_mix_exports_alike_from_its_file_and_from_its_export_but_never_without(rounded, tmp_path):
-    weights, mix = rounded[Algorithm.GPTQ], Mix({Partition.MLP: Mode.MXFP4}, algorithm=Algorithm.GPTQ)
-    write_mix(mix, tmp_path)
-    with pytest.raises(InputError, match="not beside it"):
-        MixWeights.of_mix(weights.source, read_mix(tmp_path), tmp_path)
-    weights.save(mix, tmp_path)
+def test_a_calibrated_mix_exports_alike_from_its_file_and_from_its_export(rounded, tmp_path):
+    weights = rounded[Algorithm.GPTQ]
+    write_mix(weights.claimed_by(Mix({Partition.MLP: Mode.MXFP4, Partition.SELF_ATTN: Mode.FP8_BLOCK})), tmp_path)
+    weights.save(mix := read_mix(tmp_path), tmp_path)
     export_mix(weights, mix, tmp_path / "direct", COMPRESSED)
     export_mix(MixWeights.of_mix(weights.source, mix, tmp_path), mix, tmp_path / "quark", ExportFormat.QUARK)
     export_mix(MixWeights.of_mix(weights.source, mix, tmp_path / "quark"), mix, tmp_path / "again", COMPRESSED)
     torch.testing.assert_close(tensors(tmp_path / "again"), tensors(tmp_path / "direct"), rtol=0, atol=0)
-    other = Mix({Partition.MLP: Mode.PTPC_FP8}, algorithm=Algorithm.GPTQ)
-    shutil.copy(tmp_path / WEIGHTS_FILE, tmp_path / "quark")
-    for folder in (tmp_path, tmp_path / "quark"):
-        with pytest.raises(InputError):
-            export_mix(MixWeights.of_mix(weights.source, other, folder), other, folder / "wrong", COMPRESSED)
+
+
+def test_a_calibrated_mix_takes_no_other_weights_model_or_modes(rounded, tmp_path):
+    weights = rounded[Algorithm.GPTQ]
+    source, mix = weights.source, weights.claimed_by(Mix({Partition.MLP: Mode.PTPC_FP8}))
+    with pytest.raises(InputError, match="not beside it"):
+        MixWeights.of_mix(source, mix, tmp_path)
+    export_mix(rounded[Algorithm.RTN], Mix(mix.modes), tmp_path, COMPRESSED)
+    with pytest.raises(InputError, match="not beside it"):
+        MixWeights.of_mix(source, mix, tmp_path)
+    weights.save(mix, tmp_path)
+    assert MixWeights.of_mix(source, mix, tmp_path).claimed_by(mix) == mix
+    sibling = save_tiny_model(tmp_path / "sibling", seed=1, num_hidden_layers=1, **BLOCKS)
+    for model, changed in ((nearest(sibling).source, mix), (source, replace(mix, modes={Partition.MLP: Mode.INT8}))):
+        with pytest.raises(InputError, match="from another model's, or to other modes"):
+            MixWeights.of_mix(model, changed, tmp_path)

@@ -22,6 +22,7 @@ from np_cli.runner.destination import Destination
 from np_cli.runner.search import Delivery, StandaloneSearch, estimate_search
 from np_cli.search.export_formats import SERVE_IT
 from np_cli.search.kernels import ExportFormat
+from np_cli.search.mix import MIX_FILE
 from np_cli.search.roofline.settings import RooflineSettings
 from np_cli.search.settings import SearchSettings
 from np_cli.summaries.search import SearchSummary
@@ -81,9 +82,9 @@ def command(
             show_table(search_table(TypeAdapter(SearchSummary).validate_python(record.summary)))
             show()
         show("\n".join(line for line in record.highlights if not line.startswith(SERVE_IT)))
-    if record.unmet:
+    if not (folder / MIX_FILE).exists():
         delivery = None
-    elif settings.export_best_model:
+    elif settings.export_best_model and not record.unmet:
         with display:
             delivery = search.deliver_export(folder)
     else:

@@ -1,5 +1,6 @@
 """The settings of mixed_precision_search: the flags of `np search`, which may stand in either file."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from importlib.util import find_spec
@@ -15,6 +16,7 @@ from np_cli.config.values import Variables, Words
 from np_cli.errors import InputError, SettingError
 from np_cli.measure.harness.files import TASK_SUFFIXES, LmTask, check_task
 from np_cli.quantize.llm.settings import Algorithm
+from np_cli.search.roofline.settings import RooflineSettings
 from np_cli.search.settings import (
     ADAPTIVE_EVALUATIONS,
     DEFAULT_WINDOWS,
@@ -108,6 +110,9 @@ def resolve_search(choices: SearchChoices, detail: SearchChoices) -> Resolved[Se
     errors: list[SettingError] = []
     values = merged(choices, detail, errors)
     metric = _task_or_text(values, errors)
+    most = re.search(r"--max.num.seqs[ =]([1-9]\d*)", " ".join(values.get("engine_arguments", ())))
+    if most and values.setdefault("batch", min(int(most[1]), RooflineSettings.batch)) > int(most[1]):
+        errors.append(SettingError(f"`{most[0]}` allows no such batch.", "Make them agree.", key=("batch",)))
     roofline, has_errors = roofline_settings(values, errors), bool(errors)
     settings = SearchSettings(
         roofline,

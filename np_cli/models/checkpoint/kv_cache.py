@@ -3,7 +3,8 @@
 Keys and values are rounded each time that they are read, which under a static scale is the same as once.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -19,21 +20,23 @@ from np_cli.models.checkpoint.names import stored_rows
 from np_cli.models.checkpoint.reading import read_config, stored_tensors
 
 SCALE_NAMES = ("k_scale", "v_scale")
+ANY_ATTENTION = ("sdpa", "eager")
 _ATTENTION = "np_tapped"
 
 Cached = tuple[torch.Tensor, ...]
 """Keys and then values, or the scale of each."""
 
 
-def tap_attention(model: PreTrainedModel) -> bool:
+def tap_attention(model: PreTrainedModel, kinds: Collection[str] = ("sdpa",)) -> bool:
     """From now on, a module's `np_cached` takes and returns its keys and values. False if it is not possible."""
-    AttentionInterface.register(_ATTENTION, _attend)
-    AttentionMaskInterface.register(_ATTENTION, AttentionMaskInterface()["sdpa"])
     config = model.config.get_text_config()
-    if config._attn_implementation == "sdpa":
-        parts = [name for name in model.config.sub_configs if getattr(model.config, name) is config]
-        model.set_attn_implementation({parts[0]: _ATTENTION} if parts else _ATTENTION)
-    return bool(config._attn_implementation == _ATTENTION)
+    if (kind := config._attn_implementation) in kinds:
+        # transformers reads `sdpa` anywhere in a name as its own.
+        AttentionInterface.register(name := f"{_ATTENTION}_{ANY_ATTENTION.index(kind)}", partial(_attend, kind))
+        AttentionMaskInterface.register(name, AttentionMaskInterface()[kind])
+        parts = [part for part in model.config.sub_configs if getattr(model.config, part) is config]
+        model.set_attn_implementation({parts[0]: name} if parts else name)
+    return str(config._attn_implementation).startswith(_ATTENTION)
 
 
 @contextmanager
@@ -71,7 +74,7 @@ def round_cache(model: PreTrainedModel, folder: Path) -> None:
     if not scheme:
         return
     stored = stored_tensors(folder)
-    if not (is_fp8_cache(scheme) and tap_attention(model)):
+    if not (is_fp8_cache(scheme) and tap_attention(model, ANY_ATTENTION)):
         raise InputError("np cannot emulate this model's quantized KV cache.", "Measure it in vLLM.", str(folder))
     for name, module in model.named_modules():
         if name and any(map(_is_linear, module.children())) and (keys := scale_keys(model, name))[0] in stored:
@@ -86,9 +89,12 @@ def _is_linear(module: torch.nn.Module) -> bool:
     return isinstance(module, torch.nn.Linear)
 
 
-def _attend(module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any, **named: Any) -> Any:
+def _attend(
+    kind: str, module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *rest: Any, **named: Any
+) -> Any:
     if hasattr(module, "np_cached"):
         key, value = module.np_cached(key, value)
     if hasattr(module, "np_queried"):
         query = module.np_queried(query)
-    return ALL_ATTENTION_FUNCTIONS["sdpa"](module, query, key, value, *rest, **named)
+    own = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+    return ALL_ATTENTION_FUNCTIONS.get_interface(kind, own)(module, query, key, value, *rest, **named)

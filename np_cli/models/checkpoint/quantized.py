@@ -55,22 +55,22 @@ class EncodedLayer:
         """So many weights fill so many of the stored elements."""
         return self.weight.dtype.itemsize * 8, self.format.bits
 
-    def levels(self, rows: slice | None = None, columns: slice | None = None) -> torch.Tensor:
+    def levels(self, rows: slice | None = None, columns: slice | None = None, device: str = "cpu") -> torch.Tensor:
         """The weights before scaling, as [outputs, inputs]. Integers come as int8. `columns` must start a word."""
         columns, (weights, words) = columns or slice(0, self.shape[1]), self._per_word
         span = slice(columns.start * words // weights, math.ceil(columns.stop * words / weights))
-        raw = (self.weight.rows(rows) if rows else self.weight).read_columns(span)
+        raw = (self.weight.rows(rows) if rows else self.weight).read_columns(span).to(device)
         if raw.dtype is torch.int8:
             return raw
         return self.format.element.unpack(raw.view(torch.uint8))[:, : columns.stop - columns.start]
 
-    def scales(self) -> torch.Tensor:
+    def scales(self, rows: slice | None = None, device: str = "cpu") -> torch.Tensor:
         """The scales in float32. They may be negative, and one that several rows share is given once."""
-        format, parts = self.format, self.parts()
-        scales = format.unpack_scales(self._part(*_SCALES).read())
+        format, parts, stored = self.format, self.parts(), self._part(*_SCALES)
+        scales = format.unpack_scales((stored.rows(rows) if rows else stored).read().to(device))
         scales = scales if scales.ndim == 2 else scales.reshape(-1, 1)
         if isinstance(format, NvFp4):
-            return scales_of(scales, 1 / parts["weight_global_scale"].read().float())
+            return scales_of(scales, 1 / parts["weight_global_scale"].read().float().to(device))
         if format.has_zero_point:
             codes = parts["weight_zero_point"].read().T.flatten().view(torch.uint8).view(scales.shape[1], -1)
             return torch.stack([scales, format.element.unpack(codes).T[: len(scales)].float()], dim=-1)
@@ -95,12 +95,14 @@ class EncodedLayer:
         """The dequantized rows, a few at a time."""
         return (self.format.dequantized(*each) for each in self.encoded_pieces())
 
-    def read_part(self, rows: slice, columns: slice) -> torch.Tensor:
-        """Some dequantized rows and columns."""
-        size, scales = self.format.group_size, self._of_rows(self.scales(), rows)
+    def read_part(self, rows: slice, columns: slice, device: str = "cpu") -> torch.Tensor:
+        """Some rows and columns, which are dequantized on the device."""
+        format, size = self.format, self.format.group_size
+        is_by_row = not (format.rows_share_scales or format.has_zero_point)
+        scales = self.scales(rows, device) if is_by_row else self._of_rows(self.scales(), rows).to(device)
         wide = widened(columns, math.lcm(size or 1, MX_BLOCK), self.shape[1])
         scales = scales[:, wide.start // size : math.ceil(wide.stop / size)] if size else scales
-        return self.format.dequantized(self.levels(rows, wide), scales)[:, within(columns, wide)]
+        return format.dequantized(self.levels(rows, wide, device), scales)[:, within(columns, wide)]
 
     def _of_rows(self, scales: torch.Tensor, rows: slice) -> torch.Tensor:
         rows_a_scale = {Granularity.TENSOR: self.rows, Granularity.BLOCK: FP8_BLOCK}.get(self.format.granularity, 1)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from np_cli.errors import InputError
-from np_cli.models.checkpoint.kv_cache import tap_attention
+from np_cli.models.checkpoint.kv_cache import ANY_ATTENTION, tap_attention
 from np_cli.search.emulation.experts import run_experts
 from np_cli.search.emulation.taps import Taps, cache_taps, query_tap
 from np_cli.search.layout import AttentionKind, Group, ModelLayout, WeightMatrix
@@ -63,8 +63,8 @@ def intercept_cache(model: Any, layout: ModelLayout, taps: Taps) -> None:
         else:
             module.np_cached = partial(_grouped, partial(taps, keys), partial(taps, values))
             module.np_queried = partial(taps, query_tap(attention))
-    if not tap_attention(model):
-        problem = f"The torch engine cannot quantize the KV cache of a `{layout.model_type}` model."
+    if not tap_attention(model, ANY_ATTENTION):
+        problem = f"In transformers, np cannot quantize the KV cache of a `{layout.model_type}` model."
         raise InputError(problem, "Use the vllm engine, or leave the cache native.")
 
 

@@ -8,7 +8,7 @@ from np_cli.errors import SettingError
 from np_cli.models.checkpoint.patterns import matches_module
 from np_cli.search.export_formats import held_modes
 from np_cli.search.hardware import Hardware
-from np_cli.search.kernels import ExportFormat, LayerKind
+from np_cli.search.kernels import ExportFormat
 from np_cli.search.layout import Group, ModelLayout
 from np_cli.search.mix import Mix
 from np_cli.search.modes import PRECISIONS, Mode, Partition
@@ -70,7 +70,7 @@ def list_candidates(layout: ModelLayout, settings: RooflineSettings) -> tuple[li
     if settings.kv_cache_quant:
         if not layout.cached_attention:
             raise SettingError("This model has no KV cache to quantize.", "Leave it out.", key=("kv_cache_quant",))
-        cache = PRECISIONS[Mode.FP8], LayerKind.CACHE
+        cache = PRECISIONS[Mode.FP8], layout.cache_kind
         if settings.server.rule(*cache).support.serves:
             choices[Partition.KV_CACHE] = [Mode.NATIVE, Mode.FP8]
         else:

@@ -8,8 +8,9 @@ from typing import Any
 
 from np_cli.machine.devices import CPU
 from np_cli.models.checkpoint.interleaved_experts import MODEL_TYPE as GPT_OSS
+from np_cli.search.layout import Group
 from np_cli.search.mix import Mix
-from np_cli.search.modes import Partition
+from np_cli.search.modes import Mode, Partition
 from np_cli.search.roofline.operators import cache_bytes
 from np_cli.search.settings import EngineOptions
 from np_cli.search.weights import MixWeights
@@ -25,18 +26,14 @@ _UNFUSED = {"VLLM_ROCM_USE_AITER_MOE": "0", "VLLM_ROCM_USE_AITER_FUSION_SHARED_E
 class VllmEmulator:
     def __init__(self, model: VllmModel, weights: MixWeights, ranks: int, saved: Path) -> None:
         self.model, self._weights, self._ranks, self._saved = model, weights, ranks, saved
-        self._peaks: set[Path] = set()
+        self._seen: set[tuple[Group, Mode]] = set()
         self.loaded: list[int] = []  # how many weights each rank read for the last mix
 
     def apply(self, mix: Mix) -> None:
         groups = self._weights.source.layout.groups if self._ranks > 1 else ()
-        files = {group: self._saved / f"peaks-{group.name}" for group in groups}
-        new = [
-            file
-            for group, file in files.items()
-            if file not in self._peaks and self._weights.save_peaks(group, mix.mode_of(group), file)
-        ]
-        self._peaks.update(new)
+        unseen = {(group, mix.mode_of(group)) for group in groups} - self._seen
+        new = list(filter(None, (self._weights.save_peaks(*each, self._saved) for each in unseen)))
+        self._seen |= unseen
         self.loaded = self.model.engine.collective_rpc("np_apply", args=(mix, new))
         self.model.forget_prefixes()
 
@@ -54,6 +51,8 @@ def start_emulator(weights: MixWeights, options: EngineOptions, saved: Path) -> 
     source = weights.source
     groups, arguments = source.layout.groups, dict[str, object]()
     has_experts, is_quantized = any(group.is_routed for group in groups), any(group.stored for group in groups)
+    if has_experts:  # or a rank's unused rows would count in calibration
+        arguments["enable_expert_parallel"] = False
     if has_experts and options.devices[0] != CPU:
         os.environ.update(_UNFUSED)
         arguments["moe_backend"] = "triton"  # the one that leaves routing to vLLM, and pads nothing

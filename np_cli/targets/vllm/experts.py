@@ -44,8 +44,6 @@ def tap_triton_kernels(layer: Any, up: str, down: str, taps: Taps) -> None:
 
 def _take_over(layer: Any, up: str, down: str, taps: Taps) -> None:
     """The CPU's kernel fuses both matmuls, so np multiplies in its place."""
-    if layer.expert_map is not None:
-        raise StepError("On a CPU, np cannot emulate experts that are spread over ranks.", "Use tensor parallelism.")
 
     def activate(both: torch.Tensor) -> torch.Tensor:
         if layer.activation.value == "swigluoai":  # gpt-oss's, which the CPU has only inside the fused kernel

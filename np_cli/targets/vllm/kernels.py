@@ -13,7 +13,7 @@ _A100, _L40S, _H100, _B200, _MI300, _MI355 = ((each,) for each in Architecture)
 _BEFORE_B200 = _A100 + _L40S + _H100
 _NVIDIA = _BEFORE_B200 + _B200
 _QUARK, _COMPRESSED = ((each,) for each in ExportFormat)
-_DENSE, _EXPERTS, _GPT_OSS, _CACHE = ((each,) for each in LayerKind)
+_DENSE, _EXPERTS, _GPT_OSS, _CACHE, _SINKS = ((each,) for each in LayerKind)
 _ANY = _DENSE + _EXPERTS
 _FP8, _MXFP4 = ("fp8", "ptpc_fp8", "fp8_block"), ("mxfp4", "mxfp4a16")
 _W8A16 = ("w8a16_32", "w8a16_64", "w8a16_128", "w8a16_channel")
@@ -30,12 +30,17 @@ _COMPRESSED_SCHEMES = f"{_COMPRESSED_CODE}/compressed_tensors.py"
 _COMPRESSED_EXPERTS = f"{_COMPRESSED_CODE}/compressed_tensors_moe/compressed_tensors_moe.py:get_moe_method"
 _GROUPS_ONLY = f"{_COMPRESSED_CODE}/compressed_tensors_moe/compressed_tensors_moe_wna16.py:__init__"
 _MX_EXPERTS = f"{_ORACLE}/mxfp4.py:select_mxfp4_moe_backend"
+_DEEP_GEMM = "utils/deep_gemm.py:is_deep_gemm_e8m0_used"
+_ATTENTION = "v1/attention/backends"
 _GPT_OSS_LOADER = "model_executor/models/gpt_oss.py"
 
 _FP8_RULES = (
     _fails(_FP8, _DENSE, f"{_QUARK_CODE}/schemes/quark_w8a8_fp8.py:get_min_capability", _A100, _QUARK),
     _weights_only(_FP8, _DENSE, f"{_LINEAR}:_POSSIBLE_WFP8A16_KERNELS", _A100),
     _weights_only(("fp8_block",), _DENSE, f"{_LINEAR}:_POSSIBLE_FP8_BLOCK_KERNELS", _L40S),
+    # DeepGEMM would round the weights again, to scales that are powers of two.
+    _kernel(("fp8_block",), _ANY, _DEEP_GEMM, _H100, environment=("VLLM_USE_DEEP_GEMM_E8M0=0",)),
+    _kernel(("fp8_block",), _ANY, _DEEP_GEMM, _B200, environment=("VLLM_USE_DEEP_GEMM=0",)),
     _kernel(_FP8, _DENSE, f"{_LINEAR}:_POSSIBLE_FP8_KERNELS"),
     _weights_only(_FP8, _EXPERTS, f"{_ORACLE}/fp8.py:select_fp8_moe_backend", _A100),
     _kernel(_FP8, _EXPERTS, f"{_ORACLE}/fp8.py:select_fp8_moe_backend"),
@@ -88,7 +93,7 @@ _MX_EXPERT_RULES = (
     _weights_only(("mxfp4",), _EXPERTS, _COMPRESSED_EXPERTS, _BEFORE_B200),
     _misread(("mxfp4a16",), _EXPERTS, _COMPRESSED_EXPERTS, _B200, until=35),
     _kernel(("mxfp4a16",), _EXPERTS, _COMPRESSED_EXPERTS, _NVIDIA),
-    # Its kernel takes only gpt-oss's activation function.
+    # Its kernel takes only gpt-oss's activation function. From 0.34 even the emulation may fail.
     _emulated(("mxfp4_fp8",), _EXPERTS, _MX_EXPERTS),
     _emulated(("mxfp6_e2m3",), _EXPERTS, f"{_QUARK_CODE}/quark_moe.py:QuarkOCP_MX_MoEMethod"),
 )
@@ -107,14 +112,16 @@ _GPT_OSS_RULES = (
     _fails(("mxfp4", "mxfp4_fp8"), _GPT_OSS, _MX_EXPERTS, _NVIDIA),
     _emulated(("mxfp4", "mxfp4_fp8"), _GPT_OSS, _MX_EXPERTS),
 )
+_KV, _CACHES, _rounding = ("fp8",), _CACHE + _SINKS, partial(_kernel, rounds_queries=True)
 _CACHE_RULES = (
     # Its scales are not doubled for this GPU's kind of FP8, so the upper half of the range is clipped.
-    _misread(("fp8",), _CACHE, f"{_COMPRESSED_SCHEMES}:CompressedTensorsKVCacheMethod", _MI300, _COMPRESSED, until=34),
-    _kernel(
-        ("fp8",), _CACHE, "v1/attention/backends/flash_attn.py:supports_quant_query_input", _H100, rounds_queries=True
-    ),
-    _kernel(("fp8",), _CACHE, "v1/attention/backends/flashinfer.py:get_q_data_type", _B200, rounds_queries=True),
-    _kernel(("fp8",), _CACHE, "model_executor/layers/quantization/kv_cache.py:BaseKVCacheMethod"),
+    _misread(_KV, _CACHES, f"{_COMPRESSED_SCHEMES}:CompressedTensorsKVCacheMethod", _MI300, _COMPRESSED, until=34),
+    _fails(_KV, _SINKS, f"{_ATTENTION}/triton_attn.py:TritonAttentionImpl", _A100),
+    _rounding(_KV, _SINKS, f"{_ATTENTION}/triton_attn.py:supports_quant_query_input", _L40S),
+    _rounding(_KV, _SINKS, f"{_ATTENTION}/triton_attn.py:supports_quant_query_input", AMD, since=33),
+    _rounding(_KV, _CACHES, f"{_ATTENTION}/flash_attn.py:supports_quant_query_input", _H100),
+    _rounding(_KV, _CACHES, f"{_ATTENTION}/flashinfer.py:get_q_data_type", _B200),
+    _kernel(_KV, _CACHES, "model_executor/layers/quantization/kv_cache.py:BaseKVCacheMethod"),
 )
 _MX_RULES = (*_MX_DENSE_RULES, *_MX_EXPERT_RULES)
 KERNELS = KernelTable(

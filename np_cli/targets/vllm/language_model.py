@@ -148,6 +148,8 @@ def prepare_engine(devices: tuple[str, ...]) -> dict[str, object]:
     select_devices(devices)
     # The ranks' sockets would lie in the task's scratch folder, whose path is too long for a socket's name.
     os.environ.setdefault("VLLM_RPC_BASE_PATH", "/tmp")
+    if devices[0] != CPU and len(devices) > 1:  # vLLM divides the cores among its ranks, unless they are set
+        os.environ.pop("OMP_NUM_THREADS", None)
     from vllm.platforms import current_platform
 
     if current_platform.is_cpu() != (devices[0] == CPU):

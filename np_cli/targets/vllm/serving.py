@@ -18,7 +18,7 @@ Use = tuple[Precision | None, LayerKind]
 def command_for_mix(layout: ModelLayout, mix: Mix, format: ExportFormat | None, deployment: Deployment) -> ServeCommand:
     """Without a format, it is for the source as it is."""
     uses: list[Use] = [(group.precision(mix.mode_of(group)), group.kind) for group in layout.groups if format]
-    uses = list(dict.fromkeys(uses + [(PRECISIONS[Mode.FP8], LayerKind.CACHE)] * (mix.kv_cache is Mode.FP8)))
+    uses = list(dict.fromkeys(uses + [(PRECISIONS[Mode.FP8], layout.cache_kind)] * (mix.kv_cache is Mode.FP8)))
     version = minor_version(deployment.vllm_version) if deployment.vllm_version else KERNELS.newest
     architecture = Architecture(deployment.architecture) if deployment.architecture else None
     server = Server(KERNELS, version, architecture, format or ExportFormat.QUARK)

@@ -40,7 +40,7 @@ def engines(folder, ranks=1, weights=None):
     if 0 < GPUS < ranks:
         pytest.skip("too few GPUs")
     weights, devices = weights or nearest(folder), tuple(f"cuda:{rank}" if GPUS else "cpu" for rank in range(ranks))
-    oracle = TorchEmulator(weights, "cpu", False, taps_cache=weights.source.layout.model_type != "gpt_oss")
+    oracle = TorchEmulator(weights, "cpu", False, taps_cache=True)
     return start_emulator(weights, EngineOptions(devices, 400), folder), oracle, weights.source.layout
 
 
@@ -55,9 +55,7 @@ def compare(emulator, oracle, layout, mixes):
         assert np.quantile(apart, 0.9) < NEAR and max(apart) < 0.1
     else:
         assert distance(native, expected) < NEAR
-    assert {tap: each for tap, each in observe(emulator).items() if tap in largest} == pytest.approx(
-        largest, rel=2 * NEAR
-    )
+    assert observe(emulator) == pytest.approx(largest, rel=2 * NEAR)
     for mix in mixes:
         found, expected = (logits_as(each, mix, layout, largest) for each in (emulator, oracle))
         assert distance(found, expected) < SHARE * distance(native, expected), mix.label

@@ -42,6 +42,8 @@ def test_no_block_spans_two_fused_layers(tmp_path):
     found = layout(tmp_path, "llama", hidden_size=512, num_attention_heads=8, num_key_value_heads=3)
     modes, warnings = modes_of(found, serving("h100", [Mode.FP8_BLOCK]))
     assert modes == {"self_attn": {"native"}, "mlp": {"native", "fp8_block"}} and "k_proj has 192 outputs" in warnings
+    found = layout(tmp_path, "llama", hidden_size=2048, num_key_value_heads=8)
+    assert "k_proj has 64 outputs on each" in modes_of(found, serving("h100", tensor_parallel_size=8))[1]
 
 
 def test_what_vllm_cannot_run_is_left_out_for_that_partition_version_and_format(tmp_path):

@@ -23,7 +23,10 @@ QUARK, COMPRESSED = ExportFormat
 def test_a_rule_with_a_source_covers_all_that_np_writes():
     written = [(format, PRECISIONS[mode]) for format in ExportFormat for mode in held_modes(format)[1:]]
     written += [(COMPRESSED, each) for each in (*FLOAT_PRESETS, *INTEGER_PRESETS)]
-    versions, kinds = range(KERNELS.oldest, KERNELS.newest + 1), set(LayerKind) - {LayerKind.CACHE}
+    versions, kinds = (
+        range(KERNELS.oldest, KERNELS.newest + 1),
+        set(LayerKind) - {LayerKind.CACHE, LayerKind.SINKS_CACHE},
+    )
     for (format, precision), version, architecture, kind in product(written, versions, Architecture, kinds):
         server = Server(KERNELS, version, architecture, format)
         assert server.rule(precision, kind).source, (architecture, server.describe(precision, kind))

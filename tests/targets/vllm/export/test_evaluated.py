@@ -73,7 +73,7 @@ def test_gpt_oss(tmp_path, is_published, format, experts):
         values = store_as_mxfp4(source)
         held = TorchEmulator(nearest(source), "cpu", False, taps_cache=False).module.state_dict()
         assert all(torch.equal(held[name], each.float()) for name, each in values.items())
-    mix = Mix({Partition.SELF_ATTN: Mode.PTPC_FP8, Partition.MLP: experts})
+    mix = Mix({Partition.SELF_ATTN: Mode.PTPC_FP8, Partition.MLP: experts, Partition.KV_CACHE: Mode.FP8})
     native, searched, found = searched_and_evaluated(source, tmp_path / "out", format, lambda _: mix)
     assert distance(found, searched) <= (format is COMPRESSED) * 0.5 * distance(native, searched)
 

@@ -170,7 +170,7 @@ def test_qwens_real_layout(load, tmp_path, format):
 
 @pytest.mark.slow
 def test_the_sources_exact_command_on_a_model_with_qwens_layout(load, tmp_path, monkeypatch):
-    """It takes eight processes, and 20 minutes on one core. The datasets library finds `openai/gsm8k` in the working folder."""
+    """It takes eight processes, and 20 minutes on one core. `openai/gsm8k` is found in the working folder."""
     if 0 < torch.cuda.device_count() < 8:
         pytest.skip("too few GPUs")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -189,3 +189,14 @@ def test_the_sources_exact_command_on_a_model_with_qwens_layout(load, tmp_path, 
     written, source = stored_tensors(exported), stored_tensors(model)
     assert all(written[name].dtype is torch.bfloat16 for name in source if name.startswith(("mtp.", "model.visual.")))
     check(load(exported), model, read_mix(exported), ExportFormat.QUARK)
+
+
+@pytest.mark.parametrize(
+    ("format", "experts"), [(ExportFormat.QUARK, "mxfp4"), (ExportFormat.COMPRESSED_TENSORS, "native")]
+)
+def test_the_caches_scales_reach_gpt_osss_attention(load, tmp_path, format, experts):
+    folder = checkpoints.save(tmp_path / "source", "gpt_oss")
+    mix = checkpoints.mix_for(folder, self_attn="ptpc_fp8", mlp=experts, kv_cache="fp8")
+    export(folder, mix, tmp_path / "export", format)
+    attention = load(tmp_path / "export").get_submodule("model.layers.1.attn.attn")
+    assert (attention.k_scale.item(), attention.v_scale.item()) == mix.kv_scales["model.layers.1.self_attn"]
