@@ -156,12 +156,12 @@ class _VllmModules:
         }
         decoder = model.get_language_model() if hasattr(model, "get_language_model") else model
         self._layers: dict[int, dict[str, Any]] = {}
-        for name, module in decoder.named_modules():
+        for name, module in decoder.named_modules(remove_duplicate=False):
             if found := _IN_LAYER.search(name):
                 self._layers.setdefault(int(found[1]), {})[found[2]] = module
 
     def within(self, layer: int, kinds: tuple[type, ...]) -> list[Any]:
-        return [module for module in self._layers.get(layer, {}).values() if isinstance(module, kinds)]
+        return [module for module in set(self._layers.get(layer, {}).values()) if isinstance(module, kinds)]
 
     def linears(self, group: Group, keys: list[str]) -> set[Any]:
         found, layer = set(), self._layers.get(group.layer, {})
@@ -174,7 +174,7 @@ class _VllmModules:
         return found
 
     def experts(self, group: Group) -> Any:
-        found = [each for each in self._layers.get(group.layer, {}).values() if "w2_weight" in each._parameters]
+        found = [each for each in self.within(group.layer, (torch.nn.Module,)) if "w2_weight" in each._parameters]
         if len(found) != 1 or found[0].apply_router_weight_on_input or found[0].quant_method.is_monolithic:
             raise StepError(f"np cannot emulate {group.name} as vLLM runs it.", "Use the torch engine.")
         return found[0]

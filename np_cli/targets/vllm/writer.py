@@ -1,5 +1,6 @@
 """Checkpoints for vLLM. It silently miscomputes some mixes of precisions, so they are refused here."""
 
+from importlib.metadata import version
 from itertools import product
 from typing import Any
 
@@ -37,10 +38,13 @@ class VllmWriter(CompressedWriter):
         layers = self.source.plan.layers if self.compressions else []
         experts = {self.compressions.get(layer.name) for layer in layers if layer.is_expert}
         is_unpacked = not all(each and (each.is_packed or not each.packs_either_way) for each in experts)
+        has_zero_points = any(each.precision.weights.has_zero_point for each in self.compressions.values())
         if len(experts) > 1 or is_unpacked or misread_experts(self.source.plan):
             unreadable = "its routed experts"
         elif self.initializer_reads_weights():
             unreadable = "its packed layers"
+        elif has_zero_points and version("compressed-tensors").startswith("0.20."):  # as vLLM 0.36 pins it
+            unreadable = "its zero points with this compressed-tensors"
         else:
             return
         self.loads_in_transformers = False
@@ -96,9 +100,9 @@ def _uses(plan: LayerPlan) -> list[Use]:
 
 def _servers() -> dict[str, Server]:
     """The installed vLLM, or else the newest, on each GPU."""
-    version = minor_version(installed) if (installed := VLLM.installed_version) else KERNELS.newest
+    minor = minor_version(installed) if (installed := VLLM.installed_version) else KERNELS.newest
     format = ExportFormat.COMPRESSED_TENSORS
-    return {name: Server(KERNELS, version, gpu.architecture, format) for name, gpu in HARDWARE.items()}
+    return {name: Server(KERNELS, minor, gpu.architecture, format) for name, gpu in HARDWARE.items()}
 
 
 def _add_caveats(writer: CompressedWriter) -> None:

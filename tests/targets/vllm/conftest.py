@@ -2,6 +2,7 @@ import importlib
 import json
 import re
 from unittest.mock import MagicMock
+from unittest.mock import patch as patch_object
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import transformers
 from np_cli.search.kernels import ExportFormat
 
 CHOOSE_KERNELS = (
+    "mxfp4",
     "quark.quark_moe",
     "quark.schemes.quark_w8a8_fp8",
     "quark.schemes.quark_ocp_mx",
@@ -33,6 +35,7 @@ def load(tmp_path_factory):
     from vllm.model_executor.model_loader import get_model_loader
     from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.utils.torch_utils import set_default_torch_dtype
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
     rendezvous = tmp_path_factory.mktemp("vllm") / "rendezvous"
 
@@ -43,8 +46,10 @@ def load(tmp_path_factory):
         (name,) = json.loads((folder / "config.json").read_text())["architectures"]
         vllm.ModelRegistry.register_model(name, vllm.ModelRegistry.models[name].load_model_cls())
         arguments = {"dtype": "bfloat16", "enforce_eager": True, "max_model_len": 64, "skip_tokenizer_init": True}
-        config = vllm.EngineArgs(model=str(folder), **arguments).create_engine_config()
-        with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16):
+        with patch_object("vllm.triton_utils.HAS_TRITON", True):  # from 0.34 it asks for triton-cpu, to run
+            config = vllm.EngineArgs(model=str(folder), **arguments).create_engine_config()
+        any_cache = patch_object.object(CPUAttentionBackend, "supports_kv_cache_dtype")
+        with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16), any_cache:
             distributed.destroy_model_parallel()  # a dense model's groups lack the one for experts
             distributed.init_distributed_environment(1, 0, f"file://{rendezvous}", 0, "gloo")
             distributed.ensure_model_parallel_initialized(1, 1)

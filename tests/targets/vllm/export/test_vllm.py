@@ -47,7 +47,7 @@ def sources(tmp_path_factory):
 
 def products(model, source):
     """For each of vLLM's matrices: its group's name, its layer, its tensors, and the source's weight for it."""
-    for name, layer in model.named_modules():
+    for name, layer in model.named_modules(remove_duplicate=False):
         name, own = name.removesuffix(".routed_experts"), dict(layer.named_parameters(recurse=False))
         name = name.replace("language_model.model.", "model.language_model.")
         parent, _, leaf = name.rpartition(".")
@@ -56,7 +56,8 @@ def products(model, source):
             for expert in range(len(next(iter(held.values()), ()))):
                 one = {key: value[expert] for key, value in held.items()}
                 yield name.replace("block_sparse_moe", "mlp"), layer, one, expert_weight(source, name, expert, parts)
-        if re.search(r"layers\.\d.*(_proj|_qkvz)$", name):
+        is_alias = ".experts." in name or ".mla_attn." in name
+        if re.search(r"layers\.\d.*(_proj|_qkvz)$", name) and not is_alias:
             parts = [leaf] if f"{name}.weight" in source else SHARDS[leaf]
             yield name, layer, own, torch.cat([source[f"{parent}.{part}.weight"] for part in parts])
 
