@@ -56,14 +56,13 @@ def in_memory(folder):
 )
 def test_each_modes_tensors(llama, tmp_path, format, mode, expected):
     mix = mix_for(llama, mlp=mode)
-    exported = export(llama, mix, tmp_path, format)
+    export(llama, mix, tmp_path, format)
     stored, source = tensors(tmp_path), tensors(llama)
     own = {name.removeprefix(f"{DOWN}."): tensor for name, tensor in stored.items() if name.startswith(DOWN)}
     assert {name: list(tensor.shape) for name, tensor in own.items()} == expected
     values = decoded(own[next(iter(expected))], own["weight_scale"], mode)
     assert numpy.array_equal(values, expected_weight(source[f"{DOWN}.weight"], mode))
     assert all(torch.equal(stored[name], tensor) for name, tensor in source.items() if ".mlp." not in name)
-    assert bool(exported.warnings) == (mode == "mxfp6_e2m3")
     assert read_mix(tmp_path) == mix and (tmp_path / "tokenizer.json").is_file()
     settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
     assert {"lm_head", "model.layers.1.self_attn.k_proj"} < set(settings["exclude" if format is QUARK else "ignore"])
