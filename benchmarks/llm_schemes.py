@@ -109,7 +109,7 @@ def comparisons(results: list[tuple[Entry, dict]]) -> Iterator[Comparison]:
                     peer, found = min(tool, key=lambda each: each[1][text])
                     yield Comparison(title, text, own[text], found[text], peer.peer, "lower", machine=own["machine"])
         for peer, found in theirs:
-            if peer.setting == "GPTQ" and own["machine"].endswith("threads"):
+            if peer.setting in ("GPTQ", "GPTQ+MINMAX") and own["machine"].endswith("threads"):
                 seconds = own["cpu_seconds"], found["cpu_seconds"]
                 yield Comparison(title, "Quantizing, CPU s", *seconds, peer.peer, "lower", machine=own["machine"])
 

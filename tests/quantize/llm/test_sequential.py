@@ -1,6 +1,7 @@
 """Whole checkpoints through the walk, with transformers as the reader."""
 
 import json
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -163,7 +164,8 @@ def test_an_override_on_one_component_changes_only_that_one(saved, tmp_path, fam
     source, generator = saved(family), torch.Generator().manual_seed(0)
     sounds = [{"input_features": torch.randn(1, 8, 48, generator=generator)} for _ in range(4)]
     samples = sounds if family == "whisper" else [{"input_ids": window[None]} for window in UNSEEN[:4]]
-    result = quantize_checkpoint(source, tmp_path / "plain", GPTQ, samples)
+    quick = replace(GPTQ, parameters=GptqParameters(channel_scaling=False, sweeps=0))
+    result = quantize_checkpoint(source, tmp_path / "plain", quick, samples)
     inputs = samples[0] | {"decoder_input_ids": UNSEEN[:1, :8]}
     assert error(logits(tmp_path / "plain", family, **inputs), logits(source, family, **inputs)) < 0.4
     component_of = {row.name: row.component for row in result.summary.modules}
@@ -172,7 +174,7 @@ def test_an_override_on_one_component_changes_only_that_one(saved, tmp_path, fam
     plain = integer_layers(tmp_path / "plain")
     for component in ("encoder", "decoder"):
         overrides = (ComponentPrecision(component, precision("W8-A16")),)
-        settings = LlmSettings(GptqParameters(), GPTQ.precision, components=overrides)
+        settings = replace(quick, components=overrides)
         quantize_checkpoint(source, tmp_path / component, settings, samples)
         for name, layer in integer_layers(tmp_path / component).items():
             assert (layer.format.bits == 8) == (component_of[name] == component)
