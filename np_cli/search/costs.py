@@ -37,18 +37,20 @@ def estimate_search(
 ) -> SearchCosts:
     settings, parameters = plan.settings, layout.parameters
     evaluations = settings.most_evaluations(len(plan.mixes)) + MOST_REFINING * settings.refine
+    speeds = _speeds(devices[0])
+    host = speeds if devices[0] == CPU else _speeds(CPU)
     held = parameters * (4 if devices[0] == CPU else FLOAT_BYTES)
     judged = len(samples.chosen_on) * (evaluations + 1) + len(samples.held_back)
-    seconds = _STARTING_SECONDS + judged * _seconds_a_sample(layout, plan, samples, devices, held)
+    seconds = _STARTING_SECONDS + judged * _seconds_a_sample(layout, plan, samples, speeds, len(devices), held)
     # The checkpoint is read once to start, and then about half of it for each mix.
     reading = parameters * FLOAT_BYTES / DISK_BYTES_A_SECOND / len(devices)
-    seconds += (1 + evaluations / 2) * (reading + parameters * _ROUNDING * _speeds(devices).element / len(devices))
+    seconds += (1 + evaluations / 2) * (reading + parameters * _ROUNDING * speeds.element / len(devices))
     cache = sum(cache_bytes(each, len(devices), samples.max_length, FLOAT_BYTES) for each in layout.attention)
     memory = LIBRARIES_BYTES + held / len(devices) + _AT_ONCE[False] * cache
     result = max(each.weight_bytes for each in Roofline(layout, plan.usable).rank(plan.mixes))
     # On the host, it is read once for the scales that ranks share, and once to export; if it is timed, twice.
     passes = (len(devices) > 1) + 1 + (devices[0] != CPU if settings.measure_speed is None else settings.measure_speed)
-    seconds += passes * parameters * (FLOAT_BYTES / DISK_BYTES_A_SECOND + _ROUNDING * _speeds([CPU]).element)
+    seconds += passes * parameters * (FLOAT_BYTES / DISK_BYTES_A_SECOND + _ROUNDING * host.element)
     disk = 2.0 * result
     if settings.metric is TextMetric.KLD and layout.head:
         disk += 2 * (len(samples.chosen_on) + len(samples.held_back)) * samples.max_length * layout.head.outputs
@@ -64,7 +66,7 @@ def estimate_search(
 
 
 def _seconds_a_sample(
-    layout: ModelLayout, plan: SearchPlan, samples: SearchData, devices: Sequence[str], held: float
+    layout: ModelLayout, plan: SearchPlan, samples: SearchData, speeds: DeviceSpeeds, ranks: int, held: float
 ) -> float:
     (read, generated), at_once = samples.tokens_a_sample(), _AT_ONCE[bool(plan.settings.engine.backend)]
 
@@ -75,13 +77,12 @@ def _seconds_a_sample(
         routed = sum(group.parameters for group in layout.groups if group.is_routed)
         return layout.parameters + layout.tower_parameters - layout.unread_parameters - idle * routed
 
-    speeds = _speeds(devices)
-    arithmetic = (read + generated) * used(1) * _BESIDE_MATMULS * speeds.calibrating / len(devices)
+    arithmetic = (read + generated) * used(1) * _BESIDE_MATMULS * speeds.calibrating / ranks
     # The trial's operation on an element moves eight bytes.
-    step = used(at_once) * held / layout.parameters / 8 * speeds.element / len(devices)
+    step = used(at_once) * held / layout.parameters / 8 * speeds.element / ranks
     return arithmetic + generated * (step + len(layout.groups) * _SECONDS_A_GROUP) / at_once
 
 
-def _speeds(devices: Sequence[str]) -> DeviceSpeeds:
+def _speeds(device: str) -> DeviceSpeeds:
     """A GPU computes in 16 bits, as it does when it calibrates 4-bit weights."""
-    return device_speeds(devices[0], None if devices[0] == CPU else PRECISIONS[Mode.INT4])
+    return device_speeds(device, None if device == CPU else PRECISIONS[Mode.INT4])

@@ -125,8 +125,9 @@ def _check_servable(plan: LayerPlan, tensor_parallel: int) -> None:
     fused = {name for names in fusions for name in names}
     followed = {name for names in fusions for name in names[:-1]}
     hidden_size = plan.model.config.get_text_config().hidden_size
+    servers = _servers().values()
     for use in _uses(plan):
-        if not any(server.rule(*use).support.serves for server in _servers().values()):
+        if not any(server.rule(*use).support.serves for server in servers):
             problem = f"vLLM cannot run {use[1]} as {use[0] and use[0].label}."
             raise SettingError(
                 problem, "Use W4-A16, W8-A16, W8-A8_dynamic by channel, or a float scheme.", key=("scheme",)
