@@ -35,7 +35,11 @@ _FLOAT = "FLOAT"
 _SCHEMES = {scheme_name(each): each for target in TARGETS for each in checkpoint_support(target).schemes}
 _GRANULARITIES = OneOf([Granularity.CHANNEL, Granularity.GROUP], "weight granularity")
 _OWNERS = {each.name: algorithm for algorithm, kind in PARAMETERS.items() for each in fields(kind)}
-_DEPENDENT_DEFAULTS: dict[str, object] = {"alpha": "searched for each input", "learning_rate": "1 / iterations"}
+_DEPENDENT_DEFAULTS: dict[str, object] = {
+    "alpha": "searched for each input",
+    "learning_rate": "1 / iterations",
+    "gradients": "true for weights of under 8 bits",
+}
 
 
 class AdvancedChoices(Settings):

@@ -37,7 +37,7 @@ from np_cli.quantize.llm.solver import factorize
 from np_cli.quantize.llm.source import Source
 from np_cli.quantize.llm.streams import Sample
 
-PARAMETERS = GptqParameters(channel_scaling=False, refit=False)
+PARAMETERS = GptqParameters(channel_scaling=False, refit=False, gradients=True)
 _STAND_IN = Precision(FP8_CHANNEL)  # it marks a layer as one to observe
 SETTINGS = LlmSettings(PARAMETERS, _STAND_IN)
 

@@ -18,7 +18,7 @@ from np_cli.quantize.llm import ranks
 from np_cli.quantize.llm.gradients import GradientPass
 from np_cli.quantize.llm.layers import table_names
 from np_cli.quantize.llm.linears import LoadedLinear
-from np_cli.quantize.llm.settings import GptqParameters, LlmSettings
+from np_cli.quantize.llm.settings import LlmSettings
 from np_cli.quantize.llm.source import Source
 from np_cli.quantize.llm.streams import Sample
 from np_cli.quantize.llm.structure import rows
@@ -78,8 +78,7 @@ class _Sums:
 
 def wants_outputs(source: Source, settings: LlmSettings) -> bool:
     """Whether the algorithm uses output curvatures. An encoder's samples have no labels to draw."""
-    is_wanted = isinstance(settings.parameters, GptqParameters) and settings.parameters.gradients
-    return is_wanted and not source.model.config.is_encoder_decoder
+    return settings.uses_gradients and not source.model.config.is_encoder_decoder
 
 
 def curvatures(

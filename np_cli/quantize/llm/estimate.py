@@ -103,9 +103,10 @@ class _Counter:
         work.shared += sum(self._seen(each) * each.shape[1] * (each.shape[1] / 2 + min(each.shape)) for each in firsts)
         work.solving += sum(each.shape[1] ** 3 for each in firsts)
         work.solving += sum(_size(each) * each.shape[1] for each in self.quantized) * (1 + 1.5 * parameters.sweeps)
-        work.rows = sum(each.shape[1] for each in firsts) * (1 + parameters.sweeps) * (3 if parameters.gradients else 1)
+        turns = 3 if self.settings.uses_gradients else 1
+        work.rows = sum(each.shape[1] for each in firsts) * (1 + parameters.sweeps) * turns
         work.working = 3 * work.working + 4 * max((each.shape[1] for each in firsts), default=0) ** 2
-        if parameters.gradients:
+        if self.settings.uses_gradients:
             weighed, hidden = min(self.tokens, GRADIENT_TOKENS), self.config.hidden_size
             work.shared += weighed * (3 * self.one_pass / self.tokens + 2 * hidden * self.config.vocab_size)
             outputs = (each.shape[0] for each in self.quantized if not each.is_expert)

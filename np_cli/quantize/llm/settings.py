@@ -88,7 +88,7 @@ class GptqParameters:
     activation_order: bool = _parameter(True, "Rounds the columns with the largest inputs first.")
     channel_scaling: bool = _parameter(True, "First scales up the input channels that matter most, as AWQ does.")
     refit: bool = _parameter(True, "Fits each layer to the float model's outputs, to make up for earlier errors.")
-    gradients: bool = _parameter(True, "Weights the errors of a layer's outputs by the final loss's gradients.")
+    gradients: bool | None = _parameter(None, "Weights the errors of a layer's outputs by the final loss's gradients.")
     sweeps: int = _parameter(2, "Passes of coordinate descent over the integers afterwards.", ge=0, le=20)
 
 
@@ -143,10 +143,22 @@ class LlmSettings:
         return next(name for name, kind in PARAMETERS.items() if isinstance(self.parameters, kind))
 
     @property
-    def has_static_activations(self) -> bool:
+    def precisions(self) -> list[Precision]:
         parts: list[LlmSettings | ComponentPrecision] = [self, *self.components]
-        precisions = [each.precision for part in parts for each in (part, *part.rules)]
-        return self.kv_cache is not None or any(each and each.is_static for each in precisions)
+        return [each.precision for part in parts for each in (part, *part.rules) if each.precision]
+
+    @property
+    def has_static_activations(self) -> bool:
+        return self.kv_cache is not None or any(each.is_static for each in self.precisions)
+
+    @property
+    def uses_gradients(self) -> bool:
+        """By default not for 8-bit weights, where they gain too little for their time."""
+        if not isinstance(self.parameters, GptqParameters):
+            return False
+        if self.parameters.gradients is None:
+            return self.chooses_types or any(each.weights.bits < 8 for each in self.precisions)
+        return self.parameters.gradients
 
     @property
     def needs_calibration(self) -> bool:
