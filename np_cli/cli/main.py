@@ -18,6 +18,7 @@ from np_cli.errors import InputError, NpError
 
 # Where each command's function, or its group's Typer app, lies in np_cli.cli.commands; and its help.
 COMMANDS = {
+    "optimize": ("optimize:command", "Find the fastest model that has the accuracy that you state."),
     "workspace": ("projects:workspace_app", "Start a workspace, with a sample project."),
     "projects": ("projects:app", "Create and list projects: a model with its data."),
     "experiments": ("experiments:app", "Create and list experiments, and write their detail files."),

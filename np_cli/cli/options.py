@@ -32,6 +32,10 @@ TaskOption = Annotated[str | None, typer.Option("--task", help="What the model d
 Shapes = Annotated[
     list[str] | None, typer.Option("--shape", metavar="INPUT=1x3x224x224", help="Pin an input's shape. Repeatable.")
 ]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="ROLE=COLUMN", help="The column of a table that is its text, text_pair or label."),
+]
 DeviceOption = Annotated[str | None, typer.Option("--gpu-device", help="Where models run: auto, cpu or cuda:N.")]
 StepOption = Annotated[str | None, typer.Option("--step", help="Such as 'graph_quantize[1]'. By default the first.")]
 TrialOption = Annotated[int | None, typer.Option("--trial", metavar="N", help="One trial of a sweep, counted from 0.")]

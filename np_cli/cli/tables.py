@@ -15,6 +15,7 @@ from np_cli.cli.output import printable, show, show_json
 from np_cli.report.model import Report
 from np_cli.report.tables import Table
 from np_cli.report.trials import result_tables, verdict
+from np_cli.report.winner import winner_lines
 
 _UNLIMITED = 10_000  # in a pipe, a row stays on one line
 
@@ -81,7 +82,7 @@ def show_report(report: Report, format: OutputFormat) -> None:
     for kind, texts in (("Note", report.notes), ("Warning", report.every_warning())):
         for text in texts:
             show(f"{kind}: {text}")
-    show(verdict(report))
+    show("\n".join(winner_lines(report)) or verdict(report))
 
 
 def as_text(value: object) -> str:

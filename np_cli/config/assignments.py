@@ -75,6 +75,8 @@ def find_place(key: Sequence[str], files: Files, where: str) -> Place:
     head, *rest = key
     if head in ProjectFile.model_fields and head != "gpu_device":
         return _inside(project.at(head), rest, shorthand="path")
+    if head == "winner" and rest:
+        return _inside(run.at(head), rest, shorthand="by")
     if head == "sweep" and rest:
         return run.at(head, ".".join(rest))
     if meant := _meant_for_a_step(key, run):

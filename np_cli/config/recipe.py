@@ -30,6 +30,7 @@ from np_cli.config.run_files import (
     GlobalDetail,
     RunFile,
     StepEntry,
+    Winner,
     outline_steps,
 )
 from np_cli.config.steps import STEP_KINDS
@@ -118,6 +119,14 @@ class Recipe:
     stages: Mapping[str, int]
     batch_size: int
     gpu_device: str | None
+    winner: Winner | None = None
+
+    @property
+    def measured_positions(self) -> set[int]:
+        compared: list[Evaluation | MetricRequest] = [*self.evaluations]
+        compared += (each for entry in self.evaluations for each in entry.metrics or ())
+        models = [model for each in compared for model in (each.source, each.target)]
+        return {model.position for model in (*models, *(each.stage for each in self.profiles))}
 
     def metric_uses(self) -> list[RequiredLimit | MetricRequest]:
         """Where the user names a metric."""
@@ -133,7 +142,7 @@ class Recipe:
 
 def resolve_recipe(run: Document, detail: Document, target: str, problems: Problems) -> Recipe:
     """Whatever has an error is left out, and the error goes to `problems`."""
-    parse(RunFile, run.at(), problems)
+    outline = parse(RunFile, run.at(), problems)
     entries = outline_steps(run, problems)
     stages = _stages(entries)
     profiles = {f"profile[{index}]": item for index, item in enumerate(run.at("profile").items())}
@@ -158,7 +167,9 @@ def resolve_recipe(run: Document, detail: Document, target: str, problems: Probl
     timed = [_profile(id, item, blocks.at(id), stages, problems) for id, item in profiles.items()]
     compared = [_evaluation(id, item, blocks.at(id), stages, problems) for id, item in evaluations.items()]
     measures = tuple(filter(None, timed)), tuple(filter(None, compared))
-    return Recipe(steps, *measures, stages, settings.batch_size, settings.gpu_device)
+    return Recipe(
+        steps, *measures, stages, settings.batch_size, settings.gpu_device, outline.winner if outline else None
+    )
 
 
 def _refuse_rounding_twice(steps: Sequence[Step], problems: Problems) -> None:

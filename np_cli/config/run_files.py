@@ -3,20 +3,41 @@
 import re
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from enum import StrEnum
+from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt
 
-from np_cli.config.declaration import FORMAT_VERSION, Section, Settings, Version
+from np_cli.config.declaration import FORMAT_VERSION, OneOf, Section, Settings, Version
 from np_cli.config.document import Document, Place
 from np_cli.config.problems import Problems, suggest
 from np_cli.config.steps import STEP_KINDS
-from np_cli.config.values import Device
+from np_cli.config.values import Bytes, Device, Seconds
 
 RUN_FILE = "run.yaml"
 DETAIL_FILE = "run.detail.yaml"
 PROJECT_FILE = "project.yaml"
 INDEXED = re.compile(r"(\w+)\[([0-9]{1,9})\]")
+
+
+class Cost(StrEnum):
+    LATENCY = "latency"
+    SIZE = "size"
+
+
+class Winner(Settings):
+    shorthand = "by"
+
+    by: Annotated[Cost, OneOf(Cost, "cost")] = Field(
+        default=Cost.LATENCY, description="Of the trials that meet their requirements, the one with the least wins."
+    )
+    max_size: Bytes | None = Field(default=None, description="A larger trial cannot win. Write it like 90 MB.")
+    time_limit: Seconds | None = Field(
+        default=None, description="After this long, such as 15m, the winner is chosen among the trials so far."
+    )
+    samples: PositiveInt = Field(
+        default=256, description="At most so many samples choose the winner, and as many others confirm it."
+    )
 
 
 class RunFile(Section):
@@ -33,6 +54,9 @@ class RunFile(Section):
     evaluate: list[Any] = Field(default=[], description="The comparisons between models.")
     sweep: dict[str, list[Any]] = Field(
         default={}, description="Settings, by their `--set` paths, with the values to try. Each combination is a trial."
+    )
+    winner: Winner | None = Field(
+        default=None, description="Has the sweep name its best trial, and pass over those that cannot win."
     )
 
 

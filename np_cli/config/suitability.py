@@ -18,7 +18,8 @@ def check_target(model: ModelSource, target: str, task: Task | None) -> None:
         problem = f"The target {target} cannot take an ONNX model: it lowers from a PyTorch program alone."
         fix = f"Name the hub id, Hugging Face folder or .pt2 file that it came from, or set `target: {DEFAULT_TARGET}`."
         raise InputError(problem, fix)
-    if task in GENERATING_TASKS and not graphs.decoders:
+    has_components = task is not Task.TEXT_GENERATION and not graphs.programs
+    if task in GENERATING_TASKS and not (graphs.decoders or has_components):
         problem = f"The target {target} cannot take a model for {task}: np writes no {graphs.file} with a KV cache."
         raise InputError(problem, f"Set `target: {DEFAULT_TARGET}`.")
 

@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +17,7 @@ from np_cli.errors import InputError
 
 MAX_TRIALS = 256
 MAX_AXES = 32
+CASES = "cases"  # the axis whose values are mappings of settings that go together
 
 _EXAMPLE = "graph_quantize[0].scheme: [W8-A8, W8-A8_dynamic]"
 _INPUTS = ("model", "calibration", "evaluation")
@@ -29,6 +30,7 @@ class SweepAxis:
     key: list[str]
     values: list[Value]
     where: str
+    cases: Sequence[Sequence["SweepAxis"]] = ()  # for each value, its settings
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,15 @@ class SweepGrid:
         return list(itertools.product(*(axis.values for axis in self.axes)))
 
     def settings(self, point: Sequence[Value]) -> dict[str, object]:
-        return {axis.path: _typed(value) for axis, value in zip(self.axes, point, strict=True)}
+        return {axis.path: _typed(value) for axis, value in self.assignments(point)}
+
+    def assignments(self, point: Sequence[Value]) -> Iterator[tuple[SweepAxis, Value]]:
+        """Each setting of a case counts as an axis of its own."""
+        for axis, value in zip(self.axes, point, strict=True):
+            if axis.cases:
+                yield from ((own, own.values[0]) for own in axis.cases[axis.values.index(value)])
+            else:
+                yield axis, value
 
 
 def take_grid(files: Files, assigned: Sequence[Place], problems: Problems) -> SweepGrid:
@@ -61,6 +71,9 @@ def take_grid(files: Files, assigned: Sequence[Place], problems: Problems) -> Sw
     for path in paths:
         with problems.collecting():
             axis = _axis(path, sweep.at(path))
+            if path == CASES:
+                axes.append(replace(axis, cases=list(map(_case, sweep.at(path).items()))))
+                continue
             place = find_place(axis.key, scratch, axis.where)
             pins = [pin for pin in assigned if _is_inside(pin, place) and _is_inside(place, pin)]
             axes.append(replace(axis, values=[pins[-1].value]) if pins else axis)
@@ -78,8 +91,12 @@ def apply_point(
 ) -> None:
     """Writes one point's values into the files. `folder` is the experiment's."""
     written: list[tuple[Place, SweepAxis]] = []
-    for axis, value in zip(grid.axes, point, strict=True):
-        place = find_place(axis.key, files, axis.where)
+    for axis, value in grid.assignments(point):
+        try:
+            place = find_place(axis.key, files, axis.where)
+        except InputError as error:
+            problems.add(error)
+            continue
         if undone := next((other for other_place, other in written if _is_inside(other_place, place)), None):
             problem = f"`{axis.path}` would undo `{undone.path}`."
             problems.add(InputError(problem, "Keep one of the two, or put the wider one first.", axis.where))
@@ -122,9 +139,7 @@ def spell_setting(value: object) -> str:
 
 
 def _axis(path: str, place: Place) -> SweepAxis:
-    key, values = split_path(path), place.value
-    if not 0 < len(key) <= MAX_DEPTH or key[0] in ("sweep", "version"):
-        raise place.error(f"`{path}` is not the path of a setting that can be swept.", f"Write it like `{_EXAMPLE}`.")
+    key, values = _key(path, place), place.value
     if isinstance(values, dict):
         fix = f"Join the keys with dots, like `{_EXAMPLE}`."
         raise place.error(f"`{path}` must be a list of values, not a mapping.", fix)
@@ -135,6 +150,19 @@ def _axis(path: str, place: Place) -> SweepAxis:
     if len(set(spelt)) < len(spelt):
         raise place.error(f"`{path}` lists a value twice.", "Keep one of the two.")
     return SweepAxis(path, key, values, place.where)
+
+
+def _case(place: Place) -> list[SweepAxis]:
+    if not 0 < len(paths := place.names()) <= MAX_AXES:
+        fix = 'Write it like `{target: openvino, "graph_quantize[0].scheme": W8-A8}`.'
+        raise place.error(f"Each of `{CASES}` is a mapping of 1 to {MAX_AXES} settings.", fix)
+    return [SweepAxis(path, _key(path, own := place.at(path)), [own.value], own.where) for path in paths]
+
+
+def _key(path: str, place: Place) -> list[str]:
+    if not 0 < len(key := split_path(path)) <= MAX_DEPTH or key[0] in ("sweep", "version", "winner"):
+        raise place.error(f"`{path}` is not the path of a setting that can be swept.", f"Write it like `{_EXAMPLE}`.")
+    return key
 
 
 def _is_inside(inner: Place, outer: Place) -> bool:

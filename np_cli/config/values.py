@@ -81,6 +81,19 @@ def _bytes(value: Value) -> int:
     raise Refusal(f"A file's size cannot be {describe(value)}.", "Write one such as `90 MB`, `4.5 GB` or `8 GiB`.")
 
 
+def _seconds(value: Value) -> float:
+    units = {"s": 1, "m": 60, "h": 3600}
+    parts = r"([0-9]{1,9}(?:\.[0-9]+)?) *(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?) *"
+    text = value.lower() if isinstance(value, str) else ""
+    if re.fullmatch(f"(?:{parts})+", text) and (
+        seconds := sum(float(count) * units[unit[0]] for count, unit in re.findall(parts, text))
+    ):
+        return seconds
+    raise Refusal(
+        f"A length of time cannot be {describe(value)}.", "Write one with its unit, such as `90s`, `15m` or `2h`."
+    )
+
+
 def _by_channel(value: Value) -> float | tuple[float, ...]:
     return tuple(map(read_number, value)) if isinstance(value, list) and value else read_number(value)
 
@@ -102,6 +115,7 @@ Size = Annotated[int | tuple[int, int], PlainValidator(_size), WithJsonSchema({"
 Number = Annotated[float, PlainValidator(read_number), WithJsonSchema(_NUMBER)]
 ByChannel = Annotated[float | tuple[float, ...], PlainValidator(_by_channel), WithJsonSchema(_NUMBERS)]
 Bytes = Annotated[int, PlainValidator(_bytes), WithJsonSchema({"type": ["integer", "string"]})]
+Seconds = Annotated[float, PlainValidator(_seconds), WithJsonSchema({"type": "string"})]
 SampleCount = Annotated[int, AfterValidator(_sample_count)]
 
 

@@ -16,7 +16,7 @@ from np_cli.data.formats import DataFormat, list_files
 from np_cli.data.images import ImageReader
 from np_cli.data.reader import Sample, SampleReader, fixed_size
 from np_cli.data.retrieval import RetrievalReader
-from np_cli.data.samples import Batch, Samples, count_rows
+from np_cli.data.samples import Batch, count_rows
 from np_cli.data.texts import Encoder, TextReader
 from np_cli.errors import InputError, SettingError
 from np_cli.progress import Progress, silent
@@ -107,7 +107,7 @@ class DataSet:
             return replace(self, indices=sorted(islice(chain(*units), count)))
         return replace(self, indices=sorted(random.Random(self.seed).sample(self.indices, count)))
 
-    def deal(self, folds: int) -> list[Samples]:
+    def deal(self, folds: int) -> list["DataSet"]:
         units = [*chain(*self._shuffled())]
         return [replace(self, indices=sorted(chain(*units[fold::folds]))) for fold in range(folds)]
 
@@ -120,12 +120,14 @@ class DataSet:
                 free.difference_update(group)
         return grouped, [[index] for index in generator.sample(self.indices, len(self)) if index in free]
 
-    def split(self) -> tuple["DataSet", "DataSet"]:
-        """A quarter, up to 256 samples, for calibration, and the rest for evaluation."""
+    def split(self, *, is_halved: bool = False) -> tuple["DataSet", "DataSet"]:
+        """A quarter or a half, up to 256 samples, for calibration, and the rest for evaluation."""
         if len(self) < 2:
             fix = "Add samples, or give both `calibration` and `evaluation`."
             raise InputError("One sample cannot be split into two sets.", fix, str(self.path))
-        evaluation, calibration = self.holding_back(min(max(1, len(self) // 4), MAX_SPLIT_CALIBRATION))
+        evaluation, calibration = self.holding_back(
+            min(max(1, len(self) // (2 if is_halved else 4)), MAX_SPLIT_CALIBRATION)
+        )
         return calibration, evaluation
 
     def holding_back(self, count: int) -> tuple["DataSet", "DataSet"]:

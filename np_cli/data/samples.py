@@ -59,5 +59,5 @@ class Samples(Protocol):
     def take(self, count: int) -> "Samples":
         """At most `count` samples, drawn across the whole set in a seeded way."""
 
-    def deal(self, folds: int) -> list["Samples"]:
+    def deal(self, folds: int) -> Sequence["Samples"]:
         """Splits the samples into disjoint folds of nearly equal size, after a seeded shuffle."""

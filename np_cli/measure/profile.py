@@ -111,11 +111,14 @@ class Timer(ABC):
 
 
 def profile(
-    requests: Sequence[TimingRequest], runtime: Runtime, samples: Samples, *, progress: Progress = silent
+    requests: Sequence[TimingRequest], runtimes: Sequence[Runtime], samples: Samples, *, progress: Progress = silent
 ) -> list[ProfileResult]:
-    """Times each model on one sample of median size."""
-    inputs, torch = typical_inputs(samples), runtime.needs_torch
-    workers = (Worker(_GraphTimer, each, runtime, inputs, samples.is_random, torch=torch) for each in requests)
+    """Times each model in its own runtime, on one sample of median size."""
+    inputs = typical_inputs(samples)
+    workers = (
+        Worker(_GraphTimer, request, runtime, inputs, samples.is_random, torch=runtime.needs_torch)
+        for request, runtime in zip(requests, runtimes, strict=True)
+    )
     return take_turns(workers, sum(request.num_executions for request in requests), progress)
 
 

@@ -4,12 +4,16 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from np_cli.data.side_files import ModelFolder
+from np_cli.models.onnx.external_data import weights_beside
 from np_cli.models.weight_files import gguf_parts, is_index, weight_names
 
 
 def result_bytes(folder: Path, suffixes: Iterable[str]) -> int:
     """The size of a step's result: its files of the first suffix that it has, with their data, or else its weights."""
-    sizes = (sum(file.stat().st_size for file in folder.glob(f"*{suffix}*")) for suffix in suffixes)
+    found = (
+        [each for file in folder.glob(f"*{suffix}*") for each in (file, *weights_beside(file))] for suffix in suffixes
+    )
+    sizes = (sum(file.stat().st_size for file in files) for files in found)
     return next(filter(None, sizes), 0) or checkpoint_bytes(folder)
 
 

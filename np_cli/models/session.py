@@ -46,6 +46,7 @@ class Runtime(ABC):
     """Runs a target's files, and lists their kernels. It imports its library only when it opens one."""
 
     name: str  # as a profile records it
+    suffix: str  # of its files
     needs_torch = False
 
     @abstractmethod
@@ -59,8 +60,8 @@ class Runtime(ABC):
         """Nothing, for a runtime that does not show them."""
         return ()
 
-    def ranked_outputs(self, path: Path) -> set[str]:
-        """The outputs whose rows are sorted by a score, and so may change places."""
+    def ranked_outputs(self, *paths: Path) -> set[str]:
+        """The outputs whose rows are sorted by a score, and so may change places. Several files run in turn."""
         return set()
 
 

@@ -24,7 +24,7 @@ from np_cli.data.side_files import (
 )
 from np_cli.errors import InputError
 from np_cli.models.hub import Commits, HubFolder, HubReference, open_repository, remember
-from np_cli.models.onnx.external_data import external_data_files
+from np_cli.models.onnx.external_data import external_data_files, weights_beside
 from np_cli.models.weight_files import (
     ADAPTER_CONFIG_FILE,
     PICKLED_ENTRY_FILES,
@@ -69,6 +69,7 @@ _KINDS_BY_SUFFIX = {
     ".onnxtxt": ModelKind.ONNX,
     ".pt2": ModelKind.PROGRAM,
     ".pte": ModelKind.LOWERED,
+    ".xml": ModelKind.LOWERED,
     ".gguf": ModelKind.GGUF,
 }
 FILE_SUFFIXES = (*_KINDS_BY_SUFFIX, ".pt", ".pth", ".json")  # a name that ends so is no hub id
@@ -132,13 +133,13 @@ def model_kind(path: str) -> ModelKind:
     if not file.exists():
         raise InputError("There is no such model file or folder.", "Check the path.", path)
     if file.is_dir():
-        graphs = sorted(file.glob("*.onnx")) or sorted(file.glob("*.pte")) or sorted(file.glob("*.gguf"))
+        graphs = [each for suffix in _KINDS_BY_SUFFIX for each in sorted(file.glob(f"*{suffix}"))]
         fix = f"Name the file itself: {graphs[0]}" if graphs else "Give the folder that `save_pretrained` wrote."
         raise InputError("This folder has no config.json, so it is not a Hugging Face model.", fix, path)
     if file.suffix.lower() in (".pt", ".pth"):
         raise InputError("A file of PyTorch weights does not hold the model's code.", _MAKE_A_PROGRAM, path)
     if file.suffix.lower() not in _KINDS_BY_SUFFIX:
-        fix = "Give a hub id, a Hugging Face folder, or a .onnx, .onnxtxt, .pt2, .pte or .gguf file."
+        fix = "Give a hub id, a Hugging Face folder, or a .onnx, .onnxtxt, .pt2, .pte, .xml or .gguf file."
         raise InputError("np does not know this kind of model file.", fix, path)
     return _KINDS_BY_SUFFIX[file.suffix.lower()]
 
@@ -301,6 +302,7 @@ def _keep_as_local_copies(*folders: ModelFolder) -> None:
 def _graph_files(source: ModelSource, kind: ModelKind) -> dict[str, Path]:
     path = Path(source.path)
     files = {"model": path} | (external_data_files(path) if kind is ModelKind.ONNX else {})
+    files |= {f"weights{file.suffix}": file for file in weights_beside(path)}
     for component, graph in source.components.items():
         files[f"components/{component}"] = Path(graph)
         files |= {f"components/{component}/{key}": file for key, file in external_data_files(Path(graph)).items()}

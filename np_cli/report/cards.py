@@ -50,6 +50,8 @@ class Card:
 
 
 def verdict_cards(report: Report) -> list[Card]:
+    if winner := report.winning_trial():
+        return verdict_cards(winner)
     if report.trials:
         return list(_extremes(report.trials))
     if report.status in (Status.FAILED, Status.CANCELLED):

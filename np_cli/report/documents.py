@@ -60,6 +60,7 @@ def _columns(report: Report) -> Iterator[tuple[str, object]]:
         yield "trial", report.trial
         yield from report.settings.items()
         yield "pareto", report.pareto
+        yield from [("lost", report.lost)] * bool(report.lost)
     yield "status", report.status.value
     for name in (INPUT_MODEL, OUTPUT_MODEL, *(entry.model for entry in report.profile)):
         if model := report.checkpoints.get(name):

@@ -127,6 +127,14 @@ class EvaluationReport(ReportPart):
     ruined: list[str] = []  # how a model misses the default requirement
 
 
+class WinnerReport(ReportPart):
+    trial: int
+    profile: list[ProfileReport]  # the input model and then the winner, timed in turns; none if size alone counts
+    evaluate: list[EvaluationReport]  # on the confirmation samples, or the trial's own if there are none
+    confirmed: bool  # whether those samples played no part in the choice
+    notes: list[str] = []
+
+
 class Environment(ReportPart):
     np: str
     source_sha256: str
@@ -160,10 +168,25 @@ class Report(ReportPart):
     environment: Environment
     configuration: dict[str, Any]  # every setting as it was resolved, by its dotted path; a sweep's are in its trials
     trials: list["TrialReport"] = []  # of a sweep, which has no steps or measurements of its own
+    winner: WinnerReport | None = None  # of a sweep that names one
 
     @property
     def title(self) -> str:
         return self.experiment
+
+    @property
+    def names_winner(self) -> bool:
+        """Whether it is a sweep that was asked to, even if none met the requirements."""
+        return self.winner is not None or any(trial.lost for trial in self.trials)
+
+    def winning_trial(self) -> "TrialReport | None":
+        """With its final timing and its confirmation, in place of the measurements that chose it."""
+        if self.winner is None:
+            return None
+        trial = self.trials[self.winner.trial]
+        return trial.model_copy(
+            update={"profile": self.winner.profile or trial.profile, "evaluate": self.winner.evaluate}
+        )
 
     def is_same(self, name: str, other: str) -> bool:
         found = self.checkpoints.get(name), self.checkpoints.get(other)
@@ -227,9 +250,11 @@ class TrialReport(Report):
     """One point of a sweep's grid."""
 
     trials: list["TrialReport"] = Field(default=[], exclude=True)
+    winner: WinnerReport | None = Field(default=None, exclude=True)
     trial: int  # from 0
     settings: dict[str, Any]
     pareto: bool
+    lost: str | None = None  # why it is not the winner, in a sweep that names one
 
     @property
     def title(self) -> str:

@@ -17,7 +17,7 @@ from np_cli.report.sections.operators import operator_blocks
 from np_cli.report.sections.pruning import pruning_blocks
 from np_cli.report.sections.roofline import roofline_blocks
 from np_cli.report.sections.steps import environment_blocks, step_blocks
-from np_cli.report.sections.sweep import front_blocks, trial_blocks
+from np_cli.report.sections.sweep import front_blocks, trial_blocks, winner_blocks
 from np_cli.report.tables import Table, measurement_tables
 from np_cli.report.text import printable
 from np_cli.report.trials import verdict
@@ -56,6 +56,7 @@ def _sections(report: Report) -> list[PageSection]:
         yield from sorted(measurement_tables(report), key=lambda table: table.title not in ("Result", "Requirements"))
 
     makers = {
+        "winner": ("The winner", winner_blocks),
         "front": ("Pareto front", front_blocks),
         "trials": ("Trials", trial_blocks),
         "measurements": ("Measurements", results),

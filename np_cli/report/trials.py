@@ -6,12 +6,22 @@ from dataclasses import dataclass
 
 from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
 from np_cli.config.sweep import spell_setting
-from np_cli.errors import InputError
+from np_cli.errors import InputError, RequirementError
+from np_cli.measure.metrics import Metric
 from np_cli.report.estimates import best_mix, show_drop
 from np_cli.report.model import MetricReport, Report, Status, TrialReport
-from np_cli.report.tables import Table, headline, report_tables, show_bytes, show_metric, show_milliseconds
+from np_cli.report.tables import (
+    Table,
+    headline,
+    measurement_tables,
+    report_tables,
+    show_bytes,
+    show_metric,
+    show_milliseconds,
+)
 
 _ENDED_EARLY = (Status.FAILED, Status.CANCELLED)
+_SELF_EXPLAINING = ("target", "scheme", "algorithm")
 SIZE, LATENCY = "Size", "Latency"
 
 
@@ -102,6 +112,11 @@ def sweep_status(trials: Sequence[Report]) -> Status:
 def find_trial(report: Report, number: int | None) -> TrialReport:
     if not report.trials:
         raise InputError("The last run was not a sweep.", "Leave the flag out.", "--trial")
+    if number is None and report.names_winner and report.status is Status.REQUIREMENT_NOT_MET:
+        fix = "`np report` says why each lost. `--trial N --anyway` exports one regardless."
+        raise RequirementError("No trial meets the requirements, so there is no winner.", fix)
+    if (winner := report.winning_trial()) and number in (None, winner.trial):
+        return winner
     if number is None or number not in range(len(report.trials)):
         front = f" On the Pareto front: {pareto_front(report)}." if pareto_front(report) else ""
         is_sweep = "The last run was a sweep, with a result for each trial."
@@ -114,6 +129,10 @@ def verdict(report: Report) -> str:
     """Any report in a line."""
     if not (trials := report.trials):
         return headline(report)
+    if winner := report.winning_trial():
+        return f"Trial {winner.trial} wins: {short_settings(winner)}. {headline(winner)}"
+    if report.names_winner and report.status is Status.REQUIREMENT_NOT_MET:
+        return "No trial meets the requirements."
     words = {
         Status.SUCCEEDED: "succeeded",
         Status.REQUIREMENT_NOT_MET: "missed a requirement",
@@ -133,6 +152,18 @@ def show_settings(trial: TrialReport) -> str:
     return ", ".join(f"{key} = {spell_setting(value)}" for key, value in trial.settings.items())
 
 
+def short_settings(trial: TrialReport) -> str:
+    """Such as `openvino, W8-A8, keep 0.7`."""
+
+    def words(key: str, value: object) -> str:
+        name = key.rpartition(".")[2]
+        if name == "steps" and isinstance(value, list) and all(isinstance(each, str) for each in value):
+            return " + ".join(value)
+        return spell_setting(value) if name in _SELF_EXPLAINING else f"{name} {spell_setting(value)}"
+
+    return ", ".join(words(key, value) for key, value in trial.settings.items())
+
+
 def pareto_front(report: Report) -> str:
     return ", ".join(str(trial.trial) for trial in report.trials if trial.pareto)
 
@@ -141,25 +172,48 @@ def result_tables(report: Report) -> list[Table]:
     """Any report's tables."""
     if not report.trials:
         return report_tables(report)
+    if report.names_winner:
+        winner = report.winning_trial()
+        results = [table for table in measurement_tables(winner) if table.title == "Result"] if winner else []
+        return [*contest_tables(report), *results]
     troubles = [(str(trial.trial), text) for trial in report.trials for text in trial.problems()]
     trouble_table = [Table("Failed or not met", ("Trial", "Why"), troubles)] if troubles else []
     return [*trouble_table, trial_table(report.trials)]
 
 
+def contest_tables(report: Report) -> list[Table]:
+    """The trials that were built, each with why it lost, and then the others by their reason."""
+    measured = {trial.trial: objectives(trial) for trial in report.trials}
+    required = {each.name for trial in report.trials for entry in trial.evaluate for each in entry.requirements}
+    names = list(dict.fromkeys(name for own in measured.values() for name in own))
+    names = [name for name in names if name in (SIZE, LATENCY, Metric.SNR, Metric.KLD) or name.split()[0] in required]
+    rows, others = list[Sequence[str]](), dict[str, list[str]]()
+    for trial in report.trials:
+        if not (own := measured[trial.trial]) and trial.status in (Status.SKIPPED, Status.CANCELLED):
+            others.setdefault(trial.lost or "", []).append(str(trial.trial))
+            continue
+        figures = (own[name].text if name in own else "" for name in names)
+        rows.append((str(trial.trial), short_settings(trial), *figures, "yes" * trial.pareto, trial.lost or "It wins."))
+    tables = [Table("Trials", ("Trial", "Settings", *names, "Pareto", "Outcome"), rows, ends_in_prose=True)]
+    passed_over = [(", ".join(numbers), why) for why, numbers in others.items()]
+    return tables + [Table("Passed over", ("Trials", "Why"), passed_over)] * bool(others)
+
+
 def trial_table(trials: Sequence[TrialReport]) -> Table:
+    keys = list(dict.fromkeys(key for trial in trials for key in trial.settings))
     measured = [objectives(trial) for trial in trials]
     names = list(dict.fromkeys(name for own in measured for name in own))
     rows = [
         (
             str(trial.trial),
-            *map(spell_setting, trial.settings.values()),
+            *(spell_setting(trial.settings.get(key, "")) for key in keys),
             "not met" if trial.status is Status.REQUIREMENT_NOT_MET else trial.status.value,
             *(own[name].text if name in own else "" for name in names),
             "yes" * trial.pareto,
         )
         for trial, own in zip(trials, measured, strict=True)
     ]
-    return Table("Trials", ("Trial", *trials[0].settings, "Status", *names, "Pareto"), rows)
+    return Table("Trials", ("Trial", *keys, "Status", *names, "Pareto"), rows)
 
 
 def trial_warnings(trials: Sequence[TrialReport]) -> list[str]:

@@ -50,6 +50,8 @@ class RunOptions:
 
 
 class Executor(Protocol):
+    can_stop_tasks: bool  # by an exception from their `progress`
+
     def has_room(self) -> bool: ...
 
     def start(self, order: Order, progress: Progress) -> None: ...
@@ -60,6 +62,8 @@ class Executor(Protocol):
 
 class LocalExecutor:
     """One task at a time, since each uses every core."""
+
+    can_stop_tasks = True
 
     def __init__(self, store: Store) -> None:
         self._store = store

@@ -1,7 +1,7 @@
 """Copying a model out of the store, with a manifest, if it is a result that can be trusted."""
 
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -50,6 +50,12 @@ class LastRun:
     report: Report  # the same, or in a sweep one trial's
     store: Store
     trust_code: bool
+
+    @property
+    def is_winner(self) -> bool:
+        """Then it stands for the whole sweep."""
+        winner = self.whole.winner
+        return winner is not None and isinstance(self.report, TrialReport) and self.report.trial == winner.trial
 
     def steps_behind(self, stage: str) -> list[TaskReport]:
         """The steps that made the model of this name. A step that passes its input on makes nothing."""
@@ -129,11 +135,7 @@ def export_result(last: LastRun, stage: str, destination: Destination, anyway: b
     """Exports a model that the last run made. One that cannot be trusted is refused, unless `anyway`."""
     report, name, output = last.report, stage.upper(), destination.folder
     _refuse_absent(last, stage)
-    is_named_as_file = output.suffix.lower() in (*model_suffixes(), ".safetensors")
-    if output.is_file() or (is_named_as_file and not output.exists()):
-        fix = "Name a folder: it will hold the model, its manifest and what is needed to use it."
-        raise InputError("An export is a folder, not a file.", fix, str(output))
-    destination.check(last.model_folders())
+    check_output(destination, last.model_folders())
     steps = last.steps_behind(name)
     unmet = [*report.unmet(), *released_reports.ruin(report, name, steps)]
     doubts = [*(f"Not met: {text}" for text in unmet), *_doubts(last), *_unasked_full_range(last, name)]
@@ -152,10 +154,21 @@ def export_result(last: LastRun, stage: str, destination: Destination, anyway: b
     return Export(output, name, files, [*doubts, *warnings])
 
 
+def check_output(destination: Destination, model_folders: Iterable[Path]) -> None:
+    output = destination.folder
+    is_named_as_file = output.suffix.lower() in (*model_suffixes(), ".safetensors")
+    if output.is_file() or (is_named_as_file and not output.exists()):
+        fix = "Name a folder: it will hold the model, its manifest and what is needed to use it."
+        raise InputError("An export is a folder, not a file.", fix, str(output))
+    destination.check(model_folders)
+
+
 def _refuse_absent(last: LastRun, stage: str) -> None:
     report, name = last.report, stage.upper()
     if name not in report.checkpoints:
         problem = f"{_subject(report)} made no model named `{stage}`."
+        if isinstance(report, TrialReport) and report.status is Status.SKIPPED:
+            raise InputError(f"{problem} {report.lost}", "To run every trial, remove `winner` from run.yaml.")
         if report.status not in _UNFINISHED:
             raise InputError(problem, suggest(name, report.checkpoints), "--checkpoint")
         raise InputError(problem + _cause(report), "It did not finish. `np report` says why, and `np run` resumes it.")
@@ -169,11 +182,14 @@ def _doubts(last: LastRun) -> list[str]:
     report, doubts = last.report, []
     if report.status in _UNFINISHED:
         doubts.append(f"{_subject(report)} {_UNFINISHED[report.status]}, so it is not proven.{_cause(report)}")
+    elif report.status is Status.SKIPPED:
+        doubts.append(f"{_subject(report)} could not win, so it was not evaluated.")
     elif report.status is Status.REQUIREMENT_NOT_MET and not report.unmet():
-        doubts.append(f"{_subject(report)} missed a requirement.")
+        why = report.lost if isinstance(report, TrialReport) else None
+        doubts.append(f"{_subject(report)} missed a requirement. {why or ''}".rstrip())
     if job := later_job(last.folder, last.whole):
         doubts.append(describe_later_job(job))
-    return doubts + changes(last.folder, report, thorough=True)
+    return doubts + changes(last.folder, last.whole if last.is_winner else report, thorough=True)
 
 
 def _unasked_full_range(last: LastRun, stage: str) -> list[str]:

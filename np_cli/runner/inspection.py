@@ -34,7 +34,7 @@ def list_modules(builder: Builder, experiment: ExperimentSpec, step_id: str | No
     plan = make_plan(experiment, builder)
     chain, adapter = plan.chain, f"{plan.chain.route.inspect}.modules"
     if step is None:
-        last = chain.program.output if chain.program else chain.models[-1].input
+        last = chain.program.output if chain.program else chain.unconverted[-1].input
         if not isinstance(last, Path) or not chain.route.steps:
             fix = "Add advanced_quantize or graph_quantize to run.yaml."
             raise InputError("No step of this experiment gives modules a precision.", fix, experiment.name)
@@ -115,7 +115,11 @@ def _find_step(experiment: ExperimentSpec, step_id: str | None, kinds: Sequence[
 def _inspect(builder: Builder, plan: Plan, step: BuildTask | None, adapter: str, job: object) -> Mapping[str, Any]:
     """Builds what a step needs as its input, and then returns the summary of the job that inspects it."""
     logs, chain = plan.experiment.folder / "logs", plan.chain
-    inputs = [chain.program] if chain.program else [*chain.steps, *(model.task for model in chain.models)]
+    inputs = (
+        [chain.program]
+        if chain.program
+        else [*chain.steps, *chain.ladders, *(model.task for model in chain.unconverted)]
+    )
     for task in plan.tasks:
         if task is step:
             break

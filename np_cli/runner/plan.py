@@ -16,7 +16,7 @@ from np_cli.runner.environment import machine_identity
 from np_cli.runner.plan_steps import Chain
 from np_cli.runner.routes import choose_route
 from np_cli.runner.tasks import Builder, BuildTask, Locate
-from np_cli.steps.jobs import CheckJob, Data, EvaluateJob, Labels, ModelInput, Pair, Part, ProfileJob, Timing
+from np_cli.steps.jobs import CheckJob, Data, EvaluateJob, Fold, Labels, ModelInput, Pair, Part, ProfileJob, Timing
 from np_cli.workspace.experiment import ExperimentSpec, ProjectSpec
 from np_cli.workspace.sources import Named, located, pointing_at
 
@@ -43,6 +43,8 @@ class Plan:
     profile: BuildTask | None
     evaluate: BuildTask | None
     tasks: Sequence[BuildTask]  # all, in an order in which they can run
+    measured: Sequence[ModelInput]  # by position, as `profile` and `evaluate` take them
+    confirm: BuildTask | None = None  # for a sweep's winner: `evaluate` on other samples, if there are any
 
 
 def make_plan(experiment: ExperimentSpec, builder: Builder) -> Plan:
@@ -78,25 +80,35 @@ def make_plan(experiment: ExperimentSpec, builder: Builder) -> Plan:
         data = calibration if step.kind.uses_batch_size else _one_at_a_time(calibration)
         chain.add(step, None if step.kind.passes_on else data, _step_locator(step, locate))
 
-    measured, device = chain.measured() if is_measured else [], chain.device
-    profile = evaluate = None
+    any_data = _one_at_a_time(calibration or (evaluation if is_measured else None))
+    chain.convert(any_data)
+    measured, device = chain.measured(any_data) if is_measured else [], chain.device
+    profile = evaluate = confirm = None
     if recipe.profiles:
         timed = _profile_job(recipe, measured, _one_at_a_time(evaluation or calibration), device)
         profile = builder.task("profile", route.profile, timed, locate)
     if recipe.evaluations:
         judged = _evaluate_job(recipe, measured, evaluation, device, calibration if recipe.steps else None)
+        if recipe.winner and evaluation:
+            folds = (replace(evaluation, fold=Fold(index, recipe.winner.samples)) for index in (0, 1))
+            judged, confirming = (replace(judged, data=fold) for fold in folds)
+            confirm = builder.task("confirm", route.evaluate, confirming, locate)
         evaluate = builder.task("evaluate", route.evaluate, judged, locate)
     tasks = [task for task in (check, *chain.tasks, profile, evaluate) if task]
-    return Plan(experiment, inputs, notes + chain.notes, calibration, check, chain, profile, evaluate, tasks)
+    return Plan(
+        experiment, inputs, notes + chain.notes, calibration, check, chain, profile, evaluate, tasks, measured, confirm
+    )
 
 
 def _divide_data(project: ProjectSpec, recipe: Recipe) -> tuple[Data | None, Data | None, list[str]]:
     """The samples that steps may see, the samples that results are measured on, and what to tell the user."""
 
     def use(named: Named[DataSource], part: Part = Part.WHOLE) -> Data:
-        return Data(named.source, part, recipe.batch_size)
+        return Data(named.source, part, recipe.batch_size, is_halved=bool(recipe.winner) and part is not Part.WHOLE)
 
     calibration, evaluation = project.calibration, project.evaluation
+    if recipe.winner and calibration and evaluation and calibration.source == evaluation.source:
+        evaluation = None
     if calibration and evaluation:
         same = calibration.source.path == evaluation.source.path and recipe.steps and recipe.evaluations
         note = "Calibration and evaluation are the same samples, so the scores may flatter the result."
@@ -107,6 +119,9 @@ def _divide_data(project: ProjectSpec, recipe: Recipe) -> tuple[Data | None, Dat
     calibrates = any(
         step.resolved.needs_calibration or (calibration and step.resolved.welcomes_calibration) for step in recipe.steps
     )
+    if recipe.winner:  # all trials are judged on the same samples, whether they calibrate or not
+        note = f"{only.name} is split, with a fixed seed, into samples that calibrate, choose and confirm."
+        return use(only, Part.CALIBRATION), use(only, Part.EVALUATION), [note]
     if calibrates and recipe.evaluations:
         note = f"{only.name} is the only data set, so it is split, with a fixed seed, into calibration and evaluation."
         return use(only, Part.CALIBRATION), use(only, Part.EVALUATION), [note]
@@ -150,7 +165,16 @@ def _evaluate_job(
 
 
 def comparisons_of(recipe: Recipe) -> list[ComparedModels]:
-    return [comparison for entry in recipe.evaluations for comparison in _comparisons(entry)]
+    found = [comparison for entry in recipe.evaluations for comparison in _comparisons(entry)]
+    return list(map(_with_divergence, found)) if recipe.winner else found
+
+
+def _with_divergence(comparison: ComparedModels) -> ComparedModels:
+    """The KLD shows whether a trial's accuracy on a few samples is luck."""
+    required = (each.metric for each in comparison.evaluation.requirements)
+    if Metric.KLD in comparison.metrics or not any(each.needs_labels and each.counts_decisions for each in required):
+        return comparison
+    return replace(comparison, metrics=(*comparison.metrics, Metric.KLD))
 
 
 def _comparisons(evaluation: Evaluation) -> list[ComparedModels]:

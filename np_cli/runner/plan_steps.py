@@ -6,11 +6,13 @@ from pathlib import Path
 from np_cli.config.problems import Problems
 from np_cli.config.recipe import Step
 from np_cli.config.steps.kind import Form
+from np_cli.config.winner import Ladder
 from np_cli.errors import InputError
 from np_cli.machine.devices import passed_over_gpu, resolve_devices
 from np_cli.models.source import ModelKind, ModelSource, model_kind
 from np_cli.optimize.handlers.catalog import PROGRAM_HANDLERS
 from np_cli.optimize.settings import OptimizeSettings
+from np_cli.prune.settings import PruneSettings
 from np_cli.quantize.llm.settings import LlmSettings
 from np_cli.runner.environment import machine_identity
 from np_cli.runner.routes import Route, graph_device, require_installed
@@ -18,12 +20,16 @@ from np_cli.runner.tasks import Builder, BuildTask, Locate
 from np_cli.steps.jobs import (
     CaptureJob,
     CheckpointJob,
+    ConvertJob,
     Data,
     ExportJob,
+    LadderJob,
     LowerJob,
     Mixed,
     ModelInput,
+    NoJob,
     PrepareJob,
+    RungJob,
     StepJob,
 )
 from np_cli.targets.lookup import graph_support
@@ -57,6 +63,7 @@ class Chain:
         self.makes_graphs = Form.GRAPH in forms or not (stays or model_kind(source.path) is ModelKind.GGUF)
         self.notes: list[str] = []
         self.steps: list[BuildTask] = []  # one for each step of the recipe
+        self.ladders: list[BuildTask] = []  # what those of graph_prune share, in a sweep that names a winner
         self._early: list[BuildTask] = []  # cheap, and able to refuse the experiment
         self._work: list[BuildTask] = []
         is_measured = experiment.recipe.profiles or experiment.recipe.evaluations
@@ -74,6 +81,7 @@ class Chain:
         runs_graphs = self.makes_graphs or bool(is_measured and not route.measures_checkpoints)
         self._choose_devices(runs_graphs, Form.CHECKPOINT in forms or not runs_graphs)
         self._checkpoint = Model(source, None)
+        self.unconverted: list[Model] = []  # the models as the steps take them
         self.program = self._capture(route.capture) if route.capture else None  # for a target that lowers programs
         # By position: INPUT_MODEL, then each step's result.
         self.models = [self._as_graph(self._checkpoint, None) if self.makes_graphs else self._checkpoint]
@@ -90,13 +98,36 @@ class Chain:
         else:
             self._add_checkpoint_step(step, data, locate)
 
-    def measured(self) -> list[ModelInput]:
+    def convert(self, data: Data | None) -> None:
+        """Once every step is added. A model between two steps stays in ONNX, unless something measures it."""
+        self.unconverted = list(self.models)
+        if self.route.converts and self.makes_graphs:
+            wanted = (
+                self.models[at] for at in sorted({0, len(self.steps), *self._experiment.recipe.measured_positions})
+            )
+            converted = {
+                key: self._converted(model, data) for key, model in {id(each): each for each in wanted}.items()
+            }
+            self.models = [converted.get(id(model), model) for model in self.models]
+
+    def measured(self, data: Data | None) -> list[ModelInput]:
         """The models to measure, by position. A family that runs only as graphs is exported for it."""
         if self.makes_graphs or self.route.measures_checkpoints:
             return [model.input for model in self.models]
         distinct = {id(model): model for model in self.models}
         graphs = {key: self._as_graph(model, model.task.id if model.task else None) for key, model in distinct.items()}
+        if self.route.converts:
+            graphs = {key: self._converted(graph, data) for key, graph in graphs.items()}
         return [graphs[id(model)].input for model in self.models]
+
+    def _converted(self, graph: Model, data: Data | None) -> Model:
+        assert graph.task is not None
+        is_input = graph.task.id == "prepare_model"
+        job = ConvertJob(graph.task.output, data, self.route.target)
+        task = self._builder.task(f"convert_{'model' if is_input else graph.task.id}", "convert.run", job, self._locate)
+        # The input goes first, so that a model which the runtime cannot take is refused before any step.
+        self._work.insert(0 if graph.task in self._early else len(self._work), task)
+        return Model(task.output, task)
 
     def _refuse_unsuitable(self, step: Step) -> None:
         name, family = step.kind.name, self.route.family
@@ -150,13 +181,32 @@ class Chain:
             first = last = self.program.output
         machine = machine_identity() if resolved.budget or step.kind.is_timed else None
         settings = step.settings_among(self._experiment.recipe.steps)
-        job = StepJob(last, settings, data, resolved.num_samples, self.device, machine, self.route.target)
+        target = self.route.target if step.kind.depends_on_target else self.route.float_target
+        job = StepJob(last, settings, data, resolved.num_samples, self.device, machine, target)
+        if (ladder := self._experiment.ladder) and step.id == ladder.step_id and settings.keep:
+            self._add_rung(step, ladder, job, locate)
+            return
         if resolved.names_modules and (step.position > 1 or self.program):
             early = replace(job, input_model=first, data=None)
             is_own = step.kind.name != "graph_quantize"
             adapter = f"{step.kind.name}.check" if is_own else f"{self.route.inspect}.check_rules"
             self._early.append(self._builder.task(f"check_{step.id}", adapter, early, locate))
         task = self._run(step, self.route.steps[step.kind.name], job, locate)
+        self.models.append(Model(task.output, task))
+
+    def _add_rung(self, step: Step, ladder: Ladder, job: StepJob[PruneSettings], locate: Locate) -> None:
+        """One task prunes to every share that the sweep lists, and each trial takes its own."""
+        share, job = job.settings.keep, replace(job, target=ladder.target)
+        assert share is not None
+        if share == 1:
+            self._run(step, "graph_prune.keep_all", NoJob(), locate)
+            self.models.append(self.models[-1])
+            return
+        shared = replace(job, settings=replace(job.settings, keep=None, quantizing=ladder.quantizing))
+        rungs = self._builder.task(f"fit_{step.id}", "graph_prune.ladder", LadderJob(shared, ladder.shares), locate)
+        self._work.append(rungs)
+        self.ladders.append(rungs)
+        task = self._run(step, "graph_prune.rung", RungJob(shared, rungs.output, share), locate)
         self.models.append(Model(task.output, task))
 
     def _run(self, step: Step, adapter: str, job: object, locate: Locate) -> BuildTask:
@@ -176,10 +226,13 @@ class Chain:
         if self.program and route.prepare:
             adapter, job = route.prepare, LowerJob(self.program.output, route.target)
         elif step_id is None and route.prepare:
-            adapter, job = route.prepare, PrepareJob(self._source, self.device, handlers, route.target)
+            adapter, job = route.prepare, PrepareJob(self._source, self.device, handlers, route.float_target)
         else:
             assert route.export
-            adapter, job = route.export, ExportJob(checkpoint.input, self._source, self.device, handlers, route.target)
+            adapter, job = (
+                route.export,
+                ExportJob(checkpoint.input, self._source, self.device, handlers, route.float_target),
+            )
         task = self._builder.task(f"export_{step_id}" if step_id else "prepare_model", adapter, job, self._locate)
         self._work.append(task)
         return Model(task.output, task)

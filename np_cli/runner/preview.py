@@ -120,7 +120,11 @@ def preview_sweep(trials: Sequence[ExperimentSpec], builder: Builder, force: boo
         PlannedTrial(number, plan.experiment.settings, [planned(task, number) for task in plan.tasks])
         for number, plan in enumerate(plans)
     ]
-    return SweepPreview(trials[0].name, list(dict.fromkeys(note for plan in plans for note in plan.notes)), rows)
+    notes = list(dict.fromkeys(note for plan in plans for note in plan.notes))
+    notes += ["This is the most that could run: trials that cannot win are passed over."] * bool(
+        trials[0].recipe.winner
+    )
+    return SweepPreview(trials[0].name, notes, rows)
 
 
 def remember_ingredients(experiment: ExperimentSpec, tasks: Sequence[BuildTask]) -> None:

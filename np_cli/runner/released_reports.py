@@ -46,7 +46,7 @@ _SAMPLE_SUFFIXES = (
     *(".wma", ".amr", ".npy", ".npz"),
 )
 _MODES = ("native", "fp8", "ptpc_fp8", "mxfp4", "mxfp4_fp8", "mxfp6_e2m3")
-_LATER_DEFAULTS = (("separate_mlps", False), ("walk", "adaptive"))
+_LATER_DEFAULTS = (("linear_convolutions", True), ("separate_mlps", False), ("walk", "adaptive"))
 _FROM_TABLES = (".hardware.modes", ".hardware.int8_tops", ".hardware.architecture", ".vllm_version", ".target")
 _CLASSES = "classes.txt"
 _WARNINGS_OF_RUIN = ("badly damage", "pipeline chooses only", "predictions changed a great deal")

@@ -2,8 +2,8 @@
 
 import platform
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ from np_cli.report.model import (
     Status,
     TaskReport,
     TrialReport,
+    WinnerReport,
 )
 from np_cli.report.tables import slowdown
 from np_cli.report.trials import pareto_flags, sweep_status, trial_warnings
@@ -50,6 +51,16 @@ from np_cli.workspace.experiment import ExperimentSpec
 from np_cli.workspace.store import TRIALS_FOLDER
 
 _NO_RESULTS: dict[str, Any] = {"steps": [], "profile": [], "evaluate": [], "tasks": [], "checkpoints": {}}
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    """Of a sweep that names a winner."""
+
+    winner: WinnerReport | None
+    lost: Sequence[str | None]  # for each trial
+    missed: Container[int]  # the trials that are not accurate enough, or too large
+    notes: Sequence[str]
 
 
 def make_report(attempt: Attempt, hasher: Hasher) -> Report:
@@ -103,7 +114,12 @@ def make_report(attempt: Attempt, hasher: Hasher) -> Report:
     return report.model_copy(update={"status": Status.REQUIREMENT_NOT_MET}) if report.unmet() and not stop else report
 
 
-def sweep_report(trials: Sequence[ExperimentSpec], attempts: Sequence[Attempt | InputError], hasher: Hasher) -> Report:
+def sweep_report(
+    trials: Sequence[ExperimentSpec],
+    attempts: Sequence[Attempt | InputError],
+    hasher: Hasher,
+    verdicts: Verdicts | None = None,
+) -> Report:
     """An error stands for a trial that could not be planned."""
     made = [make_report(each, hasher) if isinstance(each, Attempt) else each for each in attempts]
     environment = next(each.environment for each in made if isinstance(each, Report))
@@ -111,6 +127,8 @@ def sweep_report(trials: Sequence[ExperimentSpec], attempts: Sequence[Attempt | 
         each if isinstance(each, Report) else _refused_report(trial, each, environment)
         for trial, each in zip(trials, made, strict=True)
     ]
+    if verdicts:
+        reports = [_judged(report, number in verdicts.missed) for number, report in enumerate(reports)]
     entries = []
     for number, (trial, report, pareto) in enumerate(zip(trials, reports, pareto_flags(reports), strict=True)):
         steps = [
@@ -118,21 +136,42 @@ def sweep_report(trials: Sequence[ExperimentSpec], attempts: Sequence[Attempt | 
             for step in report.steps
         ]
         fields: dict[str, Any] = dict(report) | {"steps": steps}
-        entries.append(TrialReport(**fields, trial=number, settings=dict(trial.settings), pareto=pareto))
+        lost = verdicts.lost[number] if verdicts else None
+        entries.append(TrialReport(**fields, trial=number, settings=dict(trial.settings), pareto=pareto, lost=lost))
     error = None
     if failed := [entry for entry in entries if entry.status is Status.FAILED]:
         error = f"{len(failed)} of {len(entries)} trials failed. Trial {failed[0].trial}: {failed[0].error}"
+    status, notes = sweep_status(reports), [note for report in reports for note in report.notes]
+    if (
+        verdicts
+        and status is not Status.CANCELLED
+        and (verdicts.winner or any(each.evaluate for each in reports) or not failed)
+    ):
+        # A trial that failed has only lost.
+        status, error = Status.SUCCEEDED if verdicts.winner else Status.REQUIREMENT_NOT_MET, None
+    measured = [each for each in entries if each.status is not Status.SKIPPED]
+    warnings = trial_warnings([entries[verdicts.winner.trial]] if verdicts and verdicts.winner else measured)
+    warnings += (f"The trials are not alike. {text}" for text in unlike_conditions(measured))
     return Report(
-        status=sweep_status(reports),
+        status=status,
         experiment=reports[0].experiment,
         error=error,
-        notes=list(dict.fromkeys(note for report in reports for note in report.notes)),
-        warnings=trial_warnings(entries) + [f"The trials are not alike. {text}" for text in unlike_conditions(reports)],
+        notes=list(dict.fromkeys([*notes, *(verdicts.notes if verdicts else ())])),
+        warnings=warnings,
         environment=reports[0].environment.model_copy(update={"settings_sha256": settings_digest(*trials)}),
         configuration={},
         trials=entries,
+        winner=verdicts.winner if verdicts else None,
         **_NO_RESULTS,
     )
+
+
+def _judged(trial: Report, has_missed: bool) -> Report:
+    """A trial may miss on the confirmation samples, which its own report lacks, or never have been evaluated."""
+    if trial.status in (Status.FAILED, Status.CANCELLED):
+        return trial
+    status = Status.REQUIREMENT_NOT_MET if has_missed else trial.status if trial.evaluate else Status.SKIPPED
+    return trial.model_copy(update={"status": status})
 
 
 def _refused_report(trial: ExperimentSpec, error: InputError, environment: Environment) -> Report:
@@ -232,7 +271,12 @@ def _verdict(required: RequiredLimit, metric: MetricReport) -> RequirementReport
 
 def _sample_counts(plan: Plan, done: Mapping[str, Done]) -> list[str]:
     counts = done[plan.check.id].record.summary if plan.check and plan.check.id in done else {}
-    if not plan.calibration or plan.calibration.part is Part.WHOLE or "evaluation_samples" not in counts:
+    if (
+        plan.confirm
+        or not plan.calibration
+        or plan.calibration.part is Part.WHOLE
+        or "evaluation_samples" not in counts
+    ):
         return []
     return [f"The split gave {counts['calibration_samples']} and {counts['evaluation_samples']} samples."]
 

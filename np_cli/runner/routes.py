@@ -31,6 +31,16 @@ class Route:
     capture: str | None = None  # to the program that `prepare` and graph_quantize then lower
     target: str = DEFAULT_TARGET  # whose graphs they make and run
 
+    @property
+    def converts(self) -> bool:
+        """Whether the steps act on ONNX graphs, which are then turned into the runtime's own files."""
+        return bool(self.steps and graph_support(self.target).converter)
+
+    @property
+    def float_target(self) -> str:
+        """For the tasks that do the same for every runtime that starts from ONNX, and so are shared among them."""
+        return DEFAULT_TARGET if self.converts else self.target
+
 
 GRAPH = Route(
     "this model",

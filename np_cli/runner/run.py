@@ -7,8 +7,9 @@ from pathlib import Path
 
 from np_cli.config.problems import Problems, shown
 from np_cli.errors import InputError, NpError, StepError
-from np_cli.report.model import REPORT_FILE, Report
+from np_cli.report.model import REPORT_FILE, Report, Status
 from np_cli.report.page import PAGE_FILE, render_page
+from np_cli.runner.contest.run import Contest
 from np_cli.runner.executors import RunOptions, open_executor
 from np_cli.runner.keys import digest
 from np_cli.runner.plan import make_plan
@@ -48,11 +49,15 @@ def run_trials(trials: Sequence[ExperimentSpec], options: RunOptions, observer: 
         with builder.store.locked(f"experiment-{digest(first.name)}", refuse), closing(builder.claim):
             planned = [_plan(number, trial, builder) for number, trial in enumerate(trials)]
             attempts = [each for each in planned if isinstance(each, Attempt)]
+            contest = Contest(trials, planned, builder) if first.recipe.winner else None
             if attempts:
-                _carry_out(attempts, builder, options)
+                _carry_out(attempts, builder, options, contest)
             stops = [each.stop if isinstance(each, Attempt) else each for each in planned]
             _refuse_bad_input(stops)
-            report = sweep_report(trials, planned, hasher) if first.settings else make_report(attempts[0], hasher)
+            verdicts = contest.verdicts() if contest else None
+            report = (
+                sweep_report(trials, planned, hasher, verdicts) if first.settings else make_report(attempts[0], hasher)
+            )
             _publish(first.folder, report, builder)
             if not first.settings:
                 remember_ingredients(first, [task for task in attempts[0].plan.tasks if task.id in attempts[0].done])
@@ -71,17 +76,21 @@ def _plan(number: int, trial: ExperimentSpec, builder: Builder) -> Attempt | Inp
     return Attempt(plan, logs / f"trial_{number}", f"trial {number}") if trial.settings else Attempt(plan, logs)
 
 
-def _carry_out(attempts: Sequence[Attempt], builder: Builder, options: RunOptions) -> None:
+def _carry_out(attempts: Sequence[Attempt], builder: Builder, options: RunOptions, contest: Contest | None) -> None:
     builder.claim.add(task.key for attempt in attempts for task in attempt.plan.tasks)
     for note in dict.fromkeys(note for attempt in attempts for note in attempt.plan.notes):
         builder.observer.noted(note)
     try:
         with open_executor(options, builder) as executor:
-            Schedule(builder, executor, force=options.force).carry_out(attempts)
+            schedule = Schedule(builder, executor, force=options.force)
+            if contest:
+                contest.hold(schedule)
+            else:
+                schedule.carry_out(attempts)
     except KeyboardInterrupt as interrupt:
-        for attempt in attempts:
-            if attempt.next_task():
-                attempt.stop = interrupt
+        # With none unfinished, the finalists were being timed or confirmed.
+        for attempt in [each for each in attempts if each.next_task()] or (attempts[-1:] if contest else ()):
+            attempt.stop = interrupt
 
 
 def _refuse_bad_input(stops: Sequence[BaseException | None]) -> None:
@@ -116,5 +125,5 @@ def _raise_stop(stops: Sequence[BaseException], report: Report) -> None:
     for stop in stops:
         if isinstance(stop, KeyboardInterrupt):
             raise stop
-    if stops and isinstance(cause := stops[0], NpError):
+    if report.status is Status.FAILED and isinstance(cause := stops[0], NpError):
         raise RunFailed(StepError(report.error or "") if report.trials else cause, report) from cause

@@ -1,5 +1,6 @@
 """Carrying out several plans at once. A shared task is done once, and a failure stops only those that need it."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -20,11 +21,13 @@ class Attempt:
     label: str = ""  # tells one trial's tasks from another's
     done: dict[str, Done] = field(default_factory=dict)
     stop: NpError | KeyboardInterrupt | None = None
+    pause_at: BuildTask | None = None  # which is then not started
 
     def next_task(self) -> BuildTask | None:
         if self.stop or self._found_nothing():
             return None
-        return next((task for task in self.plan.tasks if task.id not in self.done), None)
+        task = next((task for task in self.plan.tasks if task.id not in self.done), None)
+        return None if task is self.pause_at else task
 
     def name_of(self, task: BuildTask) -> str:
         return f"{self.label}, {task.id}" if self.label else task.id
@@ -37,11 +40,16 @@ class Attempt:
         )
 
 
+class OutOfTime(Exception):
+    """A schedule's deadline has passed. A task that was running here is stopped."""
+
+
 class Schedule:
     def __init__(self, builder: Builder, executor: Executor, *, force: bool) -> None:
         self._builder = builder
         self._executor = executor
         self._force = force
+        self.deadline: float | None = None  # on the monotonic clock; results from the store are taken even after it
         self._results: dict[str, Done | NpError] = {}
         self._started: dict[
             str, tuple[Attempt, BuildTask, Path]
@@ -54,7 +62,11 @@ class Schedule:
                 self._advance(attempt)
             if self._started.keys() <= self._results.keys():
                 return
-            key, result = self._executor.next_result()
+            try:
+                key, result = self._executor.next_result()
+            except OutOfTime:
+                self._started = {key: each for key, each in self._started.items() if key in self._results}
+                raise
             self._results[key] = result
             if isinstance(result, Done):
                 attempt, task, _ = self._started[key]
@@ -88,7 +100,17 @@ class Schedule:
             return True
         if not self._executor.has_room():
             return False
+        self._mind_deadline()
         order = builder.order(task, attempt.logs, force=self._force)
         self._started[task.key] = attempt, task, order.log
-        self._executor.start(order, partial(builder.observer.progressed, name))
+        self._executor.start(order, partial(self._progressed, name))
         return False
+
+    def _progressed(self, name: str, activity: str, done: int, total: int) -> None:
+        self._builder.observer.progressed(name, activity, done, total)
+        if self._executor.can_stop_tasks:
+            self._mind_deadline()
+
+    def _mind_deadline(self) -> None:
+        if self.deadline is not None and time.monotonic() > self.deadline:
+            raise OutOfTime

@@ -47,6 +47,7 @@ def _settings(experiment: ExperimentSpec) -> dict[str, object]:
         "steps": [{step.kind.name: _step(step, target)} for step in recipe.steps],
         "profile": [{"model": entry.stage.position, **dict(entry.detail)} for entry in recipe.profiles],
         "evaluate": list(map(_evaluation, recipe.evaluations)),
+        **({"winner": dict(recipe.winner)} if recipe.winner else {}),
     }
 
 

@@ -125,7 +125,7 @@ def _encoder_inputs(job: Job, data: Data, folder: Path, context: Context) -> lis
     with tempfile.TemporaryDirectory() as scratch:
         samples = encoder_samples(folder, data.source, Path(scratch), trust_code=context.trust_code)
         if data.part is Part.CALIBRATION:
-            samples = samples.split()[0]
+            samples = samples.split(is_halved=data.is_halved)[0]
         if job.num_samples != ALL_SAMPLES:
             samples = samples.take(job.num_samples)
         return [{name: torch.tensor(each) for name, each in batch.inputs.items()} for batch in samples.batches()]

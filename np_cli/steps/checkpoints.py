@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from np_cli.data.card import read_card
 from np_cli.models.session import ModelFile
 from np_cli.models.source import ModelSource
 from np_cli.steps.jobs import Context, Mixed, ModelInput, Outcome
-from np_cli.targets.lookup import graph_file, graph_support, target_of_file
+from np_cli.targets.lookup import graph_file, graph_suffixes, graph_support, target_of_file
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,14 @@ def stored_folder(model: ModelInput) -> Path:
     """For the adapters of graphs, which an earlier task always made."""
     assert isinstance(model, Path)
     return model
+
+
+def stored_components(model: ModelInput) -> ModelFile:
+    """A folder of several graphs, with the runtime whose files they are."""
+    folder = stored_folder(model)
+    first = folder / read_card(folder).components[0].file
+    file = next(filter(Path.exists, map(first.with_suffix, graph_suffixes())))
+    return ModelFile(folder, graph_support(target_of_file(file).name).runtime)
 
 
 def stored_file(model: ModelInput) -> ModelFile:

@@ -19,6 +19,7 @@ from np_cli.models.components.describe import describe_components
 from np_cli.models.components.loading import ComponentSamples, open_pipeline
 from np_cli.models.components.prepare import export_checkpoint, prepare_components
 from np_cli.models.onnx.files import load_graph, save_graph
+from np_cli.models.session import ModelFile
 from np_cli.optimize.conversion import OptimizingConversion
 from np_cli.optimize.graph import optimize_graph
 from np_cli.optimize.handlers.program.report import read_program_report
@@ -33,7 +34,7 @@ from np_cli.quantize.graph.settings import QuantizeSettings
 from np_cli.search.graph.automatic import MixSearch
 from np_cli.steps import prepare_model
 from np_cli.steps.check_inputs import check_sets
-from np_cli.steps.checkpoints import model_folder, stored_folder
+from np_cli.steps.checkpoints import model_folder, stored_components, stored_folder
 from np_cli.steps.evaluate import compare
 from np_cli.steps.graph_quantize import (
     check_names,
@@ -144,8 +145,8 @@ def quantize(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
 
     copy_companions(job.input_model, context.output)
     whole, findings = check_pipeline(
-        job.input_model,
-        context.output,
+        stored_components(job.input_model),
+        ModelFile(context.output, graph_support(job.target).runtime),
         _samples(job, job.settings),
         job.settings.budget,
         job.device,
@@ -220,17 +221,19 @@ def profile(job: ProfileJob, context: Context) -> Outcome:
         for each in job.entries
     ]
     samples = open_data(job.data, requests[0].model) if job.data else random_data(requests[0].model)
-    results = profile_pipelines(requests, samples, progress=context.progress)
+    results = profile_pipelines(
+        requests, [stored_components(each.model).runtime for each in job.entries], samples, progress=context.progress
+    )
     return Outcome({"entries": [asdict(result) for result in results]})
 
 
 def evaluate(job: EvaluateJob, context: Context) -> Outcome:
-    return compare(job, context, stored_folder, evaluate_pipelines)
+    return compare(job, context, stored_components, evaluate_pipelines)
 
 
 def generate(job: GenerateJob, context: Context) -> Outcome:
     """The prompt is a text, or the path of a sound."""
-    answers = (answer(stored_folder(model), job.prompt, job.max_tokens, job.device) for model in job.models)
+    answers = (answer(stored_components(model), job.prompt, job.max_tokens, job.device) for model in job.models)
     return Outcome({"answers": [asdict(each) for each in answers]})
 
 

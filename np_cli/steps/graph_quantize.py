@@ -110,6 +110,8 @@ def highlights(result: QuantizeResult, target: str) -> list[str]:
     lines += (f"Kept {count} modules as they were, in {scheme}" for scheme, count in (summary.kept or {}).items())
     if removed := summary.removed_inputs:
         lines.append(f"{len(removed)} weights were also inputs, and no longer are: {first_names(removed, 3)}")
+    if choice := summary.float_type:
+        lines.append(f"The float parts run in {choice.name}: {choice.reason}")
     lines += describe_delegation(summary, target)
     if isinstance(check := summary.check, LogitsCheck):
         return [*lines, f"Against its input: {check}, which is {describe_kld(check.kld)}"]

@@ -12,6 +12,7 @@ from np_cli.measure.metrics import Metric
 from np_cli.models.source import ModelSource
 from np_cli.optimize.handlers.catalog import PROGRAM_HANDLERS
 from np_cli.progress import Progress
+from np_cli.prune.settings import PruneSettings
 from np_cli.quantize.graph.settings import ErrorMetric, QuantizeSettings
 from np_cli.targets.table import DEFAULT_TARGET
 
@@ -33,10 +34,20 @@ class Labels(StrEnum):
 
 
 @dataclass(frozen=True)
+class Fold:
+    """One half of the evaluation samples. The first chooses a sweep's winner, and the second confirms it."""
+
+    index: int
+    most_samples: int
+
+
+@dataclass(frozen=True)
 class Data:
     source: DataSource
     part: Part = Part.WHOLE
     batch_size: int = 1
+    is_halved: bool = False  # a set of samples that is split gives calibration a half, and not a quarter
+    fold: Fold | None = None
 
 
 @dataclass(frozen=True)
@@ -87,6 +98,15 @@ class LowerJob:
 
 
 @dataclass(frozen=True)
+class ConvertJob:
+    """From a folder of ONNX graphs to the runtime's own files."""
+
+    model: Path
+    data: Data | None
+    target: str
+
+
+@dataclass(frozen=True)
 class ExportJob:
     """From a checkpoint, float or quantized, to the graphs that hold the same numbers."""
 
@@ -117,6 +137,26 @@ class StepJob(Generic[Settings]):
     device: str
     machine: str | None = None  # for a step whose result depends on timing
     target: str = DEFAULT_TARGET
+
+
+@dataclass(frozen=True)
+class LadderJob:
+    """Pruning to several shares, from one fit."""
+
+    step: StepJob[PruneSettings]
+    shares: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class RungJob:
+    step: StepJob[PruneSettings]
+    ladder: Path  # a LadderJob's folder
+    share: float
+
+
+@dataclass(frozen=True)
+class NoJob:
+    """Of a step that is left out."""
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,7 @@ from np_cli.steps.jobs import (
     Timing,
 )
 from np_cli.steps.opening import with_opener
+from np_cli.steps.samples import TOO_FEW_TO_CONFIRM
 from np_cli.targets.lookup import graph_file
 
 if TYPE_CHECKING:
@@ -115,6 +116,14 @@ def _refuse_preprocessing(model: ModelSource) -> None:
 
 def _windows(data: Data | None, tokenizer: TextTokenizer, length: int, count: int) -> np.ndarray:
     """Token windows of the text or, if there is no text, of random tokens."""
+    if data and data.fold:
+        most = data.fold.most_samples
+        windows = token_windows(
+            data.source, tokenizer, length, 2 * (min(count, most) if count > 0 else most), data.part.value
+        )
+        if len(windows) < 2:
+            raise InputError(TOO_FEW_TO_CONFIRM, "Add text, or lower `sequence_length`.", str(data.source.path))
+        return np.array_split(windows, 2)[data.fold.index]
     if data:
         return token_windows(data.source, tokenizer, length, count, data.part.value)
     shape = count if count > 0 else NUM_WINDOWS, min(length, tokenizer.max_length or length)

@@ -7,6 +7,7 @@ from np_cli.data.card import ModelCard, write_card
 from np_cli.data.reader import ports_of
 from np_cli.machine.devices import CPU
 from np_cli.models.describe import describe_graph
+from np_cli.models.onnx.external_data import weights_beside
 from np_cli.models.source import ModelSource, locate_model
 from np_cli.steps.check_inputs import check_sets
 from np_cli.steps.jobs import CheckJob, Context, Outcome, PrepareJob
@@ -21,7 +22,10 @@ def check(job: CheckJob, context: Context) -> Outcome:
 
 def prepare(job: PrepareJob, context: Context) -> Outcome:
     _describe(job.model, context)
-    shutil.copyfile(job.model.path, context.output / _graphs(job.model).file)
+    source, destination = Path(job.model.path), context.output / _graphs(job.model).file
+    shutil.copyfile(source, destination)
+    for weights in weights_beside(source):
+        shutil.copyfile(weights, destination.with_suffix(weights.suffix))
     return Outcome()
 
 

@@ -16,5 +16,5 @@ def run(job: ProfileJob, context: Context) -> Outcome:
     ]
     folder = stored_folder(job.entries[0].model)
     samples = open_data(job.data, folder) if job.data else random_data(folder)
-    results = profile(requests, files[0].runtime, samples, progress=context.progress)
+    results = profile(requests, [file.runtime for file in files], samples, progress=context.progress)
     return Outcome({"entries": [asdict(result) for result in results]})

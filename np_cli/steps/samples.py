@@ -14,17 +14,22 @@ from np_cli.data.random_inputs import model_samples
 from np_cli.data.samples import Samples
 from np_cli.data.tokens import TextTokenizer
 from np_cli.data.windows import token_windows
+from np_cli.errors import InputError
 from np_cli.measure.metrics import default_metrics
 from np_cli.steps.jobs import SEED, Data, Labels, Part, StepJob
+
+TOO_FEW_TO_CONFIRM = "There is too little data to choose a winner on one part and confirm it on another."
 
 
 def open_data(data: Data, model: Path, *, labelled: bool = False) -> DataSet:
     batch_size = None if data.batch_size == 1 else data.batch_size
     whole = open_samples(data.source, model, batch_size=batch_size, labelled=labelled, seed=SEED)
-    if data.part is Part.WHOLE:
-        return whole
-    calibration, evaluation = whole.split()
-    return calibration if data.part is Part.CALIBRATION else evaluation
+    part = whole if data.part is Part.WHOLE else whole.split(is_halved=data.is_halved)[data.part is Part.EVALUATION]
+    if data.fold is None:
+        return part
+    if len(part) < 2:
+        raise InputError(TOO_FEW_TO_CONFIRM, "Add samples.", str(data.source.path))
+    return part.deal(2)[data.fold.index].take(data.fold.most_samples)
 
 
 def open_with_labels(data: Data, model: Path, labels: Labels) -> tuple[DataSet, bool, list[str]]:

@@ -145,12 +145,21 @@ class NotDelegated:
     modules: list[str]  # the PyTorch modules that call it
 
 
+@dataclass(frozen=True)
+class FloatChoice:
+    """What the parts that are not in integers are computed in."""
+
+    name: str
+    reason: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class QuantizeSummary:
     """The summary of quantizing one graph or program."""
 
     scheme: str
     instruction_set: str | None = optional()
+    float_type: FloatChoice | None = optional()  # where the runtime offers one
     calibration_samples: int
     modules: dict[str, int]  # how many run on each kind of kernel
     kept: dict[str, int] | None = optional()  # a decoder's modules that were quantized already, by scheme

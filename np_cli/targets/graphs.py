@@ -59,6 +59,14 @@ class ProgramBackend(ABC):
     def lower_float(self, folder: Path, destination: Path, progress: Progress) -> LoweringSummary: ...
 
 
+class Converter(ABC):
+    """For a target whose steps act on ONNX, and whose runtime has files of its own."""
+
+    @abstractmethod
+    def convert(self, graph: Path, destination: Path) -> None:
+        """Changes no number. Raises InputError for a graph that the runtime cannot take."""
+
+
 class DecoderBackend(ABC):
     """For a target that runs a language model as a graph with a KV cache. Each model is a folder."""
 
@@ -102,5 +110,6 @@ class GraphSupport:
     handlers: tuple[str, ...]  # those that can reach it
     default_handlers: tuple[str, ...]
     programs: ProgramBackend | None = None
-    decoders: DecoderBackend | None = None  # without one, it takes no model that generates
+    converter: Converter | None = None
+    decoders: DecoderBackend | None = None  # without one, it takes no language model
     runs_on_gpus: bool = False

@@ -11,11 +11,12 @@ from np_cli.errors import InputError, did_you_mean
 from np_cli.quantize.llm.settings import CheckpointSupport
 from np_cli.targets.llamacpp.target import LLAMACPP
 from np_cli.targets.onnxruntime.target import ONNXRUNTIME
+from np_cli.targets.openvino.target import OPENVINO
 from np_cli.targets.target import Target
 from np_cli.targets.vllm.target import FOR_TRANSFORMERS, MIXES, VLLM
 from np_cli.targets.xnnpack.target import XNNPACK
 
-_OWN = {target.name: target for target in (ONNXRUNTIME, XNNPACK, VLLM, LLAMACPP)}
+_OWN = {target.name: target for target in (ONNXRUNTIME, OPENVINO, XNNPACK, VLLM, LLAMACPP)}
 
 
 def _installed() -> Iterator[Target]:

@@ -1,9 +1,11 @@
 """What a target consists of. It is plain data, which `np validate` reads without importing anything heavy."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib.metadata import distributions
 from importlib.util import find_spec
+from keyword import iskeyword
+from pathlib import Path
 
 from np_cli.quantize.llm.settings import CheckpointSupport
 from np_cli.search.kernels import KernelTable
@@ -33,6 +35,11 @@ class Target:
     checkpoints: CheckpointSupport | None = None  # None if it runs no checkpoint itself
     engine: Engine | None = None  # if the mixed-precision search can evaluate in its runtime
     package: str | None = None  # what pip calls the library, if that is another name
+    loading: Callable[[Path], str] | None = None  # the code or command that loads an export, given its folder
+    language_cases: tuple[
+        Mapping[str, object], ...
+    ] = ()  # what `np optimize` tries for a language model, likeliest first
+    is_timed_here: bool = True  # if not, its speed on this machine says little, and `np optimize` tries it only by name
 
     @property
     def is_installed(self) -> bool:
@@ -46,3 +53,8 @@ class Target:
     def runs_checkpoints_alone(self) -> bool:
         """Whether nothing else can measure what advanced_quantize makes for it."""
         return bool(self.checkpoints and self.checkpoints.is_one_file)
+
+
+def variable_for(file: Path) -> str:
+    """What a target's `loading` calls the model of a file."""
+    return file.stem if file.stem.isidentifier() and not iskeyword(file.stem) else "model"

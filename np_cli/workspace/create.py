@@ -23,7 +23,7 @@ from np_cli.errors import InputError
 from np_cli.models.source import component_names, guess_task
 from np_cli.targets.table import find_target
 from np_cli.workspace.arguments import described_by, drop_registration_keys, flag_name, set_in_entry, set_shapes
-from np_cli.workspace.experiment import DATA_ROLES, load_project, resolve_project
+from np_cli.workspace.experiment import DATA_ROLES, ProjectSpec, load_project, resolve_project
 from np_cli.workspace.jobs import Jobs
 from np_cli.workspace.layout import WorkspaceDir, check_name, experiments_of, find_experiment
 from np_cli.workspace.sources import local_path, move_paths, resolve_dataset, resolve_model
@@ -43,6 +43,20 @@ def create_project(
     force: bool = False,
 ) -> None:
     """Writes project.yaml. `flags` holds its keys and `task`, whose paths start from the current folder."""
+    text, _ = draft_project(workspace, folder, flags, shapes, copy_config, columns)
+    workspace.ensure_state()
+    write_texts(folder, {PROJECT_FILE: text}, force=force)
+
+
+def draft_project(
+    workspace: WorkspaceDir,
+    folder: Path,
+    flags: Mapping[str, Value],
+    shapes: Sequence[str],
+    copy_config: str | None,
+    columns: Sequence[str],
+) -> tuple[str, ProjectSpec]:
+    """The text of that file, and what it means."""
     problems = Problems()
     original = workspace.project(copy_config) / PROJECT_FILE if copy_config else None
     document = load_document(original, problems) if original else Document("np projects create", {})
@@ -56,13 +70,10 @@ def create_project(
             _set_flag(document, key, value, folder, workspace)
     set_shapes(document.at("model"), shapes)
     _set_columns(document, columns, folder, workspace)
-    resolve_project(document, folder, workspace, problems)
-    problems.raise_any()
+    project = problems.checked(resolve_project(document, folder, workspace, problems))
     assert isinstance(document.root, dict)
     unchanged = original and document.root == load_document(original, problems).root
-    text = read_text(original) if original and unchanged else project_text(document.root)
-    workspace.ensure_state()
-    write_texts(folder, {PROJECT_FILE: text}, force=force)
+    return read_text(original) if original and unchanged else project_text(document.root), project
 
 
 def create_experiment(
@@ -95,6 +106,10 @@ def create_experiment(
                 kinds, task, find_target(project.target), has_data=data is not None, has_labels=is_labelled
             )
         }
+    return write_experiment(workspace, folder, texts, force=force)
+
+
+def write_experiment(workspace: WorkspaceDir, folder: Path, texts: dict[str, str], *, force: bool = False) -> Path:
     for file in () if force else texts:
         refuse_existing(folder / file, f"The file {file}")
     workspace.ensure_state()

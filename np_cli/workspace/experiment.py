@@ -16,6 +16,7 @@ from np_cli.config.recipe import Recipe, Step, resolve_recipe
 from np_cli.config.run_files import DETAIL_FILE, PROJECT_FILE, RUN_FILE
 from np_cli.config.suitability import check_measures, check_target
 from np_cli.config.sweep import add_trial_errors, apply_point, take_grid
+from np_cli.config.winner import Ladder, shared_ladder, winner_errors
 from np_cli.data.descriptions import DataSource
 from np_cli.errors import InputError
 from np_cli.models.source import ModelSource, guess_task, is_hub_id
@@ -52,6 +53,7 @@ class ExperimentSpec:
     assignments: tuple[str, ...] = ()
     files: Mapping[str, str] = field(default_factory=dict)  # hashes of the YAML files, as they were read
     settings: Mapping[str, object] = field(default_factory=dict)  # its point in the sweep, if it is a trial of one
+    ladder: Ladder | None = None  # in a sweep that names a winner
 
     @property
     def name(self) -> str:
@@ -116,12 +118,21 @@ def load_trials(given: Path, assignments: Sequence[str] = ()) -> list[Experiment
         own, own_problems = deepcopy(files), Problems()
         apply_point(grid, point, own, assigned, folder, own_problems)
         if trial := _resolve(workspace, folder, own, own_problems):
+            for error in (
+                ()
+                if own_problems.errors()
+                else winner_errors(trial.recipe, own.run.at("winner"), is_sweep=bool(grid.axes))
+            ):
+                own_problems.add(error)
             read = digests | _registration_digests(trial)
             trials.append(replace(trial, assignments=tuple(assignments), files=read, settings=grid.settings(point)))
         errors.append(own_problems)
     add_trial_errors(grid, errors, problems)
     problems.raise_any()
-    return trials
+    if not trials[0].recipe.winner:
+        return trials
+    ladder = shared_ladder([trial.recipe for trial in trials], [trial.project.target for trial in trials])
+    return [replace(trial, ladder=ladder) for trial in trials]
 
 
 def _resolve(workspace: WorkspaceDir, folder: Path, files: Files, problems: Problems) -> ExperimentSpec | None:

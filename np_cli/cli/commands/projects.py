@@ -8,7 +8,16 @@ from typing import Annotated
 import typer
 
 from np_cli.api.workspace import Workspace, init_workspace
-from np_cli.cli.options import HERE, DeviceOption, FormatOption, OutputFormat, ProjectOption, Shapes, TaskOption
+from np_cli.cli.options import (
+    HERE,
+    Columns,
+    DeviceOption,
+    FormatOption,
+    OutputFormat,
+    ProjectOption,
+    Shapes,
+    TaskOption,
+)
 from np_cli.cli.output import show
 from np_cli.cli.tables import show_facts, show_rows
 from np_cli.config.problems import shown
@@ -51,10 +60,7 @@ def create(
     ] = None,
     task: TaskOption = None,
     shape: Shapes = None,
-    column: Annotated[
-        list[str] | None,
-        typer.Option(metavar="ROLE=COLUMN", help="The column of a table that is its text, text_pair or label."),
-    ] = None,
+    column: Columns = None,
     copy_config: Annotated[str | None, typer.Option(metavar="PROJECT", help="Start from another project.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the project.yaml of that name.")] = False,
 ) -> None:

@@ -64,17 +64,22 @@ def command(
     if detach:
         _show_start(folder, Jobs(workspace), start_detached(folder, options), format)
         return
+    report = run_and_show(folder, options, format, detached_id)
+    show_end(folder, report, format)
+
+
+def run_and_show(folder: Path, options: RunOptions, format: OutputFormat, detached_id: int | None = None) -> Report:
+    """Shows the progress, and the report of a run that fails."""
     try:
         with ProgressDisplay() as display:
             # A detached job keeps its own log, in which the display's lines would stand twice.
-            report = run_job(folder, options, Logged() if detached_id else display, detached_id)
+            return run_job(folder, options, Logged() if detached_id else display, detached_id)
     except RunFailed as failure:
         show_report(failure.report, format)
         raise
     except KeyboardInterrupt:
         say("Cancelled. What had finished is kept, and `np run` resumes from there.")
         raise
-    _show_end(folder, report, format)
 
 
 def _show_start(folder: Path, jobs: Jobs, job: Job, format: OutputFormat) -> None:
@@ -86,7 +91,7 @@ def _show_start(folder: Path, jobs: Jobs, job: Job, format: OutputFormat) -> Non
     show(f"Log: {shown(jobs.log(job.id))}")
 
 
-def _show_end(folder: Path, report: Report, format: OutputFormat) -> None:
+def show_end(folder: Path, report: Report, format: OutputFormat) -> None:
     show_report(report, format)
     if format is OutputFormat.TABLE:
         show(f"Details: {shown(folder / PAGE_FILE)}")
@@ -115,11 +120,12 @@ def _show_plan(folder: Path, options: RunOptions, format: OutputFormat) -> None:
 
 def _show_trials(preview: SweepPreview) -> None:
     work = [[task.id for task in trial.tasks if task.would_run] for trial in preview.trials]
+    keys = list(dict.fromkeys(key for trial in preview.trials for key in trial.settings))
     rows = [
-        (str(trial.trial), *map(spell_setting, trial.settings.values()), ", ".join(ids) or "nothing")
+        (str(trial.trial), *(spell_setting(trial.settings.get(key, "")) for key in keys), ", ".join(ids) or "nothing")
         for trial, ids in zip(preview.trials, work, strict=True)
     ]
-    show_table(Table(f"Trials of {preview.experiment}", ("Trial", *preview.trials[0].settings, "Would run"), rows))
+    show_table(Table(f"Trials of {preview.experiment}", ("Trial", *keys, "Would run"), rows))
     total = sum(len(trial.tasks) for trial in preview.trials)
     show(f"\n{sum(map(len, work))} of {total} tasks would run. The others are cached, or shared with an earlier trial.")
 

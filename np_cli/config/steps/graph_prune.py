@@ -93,6 +93,7 @@ GRAPH_PRUNE = StepKind(
     defaults=lambda choices, target: {},
     before=_before,
     is_timed=True,
+    depends_on_target=True,
     uses_batch_size=False,
     first_choices=lambda has_data, target: {"keep": "0.7"},
 )

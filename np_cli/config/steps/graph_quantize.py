@@ -21,6 +21,7 @@ from np_cli.quantize.graph.settings import (
     Candidate,
     ComponentSettings,
     ErrorMetric,
+    FloatType,
     Override,
     QuantizeSettings,
     Rule,
@@ -148,6 +149,9 @@ class GraphDetail(Settings):
         default=None,
         description="AVX2 is right on every processor. VNNI and ARM are a little more exact, and wrong on older x86.",
     )
+    float_type: Annotated[FloatType, OneOf(FloatType, "float type")] | None = Field(
+        default=None, description="What OpenVINO computes the float parts in."
+    )
     portable: bool = Field(default=QuantizeSettings.portable, description="Use standard ONNX operators only.")
     techniques: TechniqueSwitches = Field(default_factory=TechniqueSwitches)  # type: ignore[valid-type]
     parameters: Parameters = Field(default_factory=Parameters)
@@ -258,6 +262,7 @@ def _resolve_graph(choices: QuantizeChoices, detail: GraphDetail, target: str) -
         rules=rules,
         instruction_set=detail.instruction_set,
         techniques=Techniques(**dict(detail.techniques)),
+        float_type=detail.float_type,
         portable=detail.portable,
         kernels=graph_support(target).kernels,
         sequence_length=detail.parameters.calibration.sequence_length,
@@ -300,6 +305,7 @@ GRAPH_QUANTIZE = StepKind(
     detail=QuantizeDetail,
     resolve=_resolve,
     defaults=_defaults,
+    depends_on_target=True,
     first_choices=lambda has_data, target: {
         "scheme": Scheme.W8_A8 if has_data else Scheme.W8_A8_DYNAMIC,
         _AUTOMATIC: "null",

@@ -69,6 +69,7 @@ class StepKind(Generic[Choices, Detail, EngineSettings]):
     # Completes its settings with what it must know of the later steps, or raises SettingError.
     before: Callable[[EngineSettings, Sequence[Resolved[Any]]], EngineSettings] = lambda settings, later: settings
     is_timed: bool = False  # its result depends on timings even without a budget
+    depends_on_target: bool = False  # even among the runtimes that start from the same ONNX graph
     takes: Form = Form.GRAPH
     passes_on: bool = False  # it reads only the model's config, and the next step gets the same model
     is_last: bool = False  # it measures its own result, which no step can take

@@ -14,11 +14,13 @@ from np_cli.measure.generate import Answer
 from np_cli.models.components.decoding import fixed_token
 from np_cli.models.components.generator import Generator, limited_to
 from np_cli.models.components.loading import open_pipeline
+from np_cli.models.session import ModelFile
 
 
-def answer(folder: Path, prompt: str, max_tokens: int, device: str) -> Answer:
+def answer(model: ModelFile, prompt: str, max_tokens: int, device: str) -> Answer:
     """Generates greedily. A long sound is transcribed a window at a time, with up to `max_tokens` for each."""
-    pipeline = open_pipeline(folder, device)
+    folder = model.path
+    pipeline = open_pipeline(folder, device, runtime=model.runtime)
     card = limited_to(pipeline.card, max_tokens) if pipeline.card.generation else pipeline.card
     if (rules := card.generation) is None:
         raise InputError("These components do not generate text.", "Use `np evaluate` or `np profile`.")

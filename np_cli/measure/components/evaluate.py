@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from np_cli.data.samples import Batch, Samples, Tensors
 from np_cli.data.tokens import TextTokenizer
@@ -14,17 +13,17 @@ from np_cli.measure.metrics import Metric, MetricResult
 from np_cli.measure.ruin import Findings, find_ruin
 from np_cli.models.components.describe import port_names
 from np_cli.models.components.generator import LOGITS
-from np_cli.models.components.loading import open_pipeline, pipeline_placement
+from np_cli.models.components.loading import component_file, open_pipeline, pipeline_placement
 from np_cli.models.components.pipeline import Pipeline, Run
-from np_cli.models.onnx.ranking import ranked_outputs
 from np_cli.models.quality import RUINED_BELOW_AGREEMENT
+from np_cli.models.session import ModelFile
 from np_cli.progress import Progress, silent
 
 _TOKENS_AT_ONCE = 32  # a row of scores has the vocabulary's length, and is compared in float64
 
 
 def evaluate_pipelines(
-    comparisons: Sequence[ModelPair],
+    comparisons: Sequence[ModelPair[ModelFile]],
     samples: Samples,
     *,
     device: str = CPU,
@@ -33,10 +32,13 @@ def evaluate_pipelines(
     progress: Progress = silent,
 ) -> list[PairResult]:
     """Each comparison names two model folders. A source runs once for all that it is compared with."""
-    pipelines = {folder: open_pipeline(folder, device) for each in comparisons for folder in (each.source, each.target)}
+    folders = (folder for each in comparisons for folder in (each.source, each.target))
+    pipelines = {folder: open_pipeline(folder.path, device, runtime=folder.runtime) for folder in folders}
     first = next(samples.batches())
     meters = [_PipelineMeter(each, pipelines, by_component) for each in comparisons]
-    devices = {folder: pipeline_placement(folder, each, first, device).device for folder, each in pipelines.items()}
+    devices = {
+        folder: pipeline_placement(folder.path, each, first, device).device for folder, each in pipelines.items()
+    }
     done = 0
     for batch in samples.batches():
         runs = {folder: pipelines[folder].run(batch) for folder in dict.fromkeys(each.source for each in comparisons)}
@@ -54,19 +56,22 @@ class _PipelineMeter:
     """A generating model is teacher-forced with the source's tokens, so that one different token counts once.
     A component's accuracy, agreement and KLD are read at the pipeline's end, and its other metrics at its outputs."""
 
-    def __init__(self, comparison: ModelPair, pipelines: Mapping[Path, Pipeline], by_component: bool) -> None:
+    def __init__(
+        self, comparison: ModelPair[ModelFile], pipelines: Mapping[ModelFile, Pipeline], by_component: bool
+    ) -> None:
         self._source, self._target = pipelines[comparison.source], pipelines[comparison.target]
         card, self._metrics = self._source.card, comparison.metrics
-        self._graphs = [comparison.source / component.file for component in card.components]
+        folder, self._runtime = comparison.source.path, comparison.source.runtime
+        self._graphs = [component_file(folder, each, self._runtime) for each in card.components]
         if port_names(self._source.card.components) != port_names(self._target.card.components):
             problem = "The two models differ in their components, or in those components' inputs and outputs."
-            raise InputError(problem, "Compare a model with one that was made from it.", str(comparison.target))
+            raise InputError(problem, "Compare a model with one that was made from it.", str(comparison.target.path))
         on_texts = [each for each in self._metrics if each.needs_generated_text or each is Metric.WER]
         self._on_texts = on_texts
         if on_texts and not card.generation:
             raise InputError(f"{on_texts[0]} needs a model that generates text.", "Use AGREEMENT or SNR.")
         on_tensors = [metric for metric in self._metrics if metric not in on_texts]
-        self._texts = TextAgreement(TextTokenizer(comparison.source)) if on_texts else None
+        self._texts = TextAgreement(TextTokenizer(folder)) if on_texts else None
         self._whole = Meter(on_tensors, card.labels)
         names = [component.name for component in card.components] if by_component and on_tensors else []
         decisions = (Metric.AGREEMENT, Metric.KLD)
@@ -113,7 +118,9 @@ class _PipelineMeter:
         def target(batch: Batch) -> Tensors:
             return self._target.run(batch, self._source.run(batch)).outputs
 
-        findings = find_ruin(self._whole.fidelity, source, target, samples, lambda: ranked_outputs(*self._graphs))
+        findings = find_ruin(
+            self._whole.fidelity, source, target, samples, lambda: self._runtime.ranked_outputs(*self._graphs)
+        )
         agreement = self._whole.fidelity.results()[LOGITS].agreement if self._source.card.generation else 1.0
         if agreement >= RUINED_BELOW_AGREEMENT:
             return findings

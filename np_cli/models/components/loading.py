@@ -4,19 +4,30 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from np_cli.data.card import ModelCard, read_card
+from np_cli.data.card import Component, ModelCard, read_card
 from np_cli.data.samples import Batch, Samples
 from np_cli.machine.devices import CPU
 from np_cli.models.components.generator import Generator
 from np_cli.models.components.pipeline import Pipeline
 from np_cli.models.onnx.placement import placement
 from np_cli.models.onnx.session import OnnxSession
-from np_cli.models.session import Placement, Runnable
+from np_cli.models.session import Placement, Runnable, Runtime
 
 
-def open_pipeline(folder: Path, device: str = CPU, card: ModelCard | None = None) -> Pipeline:
-    card = card or read_card(folder)
-    return pipeline_of(card, {each.name: OnnxSession(folder / each.file, device) for each in card.components})
+def open_pipeline(
+    folder: Path, device: str = CPU, card: ModelCard | None = None, runtime: Runtime | None = None
+) -> Pipeline:
+    """By default in ONNX Runtime."""
+    card, opened = card or read_card(folder), runtime.open if runtime else OnnxSession
+    return pipeline_of(
+        card, {each.name: opened(component_file(folder, each, runtime), device) for each in card.components}
+    )
+
+
+def component_file(folder: Path, component: Component, runtime: Runtime | None) -> Path:
+    """The runtime's own file if there is one, and else the ONNX graph."""
+    graph = folder / component.file
+    return own if runtime and (own := graph.with_suffix(runtime.suffix)).exists() else graph
 
 
 def pipeline_of(card: ModelCard, sessions: Mapping[str, Runnable]) -> Pipeline:

@@ -14,6 +14,7 @@ from np_cli.machine.devices import CPU
 from np_cli.models.onnx.external_data import graph_bytes
 from np_cli.models.onnx.files import read_graph, save_graph
 from np_cli.models.onnx.session import OnnxSession
+from np_cli.models.session import Runnable
 
 _COPIES = 2  # the runtime holds a weight as stored, and again as its kernel wants it
 _MOST_EXPANSION = 8  # from 4 bits to float32
@@ -41,7 +42,7 @@ def open_graph(
     return BlockSession(path, device, optimize=optimize, block_bytes=block_bytes)
 
 
-def run_batches(session: "OnnxSession | BlockSession", batches: Iterable[Tensors]) -> Iterator[dict[str, np.ndarray]]:
+def run_batches(session: Runnable, batches: Iterable[Tensors]) -> Iterator[dict[str, np.ndarray]]:
     """Each batch's outputs. A model that runs in blocks is read from disk once for them all."""
     if isinstance(session, BlockSession):
         return iter(session.run_all(list(batches)))

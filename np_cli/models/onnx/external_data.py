@@ -22,6 +22,12 @@ _MESSAGES = {
 _LOCATION_ENTRY = b"\x0a\x08location\x12"  # how an entry with that key starts
 
 
+def weights_beside(path: Path) -> list[Path]:
+    """The file of weights that a runtime finds by the graph's own name, as model.bin is by model.xml."""
+    weights = path.with_suffix(".bin")
+    return [weights] if path.suffix.lower() == ".xml" and weights.is_file() else []
+
+
 def external_data_files(path: Path) -> dict[str, Path]:
     """The files beside a model that hold its weights, by `data/<name>`. A damaged model has none."""
     if not path.stat().st_size:
@@ -38,7 +44,7 @@ def external_data_files(path: Path) -> dict[str, Path]:
 
 def graph_bytes(path: Path) -> int:
     """The size of a model on disk, with its data files."""
-    return sum(file.stat().st_size for file in (path, *external_data_files(path).values()))
+    return sum(file.stat().st_size for file in (path, *weights_beside(path), *external_data_files(path).values()))
 
 
 def readers_of(folder: Path, but: Collection[str]) -> dict[Path, Path]:

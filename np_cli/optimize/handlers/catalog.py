@@ -106,3 +106,5 @@ TARGET_DEPENDENT = (
     "PatternHandlerReplaceMatmulWithBmm",
 )
 USUAL_HANDLERS = tuple(name for name in HANDLER_NAMES if name not in TARGET_DEPENDENT)
+# With the one of the others that measured faster on a CPU.
+CPU_HANDLERS = tuple(sorted((*USUAL_HANDLERS, "PatternHandlerReplaceGatherWithConv")))

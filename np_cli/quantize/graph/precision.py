@@ -194,6 +194,11 @@ def describe_defaults(scheme: Scheme, kernels: KernelSupport) -> dict[tuple[str,
         ("activation", "percentile"): percentile,
         ("automatic_mixed_precision", "candidates"): f"{scheme} 0.9, {_more_faithful(scheme, kernels) or 'FLOAT'} 0.1",
         ("instruction_set",): f"{DEFAULT_INSTRUCTION_SET}, which is right on every processor",
+        **(
+            {}
+            if "float_type" in dict(kernels.meaningless)
+            else {("float_type",): "BF16 if it is faster and loses little"}
+        ),
     }
 
 
@@ -235,11 +240,12 @@ def _require_kernel(
 ) -> None:
     group_key = ("weight", "granularity" if weight.granularity else "group_size")
     if scheme not in kernels.schemes:
-        fix = f"The nearest that runs is W{scheme.bits}-A8_dynamic; or choose another `target`."
+        nearest = next(each for each in reversed(kernels.schemes) if each.bits == scheme.bits)
+        fix = f"The nearest that runs is {nearest}; or choose another `target`."
         raise SettingError(f"{kernels.runtime} has no kernel for {scheme}.", fix, key=("scheme",))
     is_in_groups = weight_format(scheme.bits, weight).granularity is Granularity.GROUP
     if is_in_groups and scheme.bits == 8 and not kernels.int8_groups:
-        fix = "The nearest that runs is `granularity: CHANNEL`; or keep GROUP under `scheme: W4-A8_dynamic`."
+        fix = "The nearest that runs is `granularity: CHANNEL`; or keep GROUP under a scheme of 4 bits."
         raise SettingError(f"{kernels.runtime} has no kernel for GROUP weights of 8 bits.", fix, key=group_key)
     if is_in_groups and scheme.activations is ActivationMode.STATIC:
         fix = "The nearest that runs is `granularity: CHANNEL`; or keep GROUP under `scheme: W8-A8_dynamic`."

@@ -39,6 +39,13 @@ def qdq_pair(splice: Splice, value: ir.Value, params: QuantParams) -> ir.Value:
     return splice.op("DequantizeLinear", splice.op("QuantizeLinear", value, *constants), *constants)
 
 
+def dequantized(splice: Splice, values: np.ndarray, scales: np.ndarray, axis: int, role: str = "weight") -> ir.Value:
+    """Constant integers behind their DequantizeLinear."""
+    constants = splice.constant(values, role), splice.constant(scales, f"{role}_scale")
+    zero_point = splice.constant(np.zeros(np.shape(scales), values.dtype), f"{role}_zero_point")
+    return splice.op("DequantizeLinear", *constants, zero_point, axis=axis)
+
+
 def lower_convolutions(
     splicer: Splicer,
     layers: Sequence[OnnxLayer],
@@ -92,7 +99,8 @@ def _integer_parameters(
     depthwise = groups > 1 and layer.weight.shape[:2] == (groups, 1)  # its kernel sums in 32 bits
     format = precision.weights
     if settings.quantized_for.saturates and not depthwise:
-        format = replace(format, element=BoundedPairs(run=layer.weight.shape[1] if padding.any() else None))
+        is_padded = padding.any() or settings.kernels.pads_channels
+        format = replace(format, element=BoundedPairs(run=layer.weight.shape[1] if is_padded else None))
     weight = quantize_weight(
         rows, format, precision.weight_range, np.abs(bias) / (LARGEST_BIAS * float(input_params.scale))
     )
@@ -106,9 +114,4 @@ def _integer_parameters(
     bias_scales = scales * input_params.scale
     steps = np.rint(bias / bias_scales).clip(-1.5 * LARGEST_BIAS, 1.5 * LARGEST_BIAS).astype(np.int32)
     padded = np.pad(layer.as_weight(weight.values), padding)
-    parameters = []
-    for role, values, scale in (("weight", padded, scales), ("bias", steps, bias_scales)):
-        constants = splice.constant(values, role), splice.constant(scale, f"{role}_scale")
-        zero_point = splice.constant(np.zeros(np.shape(scale), values.dtype), f"{role}_zero_point")
-        parameters.append(splice.op("DequantizeLinear", *constants, zero_point, axis=0))
-    return parameters
+    return [dequantized(splice, padded, scales, 0), dequantized(splice, steps, bias_scales, 0, "bias")]

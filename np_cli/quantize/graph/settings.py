@@ -47,7 +47,13 @@ class Techniques:
     read_tokens_only: bool = _on("Computes the last block only for the token that the output reads.")
     separate_norms: bool = _on("Stops the runtime fusing a residual Add into a layer norm, which is slower on a CPU.")
     padded_channels: bool = _on("Gives a convolution of RGB a fourth channel of zeros, for a faster kernel on x86.")
+    linear_convolutions: bool = _on("Runs INT8 linear layers as 1x1 convolutions, which OpenVINO does faster on AVX2.")
     integer_embeddings: bool = _on("Quantizes embedding tables.")
+
+
+class FloatType(StrEnum):
+    FP32 = "FP32"
+    BF16 = "BF16"
 
 
 class ErrorMetric(StrEnum):
@@ -78,6 +84,7 @@ class KernelSupport:
     schemes: tuple[Scheme, ...] = tuple(Scheme)
     int8_groups: bool = True
     dynamic_tensor_ranges: bool = True  # besides a range for each token
+    pads_channels: bool = False  # its convolutions pair their inputs anew at each place of the window
     most_gptq_inputs: int = 768  # a Hessian takes time and memory by the square
     meaningless: tuple[tuple[str, str], ...] = ()  # settings that it refuses, each with the reason
     unused_techniques: tuple[str, ...] = ()
@@ -90,6 +97,7 @@ class QuantizeSettings:
     activation: ActivationSettings = field(default_factory=ActivationSettings)
     rules: tuple[Rule, ...] = ()  # in the order written
     instruction_set: InstructionSet | None = None  # of the machine that will run the model; by default any
+    float_type: FloatType | None = None  # of what is not in integers; by default it is measured
     techniques: Techniques = field(default_factory=Techniques)
     portable: bool = False  # standard ONNX operators only
     automatic: AutomaticSettings | None = None

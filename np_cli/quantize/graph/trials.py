@@ -44,16 +44,20 @@ class OutputError:
         return -10 * math.log10(max(self.noise, 1e-20))
 
 
-def extra_seconds(runs: Sequence[Callable[[], object]], rounds: int) -> list[float]:
-    """What each run takes beyond the first, from the best of interleaved rounds.
-
-    A difference that is lost in the noise counts as a small cost, never as a gain."""
+def best_seconds(runs: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+    """The best of interleaved rounds."""
     best = [math.inf] * len(runs)
     for _ in range(rounds):
         for index, run in enumerate(runs):
             start = time.perf_counter()
             run()
             best[index] = min(best[index], time.perf_counter() - start)
+    return best
+
+
+def extra_seconds(runs: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+    """What each run takes beyond the first. A difference that is lost in the noise is a small cost, never a gain."""
+    best = best_seconds(runs, rounds)
     noise = _TIMING_NOISE * best[0]
     extras = (seconds - best[0] for seconds in best[1:])
     return [0.0, *(extra if extra < -5 * noise else max(extra, noise / 2) for extra in extras)]

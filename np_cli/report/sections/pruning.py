@@ -27,7 +27,7 @@ def pruning_blocks(report: Report) -> Iterator[Block]:
             rows = [(each.name, each.method, f"{each.before:,}", f"{each.after:,}") for each in summary.layers]
             table = Table("", ("Layer", "Method", "Before", "After"), rows)
             yield from long_table(f"All {counted(len(rows), 'choice')}", table)
-            yield Beside([_curve(summary, metric) for metric in summary.curve[0].metrics])
+            yield from (Beside([_curve(summary, metric) for metric in first.metrics]) for first in summary.curve[:1])
 
 
 def _kept(summary: PruneSummary) -> Figure:

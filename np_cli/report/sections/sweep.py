@@ -11,14 +11,16 @@ from np_cli.report.cards import leading_metric
 from np_cli.report.charts import Axis, Colour, Mark, Plot, Point, Series
 from np_cli.report.model import Report, Status, TrialReport
 from np_cli.report.sections.blocks import Beside, Block, Figure, Folded, Paragraph, StatusBox
-from np_cli.report.tables import headline, report_tables
-from np_cli.report.trials import LATENCY, SIZE, Objective, objectives, show_settings, trial_table
+from np_cli.report.tables import headline, measurement_tables, report_tables
+from np_cli.report.trials import LATENCY, SIZE, Objective, contest_tables, objectives, show_settings, trial_table
+from np_cli.report.winner import winner_lines
 
 _COSTS = {LATENCY: ("Median latency, ms", 1), SIZE: ("Size, MB", 1e-6)}
 _GROUPS = (
     ("Dominated", Mark.DOT, Colour.GREY),
     ("Not met", Mark.CROSS, Colour.RED),
     ("Front", Mark.DOT, Colour.BLUE),
+    ("Winner", Mark.RING, Colour.ORANGE),
     ("Input model", Mark.SQUARE, Colour.INK),
 )
 _MOST_NUMBERED = 24  # beyond this, only the trials on a plot's own edge have their numbers
@@ -28,17 +30,27 @@ _MOST_UNFOLDED = 12
 Measured = Sequence[tuple[TrialReport, Mapping[str, Objective]]]
 
 
+def winner_blocks(report: Report) -> Iterator[Block]:
+    if winner := report.winning_trial():
+        yield from map(Paragraph, winner_lines(report))
+        yield from measurement_tables(winner)
+
+
 def front_blocks(report: Report) -> Iterator[Block]:
     if not report.trials:
         return
     measured = [(trial, objectives(trial)) for trial in report.trials]
-    figures = list(filter(None, (_figure(measured, x, y) for x, y in _pairs(measured))))[:_MOST_FIGURES]
+    winner = report.winner.trial if report.winner else None
+    figures = list(filter(None, (_figure(measured, x, y, winner) for x, y in _pairs(measured))))[:_MOST_FIGURES]
     if figures:
         yield Paragraph(
             "A trial is on the front if no other is as good in every measure of the table, and better in one. "
             "A plot shows two of the measures, so a trial of the front may look dominated in it."
         )
         yield Beside(figures)
+    if report.names_winner:
+        yield from contest_tables(report)
+        return
     table, front = replace(trial_table(report.trials), title=""), [trial for trial in report.trials if trial.pareto]
     if front and len(report.trials) > _MOST_NUMBERED:
         yield replace(trial_table(front), title="On the front")
@@ -55,7 +67,7 @@ def trial_blocks(report: Report) -> Iterator[Block]:
 
 
 def _status_box(trial: TrialReport) -> StatusBox:
-    lines = [show_settings(trial), trial.error or headline(trial), *trial.unmet()]
+    lines = [show_settings(trial), trial.lost or trial.error or headline(trial), *(() if trial.lost else trial.unmet())]
     details = [Folded("Steps and results", report_tables(trial))]
     return StatusBox(f"Trial {trial.trial}", trial.status, "on the Pareto front" * trial.pareto, lines, details)
 
@@ -70,7 +82,7 @@ def _pairs(measured: Measured) -> list[tuple[str, str]]:
     return pairs or list(pairwise(costs or metrics))
 
 
-def _figure(measured: Measured, x: str, y: str) -> Figure | None:
+def _figure(measured: Measured, x: str, y: str, winner: int | None) -> Figure | None:
     drawn = [(trial, own[x], own[y]) for trial, own in measured if _has_place(own.get(x)) and _has_place(own.get(y))]
     if not drawn:
         return None
@@ -84,6 +96,7 @@ def _figure(measured: Measured, x: str, y: str) -> Figure | None:
         group = "Front" if trial.pareto else "Dominated" if trial.status is Status.SUCCEEDED else "Not met"
         note = str(trial.trial) * (is_few or is_on_edge)
         groups[group].append(replace(point, note=note, span=up.span if is_few else None))
+        groups["Winner"] += [point] * (trial.trial == winner)
     _, across, up = drawn[0]
     shares_input = len({trial.checkpoints[INPUT_MODEL].key for trial, _, _ in drawn}) == 1
     if shares_input and across.source is not None and up.source is not None:

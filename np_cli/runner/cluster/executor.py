@@ -33,6 +33,8 @@ class _Attempt:
 class RayExecutor:
     """It connects when the first task is started, so a run that is all cached needs no cluster."""
 
+    can_stop_tasks = False
+
     def __init__(self, address: str | None, store: Store, observer: Observer) -> None:
         self._address = address
         self._store = store

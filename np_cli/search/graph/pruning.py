@@ -47,6 +47,22 @@ def plans_in_order(costs: Costs, methods: Collection[Method] = tuple(Method)) ->
                 yield state.tidy_plan(), state.time
 
 
+def plans_keeping(shares: Sequence[float], costs: Costs) -> tuple[list[Plan], float]:
+    """For each of some falling shares that can be reached, the first plan within it; and the least share seen."""
+    plans, least = list[Plan](), 1.0
+    for plan, _ in plans_in_order(costs):
+        least = min(least, costs.pruner.kept_share(plan))
+        plans += [plan] * sum(least <= each + 1e-9 for each in shares[len(plans) :])
+        if len(plans) == len(shares):
+            break
+    return plans, least
+
+
+def unreachable(least: float) -> SettingError:
+    problem = f"With these methods, at least {least:.1%} of this model's multiply-adds must stay."
+    return SettingError(problem, f"Write `keep: {math.ceil(100 * least) / 100}` or more.", key=("keep",))
+
+
 @dataclass(frozen=True)
 class PruningSearch:
     pruner: Pruner
@@ -103,15 +119,9 @@ class PruningSearch:
 
     def keeping(self, share: float, costs: Costs) -> Chosen:
         """The first plan with no more than that share of the multiply-adds, and for the curve one to each side."""
-        wanted, plans, least = [1.0, (1 + share) / 2, share, 0.75 * share], list[Plan](), 1.0
-        for plan, _ in plans_in_order(costs):
-            least = min(least, self.pruner.kept_share(plan))
-            plans += [plan] * sum(least <= each + 1e-9 for each in wanted[len(plans) :])
-            if len(plans) == len(wanted):
-                break
+        plans, least = plans_keeping([1.0, (1 + share) / 2, share, 0.75 * share], costs)
         if len(plans) < 3:
-            problem = f"With these methods, at least {least:.1%} of this model's multiply-adds must stay."
-            raise SettingError(problem, f"Write `keep: {math.ceil(100 * least) / 100}` or more.", key=("keep",))
+            raise unreachable(least)
         check, times = self._check(())
         distinct = [plan for at, plan in enumerate(plans) if plan not in plans[:at]]
         for done, plan in enumerate(distinct):

@@ -1,5 +1,6 @@
 """What llama.cpp can run. Nothing heavy is imported."""
 
+import shlex
 from dataclasses import replace
 
 from np_cli.formats import ggml
@@ -47,5 +48,7 @@ LLAMACPP = Target(
     package="llama-cpp-python",
     usual_steps="aq",
     extra="llamacpp",
+    loading=lambda folder: shlex.join(("llama-cli", "-m", str(folder / MODEL_FILE))),
+    language_cases=tuple({"advanced_quantize[0].scheme": name} for name in (_DEFAULT, "Q5_0", "Q8_0")),
     checkpoints=CHECKPOINTS,
 )

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 class OnnxRuntime(Backend):
     name = "onnxruntime"
+    suffix = ".onnx"
 
     def open(self, path: Path, device: str) -> Session:
         from np_cli.models.onnx.session import OnnxSession
@@ -39,10 +40,10 @@ class OnnxRuntime(Backend):
 
         return time_operators(path, inputs, device)
 
-    def ranked_outputs(self, path: Path) -> set[str]:
+    def ranked_outputs(self, *paths: Path) -> set[str]:
         from np_cli.models.onnx.ranking import ranked_outputs
 
-        return ranked_outputs(path)
+        return ranked_outputs(*paths)
 
     def open_quantizer(self, source: Path, settings: QuantizeSettings, device: str) -> "Quantizer[Any]":
         from np_cli.targets.onnxruntime.quantizer import OnnxQuantizer
@@ -50,7 +51,7 @@ class OnnxRuntime(Backend):
         return OnnxQuantizer.open(source, settings, device)
 
     def separate_own_operators(self, model: "ir.Model") -> None:
-        from np_cli.targets.onnxruntime.prepare_fused import separate_fused_operators
+        from np_cli.quantize.graph.onnx.prepare_fused import separate_fused_operators
 
         separate_fused_operators(model)
 

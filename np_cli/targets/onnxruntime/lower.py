@@ -1,104 +1,121 @@
-"""Rewriting a float graph to run on the kernels that its layers were assigned."""
+"""What ONNX Runtime adds to the standard lowering: its own operators, and ways around its optimizer."""
 
-from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import DeduplicateHashedInitializersPass, RemoveUnusedNodesPass
 
+from np_cli.formats.integer_arrays import IntegerWeight, QuantParams, in_groups, pack_unsigned, quantize_weight
+from np_cli.formats.precision import Precision
+from np_cli.formats.schemes import GROUP_SIZES, ActivationMode
 from np_cli.machine.instruction_set import InstructionSet
-from np_cli.models.onnx.layers import OnnxLayer, find_layers
-from np_cli.models.onnx.opset import raise_opset
-from np_cli.models.onnx.sharing import has_bodies, store_once
-from np_cli.models.onnx.splice import Splicer
+from np_cli.models.onnx.layers import OnnxLayer
+from np_cli.models.onnx.splice import Splice, Splicer, integers
 from np_cli.models.operators import Operator
-from np_cli.progress import Progress
-from np_cli.quantize.graph.calibrate import Calibration
-from np_cli.quantize.graph.kernels import INTEGERS_IN_AND_OUT, PER_TENSOR_MATMULS, Assignment, Assignments
-from np_cli.quantize.graph.observe import input_taps
+from np_cli.quantize.graph.kernels import INTEGERS_IN_AND_OUT
+from np_cli.quantize.graph.onnx.lower import Lowering
+from np_cli.quantize.graph.onnx.lower_linear import IntegerMatmul
+from np_cli.quantize.graph.onnx.lower_weights import RECURRENT_WEIGHTS, as_type, int8_weight, read_operand
+from np_cli.quantize.graph.precision import is_blocked
 from np_cli.quantize.graph.qdq import lower_convolutions
 from np_cli.quantize.graph.settings import QuantizeSettings
 from np_cli.summaries.graph_quantize import Kernel
-from np_cli.targets.onnxruntime.lower_linear import lower_blockwise_matmul, lower_matmuls, lower_per_token_matmul
-from np_cli.targets.onnxruntime.lower_recurrent import lower_dynamic_lstm, lower_recurrent_weights
-from np_cli.targets.onnxruntime.lower_weights import for_int8_kernels, lower_embedding, lower_weight_only
+from np_cli.targets.onnxruntime.lower_linear import Levels, quantize_input, write_matmul
 
-INT4_OPSET = 21
+_LSTM_OPERANDS = 8
 _NORM_STARTS = ("LayerNormalization", "ReduceMean")  # before opset 17 a norm is written out, and the runtime finds it
 
 
-def lower(
-    model: ir.Model, assignments: Assignments, calibration: Calibration, settings: QuantizeSettings, progress: Progress
-) -> ir.Model:
-    """Returns a new model. The float one is left as it is, so that a search can lower it again."""
-    model = model.clone()
-    layers, splicer = find_layers(model), Splicer(model)
-    # Planned first, because lowering a layer detaches its nodes.
-    work = [(layer, assignments[layer.key]) for layer in layers if layer.weight is not None]
-    readers: defaultdict[tuple[ir.Value, ir.Graph | None], list[OnnxLayer]] = defaultdict(list)
-    for layer, assignment in work:
-        if assignment.kernel in PER_TENSOR_MATMULS:
-            readers[layer.inputs[0], layer.head.graph].append(layer)
-    sharing_input = {group[0]: group for group in readers.values()}
-    tied = _tied_embeddings(work, calibration)
+@dataclass
+class OrtLowering(Lowering):
+    # The layers that read one tensor quantize it once.
+    _levels: dict[tuple[ir.Value, ir.Graph | None, QuantParams], Levels] = field(default_factory=dict)
 
-    for done, (layer, assignment) in enumerate(work):
-        progress("Quantizing weights", done, len(work))
-        precision = assignment.precision
-        if precision is None or layer.head.graph is None:
-            continue
+    def write_matmul(self, splicer: Splicer, matmul: IntegerMatmul) -> ir.Value | None:
+        if matmul.params is None:
+            return write_matmul(splicer, matmul, None, self.settings)
+        if (key := (matmul.source, matmul.layer.head.graph, matmul.params)) not in self._levels:
+            self._levels[key] = quantize_input(matmul.splice, matmul.source, matmul.params)
+        return write_matmul(splicer, matmul, self._levels[key], self.settings)
+
+    def lower_layer(self, splicer: Splicer, layer: OnnxLayer, kernel: Kernel, precision: Precision) -> None:
         splice = splicer.before(layer.head, layer.name)
-        match assignment.kernel:
-            case Kernel.STATIC_MATMUL | Kernel.DYNAMIC_MATMUL:
-                lower_matmuls(splicer, sharing_input[layer], assignments, calibration, settings)
-            case Kernel.PER_TOKEN_MATMUL:
-                lower_per_token_matmul(splice, layer, precision, settings)
+        match kernel:
             case Kernel.BLOCKWISE_MATMUL:
-                lower_blockwise_matmul(splice, layer, precision)
+                _lower_blockwise_matmul(splice, layer, precision)
             case Kernel.DYNAMIC_LSTM:
-                lower_dynamic_lstm(splice, layer, precision, settings)
-            case Kernel.EMBEDDING:
-                lower_embedding(splice, layer, for_int8_kernels(precision, settings) if layer in tied else precision)
-            case Kernel.WEIGHT_ONLY if layer.operator is Operator.RECURRENT:
-                lower_recurrent_weights(splice, layer, precision)
-            case Kernel.WEIGHT_ONLY:
-                lower_weight_only(splice, layer, precision)
-    padded = {layer for layer, _ in work if _gains_from_padding(layer, settings)}
-    lower_convolutions(splicer, layers, assignments, calibration, settings, padded)
-    if any(assignments[layer.key].kernel in INTEGERS_IN_AND_OUT for layer in layers):
-        _shield_float_layers(splicer, [layer for layer in layers if layer.head.graph is not None])
-    if settings.techniques.separate_norms:
-        _separate_norms(model)
+                _lower_dynamic_lstm(splice, layer, precision, self.settings)
+            case Kernel.EMBEDDING if is_blocked(precision):
+                _lower_blockwise_embedding(splice, layer, precision)
+            case _:
+                super().lower_layer(splicer, layer, kernel, precision)
 
-    RemoveUnusedNodesPass()(model)
-    sources = [layer.weight.source for layer, _ in work if layer.weight is not None]
-    if len(set(sources)) < len(sources):  # a shared weight stays shared where its copies came out equal
-        DeduplicateHashedInitializersPass()(model)
-    if tied or has_bodies(model):
-        store_once(model)
-    has_int4 = any(value.dtype is ir.DataType.INT4 for value in model.graph.initializers.values())
-    return raise_opset(model, INT4_OPSET) if has_int4 else model
+    def finish(self, splicer: Splicer, layers: Sequence[OnnxLayer]) -> None:
+        padded = {layer for layer in layers if layer.weight and _gains_from_padding(layer, self.settings)}
+        lower_convolutions(splicer, layers, self.assignments, self.calibration, self.settings, padded)
+        if any(self.assignments[layer.key].kernel in INTEGERS_IN_AND_OUT for layer in layers):
+            _shield_float_layers(splicer, [layer for layer in layers if layer.head.graph is not None])
+        if self.settings.techniques.separate_norms:
+            _separate_norms(splicer.model)
 
 
-def _tied_embeddings(work: Sequence[tuple[OnnxLayer, Assignment]], calibration: Calibration) -> set[OnnxLayer]:
-    """The tables that equal the weight of an uncalibrated INT8 head. Rounded as that is, they share its integers."""
-    heads = [
-        (layer, assignment.precision.weights)
-        for layer, assignment in work
-        if assignment.precision
-        and assignment.kernel in (*PER_TENSOR_MATMULS, Kernel.PER_TOKEN_MATMUL)
-        and input_taps(layer)[0] not in calibration.statistics
-    ]
-    return {
-        table
-        for table, assignment in work
-        if assignment.precision and assignment.kernel is Kernel.EMBEDDING
-        for head, format in heads
-        if format == assignment.precision.weights
-        and sorted(head.weight_shape or ()) == sorted(table.weight_shape or ())
-        if np.array_equal(head.rows(), table.rows())
-    }
+def _lower_blockwise_matmul(splice: Splice, layer: OnnxLayer, precision: Precision) -> None:
+    weight = quantize_weight(layer.rows(), precision.weights, precision.weight_range)
+    blocks, scales, block_size = _packed_blocks(weight)
+    outputs, inputs = weight.values.shape
+    bias = layer.bias_values(outputs)
+    result = splice.runtime_op(
+        "MatMulNBits",
+        layer.inputs[0],
+        splice.constant(blocks, "weight"),
+        splice.constant(scales, "weight_scale"),
+        *((None, None, splice.constant(bias, "bias")) if bias.any() else ()),
+        K=inputs,
+        N=outputs,
+        bits=precision.weights.bits,
+        block_size=block_size,
+        # 4 quantizes each token's blocks to INT8 at run time; 1 computes in float32.
+        accuracy_level=1 if precision.activation_mode is ActivationMode.FLOAT else 4,
+    )
+    splice.replace(layer.nodes, result)
+
+
+def _lower_blockwise_embedding(splice: Splice, layer: OnnxLayer, precision: Precision) -> None:
+    assert layer.weight is not None
+    table = quantize_weight(layer.rows(), precision.weights, precision.weight_range)
+    blocks, scales, size = _packed_blocks(table)
+    packed = splice.constant(blocks.reshape(len(blocks), -1), "weight")
+    scale = splice.constant(scales, "weight_scale")
+    layout = {"bits": table.format.bits, "block_size": size, "gather_axis": 0, "quantize_axis": 1}
+    result = splice.runtime_op("GatherBlockQuantized", packed, layer.head.inputs[1], scale, **layout)
+    if (width := table.values.shape[1]) % size:
+        result = splice.op("Slice", result, integers([0]), integers([width]), integers([-1]))
+    splice.replace(layer.nodes, as_type(splice, result, layer.weight.dtype))
+
+
+def _packed_blocks(weight: IntegerWeight) -> tuple[np.ndarray, np.ndarray, int]:
+    """The block kernels' layout: [rows, blocks, bytes], [rows, blocks] scales, and the block size.
+    They know only groups, so a scale for a row or for the tensor is repeated in each of its blocks."""
+    size = weight.format.group_size or GROUP_SIZES[-1]
+    blocks = in_groups(weight.values, size)
+    return pack_unsigned(blocks, weight.format.bits), np.broadcast_to(weight.scales, blocks.shape[:2]), size
+
+
+def _lower_dynamic_lstm(splice: Splice, layer: OnnxLayer, precision: Precision, settings: QuantizeSettings) -> None:
+    lstm = layer.head
+    operands = [*lstm.inputs, *[None] * (_LSTM_OPERANDS - len(lstm.inputs))]
+    for index, role in RECURRENT_WEIGHTS.items():
+        floats = read_operand(lstm, index)
+        weight = int8_weight(floats.reshape(-1, floats.shape[2]), precision, settings)
+        scales = np.broadcast_to(weight.scales, (len(weight.values), 1)).reshape(floats.shape[:2])
+        operands[index] = splice.constant(weight.values.reshape(floats.shape).swapaxes(1, 2), role)
+        operands += (
+            splice.constant(scales, f"{role}_scale"),
+            splice.constant(np.zeros(scales.shape, np.int8), f"{role}_zero_point"),
+        )
+    attributes = {name: value for name, value in lstm.attributes.items() if name != "layout"}
+    splice.replace_outputs(lstm, splice.runtime_node("DynamicQuantizeLSTM", operands, 3, **attributes).outputs)
 
 
 def _gains_from_padding(layer: OnnxLayer, settings: QuantizeSettings) -> bool:

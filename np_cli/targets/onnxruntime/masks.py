@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from np_cli.optimize.rewrite.editor import Editor
 from np_cli.optimize.rewrite.nodes import FLOATS, Refused, operand, operands, require
+from np_cli.quantize.graph.onnx.prepare import FROM_TOKENIZER
 
-FROM_TOKENIZER = "np.from_tokenizer"
 _REARRANGING = ("Expand", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 
 

@@ -1,5 +1,7 @@
 """What vLLM can serve. Nothing heavy is imported."""
 
+import shlex
+
 from np_cli.formats.presets import FLOAT_PRESETS, INTEGER_PRESETS
 from np_cli.formats.schemes import Scheme
 from np_cli.models.checkpoint.fusions import USUAL_FUSIONS
@@ -39,6 +41,9 @@ VLLM = Target(
     library="vllm",
     usual_steps="aq",
     extra="vllm",
+    loading=lambda folder: shlex.join(("vllm", "serve", str(folder))),
+    language_cases=tuple({"advanced_quantize[0].scheme": name} for name in (Scheme.W4_A16, Scheme.W8_A16)),
+    is_timed_here=False,  # its checkpoints are measured in transformers
     checkpoints=CHECKPOINTS,
     engine=Engine("vllm", "np_cli.targets.vllm.engine", SPARE_POSITIONS),
 )

@@ -19,6 +19,7 @@ PTE_FILE = "model.pte"
 
 class ExecuTorch(Backend):
     name = "executorch"
+    suffix = ".pte"
     needs_torch = True
 
     def open(self, path: Path, device: str) -> Session:
@@ -26,10 +27,10 @@ class ExecuTorch(Backend):
 
         return PteSession(path)
 
-    def ranked_outputs(self, path: Path) -> set[str]:
+    def ranked_outputs(self, *paths: Path) -> set[str]:
         from np_cli.targets.xnnpack.session import PteSession
 
-        return PteSession(path).ranked_outputs()
+        return {name for path in paths for name in PteSession(path).ranked_outputs()}
 
     def open_quantizer(self, source: Path, settings: QuantizeSettings, device: str) -> "Quantizer[Any]":
         from np_cli.targets.xnnpack.quantizer import ProgramQuantizer

@@ -12,7 +12,7 @@ from np_cli.models.onnx.files import load_graph, save_graph
 from np_cli.optimize.graph import rewrite_graph
 from np_cli.quantize.graph.settings import QuantizeSettings, Rule, RuleKind, Techniques
 from np_cli.targets.lookup import graph_support
-from np_cli.targets.onnxruntime.prepare import prepare
+from np_cli.targets.onnxruntime.quantizer import OnnxQuantizer
 from tests.quantize.graph.harness import Arrays, list_modules, normal, quantize, run, snr, write_model
 
 MASKS = {
@@ -70,7 +70,7 @@ def inputs(batch, tokens):
 
 def prepared(source, shapes=((4, 7), (1, 1), (3, 3)), **settings):
     """The prepared model's operators, once its results are shown to be the source's."""
-    model, path = prepare(load_graph(source), QuantizeSettings(**settings)).model, source.with_name("prepared.onnx")
+    model, path = OnnxQuantizer.open(source, QuantizeSettings(**settings)).model, source.with_name("prepared.onnx")
     save_graph(model, path)
     for shape in shapes:
         assert snr(run(source, inputs(*shape))[0], run(path, inputs(*shape))[0]) > 100

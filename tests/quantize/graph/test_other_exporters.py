@@ -5,13 +5,13 @@ import onnx
 import pytest
 
 from np_cli.formats.schemes import Scheme
-from np_cli.models.onnx.files import load_graph, save_graph
+from np_cli.models.onnx.files import save_graph
 from np_cli.models.onnx.saturation import has_saturating_weights
 from np_cli.models.onnx.session import OnnxSession, ort
 from np_cli.optimize.graph import optimize_graph
 from np_cli.optimize.handlers.catalog import USUAL_HANDLERS
 from np_cli.quantize.graph.settings import QuantizeSettings, Rule, RuleKind
-from np_cli.targets.onnxruntime.prepare import prepare
+from np_cli.targets.onnxruntime.quantizer import OnnxQuantizer
 from tests.quantize.graph.harness import Arrays, Quantized, normal, quantize, quantize_graph, run, snr, write_model
 
 
@@ -26,7 +26,7 @@ def written(path):
 def prepared_snr(source, inputs):
     """Of the float graph after the quantizer's own rewrites."""
     path = source.with_name("prepared.onnx")
-    save_graph(prepare(load_graph(source), QuantizeSettings()).model, path)
+    save_graph(OnnxQuantizer.open(source, QuantizeSettings()).model, path)
     return min(map(snr, run(source, inputs), run(path, inputs))), written(path)
 
 

@@ -40,7 +40,7 @@ from np_cli.targets.onnxruntime.decoder.head import HeadInputs, RoundedLayer, ro
 from np_cli.targets.onnxruntime.decoder.join import routes
 from np_cli.targets.onnxruntime.decoder.session import DecoderSession
 from np_cli.targets.onnxruntime.integers import Blocks, IntegerLinear, replace_matmul
-from np_cli.targets.onnxruntime.lower import lower
+from np_cli.targets.onnxruntime.lower import OrtLowering
 from np_cli.targets.onnxruntime.quantizer import OnnxQuantizer
 
 ROUTING = "its place: it routes tokens to experts"
@@ -115,7 +115,7 @@ class DecoderQuantizer(OnnxQuantizer):
         if self.is_saved_once(assigned):
             ours |= {key: assigned[key].precision for key in (self.head, self.table) if key}
         others = {**assigned, **dict.fromkeys(ours, Assignment(Kernel.FLOAT))}
-        model = lower(part or self.model, others, self.calibration, self.settings, progress)
+        model = OrtLowering(part or self.model, others, self.calibration, self.settings).lowered(progress)
 
         splicer, head = Splicer(model), None
         layers = [layer for layer in find_layers(model) if layer.weight and layer.key in ours]

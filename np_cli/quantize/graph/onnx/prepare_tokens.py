@@ -4,6 +4,8 @@ The `Slice` that picks the token moves up past every operator that treats tokens
 keys and values, which need them all.
 """
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 
@@ -70,6 +72,25 @@ def hoist_token_slice(g: Editor, node: ir.Node) -> ir.Value | dict[ir.Value, ir.
         require(g.axis(attribute(before, "axis", -1), first) > axis, "it mixes tokens")
         require(all(g.rank(each) < g.rank(first) - axis for each in others), "its parameters vary by token")
     return g.copy(before, pick(first), *others)
+
+
+def split_before_heads(g: Editor, split: ir.Node) -> list[ir.Value]:
+    """Moves the split of a joined q, k, v layer up to that layer, where lowering can fuse the two with attention."""
+    joined, axis = operand(split), g.axis(attribute(split, "axis", 0), operand(split))
+    move = g.private_producer(joined, "Reshape", "Transpose")
+    origin = joined
+    while earlier := g.made_by(origin, ("Reshape", "Transpose")):
+        origin = operand(earlier)
+    joined_linear(g, origin)
+    shapes, x = [g.shape(value) for value in split.outputs], operand(move)
+    require(len(shapes) == 3, "not q, k and v")
+    if move.op_type == "Transpose":
+        sizes = known(fixed(shape[axis] for shape in shapes), "the parts are dynamic")
+        return [g.copy(move, piece) for piece in g.split(x, sizes, g.permutation(move)[axis])]
+    require(g.shape(x)[:-1] == g.shape(joined)[:axis], "not a split of the channels")
+    tails = [known(fixed(shape[axis:]), "the parts are dynamic") for shape in shapes]
+    pieces = g.split(x, [math.prod(tail) for tail in tails], -1)
+    return [g.op("Reshape", piece, [0] * axis + tail) for piece, tail in zip(pieces, tails, strict=True)]
 
 
 def joined_linear(g: Editor, value: ir.Value) -> tuple[ir.Node, ir.Value | None]:

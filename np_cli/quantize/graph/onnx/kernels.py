@@ -1,4 +1,4 @@
-"""Which of ONNX Runtime's kernels runs each layer at the precision that it was given, and why some stay in float."""
+"""Which kind of kernel runs each layer at the precision that it was given, and why some stay in float."""
 
 from collections.abc import Sequence
 from itertools import takewhile

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from np_cli.data.samples import Tensors
 from np_cli.models.onnx.blocks import with_bodies
 from np_cli.models.onnx.layers import OnnxLayer, attention_after
-from np_cli.models.onnx.session import OnnxSession
+from np_cli.models.session import Session
 
 MOST_SEGMENTS = 16
 FEWEST_LAYERS = 3
@@ -51,7 +51,7 @@ class Segments:
         graph = ir.convenience.extract(self._model.graph, inputs, outputs)
         return ir.Model(graph, ir_version=self._model.ir_version, functions=list(self._model.functions.values()))
 
-    def advance(self, tensors: Tensors, session: OnnxSession, last: int) -> dict[str, np.ndarray]:
+    def advance(self, tensors: Tensors, session: Session, last: int) -> dict[str, np.ndarray]:
         """Runs the model of some segments, and returns what is still needed after the last of them."""
         known = {**tensors, **session.run({spec.name: tensors[spec.name] for spec in session.inputs})}
         return {str(value.name): known[str(value.name)] for value in self._crossing(self._cuts[last + 1])}

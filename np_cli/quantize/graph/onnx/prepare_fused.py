@@ -1,6 +1,6 @@
 """Operators that hold a weight among other work, taken apart so that the weight is in an ordinary layer.
 
-They come from ONNX Runtime's own optimizer, which fuses the float parts again when it loads the result.
+They come from ONNX Runtime's own optimizer. A runtime fuses the float parts again when it loads the result.
 """
 
 import math

@@ -1,5 +1,6 @@
 """Rewrites that keep the float result, and leave each layer in the one form that the later stages know."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -18,15 +19,14 @@ from np_cli.optimize.groundwork import groundwork_rules
 from np_cli.optimize.rewrite.driver import Driver, RuleError
 from np_cli.optimize.rewrite.rules import Phase, RewriteRule
 from np_cli.quantize.graph.decide import RuleMatcher
+from np_cli.quantize.graph.onnx.prepare_fused import einsum_as_linear, separate_fused_operators
+from np_cli.quantize.graph.onnx.prepare_norms import fuse_layer_norm
+from np_cli.quantize.graph.onnx.prepare_tokens import hoist_token_slice, split_before_heads
 from np_cli.quantize.graph.precision import possible_precisions
 from np_cli.quantize.graph.qdq import modernize
 from np_cli.quantize.graph.settings import QuantizeSettings
-from np_cli.targets.onnxruntime.masks import FROM_TOKENIZER
-from np_cli.targets.onnxruntime.prepare_attention import add_mask, fuse_attention, split_before_heads
-from np_cli.targets.onnxruntime.prepare_fused import einsum_as_linear, separate_fused_operators
-from np_cli.targets.onnxruntime.prepare_norms import fuse_layer_norm
-from np_cli.targets.onnxruntime.prepare_tokens import hoist_token_slice
 
+FROM_TOKENIZER = "np.from_tokenizer"  # in the `meta` of an input that holds only zeros and ones
 _RESHAPING = ("Reshape", "Flatten", "Transpose", "Shape")
 
 
@@ -37,18 +37,25 @@ class Prepared:
     is_widened: bool  # from float16
 
 
-def prepare(model: ir.Model, settings: QuantizeSettings, *, has_tokenizer: bool = False) -> Prepared:
-    """The argument must not be used afterwards."""
+def prepare(
+    model: ir.Model,
+    settings: QuantizeSettings,
+    attention_rules: Sequence[RewriteRule] = (),
+    *,
+    has_tokenizer: bool = False,
+) -> Prepared:
+    """`attention_rules` fuse attention into the runtime's own operator. The model must not be used afterwards."""
     model = modernize(model)
     removed_inputs = freeze_weights(model)
     is_widened = any(each and each.activations for each in possible_precisions(settings)) and has_half_weights(model)
     if is_widened:
         widen(model)
     separate_fused_operators(model)
-    if (wanted := _rewrite(model, settings, has_tokenizer)) > model.opset_imports[""] and not settings.portable:
+    wanted = _rewrite(model, settings, attention_rules, has_tokenizer)
+    if wanted > model.opset_imports[""] and not settings.portable:
         with suppress(InputError):  # the norms then stay written out
             model = raise_opset(model.clone(), wanted)
-            _rewrite(model, settings, has_tokenizer)
+            _rewrite(model, settings, attention_rules, has_tokenizer)
     splicer = Splicer(model)
     _rename_repeats(model, splicer)
     matcher = RuleMatcher(member for node in model.graph.all_nodes() for member in members(node))
@@ -68,27 +75,25 @@ def prepare(model: ir.Model, settings: QuantizeSettings, *, has_tokenizer: bool 
     return Prepared(model, removed_inputs, is_widened)
 
 
-def _rewrite(model: ir.Model, settings: QuantizeSettings, has_tokenizer: bool) -> int:
+def _rewrite(
+    model: ir.Model, settings: QuantizeSettings, attention_rules: Sequence[RewriteRule], has_tokenizer: bool
+) -> int:
     """Returns the opset in which all of it could have been rewritten."""
     for value in model.graph.inputs:
         value.meta[FROM_TOKENIZER] = has_tokenizer and value.name == "attention_mask"
     rules = groundwork_rules()
-    fusing = settings.techniques.fused_attention and not settings.portable
     ours = [
         RewriteRule("einsum_as_linear", Phase.FUSE, ("Einsum",), einsum_as_linear, False),
         RewriteRule("fuse_layer_norm", Phase.FUSE, ("Sqrt",), fuse_layer_norm, False),
     ]
-    if fusing or settings.techniques.read_tokens_only:
+    if attention_rules or settings.techniques.read_tokens_only:
         ours.append(
             RewriteRule("fused_attention and read_tokens_only", Phase.FUSE, ("Split",), split_before_heads, False)
         )
     if settings.techniques.read_tokens_only:
         ours.append(RewriteRule("read_tokens_only", Phase.FUSE, ("Slice",), hoist_token_slice, False))
-    if fusing:
-        ours.append(RewriteRule("fused_attention", Phase.FUSE, ("Where",), add_mask, False))
-        ours.append(RewriteRule("fused_attention", Phase.FUSE_LAST, ("MatMul",), fuse_attention, False))
     try:
-        driver = Driver(model, [*rules, *ours])
+        driver = Driver(model, [*rules, *ours, *attention_rules])
         driver.simplify()
         driver.finish()
     except RuleError as error:

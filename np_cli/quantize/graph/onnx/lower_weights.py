@@ -1,4 +1,4 @@
-"""Integer weights: their layouts, embedding tables, and weight-only layers, which still compute in float."""
+"""Integer weights: embedding tables, and weight-only layers, which still compute in float."""
 
 from dataclasses import replace
 
@@ -6,15 +6,16 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from np_cli.formats.integer_arrays import IntegerWeight, in_groups, pack_unsigned, quantize_weight
+from np_cli.formats.integer_arrays import IntegerWeight, quantize_weight
 from np_cli.formats.integers import BoundedPairs
 from np_cli.formats.precision import Precision
-from np_cli.formats.schemes import GROUP_SIZES
+from np_cli.models.onnx.constants import float_constant
 from np_cli.models.onnx.layers import OnnxLayer
 from np_cli.models.onnx.splice import Splice, integers
 from np_cli.models.operators import Operator
-from np_cli.quantize.graph.precision import is_blocked
 from np_cli.quantize.graph.settings import QuantizeSettings
+
+RECURRENT_WEIGHTS = {1: "weight", 2: "recurrent_weight"}  # by operand; each is [directions, gates * hidden, inputs]
 
 
 def for_int8_kernels(precision: Precision, settings: QuantizeSettings) -> Precision:
@@ -27,34 +28,38 @@ def int8_weight(rows: np.ndarray, precision: Precision, settings: QuantizeSettin
     return quantize_weight(rows, for_int8_kernels(precision, settings).weights, precision.weight_range)
 
 
-def packed_blocks(weight: IntegerWeight) -> tuple[np.ndarray, np.ndarray, int]:
-    """The block kernels' layout: [rows, blocks, bytes], [rows, blocks] scales, and the block size.
-    They know only groups, so a scale for a row or for the tensor is repeated in each of its blocks."""
-    size = weight.format.group_size or GROUP_SIZES[-1]
-    blocks = in_groups(weight.values, size)
-    return pack_unsigned(blocks, weight.format.bits), np.broadcast_to(weight.scales, blocks.shape[:2]), size
-
-
 def lower_embedding(splice: Splice, layer: OnnxLayer, precision: Precision) -> None:
-    """Only the rows that are looked up are ever turned back into floats."""
+    """Of INT8 rows. Only those that are looked up are ever turned back into floats."""
     assert layer.weight is not None
     table, indices = quantize_weight(layer.rows(), precision.weights, precision.weight_range), layer.head.inputs[1]
-    if is_blocked(precision):
-        blocks, scales, size = packed_blocks(table)
-        packed = splice.constant(blocks.reshape(len(blocks), -1), "weight")
-        scale = splice.constant(scales, "weight_scale")
-        layout = {"bits": table.format.bits, "block_size": size, "gather_axis": 0, "quantize_axis": 1}
-        result = splice.runtime_op("GatherBlockQuantized", packed, indices, scale, **layout)
-        if (width := table.values.shape[1]) % size:
-            result = splice.op("Slice", result, integers([0]), integers([width]), integers([-1]))
+    rows = splice.op("Gather", splice.constant(table.values, "weight"), indices)
+    if table.scales.size == 1:
+        scale = splice.constant(table.scales.squeeze(), "weight_scale")
     else:
-        rows = splice.op("Gather", splice.constant(table.values, "weight"), indices)
-        if table.scales.size == 1:
-            scale = splice.constant(table.scales.squeeze(), "weight_scale")
-        else:
-            scale = splice.op("Gather", splice.constant(table.scales, "weight_scale"), indices)
-        result = splice.op("Mul", splice.op("Cast", rows, to=ir.DataType.FLOAT), scale)
+        scale = splice.op("Gather", splice.constant(table.scales, "weight_scale"), indices)
+    result = splice.op("Mul", splice.op("Cast", rows, to=ir.DataType.FLOAT), scale)
     splice.replace(layer.nodes, as_type(splice, result, layer.weight.dtype))
+
+
+def lower_recurrent_weights(splice: Splice, layer: OnnxLayer, precision: Precision) -> None:
+    """Integers in the file, which the runtime expands at load."""
+    assert layer.weight is not None
+    for index, role in RECURRENT_WEIGHTS.items():
+        floats = read_operand(layer.head, index)
+        weight = quantize_weight(floats.reshape(-1, floats.shape[2]), precision.weights, precision.weight_range)
+        values = splice.constant(weight.values.astype(ml_dtypes.int4 if weight.format.bits == 4 else np.int8), role)
+        scales = splice.constant(weight.scales, f"{role}_scale")
+        if size := weight.format.group_size:
+            scales = splice.op("Gather", scales, np.arange(floats.shape[2], dtype=np.int32) // size, axis=1)
+        rows = splice.op("Mul", splice.op("Cast", values, to=ir.DataType.FLOAT), scales)
+        expanded = splice.op("Reshape", rows, integers(floats.shape))
+        layer.head.replace_input_with(index, as_type(splice, expanded, layer.weight.dtype))
+
+
+def read_operand(node: ir.Node, index: int) -> np.ndarray:
+    constant = float_constant(node.inputs[index])
+    assert constant is not None
+    return constant.read()
 
 
 def lower_weight_only(splice: Splice, layer: OnnxLayer, precision: Precision) -> None:

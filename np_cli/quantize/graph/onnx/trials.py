@@ -8,13 +8,13 @@ import onnx_ir as ir
 from np_cli.data.samples import Batch, Samples, Tensors
 from np_cli.formats.precision import Precision
 from np_cli.models.fidelity import Fidelity
-from np_cli.models.onnx.blocks import open_session
 from np_cli.models.onnx.layers import OnnxLayer
 from np_cli.models.operators import Operator
+from np_cli.models.session import Session
 from np_cli.progress import Progress
+from np_cli.quantize.graph.onnx.segments import Segments
 from np_cli.quantize.graph.quantizer import Mix, Quantizer
 from np_cli.quantize.graph.trials import MEASURING_ERRORS, TIMING, LayerOption, Options, OutputError, extra_seconds
-from np_cli.targets.onnxruntime.segments import Segments
 
 _TIMING_ROUNDS = 9
 
@@ -26,14 +26,14 @@ def measure_errors(
     quantizer: Quantizer[OnnxLayer],
     segments: Segments,
     build: Build,
+    open_graph: Callable[[ir.Model], Session],
     options: Options[OnnxLayer],
     samples: Samples,
-    device: str,
     progress: Progress,
 ) -> dict[LayerOption[OnnxLayer], OutputError]:
     """Only the activations at one cut of the graph are held at a time."""
     progress(MEASURING_ERRORS, 0, len(options))
-    floats = [open_session(segments.model(index, index), device) for index in range(len(segments))]
+    floats = [open_graph(segments.model(index, index)) for index in range(len(segments))]
 
     def outputs(tensors: Tensors, first: int) -> Tensors:
         for index in range(first, len(segments)):
@@ -52,7 +52,7 @@ def measure_errors(
             for alike in quantizer.lowered_alike(layer, options[layer]):
                 fidelity = Fidelity()
                 if alike[0] is not None:
-                    session = open_session(build(all_float | {layer.key: alike[0]}, part), device)
+                    session = open_graph(build(all_float | {layer.key: alike[0]}, part))
                     for batch, tensors, reference in zip(batches, cached, expected, strict=True):
                         found = outputs(segments.advance(tensors, session, index), index + 1)
                         fidelity.update(reference, batch.judged(found), batch)
@@ -66,9 +66,9 @@ def measure_seconds(
     quantizer: Quantizer[OnnxLayer],
     segments: Segments,
     build: Build,
+    open_graph: Callable[[ir.Model], Session],
     options: Options[OnnxLayer],
     batch: Batch,
-    device: str,
     progress: Progress,
 ) -> dict[LayerOption[OnnxLayer], float]:
     """Among neighbours that keep their first options. So it counts the conversions that a change brings, and the
@@ -84,17 +84,17 @@ def measure_seconds(
         margin = int(any(layer.operator is Operator.CONV for layer in layers))
         first, last = max(index - margin, 0), min(index + margin, len(segments) - 1)
         part = segments.model(first, last)
-        base = open_session(build(usual, part), device)
+        base = open_graph(build(usual, part))
         inputs = {spec.name: at_cut[first][spec.name] for spec in base.inputs}
         for layer in layers:
             same, *others = quantizer.lowered_alike(layer, options[layer])
             seconds |= {(layer, precision): 0.0 for precision in same}
             for alike in others:
-                changed = open_session(build(usual | {layer.key: alike[0]}, part), device)
+                changed = open_graph(build(usual | {layer.key: alike[0]}, part))
                 _, extra = extra_seconds([partial(each.run, inputs) for each in (base, changed)], _TIMING_ROUNDS)
                 seconds |= {(layer, precision): extra for precision in alike}
             progress(TIMING, done := done + 1, len(options))
-        at_cut.append(segments.advance(at_cut[index], open_session(segments.model(index, index), device), index))
+        at_cut.append(segments.advance(at_cut[index], open_graph(segments.model(index, index)), index))
         if index:
             at_cut[index - 1] = {}
     return seconds

@@ -14,9 +14,9 @@ from np_cli.models.onnx.layers import ATTENTION
 from np_cli.models.onnx.splice import MICROSOFT
 from np_cli.optimize.rewrite.editor import Editor
 from np_cli.optimize.rewrite.nodes import Refused, attribute, known, operand, operands, require
+from np_cli.optimize.rewrite.rules import Phase, RewriteRule
 from np_cli.optimize.rewrite.sizes import Shape, fixed, product
 from np_cli.targets.onnxruntime.masks import hidden_score
-from np_cli.targets.onnxruntime.prepare_tokens import joined_linear
 
 HIDING = -1e4  # a score this low has no weight beside an ordinary one
 ABSORBING = -1e9  # adding a score to this leaves it as it is, in float32
@@ -90,23 +90,10 @@ def add_mask(g: Editor, where: ir.Node) -> ir.Value:
     return g.op("Add", scores, g.op("Where", condition, *(zero if each is scores else each for each in branches)))
 
 
-def split_before_heads(g: Editor, split: ir.Node) -> list[ir.Value]:
-    """Moves the split of a joined q, k, v layer up to that layer, where lowering can fuse the two with attention."""
-    joined, axis = operand(split), g.axis(attribute(split, "axis", 0), operand(split))
-    move = g.private_producer(joined, "Reshape", "Transpose")
-    origin = joined
-    while earlier := g.made_by(origin, ("Reshape", "Transpose")):
-        origin = operand(earlier)
-    joined_linear(g, origin)
-    shapes, x = [g.shape(value) for value in split.outputs], operand(move)
-    require(len(shapes) == 3, "not q, k and v")
-    if move.op_type == "Transpose":
-        sizes = known(fixed(shape[axis] for shape in shapes), "the parts are dynamic")
-        return [g.copy(move, piece) for piece in g.split(x, sizes, g.permutation(move)[axis])]
-    require(g.shape(x)[:-1] == g.shape(joined)[:axis], "not a split of the channels")
-    tails = [known(fixed(shape[axis:]), "the parts are dynamic") for shape in shapes]
-    pieces = g.split(x, [math.prod(tail) for tail in tails], -1)
-    return [g.op("Reshape", piece, [0] * axis + tail) for piece, tail in zip(pieces, tails, strict=True)]
+ATTENTION_RULES = (
+    RewriteRule("fused_attention", Phase.FUSE, ("Where",), add_mask, False),
+    RewriteRule("fused_attention", Phase.FUSE_LAST, ("MatMul",), fuse_attention, False),
+)
 
 
 def _softmax_behind(g: Editor, weights: ir.Value) -> tuple[ir.Node, bool]:

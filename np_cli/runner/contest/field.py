@@ -1,0 +1,110 @@
+"""The order in which trials run, and when one need not.
+
+Pruning more, or a harsher scheme, is taken to be both faster and less accurate. So a few trials settle all the rest.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from np_cli.config.run_files import Cost
+from np_cli.config.winner import kept_share
+from np_cli.formats.schemes import ActivationMode
+from np_cli.quantize.graph.settings import QuantizeSettings
+from np_cli.quantize.llm.settings import LlmSettings
+from np_cli.workspace.experiment import ExperimentSpec
+
+_ORDERED_KEYS = ("target", "keep", "scheme", "automatic_mixed_precision")
+_FROM_HARSHEST = (ActivationMode.STATIC, ActivationMode.DYNAMIC, ActivationMode.FLOAT)
+
+
+class Standing(Enum):
+    WAITING = auto()
+    ELIGIBLE = auto()  # it meets every requirement
+    MISSED = auto()  # it is not accurate enough
+    BEHIND = auto()  # it costs more than an eligible one, so it was not evaluated
+    OUT = auto()  # for a reason that says nothing of other trials
+
+
+@dataclass(eq=False)
+class Entry:
+    number: int
+    line: object  # equal for trials that differ only in the three fields below
+    target: str
+    keep: float
+    gentleness: float
+    standing: Standing = Standing.WAITING
+    cost: float | None = None  # milliseconds or bytes
+    lost: str | None = None
+    leader: "Entry | None" = None  # the one that it is BEHIND
+
+
+def entry_of(number: int, trial: ExperimentSpec, by: Cost) -> Entry:
+    others = {key: value for key, value in trial.settings.items() if key.rpartition(".")[2] not in _ORDERED_KEYS}
+    *earlier, last = [None, *(step.resolved.settings for step in trial.recipe.steps if "quantize" in step.kind.name)]
+    kind, gentleness = last, 0.0
+    if isinstance(last, QuantizeSettings) and by is Cost.LATENCY and not last.budget:
+        kind, gentleness = last.scheme.bits, _FROM_HARSHEST.index(last.scheme.activations) + bool(last.automatic) / 2
+    elif isinstance(last, LlmSettings) and last.precision and not last.chooses_types:
+        kind, gentleness = last.precision.activation_mode, last.precision.weights.bits
+    line = others, earlier, kind
+    return Entry(number, line, trial.project.target, kept_share(trial.recipe), gentleness)
+
+
+def reason_to_pass_over(entry: Entry, entries: Sequence[Entry], by: Cost) -> str | None:
+    alike = [other for other in entries if other.line == entry.line and other is not entry]
+    more = "slower" if by is Cost.LATENCY else "larger"
+    for other in alike:
+        is_gentler = other.keep >= entry.keep and other.gentleness >= entry.gentleness
+        # Every target gets the same pruned graph.
+        if other.standing is Standing.MISSED and is_gentler and (other.target == entry.target or other.keep < 1):
+            return f"Not run: it is expected to lose as much as trial {other.number}, which missed a requirement."
+    for other in (other for other in alike if other.target == entry.target):
+        is_harsher = other.keep <= entry.keep and other.gentleness <= entry.gentleness
+        if is_harsher and other.standing in (Standing.ELIGIBLE, Standing.BEHIND):
+            return f"Not run: it is expected to be {more} than trial {other.number}."
+    if (whole := _unpruned(entry, entries)) and _has_rival(entry, whole, entries):
+        return f"Not run: trial {whole.number}, the same without pruning, is {more} than another that can be pruned."
+    return None
+
+
+def next_entry(entries: Sequence[Entry], by: Cost) -> Entry | None:
+    """First the unpruned trials, from the harshest. Then the amounts of pruning are bisected, for the best of those."""
+    waiting = [each for each in entries if each.standing is Standing.WAITING]
+    waiting = [each for each in waiting if not reason_to_pass_over(each, entries, by)]
+    if whole := [each for each in waiting if each.keep == 1]:
+        first = whole[0]
+        return min((each for each in whole if each.line == first.line), key=lambda each: each.gentleness)
+    if not waiting:
+        return None
+
+    def unpruned_cost(entry: Entry) -> float:
+        return ((whole := _unpruned(entry, entries)) and whole.cost) or 0.0
+
+    best = min(waiting, key=lambda each: (unpruned_cost(each), each.gentleness))
+    rungs = sorted((each for each in waiting if _is_twin(each, best)), key=lambda each: each.keep)
+    settled = [
+        each for each in entries if each.line == best.line and each.keep < 1 and each.standing is Standing.ELIGIBLE
+    ]
+    # Where another target has found how much can be pruned, only as much can still win.
+    return rungs[0] if any(not _is_twin(each, best) for each in settled) else rungs[len(rungs) // 2]
+
+
+def _is_twin(one: Entry, other: Entry) -> bool:
+    """Whether they differ in their pruning alone."""
+    return (one.line, one.target, one.gentleness) == (other.line, other.target, other.gentleness)
+
+
+def _unpruned(entry: Entry, entries: Sequence[Entry]) -> Entry | None:
+    return next((each for each in entries if each.keep == 1 > entry.keep and _is_twin(each, entry)), None)
+
+
+def _has_rival(entry: Entry, whole: Entry, entries: Sequence[Entry]) -> bool:
+    """Whether an unpruned trial has beaten `whole`, and the sweep prunes that one as far."""
+    if whole.standing is Standing.WAITING:
+        same = (each for each in entries if (each.line, each.target, each.keep) == (whole.line, whole.target, 1))
+        harsher = (each for each in same if each.gentleness < whole.gentleness)
+        leaders = [each.leader or each for each in harsher if each.standing in (Standing.ELIGIBLE, Standing.BEHIND)]
+    else:
+        leaders = [whole.leader] if whole.leader and whole.leader.keep == 1 else []
+    return any(_is_twin(each, leader) and each.keep == entry.keep for leader in leaders for each in entries)

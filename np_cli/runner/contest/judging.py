@@ -1,0 +1,56 @@
+"""What a few samples and a few timings can tell apart."""
+
+import math
+from collections.abc import Iterator
+
+from np_cli.config.recipe import Recipe
+from np_cli.measure.metrics import Metric, judge
+from np_cli.report.model import MetricReport, ProfileReport, Report
+
+FAR_BEHIND = 1.35  # timings of different moments must differ by this factor to decide anything
+_LEAST_NOISE = 0.02  # of a latency
+_P90_IN_DEVIATIONS, _MEDIAN_ERROR = 1.28, 1.25  # for a normal distribution
+
+
+def doubts(recipe: Recipe, report: Report) -> Iterator[str]:
+    """Where a trial meets a requirement by what may be luck. Of many trials on few samples, some will."""
+    for asked, found in zip(recipe.evaluations, report.evaluate, strict=True):
+        divergence = next((each.value for each in found.metrics if each.name == Metric.KLD), None)
+        for required in asked.requirements:
+            for metric in (each for each in found.metrics if each.name == required.metric):
+                expected = _expected(metric, divergence)
+                if not judge(required.limit.on(required.metric), expected, metric.source_value, metric.is_score).met:
+                    yield (
+                        f"Its {metric.label} of {metric.value:.4g} on {metric.samples} samples may be luck: "
+                        f"on others, np estimates {expected:.4g}."
+                    )
+
+
+def _expected(metric: MetricReport, divergence: float | None) -> float | None:
+    if metric.value is None or metric.source_value is None or not metric.difference_interval:
+        return metric.value
+    worst = metric.source_value + metric.difference_interval[not metric.is_score]
+    if Metric(metric.name).counts_decisions and divergence is not None:
+        # Under small noise, a calibrated classifier loses half of the KLD in accuracy. Few samples measure that well.
+        return min(metric.value, max(worst, metric.source_value - divergence / 2))
+    return (metric.value + worst) / 2  # about one standard error
+
+
+def is_slower(one: ProfileReport, other: ProfileReport) -> bool:
+    """Whether it is so beyond the noise, by two standard errors. The two were timed in turns."""
+
+    def error(entry: ProfileReport) -> float:
+        deviation = (entry.latency_ms.p90 - entry.latency_ms.median) / _P90_IN_DEVIATIONS
+        return _MEDIAN_ERROR * deviation / math.sqrt(entry.executions)
+
+    noise = max(2 * math.hypot(error(one), error(other)), _LEAST_NOISE * other.latency_ms.median)
+    return one.latency_ms.median - other.latency_ms.median > noise
+
+
+def error_of(report: Report) -> float:
+    """Less is more faithful. Accuracy comes last, since on a few samples it is mostly chance."""
+    rank = {Metric.KLD: 0, Metric.SNR: 1}
+    metrics = sorted(report.overall_metrics(), key=lambda each: rank.get(Metric(each.name), len(rank)))
+    if not metrics or metrics[0].value is None:
+        return math.inf
+    return -metrics[0].value if metrics[0].is_score else metrics[0].value

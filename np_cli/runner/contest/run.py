@@ -1,0 +1,246 @@
+"""Running a sweep's trials one by one, as far as each can still win, and then confirming the best."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
+from np_cli.config.run_files import Cost, Winner
+from np_cli.errors import InputError
+from np_cli.report.model import ProfileReport, Report, WinnerReport
+from np_cli.report.tables import show_bytes, show_milliseconds, show_seconds
+from np_cli.report.trials import LATENCY, objectives
+from np_cli.runner.contest.field import Entry, Standing, entry_of, next_entry, reason_to_pass_over
+from np_cli.runner.contest.judging import FAR_BEHIND, doubts, error_of, is_slower
+from np_cli.runner.results import Verdicts, make_report
+from np_cli.runner.schedule import Attempt, OutOfTime, Schedule
+from np_cli.runner.tasks import Builder, BuildTask
+from np_cli.steps.jobs import ProfileJob
+from np_cli.workspace.experiment import ExperimentSpec
+
+_UNCONFIRMED = "There were no other samples to confirm it on."
+
+
+@dataclass(frozen=True)
+class _Race:
+    """Models that were timed in turns."""
+
+    timings: dict[Entry, ProfileReport]
+    original: ProfileReport | None
+
+
+class Contest:
+    def __init__(
+        self, trials: Sequence[ExperimentSpec], planned: Sequence[Attempt | InputError], builder: Builder
+    ) -> None:
+        assert trials[0].recipe.winner is not None
+        self._rules: Winner = trials[0].recipe.winner
+        self._builder = builder
+        self._entries = [entry_of(number, trial, self._rules.by) for number, trial in enumerate(trials)]
+        self._attempts: dict[Entry, Attempt] = {}
+        for entry, each in zip(self._entries, planned, strict=True):
+            if isinstance(each, Attempt):
+                self._attempts[entry] = each
+            else:
+                entry.standing, entry.lost = Standing.OUT, f"It cannot run: {each.problem}"
+        self._rejected = 0  # by the confirmation samples
+        self._is_out_of_time = False
+        self._winner: WinnerReport | None = None
+
+    def hold(self, schedule: Schedule) -> None:
+        self._schedule, limit = schedule, self._rules.time_limit
+        deadline = time.monotonic() + limit if limit else None
+        while self._winner is None:
+            with suppress(OutOfTime):
+                while not self._is_out_of_time and (entry := next_entry(self._entries, self._rules.by)):
+                    has_result = any(each.standing in (Standing.ELIGIBLE, Standing.MISSED) for each in self._entries)
+                    schedule.deadline = deadline if has_result else None
+                    self._is_out_of_time = True  # unless the trial ends in time
+                    self._try(entry)
+                    self._is_out_of_time = False
+            schedule.deadline = None
+            if not self._eligible():
+                return
+            self._decide()
+
+    def verdicts(self) -> Verdicts:
+        """As far as the contest has come."""
+        late = f"Not finished within the time limit of {show_seconds(self._rules.time_limit or 0)}."
+        waiting = late if self._is_out_of_time else "The run ended before this trial was judged."
+        winner = self._winner.trial if self._winner else None
+
+        def lost(entry: Entry) -> str | None:
+            passed_over = entry.standing is Standing.WAITING and reason_to_pass_over(
+                entry, self._entries, self._rules.by
+            )
+            return None if entry.number == winner else entry.lost or passed_over or waiting
+
+        missed = {each.number for each in self._entries if each.standing in (Standing.MISSED, Standing.OUT)}
+        reasons = list(map(lost, self._entries))
+        notes = [f"The time limit left {reasons.count(late)} trials untried, which might have won."] * (late in reasons)
+        return Verdicts(self._winner, reasons, missed, notes)
+
+    def _try(self, entry: Entry) -> None:
+        """Builds it, times it and evaluates it, and stops at the first sign that it cannot win."""
+        plan, largest = self._attempts[entry].plan, self._rules.max_size
+        if not (report := self._advance(entry, plan.profile or plan.evaluate)):
+            return
+        size = report.checkpoints[OUTPUT_MODEL].size_bytes
+        if largest and size > largest:
+            self._lose(entry, Standing.OUT, f"Its {show_bytes(size)} are more than the {show_bytes(largest)} allowed.")
+            return
+        if not (report := self._advance(entry, plan.evaluate)):
+            return
+        entry.cost = size if self._rules.by is Cost.SIZE else objectives(report)[LATENCY].cost
+        if entry.cost is None:
+            self._lose(entry, Standing.OUT, "Its kernels are emulated here, so it can only win `by: size`.")
+            return
+        if self._falls_behind(entry) or not (report := self._advance(entry, None)):
+            return
+        if faults := report.unmet() or list(doubts(plan.experiment.recipe, report)):
+            self._lose(entry, Standing.MISSED, _faults(report) or faults[0])
+        else:
+            entry.standing = Standing.ELIGIBLE
+
+    def _advance(self, entry: Entry, until: BuildTask | None) -> Report | None:
+        """Its report so far, or None if it failed."""
+        attempt = self._attempts[entry]
+        attempt.pause_at = until
+        self._schedule.carry_out([attempt])
+        if attempt.stop:
+            # Pruning that fails, as it does past what the model can lose, would fail further on too.
+            standing = Standing.MISSED if entry.keep < 1 else Standing.OUT
+            self._lose(entry, standing, f"It failed: {getattr(attempt.stop, 'problem', '')}")
+            return None
+        return make_report(attempt, self._builder.hasher)
+
+    def _falls_behind(self, entry: Entry) -> bool:
+        leader = min(self._eligible(), key=_cost, default=None)
+        if leader is None or _cost(entry) <= _cost(leader):
+            return False
+        reason = self._behind(entry, leader)
+        if self._rules.by is Cost.LATENCY and _cost(entry) < FAR_BEHIND * _cost(leader):
+            race = self._race([leader, entry])
+            if entry not in race.timings or not is_slower(race.timings[entry], race.timings[leader]):
+                return False
+            reason = self._behind(entry, leader, race)
+        self._lose(entry, Standing.BEHIND, f"{reason} So it was not evaluated.")
+        entry.leader = leader
+        return True
+
+    def _decide(self) -> None:
+        """Names the winner, or else strikes out the best trial."""
+        eligible = sorted(self._eligible(), key=_cost)
+        is_timed = self._rules.by is Cost.LATENCY
+        finalists = [each for each in eligible if _cost(each) <= (FAR_BEHIND if is_timed else 1) * _cost(eligible[0])]
+        race = self._race(finalists, with_original=True) if is_timed else _Race({}, None)
+        level = finalists
+        if race.timings:
+            fastest = min(race.timings.values(), key=lambda each: each.latency_ms.median)
+            level = [each for each, timing in race.timings.items() if not is_slower(timing, fastest)]
+        reports = {each: make_report(self._attempts[each], self._builder.hasher) for each in level}
+        best = min(level, key=lambda each: error_of(reports[each]))
+
+        confirmation = self._confirmation(best)
+        if confirmation and (confirmation.error or confirmation.unmet()):
+            self._rejected += 1
+            self._lose(
+                best, Standing.MISSED, f"On the confirmation samples: {confirmation.error or _faults(confirmation)}"
+            )
+            for each in (each for each in self._entries if each.leader is best):
+                each.standing, each.lost, each.leader = Standing.WAITING, None, None
+            return
+        for each in (each for each in eligible if each is not best):
+            tie = f"It is as {'fast' if is_timed else 'small'} as trial {best.number}{', within the noise' * is_timed}"
+            each.lost = f"{tie}, and no more faithful." if each in level else self._behind(each, best, race)
+        profile = [race.original, race.timings[best]] if race.original else []
+        notes = self._caveats(best, is_confirmed=confirmation is not None)
+        evaluate = (confirmation or reports[best]).evaluate
+        self._winner = WinnerReport(
+            trial=best.number, profile=profile, evaluate=evaluate, confirmed=not notes, notes=notes
+        )
+
+    def _caveats(self, best: Entry, *, is_confirmed: bool) -> list[str]:
+        if not is_confirmed:
+            return [_UNCONFIRMED]
+        requests = (
+            each for entry in self._attempts[best].plan.experiment.recipe.evaluations for each in entry.metrics or ()
+        )
+        notes = ["An lm-eval task asks the same questions each time, so none was unseen."] * any(
+            each.task for each in requests
+        )
+        if self._rejected:
+            trials = "a trial" if self._rejected == 1 else f"{self._rejected} trials"
+            notes.append(f"The same samples had ruled out {trials} before it, so check it on others too.")
+        return notes
+
+    def _confirmation(self, entry: Entry) -> Report | None:
+        attempt = self._attempts[entry]
+        if (task := attempt.plan.confirm) is None:
+            return None
+        tasks = [task if each is attempt.plan.evaluate else each for each in attempt.plan.tasks]
+        again = replace(attempt, plan=replace(attempt.plan, evaluate=task, tasks=tasks), done=dict(attempt.done))
+        self._schedule.carry_out([again])
+        return make_report(again, self._builder.hasher)
+
+    def _race(self, entries: Sequence[Entry], *, with_original: bool = False) -> _Race:
+        """Of the first entry, and those that take the same inputs on the same device."""
+        attempt, jobs = self._attempts[entries[0]], {each: self._timing_job(each) for each in entries}
+        models = {each: self._attempts[each].plan.experiment.project.model.source for each in entries}
+        first, task = jobs[entries[0]], attempt.plan.profile
+        assert task is not None
+        alike = [
+            each
+            for each in entries
+            if (jobs[each].data, jobs[each].device, models[each]) == (first.data, first.device, models[entries[0]])
+        ]
+        timings = [jobs[each].entries[0] for each in alike]
+        timings += [replace(timings[0], model=attempt.plan.measured[0])] * with_original
+        name = "finalists" if with_original else f"against_trial_{entries[-1].number}"
+        race = self._builder.task(name, task.adapter, replace(first, entries=tuple(timings)), task.locate)
+        racing = Attempt(replace(attempt.plan, tasks=[race]), attempt.logs, attempt.label)
+        self._schedule.carry_out([racing])
+        if racing.stop:
+            raise racing.stop
+        found = [
+            ProfileReport(id=name, model=INPUT_MODEL if at == len(alike) else OUTPUT_MODEL, **result)
+            for at, result in enumerate(racing.done[race.id].record.summary["entries"])
+        ]
+        return _Race(dict(zip(alike, found, strict=False)), found[-1] if with_original else None)
+
+    def _timing_job(self, entry: Entry) -> ProfileJob:
+        """Its own, for its result alone."""
+        plan = self._attempts[entry].plan
+        job = plan.profile and plan.profile.job
+        assert isinstance(job, ProfileJob)
+        return replace(job, entries=tuple(each for each in job.entries if each.model == plan.measured[-1])[:1])
+
+    def _behind(self, entry: Entry, leader: Entry, race: _Race | None = None) -> str:
+        if self._rules.by is Cost.SIZE:
+            own, theirs = (show_bytes(_cost(each)) for each in (entry, leader))
+            return f"It is larger than trial {leader.number}: {own} against {theirs}."
+        in_turns = race is not None and entry in race.timings and leader in race.timings
+        own, theirs = (
+            show_milliseconds(race.timings[each].latency_ms.median if race and in_turns else _cost(each))
+            for each in (entry, leader)
+        )
+        return f"It is slower than trial {leader.number}: {own} against {theirs}{', timed in turns' * in_turns}."
+
+    def _eligible(self) -> list[Entry]:
+        return [each for each in self._entries if each.standing is Standing.ELIGIBLE]
+
+    def _lose(self, entry: Entry, standing: Standing, reason: str) -> None:
+        entry.standing, entry.lost = standing, reason
+        self._builder.observer.noted(f"Trial {entry.number} is out. {reason}")
+
+
+def _cost(entry: Entry) -> float:
+    assert entry.cost is not None
+    return entry.cost
+
+
+def _faults(report: Report) -> str:
+    """Without the places in run.yaml, which are the same for every trial."""
+    verdicts = [f"{each.message}." for entry in report.evaluate for each in entry.requirements if not each.met]
+    return " ".join(verdicts or report.unmet()[:1])

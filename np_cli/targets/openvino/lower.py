@@ -1,0 +1,41 @@
+"""Linear layers as Q/DQ pairs on the input and the weight alone, which OpenVINO runs as INT8 with a float result."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from np_cli.machine.instruction_set import this_instruction_set
+from np_cli.models.onnx.splice import Splicer, integers
+from np_cli.quantize.graph.onnx.lower import Lowering
+from np_cli.quantize.graph.onnx.lower_linear import IntegerMatmul, add_bias
+from np_cli.quantize.graph.qdq import dequantized, qdq_pair
+from np_cli.quantize.graph.settings import QuantizeSettings
+
+_ADDED_AXES = {2: [0, 1], 3: [1], 4: []}  # by rank: those that make the tokens an image
+
+
+def uses_convolutions(settings: QuantizeSettings) -> bool:
+    """Without VNNI, OpenVINO's INT8 matmul is no faster than float, and its 1x1 convolution is twice as fast."""
+    return settings.techniques.linear_convolutions and (settings.instruction_set or this_instruction_set()).saturates
+
+
+@dataclass
+class OpenVinoLowering(Lowering):
+    def write_matmul(self, splicer: Splicer, matmul: IntegerMatmul) -> ir.Value:
+        splice, weight, shape = matmul.splice, matmul.weight, matmul.layer.inputs[0].shape
+        assert matmul.params is not None
+        # Before any transpose: OpenVINO 2026.5 moves a pair up past one, and then smooths every channel as the first.
+        source, scales = qdq_pair(splice, matmul.source, matmul.params), weight.scales.squeeze()
+        if not (uses_convolutions(self.settings) and shape and len(shape) in _ADDED_AXES):
+            return add_bias(
+                splice, splice.op("MatMul", source, dequantized(splice, weight.values.T, scales, 1)), matmul.bias
+            )
+        axes = _ADDED_AXES[len(shape)]
+        image = splice.op(
+            "Transpose", splice.op("Unsqueeze", source, integers(axes)) if axes else source, perm=[0, 3, 1, 2]
+        )
+        window = dequantized(splice, weight.values[..., None, None], scales, 0)
+        bias = [splice.constant(matmul.bias.astype(np.float32), "bias")] if matmul.bias.any() else []
+        result = splice.op("Transpose", splice.op("Conv", image, window, *bias), perm=[0, 2, 3, 1])
+        return splice.op("Squeeze", result, integers(axes)) if axes else result
