@@ -15,6 +15,7 @@ from np_cli.measure.components.profile import profile_pipelines
 from np_cli.measure.evaluate import ModelPair
 from np_cli.measure.metrics import Metric
 from np_cli.measure.profile import TimingRequest
+from np_cli.steps.checkpoints import stored_components
 
 MODELS = {"t5": "google-t5/t5-small", "whisper": derived.WHISPER}
 SAMPLES = {"t5": (48, 48), "whisper": (32, 32)}  # for calibration and for evaluation
@@ -67,7 +68,10 @@ def score(name: str, data: Path, work: Path) -> tuple[dict[str, Path], DataSet, 
     samples, kept = open_samples(DataSource(evaluation), models["float"]), folder / "scores.json"
     scores = json.loads(kept.read_text()) if kept.exists() else {}
     if targets := [label for label in list(models)[1:] if label not in scores]:
-        comparisons = [ModelPair(models["float"], models[label], METRICS) for label in targets]
+        comparisons = [
+            ModelPair(stored_components(models["float"]), stored_components(models[label]), METRICS)
+            for label in targets
+        ]
         results = zip(targets, evaluate_pipelines(comparisons, samples, by_component=False), strict=True)
         scores |= {label: [each.value for each in found.metrics] for label, found in results}
         kept.write_text(json.dumps(scores))
@@ -76,7 +80,8 @@ def score(name: str, data: Path, work: Path) -> tuple[dict[str, Path], DataSet, 
 
 def compare(name: str, data: Path, work: Path, executions: int) -> None:
     models, samples, scores = score(name, data, work)
-    timings = profile_pipelines([TimingRequest(path, executions, warmup=1) for path in models.values()], samples)
+    requests = [TimingRequest(path, executions, warmup=1) for path in models.values()]
+    timings = profile_pipelines(requests, [stored_components(each.model).runtime for each in requests], samples)
 
     print(f"{MODELS[name]}: {len(samples)} samples, timed on one of {timings[0].generated_tokens} tokens\n")
     formats = ("{:.1%}", "{:.4f}", "{:.0%}", "{:.1%}")

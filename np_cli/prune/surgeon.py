@@ -6,6 +6,19 @@ from np_cli.prune.blocks import Block
 from np_cli.prune.statistics import Statistics
 
 RIDGE = 0.2  # of a typical input's variance. It holds the fit near the trained weights, since the samples are few.
+_SMALL = 128
+
+
+def inverse_root(matrix: np.ndarray) -> np.ndarray:
+    """The inverse of its Cholesky factor. NumPy's solvers work in float64, and take several times as long."""
+    if len(matrix) <= _SMALL:
+        return np.linalg.inv(np.linalg.cholesky(matrix))
+    half, root = len(matrix) // 2, np.zeros_like(matrix)
+    root[:half, :half] = first = inverse_root(matrix[:half, :half])
+    across = matrix[half:, :half] @ first.T
+    root[half:, half:] = second = inverse_root(matrix[half:, half:] - across @ across.T)
+    root[half:, :half] = -second @ (across @ first)
+    return root
 
 
 class Surgeon:
@@ -15,7 +28,8 @@ class Surgeon:
         self._block, self._statistics = block, statistics
         columns = block.inputs_by_unit.ravel()
         weight = block.reader.rows().T[columns] @ statistics.gradient_root()
-        problem, order = _Problem(np.linalg.inv(self._damped(columns)), weight, np.arange(block.count)), list[int]()
+        root = inverse_root(self._damped(columns))
+        problem, order = _Problem(root.T @ root, weight, np.arange(block.count)), list[int]()
         self.errors = {block.count: 0.0}  # for each count of units that can be kept
         while left := len(problem.units):
             going = problem.cheapest(left % block.step or block.step)
@@ -33,7 +47,8 @@ class Surgeon:
         kept = self._inputs(count)
         gone = np.setdiff1d(np.arange(len(weight)), kept)
         lost = self._statistics.covariance(kept, gone) @ weight[gone]
-        fitted = weight[kept] + np.linalg.solve(self._damped(kept), lost)
+        root = inverse_root(self._damped(kept))
+        fitted = weight[kept] + root.T @ (root @ lost)
         bias = self._block.reader.bias_values(weight.shape[1]) + mean @ weight - mean[kept] @ fitted
         return fitted.T, bias.astype(np.float32)
 
@@ -76,7 +91,7 @@ class _Problem:
         """What is left once the others have made up for these, and the error that remains."""
         staying = np.setdiff1d(np.arange(len(self.units)), going, assume_unique=True)
         gone, left = self._rows[going].ravel(), self._rows[staying].ravel()
-        whitening = np.linalg.inv(np.linalg.cholesky(self._inverse[np.ix_(gone, gone)]))
+        whitening = inverse_root(self._inverse[np.ix_(gone, gone)])
         across, lost = whitening @ self._inverse[gone][:, left], whitening @ self._weight[gone]
         inverse, weight = self._inverse[left].take(left, axis=1), self._weight[left]
         inverse -= across.T @ across

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from np_cli.measure.metrics import Metric
 from np_cli.report.cards import leading_metric
-from np_cli.report.model import MetricReport, Report, TrialReport, target_of
+from np_cli.report.model import MetricReport, Report, TrialReport
 from np_cli.report.tables import show_bytes, show_metric, show_milliseconds, show_ratio, show_samples
 from np_cli.report.trials import short_settings
 
@@ -16,8 +16,7 @@ _Z = 1.96
 def winner_lines(report: Report) -> Iterator[str]:
     if not (report.winner and (winner := report.winning_trial())):
         return
-    target = target_of(winner)
-    yield f"Chose trial {winner.trial}{f', for {target.title}' if target else ''}: {short_settings(winner)}."
+    yield f"Chose trial {winner.trial}: {short_settings(winner)}."
     if gains := list(_gains(winner)):
         yield f"It is {' and '.join(gains)}."
     metrics = winner.overall_metrics()

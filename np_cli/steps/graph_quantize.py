@@ -36,7 +36,8 @@ def run(job: StepJob[QuantizeSettings], context: Context) -> Outcome:
     quantizer, samples = _open(job.input_model, job.settings, job.target, job.device), _samples(job)
     timed_on = samples.one_token() if isinstance(samples, TokenSamples) and len(samples) else None
     search = MixSearch(read_card(job.input_model).labels, timed_on)
-    result = quantize(quantizer, context.output / graph_support(job.target).file, samples, search, context.progress)
+    destination = context.output / graph_support(job.target).step_file
+    result = quantize(quantizer, destination, samples, search, context.progress)
     copy_companions(job.input_model, context.output)
     lines = highlights(result, job.target)
     if isinstance(samples, TokenSamples) and job.num_samples == ALL_SAMPLES and len(samples) == MOST_WINDOWS:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from np_cli.data.card import MODEL_FILE
 from np_cli.models.session import Runtime
 from np_cli.models.source import ModelSource
 from np_cli.progress import Progress
@@ -113,3 +114,8 @@ class GraphSupport:
     converter: Converter | None = None
     decoders: DecoderBackend | None = None  # without one, it takes no language model
     runs_on_gpus: bool = False
+
+    @property
+    def step_file(self) -> str:
+        """What a step writes."""
+        return MODEL_FILE if self.converter else self.file

@@ -29,7 +29,7 @@ def test_models_take_turns_each_with_its_own_settings_size_and_memory(tmp_path):
     counts = []
     requests = [TimingRequest(large, 20), TimingRequest(small, 10), TimingRequest(small, 10, timeout=1e-9)]
     first, second, cut_short = profile(
-        requests, OnnxRuntime(), random_rows(4096), progress=lambda activity, done, total: counts.append(done)
+        requests, [OnnxRuntime()], random_rows(4096), progress=lambda activity, done, total: counts.append(done)
     )
 
     assert counts[:7] == [0, 2, 3, 4, 6, 7, 8]
@@ -59,7 +59,7 @@ def test_a_sample_of_median_size_is_timed(tmp_path):
 def test_a_bad_model_is_a_clear_error(tmp_path):
     (tmp_path / "m.onnx").write_text("no model")
     with pytest.raises(InputError, match=r"m\.onnx.*cannot load"):
-        profile([TimingRequest(tmp_path / "m.onnx")], OnnxRuntime(), random_rows(4))
+        profile([TimingRequest(tmp_path / "m.onnx")], [OnnxRuntime()], random_rows(4))
 
 
 def test_a_random_text_is_no_longer_than_the_model_has_positions_for(tmp_path):

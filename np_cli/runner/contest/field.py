@@ -23,6 +23,7 @@ class Standing(Enum):
     ELIGIBLE = auto()  # it meets every requirement
     MISSED = auto()  # it is not accurate enough
     BEHIND = auto()  # it costs more than an eligible one, so it was not evaluated
+    FAILED = auto()
     OUT = auto()  # for a reason that says nothing of other trials
 
 
@@ -58,12 +59,15 @@ def reason_to_pass_over(entry: Entry, entries: Sequence[Entry], by: Cost) -> str
         is_gentler = other.keep >= entry.keep and other.gentleness >= entry.gentleness
         # Every target gets the same pruned graph.
         if other.standing is Standing.MISSED and is_gentler and (other.target == entry.target or other.keep < 1):
-            return f"Not run: it is expected to lose as much as trial {other.number}, which missed a requirement."
+            return f"Not run: it is expected to lose as much as trial {other.number}, which is out."
     for other in (other for other in alike if other.target == entry.target):
         is_harsher = other.keep <= entry.keep and other.gentleness <= entry.gentleness
         if is_harsher and other.standing in (Standing.ELIGIBLE, Standing.BEHIND):
             return f"Not run: it is expected to be {more} than trial {other.number}."
-    if (whole := _unpruned(entry, entries)) and _has_rival(entry, whole, entries):
+    whole = _unpruned(entry, entries)
+    if whole and whole.standing is Standing.FAILED:
+        return f"Not run: trial {whole.number}, the same without pruning, failed."
+    if whole and _has_rival(entry, whole, entries):
         return f"Not run: trial {whole.number}, the same without pruning, is {more} than another that can be pruned."
     return None
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
 from np_cli.config.run_files import Cost, Winner
+from np_cli.config.winner import PRUNING_STEP
 from np_cli.errors import InputError
 from np_cli.report.model import ProfileReport, Report, WinnerReport
 from np_cli.report.tables import show_bytes, show_milliseconds, show_seconds
@@ -43,7 +44,7 @@ class Contest:
             if isinstance(each, Attempt):
                 self._attempts[entry] = each
             else:
-                entry.standing, entry.lost = Standing.OUT, f"It cannot run: {each.problem}"
+                entry.standing, entry.lost = Standing.FAILED, f"It cannot run: {each.problem}"
         self._rejected = 0  # by the confirmation samples
         self._is_out_of_time = False
         self._winner: WinnerReport | None = None
@@ -110,7 +111,8 @@ class Contest:
         self._schedule.carry_out([attempt])
         if attempt.stop:
             # Pruning that fails, as it does past what the model can lose, would fail further on too.
-            standing = Standing.MISSED if entry.keep < 1 else Standing.OUT
+            is_pruning = entry.keep < 1 and PRUNING_STEP not in attempt.done
+            standing = Standing.MISSED if is_pruning else Standing.FAILED
             self._lose(entry, standing, f"It failed: {getattr(attempt.stop, 'problem', '')}")
             return None
         return make_report(attempt, self._builder.hasher)
@@ -232,7 +234,8 @@ class Contest:
 
     def _lose(self, entry: Entry, standing: Standing, reason: str) -> None:
         entry.standing, entry.lost = standing, reason
-        self._builder.observer.noted(f"Trial {entry.number} is out. {reason}")
+        if not self._attempts[entry].stop:  # which has been told already
+            self._builder.observer.noted(f"Trial {entry.number} is out. {reason}")
 
 
 def _cost(entry: Entry) -> float:

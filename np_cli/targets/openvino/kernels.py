@@ -29,8 +29,10 @@ def traced_kernels(session: IrSession) -> list[RanKernel]:
     kernels = []
     for node in session.compiled.get_runtime_model().get_ordered_ops():
         facts = {key: value.astype(str) for key, value in node.rt_info.items()}
-        if facts["execTimeMcs"].isdecimal():
-            computed_in = None if facts["runtimePrecision"] in ("u8", "i8") else facts["runtimePrecision"]
+        if facts["execTimeMcs"].isdecimal() and node.inputs():
+            # Not `runtimePrecision`, which says i8 of a float kernel that reads INT8 weights.
+            reads = node.input(0).get_element_type().get_type_name()
+            computed_in = None if reads in ("u8", "i8") else reads
             kernels.append(RanKernel(facts["layerType"], computed_in, int(facts["execTimeMcs"]) / 1000))
     return kernels
 

@@ -19,13 +19,14 @@ from np_cli.models.fidelity import Fidelity
 from np_cli.models.onnx.blocks import temporary_file
 from np_cli.models.onnx.layers import OnnxLayer
 from np_cli.models.onnx.session import OnnxSession
+from np_cli.models.operators import Operator
 from np_cli.models.session import Runnable
 from np_cli.progress import Progress, silent
 from np_cli.quantize.graph.check import CHECKED_SAMPLES
 from np_cli.quantize.graph.kernels import Assignment
 from np_cli.quantize.graph.onnx.quantizer import GraphQuantizer
 from np_cli.quantize.graph.onnx_check import compare_outputs
-from np_cli.quantize.graph.precision import dynamic
+from np_cli.quantize.graph.precision import dynamic, possible_precisions
 from np_cli.quantize.graph.quantizer import Lowered, Mix
 from np_cli.quantize.graph.settings import FloatType, QuantizeSettings
 from np_cli.quantize.graph.trials import OutputError, best_seconds
@@ -53,6 +54,10 @@ class OpenVinoQuantizer(GraphQuantizer):
         return opened._in(settings.float_type, "`float_type` says so") if settings.float_type else opened
 
     def kernel_for(self, layer: OnnxLayer, precision: Precision) -> Assignment:
+        if layer.operator is Operator.RECURRENT and any(
+            each and each.activations for each in possible_precisions(self.settings)
+        ):
+            return Assignment(Kernel.FLOAT, reason="beside INT8 activations, OpenVINO loads it only with float weights")
         found = super().kernel_for(layer, precision)
         if found.kernel is not Kernel.DYNAMIC_MATMUL:
             return found

@@ -24,6 +24,7 @@ from np_cli.progress import silent
 from np_cli.quantize.graph.components.check import check_pipeline
 from np_cli.quantize.graph.settings import ErrorMetric
 from np_cli.steps import components
+from np_cli.steps.checkpoints import stored_components
 from np_cli.steps.jobs import (
     Data,
     EvaluateJob,
@@ -99,10 +100,10 @@ def assert_transcribes_every_window(folder, path):
     """The tiny Whisper hears one second at a time."""
     time = np.arange(40_000) / 16_000
     soundfile.write(path, np.sin(2 * np.pi * 600 * time**2) * 0.3, 16_000, "FLOAT")
-    whole, parts = answer(folder, str(path), 5, "cpu"), []
+    whole, parts = answer(stored_components(folder), str(path), 5, "cpu"), []
     for window in list(load_windows(path, 16_000, 1, range(3))):
         soundfile.write(path, window, 16_000, "FLOAT")
-        parts.append(answer(folder, str(path), 5, "cpu"))
+        parts.append(answer(stored_components(folder), str(path), 5, "cpu"))
     assert whole.text.split() == [word for part in parts for word in part.text.split()]
     assert whole.tokens == sum(part.tokens for part in parts) > parts[0].tokens
 
@@ -173,7 +174,9 @@ def test_evaluate_gives_the_agreement_that_separate_runs_of_each_model_show(t5, 
     assert found["SNR"]["components"]["encoder"] > 100
     assert found["TEXT_AGREEMENT"]["value"] == np.mean(equal) < 1 and "became" in found["TEXT_AGREEMENT"]["note"]
 
-    _, guessed = check_pipeline(folder / "float", rough, model_samples(rough).take(2), (), device, silent)
+    _, guessed = check_pipeline(
+        stored_components(folder / "float"), stored_components(rough), model_samples(rough).take(2), (), device, silent
+    )
     assert not guessed.ruined and "The model is ruined on random inputs" in " ".join(guessed.warnings)
 
 
@@ -192,7 +195,7 @@ def test_an_answer_says_when_the_limit_cut_it_off(t5):
     folder, model, _, _ = t5
     tokenizer = AutoTokenizer.from_pretrained(folder / "checkpoint")
     expected = model.generate(**tokenizer(TEXTS[0], return_tensors="pt"), max_length=4, use_cache=False)[0]
-    found = answer(folder / "float", TEXTS[0], 3, "cpu")
+    found = answer(stored_components(folder / "float"), TEXTS[0], 3, "cpu")
     assert (found.text, found.tokens) == (tokenizer.decode(expected, skip_special_tokens=True).strip(), 3)
     assert found.is_cut_off
 
@@ -240,6 +243,6 @@ def test_a_model_that_reads_images_generates_as_transformers(tmp_path):
     pixels = transformers.ViTImageProcessorPil(size=32)(Image.open(image), return_tensors="pt").pixel_values
     tokens = transformers.VisionEncoderDecoderModel.from_pretrained(tmp_path / "ocr").generate(pixels)[0]
     assert (
-        answer(tmp_path / "float", str(image), 8, "cpu").text
+        answer(stored_components(tmp_path / "float"), str(image), 8, "cpu").text
         == tokenizer.decode(tokens, skip_special_tokens=True).strip()
     )

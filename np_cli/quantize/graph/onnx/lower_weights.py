@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
-from np_cli.formats.integer_arrays import IntegerWeight, quantize_weight
+from np_cli.formats.integer_arrays import IntegerWeight, in_groups, quantize_weight
 from np_cli.formats.integers import BoundedPairs
 from np_cli.formats.precision import Precision
 from np_cli.models.onnx.constants import float_constant
@@ -66,17 +66,33 @@ def lower_weight_only(splice: Splice, layer: OnnxLayer, precision: Precision) ->
     """Cast and Mul, which the runtime folds at load. It would run a DequantizeLinear on every call."""
     assert layer.weight is not None
     weight = quantize_weight(layer.rows(), precision.weights, precision.weight_range)
-    values = layer.as_weight(weight.values).astype(ml_dtypes.int4 if weight.format.bits == 4 else np.int8)
     if weight.format.group_size is None:
         scales = splice.constant(_along_outputs(layer, weight.scales), "weight_scale")
+        expanded = _scaled(splice, layer.as_weight(weight.values), weight, scales)
+    elif layer.operator in (Operator.LINEAR, Operator.EMBEDDING):
+        expanded = _rows_in_groups(splice, weight)
+        expanded = splice.op("Transpose", expanded, perm=[1, 0]) if layer.operator is Operator.LINEAR else expanded
     else:
-        scales = _group_scales(splice, layer, weight)
-    expanded = splice.op("Mul", splice.op("Cast", splice.constant(values, "weight"), to=ir.DataType.FLOAT), scales)
+        expanded = _scaled(splice, layer.as_weight(weight.values), weight, _group_scales(splice, layer, weight))
     layer.head.replace_input_with(
         int(layer.operator is not Operator.EMBEDDING), as_type(splice, expanded, layer.weight.dtype)
     )
     for folded in ("alpha", "transB"):  # a Gemm's, which `rows` has applied
         layer.head.attributes.pop(folded, None)
+
+
+def _scaled(splice: Splice, values: np.ndarray, weight: IntegerWeight, scales: ir.Value) -> ir.Value:
+    stored = splice.constant(values.astype(ml_dtypes.int4 if weight.format.bits == 4 else np.int8), "weight")
+    return splice.op("Mul", splice.op("Cast", stored, to=ir.DataType.FLOAT), scales)
+
+
+def _rows_in_groups(splice: Splice, weight: IntegerWeight) -> ir.Value:
+    """From [rows, groups, size]: the form in which a runtime can keep the integers packed."""
+    assert weight.format.group_size is not None
+    groups, (rows, columns) = in_groups(weight.values, weight.format.group_size), weight.values.shape
+    scaled = _scaled(splice, groups, weight, splice.constant(weight.scales[..., None], "weight_scale"))
+    flat = splice.op("Reshape", scaled, integers([rows, groups[0].size]))
+    return flat if groups[0].size == columns else splice.op("Slice", flat, *map(integers, ([0], [columns], [1])))
 
 
 def _along_outputs(layer: OnnxLayer, scales: np.ndarray) -> np.ndarray:
@@ -91,7 +107,7 @@ def _group_scales(splice: Splice, layer: OnnxLayer, weight: IntegerWeight) -> ir
     assert weight.format.group_size is not None
     rows, columns = weight.values.shape
     groups = layer.as_weight(np.broadcast_to(np.arange(columns) // weight.format.group_size, (rows, columns)))
-    outputs_second = layer.operator in (Operator.LINEAR, Operator.CONV_TRANSPOSE)
+    outputs_second = layer.operator is Operator.CONV_TRANSPOSE
     of_one_row = groups[:, 0] if outputs_second else groups[0]
     scales = splice.op("Gather", splice.constant(weight.scales, "weight_scale"), of_one_row.astype(np.int32), axis=1)
     return splice.op("Transpose", scales, perm=[1, 0, *range(2, groups.ndim)]) if outputs_second else scales

@@ -1,0 +1,62 @@
+"""The order of trials, on simulated speeds and errors, against trying every one."""
+
+import random
+from itertools import product
+
+import pytest
+
+from np_cli.config.run_files import Cost
+from np_cli.runner.contest.field import Entry, Standing, next_entry, reason_to_pass_over
+
+KEEPS = (1, 0.85, 0.7, 0.6, 0.5, 0.4)
+
+
+def hold(entries, latency, passes):
+    """The entries in the order in which they ran."""
+    ran = []
+    while entry := next_entry(entries, Cost.LATENCY):
+        ran.append(entry)
+        entry.cost = latency(entry)
+        leader = min((each for each in entries if each.standing is Standing.ELIGIBLE), key=latency, default=None)
+        if leader and leader.cost < entry.cost:
+            entry.standing, entry.leader = Standing.BEHIND, leader
+        else:
+            entry.standing = Standing.ELIGIBLE if passes(entry) else Standing.MISSED
+    return ran
+
+
+def grid():
+    return [Entry(number, None, *point) for number, point in enumerate(product("ab", KEEPS, (0, 1, 2)))]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_few_trials_find_the_fastest_that_passes(seed):
+    draw, entries = random.Random(seed), grid()
+    speeds, least_keep, least_gentleness = (
+        {name: draw.uniform(1, 2) for name in "ab"},
+        draw.choice(KEEPS),
+        draw.randrange(4),
+    )
+
+    def latency(entry):
+        return speeds[entry.target] * (0.2 + entry.keep) * (1 + entry.gentleness / 4)
+
+    def passes(entry):
+        return entry.keep >= least_keep and entry.gentleness >= least_gentleness
+
+    ran = hold(entries, latency, passes)
+    found = min((each for each in entries if each.standing is Standing.ELIGIBLE), key=latency, default=None)
+    assert found is min(filter(passes, entries), key=latency, default=None)
+    assert len(ran) <= len(entries) / 3 and ran[0] is entries[0]
+    assert all(reason_to_pass_over(each, entries, Cost.LATENCY) for each in entries if each not in ran)
+
+
+def test_trials_that_differ_in_another_setting_say_nothing_of_each_other():
+    entries = [Entry(number, line, "a", 1, 0) for number, line in enumerate("xyz")]
+    assert hold(entries, lambda entry: 1, lambda entry: False) == entries
+
+
+def test_a_target_that_cannot_prune_does_not_stop_another_from_pruning():
+    entries = [Entry(0, None, "fast", 1, 0), Entry(1, None, "slow", 1, 0), Entry(2, None, "slow", 0.5, 0)]
+    hold(entries, lambda entry: entry.keep * (1 if entry.target == "fast" else 1.5), lambda entry: True)
+    assert entries[2].standing is Standing.ELIGIBLE

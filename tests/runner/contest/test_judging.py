@@ -1,0 +1,50 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from np_cli.measure.profile import latency_of
+from np_cli.report.model import MetricReport
+from np_cli.report.winner import wilson_interval
+from np_cli.runner.contest.judging import _expected, is_slower
+
+
+def accuracy(value, interval, name="ACCURACY"):
+    fields = {"source_model": "", "target_model": "", "note": None, "random_inputs": False}
+    return MetricReport(name=name, source_value=0.9, value=value, samples=64, difference_interval=interval, **fields)
+
+
+@pytest.mark.parametrize("noise", [0.3, 0.6])
+def test_the_estimated_loss_is_that_of_a_calibrated_classifier(noise):
+    random = np.random.default_rng(0)
+    scores = random.normal(size=(200_000, 2)) * 3
+    noisy, odds = (
+        scores + random.normal(size=scores.shape) * noise,
+        np.exp(scores) / np.exp(scores).sum(1, keepdims=True),
+    )
+    lost = (odds.max(axis=1) - np.take_along_axis(odds, noisy.argmax(axis=1)[:, None], 1)[:, 0]).mean()
+    divergence = stats.entropy(odds, np.exp(noisy), axis=1).mean()
+    assert 0.9 - _expected(accuracy(0.9, (-0.5, 0.5)), divergence) == pytest.approx(lost, rel=0.1)
+
+
+def test_enough_samples_outweigh_the_estimate_and_other_scores_get_a_standard_error():
+    assert _expected(accuracy(0.9, (-0.004, 0.004)), 0.2) == pytest.approx(0.896)
+    assert _expected(accuracy(0.89, (-0.03, 0.01), "NDCG@10"), None) == pytest.approx(0.88)
+    assert _expected(accuracy(0.91, (-0.01, 0.03), "WER"), None) == pytest.approx(0.92)
+
+
+def test_equal_models_seldom_differ_beyond_the_noise_and_a_tenth_nearly_always_does():
+    random = np.random.default_rng(0)
+
+    def timed(seconds):
+        return SimpleNamespace(latency_ms=latency_of(seconds * random.lognormal(0, 0.05, 30)), executions=30)
+
+    assert sum(is_slower(timed(1), timed(1)) for _ in range(400)) < 24
+    assert sum(is_slower(timed(1.1), timed(1)) for _ in range(400)) > 390
+
+
+@pytest.mark.parametrize(("same", "count"), [(64, 64), (60, 64), (1, 10)])
+def test_the_interval_of_an_agreement_is_wilsons(same, count):
+    expected = stats.binomtest(same, count).proportion_ci(method="wilson")
+    assert wilson_interval(same / count, count) == pytest.approx(tuple(expected), abs=1e-4)

@@ -1,0 +1,131 @@
+"""Sweeps that name a winner, through the command line."""
+
+import json
+
+import numpy
+import pytest
+
+from np_cli.report.model import read_report
+from np_cli.runner.plan import make_plan
+from np_cli.runner.tasks import Builder, Logged
+from np_cli.steps.samples import open_data
+from np_cli.workspace.experiment import load_trials
+from tests.experiments import copy_experiment, edit, make_experiment, np
+
+RUN = """\
+steps: [graph_quantize]
+sweep:
+  cases:
+    - {"graph_quantize[0].scheme": W4-A16}
+    - {"graph_quantize[0].scheme": W8-A16, "graph_quantize[0].mixed_precision.by_name": {hidden: null}}
+    - {"graph_quantize[0].scheme": W8-A16}
+winner: size
+evaluate: [{metrics: [SNR], require: {SNR: 30}}]
+"""
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    folder = make_experiment(tmp_path_factory.mktemp("winner"), RUN)
+    return folder, np(folder, "run")
+
+
+@pytest.fixture
+def won(first, tmp_path):
+    return copy_experiment(first[0], tmp_path / "copy")
+
+
+def parts_of(folder):
+    """The samples that calibrate, choose and confirm."""
+    trial = load_trials(folder)[0]
+    plan, model = (
+        make_plan(trial, Builder(trial.workspace.state, Logged())),
+        folder / "trials/0/01_graph_quantize/artifacts",
+    )
+    return [open_data(data, model) for data in (plan.calibration, plan.evaluate.job.data, plan.confirm.job.data)]
+
+
+def test_the_smallest_that_meets_the_requirement_wins_and_each_other_says_why_not(first):
+    folder, result = first
+    report = read_report(folder)
+    assert (result.status, report.winner.trial, report.winner.confirmed) == (0, 2, True)
+    assert [trial.status for trial in report.trials] == ["requirement_not_met", "succeeded", "succeeded"]
+    assert "must be at least 30" in report.trials[0].lost and "larger than trial 2" in report.trials[1].lost
+    chose, confirmed = (each.evaluate[0].metrics[0] for each in (report.trials[2], report.winner))
+    assert chose.samples == confirmed.samples == 20 and chose.value != confirmed.value
+    assert f"is {confirmed.value:.1f} dB, on 20 samples that played no part in the choice" in result.out
+    page = (folder / "report.html").read_text()
+    assert "Trial 2 wins" in page and "larger than trial 2" in page
+
+
+def test_export_needs_no_trial_and_holds_the_whole_sweep_to_its_files(won):
+    assert np(won, "export", "--output", won / "out").status == 0
+    manifest = json.loads((won / "out" / "manifest.json").read_text())
+    assert (manifest["trial"], manifest["metrics"][0]["value"]) == (
+        2,
+        read_report(won).winner.evaluate[0].metrics[0].value,
+    )
+    edit(won / "run.yaml", "W4-A16", "W8-A8")
+    assert "settings have changed" in np(won, "export", "--output", won / "other").err
+
+
+def test_a_trial_that_misses_on_the_confirmation_samples_gives_way_to_the_next(won):
+    report = read_report(won)
+    chose, confirmed = (each.evaluate[0].metrics[0].value for each in (report.trials[2], report.winner))
+    if chose < confirmed:  # the halves change places, so that the confirmation gets the harder one
+        first, second = (each.indices for each in parts_of(won)[1:])
+        x = numpy.load(file := won.parents[2] / "evaluation.npz")["x"]
+        x[[*first, *second]] = x[[*second, *first]]
+        numpy.savez(file, x=x)
+    edit(won / "run.yaml", "SNR: 30", f"SNR: {(chose + confirmed) / 2}")
+    result, report = np(won, "run"), read_report(won)
+    assert (result.status, report.winner.trial, report.winner.confirmed) == (0, 1, False)
+    assert report.trials[2].status == "requirement_not_met" and "confirmation samples" in report.trials[2].lost
+    assert "played no part" not in result.out and "had ruled out a trial" in result.out
+    assert np(won, "export", "--trial", 2, "--output", won / "out").status == 3
+
+
+@pytest.mark.parametrize("setting", ["evaluate[0].require.SNR=150", "winner.max_size=1kB"])
+def test_with_no_winner_the_status_is_3_and_nothing_is_exported(won, setting):
+    result = np(won, "run", "--set", setting)
+    assert result.status == 3 and "No trial meets" in result.err and read_report(won).winner is None
+    assert np(won, "export", "--output", won / "out").status == 3 and not (won / "out").exists()
+
+
+def test_past_the_time_limit_only_what_is_cached_takes_part(won):
+    edit(
+        won / "run.yaml",
+        "winner: size",
+        '    - {"graph_quantize[0].scheme": W8-A8}\nwinner: {by: size, time_limit: 0.001s}',
+    )
+    result, report = np(won, "run"), read_report(won)
+    assert (result.status, report.winner.trial, ": done in" in result.err) == (0, 2, False)
+    assert "time limit" in report.trials[3].lost and "might have won" in result.out
+
+
+@pytest.mark.parametrize("sets", ["", "evaluation: ../../calibration.npz\n", "evaluation: ../../evaluation.npz\n"])
+def test_no_sample_serves_two_purposes(won, sets):
+    (won.parent / "project.yaml").write_text(f"model: ../../model.onnx\ncalibration: ../../calibration.npz\n{sets}")
+    parts = parts_of(won)
+    rows = numpy.concatenate([batch.inputs["x"] for part in parts for batch in part.batches()])
+    assert len(numpy.unique(rows, axis=0)) == len(rows)
+    assert list(map(len, parts)) == ([24, 20, 20] if "evaluation.npz" in sets else [12, 6, 6])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("winner: size", "winner: latency", "run.yaml:7: To win by latency, a trial must be timed"),
+        ("winner: size", "winner: speed", "There is no cost `speed`"),
+        ("winner: size", "winner: {by: size, time_limit: 15}", "with its unit"),
+        ("evaluate: [{metrics: [SNR], require: {SNR: 30}}]", "", "A winner must be evaluated"),
+        ('{"graph_quantize[0].scheme": W4-A16}', "W4-A16", "run.yaml:4: Each of `cases` is a mapping"),
+        ('"graph_quantize[0].scheme": W4-A16', "scheme: W4-A16", "Did you mean `graph_quantize[0].scheme`?"),
+        ("W4-A16", "W3-A16", "run.yaml:4"),
+        (RUN[RUN.index("sweep") : RUN.index("winner")], "", "There is no `sweep`"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(won, old, new, words):
+    edit(won / "run.yaml", old, new)
+    result = np(won, "validate")
+    assert result.status == 2 and words in result.err
