@@ -18,6 +18,7 @@ COMPARISONS = {
     "graph_optimize": (),
     "graph_quantize": ("data",),
     "graph_prune": ("data",),
+    "optimize": ("data",),
     "costs": ("data",),
     "mixed_precision": ("data",),
     "ffn_accuracy": ("data",),
@@ -39,15 +40,16 @@ def measure(name: str, options: argparse.Namespace) -> bool:
     with TemporaryDirectory() as fresh:
         command = [sys.executable, "-m", f"benchmarks.{name}", *flags]
         done = subprocess.run(command, env=os.environ | {headlines.FOLDER_VARIABLE: fresh})
-        if done.returncode or not (rows := Path(fresh, f"{name}.json")).exists():
+        if done.returncode or not Path(fresh, f"{name}.json").exists():
             return False
         headlines.results_folder().mkdir(parents=True, exist_ok=True)
-        shutil.copy(rows, headlines.results_folder())
+        for rows in Path(fresh).glob("*.json"):
+            shutil.copy(rows, headlines.results_folder())
     return True
 
 
 def write_tables(page: Path) -> None:
-    files = [file for name in COMPARISONS if (file := headlines.results_folder() / f"{name}.json").exists()]
+    files = sorted(headlines.results_folder().glob("*.json"))
     page.write_text(headlines.with_tables(page.read_text(), files))
 
 

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
-from benchmarks import derived, harness, peers
+from benchmarks import harness, peers
 from benchmarks.harness import Inputs
 from benchmarks.headlines import Comparison
 from benchmarks.scores import score
@@ -24,23 +25,15 @@ Scores = Mapping[str, Mapping[Metric, MetricResult]]
 
 def build(name: str, data: Path, work: Path) -> tuple[dict[str, Path], DataSet]:
     """The float model, np's and those of the peer that work, by label; and the evaluation samples."""
-    subject, model = SUBJECTS[name], SUBJECTS[name].model
-    if name == "whisper":
-        (work / name).mkdir(parents=True, exist_ok=True)
-        model, (calibration, evaluation) = derived.whisper_encoder(data, work.resolve() / name)
-    else:
-        calibration, evaluation = subject.sets(data, work)
+    subject = SUBJECTS[name]
+    model, (calibration, evaluation) = subject.inputs(data, work)
     folder = harness.create_experiment(work, name, model, calibration, STEPS)
     harness.run_experiment(folder)
     exported = harness.export(folder, "input", "INPUT_MODEL")
     original = peers.as_users_have_it(exported, folder.parent / "float.onnx")
     test = harness.samples(evaluation, exported, labelled=subject.metric.needs_labels).take(subject.limit)
-    theirs = {f"ORT {setting}": folder.parent / f"{setting}.onnx" for setting in subject.peers}
-    for setting, path in zip(subject.peers, theirs.values(), strict=True):
-        if not path.exists():
-            peers.quantize(
-                setting, original, path, [each.inputs for each in harness.samples(calibration, exported).batches()]
-            )
+    inputs = partial(harness.all_inputs, calibration, exported)
+    theirs = {peers.label(setting): peers.made(setting, original, inputs) for setting in subject.peers}
     screening = test.take(SCREENING_SAMPLES)
     usable = {
         label: path

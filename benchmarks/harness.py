@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +22,8 @@ from np_cli.data.samples import Batch
 from np_cli.machine.devices import cpu_threads, list_devices
 from np_cli.machine.instruction_set import this_instruction_set
 from np_cli.models.onnx.session import OnnxSession, ort
+from np_cli.models.session import Session
+from np_cli.targets.lookup import graph_file, graph_support, target_of_file
 
 Inputs = Mapping[str, np.ndarray]
 TOKENS = 128
@@ -62,11 +65,15 @@ def run_experiment(folder: Path, *settings: str, force: bool = False) -> dict:
 def export(folder: Path, name: str, checkpoint: str = "OUTPUT_MODEL") -> Path:
     output = folder.parent / "exports" / name
     np_command("export", "--output", output, "--checkpoint", checkpoint, "--force", cwd=folder)
-    return output / "model.onnx"
+    return graph_file(output) or output / "model.onnx"
 
 
 def samples(data: Path, model: Path, *, labelled: bool = False) -> DataSet:
     return open_samples(DataSource(data.resolve()), model.parent, labelled=labelled)
+
+
+def all_inputs(data: Path, model: Path) -> list[Inputs]:
+    return [batch.inputs for batch in samples(data, model).batches()]
 
 
 class Cost(NamedTuple):
@@ -119,9 +126,14 @@ def timed_inputs(batch: Batch) -> Inputs:
     return {name: np.resize(array, (1, TOKENS)) for name, array in batch.inputs.items()}
 
 
+def open_model(path: Path) -> Session:
+    """In the runtime whose file it is."""
+    return graph_support(target_of_file(path).name).runtime.open(path, "cpu")
+
+
 def interleaved_milliseconds(models: Mapping[str, Path], inputs: Inputs, rounds: int = 30) -> dict[str, float]:
     """Median latencies. The models take turns, each warmed by an untimed run, so that drift falls on all alike."""
-    sessions = {name: OnnxSession(path) for name, path in models.items()}
+    sessions = {name: open_model(path) for name, path in models.items()}
     times: dict[str, list[float]] = {name: [] for name in models}
     for _ in range(rounds // 3):
         for name, session in sessions.items():
@@ -142,6 +154,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 def machine() -> str:
     cpu = list_devices()[0].description
     return f"{cpu} ({this_instruction_set()}), {cpu_threads()} threads, ONNX Runtime {ort.__version__}"
+
+
+def machine_with_openvino() -> str:
+    return f"{machine()}, OpenVINO {version('openvino')}, NNCF {version('nncf')}"
 
 
 def print_machine() -> None:

@@ -11,7 +11,7 @@ from typing import Literal
 
 VERSION = 1
 FOLDER_VARIABLE = "NP_BENCHMARK_RESULTS"
-_WIDE = ("graph_quantize",)  # these cover many models, and give each one line
+_WIDE = ("graph_quantize", "optimize", "openvino")  # these cover many models, and give each one line
 _START, _END = "<!-- python -m benchmarks writes {} from here -->", "<!-- to here -->"
 
 
@@ -28,6 +28,7 @@ class Comparison:
     ratio: bool = True  # False for decibels and accuracies, which are compared by their difference
     machine: str = ""
     original: float | None = None  # the same figure of the model that both tools were given
+    note: str = ""
 
     def advantage(self) -> str:
         """Above 1, or above 0 for a difference, np is ahead."""
@@ -93,12 +94,14 @@ def _wide(rows: Sequence[Comparison]) -> Iterator[str]:
     """A line for each subject. Its first row is a metric of its own, and its last is the latency."""
     subjects = {row.subject: [each for each in rows if each.subject == row.subject] for row in rows}
     shared = [row.measure for row in next(iter(subjects.values()))[1:]]
-    yield f"| Model | Metric | Its value | {' | '.join(shared)} | Speed over the peer | Fastest peer |"
-    yield f"|---|---|{'--:|' * (len(shared) + 2)}---|"
+    last = ["Fastest peer", *["np chose"] * any(row.note for row in rows)]
+    yield f"| Model | Metric | Its value | {' | '.join((*shared, 'Speed over the peer', *last))} |"
+    yield f"|---|---|{'--:|' * (len(shared) + 2)}{'---|' * len(last)}"
     for subject, own in subjects.items():
         figures = ((row.original, row.np, row.peer) for row in own)
         cells = (" / ".join(_figure(each, digits=3) for each in three if each is not None) for three in figures)
-        yield f"| {' | '.join((subject, own[0].measure, *cells, own[-1].advantage(), own[-1].peer_name))} |"
+        words = (own[-1].peer_name, own[-1].note)[: len(last)]
+        yield f"| {' | '.join((subject, own[0].measure, *cells, own[-1].advantage(), *words))} |"
 
 
 def _figure(value: float | None, digits: int = 4) -> str:

@@ -1,9 +1,10 @@
-"""ONNX Runtime's quantizer in its usual settings, each run in a process of its own."""
+"""ONNX Runtime's quantizer in its usual settings, and NNCF for OpenVINO, each run in a process of its own."""
 
 import logging
+import os
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from benchmarks.harness import Cost, Inputs, child_cost
@@ -15,6 +16,7 @@ SETTINGS = {
     "static, tuned": {"per_channel": True, "unsigned": True},
     "static, tuned, 7-bit": {"per_channel": True, "unsigned": True, "reduce_range": True},
 }
+NNCF, NNCF_TRANSFORMER = "NNCF", "NNCF, transformer"  # the second is what its manual asks for a transformer
 
 
 def as_users_have_it(exported: Path, destination: Path) -> Path:
@@ -30,6 +32,29 @@ def quantize(setting: str, source: Path, destination: Path, calibration: Sequenc
     cost = child_cost("-m", "benchmarks.peers", setting, source, destination)
     samples.unlink()
     return cost
+
+
+def made(setting: str, source: Path, calibration: Callable[[], Sequence[Inputs]]) -> Path:
+    """The peer's model beside its source, which is quantized only once."""
+    path = source.with_name(f"{setting}{'.xml' if setting.startswith(NNCF) else '.onnx'}")
+    if not path.exists():
+        quantize(setting, source, path, () if setting.startswith("dynamic") else calibration())
+    return path
+
+
+def label(setting: str) -> str:
+    return setting if setting.startswith(NNCF) else f"ORT {setting}"
+
+
+def _nncf(setting: str, source: Path, destination: Path) -> None:
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+    import nncf
+    import openvino as ov
+
+    model = ov.Core().read_model(source)
+    samples = nncf.Dataset(pickle.loads(destination.with_suffix(".samples").read_bytes()))
+    kind = nncf.ModelType.TRANSFORMER if setting == NNCF_TRANSFORMER else None
+    ov.save_model(nncf.quantize(model, samples, model_type=kind), destination, compress_to_fp16=False)
 
 
 def _prepare(source: Path, destination: Path) -> None:
@@ -63,4 +88,7 @@ def _quantize(setting: str, source: Path, destination: Path) -> None:
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
     task, *paths = sys.argv[1:]
-    _prepare(*map(Path, paths)) if task == "prepare" else _quantize(task, *map(Path, paths))
+    if task == "prepare":
+        _prepare(*map(Path, paths))
+    else:
+        (_nncf if task.startswith(NNCF) else _quantize)(task, *map(Path, paths))

@@ -5,17 +5,20 @@ import pickle
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from benchmarks.harness import open_model
 from np_cli.data.dataset import DataSet
 from np_cli.data.samples import Tensors
 from np_cli.measure.evaluate import Meter
 from np_cli.measure.metrics import Metric, MetricResult
+from np_cli.models.onnx.external_data import weights_beside
 from np_cli.models.onnx.session import OnnxSession, ort
+from np_cli.workspace.digests import file_digest
 
 
 def score(model: Path, original: Path, samples: DataSet, metrics: Sequence[Metric]) -> dict[Metric, MetricResult]:
     kept = _kept(original, samples, _digest(model), *metrics)
     if not kept.exists():
-        meter, session = Meter(metrics, samples.card.labels), OnnxSession(model)
+        meter, session = Meter(metrics, samples.card.labels), open_model(model)
         for batch, expected in zip(samples.batches(), _outputs(original, samples), strict=True):
             meter.update(expected, session.run(batch.inputs), batch)
         kept.write_bytes(pickle.dumps(dict(zip(metrics, meter.results(len(samples), seed=0), strict=True))))
@@ -41,5 +44,4 @@ def _kept(model: Path, samples: DataSet, *more: object) -> Path:
 
 
 def _digest(model: Path) -> str:
-    with model.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return "".join(map(file_digest, (model, *weights_beside(model))))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import derived
+from benchmarks.peers import NNCF, NNCF_TRANSFORMER
 from np_cli.measure.metrics import Metric
 
 DYNAMIC = ("dynamic", "dynamic, tuned")
@@ -21,6 +22,17 @@ class Subject:
     derive: Callable[[Path, Path], derived.Sets] | None = None  # in place of those two
     peers: tuple[str, ...] = DYNAMIC
     limit: int = 1000  # evaluation samples
+
+    @property
+    def nncf(self) -> str:
+        return NNCF if self.peers == STATIC else NNCF_TRANSFORMER
+
+    def inputs(self, data: Path, work: Path) -> tuple[object, derived.Sets]:
+        """The model as np is given it, and the two data sets."""
+        if self.model != derived.WHISPER:
+            return self.model, self.sets(data, work)
+        (folder := work.resolve() / "whisper").mkdir(parents=True, exist_ok=True)
+        return derived.whisper_encoder(data, folder)
 
     def sets(self, data: Path, work: Path) -> derived.Sets:
         if self.derive is None:

@@ -17,6 +17,7 @@ from np_cli.targets.target import Target
 
 DEFAULT_DROP = 0.01
 DEFAULT_TIME_LIMIT = "15m"  # but none for a language model, of which one trial may take hours
+_LEAST_NOISE = 1e-4
 _SHARES = (0.85, 0.7, 0.6, 0.5, 0.4)
 _SCHEME, _KEEP, _MIX = "graph_quantize[0].scheme", "graph_prune[0].keep", "graph_quantize[0].automatic_mixed_precision"
 _UNPRUNED = ["graph_optimize", "graph_quantize"]
@@ -38,12 +39,11 @@ def drop_limits(task: Task | None, drop: float, *, has_labels: bool) -> dict[Met
     metrics = default_metrics(task, has_labels)
     if scores := [metric for metric in metrics if not metric.compares_models]:
         return {Metric.F1 if Metric.F1 in scores else scores[0]: Limit(max_drop=drop)}
-    agreements: Mapping[Task | None, Sequence[Metric]] = {
-        None: (Metric.AGREEMENT, Metric.COSINE),  # its outputs may be scores or values
-        Task.EMBEDDINGS: (Metric.COSINE,),
-        Task.OBJECT_DETECTION: (Metric.BOX_AGREEMENT,),
-    }
-    return dict.fromkeys(agreements.get(task, (Metric.AGREEMENT,)), Limit(value=round(1 - drop, 9)))
+    agreement = {Task.EMBEDDINGS: Metric.COSINE, Task.OBJECT_DETECTION: Metric.BOX_AGREEMENT}
+    limits = {agreement.get(task, Metric.AGREEMENT) if task else Metric.AGREEMENT: Limit(value=round(1 - drop, 9))}
+    if task is None:  # its outputs may be values and not scores; this SNR is about a cosine of 1 - drop
+        limits[Metric.SNR] = Limit(value=round(-10 * math.log10(max(2 * drop, _LEAST_NOISE)), 1))
+    return limits
 
 
 def optimizing_text(task: Task | None, wishes: Wishes, *, has_components: bool) -> str:

@@ -71,12 +71,16 @@ def take_grid(files: Files, assigned: Sequence[Place], problems: Problems) -> Sw
     for path in paths:
         with problems.collecting():
             axis = _axis(path, sweep.at(path))
-            if path == CASES:
-                axes.append(replace(axis, cases=list(map(_case, sweep.at(path).items()))))
+            if path != CASES:
+                axes.append(_pinned(axis, scratch, assigned))
                 continue
-            place = find_place(axis.key, scratch, axis.where)
-            pins = [pin for pin in assigned if _is_inside(pin, place) and _is_inside(place, pin)]
-            axes.append(replace(axis, values=[pins[-1].value]) if pins else axis)
+            cases: dict[str, tuple[Value, list[SweepAxis]]] = {}  # pinning may make two the same
+            for item in sweep.at(path).items():
+                own = [_pinned(each, scratch, assigned) for each in _case(item)]
+                cases.setdefault(repr([(each.path, each.values) for each in own]), (item.value, own))
+            axes.append(
+                replace(axis, values=[value for value, _ in cases.values()], cases=[own for _, own in cases.values()])
+            )
     if (count := math.prod(len(axis.values) for axis in axes)) > MAX_TRIALS:
         counted = f"{count:,}" if count < 10**9 else "over a billion"
         problem = f"The grid has {counted} trials, which is more than the limit of {MAX_TRIALS}."
@@ -150,6 +154,12 @@ def _axis(path: str, place: Place) -> SweepAxis:
     if len(set(spelt)) < len(spelt):
         raise place.error(f"`{path}` lists a value twice.", "Keep one of the two.")
     return SweepAxis(path, key, values, place.where)
+
+
+def _pinned(axis: SweepAxis, files: Files, assigned: Sequence[Place]) -> SweepAxis:
+    place = find_place(axis.key, files, axis.where)
+    pins = [pin for pin in assigned if _is_inside(pin, place) and _is_inside(place, pin)]
+    return replace(axis, values=[pins[-1].value]) if pins else axis
 
 
 def _case(place: Place) -> list[SweepAxis]:

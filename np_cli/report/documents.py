@@ -13,7 +13,8 @@ from np_cli.report.estimates import best_mix
 from np_cli.report.model import Report, TrialReport
 from np_cli.report.tables import Table
 from np_cli.report.text import printable
-from np_cli.report.trials import result_tables, verdict
+from np_cli.report.trials import find_trial, result_tables, verdict
+from np_cli.report.winner import winner_lines
 
 # `_` inside a word is plain. `www.`, `://` and `@` would become links on GitHub.
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$#@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.", re.IGNORECASE)
@@ -24,7 +25,12 @@ def render_markdown(report: Report) -> str:
     kinds = (("Error", report.problems()), ("Warning", report.every_warning()), ("Note", report.notes))
     remarks = "\n".join(f"- **{kind}:** {_plain(text)}" for kind, texts in kinds for text in texts)
     tables = sorted(result_tables(report), key=lambda table: table.title not in ("Result", "Trials"))
-    parts = [f"# {_plain(report.title)}", _plain(verdict(report)), remarks, *map(_markdown_table, tables)]
+    parts = [
+        f"# {_plain(report.title)}",
+        _plain(" ".join(winner_lines(report)) or verdict(report)),
+        remarks,
+        *map(_markdown_table, tables),
+    ]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
@@ -43,8 +49,10 @@ def _plain(text: str) -> str:
 
 def render_csv(report: Report) -> str:
     """A row for the run, or for each trial."""
-    runs: Sequence[Report] = report.trials or (report,)
+    runs: Sequence[Report] = [find_trial(report, each.trial) for each in report.trials] or (report,)
     rows = [dict(_columns(each)) for each in runs]
+    for number, row in enumerate(rows if report.names_winner else ()):
+        row["winner"] = report.winner is not None and report.winner.trial == number
     columns = list(dict.fromkeys(name for row in rows for name in row))
     columns.sort(key=lambda name: name == "error")
     text = io.StringIO()

@@ -115,6 +115,8 @@ def find_trial(report: Report, number: int | None) -> TrialReport:
     if number is None and report.names_winner and report.status is Status.REQUIREMENT_NOT_MET:
         fix = "`np report` says why each lost. `--trial N --anyway` exports one regardless."
         raise RequirementError("No trial meets the requirements, so there is no winner.", fix)
+    if number is None and report.names_winner and report.status in _ENDED_EARLY:
+        raise InputError("The last run ended before it named a winner.", "`np run` resumes it.")
     if (winner := report.winning_trial()) and number in (None, winner.trial):
         return winner
     if number is None or number not in range(len(report.trials)):

@@ -7,6 +7,7 @@ from pathlib import Path
 from np_cli.errors import InputError
 from np_cli.report.comparison import ComparedRun, SideBySide, unlike_conditions
 from np_cli.report.model import REPORT_FILE, Report, TrialReport, read_report
+from np_cli.report.trials import find_trial
 from np_cli.runner.configuration import configuration
 from np_cli.runner.freshness import changes
 from np_cli.workspace.experiment import load_trials
@@ -14,7 +15,7 @@ from np_cli.workspace.layout import experiment_name, find_experiment
 
 
 def compare_experiments(chosen: Sequence[tuple[Path, int | None]]) -> SideBySide:
-    """Each is a folder, with the number of a trial or None. A sweep without one gives its Pareto front."""
+    """Each is a folder, with the number of a trial or None. A sweep without one gives its winner or front."""
     compared, warnings = list[ComparedRun](), list[str]()
     for given, number in chosen:
         folder = find_experiment(given)[1]
@@ -28,7 +29,8 @@ def compare_experiments(chosen: Sequence[tuple[Path, int | None]]) -> SideBySide
         report = read_report(folder)
         _check_trial(name, number, len(report.trials))
         front: Sequence[Report] = [trial for trial in report.trials if trial.pareto] or report.trials or (report,)
-        runs: Sequence[Report] = front if number is None else [report.trials[number]]
+        is_one = number is not None or report.winner
+        runs: Sequence[Report] = [find_trial(report, number)] if is_one else front
         if changes(folder, report, of_inputs=False):
             warnings.append(f"The files of {name} have changed since its run. The settings shown are the run's.")
         for run in runs:

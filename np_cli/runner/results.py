@@ -58,9 +58,10 @@ class Verdicts:
     """Of a sweep that names a winner."""
 
     winner: WinnerReport | None
-    lost: Sequence[str | None]  # for each trial
+    lost: Mapping[int, str]  # why, for each other trial
     missed: Container[int]  # the trials that are not accurate enough, or too large
     notes: Sequence[str]
+    tasks: Sequence[TaskReport]
 
 
 def make_report(attempt: Attempt, hasher: Hasher) -> Report:
@@ -136,7 +137,7 @@ def sweep_report(
             for step in report.steps
         ]
         fields: dict[str, Any] = dict(report) | {"steps": steps}
-        lost = verdicts.lost[number] if verdicts else None
+        lost = verdicts.lost.get(number) if verdicts else None
         entries.append(TrialReport(**fields, trial=number, settings=dict(trial.settings), pareto=pareto, lost=lost))
     error = None
     if failed := [entry for entry in entries if entry.status is Status.FAILED]:
@@ -149,6 +150,7 @@ def sweep_report(
     ):
         # A trial that failed has only lost.
         status, error = Status.SUCCEEDED if verdicts.winner else Status.REQUIREMENT_NOT_MET, None
+    results: dict[str, Any] = _NO_RESULTS | {"tasks": list(verdicts.tasks) if verdicts else []}
     measured = [each for each in entries if each.status is not Status.SKIPPED]
     warnings = trial_warnings([entries[verdicts.winner.trial]] if verdicts and verdicts.winner else measured)
     warnings += (f"The trials are not alike. {text}" for text in unlike_conditions(measured))
@@ -162,7 +164,7 @@ def sweep_report(
         configuration={},
         trials=entries,
         winner=verdicts.winner if verdicts else None,
-        **_NO_RESULTS,
+        **results,
     )
 
 

@@ -53,7 +53,9 @@ def run_trials(trials: Sequence[ExperimentSpec], options: RunOptions, observer: 
             if attempts:
                 _carry_out(attempts, builder, options, contest)
             stops = [each.stop if isinstance(each, Attempt) else each for each in planned]
-            _refuse_bad_input(stops)
+            # A trial that was passed over says nothing of the input.
+            has_passed_over = contest is not None and not any(each.is_finished for each in attempts)
+            _refuse_bad_input(list(filter(None, stops)) if has_passed_over else stops)
             verdicts = contest.verdicts() if contest else None
             report = (
                 sweep_report(trials, planned, hasher, verdicts) if first.settings else make_report(attempts[0], hasher)
@@ -96,7 +98,7 @@ def _carry_out(attempts: Sequence[Attempt], builder: Builder, options: RunOption
 def _refuse_bad_input(stops: Sequence[BaseException | None]) -> None:
     """Raises the input errors if every trial has one. Otherwise only the trials that have one fail."""
     errors = [stop for stop in stops if isinstance(stop, InputError)]
-    if len(errors) == len(stops):
+    if stops and len(errors) == len(stops):
         Problems(errors).raise_any()
 
 

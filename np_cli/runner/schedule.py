@@ -23,6 +23,10 @@ class Attempt:
     stop: NpError | KeyboardInterrupt | None = None
     pause_at: BuildTask | None = None  # which is then not started
 
+    @property
+    def is_finished(self) -> bool:
+        return all(task.id in self.done for task in self.plan.tasks)
+
     def next_task(self) -> BuildTask | None:
         if self.stop or self._found_nothing():
             return None

@@ -26,9 +26,7 @@ def page(tmp_path, monkeypatch):
 
 
 def test_the_page_shows_the_saved_results():
-    files = [file for name in command.COMPARISONS if (file := SCRIPTS / f"results/{name}.json").exists()]
-    assert set(files) == set(SCRIPTS.glob("results/*"))
-    text = command.PAGE.read_text()
+    files, text = list(SCRIPTS.glob("results/*")), command.PAGE.read_text()
     assert headlines.with_tables(text, files) == text, "Run `python -m benchmarks --table`."
 
 

@@ -1,3 +1,6 @@
+import contextlib
+import textwrap
+
 import numpy
 import onnxruntime
 import pytest
@@ -59,7 +62,7 @@ def create(tmp_path, monkeypatch):
     ("flags", "required"),
     [
         ({}, {"TOP1_ACCURACY": {"max_drop": 0.01}}),
-        ({"data": "bare.npy", "max_drop": "0.02"}, {"AGREEMENT": 0.98, "COSINE": 0.98}),
+        ({"data": "bare.npy", "max_drop": "0.02"}, {"AGREEMENT": 0.98, "SNR": 14.0}),
         ({"require": ["kld<=0.01", "F1.max_drop=0.1"]}, {"KLD": 0.01, "F1": {"max_drop": 0.1}}),
         ({"require": ["TOP1_ACCURACY=0.8"], "max_drop": "0"}, {"TOP1_ACCURACY": {"value": 0.8, "max_drop": 0}}),
     ],

@@ -78,15 +78,20 @@ def run_and_show(folder: Path, options: RunOptions, format: OutputFormat, detach
         show_report(failure.report, format)
         raise
     except KeyboardInterrupt:
-        say("Cancelled. What had finished is kept, and `np run` resumes from there.")
+        say(f"Cancelled. What had finished is kept, and `np run{_named(folder)}` resumes from there.")
         raise
+
+
+def _named(folder: Path) -> str:
+    """As a command's argument."""
+    return "" if shown(folder) == "." else f" {shlex.quote(shown(folder))}"
 
 
 def _show_start(folder: Path, jobs: Jobs, job: Job, format: OutputFormat) -> None:
     if format is OutputFormat.JSON:
         show_json(job_facts(jobs, job, format))
         return
-    named = "" if shown(folder) == "." else f" {shlex.quote(shown(folder))}"
+    named = _named(folder)
     show(f"Started job {job.id}. Follow it with `np status{named}`, or stop it with `np cancel{named}`.")
     show(f"Log: {shown(jobs.log(job.id))}")
 

@@ -3,6 +3,7 @@
 Pruning more, or a harsher scheme, is taken to be both faster and less accurate. So a few trials settle all the rest.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -14,7 +15,9 @@ from np_cli.quantize.graph.settings import QuantizeSettings
 from np_cli.quantize.llm.settings import LlmSettings
 from np_cli.workspace.experiment import ExperimentSpec
 
-_ORDERED_KEYS = ("target", "keep", "scheme", "automatic_mixed_precision")
+_ORDERED_KEY = re.compile(
+    r"target|graph_prune(\[0\])?\.keep|\w+_quantize(\[\d+\])?\.(scheme|automatic_mixed_precision)"
+)
 _FROM_HARSHEST = (ActivationMode.STATIC, ActivationMode.DYNAMIC, ActivationMode.FLOAT)
 
 
@@ -24,6 +27,7 @@ class Standing(Enum):
     MISSED = auto()  # it is not accurate enough
     BEHIND = auto()  # it costs more than an eligible one, so it was not evaluated
     FAILED = auto()
+    LATE = auto()
     OUT = auto()  # for a reason that says nothing of other trials
 
 
@@ -37,11 +41,12 @@ class Entry:
     standing: Standing = Standing.WAITING
     cost: float | None = None  # milliseconds or bytes
     lost: str | None = None
+    is_doubted: bool = False  # it MISSED only by an estimate
     leader: "Entry | None" = None  # the one that it is BEHIND
 
 
 def entry_of(number: int, trial: ExperimentSpec, by: Cost) -> Entry:
-    others = {key: value for key, value in trial.settings.items() if key.rpartition(".")[2] not in _ORDERED_KEYS}
+    others = {key: value for key, value in trial.settings.items() if not _ORDERED_KEY.fullmatch(key)}
     *earlier, last = [None, *(step.resolved.settings for step in trial.recipe.steps if "quantize" in step.kind.name)]
     kind, gentleness = last, 0.0
     if isinstance(last, QuantizeSettings) and by is Cost.LATENCY and not last.budget:
@@ -53,7 +58,8 @@ def entry_of(number: int, trial: ExperimentSpec, by: Cost) -> Entry:
 
 
 def reason_to_pass_over(entry: Entry, entries: Sequence[Entry], by: Cost) -> str | None:
-    alike = [other for other in entries if other.line == entry.line and other is not entry]
+    place = entry.target, entry.keep, entry.gentleness  # two schemes of one width are in no order
+    alike = [each for each in entries if each.line == entry.line and (each.target, each.keep, each.gentleness) != place]
     more = "slower" if by is Cost.LATENCY else "larger"
     for other in alike:
         is_gentler = other.keep >= entry.keep and other.gentleness >= entry.gentleness

@@ -2,15 +2,15 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
 from np_cli.config.run_files import Cost, Winner
 from np_cli.config.winner import PRUNING_STEP
 from np_cli.errors import InputError
-from np_cli.report.model import ProfileReport, Report, WinnerReport
+from np_cli.report.model import ProfileReport, Report, Status, TaskReport, WinnerReport
 from np_cli.report.tables import show_bytes, show_milliseconds, show_seconds
+from np_cli.report.text import counted
 from np_cli.report.trials import LATENCY, objectives
 from np_cli.runner.contest.field import Entry, Standing, entry_of, next_entry, reason_to_pass_over
 from np_cli.runner.contest.judging import FAR_BEHIND, doubts, error_of, is_slower
@@ -46,41 +46,43 @@ class Contest:
             else:
                 entry.standing, entry.lost = Standing.FAILED, f"It cannot run: {each.problem}"
         self._rejected = 0  # by the confirmation samples
-        self._is_out_of_time = False
+        self._notes: list[str] = []
+        self._tasks: list[TaskReport] = []  # those that are no trial's own
         self._winner: WinnerReport | None = None
 
     def hold(self, schedule: Schedule) -> None:
         self._schedule, limit = schedule, self._rules.time_limit
         deadline = time.monotonic() + limit if limit else None
         while self._winner is None:
-            with suppress(OutOfTime):
-                while not self._is_out_of_time and (entry := next_entry(self._entries, self._rules.by)):
-                    has_result = any(each.standing in (Standing.ELIGIBLE, Standing.MISSED) for each in self._entries)
-                    schedule.deadline = deadline if has_result else None
-                    self._is_out_of_time = True  # unless the trial ends in time
+            while entry := next_entry(self._entries, self._rules.by):
+                has_result = any(each.standing in (Standing.ELIGIBLE, Standing.MISSED) for each in self._entries)
+                is_runner_up = entry.cost is not None and not self._eligible()  # it is built and timed already
+                schedule.deadline = deadline if has_result and not is_runner_up else None
+                try:
                     self._try(entry)
-                    self._is_out_of_time = False
+                except OutOfTime:
+                    entry.standing = Standing.LATE
+                    entry.lost = f"Not finished within the time limit of {show_seconds(limit or 0)}."
             schedule.deadline = None
-            if not self._eligible():
+            doubted = sorted((each for each in self._entries if each.is_doubted), key=self._error)
+            if not (finalists := self._eligible() or doubted[:1]):
                 return
-            self._decide()
+            self._decide(finalists)
 
     def verdicts(self) -> Verdicts:
         """As far as the contest has come."""
-        late = f"Not finished within the time limit of {show_seconds(self._rules.time_limit or 0)}."
-        waiting = late if self._is_out_of_time else "The run ended before this trial was judged."
-        winner = self._winner.trial if self._winner else None
+        others = [each for each in self._entries if not self._winner or each.number != self._winner.trial]
 
-        def lost(entry: Entry) -> str | None:
-            passed_over = entry.standing is Standing.WAITING and reason_to_pass_over(
-                entry, self._entries, self._rules.by
-            )
-            return None if entry.number == winner else entry.lost or passed_over or waiting
+        def lost(entry: Entry) -> str:
+            is_waiting = entry.standing is Standing.WAITING
+            passed_over = is_waiting and reason_to_pass_over(entry, self._entries, self._rules.by)
+            return entry.lost or passed_over or "The run ended before the winner was chosen."
 
-        missed = {each.number for each in self._entries if each.standing in (Standing.MISSED, Standing.OUT)}
-        reasons = list(map(lost, self._entries))
-        notes = [f"The time limit left {reasons.count(late)} trials untried, which might have won."] * (late in reasons)
-        return Verdicts(self._winner, reasons, missed, notes)
+        missed = {each.number for each in others if each.standing in (Standing.MISSED, Standing.OUT)}
+        late = sum(each.standing is Standing.LATE for each in others)
+        notes = [f"The time limit left {counted(late, 'trial')} untried, which might have won."] * bool(late)
+        reasons = {each.number: lost(each) for each in others}
+        return Verdicts(self._winner, reasons, missed, [*notes, *dict.fromkeys(self._notes)], self._tasks)
 
     def _try(self, entry: Entry) -> None:
         """Builds it, times it and evaluates it, and stops at the first sign that it cannot win."""
@@ -99,8 +101,11 @@ class Contest:
             return
         if self._falls_behind(entry) or not (report := self._advance(entry, None)):
             return
-        if faults := report.unmet() or list(doubts(plan.experiment.recipe, report)):
-            self._lose(entry, Standing.MISSED, _faults(report) or faults[0])
+        if report.unmet():
+            self._lose(entry, Standing.MISSED, _faults(report))
+        elif doubt := next(doubts(plan.experiment.recipe, report), None):
+            self._lose(entry, Standing.MISSED, doubt)
+            entry.is_doubted = True
         else:
             entry.standing = Standing.ELIGIBLE
 
@@ -111,11 +116,26 @@ class Contest:
         self._schedule.carry_out([attempt])
         if attempt.stop:
             # Pruning that fails, as it does past what the model can lose, would fail further on too.
-            is_pruning = entry.keep < 1 and PRUNING_STEP not in attempt.done
+            failed = next(task for task in attempt.plan.tasks if task.id not in attempt.done)
+            is_pruning = entry.keep < 1 and failed.id == PRUNING_STEP
             standing = Standing.MISSED if is_pruning else Standing.FAILED
             self._lose(entry, standing, f"It failed: {getattr(attempt.stop, 'problem', '')}")
             return None
-        return make_report(attempt, self._builder.hasher)
+        return self._report(entry)
+
+    def _report(self, entry: Entry) -> Report:
+        return make_report(self._attempts[entry], self._builder.hasher)
+
+    def _error(self, entry: Entry) -> float:
+        return error_of(self._report(entry))
+
+    def _carry_out(self, attempt: Attempt, task: BuildTask) -> None:
+        """For a task of the contest's own, which the report lists so that the cache keeps it."""
+        self._builder.claim.add([task.key])
+        self._schedule.carry_out([attempt])
+        if done := attempt.done.get(task.id):
+            status = Status.CACHED if done.is_cached else Status.SUCCEEDED
+            self._tasks.append(TaskReport(id=task.id, key=task.key, status=status, seconds=done.record.seconds))
 
     def _falls_behind(self, entry: Entry) -> bool:
         leader = min(self._eligible(), key=_cost, default=None)
@@ -131,22 +151,21 @@ class Contest:
         entry.leader = leader
         return True
 
-    def _decide(self) -> None:
+    def _decide(self, eligible: Sequence[Entry]) -> None:
         """Names the winner, or else strikes out the best trial."""
-        eligible = sorted(self._eligible(), key=_cost)
+        eligible = sorted(eligible, key=_cost)
         is_timed = self._rules.by is Cost.LATENCY
         finalists = [each for each in eligible if _cost(each) <= (FAR_BEHIND if is_timed else 1) * _cost(eligible[0])]
         race = self._race(finalists, with_original=True) if is_timed else _Race({}, None)
-        level = finalists
+        level = finalists[:1] if is_timed else finalists
         if race.timings:
             fastest = min(race.timings.values(), key=lambda each: each.latency_ms.median)
             level = [each for each, timing in race.timings.items() if not is_slower(timing, fastest)]
-        reports = {each: make_report(self._attempts[each], self._builder.hasher) for each in level}
-        best = min(level, key=lambda each: error_of(reports[each]))
+        best = min(level, key=self._error)
 
         confirmation = self._confirmation(best)
         if confirmation and (confirmation.error or confirmation.unmet()):
-            self._rejected += 1
+            self._rejected, best.is_doubted = self._rejected + 1, False
             self._lose(
                 best, Standing.MISSED, f"On the confirmation samples: {confirmation.error or _faults(confirmation)}"
             )
@@ -158,9 +177,12 @@ class Contest:
             each.lost = f"{tie}, and no more faithful." if each in level else self._behind(each, best, race)
         profile = [race.original, race.timings[best]] if race.original else []
         notes = self._caveats(best, is_confirmed=confirmation is not None)
-        evaluate = (confirmation or reports[best]).evaluate
+        doubt = [
+            f"No trial is sure to meet the requirements, and this is the most faithful. {best.lost}"
+        ] * best.is_doubted
+        evaluate = (confirmation or self._report(best)).evaluate
         self._winner = WinnerReport(
-            trial=best.number, profile=profile, evaluate=evaluate, confirmed=not notes, notes=notes
+            trial=best.number, profile=profile, evaluate=evaluate, confirmed=not notes, notes=[*notes, *doubt]
         )
 
     def _caveats(self, best: Entry, *, is_confirmed: bool) -> list[str]:
@@ -183,7 +205,7 @@ class Contest:
             return None
         tasks = [task if each is attempt.plan.evaluate else each for each in attempt.plan.tasks]
         again = replace(attempt, plan=replace(attempt.plan, evaluate=task, tasks=tasks), done=dict(attempt.done))
-        self._schedule.carry_out([again])
+        self._carry_out(again, task)
         return make_report(again, self._builder.hasher)
 
     def _race(self, entries: Sequence[Entry], *, with_original: bool = False) -> _Race:
@@ -202,9 +224,10 @@ class Contest:
         name = "finalists" if with_original else f"against_trial_{entries[-1].number}"
         race = self._builder.task(name, task.adapter, replace(first, entries=tuple(timings)), task.locate)
         racing = Attempt(replace(attempt.plan, tasks=[race]), attempt.logs, attempt.label)
-        self._schedule.carry_out([racing])
+        self._carry_out(racing, race)
         if racing.stop:
-            raise racing.stop
+            self._notes.append("Some trials could not be timed in turns, so their own timings were compared.")
+            return _Race({}, None)
         found = [
             ProfileReport(id=name, model=INPUT_MODEL if at == len(alike) else OUTPUT_MODEL, **result)
             for at, result in enumerate(racing.done[race.id].record.summary["entries"])

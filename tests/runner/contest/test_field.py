@@ -56,6 +56,11 @@ def test_trials_that_differ_in_another_setting_say_nothing_of_each_other():
     assert hold(entries, lambda entry: 1, lambda entry: False) == entries
 
 
+def test_schemes_of_one_width_all_run():
+    entries = [Entry(number, None, "a", 1, 4) for number in range(3)]
+    assert hold(entries, lambda entry: 3 - entry.number, lambda entry: entry.number > 0) == entries
+
+
 def test_a_target_that_cannot_prune_does_not_stop_another_from_pruning():
     entries = [Entry(0, None, "fast", 1, 0), Entry(1, None, "slow", 1, 0), Entry(2, None, "slow", 0.5, 0)]
     hold(entries, lambda entry: entry.keep * (1 if entry.target == "fast" else 1.5), lambda entry: True)

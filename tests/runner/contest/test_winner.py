@@ -1,5 +1,6 @@
 """Sweeps that name a winner, through the command line."""
 
+import csv
 import json
 
 import numpy
@@ -101,6 +102,36 @@ def test_past_the_time_limit_only_what_is_cached_takes_part(won):
     result, report = np(won, "run"), read_report(won)
     assert (result.status, report.winner.trial, ": done in" in result.err) == (0, 2, False)
     assert "time limit" in report.trials[3].lost and "might have won" in result.out
+
+
+def test_the_cache_keeps_the_confirmation_and_each_view_shows_it(won):
+    assert np(won, "cache", "prune").status == 0 and ": done in" not in np(won, "run").err
+    rows = list(csv.DictReader(np(won, "report", "--format", "csv").out.splitlines()))
+    assert [row["winner"] for row in rows] == ["false", "false", "true"]
+    assert float(rows[2]["OUTPUT_MODEL.SNR"]) == read_report(won).winner.evaluate[0].metrics[0].value
+    assert "played no part" in np(won, "report", "--format", "markdown").out
+
+
+def test_set_pins_a_setting_in_every_case(won):
+    trials = load_trials(won, ["graph_quantize[0].scheme=W8-A8"])
+    assert [trial.settings["graph_quantize[0].scheme"] for trial in trials] == ["W8-A8"] * 2
+
+
+def test_a_requirement_that_no_estimate_can_meet_goes_to_the_most_faithful(won):
+    edit(won / "run.yaml", "[SNR], require: {SNR: 30}", "[TOP1_ACCURACY], require: {TOP1_ACCURACY: {max_drop: 0}}")
+    result, report = np(won, "run"), read_report(won)
+    assert (result.status, report.winner.trial) == (0, 1) and "may be luck" in report.trials[2].lost
+    assert "No trial is sure to meet" in result.out
+
+
+def test_wrong_data_is_wrong_input_though_most_trials_are_passed_over(won):
+    numpy.savez(won.parents[2] / "evaluation.npz", x=numpy.zeros((8, 63), "float32"))
+    (won / "run.yaml").write_text(
+        RUN.replace("[graph_quantize]", "[graph_prune: {keep: 1}, graph_quantize]").replace(
+            "  cases:", "  graph_prune[0].keep: [1, 0.5]\n  cases:"
+        )
+    )
+    assert np(won, "run").status == 2 and read_report(won).winner.trial == 2
 
 
 @pytest.mark.parametrize("sets", ["", "evaluation: ../../calibration.npz\n", "evaluation: ../../evaluation.npz\n"])
