@@ -321,15 +321,24 @@ def _signed(difference: float, decimals: int) -> str:
     return f"{difference:+.{decimals}f}" if abs(difference) < 1000 else f"{difference:+.3g}"
 
 
+def show_change(metric: MetricReport) -> str:
+    """Of a metric for which both models have a value."""
+    change = _signed((metric.value or 0) - (metric.source_value or 0), 4)
+    interval = metric.difference_interval
+    return f"{change} (95%: {_signed(interval[0], 3)} to {_signed(interval[1], 3)})" if interval else change
+
+
+def show_interval(metric: MetricReport, ends: tuple[float, float]) -> str:
+    return f"(95%: {' to '.join(show_metric(metric, end) for end in ends)})"
+
+
 def _metric_rows(metric: MetricReport) -> tuple[tuple[str, str, str, str], ...]:
     """Its own row, then one for each output if there are several, and one for each component."""
     source, change = "", _RANDOM * metric.random_inputs
     if metric.source_value is not None and metric.value is not None:
-        source, change = show_metric(metric, metric.source_value), _signed(metric.value - metric.source_value, 4)
-        if interval := metric.difference_interval:
-            change += f" (95%: {_signed(interval[0], 3)} to {_signed(interval[1], 3)})"
+        source, change = show_metric(metric, metric.source_value), show_change(metric)
     elif metric.value_interval:
-        change = f"(95%: {' to '.join(show_metric(metric, end) for end in metric.value_interval)}) {change}".rstrip()
+        change = f"{show_interval(metric, metric.value_interval)} {change}".rstrip()
     change = " ".join(filter(None, (change, in_plain_words(metric))))
     outputs = metric.outputs if 1 < len(metric.outputs) <= _MOST_OUTPUTS and not metric.task else {}
     parts = [*outputs.items(), *(metric.components or {}).items()]

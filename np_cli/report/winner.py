@@ -6,7 +6,15 @@ from collections.abc import Iterator
 from np_cli.measure.metrics import Metric
 from np_cli.report.cards import leading_metric
 from np_cli.report.model import MetricReport, Report, TrialReport
-from np_cli.report.tables import show_bytes, show_metric, show_milliseconds, show_ratio, show_samples
+from np_cli.report.tables import (
+    show_bytes,
+    show_change,
+    show_interval,
+    show_metric,
+    show_milliseconds,
+    show_ratio,
+    show_samples,
+)
 from np_cli.report.trials import short_settings
 
 _SHARES = (Metric.AGREEMENT, Metric.TEXT_AGREEMENT)
@@ -45,14 +53,13 @@ def _ratio(before: float, after: float, less: str, more: str, same: str) -> str:
 def _loss(metric: MetricReport) -> str:
     value = show_metric(metric, metric.value)
     if metric.value is not None and metric.source_value is not None:
-        change = f"{metric.value - metric.source_value:+.4f}"
-        interval = " (95%: {:+.3f} to {:+.3f})".format(*ends) if (ends := metric.difference_interval) else ""
-        return f"{metric.label} goes from {show_metric(metric, metric.source_value)} to {value}, by {change}{interval}"
+        return (
+            f"{metric.label} goes from {show_metric(metric, metric.source_value)} to {value}, by {show_change(metric)}"
+        )
     ends = metric.value_interval
     if not ends and metric.name in _SHARES and metric.value is not None:
         ends = wilson_interval(metric.value, metric.samples)
-    interval = " (95%: {} to {})".format(*(show_metric(metric, end) for end in ends)) if ends else ""
-    return f"{metric.label} against the input model is {value}{interval}"
+    return f"{metric.label} against the input model is {value} {show_interval(metric, ends) if ends else ''}".rstrip()
 
 
 def wilson_interval(share: float, samples: int) -> tuple[float, float]:

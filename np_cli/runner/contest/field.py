@@ -28,6 +28,7 @@ class Standing(Enum):
     BEHIND = auto()  # it costs more than an eligible one, so it was not evaluated
     FAILED = auto()
     LATE = auto()
+    TOO_LARGE = auto()
     OUT = auto()  # for a reason that says nothing of other trials
 
 
@@ -70,6 +71,8 @@ def reason_to_pass_over(entry: Entry, entries: Sequence[Entry], by: Cost) -> str
         is_harsher = other.keep <= entry.keep and other.gentleness <= entry.gentleness
         if is_harsher and other.standing in (Standing.ELIGIBLE, Standing.BEHIND):
             return f"Not run: it is expected to be {more} than trial {other.number}."
+        if is_harsher and other.standing is Standing.TOO_LARGE:
+            return f"Not run: it is expected to be as large as trial {other.number}, which is too large."
     whole = _unpruned(entry, entries)
     if whole and whole.standing is Standing.FAILED:
         return f"Not run: trial {whole.number}, the same without pruning, failed."

@@ -78,7 +78,7 @@ class Contest:
             passed_over = is_waiting and reason_to_pass_over(entry, self._entries, self._rules.by)
             return entry.lost or passed_over or "The run ended before the winner was chosen."
 
-        missed = {each.number for each in others if each.standing in (Standing.MISSED, Standing.OUT)}
+        missed = {each.number for each in others if each.standing in (Standing.MISSED, Standing.TOO_LARGE)}
         late = sum(each.standing is Standing.LATE for each in others)
         notes = [f"The time limit left {counted(late, 'trial')} untried, which might have won."] * bool(late)
         reasons = {each.number: lost(each) for each in others}
@@ -91,7 +91,7 @@ class Contest:
             return
         size = report.checkpoints[OUTPUT_MODEL].size_bytes
         if largest and size > largest:
-            self._lose(entry, Standing.OUT, f"Its {show_bytes(size)} are more than the {show_bytes(largest)} allowed.")
+            self._lose(entry, Standing.TOO_LARGE, f"It is too large: {show_bytes(size)} against {show_bytes(largest)}.")
             return
         if not (report := self._advance(entry, plan.evaluate)):
             return
