@@ -29,7 +29,7 @@ def test_models_take_turns_each_with_its_own_settings_size_and_memory(tmp_path):
     counts = []
     requests = [TimingRequest(large, 20), TimingRequest(small, 10), TimingRequest(small, 10, timeout=1e-9)]
     first, second, cut_short = profile(
-        requests, [OnnxRuntime()], random_rows(4096), progress=lambda activity, done, total: counts.append(done)
+        requests, [OnnxRuntime()] * 3, random_rows(4096), progress=lambda activity, done, total: counts.append(done)
     )
 
     assert counts[:7] == [0, 2, 3, 4, 6, 7, 8]
@@ -51,7 +51,7 @@ def test_a_sample_of_median_size_is_timed(tmp_path):
     for index, length in enumerate([90, 2, 7, 3, 40]):
         np.save(tmp_path / f"set/{index}.npy", np.ones((1, length)))
     [result] = profile(
-        [TimingRequest(path, 1)], OnnxRuntime(), open_samples(DataSource(tmp_path / "set"), prepared(path))
+        [TimingRequest(path, 1)], [OnnxRuntime()], open_samples(DataSource(tmp_path / "set"), prepared(path))
     )
     assert (result.input_shapes, result.random_inputs) == ({"x": (1, 7)}, False)
 

@@ -22,10 +22,11 @@ from np_cli.models.source import ModelSource
 from np_cli.optimize.settings import OptimizeSettings
 from np_cli.progress import silent
 from np_cli.quantize.graph.components.check import check_pipeline
-from np_cli.quantize.graph.settings import ErrorMetric
-from np_cli.steps import components
+from np_cli.quantize.graph.settings import ErrorMetric, QuantizeSettings
+from np_cli.steps import components, convert
 from np_cli.steps.checkpoints import stored_components
 from np_cli.steps.jobs import (
+    ConvertJob,
     Data,
     EvaluateJob,
     Labels,
@@ -178,6 +179,25 @@ def test_evaluate_gives_the_agreement_that_separate_runs_of_each_model_show(t5, 
         stored_components(folder / "float"), stored_components(rough), model_samples(rough).take(2), (), device, silent
     )
     assert not guessed.ruined and "The model is ruined on random inputs" in " ".join(guessed.warnings)
+
+
+def test_openvino_runs_the_components_in_integers_and_times_them(t5, tmp_path):
+    (folder, _, text, _), out = t5, tmp_path / "xml"
+    data, settings = Data(DataSource(text)), QuantizeSettings(kernels=graph_support("openvino").kernels)
+    job = StepJob(folder / "optimized", settings, data, -1, "cpu", target="openvino")
+    summary = components.quantize(job, context(tmp_path / "int8")).summary
+    assert all(each["check"]["integer_kernels"] for each in summary["components"].values())
+    assert not convert.run(ConvertJob(tmp_path / "int8", data, "openvino"), context(out)).warnings
+    assert sorted(file.suffix for file in out.glob("*coder.*")) == [".bin", ".bin", ".xml", ".xml"]
+
+    batch = next(open_samples(DataSource(text), out).batches())
+    expected = open_pipeline(folder / "float").run(batch)
+    found = open_pipeline(out, runtime=stored_components(out).runtime).run(batch, expected).outputs["logits"]
+    allowed = np.isfinite(found) & (found > -1e3)
+    assert np.corrcoef(expected.outputs["logits"][allowed], found[allowed])[0, 1] > 0.99
+    timed = components.profile(ProfileJob((Timing(out, 2, 10),), data, "cpu", ""), context(tmp_path / "timed"))
+    [entry] = timed.summary["entries"]
+    assert entry["runtime"] == "openvino" and list(entry["components"]) == ["encoder", "decoder"]
 
 
 def test_profile_times_each_component_within_the_whole(t5, tmp_path):

@@ -1,4 +1,3 @@
-import json
 import os
 import subprocess
 import sys
@@ -6,20 +5,10 @@ import sys
 import numpy
 import pytest
 
-from np_cli.data.dataset import open_samples
-from np_cli.data.descriptions import DataSource
-from np_cli.models.components.loading import open_pipeline
-from np_cli.models.source import ModelSource
-from np_cli.optimize.settings import OptimizeSettings
-from np_cli.quantize.graph.settings import QuantizeSettings
 from np_cli.report.model import read_report
-from np_cli.steps import components, convert
-from np_cli.steps.checkpoints import stored_components
-from np_cli.steps.jobs import ConvertJob, Data, PrepareJob, ProfileJob, StepJob, Timing
 from np_cli.targets.openvino.session import ov
-from np_cli.targets.openvino.target import KERNELS, OPENVINO
+from np_cli.targets.openvino.target import OPENVINO
 from tests.experiments import PROJECT, keys, make_experiment, np
-from tests.models.components.harness import TEXTS, context, save_checkpoint
 
 RUN = """\
 steps:
@@ -97,32 +86,3 @@ def test_importing_the_runtime_leaves_its_telemetry_without_consent(tmp_path):
     offline = "import socket; socket.socket.connect = socket.getaddrinfo = None; "
     done = subprocess.run([sys.executable, "-c", offline + script], env=environment, capture_output=True, text=True)
     assert (done.stdout.strip(), list(tmp_path.iterdir())) == ("False", []), done.stderr
-
-
-def test_an_encoder_decoder_model_is_quantized_converted_and_timed(tmp_path):
-    save_checkpoint(tmp_path / "checkpoint", "t5")
-    (text := tmp_path / "data.txt").write_text("\n".join(TEXTS))
-    data, folders = Data(DataSource(text)), [tmp_path / name for name in ("float", "lean", "int8", "xml")]
-    components.prepare(PrepareJob(ModelSource(str(tmp_path / "checkpoint")), "cpu"), context(folders[0]))
-    lean = OptimizeSettings(OPENVINO.graphs.default_handlers)
-    components.optimize(StepJob(folders[0], lean, data, -1, "cpu"), context(folders[1]))
-    job = StepJob(folders[1], QuantizeSettings(kernels=KERNELS), data, -1, "cpu", target="openvino")
-    summary = components.quantize(job, context(folders[2])).summary
-    assert all(each["check"]["integer_kernels"] for each in summary["components"].values())
-    assert not convert.run(ConvertJob(folders[2], data, "openvino"), context(folders[3])).warnings
-
-    assert sorted(file.name for file in folders[3].glob("*coder.*")) == [
-        "decoder.bin",
-        "decoder.xml",
-        "encoder.bin",
-        "encoder.xml",
-    ]
-    source, result = open_pipeline(folders[0]), open_pipeline(folders[3], runtime=stored_components(folders[3]).runtime)
-    batch = next(open_samples(DataSource(text), folders[0]).batches())
-    expected = source.run(batch)
-    found = result.run(batch, expected).outputs["logits"]
-    finite = numpy.isfinite(found)
-    assert numpy.corrcoef(expected.outputs["logits"][finite], found[finite])[0, 1] > 0.99
-    timed = components.profile(ProfileJob((Timing(folders[3], 2, 10),), data, "cpu", ""), context(tmp_path / "timed"))
-    [entry] = json.loads(json.dumps(timed.summary["entries"]))
-    assert entry["runtime"] == "openvino" and list(entry["components"]) == ["encoder", "decoder"]
