@@ -20,6 +20,7 @@ from np_cli.runner.tasks import Builder, BuildTask
 from np_cli.steps.jobs import ProfileJob
 from np_cli.workspace.experiment import ExperimentSpec
 
+_FINAL_RUNS = 3  # times a profile's, to tell apart finalists that are a few percent apart
 _UNCONFIRMED = "There were no other samples to confirm it on."
 
 
@@ -220,7 +221,9 @@ class Contest:
             if (jobs[each].data, jobs[each].device, models[each]) == (first.data, first.device, models[entries[0]])
         ]
         timings = [jobs[each].entries[0] for each in alike]
-        timings += [replace(timings[0], model=attempt.plan.measured[0])] * with_original
+        if with_original:
+            original, runs = replace(timings[0], model=attempt.plan.measured[0]), _FINAL_RUNS if alike[1:] else 1
+            timings = [*(replace(each, num_executions=runs * each.num_executions) for each in timings), original]
         name = "finalists" if with_original else f"against_trial_{entries[-1].number}"
         race = self._builder.task(name, task.adapter, replace(first, entries=tuple(timings)), task.locate)
         racing = Attempt(replace(attempt.plan, tasks=[race]), attempt.logs, attempt.label)
