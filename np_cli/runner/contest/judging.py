@@ -26,6 +26,25 @@ def doubts(recipe: Recipe, report: Report) -> Iterator[str]:
                     )
 
 
+def lack_of_samples(report: Report) -> str | None:
+    """Advice, if every requirement that a trial missed lies inside the interval of its measurement."""
+    missed = [
+        (metric, verdict.threshold)
+        for entry in report.evaluate
+        for verdict in entry.requirements
+        for metric in entry.metrics
+        if not verdict.met and metric.name == verdict.name
+    ]
+
+    def is_within_reach(metric: MetricReport, threshold: float | None) -> bool:
+        ends, source = metric.difference_interval, metric.source_value
+        return bool(ends and source is not None and threshold is not None and ends[0] <= threshold - source <= ends[1])
+
+    if not missed or not all(is_within_reach(*each) and not each[0].near_chance for each in missed):
+        return None
+    return f"On {missed[0][0].samples} samples, its miss may be chance. Give more data, or allow a larger drop."
+
+
 def _expected(metric: MetricReport, divergence: float | None) -> float | None:
     if metric.value is None or metric.source_value is None or not metric.difference_interval:
         return metric.value

@@ -13,7 +13,7 @@ from np_cli.report.tables import show_bytes, show_milliseconds, show_seconds
 from np_cli.report.text import counted
 from np_cli.report.trials import LATENCY, objectives
 from np_cli.runner.contest.field import Entry, Standing, entry_of, next_entry, reason_to_pass_over
-from np_cli.runner.contest.judging import FAR_BEHIND, doubts, error_of, is_slower
+from np_cli.runner.contest.judging import FAR_BEHIND, doubts, error_of, is_slower, lack_of_samples
 from np_cli.runner.results import Verdicts, make_report
 from np_cli.runner.schedule import Attempt, OutOfTime, Schedule
 from np_cli.runner.tasks import Builder, BuildTask
@@ -46,7 +46,7 @@ class Contest:
                 self._attempts[entry] = each
             else:
                 entry.standing, entry.lost = Standing.FAILED, f"It cannot run: {each.problem}"
-        self._rejected = 0  # by the confirmation samples
+        self._rejections: dict[Entry, Report] = {}  # by the confirmation samples
         self._notes: list[str] = []
         self._tasks: list[TaskReport] = []  # those that are no trial's own
         self._winner: WinnerReport | None = None
@@ -65,8 +65,7 @@ class Contest:
                     entry.standing = Standing.LATE
                     entry.lost = f"Not finished within the time limit of {show_seconds(limit or 0)}."
             schedule.deadline = None
-            doubted = sorted((each for each in self._entries if each.is_doubted), key=self._error)
-            if not (finalists := self._eligible() or doubted[:1]):
+            if not (finalists := self._eligible() or self._last_resort()):
                 return
             self._decide(finalists)
 
@@ -84,6 +83,20 @@ class Contest:
         notes = [f"The time limit left {counted(late, 'trial')} untried, which might have won."] * bool(late)
         reasons = {each.number: lost(each) for each in others}
         return Verdicts(self._winner, reasons, missed, [*notes, *dict.fromkeys(self._notes)], self._tasks)
+
+    def _last_resort(self) -> list[Entry]:
+        """The most faithful trial, if only an estimate speaks against it. Were a better one to miss, this is luck."""
+        judged = [
+            each for each in self._entries if each.standing is Standing.MISSED and self._attempts[each].is_finished
+        ]
+        best = min(judged, key=self._error, default=None)
+        if (
+            best
+            and not best.is_doubted
+            and (advice := lack_of_samples(self._rejections.get(best) or self._report(best)))
+        ):
+            self._notes.append(f"Trial {best.number} is the most faithful. {advice}")
+        return [best] if best and best.is_doubted else []
 
     def _try(self, entry: Entry) -> None:
         """Builds it, times it and evaluates it, and stops at the first sign that it cannot win."""
@@ -166,7 +179,7 @@ class Contest:
 
         confirmation = self._confirmation(best)
         if confirmation and (confirmation.error or confirmation.unmet()):
-            self._rejected, best.is_doubted = self._rejected + 1, False
+            self._rejections[best], best.is_doubted = confirmation, False
             self._lose(
                 best, Standing.MISSED, f"On the confirmation samples: {confirmation.error or _faults(confirmation)}"
             )
@@ -195,8 +208,8 @@ class Contest:
         notes = ["An lm-eval task asks the same questions each time, so none was unseen."] * any(
             each.task for each in requests
         )
-        if self._rejected:
-            trials = "a trial" if self._rejected == 1 else f"{self._rejected} trials"
+        if self._rejections:
+            trials = counted(len(self._rejections), "trial")
             notes.append(f"The same samples had ruled out {trials} before it, so check it on others too.")
         return notes
 

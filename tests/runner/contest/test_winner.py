@@ -7,6 +7,7 @@ import numpy
 import pytest
 
 from np_cli.report.model import read_report
+from np_cli.runner.contest.run import Contest
 from np_cli.runner.plan import make_plan
 from np_cli.runner.tasks import Builder, Logged
 from np_cli.steps.samples import open_data
@@ -82,7 +83,7 @@ def test_a_trial_that_misses_on_the_confirmation_samples_gives_way_to_the_next(w
     result, report = np(won, "run"), read_report(won)
     assert (result.status, report.winner.trial, report.winner.confirmed) == (0, 1, False)
     assert report.trials[2].status == "requirement_not_met" and "confirmation samples" in report.trials[2].lost
-    assert "played no part" not in result.out and "had ruled out a trial" in result.out
+    assert "played no part" not in result.out and "had ruled out 1 trial" in result.out
     assert np(won, "export", "--trial", 2, "--output", won / "out").status == 3
 
 
@@ -122,6 +123,23 @@ def test_a_requirement_that_no_estimate_can_meet_goes_to_the_most_faithful(won):
     result, report = np(won, "run"), read_report(won)
     assert (result.status, report.winner.trial) == (0, 1) and "may be luck" in report.trials[2].lost
     assert "No trial is sure to meet" in result.out
+
+
+def test_a_lucky_trial_does_not_win_where_a_more_faithful_one_misses(won, monkeypatch):
+    """The most faithful trial is made to miss by one sample, and the others only to be doubted."""
+    edit(won / "run.yaml", "[SNR], require: {SNR: 30}", "[TOP1_ACCURACY], require: {TOP1_ACCURACY: {max_drop: 0}}")
+    judge = Contest._confirmation
+
+    def unlucky(contest, entry):
+        report = judge(contest, entry)
+        verdicts = report.evaluate[0].requirements
+        verdicts[0] = verdicts[0].model_copy(update={"met": entry.number != 1})
+        return report
+
+    monkeypatch.setattr(Contest, "_confirmation", unlucky)
+    result = np(won, "run")
+    assert result.status == 3 and "may be luck" in read_report(won).trials[2].lost
+    assert "On 20 samples, its miss may be chance" in result.out
 
 
 def test_wrong_data_is_wrong_input_though_most_trials_are_passed_over(won):
