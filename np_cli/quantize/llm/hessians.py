@@ -16,6 +16,19 @@ HELD_OUT = 4  # one sample in this many: the last ones, which are likeliest to b
 _POWER_SAMPLES = 4
 _STRIP = 192
 _SINK_WEIGHT = 128  # how many ordinary tokens an attention sink counts as, at most
+_HUGE = 4  # times the size of an ordinary token's stream
+
+
+@dataclass(frozen=True)
+class MeanSink:
+    """The attention sinks whose huge values a layer cancels, as one token that is scaled to count for all of them.
+
+    A slight drift upstream makes a last block cancel too little, and nothing else of the token is then left. Sinks are
+    alike, so their mean needs no damping.
+    """
+
+    inputs: torch.Tensor
+    output_error: torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -28,6 +41,7 @@ class Hessians:
     output_error: torch.Tensor | None  # X'E, [inputs, all the layers' outputs]
     fitted_hessian: torch.Tensor  # both again without the held-out samples, where there is an output error
     fitted_output_error: torch.Tensor
+    sink: MeanSink | None  # is in none of the above
 
 
 def input_powers(block: LoadedBlock, linears: Collection[LoadedLinear]) -> dict[LoadedLinear, torch.Tensor]:
@@ -80,6 +94,7 @@ class _HessianSums:
         self._by_inputs: torch.Tensor | None = None  # X'(float inputs - X), which is cheaper for layers that widen
         self._by_outputs: torch.Tensor | None = None
         self._fitted = (weight.new_zeros(()), weight.new_zeros(()))
+        self._sinks = weight.new_zeros(1 + sum(weight.shape))  # their weight, inputs and output errors
 
     def add(self, block: LoadedBlock, sample: int, observed: LayerInputs) -> None:
         first = self.linears[0]
@@ -101,6 +116,8 @@ class _HessianSums:
             error = first.apply(drift, first.weight)
             if first in observed.residuals:
                 error += original.residuals[first] - observed.residuals[first]
+                sinks = _cancelled_sinks(block, sample, first, original)
+                self._sinks += torch.cat([torch.ones_like(inputs[sinks, :1]), inputs[sinks], error[sinks]], 1).sum(0)
             self._by_outputs = _accumulated(self._by_outputs, weighted, error)
         else:
             self._by_inputs = _accumulated(self._by_inputs, weighted, drift)
@@ -111,8 +128,10 @@ class _HessianSums:
     def hessians(self) -> Hessians:
         """Over the samples of all ranks."""
         output_error = ranks.summed_(self._output_error()) if self._with_output_error else None
-        tokens, fitted = sum(ranks.gathered(self._tokens)), map(ranks.summed_, self._fitted)
-        return Hessians(self.linears, tokens, ranks.summed_(self._hessian()), output_error, *fitted)
+        tokens, (fitted, fitted_error) = sum(ranks.gathered(self._tokens)), map(ranks.summed_, self._fitted)
+        count, inputs, error = ranks.summed_(self._sinks).split([1, *reversed(self.linears[0].weight.shape)])
+        sink = MeanSink(inputs / count.sqrt(), error / count.sqrt()) if count else None
+        return Hessians(self.linears, tokens, ranks.summed_(self._hessian()), output_error, fitted, fitted_error, sink)
 
     def _hessian(self) -> torch.Tensor:
         """The Hessian, mirrored from its upper triangle in place, since a wide layer's is larger than its block."""
@@ -130,6 +149,14 @@ class _HessianSums:
 def _accumulated(total: torch.Tensor | None, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     matmul = left.T @ right.to(left.dtype)
     return matmul.float() if total is None else total.add_(matmul)
+
+
+def _cancelled_sinks(block: LoadedBlock, sample: int, linear: LoadedLinear, original: LayerInputs) -> torch.Tensor:
+    """The rows from whose float stream this layer, as its block's last, takes huge values."""
+    before, after = (rows(each).norm(dim=1) for each in (original.residuals[linear], block.target(sample)))
+    if linear not in block.stages[-1][-1] or len(before) != len(after):
+        return before.new_zeros(0, dtype=torch.long)
+    return (before - after > _HUGE * before.median()).nonzero()[:, 0]
 
 
 def _emphasis(block: LoadedBlock, sample: int, linear: LoadedLinear, observed: LayerInputs) -> torch.Tensor | None:

@@ -38,24 +38,34 @@ class Factorization:
     feedback: torch.Tensor  # in that order; row i is how much of each earlier input's error input i takes on
     costs: torch.Tensor  # of each input's own squared rounding error, once the later inputs have made up for it
 
+    def inverse_times(self, vector: torch.Tensor) -> torch.Tensor:
+        """The damped Hessian's inverse, times a vector."""
+        halfway = torch.linalg.solve_triangular(self.feedback.T, vector[self.order, None], upper=True)
+        solved = torch.linalg.solve_triangular(self.feedback, halfway / self.costs[self.order, None], upper=False)
+        return solved[self.order.argsort(), 0]
 
-def factorize(hessian: torch.Tensor, tokens: float, parameters: GptqParameters) -> Factorization | None:
+
+def factorize(
+    hessian: torch.Tensor, tokens: float, parameters: GptqParameters, undamped: torch.Tensor | None = None
+) -> Factorization | None:
     """The paper's inverse and two Cholesky factors are one factor of the Hessian, taken from its last row upwards.
 
-    The Hessian is damped in place.
+    The Hessian is damped in place. `undamped` holds one more token's inputs, which are added afterwards.
     """
-    diagonal = hessian.diagonal()
+    extra = torch.zeros_like(hessian[0]) if undamped is None else undamped
+    diagonal = hessian.diagonal() + extra.square()
     order = torch.arange(len(diagonal), device=diagonal.device)
     if parameters.activation_order:
         order = diagonal.argsort(descending=True, stable=True)
     backwards = order.flip(0)
     chance = _CHANCE * (len(diagonal) / tokens) ** 0.5
     for damping in (parameters.damping, *(more for more in _RETRIES if more > parameters.damping)):
-        factor = cholesky(damp(hessian[backwards[:, None], backwards], damping + chance, chance))
+        damped = damp(hessian[backwards[:, None], backwards], damping + chance, chance)
+        factor = cholesky(damped.addr_(extra[backwards], extra[backwards]))
         if factor is not None:
             pivots = factor.diagonal().clone()
             feedback = factor.div_(pivots).T.flip(0, 1).contiguous()
-            damp(hessian, damping + chance, chance)
+            damp(hessian, damping + chance, chance).addr_(extra, extra)
             return Factorization(hessian, damping, order, feedback, pivots.square()[backwards.argsort()])
     return None
 

@@ -92,9 +92,12 @@ def _quantize_group(block: LoadedBlock, sums: Hessians, parameters: GptqParamete
     weights = torch.cat([linear.weight for linear in sums.linears]).T.contiguous()
     if parameters.refit and sums.output_error is not None:
         weights += _correction(sums)
-    problem = factorize(sums.hessian, sums.tokens, parameters)
+    problem = factorize(sums.hessian, sums.tokens, parameters, sums.sink.inputs if sums.sink else None)
     if problem is None:
         return block.note(SINGULAR, sums.linears)
+    if sums.sink:  # the least change that cancels its error
+        left = sums.sink.output_error - sums.sink.inputs @ (weights - sums.linears[0].weight.T)
+        weights.addr_(problem.inverse_times(sums.sink.inputs), left)
     if problem.damping > parameters.damping:
         block.note("Damped more, as their Hessian is singular", sums.linears)
     for solved in solve_layers(sums.linears, weights, problem, parameters.sweeps):

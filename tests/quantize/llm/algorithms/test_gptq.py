@@ -3,10 +3,10 @@ import torch
 
 from np_cli.formats.format import Format, Granularity, ScaleType
 from np_cli.formats.integers import INT4
-from np_cli.quantize.llm import solver
+from np_cli.quantize.llm import hessians, solver
 from np_cli.quantize.llm.settings import GptqParameters
 from tests.devices import DEVICES
-from tests.tiny_language_models import random_tokens
+from tests.tiny_language_models import SPECIAL_TOKENS, auto_class, random_tokens, tiny_model
 
 FORMAT = Format(INT4, Granularity.GROUP, 32, ScaleType.BFLOAT16, signed_scales=True)
 
@@ -49,6 +49,45 @@ def test_each_sweep_lowers_the_output_error(device):
         gap = FORMAT.dequantized(integers.T, scales).T - weights
         errors.append(float((gap * (problem.hessian @ gap)).sum()))
     assert errors[0] > errors[1] > errors[2]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_undamped_token_is_added_whole(device):
+    inputs = torch.randn(401, 96, generator=torch.Generator().manual_seed(0)).to(device) * torch.linspace(2, 1, 96).to(
+        device
+    )
+    hessian, token = inputs[1:].T @ inputs[1:], 30 * inputs[0]
+    wanted = solver.factorize(hessian.clone(), 400, GptqParameters()).hessian + token.outer(token)
+    problem = solver.factorize(hessian, 400, GptqParameters(), token)
+    torch.testing.assert_close(problem.hessian, wanted)
+    torch.testing.assert_close(wanted @ problem.inverse_times(inputs[1]), inputs[1], atol=1e-3, rtol=1e-3)
+
+
+@torch.no_grad()
+def test_the_last_block_still_cancels_a_sinks_huge_value(bench, tmp_path, monkeypatch):
+    """One token's huge first channel wakes two neurons of the last block, which take it out again."""
+    model, sink = tiny_model("llama"), len(SPECIAL_TOKENS) - 1
+    table, mlp = model.model.embed_tokens.weight, model.model.layers[-1].mlp
+    tokens = random_tokens(40, 24).index_fill(1, torch.tensor(0), sink)
+    table[sink, 0] = 1000
+    for layer in (mlp.gate_proj, mlp.up_proj):
+        layer.weight[:2], layer.weight[:2, 0] = 0, 0.3
+    mlp.down_proj.weight[0, :2] = 1
+    mlp.down_proj.weight[0, :2] = -1000 / mlp(model.model.layers[-1].post_attention_layernorm(table[sink]))[0]
+    model.save_pretrained(tmp_path)
+
+    def errors():
+        folder = bench.quantize(tmp_path, GptqParameters(gradients=False), tokens=tokens[:32], batch_size=8)
+        quantized = auto_class("llama").from_pretrained(folder, dtype=torch.float32)
+        found, expected = (each(tokens[32:]).logits for each in (quantized, model))
+        sizes = (found - expected).norm(dim=-1)
+        return float(sizes[:, 0].mean()), float(sizes[:, 1:].median())
+
+    of_sink, of_others = errors()
+    monkeypatch.setattr(hessians, "_HUGE", torch.inf)
+    plain = errors()
+    assert of_sink < 2 * of_others < 0.2 * plain[0]
+    assert of_others < 1.1 * plain[1]
 
 
 def test_a_hessian_with_no_factor_is_damped_more_and_its_layers_named(bench, monkeypatch):
