@@ -41,7 +41,7 @@ class Hessians:
     output_error: torch.Tensor | None  # X'E, [inputs, all the layers' outputs]
     fitted_hessian: torch.Tensor  # both again without the held-out samples, where there is an output error
     fitted_output_error: torch.Tensor
-    sink: MeanSink | None  # is in none of the above
+    sink: MeanSink | None  # the sums above hold these tokens too, with little weight
 
 
 def input_powers(block: LoadedBlock, linears: Collection[LoadedLinear]) -> dict[LoadedLinear, torch.Tensor]:
@@ -94,7 +94,7 @@ class _HessianSums:
         self._by_inputs: torch.Tensor | None = None  # X'(float inputs - X), which is cheaper for layers that widen
         self._by_outputs: torch.Tensor | None = None
         self._fitted = (weight.new_zeros(()), weight.new_zeros(()))
-        self._sinks = weight.new_zeros(1 + sum(weight.shape))  # their weight, inputs and output errors
+        self._sinks = weight.new_zeros(1 + sum(weight.shape))  # their count, inputs and output errors
 
     def add(self, block: LoadedBlock, sample: int, observed: LayerInputs) -> None:
         first = self.linears[0]
@@ -153,9 +153,12 @@ def _accumulated(total: torch.Tensor | None, left: torch.Tensor, right: torch.Te
 
 def _cancelled_sinks(block: LoadedBlock, sample: int, linear: LoadedLinear, original: LayerInputs) -> torch.Tensor:
     """The rows from whose float stream this layer, as its block's last, takes huge values."""
+    none = linear.weight.new_zeros(0, dtype=torch.long)
+    if linear not in block.stages[-1][-1]:
+        return none
     before, after = (rows(each).norm(dim=1) for each in (original.residuals[linear], block.target(sample)))
-    if linear not in block.stages[-1][-1] or len(before) != len(after):
-        return before.new_zeros(0, dtype=torch.long)
+    if len(before) != len(after):
+        return none
     return (before - after > _HUGE * before.median()).nonzero()[:, 0]
 
 
