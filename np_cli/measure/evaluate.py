@@ -13,6 +13,7 @@ from np_cli.errors import InputError
 from np_cli.machine.devices import CPU
 from np_cli.measure.accuracy import Accuracy
 from np_cli.measure.detections import BoxAgreement
+from np_cli.measure.flips import Flips
 from np_cli.measure.metrics import Metric, MetricResult
 from np_cli.measure.rankings import Rankings
 from np_cli.measure.ruin import Findings, final_outputs, find_ruin
@@ -105,10 +106,12 @@ class Meter:
         self._scores: dict[Metric, _Score] = {}
         on_rankings = [metric for metric in metrics if metric.ranks_documents]
         self._rankings = Rankings(on_rankings) if on_rankings else None
-        self.fidelity = Fidelity()
+        self.fidelity, self.flips = Fidelity(), Flips()
 
     def update(self, source: Mapping[str, np.ndarray], target: Mapping[str, np.ndarray], batch: Batch) -> None:
         self.fidelity.update(source, target, batch)
+        if any(metric.counts_decisions for metric in self._metrics):
+            self.flips.update(source, target, batch)
         if self._rankings:
             self._rankings.update(source, target, batch)
         for metric in dict.fromkeys(self._metrics):
@@ -121,6 +124,10 @@ class Meter:
         found = {metric: score.result(seed) for metric, score in self._scores.items()}
         found |= self._rankings.results(seed) if self._rankings else {}
         outputs = self.fidelity.results()
+        if Metric.AGREEMENT in self._metrics:
+            agreement = worst_output(Metric.AGREEMENT, outputs, samples)
+            estimate = agreement.value and min(agreement.value, 1 - self.flips.share())
+            found[Metric.AGREEMENT] = replace(agreement, estimate=estimate)
         return tuple(found.get(metric) or worst_output(metric, outputs, samples) for metric in self._metrics)
 
     def _new_score(self, metric: Metric, batch: Batch) -> _Score:

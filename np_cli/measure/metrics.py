@@ -196,6 +196,7 @@ class MetricResult:
     note: str | None = None
     components: dict[str, float | None] = field(default_factory=dict)  # each on its own
     near_chance: str | None = None  # if the source's own score says nothing: why, with the label mapping
+    estimate: float | None = None  # of an agreement on other samples, from how far the scores have moved
 
 
 @dataclass(frozen=True)

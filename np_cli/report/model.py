@@ -100,6 +100,7 @@ class MetricReport(ReportPart):
     task_metric: str | None = None
     higher_is_better: bool | None = None  # of the task's metric
     near_chance: str | None = None  # why the source's own score says nothing
+    estimate: float | None = None  # of an agreement on other samples, from how far the scores have moved
 
     @property
     def label(self) -> str:

@@ -22,7 +22,6 @@ from np_cli.progress import Progress
 from np_cli.quantize.graph.check import MOST_JUDGING_SAMPLES
 from np_cli.quantize.graph.quantizer import Mix
 from np_cli.quantize.graph.trials import LayerOption, Options
-from np_cli.search.graph.flips import Flips
 from np_cli.search.greedy import cheapest_changes
 from np_cli.summaries.graph_quantize import BudgetReport
 
@@ -60,21 +59,19 @@ class BudgetCheck(Generic[Candidate]):
 
     def verdicts(self, candidate: Candidate, standard_errors: float = 0) -> list[RequirementCheck]:
         model, metrics = self._open(candidate), [requirement.metric for requirement in self._budget]
-        whole, by_fold, flips = Meter(self._metrics, self._label_names), [], Flips()
-        counts_flips = standard_errors and any(metric.counts_decisions for metric in metrics)
+        whole, by_fold = Meter(self._metrics, self._label_names), []
         for number, fold in enumerate(self._folds):
             part = Meter(metrics, self._label_names)
             for index, batch in enumerate(fold.batches()):
                 expected, actual = self._expected((number, index), batch), batch.judged(model.run(batch.inputs))
                 whole.update(expected, actual, batch)
                 part.update(expected, actual, batch)
-                if counts_flips:
-                    flips.update(expected, actual, batch)
             by_fold.append(part.results(len(fold), seed=0))
         verdicts, results = [], whole.results(len(self.samples), 0)
         self.history.append((candidate, results))
+        flipped = whole.flips.share(standard_errors) if standard_errors else 0.0
         for requirement, result, *folds in zip(self._budget, results[: len(metrics)], *by_fold, strict=True):
-            value = _pessimistic(result, standard_errors * _standard_error(folds), flips.upper_bound())
+            value = _pessimistic(result, standard_errors * _standard_error(folds), flipped)
             verdicts.append(judge(requirement, value, result.source_value, near_chance=result.near_chance))
         return verdicts
 

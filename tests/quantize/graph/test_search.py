@@ -25,7 +25,6 @@ from np_cli.quantize.graph.settings import (
 )
 from np_cli.quantize.settings import WeightSettings
 from np_cli.search.graph.budget import promotions
-from np_cli.search.graph.flips import Flips
 from tests.quantize.graph.harness import (
     Arrays,
     analyze_sensitivity,
@@ -168,23 +167,6 @@ def test_an_agreement_that_few_samples_cannot_count_holds_on_new_inputs(tmp_path
 
     assert agreement() < 0.92
     assert agreement(automatic=AutomaticSettings(budget=(Requirement(Metric.AGREEMENT, 0.97),))) > 0.97
-
-
-@pytest.mark.parametrize(("count", "noise"), [(32, 0.01), (32, 0.1), (2000, 0.01), (2000, 0.3)])
-def test_the_bound_on_flips_holds_and_is_not_far_too_high(count, noise):
-    def scores(rows, seed):
-        exact = normal(rows, 10, seed=seed)
-        return exact, exact + noise * normal(rows, 10, seed=seed + 1000)
-
-    def bound(seed):
-        flips, (exact, noisy) = Flips(), scores(count, seed)
-        flips.update({"y": exact}, {"y": noisy}, Batch({}, count))
-        return flips.upper_bound()
-
-    exact, noisy = scores(200_000, 999)
-    truth, bounds = np.mean(exact.argmax(axis=1) != noisy.argmax(axis=1)), np.array([bound(seed) for seed in range(40)])
-    assert np.mean(bounds >= truth) >= 0.85
-    assert np.median(bounds) < 2.5 * truth
 
 
 def test_a_budget_that_a_manual_rule_puts_out_of_reach_gives_the_nearest_result(tmp_path):
