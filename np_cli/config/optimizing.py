@@ -18,7 +18,7 @@ from np_cli.targets.target import Target
 DEFAULT_DROP = 0.01
 DEFAULT_TIME_LIMIT = "15m"  # but none for a language model, of which one trial may take hours
 _LEAST_NOISE = 1e-4
-_SHARES = (0.85, 0.7, 0.6, 0.5, 0.4)
+_SHARES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3)  # three trials bisect seven
 _SCHEME, _KEEP, _MIX = "graph_quantize[0].scheme", "graph_prune[0].keep", "graph_quantize[0].automatic_mixed_precision"
 _UNPRUNED = ["graph_optimize", "graph_quantize"]
 _TEXT_TASKS = (Task.TEXT_CLASSIFICATION, Task.TOKEN_CLASSIFICATION, Task.QUESTION_ANSWERING, Task.FILL_MASK)

@@ -5,9 +5,8 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
-from operator import methodcaller
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +58,7 @@ class ProfileResult:
     time_to_first_token_ms: Latency | None = None
     decode_tokens_per_second: float | None = None  # the median of the executions, after the first token
     emulated: bool = False
+    turn_seconds: tuple[float | None, ...] = ()  # each turn's best run, if it had one
 
 
 class Timer(ABC):
@@ -69,7 +69,7 @@ class Timer(ABC):
         self.seconds: list[float] = []  # of the runs that count
         self.laps: list[Laps] = []  # of the same runs
         self._spent = self._last = 0.0
-        self._turn = 0
+        self._turn_seconds: list[float | None] = []
         for _ in range(request.warmup):
             if self._spent < request.timeout / 2:
                 self._run()
@@ -82,15 +82,19 @@ class Timer(ABC):
 
     def take_turn(self) -> int:
         """Runs the next share of the executions, and returns how many were due. One is timed whatever the timeout."""
-        self._turn += 1
-        due = math.ceil(self.request.num_executions * self._turn / _TURNS)
+        turn, before = len(self._turn_seconds) + 1, len(self.seconds)
+        due = math.ceil(self.request.num_executions * turn / _TURNS)
         if len(self.seconds) < due and self.request.warmup and self._last < _SHORT_RUN_SECONDS:
             self._wake_up()
-        allowed = self.request.timeout * self._turn / _TURNS  # so that a model that times out still spans every turn
+        allowed = self.request.timeout * turn / _TURNS  # so that a model that times out still spans every turn
         while len(self.seconds) < due and (self._spent < allowed or not self.seconds):
             self.laps.append(self._run())
             self.seconds.append(self._last)
+        self._turn_seconds.append(min(self.seconds[before:], default=None))
         return due
+
+    def result(self) -> ProfileResult:
+        return replace(self.finish(), turn_seconds=tuple(self._turn_seconds))
 
     @property
     def timed_out(self) -> bool:
@@ -131,7 +135,7 @@ def take_turns(starting: Iterable[Worker[Any]], executions: int, progress: Progr
             for worker in done:
                 done[worker] = worker.call(Timer.take_turn)
                 progress("Profiling", sum(done.values()), executions)
-        return [worker.call(methodcaller("finish")) for worker in done]
+        return [worker.call(Timer.result) for worker in done]
 
 
 def latency_of(seconds: Sequence[float]) -> Latency:

@@ -30,7 +30,7 @@ def test_it_prunes_what_is_spare_and_ends_with_code_that_loads_the_winner(tmp_pa
     winner = report.winning_trial()
     pruned = [trial for trial in report.trials if trial.steps[1].summary]
     assert report.winner.confirmed and pruned
-    assert all(0.25 < each.steps[1].summary["kept"] <= each.settings["graph_prune[0].keep"] for each in pruned)
+    assert all(0.25 <= each.steps[1].summary["kept"] <= each.settings["graph_prune[0].keep"] for each in pruned)
     assert result.err.count("fit_graph_prune[0]: done") == 1
     assert sum(bool(trial.checkpoints.get("OUTPUT_MODEL")) for trial in report.trials) < len(report.trials)
     assert all(trial.lost for trial in report.trials if trial.trial != winner.trial)

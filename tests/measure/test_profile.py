@@ -38,6 +38,8 @@ def test_models_take_turns_each_with_its_own_settings_size_and_memory(tmp_path):
         (10, False),
         (1, True),
     ]
+    assert 0 < 1000 * min(first.turn_seconds) <= first.latency_ms.median and len(first.turn_seconds) == 10
+    assert [each is None for each in cut_short.turn_seconds] == [False] + [True] * 9
     assert first.size_bytes == large.stat().st_size + 2**26
     assert first.peak_memory_bytes > second.peak_memory_bytes + 2**25
     assert 0 < first.latency_ms.median <= first.latency_ms.p90

@@ -39,6 +39,7 @@ class Entry:
     target: str
     keep: float
     gentleness: float
+    is_mix: bool = False  # it takes a search, which a plain scheme's result may make needless
     standing: Standing = Standing.WAITING
     cost: float | None = None  # milliseconds or bytes
     lost: str | None = None
@@ -49,13 +50,14 @@ class Entry:
 def entry_of(number: int, trial: ExperimentSpec, by: Cost) -> Entry:
     others = {key: value for key, value in trial.settings.items() if not _ORDERED_KEY.fullmatch(key)}
     *earlier, last = [None, *(step.resolved.settings for step in trial.recipe.steps if "quantize" in step.kind.name)]
-    kind, gentleness = last, 0.0
+    kind, gentleness, is_mix = last, 0.0, False
     if isinstance(last, QuantizeSettings) and by is Cost.LATENCY and not last.budget:
-        kind, gentleness = last.scheme.bits, _FROM_HARSHEST.index(last.scheme.activations) + bool(last.automatic) / 2
+        kind, is_mix = last.scheme.bits, bool(last.automatic)
+        gentleness = _FROM_HARSHEST.index(last.scheme.activations) + is_mix / 2
     elif isinstance(last, LlmSettings) and last.precision and not last.chooses_types:
         kind, gentleness = last.precision.activation_mode, last.precision.weights.bits
     line = others, earlier, kind
-    return Entry(number, line, trial.project.target, kept_share(trial.recipe), gentleness)
+    return Entry(number, line, trial.project.target, kept_share(trial.recipe), gentleness, is_mix)
 
 
 def reason_to_pass_over(entry: Entry, entries: Sequence[Entry], by: Cost) -> str | None:
@@ -82,12 +84,12 @@ def reason_to_pass_over(entry: Entry, entries: Sequence[Entry], by: Cost) -> str
 
 
 def next_entry(entries: Sequence[Entry], by: Cost) -> Entry | None:
-    """First the unpruned trials, from the harshest. Then the amounts of pruning are bisected, for the best of those."""
+    """First the unpruned trials from the harshest, and their mixes. Then the best one's pruning is bisected."""
     waiting = [each for each in entries if each.standing is Standing.WAITING]
     waiting = [each for each in waiting if not reason_to_pass_over(each, entries, by)]
     if whole := [each for each in waiting if each.keep == 1]:
-        first = whole[0]
-        return min((each for each in whole if each.line == first.line), key=lambda each: each.gentleness)
+        alike = (each for each in whole if each.line == whole[0].line)
+        return min(alike, key=lambda each: (each.is_mix, each.gentleness))
     if not waiting:
         return None
 

@@ -1,15 +1,11 @@
-"""What a few samples and a few timings can tell apart."""
+"""What a few samples can tell apart."""
 
 import math
 from collections.abc import Iterator
 
 from np_cli.config.recipe import Recipe
 from np_cli.measure.metrics import Metric, judge
-from np_cli.report.model import MetricReport, ProfileReport, Report
-
-FAR_BEHIND = 1.35  # timings of different moments must differ by this factor to decide anything
-_LEAST_NOISE = 0.02  # of a latency
-_P90_IN_DEVIATIONS, _MEDIAN_ERROR = 1.28, 1.25  # for a normal distribution
+from np_cli.report.model import MetricReport, Report
 
 
 def doubts(recipe: Recipe, report: Report) -> Iterator[str]:
@@ -46,6 +42,8 @@ def lack_of_samples(report: Report) -> str | None:
 
 
 def _expected(metric: MetricReport, divergence: float | None) -> float | None:
+    if metric.estimate is not None:
+        return metric.estimate
     if metric.value is None or metric.source_value is None or not metric.difference_interval:
         return metric.value
     worst = metric.source_value + metric.difference_interval[not metric.is_score]
@@ -53,17 +51,6 @@ def _expected(metric: MetricReport, divergence: float | None) -> float | None:
         # Under small noise, a calibrated classifier loses half of the KLD in accuracy. Few samples measure that well.
         return min(metric.value, max(worst, metric.source_value - divergence / 2))
     return (metric.value + worst) / 2  # about one standard error
-
-
-def is_slower(one: ProfileReport, other: ProfileReport) -> bool:
-    """Whether it is so beyond the noise, by two standard errors. The two were timed in turns."""
-
-    def error(entry: ProfileReport) -> float:
-        deviation = (entry.latency_ms.p90 - entry.latency_ms.median) / _P90_IN_DEVIATIONS
-        return _MEDIAN_ERROR * deviation / math.sqrt(entry.executions)
-
-    noise = max(2 * math.hypot(error(one), error(other)), _LEAST_NOISE * other.latency_ms.median)
-    return one.latency_ms.median - other.latency_ms.median > noise
 
 
 def error_of(report: Report) -> float:

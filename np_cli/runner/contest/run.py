@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
 from np_cli.config.run_files import Cost, Winner
@@ -13,23 +13,15 @@ from np_cli.report.tables import show_bytes, show_milliseconds, show_seconds
 from np_cli.report.text import counted
 from np_cli.report.trials import LATENCY, objectives
 from np_cli.runner.contest.field import Entry, Standing, entry_of, next_entry, reason_to_pass_over
-from np_cli.runner.contest.judging import FAR_BEHIND, doubts, error_of, is_slower, lack_of_samples
+from np_cli.runner.contest.judging import doubts, error_of, lack_of_samples
+from np_cli.runner.contest.timing import FAR_BEHIND, Race
 from np_cli.runner.results import Verdicts, make_report
 from np_cli.runner.schedule import Attempt, OutOfTime, Schedule
 from np_cli.runner.tasks import Builder, BuildTask
 from np_cli.steps.jobs import ProfileJob
 from np_cli.workspace.experiment import ExperimentSpec
 
-_FINAL_RUNS = 3  # times a profile's, to tell apart finalists that are a few percent apart
 _UNCONFIRMED = "There were no other samples to confirm it on."
-
-
-@dataclass(frozen=True)
-class _Race:
-    """Models that were timed in turns."""
-
-    timings: dict[Entry, ProfileReport]
-    original: ProfileReport | None
 
 
 class Contest:
@@ -158,7 +150,7 @@ class Contest:
         reason = self._behind(entry, leader)
         if self._rules.by is Cost.LATENCY and _cost(entry) < FAR_BEHIND * _cost(leader):
             race = self._race([leader, entry])
-            if entry not in race.timings or not is_slower(race.timings[entry], race.timings[leader]):
+            if entry not in race.timings or entry in race.level_with_the_fastest():
                 return False
             reason = self._behind(entry, leader, race)
         self._lose(entry, Standing.BEHIND, f"{reason} So it was not evaluated.")
@@ -170,11 +162,8 @@ class Contest:
         eligible = sorted(eligible, key=_cost)
         is_timed = self._rules.by is Cost.LATENCY
         finalists = [each for each in eligible if _cost(each) <= (FAR_BEHIND if is_timed else 1) * _cost(eligible[0])]
-        race = self._race(finalists, with_original=True) if is_timed else _Race({}, None)
-        level = finalists[:1] if is_timed else finalists
-        if race.timings:
-            fastest = min(race.timings.values(), key=lambda each: each.latency_ms.median)
-            level = [each for each, timing in race.timings.items() if not is_slower(timing, fastest)]
+        race = self._race(finalists, with_original=True) if is_timed else Race()
+        level = race.level_with_the_fastest() if race.timings else finalists[:1] if is_timed else finalists
         best = min(level, key=self._error)
 
         confirmation = self._confirmation(best)
@@ -222,7 +211,7 @@ class Contest:
         self._carry_out(again, task)
         return make_report(again, self._builder.hasher)
 
-    def _race(self, entries: Sequence[Entry], *, with_original: bool = False) -> _Race:
+    def _race(self, entries: Sequence[Entry], *, with_original: bool = False) -> Race:
         """Of the first entry, and those that take the same inputs on the same device."""
         attempt, jobs = self._attempts[entries[0]], {each: self._timing_job(each) for each in entries}
         models = {each: self._attempts[each].plan.experiment.project.model.source for each in entries}
@@ -234,21 +223,21 @@ class Contest:
             if (jobs[each].data, jobs[each].device, models[each]) == (first.data, first.device, models[entries[0]])
         ]
         timings = [jobs[each].entries[0] for each in alike]
-        if with_original:
-            original, runs = replace(timings[0], model=attempt.plan.measured[0]), _FINAL_RUNS if alike[1:] else 1
-            timings = [*(replace(each, num_executions=runs * each.num_executions) for each in timings), original]
+        timings += [replace(timings[0], model=attempt.plan.measured[0])] * with_original
         name = "finalists" if with_original else f"against_trial_{entries[-1].number}"
         race = self._builder.task(name, task.adapter, replace(first, entries=tuple(timings)), task.locate)
         racing = Attempt(replace(attempt.plan, tasks=[race]), attempt.logs, attempt.label)
         self._carry_out(racing, race)
         if racing.stop:
             self._notes.append("Some trials could not be timed in turns, so their own timings were compared.")
-            return _Race({}, None)
-        found = [
-            ProfileReport(id=name, model=INPUT_MODEL if at == len(alike) else OUTPUT_MODEL, **result)
-            for at, result in enumerate(racing.done[race.id].record.summary["entries"])
-        ]
-        return _Race(dict(zip(alike, found, strict=False)), found[-1] if with_original else None)
+            return Race()
+        results = racing.done[race.id].record.summary["entries"]
+        own = dict(zip(alike, results, strict=False))
+        return Race(
+            {each: ProfileReport(id=name, model=OUTPUT_MODEL, **result) for each, result in own.items()},
+            {each: result["turn_seconds"] for each, result in own.items()},
+            ProfileReport(id=name, model=INPUT_MODEL, **results[-1]) if with_original else None,
+        )
 
     def _timing_job(self, entry: Entry) -> ProfileJob:
         """Its own, for its result alone."""
@@ -257,7 +246,7 @@ class Contest:
         assert isinstance(job, ProfileJob)
         return replace(job, entries=tuple(each for each in job.entries if each.model == plan.measured[-1])[:1])
 
-    def _behind(self, entry: Entry, leader: Entry, race: _Race | None = None) -> str:
+    def _behind(self, entry: Entry, leader: Entry, race: Race | None = None) -> str:
         if self._rules.by is Cost.SIZE:
             own, theirs = (show_bytes(_cost(each)) for each in (entry, leader))
             return f"It is larger than trial {leader.number}: {own} against {theirs}."

@@ -56,6 +56,13 @@ def test_trials_that_differ_in_another_setting_say_nothing_of_each_other():
     assert hold(entries, lambda entry: 1, lambda entry: False) == entries
 
 
+@pytest.mark.parametrize(("least", "expected"), [(0.5, [0, 1, 0.5]), (1.5, [0, 1, 2, 1.5]), (3, [0, 1, 2])])
+def test_a_mix_is_searched_only_once_a_gentler_scheme_has_passed(least, expected):
+    entries = [Entry(number, None, "a", 1, number / 2, is_mix=bool(number % 2)) for number in range(5)]
+    ran = hold(entries, lambda entry: 1 + entry.gentleness, lambda entry: entry.gentleness >= least)
+    assert [each.gentleness for each in ran] == expected
+
+
 def test_schemes_of_one_width_all_run():
     entries = [Entry(number, None, "a", 1, 4) for number in range(3)]
     assert hold(entries, lambda entry: 3 - entry.number, lambda entry: entry.number > 0) == entries

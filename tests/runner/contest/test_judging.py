@@ -1,13 +1,10 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from scipy import stats
 
-from np_cli.measure.profile import latency_of
 from np_cli.report.model import MetricReport
 from np_cli.report.winner import wilson_interval
-from np_cli.runner.contest.judging import _expected, is_slower
+from np_cli.runner.contest.judging import _expected
 
 
 def accuracy(value, interval, name="ACCURACY"):
@@ -34,14 +31,8 @@ def test_enough_samples_outweigh_the_estimate_and_other_scores_get_a_standard_er
     assert _expected(accuracy(0.91, (-0.01, 0.03), "WER"), None) == pytest.approx(0.92)
 
 
-def test_equal_models_seldom_differ_beyond_the_noise_and_a_tenth_nearly_always_does():
-    random = np.random.default_rng(0)
-
-    def timed(seconds):
-        return SimpleNamespace(latency_ms=latency_of(seconds * random.lognormal(0, 0.05, 30)), executions=30)
-
-    assert sum(is_slower(timed(1), timed(1)) for _ in range(400)) < 24
-    assert sum(is_slower(timed(1.1), timed(1)) for _ in range(400)) > 390
+def test_an_agreement_is_judged_by_its_estimate():
+    assert _expected(accuracy(1.0, None, "AGREEMENT").model_copy(update={"estimate": 0.98}), None) == 0.98
 
 
 @pytest.mark.parametrize(("same", "count"), [(64, 64), (60, 64), (1, 10)])
