@@ -300,12 +300,14 @@ def _keep_as_local_copies(*folders: ModelFolder) -> None:
 
 
 def _graph_files(source: ModelSource, kind: ModelKind) -> dict[str, Path]:
-    path = Path(source.path)
-    files = {"model": path} | (external_data_files(path) if kind is ModelKind.ONNX else {})
-    files |= {f"weights{file.suffix}": file for file in weights_beside(path)}
+    def beside(graph: Path) -> dict[str, Path]:
+        own = {f"weights{file.suffix}": file for file in weights_beside(graph)}
+        return external_data_files(graph) if kind is ModelKind.ONNX else own
+
+    files = {"model": Path(source.path)} | beside(Path(source.path))
     for component, graph in source.components.items():
         files[f"components/{component}"] = Path(graph)
-        files |= {f"components/{component}/{key}": file for key, file in external_data_files(Path(graph)).items()}
+        files |= {f"components/{component}/{key}": file for key, file in beside(Path(graph)).items()}
     return files
 
 

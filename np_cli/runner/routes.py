@@ -82,6 +82,7 @@ PROGRAM = replace(
     steps={"graph_optimize": "program.optimize", "graph_quantize": "graph_quantize.run"},
 )
 LOWERED = replace(GRAPH, check="lowered.check", prepare="lowered.prepare", steps={})
+LOWERED_COMPONENTS = replace(COMPONENTS, check=LOWERED.check, prepare=LOWERED.prepare, export=None, steps={})
 GGUF = replace(LANGUAGE, family="a finished .gguf", export=None, steps={})
 
 
@@ -89,7 +90,9 @@ def choose_route(model: ModelSource, target_name: str = DEFAULT_TARGET) -> Route
     if model_kind(model.path) is ModelKind.LOWERED:
         target, suffix = target_of_file(Path(model.path)), Path(model.path).suffix
         require_installed(target, f"A {suffix} file")
-        return replace(LOWERED, family=f"a finished {suffix}", target=target.name)
+        return replace(
+            LOWERED_COMPONENTS if model.components else LOWERED, family=f"a finished {suffix}", target=target.name
+        )
     if model_kind(model.path) is ModelKind.GGUF:
         return GGUF
     target, task = graph_target(target_name), guess_task(model)

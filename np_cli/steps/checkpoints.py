@@ -7,7 +7,7 @@ from np_cli.data.card import read_card
 from np_cli.models.session import ModelFile
 from np_cli.models.source import ModelSource
 from np_cli.steps.jobs import Context, Mixed, ModelInput, Outcome
-from np_cli.targets.lookup import graph_file, graph_suffixes, graph_support, target_of_file
+from np_cli.targets.lookup import graph_file, graph_support, in_any_form, target_of_file
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,7 @@ def stored_folder(model: ModelInput) -> Path:
 def stored_components(model: ModelInput) -> ModelFile:
     """A folder of several graphs, with the runtime whose files they are."""
     folder = stored_folder(model)
-    first = folder / read_card(folder).components[0].file
-    file = next(filter(Path.exists, map(first.with_suffix, graph_suffixes())))
+    file = in_any_form(folder / read_card(folder).components[0].file)
     return ModelFile(folder, graph_support(target_of_file(file).name).runtime)
 
 

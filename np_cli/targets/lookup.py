@@ -53,6 +53,11 @@ def graph_file(folder: Path) -> Path | None:
     return next(filter(Path.exists, files), None)
 
 
+def in_any_form(graph: Path) -> Path:
+    """An ONNX file's path, or that of the runtime's own file which stands in its place."""
+    return next(filter(Path.exists, map(graph.with_suffix, graph_suffixes())), graph)
+
+
 def unreachable_handlers(handlers: Sequence[str], target: str) -> list[str]:
     """A warning that names the handlers which cannot reach the target, if there are any."""
     listed = [name for name in handlers if name not in graph_support(target).handlers]

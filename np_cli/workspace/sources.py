@@ -18,7 +18,7 @@ from np_cli.data.hub_splits import HubSplit, fetched
 from np_cli.data.side_files import CARD_FILE, ModelFolder
 from np_cli.errors import InputError, nearest
 from np_cli.models.source import FILE_SUFFIXES, ModelSource, graph_in, model_kind
-from np_cli.targets.lookup import graph_file
+from np_cli.targets.lookup import graph_file, in_any_form
 from np_cli.workspace.layout import WorkspaceDir, is_name
 
 Source = TypeVar("Source", ModelSource, DataSource)
@@ -133,7 +133,7 @@ def _model_source(entry: ModelEntry, base: Path) -> ModelSource:
     }
     if not components and Path(path).is_absolute() and os.path.isfile(Path(path, CARD_FILE)):  # noqa: PTH113
         # One of np's exports, whose config.json has no PyTorch weights beside it.
-        components = {each.name: str(Path(path, f"{each.name}.onnx")) for each in read_card(Path(path)).components}
+        components = {each.name: str(in_any_form(Path(path, each.file))) for each in read_card(Path(path)).components}
         path = str(graph_file(Path(path)) or path)
     elif not components and Path(path).is_absolute() and os.path.isdir(path):  # noqa: PTH112
         with suppress(InputError):  # a damaged config.json is reported where the model is located

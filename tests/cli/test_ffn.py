@@ -104,6 +104,17 @@ def test_weights_only_after_graph_optimize(folder):
     assert (step["summary"]["ffns"], step["summary"]["inputs"]) == ({"int8": 12}, {"fp32": 12})
 
 
+def test_openvino_runs_the_result_in_integers_with_its_bf16_residual_stream(folder):
+    place = experiment(folder, "", project=PROJECT + "calibration: ../../data.npz\ntarget: openvino\n")
+    with (place / "run.yaml").open("a") as file:
+        file.write("profile: [OUTPUT_MODEL]\nevaluate: [{metrics: [SNR]}]\n")
+    report = np(place, "run", "--format", "json").json
+    [step], [profile] = report["steps"], report["profile"]
+    assert "bf16" in {row["carry"] for row in step["summary"]["residual_adds"]}
+    assert profile["runtime"] == "openvino" and any(each["operator"].endswith("int8") for each in profile["operators"])
+    assert report["evaluate"][0]["metrics"][0]["value"] > 20
+
+
 def test_activations_without_data_are_refused(folder):
     result = np(experiment(folder, "", "activations: true", PROJECT), "run")
     assert result.status == 2 and "run.detail.yaml:3: ffn_quantize[0] needs calibration data" in result.err

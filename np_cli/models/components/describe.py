@@ -1,7 +1,7 @@
 """The card of a model of several graphs, and its tokenizer or feature extractor, without touching its weights."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,11 +19,25 @@ from np_cli.models.processors import save_feature_extractor, save_tokenizer
 from np_cli.models.source import LocatedModel, ModelSource, locate_model, task_of
 
 
-def describe_components(source: ModelSource, folder: Path, *, trust_code: bool = False) -> ModelCard:
+def _onnx_component(name: str, path: Path) -> Component:
+    model = load_graph(path)
+    return Component(name, ports_of(input_specs(model)), ports_of(output_specs(model)))
+
+
+def describe_components(
+    source: ModelSource,
+    folder: Path,
+    *,
+    trust_code: bool = False,
+    read: Callable[[str, Path], Component] = _onnx_component,
+) -> ModelCard:
     """Writes all but the graphs, so that data can be checked before a long export."""
     located = locate_model(source, trust_code=trust_code)
     folder.mkdir(parents=True, exist_ok=True)
-    card = (_describe_files if source.components else _describe_encoder_decoder)(source, located, folder, trust_code)
+    if components := [read(name, Path(path)) for name, path in source.components.items()]:
+        card = _describe_files(components, source, located, folder, trust_code)
+    else:
+        card = _describe_encoder_decoder(source, located, folder, trust_code)
     write_card(card, folder)
     return card
 
@@ -57,11 +71,9 @@ def _describe_encoder_decoder(source: ModelSource, located: LocatedModel, folder
     return pinned(replace(card, inputs=inputs, text=tokenizing(source, located, folder, trust_code)[0]), source)
 
 
-def _describe_files(source: ModelSource, located: LocatedModel, folder: Path, trust_code: bool) -> ModelCard:
-    components = []
-    for name, path in source.components.items():
-        model = load_graph(Path(path))
-        components.append(Component(name, ports_of(input_specs(model)), ports_of(output_specs(model))))
+def _describe_files(
+    components: Sequence[Component], source: ModelSource, located: LocatedModel, folder: Path, trust_code: bool
+) -> ModelCard:
     own = read_card(located.folder) if CARD_FILE in located.files else None
     if own and own.generation and port_names(own.components) == port_names(components) and not source.preprocess:
         edited = with_edits(own, source, located, folder, trust_code)  # np's own export, given back to it

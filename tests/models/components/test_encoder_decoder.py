@@ -18,12 +18,13 @@ from np_cli.errors import SettingError
 from np_cli.measure.components.answer import answer
 from np_cli.models.components.loading import ComponentSamples, open_pipeline
 from np_cli.models.onnx.files import load_graph
-from np_cli.models.source import ModelSource
+from np_cli.models.source import ModelSource, locate_model
 from np_cli.optimize.settings import OptimizeSettings
 from np_cli.progress import silent
 from np_cli.quantize.graph.components.check import check_pipeline
 from np_cli.quantize.graph.settings import ErrorMetric, QuantizeSettings
-from np_cli.steps import components, convert
+from np_cli.runner.routes import choose_route
+from np_cli.steps import components, convert, lowered
 from np_cli.steps.checkpoints import stored_components
 from np_cli.steps.jobs import (
     ConvertJob,
@@ -39,6 +40,7 @@ from np_cli.steps.jobs import (
     Timing,
 )
 from np_cli.targets.lookup import graph_support
+from np_cli.workspace.arguments import model_argument
 from tests.devices import GRAPH_DEVICES
 from tests.models.components.harness import TEXTS, context, quantize_job, quantized, save_checkpoint, write_sounds
 from tests.tiny_language_models import tiny_tokenizer
@@ -195,7 +197,14 @@ def test_openvino_runs_the_components_in_integers_and_times_them(t5, tmp_path):
     found = open_pipeline(out, runtime=stored_components(out).runtime).run(batch, expected).outputs["logits"]
     allowed = np.isfinite(found) & (found > -1e3)
     assert np.corrcoef(expected.outputs["logits"][allowed], found[allowed])[0, 1] > 0.99
-    timed = components.profile(ProfileJob((Timing(out, 2, 10),), data, "cpu", ""), context(tmp_path / "timed"))
+
+    given_back = model_argument(str(out)).source
+    route = choose_route(given_back)
+    assert (route.prepare, route.profile, route.target) == ("lowered.prepare", "components.profile", "openvino")
+    assert {*out.glob("*coder.*")} <= {*locate_model(given_back).files.values()}
+    lowered.prepare(PrepareJob(given_back, "cpu"), context(again := tmp_path / "again"))
+    assert read_card(again) == read_card(out)
+    timed = components.profile(ProfileJob((Timing(again, 2, 10),), data, "cpu", ""), context(tmp_path / "timed"))
     [entry] = timed.summary["entries"]
     assert entry["runtime"] == "openvino" and list(entry["components"]) == ["encoder", "decoder"]
 
