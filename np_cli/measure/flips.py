@@ -2,10 +2,12 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
 from np_cli.data.samples import Batch, Tensors
+from np_cli.models.fidelity import class_rows, counted_parts
 
 _FEWEST_NEAR = 3  # margins from which their density near zero is estimated
 _MOST_DECISIONS = 1024  # that are kept of a sample, since a segmenter makes one for each pixel
@@ -17,35 +19,37 @@ class Flips:
     def __init__(self) -> None:
         # By output: each decision's margin in the source, and the same class's margin in the target.
         self._margins: defaultdict[str, list[np.ndarray]] = defaultdict(list)
+        self._lone_scores: defaultdict[str, list[np.ndarray]] = defaultdict(list)  # whose threshold is not yet known
         self._random = np.random.default_rng(0)
 
     def update(self, expected: Tensors, actual: Tensors, batch: Batch) -> None:
         for name, output in expected.items():
-            is_scores = isinstance(output, np.ndarray) and output.dtype.kind == "f" and output.ndim and output.size
+            is_scores = isinstance(output, np.ndarray) and output.dtype.kind == "f" and output.ndim
             if is_scores and name not in batch.unscored and np.shape(actual.get(name, ())) == output.shape:
-                source, target = _decisions(output, batch), _decisions(actual[name], batch)
-                if len(source) > _MOST_DECISIONS * batch.size:
-                    kept = self._random.choice(len(source), _MOST_DECISIONS * batch.size, replace=False)
-                    source, target = source[kept], target[kept]
-                if len(source):
-                    top = source.argmax(axis=1)[:, None]
-                    self._margins[name].append(np.stack([_margins(source, top), _margins(target, top)]))
+                pairs = zip(counted_parts(name, output, batch), counted_parts(name, actual[name], batch), strict=True)
+                for source, target in (pair for pair in pairs if pair[0].size):
+                    self._add(name, class_rows(source), class_rows(target), _MOST_DECISIONS * batch.size)
 
     def share(self, standard_errors: float = 0) -> float:
         """An estimate of the share of decisions that flip, for the worst output, with so much to spare."""
-        return max((_share(np.hstack(margins), standard_errors) for margins in self._margins.values()), default=0.0)
+        outputs = [*map(np.hstack, self._margins.values()), *map(_lone_margins, self._lone_scores.values())]
+        return max((_share(margins, standard_errors) for margins in outputs), default=0.0)
+
+    def _add(self, name: str, source: np.ndarray, target: np.ndarray, most: int) -> None:
+        kept = self._random.choice(len(source), most, replace=False) if len(source) > most else slice(None)
+        source, target = (np.nan_to_num(each[kept].astype(np.float32)) for each in (source, target))
+        if source.shape[1] == 1:
+            self._lone_scores[name].append(np.stack([source[:, 0], target[:, 0]]))
+        else:
+            top = source.argmax(axis=1)[:, None]
+            self._margins[name].append(np.stack([_margins(source, top), _margins(target, top)]))
 
 
-def _decisions(scores: np.ndarray, batch: Batch) -> np.ndarray:
-    """The scores as [decisions, classes], without padding. A lone score decides between two classes."""
-    if scores.ndim == 3 and batch.token_mask is not None and scores.shape[:2] == batch.token_mask.shape:
-        scores = scores[batch.token_mask.astype(bool)]
-    scores = np.moveaxis(scores, 1, -1) if scores.ndim > 3 else scores
-    rows = np.nan_to_num(scores.reshape(-1, scores.shape[-1] if scores.ndim > 1 else 1).astype(np.float32))
-    if rows.shape[1] > 1:
-        return rows
-    is_probability = rows.min(initial=0) >= 0 and rows.max(initial=0) <= 1
-    return np.hstack([np.full_like(rows, 0.5 if is_probability else 0), rows])
+def _lone_margins(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """A lone score decides between two classes. It is a probability if the source's never leaves 0 to 1."""
+    scores = np.hstack(parts).astype(np.float64)
+    scores -= 0.5 if scores[0].min() >= 0 and scores[0].max() <= 1 else 0
+    return scores * np.where(scores[0] > 0, 1, -1)
 
 
 def _margins(scores: np.ndarray, top: np.ndarray) -> np.ndarray:
@@ -65,4 +69,4 @@ def _share(margins: np.ndarray, standard_errors: float) -> float:
     density = (near + standard_errors * math.sqrt(near)) / count / max(before[order[near - 1]], 1e-30)
     # A very sure classifier's scores move most where it is least sure.
     estimated = density * float(max(noise.mean(), noise[order[: 2 * near]].mean())) / 2
-    return min(counted, max(estimated, flipped / count))
+    return min(1.0, counted, max(estimated, flipped / count))

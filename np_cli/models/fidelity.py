@@ -77,7 +77,7 @@ class Fidelity:
                 problem = f"its shape is {list(np.shape(found))}, and the source's is {list(expected.shape)}"
                 sums.failure = sums.failure or OutputFidelity(problem=problem)
             else:
-                for pair in zip(_counted(name, expected, batch), _counted(name, found, batch), strict=True):
+                for pair in zip(counted_parts(name, expected, batch), counted_parts(name, found, batch), strict=True):
                     sums.update(*pair, by_token=_is_by_token(name, expected, batch))
 
     def results(self) -> dict[str, OutputFidelity]:
@@ -98,7 +98,7 @@ def _is_by_token(name: str, output: np.ndarray, batch: Batch) -> bool:
     return output.ndim > 2 if batch.token_outputs is None else name in batch.token_outputs
 
 
-def _counted(name: str, output: np.ndarray, batch: Batch) -> Iterator[np.ndarray]:
+def counted_parts(name: str, output: np.ndarray, batch: Batch) -> Iterator[np.ndarray]:
     """The parts of an output that count, each with samples or tokens along its first axis."""
     if batch.token_mask is not None and _is_by_token(name, output, batch):
         real, mask = output[: batch.size], batch.token_mask[: batch.size].astype(bool)
@@ -114,7 +114,7 @@ def _counted(name: str, output: np.ndarray, batch: Batch) -> Iterator[np.ndarray
         yield output.reshape(1, -1) if output.ndim < 2 else output
 
 
-def _class_rows(array: np.ndarray) -> np.ndarray:
+def class_rows(array: np.ndarray) -> np.ndarray:
     """One row for each decision. Classes lie along axis 1 of an image-shaped output, and otherwise along the last."""
     moved = np.moveaxis(array, 1, -1) if array.ndim > 3 else array
     return moved.reshape(-1, moved.shape[-1])
@@ -179,7 +179,7 @@ class _OutputSums:
             return
         self._is_discrete = discrete = reference.dtype.kind in "iub"
         reference, actual = reference.astype(np.float64), actual.astype(np.float64)
-        scores = _class_rows(reference), _class_rows(actual)
+        scores = class_rows(reference), class_rows(actual)
         if not (np.isfinite(reference).all() and np.isfinite(actual).all()):
             shared = np.isinf(reference) & (reference == actual)  # such as masked logits
             if not ((np.isfinite(reference) & np.isfinite(actual)) | shared).all():

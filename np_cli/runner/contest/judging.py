@@ -44,6 +44,8 @@ def lack_of_samples(report: Report) -> str | None:
 def _expected(metric: MetricReport, divergence: float | None) -> float | None:
     if metric.estimate is not None:
         return metric.estimate
+    if metric.value is not None and metric.value_interval and not metric.difference_interval:
+        return (metric.value + metric.value_interval[not metric.is_score]) / 2
     if metric.value is None or metric.source_value is None or not metric.difference_interval:
         return metric.value
     worst = metric.source_value + metric.difference_interval[not metric.is_score]

@@ -152,7 +152,7 @@ class Contest:
             race = self._race([leader, entry])
             if entry not in race.timings or entry in race.level_with_the_fastest():
                 return False
-            reason = self._behind(entry, leader, race)
+            reason = race.why_behind(entry)
         self._lose(entry, Standing.BEHIND, f"{reason} So it was not evaluated.")
         entry.leader = leader
         return True
@@ -177,7 +177,10 @@ class Contest:
             return
         for each in (each for each in eligible if each is not best):
             tie = f"It is as {'fast' if is_timed else 'small'} as trial {best.number}{', within the noise' * is_timed}"
-            each.lost = f"{tie}, and no more faithful." if each in level else self._behind(each, best, race)
+            if each in level:
+                each.lost = f"{tie}, and no more faithful."
+            else:
+                each.lost = race.why_behind(each) if each in race.turns else self._behind(each, eligible[0])
         profile = [race.original, race.timings[best]] if race.original else []
         notes = self._caveats(best, is_confirmed=confirmation is not None)
         doubt = [
@@ -246,16 +249,9 @@ class Contest:
         assert isinstance(job, ProfileJob)
         return replace(job, entries=tuple(each for each in job.entries if each.model == plan.measured[-1])[:1])
 
-    def _behind(self, entry: Entry, leader: Entry, race: Race | None = None) -> str:
-        if self._rules.by is Cost.SIZE:
-            own, theirs = (show_bytes(_cost(each)) for each in (entry, leader))
-            return f"It is larger than trial {leader.number}: {own} against {theirs}."
-        in_turns = race is not None and entry in race.timings and leader in race.timings
-        own, theirs = (
-            show_milliseconds(race.timings[each].latency_ms.median if race and in_turns else _cost(each))
-            for each in (entry, leader)
-        )
-        return f"It is slower than trial {leader.number}: {own} against {theirs}{', timed in turns' * in_turns}."
+    def _behind(self, entry: Entry, leader: Entry) -> str:
+        more, show = ("larger", show_bytes) if self._rules.by is Cost.SIZE else ("slower", show_milliseconds)
+        return f"It is {more} than trial {leader.number}: {show(_cost(entry))} against {show(_cost(leader))}."
 
     def _eligible(self) -> list[Entry]:
         return [each for each in self._entries if each.standing is Standing.ELIGIBLE]

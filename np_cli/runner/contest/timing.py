@@ -8,7 +8,7 @@ from np_cli.report.model import ProfileReport
 from np_cli.runner.contest.field import Entry
 
 FAR_BEHIND = 2.0  # timings of different moments must differ by this factor: a busy neighbour halves a matmul's speed
-_LEAST_LEAD = 1.02
+_LEAST_LEAD = 0.2  # over the number of turns, so 2% with ten
 _MOST_TURNS = 0.75  # of ten turns, eight, which equal models reach by chance once in eighteen
 
 Turns = Sequence[float | None]
@@ -23,12 +23,23 @@ class Race:
     turns: Mapping[Entry, Turns] = field(default_factory=dict)
     original: ProfileReport | None = None
 
+    def fastest(self) -> Entry:
+        return min(self.turns, key=lambda entry: statistics.geometric_mean(filter(None, self.turns[entry])))
+
     def level_with_the_fastest(self) -> list[Entry]:
-        fastest = min(self.turns.values(), key=lambda turns: statistics.geometric_mean(filter(None, turns)))
-        return [entry for entry, turns in self.turns.items() if not is_slower(turns, fastest)]
+        return [entry for entry, turns in self.turns.items() if not is_slower(turns, self.turns[self.fastest()])]
+
+    def why_behind(self, entry: Entry) -> str:
+        factor = statistics.median(_ratios(self.turns[entry], self.turns[fastest := self.fastest()]))
+        return f"It is slower than trial {fastest.number}: timed in turns, it takes {factor:.2f} times as long."
 
 
 def is_slower(one: Turns, other: Turns) -> bool:
     """Whether it is so beyond the noise, by a sign test."""
-    ratios = [own / theirs for own, theirs in zip(one, other, strict=True) if own and theirs]
-    return statistics.median(ratios) > _LEAST_LEAD and statistics.mean(each > 1 for each in ratios) >= _MOST_TURNS
+    ratios = _ratios(one, other)
+    is_far = statistics.median(ratios) > 1 + _LEAST_LEAD / len(ratios)
+    return is_far and statistics.mean(each > 1 for each in ratios) >= _MOST_TURNS
+
+
+def _ratios(one: Turns, other: Turns) -> list[float]:
+    return [own / theirs for own, theirs in zip(one, other, strict=True) if own and theirs]

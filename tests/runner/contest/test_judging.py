@@ -31,6 +31,11 @@ def test_enough_samples_outweigh_the_estimate_and_other_scores_get_a_standard_er
     assert _expected(accuracy(0.91, (-0.01, 0.03), "WER"), None) == pytest.approx(0.92)
 
 
+def test_a_language_models_divergence_gets_a_standard_error():
+    metric = accuracy(0.02, None, "KLD").model_copy(update={"source_value": None, "value_interval": (0.01, 0.03)})
+    assert _expected(metric, 0.02) == pytest.approx(0.025)
+
+
 def test_an_agreement_is_judged_by_its_estimate():
     assert _expected(accuracy(1.0, None, "AGREEMENT").model_copy(update={"estimate": 0.98}), None) == 0.98
 

@@ -20,3 +20,7 @@ def test_a_lead_of_a_twentieth_shows_on_a_busy_machine_and_equal_models_tie(rati
 def test_only_the_turns_in_which_both_ran_are_compared():
     race = Race(turns={"slow": [3, None, 3], "fast": [2, 2, 2], "level": [2.01, 2.01, None]})
     assert race.level_with_the_fastest() == ["fast", "level"]
+
+
+def test_one_turn_shows_only_a_large_lead():
+    assert [is_slower([ratio, None], [1, 1]) for ratio in (1.1, 1.3)] == [False, True]
