@@ -22,6 +22,7 @@ from np_cli.steps.jobs import ProfileJob
 from np_cli.workspace.experiment import ExperimentSpec
 
 _UNCONFIRMED = "There were no other samples to confirm it on."
+_NO_GAIN = "The input model is faster than every trial that meets the requirements, so keep it unless size matters."
 
 
 class Contest:
@@ -165,6 +166,12 @@ class Contest:
         race = self._race(finalists, with_original=True) if is_timed else Race()
         level = race.level_with_the_fastest() if race.timings else finalists[:1] if is_timed else finalists
         best = min(level, key=self._error)
+        is_no_gain = race.is_behind_the_original(best)
+        if is_no_gain and best.is_doubted:
+            best.is_doubted = False
+            self._lose(best, Standing.MISSED, f"{best.lost} It is also slower than the input model.")
+            self._notes.append(f"Trial {best.number} is the most faithful. {best.lost} Give more data.")
+            return
 
         confirmation = self._confirmation(best)
         if confirmation and (confirmation.error or confirmation.unmet()):
@@ -186,6 +193,7 @@ class Contest:
         doubt = [
             f"No trial is sure to meet the requirements, and this is the most faithful. {best.lost}"
         ] * best.is_doubted
+        doubt += [_NO_GAIN] * is_no_gain
         evaluate = (confirmation or self._report(best)).evaluate
         self._winner = WinnerReport(
             trial=best.number, profile=profile, evaluate=evaluate, confirmed=not notes, notes=[*notes, *doubt]
@@ -240,6 +248,7 @@ class Contest:
             {each: ProfileReport(id=name, model=OUTPUT_MODEL, **result) for each, result in own.items()},
             {each: result["turn_seconds"] for each, result in own.items()},
             ProfileReport(id=name, model=INPUT_MODEL, **results[-1]) if with_original else None,
+            results[-1]["turn_seconds"] if with_original else (),
         )
 
     def _timing_job(self, entry: Entry) -> ProfileJob:

@@ -22,6 +22,10 @@ class Race:
     timings: Mapping[Entry, ProfileReport] = field(default_factory=dict)
     turns: Mapping[Entry, Turns] = field(default_factory=dict)
     original: ProfileReport | None = None
+    original_turns: Turns = ()
+
+    def is_behind_the_original(self, entry: Entry) -> bool:
+        return bool(self.original_turns) and is_slower(self.turns[entry], self.original_turns)
 
     def fastest(self) -> Entry:
         return min(self.turns, key=lambda entry: statistics.geometric_mean(filter(None, self.turns[entry])))

@@ -24,3 +24,9 @@ def test_only_the_turns_in_which_both_ran_are_compared():
 
 def test_one_turn_shows_only_a_large_lead():
     assert [is_slower([ratio, None], [1, 1]) for ratio in (1.1, 1.3)] == [False, True]
+
+
+def test_the_input_model_is_compared_only_if_it_took_part():
+    turns = {"slow": [3] * 10, "fast": [1] * 10}
+    assert [Race(turns=turns, original_turns=[2] * 10).is_behind_the_original(each) for each in turns] == [True, False]
+    assert not Race(turns=turns).is_behind_the_original("slow")

@@ -8,6 +8,7 @@ import pytest
 
 from np_cli.report.model import read_report
 from np_cli.runner.contest.run import Contest
+from np_cli.runner.contest.timing import Race
 from np_cli.runner.plan import make_plan
 from np_cli.runner.tasks import Builder, Logged
 from np_cli.steps.samples import open_data
@@ -123,6 +124,14 @@ def test_a_requirement_that_no_estimate_can_meet_goes_to_the_most_faithful(won):
     result, report = np(won, "run"), read_report(won)
     assert (result.status, report.winner.trial) == (0, 1) and "may be luck" in report.trials[2].lost
     assert "No trial is sure to meet" in result.out
+
+
+def test_a_trial_that_is_slower_than_the_input_wins_only_if_it_is_sure_and_then_says_so(won, monkeypatch):
+    monkeypatch.setattr(Race, "is_behind_the_original", lambda race, entry: True)
+    result = np(won, "run")
+    assert result.status == 0 and "keep it unless size matters" in " ".join(result.out.split())
+    edit(won / "run.yaml", "[SNR], require: {SNR: 30}", "[TOP1_ACCURACY], require: {TOP1_ACCURACY: {max_drop: 0}}")
+    assert np(won, "run").status == 3 and "slower than the input model" in read_report(won).trials[1].lost
 
 
 def test_a_lucky_trial_does_not_win_where_a_more_faithful_one_misses(won, monkeypatch):
