@@ -39,7 +39,8 @@ class Contest:
                 self._attempts[entry] = each
             else:
                 entry.standing, entry.lost = Standing.FAILED, f"It cannot run: {each.problem}"
-        self._rejections: dict[Entry, Report] = {}  # by the confirmation samples
+        self._confirmations: dict[Entry, Report | None] = {}  # None where there are no samples for one
+        self._rejections: dict[Entry, Report] = {}  # by those samples
         self._notes: list[str] = []
         self._tasks: list[TaskReport] = []  # those that are no trial's own
         self._winner: WinnerReport | None = None
@@ -49,6 +50,9 @@ class Contest:
         deadline = time.monotonic() + limit if limit else None
         while self._winner is None:
             while entry := next_entry(self._entries, self._rules.by):
+                schedule.deadline = None
+                if entry.keep < 1 and self._loses_its_fallback():
+                    continue
                 has_result = any(each.standing in (Standing.ELIGIBLE, Standing.MISSED) for each in self._entries)
                 is_runner_up = entry.cost is not None and not self._eligible()  # it is built and timed already
                 schedule.deadline = deadline if has_result and not is_runner_up else None
@@ -76,6 +80,11 @@ class Contest:
         notes = [f"The time limit left {counted(late, 'trial')} untried, which might have won."] * bool(late)
         reasons = {each.number: lost(each) for each in others}
         return Verdicts(self._winner, reasons, missed, [*notes, *dict.fromkeys(self._notes)], self._tasks)
+
+    def _loses_its_fallback(self) -> bool:
+        """Pruning may take all the time that is left, so the best unpruned trial is confirmed before it starts."""
+        fallback = min((each for each in self._eligible() if each.keep == 1), key=_cost, default=None)
+        return fallback is not None and not self._survives_confirmation(fallback)
 
     def _last_resort(self) -> list[Entry]:
         """The most faithful trial, if only an estimate speaks against it. Were a better one to miss, this is luck."""
@@ -173,14 +182,7 @@ class Contest:
             self._notes.append(f"Trial {best.number} is the most faithful. {best.lost} Give more data.")
             return
 
-        confirmation = self._confirmation(best)
-        if confirmation and (confirmation.error or confirmation.unmet()):
-            self._rejections[best], best.is_doubted = confirmation, False
-            self._lose(
-                best, Standing.MISSED, f"On the confirmation samples: {confirmation.error or _faults(confirmation)}"
-            )
-            for each in (each for each in self._entries if each.leader is best):
-                each.standing, each.lost, each.leader = Standing.WAITING, None, None
+        if not self._survives_confirmation(best):
             return
         for each in (each for each in eligible if each is not best):
             tie = f"It is as {'fast' if is_timed else 'small'} as trial {best.number}{', within the noise' * is_timed}"
@@ -189,6 +191,7 @@ class Contest:
             else:
                 each.lost = race.why_behind(each) if each in race.turns else self._behind(each, eligible[0])
         profile = [race.original, race.timings[best]] if race.original else []
+        confirmation = self._confirmations[best]
         notes = self._caveats(best, is_confirmed=confirmation is not None)
         doubt = [
             f"No trial is sure to meet the requirements, and this is the most faithful. {best.lost}"
@@ -212,6 +215,19 @@ class Contest:
             trials = counted(len(self._rejections), "trial")
             notes.append(f"The same samples had ruled out {trials} before it, so check it on others too.")
         return notes
+
+    def _survives_confirmation(self, entry: Entry) -> bool:
+        """If not, it is out, and the trials that had fallen behind it are back in."""
+        if entry not in self._confirmations:
+            self._confirmations[entry] = self._confirmation(entry)
+        report = self._confirmations[entry]
+        if report is None or not (report.error or report.unmet()):
+            return True
+        self._rejections[entry], entry.is_doubted = report, False
+        self._lose(entry, Standing.MISSED, f"On the confirmation samples: {report.error or _faults(report)}")
+        for each in (each for each in self._entries if each.leader is entry):
+            each.standing, each.lost, each.leader = Standing.WAITING, None, None
+        return False
 
     def _confirmation(self, entry: Entry) -> Report | None:
         attempt = self._attempts[entry]

@@ -2,11 +2,14 @@
 
 import csv
 import json
+import math
+from types import SimpleNamespace
 
 import numpy
 import pytest
 
 from np_cli.report.model import read_report
+from np_cli.runner import schedule
 from np_cli.runner.contest.run import Contest
 from np_cli.runner.contest.timing import Race
 from np_cli.runner.plan import make_plan
@@ -46,6 +49,19 @@ def parts_of(folder):
         folder / "trials/0/01_graph_quantize/artifacts",
     )
     return [open_data(data, model) for data in (plan.calibration, plan.evaluate.job.data, plan.confirm.job.data)]
+
+
+def reject(monkeypatch, number):
+    """Makes the confirmation samples reject that trial, and no other."""
+    confirm = Contest._confirmation
+
+    def unlucky(contest, entry):
+        report = confirm(contest, entry)
+        verdicts = report.evaluate[0].requirements
+        verdicts[0] = verdicts[0].model_copy(update={"met": entry.number != number})
+        return report
+
+    monkeypatch.setattr(Contest, "_confirmation", unlucky)
 
 
 def test_the_smallest_that_meets_the_requirement_wins_and_each_other_says_why_not(first):
@@ -137,18 +153,32 @@ def test_a_trial_that_is_slower_than_the_input_wins_only_if_it_is_sure_and_then_
 def test_a_lucky_trial_does_not_win_where_a_more_faithful_one_misses(won, monkeypatch):
     """The most faithful trial is made to miss by one sample, and the others only to be doubted."""
     edit(won / "run.yaml", "[SNR], require: {SNR: 30}", "[TOP1_ACCURACY], require: {TOP1_ACCURACY: {max_drop: 0}}")
-    judge = Contest._confirmation
-
-    def unlucky(contest, entry):
-        report = judge(contest, entry)
-        verdicts = report.evaluate[0].requirements
-        verdicts[0] = verdicts[0].model_copy(update={"met": entry.number != 1})
-        return report
-
-    monkeypatch.setattr(Contest, "_confirmation", unlucky)
+    reject(monkeypatch, 1)
     result = np(won, "run")
     assert result.status == 3 and "may be luck" in read_report(won).trials[2].lost
     assert "On 20 samples, its miss may be chance" in result.out
+
+
+def test_pruning_that_uses_up_the_time_leaves_a_confirmed_trial_to_fall_back_on(won, monkeypatch):
+    (won / "run.yaml").write_text("""\
+steps: [graph_prune: {keep: 1}, graph_quantize]
+sweep: {"graph_quantize[0].scheme": [W8-A8, W8-A16], "graph_prune[0].keep": [1, 0.5]}
+winner: {by: latency, time_limit: 1h}
+profile: [OUTPUT_MODEL]
+evaluate: [{metrics: [SNR], require: {SNR: 20}}]
+""")
+    attempt = Contest._try
+
+    def slow_to_prune(contest, entry):
+        if entry.keep < 1:
+            monkeypatch.setattr(schedule, "time", SimpleNamespace(monotonic=lambda: math.inf))
+        attempt(contest, entry)
+
+    monkeypatch.setattr(Contest, "_try", slow_to_prune)
+    reject(monkeypatch, 0)
+    result, report = np(won, "run"), read_report(won)
+    assert result.status == 0 and set(report.winning_trial().settings.values()) == {"W8-A16", 1}
+    assert "confirmation samples" in report.trials[0].lost and "might have won" in result.out
 
 
 def test_wrong_data_is_wrong_input_though_most_trials_are_passed_over(won):
