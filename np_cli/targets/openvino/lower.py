@@ -1,11 +1,14 @@
 """Linear layers as Q/DQ pairs on the input and the weight alone, which OpenVINO runs as INT8 with a float result."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
 from np_cli.machine.instruction_set import this_instruction_set
+from np_cli.models.onnx.constants import origin
+from np_cli.models.onnx.layers import OnnxLayer
 from np_cli.models.onnx.splice import Splicer, integers
 from np_cli.quantize.graph.onnx.lower import Lowering
 from np_cli.quantize.graph.onnx.lower_linear import IntegerMatmul, add_bias
@@ -39,3 +42,21 @@ class OpenVinoLowering(Lowering):
         bias = [splice.constant(matmul.bias.astype(np.float32), "bias")] if matmul.bias.any() else []
         result = splice.op("Transpose", splice.op("Conv", image, window, *bias), perm=[0, 2, 3, 1])
         return splice.op("Squeeze", result, integers(axes)) if axes else result
+
+    def finish(self, splicer: Splicer, layers: Sequence[OnnxLayer]) -> None:
+        super().finish(splicer, layers)
+        for node in list(splicer.model.graph.all_nodes()):
+            if node.op_type in ("Conv", "ConvTranspose") and len(node.inputs) > 2:
+                _separate_bias(splicer, node)
+
+
+def _separate_bias(splicer: Splicer, convolution: ir.Node) -> None:
+    """In a graph that computes shapes, OpenVINO 2026.5 gets a convolution's own bias wrong before a Q/DQ pair.
+    An Add it gets right, and fuses."""
+    source, weight, bias = convolution.inputs
+    stored = origin(weight) or weight
+    if bias is None or stored is None or stored.shape is None:
+        return
+    splice, along_channels = splicer.before(convolution), integers([1, -1, *[1] * (len(stored.shape) - 2)])
+    product = splice.op(convolution.op_type, source, weight, **convolution.attributes)
+    splice.replace([convolution], splice.op("Add", product, splice.op("Reshape", bias, along_channels)))

@@ -95,6 +95,25 @@ def test_a_residual_network_is_in_integers_and_as_faithful_as_it_is_written(tmp_
     assert snr(expected, in_openvino(made)) > snr(expected, made.as_written()) - 3 > 25
 
 
+@pytest.mark.parametrize("first", ["Conv", "ConvTranspose"])
+@pytest.mark.parametrize("between", ["Relu", "Identity"])
+@pytest.mark.parametrize("window", [(3,), (3, 3)])
+def test_convolutions_keep_their_biases_in_a_graph_that_computes_a_shape(tmp_path, first, between, window):
+    """As a vision transformer does, to repeat its class token for each image."""
+    image = [12] * len(window)
+    text = f"""g (float[N, 16, {", ".join(map(str, image))}] x) => (float[N, 32, T] y) {{
+        wide = {first}(x, w, b)  active = {between}(wide)  mixed = Conv(active, v, c)  tokens = Reshape(mixed, flat)
+        batch = Shape<end = 1>(x)  sizes = Concat<axis = 0>(batch, ones)  first = Expand(token, sizes)
+        y = Concat<axis = 2>(first, tokens) }}"""
+    shapes = {"w": (16, 16, *window), "b": (16,), "v": (32, 16, *window), "c": (32,), "token": (1, 32, 1)}
+    weights = {name: normal(*shape, scale=0.1 if name in "wv" else 1) for name, shape in shapes.items()}
+    source = write_model(tmp_path, text, flat=np.array([0, 32, -1]), ones=np.array([1, 1]), **weights)
+    made = quantize(source, Arrays.of(x=normal(8, 16, *image)))
+    assert snr(made.as_written(), in_openvino(made)) > 45
+    assert snr(made.outputs()[0], in_openvino(made)) > 30
+    assert len(integer_kernels(made)) == 1 + (first == "Conv")
+
+
 def test_a_convolution_of_three_channels_cannot_overflow(tmp_path):
     """Neighbours in a row of the weight are not the pairs that the kernel sums, unless it is counted by window."""
     text = "g (float[N, 3, 8, 8] x) => (float[N, 16, 7, 7] y) { y = Conv(x, w) }"
