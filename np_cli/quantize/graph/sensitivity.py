@@ -112,8 +112,9 @@ def likely_cause(quantizer: Quantizer[AnyLayer], mix: Mix, samples: Samples, pro
         share = sum(noise for noise, _ in ranked[:count]) / (total or 1.0)
         layers = [layer for _, layer in ranked[:count]]
         if share >= _MOST_OF_THE_ERROR and all(layer.members for layer in layers):
-            names = ", ".join(name for layer in layers for name in layer.module_names)
-            rules = ", ".join(f'"{layer.members[0].id}": null' for layer in layers)
+            # Both factors of a pruned layer belong to one module.
+            names = ", ".join(dict.fromkeys(name for layer in layers for name in layer.module_names))
+            rules = ", ".join(dict.fromkeys(f'"{layer.members[0].id}": null' for layer in layers))
             return (
                 f"The likely cause: {share:.0%} of the error comes from {names}. To leave that in float, write "
                 f"`mixed_precision: {{by_module: {{{rules}}}}}` in this step's block of run.detail.yaml."

@@ -5,6 +5,7 @@ import tracemalloc
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 from np_cli.data.samples import Batch
@@ -12,6 +13,7 @@ from np_cli.errors import StepError
 from np_cli.formats.format import Granularity
 from np_cli.formats.schemes import CalibrationMethod, Scheme
 from np_cli.machine.instruction_set import InstructionSet, this_instruction_set
+from np_cli.models.onnx.modules import label_modules, members, set_members
 from np_cli.quantize.graph.settings import Rule, RuleKind, Techniques
 from np_cli.quantize.settings import ActivationSettings, WeightSettings
 from tests.quantize.graph.harness import Arrays, mlp, normal, quantize, residual_cnn, snr, write_model
@@ -67,6 +69,22 @@ def test_the_one_layer_that_ruins_a_model_is_named_with_a_rule_that_mends_it(tmp
     assert "of the error comes from cancelling." in ruin
     rule = Rule(RuleKind.BY_MODULE, re.search(r'"(\d+)": null', ruin)[1], None)
     assert quantize(source, samples, rules=(rule,)).snr() > 25
+
+
+def test_a_module_that_became_two_layers_is_named_once(tmp_path):
+    text = """g (float[N, 32] x) => (float[N, 8] y) {
+        h = Relu(x)  one = MatMul(x, w0)  other = MatMul(h, w1)
+        a, b = Split<axis = 1, num_outputs = 2>(one)  c, d = Split<axis = 1, num_outputs = 2>(other)
+        left = Sub(a, b)  right = Sub(c, d)  y = Add(left, right) }"""
+    large = normal(32, 8, scale=1000)
+    cancelling = np.hstack([large, large + normal(32, 8, seed=1)])
+    model = ir.load(source := write_model(tmp_path, text, w0=cancelling, w1=cancelling * 1.4))
+    label_modules(model)
+    one, other = (node for node in model.graph if node.op_type == "MatMul")
+    set_members(other, members(one))
+    ir.save(model, source)
+    [ruin] = quantize(source, Arrays.of(x=normal(32, 32))).result.ruined
+    assert "100% of the error comes from one." in ruin and ruin.count("null") == 1
 
 
 def test_an_output_that_is_no_longer_finite_fails_the_step(tmp_path):
