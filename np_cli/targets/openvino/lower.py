@@ -54,9 +54,10 @@ def _separate_bias(splicer: Splicer, convolution: ir.Node) -> None:
     """In a graph that computes shapes, OpenVINO 2026.5 gets a convolution's own bias wrong before a Q/DQ pair.
     An Add it gets right, and fuses."""
     source, weight, bias = convolution.inputs
-    stored = origin(weight) or weight
-    if bias is None or stored is None or stored.shape is None:
+    # What is stored comes last, since the graph may reshape it. It serves for np's own nodes, which have no shapes.
+    ranks = [len(each.shape) for each in (convolution.outputs[0], weight, origin(weight)) if each and each.shape]
+    if bias is None or not ranks:
         return
-    splice, along_channels = splicer.before(convolution), integers([1, -1, *[1] * (len(stored.shape) - 2)])
+    splice, along_channels = splicer.before(convolution), integers([1, -1, *[1] * (ranks[0] - 2)])
     product = splice.op(convolution.op_type, source, weight, **convolution.attributes)
     splice.replace([convolution], splice.op("Add", product, splice.op("Reshape", bias, along_channels)))

@@ -1,6 +1,7 @@
 """What np writes for OpenVINO, judged by OpenVINO itself and by ONNX Runtime's reading of the same Q/DQ pairs."""
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 
 from np_cli.errors import SettingError
@@ -112,6 +113,21 @@ def test_convolutions_keep_their_biases_in_a_graph_that_computes_a_shape(tmp_pat
     assert snr(made.as_written(), in_openvino(made)) > 45
     assert snr(made.outputs()[0], in_openvino(made)) > 30
     assert len(integer_kernels(made)) == 1 + (first == "Conv")
+
+
+@pytest.mark.parametrize("stored", [(16, 16, 3, 3), (16, 16, 9), (16, 144)])
+@pytest.mark.parametrize(("scheme", "least_snr"), [(Scheme.W8_A8, 30), (Scheme.W4_A16, 18)])
+def test_a_bias_stays_along_the_channels_when_the_graph_reshapes_the_weight(tmp_path, stored, scheme, least_snr):
+    """The result is as high and wide as it has channels, so a bias along the wrong axis would still run."""
+    text = """g (float[N, 16, 18, 18] x) => (float[N, 32, 14, 14] y) {
+        flat = DequantizeLinear(w, scale)  window = Reshape(flat, square)  wide = Conv(x, window, b)
+        y = Conv(wide, v, c) }"""
+    weights = {"w": normal(*stored, scale=20).astype(np.int8), "v": normal(32, 16, 3, 3, scale=0.1)}
+    constants = {"scale": np.array(0.005, "f"), "square": np.array([16, 16, 3, 3])}
+    source = write_model(tmp_path, text, b=normal(16), c=normal(32), **weights, **constants)
+    made = quantize(source, Arrays.of(x=normal(8, 16, 18, 18)), scheme=scheme)
+    assert snr(made.outputs()[0], in_openvino(made)) > least_snr
+    assert [len(node.inputs) for node in ir.load(made.path).graph if node.op_type == "Conv"] == [2, 2]
 
 
 def test_a_convolution_of_three_channels_cannot_overflow(tmp_path):
