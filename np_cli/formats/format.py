@@ -5,7 +5,7 @@ inputs], and their scales are [..., outputs, groups], with a further axis in a f
 a group. A scale that several rows share is repeated for each. `integer_arrays.py` has the arithmetic for NumPy.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import TYPE_CHECKING, Self
@@ -197,6 +197,15 @@ class Format:
         # A weight is seen once, so the moving average of its extremes is its extremes.
         return self.storable(self._widest_scales(weight))
 
+    def tried_scales(self, weight: "Tensor", present: "Tensor | None" = None) -> "Tensor":
+        """The storable scales that a search chooses among, along a new first axis.
+
+        `present` are the scales that they may replace. What those share with other groups stays as it is.
+        """
+        # A small group has no long tail to clip, and may do better with a step a little wider than its largest needs.
+        first, last = (1.02, 0.96) if self.bits == 8 else (1.12, 0.82) if self.group_size else (1.0, 0.4)
+        return self.storable(times_each(self._widest_scales(weight), evenly_spaced(first, last, 16)))
+
     def _shared_scales(self, weight: "Tensor", peak: "Tensor | None") -> "Tensor":
         import torch
 
@@ -235,12 +244,6 @@ class Format:
         limit = limit.where(limit > 0, largest[..., 0])[..., None]  # a pruned group would lose all that it has
         return groups.clamp(-limit, limit).flatten(-2)
 
-    def _tried_scales(self, weight: "Tensor") -> Iterator["Tensor"]:
-        # A small group has no long tail to clip, and may do better with a step a little wider than its largest needs.
-        first, last = (1.02, 0.96) if self.bits == 8 else (1.12, 0.82) if self.group_size else (1.0, 0.4)
-        widest = self._widest_scales(weight)
-        return (self.storable(widest * (first + (last - first) * number / 15)) for number in range(16))
-
     def _searched_scales(self, weight: "Tensor", importance: "Tensor | None") -> "Tensor":
         def error(scales: "Tensor") -> "Tensor":
             exact = self.unscaled(weight, scales)
@@ -249,7 +252,16 @@ class Format:
                 errors *= importance
             return self.grouped(errors).sum(dim=-1) * self.steps(scales).square()
 
-        return least((scales, error(scales)) for scales in self._tried_scales(weight))
+        return least((scales, error(scales)) for scales in self.tried_scales(weight))
+
+
+def evenly_spaced(first: float, last: float, count: int) -> list[float]:
+    return [first + (last - first) * number / (count - 1) for number in range(count)]
+
+
+def times_each(values: "Tensor", factors: Sequence[float]) -> "Tensor":
+    """The products, along a new first axis."""
+    return values * values.new_tensor(factors).view(-1, *[1] * values.ndim)
 
 
 def least(tried: Iterable[tuple["Tensor", "Tensor"]]) -> "Tensor":

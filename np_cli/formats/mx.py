@@ -1,12 +1,11 @@
 """Microscaling (Rouhani et al., 2023): 32 small floats share a power-of-two scale. Nothing heavy is imported."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from np_cli.formats.floats import E2M1, E2M3, FLOAT32_MANTISSA, SmallFloat
-from np_cli.formats.format import Format, Granularity, ScaleType
+from np_cli.formats.format import Format, Granularity, ScaleType, times_each
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -34,9 +33,8 @@ class Microscaling(Format):
 
         return (packed.int() << FLOAT32_MANTISSA).clamp_(min=1 << FLOAT32_MANTISSA - 1).view(torch.float32)
 
-    def _tried_scales(self, weight: "Tensor") -> Iterator["Tensor"]:
-        widest = self._widest_scales(weight)
-        return (self.storable(widest * factor) for factor in (1, 2, 0.5))
+    def tried_scales(self, weight: "Tensor", present: "Tensor | None" = None) -> "Tensor":
+        return self.storable(times_each(self._widest_scales(weight), (1, 2, 0.5)))
 
     def _covering(self, above: "Tensor", below: "Tensor") -> "Tensor":
         """Gives the largest magnitude the element's highest exponent. That may clip it a little."""

@@ -4,19 +4,19 @@ The scales are [..., outputs, groups, 2]: a step, and the unit that it is an E4M
 two, so that a dequantized weight is exact in bfloat16, and a runtime may multiply by a unit or divide by its inverse.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from np_cli.formats.floats import E2M1, E4M3, SmallFloat
-from np_cli.formats.format import Format, Granularity, ScaleType
+from np_cli.formats.format import Format, Granularity, ScaleType, times_each
 from np_cli.formats.schemes import MINMAX, RangeMethod
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _SMALLEST_MULTIPLE = 2.0**-9
-_WIDEST = 1.6  # of the steps that are tried, over the covering one; at 1.5 the largest weight has the level 4
+_WIDEST = 2.05  # of the steps that are tried, over the covering one; at 2 the largest weight has the level 3
+_TRIED = 16
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class _Multiples(Format):
     def storable(self, scales: "Tensor") -> "Tensor":
         return E4M3.round_(scales.clone()).clamp_(min=_SMALLEST_MULTIPLE)
 
-    def _tried_scales(self, weight: "Tensor") -> Iterator["Tensor"]:
-        widest = self._widest_scales(weight)
-        return (self.storable(widest * _WIDEST * 0.94**number) for number in range(12))
+    def tried_scales(self, weight: "Tensor", present: "Tensor | None" = None) -> "Tensor":
+        factors = [_WIDEST * 0.94**number for number in range(_TRIED)]
+        return self.storable(times_each(self._widest_scales(weight), factors))
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,10 @@ class NvFp4(Format):
     ) -> "Tensor":
         unit = self.scale_for(_WIDEST * (weight.abs().max() if peak is None else peak))
         return scales_of(self._multiples.scales(weight / unit, method, importance), unit)
+
+    def tried_scales(self, weight: "Tensor", present: "Tensor | None" = None) -> "Tensor":
+        unit = (self.scales(weight) if present is None else present)[..., :1, 1]
+        return scales_of(self._multiples.tried_scales(weight / unit), unit)
 
 
 def scales_of(multiples: "Tensor", unit: "Tensor") -> "Tensor":

@@ -3,11 +3,10 @@
 The scales are [..., outputs, groups, 2]: a step, and a zero point, which is a level.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from np_cli.formats.format import Format
+from np_cli.formats.format import Format, evenly_spaced, times_each
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,16 +36,18 @@ class ZeroPointFormat(Format):
 
         return torch.stack([super().storable(steps), self.element.round_(zero_points.nan_to_num())], dim=-1)
 
-    def _centred(self, above: "Tensor", below: "Tensor", factor: float, shift: float = 0.0) -> "Tensor":
-        """Scales whose middle level lies at the middle of each group's range, which must hold zero."""
-        lowest, highest, above, below = self.element.lowest, self.element.highest, above.relu(), below.relu()
-        steps = (above + below) * (factor / (highest - lowest))
-        return self._scales(steps, (lowest + highest) / 2 + shift - (above - below) / 2 / steps)
+    def tried_scales(self, weight: "Tensor", present: "Tensor | None" = None) -> "Tensor":
+        import torch
+
+        factors = evenly_spaced(1.03, 0.75 if self.group_size else 0.4, 12)
+        return torch.cat([self._centred(weight, factors, shift) for shift in (-0.5, 0.5)])
 
     def _widest_scales(self, weight: "Tensor") -> "Tensor":
-        return self._centred(*self._extremes(weight), 1)
+        return self._centred(weight, [1], 0)[0]
 
-    def _tried_scales(self, weight: "Tensor") -> Iterator["Tensor"]:
-        extremes, narrowest = self._extremes(weight), 0.75 if self.group_size else 0.4
-        factors = (1.03 + (narrowest - 1.03) * number / 11 for number in range(12))
-        return (self._centred(*extremes, factor, shift) for factor in factors for shift in (-0.5, 0.5))
+    def _centred(self, weight: "Tensor", factors: list[float], shift: float) -> "Tensor":
+        """For each factor, scales whose middle level lies at the middle of each group's range, which must hold zero."""
+        lowest, highest = self.element.lowest, self.element.highest
+        above, below = (each.relu() for each in self._extremes(weight))
+        steps = times_each(above + below, [factor / (highest - lowest) for factor in factors])
+        return self._scales(steps, (lowest + highest) / 2 + shift - (above - below) / 2 / steps)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from np_cli.formats import ggml
+from np_cli.formats.precision import Precision
 from np_cli.formats.schemes import MINMAX, CalibrationMethod, RangeMethod
 from np_cli.quantize.llm import solver
 from np_cli.quantize.llm.settings import GptqParameters
@@ -51,7 +52,7 @@ def test_gptq_stays_on_the_grid_and_each_sweep_lowers_its_error(format):
     gaps = [format.rounded(weight, format.scales(weight, SEARCHED)) - weight]
     for sweeps in range(3):
         levels, scales = solver.solve(
-            weight.T.contiguous(), format.scales(weight, SEARCHED, problem.costs), problem, format, sweeps
+            weight.T.contiguous(), format.scales(weight, SEARCHED, problem.costs), problem, Precision(format), sweeps
         )
         gaps.append(read_back(format, levels.T, scales) - weight)
         torch.testing.assert_close(gaps[-1] + weight, format.dequantized(levels.T, scales))

@@ -130,10 +130,18 @@ class _AlternativesWalk(BlockWalk):
     def _solved(
         self, block: LoadedBlock, sums: Hessians
     ) -> Iterator[tuple[str, LoadedLinear, torch.Tensor, torch.Tensor]]:
-        problem = factorize(sums.hessian, sums.tokens, PARAMETERS) if sums.hessian.any() else None
-        for alternative in self.alternatives:
-            able = (each for each in sums.linears if f"{block.name}.{each.parameter}" in alternative.parameters)
-            if problem and (linears := [replace(each, precision=alternative.precision) for each in able]):
+        able = {
+            alternative.name: [
+                replace(linear, precision=alternative.precision)
+                for linear in sums.linears
+                if f"{block.name}.{linear.parameter}" in alternative.parameters
+            ]
+            for alternative in self.alternatives
+        }
+        precisions = [linear.precision for linears in able.values() for linear in linears]
+        problem = factorize(sums.hessian, sums.tokens, PARAMETERS, None, precisions) if sums.hessian.any() else None
+        for name, linears in able.items():
+            if problem and linears:
                 weights = torch.cat([linear.weight for linear in linears]).T.contiguous()
                 for solved in solve_layers(linears, weights, problem, PARAMETERS.sweeps):
-                    yield alternative.name, *solved
+                    yield name, *solved

@@ -12,7 +12,7 @@ through the quantized blocks before this one, and runs this one with the layers 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
 
@@ -24,10 +24,12 @@ from np_cli.quantize.llm.experts import lending_tokens
 from np_cli.quantize.llm.folds import Fold, find_folds
 from np_cli.quantize.llm.layers import LinearLayer
 from np_cli.quantize.llm.linears import Intercepting, LoadedLinear
+from np_cli.quantize.llm.neurons import Neurons, find_neurons
 from np_cli.quantize.llm.streams import BlockInputs, Finished
 from np_cli.quantize.llm.structure import (
     BlockStage,
     Call,
+    Trace,
     norms_of,
     residuals_of,
     rows,
@@ -67,7 +69,7 @@ class LoadedBlock:
         self._norms = norms_of(module)
         self._budget = CacheBudget()
         self._float_runs: dict[int, tuple[LayerInputs, torch.Tensor]] = {}
-        traced = trace(module, self.linears, inputs.probe) if inputs else None
+        traced = self._trace() if inputs else None
         self.stages: list[BlockStage] = stages_of(traced, self.linears) if traced else []
         """The layers in the order in which they run, grouped by input. Float ones are there too."""
         self._residuals = residuals_of(traced) if traced else {}
@@ -76,13 +78,16 @@ class LoadedBlock:
     @cached_property
     def folds(self) -> list[Fold]:
         """The places where channel scales can be folded without changing the block's outputs."""
-        assert self._inputs is not None
-        retrace = partial(trace, self.module, self.linears, self._inputs.probe)
-        folds, unreached = find_folds(self.name, self.module, self.stages, retrace)
+        folds, unreached = find_folds(self.name, self.module, self.stages, self._trace)
         in_float = not any(linear.precision for linear in self.linears)
         missed = [linear for linear in unreached if linear.precision or in_float]
         self.note("Not scaled by channel, as no norm or layer before them can absorb the scales", missed)
         return folds
+
+    @cached_property
+    def neurons(self) -> list[Neurons]:
+        """The channels that can be put in any order."""
+        return find_neurons(self.stages, self._trace)
 
     def note(self, text: str, linears: Collection[LoadedLinear]) -> None:
         if linears:
@@ -93,10 +98,13 @@ class LoadedBlock:
         assert all(each is None or each.levels is None for each in (fold.layer, *fold.readers)), "fold, then set"
         scales = fold.storable(ranks.gathered(scales, scales.device)[0], fold.readers[0].dtype)
         fold.apply(scales)
-        self._float_runs.clear()
-        self._cache.forget(self.linears)
-        self._budget.release("float")
+        self._forget_runs()
         return scales
+
+    def reorder(self, neurons: Neurons, order: torch.Tensor) -> None:
+        assert all(each.levels is None for each in (*neurons.sources, neurons.reader)), "reorder, then set"
+        neurons.reorder(ranks.gathered(order, order.device)[0])
+        self._forget_runs()
 
     def set(self, linear: LoadedLinear, levels: torch.Tensor, scales: torch.Tensor) -> None:
         """Quantizes a layer. The levels are those of `linear.format`, and the scales are storable in it."""
@@ -152,6 +160,15 @@ class LoadedBlock:
     def observe_float(self, sample: int) -> LayerInputs:
         """The layers' inputs in the float stream, except routed experts', whose tokens differ between the streams."""
         return self._run_float(sample)[0]
+
+    def _trace(self) -> Trace:
+        assert self._inputs is not None
+        return trace(self.module, self.linears, self._inputs.probe)
+
+    def _forget_runs(self) -> None:
+        self._float_runs.clear()
+        self._cache.forget(self.linears)
+        self._budget.release("float")
 
     def _run_working(
         self,

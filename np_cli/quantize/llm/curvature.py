@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from np_cli.formats.format import Format
 from np_cli.progress import Progress
 from np_cli.quantize.llm import ranks
+from np_cli.quantize.llm.coupling import OutputCurvature
 from np_cli.quantize.llm.gradients import GradientPass
 from np_cli.quantize.llm.layers import table_names
 from np_cli.quantize.llm.linears import LoadedLinear
@@ -122,7 +123,7 @@ def curvatures(
             yield f"{block}.{path}", found.curvature(model.get_parameter(f"{block}.{path}"), backward.tokens)
         if outputs:
             damped = ((path, _damped(ranks.summed_(coupled.pop(path)))) for path in sorted(coupled))
-            kept = {path: each for path, each in damped if _coupling_gain(each) > _LEAST_GAIN}
+            kept = {path: each for path, each in damped if OutputCurvature.of_neighbours(each).gain > _LEAST_GAIN}
             if ranks.own() == 0:
                 outputs.mkdir(parents=True, exist_ok=True)
                 save_file(kept, outputs / block)
@@ -148,9 +149,3 @@ def _damped(curvature: torch.Tensor) -> torch.Tensor:
     diagonal = curvature.diagonal(dim1=1, dim2=2)
     diagonal.mul_(1 + _OUTPUT_DAMPING).add_(1e-3 * diagonal.mean() + 1e-30)
     return curvature.div_(diagonal.mean())
-
-
-def _coupling_gain(curvature: torch.Tensor) -> float:
-    """The share of the error that is saved if each output's is made up for by all the later ones."""
-    pivots = torch.linalg.cholesky_ex(curvature).L.diagonal(dim1=1, dim2=2)
-    return 1 - float((pivots.square() / curvature.diagonal(dim1=1, dim2=2)).mean())

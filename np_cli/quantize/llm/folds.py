@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from np_cli.quantize.llm.linears import LoadedLinear
-from np_cli.quantize.llm.structure import BlockStage, Trace, is_close
+from np_cli.quantize.llm.structure import BlockStage, Trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,10 +46,8 @@ class Fold:
             self.gain.add_(self.offset).div_(scales).sub_(self.offset)
         else:
             self.gain.div_(scales[:, None])
-            if (curvature := self.layer.output_curvature) is not None:
-                factors = scales.new_ones(curvature.shape[:2])
-                factors.view(-1)[self.rows] = scales
-                curvature.mul_(factors[:, :, None]).mul_(factors[:, None])
+            if self.layer.output_curvature:
+                self.layer.output_curvature.divide_outputs(scales, self.rows)
         if self.bias is not None:
             self.bias.div_(scales)
         for reader in self.readers:
@@ -139,9 +137,4 @@ def _keeps_outputs(folds: list[Fold], traced: Trace, retrace: Callable[[], Trace
         fold.apply(1 / scales)  # powers of two restore a matrix to the bit, with no copy kept
     for vector, original in vectors:
         vector.copy_(original)
-    readers = [reader for fold in folds for reader in fold.readers if reader in traced.linears]
-    for reader in readers:
-        call = changed.linears.get(reader)
-        if not (call and is_close(call.outputs, traced.linears[reader].outputs)):
-            return False
-    return is_close(changed.whole.outputs - traced.whole.inputs, traced.whole.outputs - traced.whole.inputs)
+    return changed.agrees_with(traced, (reader for fold in folds for reader in fold.readers))

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from np_cli.formats.format import Format, Granularity
 from np_cli.formats.integers import Integer
 from np_cli.formats.precision import Precision
+from np_cli.quantize.llm.coupling import OutputCurvature
 
 
 @dataclass(eq=False)
@@ -31,7 +32,7 @@ class LoadedLinear:
     scales: torch.Tensor | None = None
     input_scale: torch.Tensor | None = None
     fused_weights: tuple[torch.Tensor, ...] = ()  # of the layers that a runtime joins, if this is one of them
-    output_curvature: torch.Tensor | None = None  # of the final loss, among neighbouring outputs: [blocks, size, size]
+    output_curvature: OutputCurvature | None = None
 
     @cached_property
     def format(self) -> Format:
@@ -51,13 +52,17 @@ class LoadedLinear:
         is_wide = inputs.granularity is Granularity.TOKEN and isinstance(inputs.element, Integer)
         return inputs.bits < 8 or inputs.granularity is Granularity.TENSOR or is_wide
 
-    def choose_scales(self, importance: torch.Tensor | None = None, weight: torch.Tensor | None = None) -> torch.Tensor:
-        """The scales of its weight, or of one close to that, by its calibration method."""
+    @property
+    def weight_precision(self) -> Precision:
+        """Its weights' format and calibration method."""
         assert self.precision is not None
-        peak = self.format.shared_peak(self.fused_weights or (self.weight,))
-        return self.format.scales(
-            self.weight if weight is None else weight, self.precision.weight_range, importance, peak
-        )
+        return Precision(self.format, weight_range=self.precision.weight_range)
+
+    def shared_peak(self) -> torch.Tensor | None:
+        return self.format.shared_peak(self.fused_weights or (self.weight,))
+
+    def choose_scales(self, importance: torch.Tensor | None = None) -> torch.Tensor:
+        return self.format.scales(self.weight, self.weight_precision.weight_range, importance, self.shared_peak())
 
     @cached_property
     def matmul_type(self) -> torch.dtype:

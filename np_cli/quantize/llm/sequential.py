@@ -26,6 +26,7 @@ from np_cli.quantize.llm import ranks
 from np_cli.quantize.llm.algorithms import rtn
 from np_cli.quantize.llm.block import LoadedBlock
 from np_cli.quantize.llm.blockwise import token_errors
+from np_cli.quantize.llm.coupling import OutputCurvature
 from np_cli.quantize.llm.curvature import Curvature
 from np_cli.quantize.llm.layers import LinearLayer, Stack, embedding_name
 from np_cli.quantize.llm.linears import LoadedLinear
@@ -211,8 +212,8 @@ def _load_curvatures(block: LoadedBlock, file: Path, device: str) -> None:
         quantized = [linear for linear in block.linears if linear.precision]
         return block.note("Rounded without gradients, as the model's code does not pass them back", quantized)
     curvatures = load_file(file, device)
-    for linear in block.linears:
-        linear.output_curvature = curvatures.get(linear.parameter)
+    for linear in (each for each in block.linears if each.parameter in curvatures):
+        linear.output_curvature = OutputCurvature.of_neighbours(curvatures[linear.parameter])
     return None
 
 

@@ -86,7 +86,7 @@ class AwqParameters:
 class GptqParameters:
     damping: float = _parameter(0.01, "The least share of the Hessian's mean diagonal that is added to it.", gt=0, le=1)
     activation_order: bool = _parameter(True, "Rounds the columns with the largest inputs first.")
-    channel_scaling: bool = _parameter(True, "First scales up the input channels that matter most, as AWQ does.")
+    channel_scaling: bool = _parameter(True, "First scales input channels as AWQ does, and reorders MLP neurons.")
     refit: bool = _parameter(True, "Fits each layer to the float model's outputs, to make up for earlier errors.")
     gradients: bool | None = _parameter(None, "Weights the errors of a layer's outputs by the final loss's gradients.")
     sweeps: int = _parameter(2, "Passes of coordinate descent over the integers afterwards.", ge=0, le=20)

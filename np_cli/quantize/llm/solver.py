@@ -1,20 +1,23 @@
-"""Rounding one matrix with error feedback, given the Hessian of its inputs and perhaps that of its outputs.
+"""Rounding one matrix with error feedback, given the Hessian of its inputs.
 
 Matrices here are [inputs, outputs], so that one input's weights lie together.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
+from np_cli.formats.blocks import BlockFormat
 from np_cli.formats.format import Format
+from np_cli.formats.precision import Precision
+from np_cli.formats.schemes import CalibrationMethod
 from np_cli.quantize.llm.feedback import RUN, round_in_turn
 from np_cli.quantize.llm.settings import GptqParameters
 
 SINGULAR = "Rounded to nearest, as their Hessian is singular however it is damped"
 _RETRIES = (0.01, 0.1, 1.0, 10.0)  # dampings for a Hessian that has no Cholesky factor
 _CHANCE = 0.6  # correlations err by about sqrt(inputs / tokens); this much of that is added to the damping
-_TURNS = 4  # shares of a layer's outputs; the last one's errors stay, and each takes its own pass over the inputs
 
 
 def damp(hessian: torch.Tensor, of_mean: float, of_own: float) -> torch.Tensor:
@@ -45,18 +48,35 @@ class Factorization:
         return solved[self.order.argsort(), 0]
 
 
+def searches_in_turn(precision: Precision) -> bool:
+    """Whether a group's scales are searched when its turn comes, since feedback has moved its weights by then.
+
+    A BlockFormat's own search, which fits each scale by least squares, does better beforehand.
+    """
+    format = precision.weights
+    if precision.weight_range.method is not CalibrationMethod.HISTOGRAM or isinstance(format, BlockFormat):
+        return False
+    return format.bits < 8 and format.group_size is not None and format.group_size <= RUN
+
+
 def factorize(
-    hessian: torch.Tensor, tokens: float, parameters: GptqParameters, undamped: torch.Tensor | None = None
+    hessian: torch.Tensor,
+    tokens: float,
+    parameters: GptqParameters,
+    undamped: torch.Tensor | None = None,
+    precisions: Iterable[Precision | None] = (),
 ) -> Factorization | None:
     """The paper's inverse and two Cholesky factors are one factor of the Hessian, taken from its last row upwards.
 
     The Hessian is damped in place. `undamped` holds one more token's inputs, which are added afterwards.
+    `precisions` are those that will be solved for.
     """
     extra = torch.zeros_like(hessian[0]) if undamped is None else undamped
     diagonal = hessian.diagonal() + extra.square()
     order = torch.arange(len(diagonal), device=diagonal.device)
     if parameters.activation_order:
-        order = diagonal.argsort(descending=True, stable=True)
+        sizes = {each.weights.group_size or 1 for each in precisions if each and searches_in_turn(each)}
+        order = _largest_first(diagonal, sizes)
     backwards = order.flip(0)
     chance = _CHANCE * (len(diagonal) / tokens) ** 0.5
     for damping in (parameters.damping, *(more for more in _RETRIES if more > parameters.damping)):
@@ -70,43 +90,30 @@ def factorize(
     return None
 
 
-def solve_coupled(
-    weights: torch.Tensor,
-    scales: torch.Tensor,
-    problem: Factorization,
-    format: Format,
-    sweeps: int,
-    curvature: torch.Tensor,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """As `solve`, a share of the outputs at a time. Those still to come make up for the errors of each share.
+def _largest_first(diagonal: torch.Tensor, group_sizes: Iterable[int]) -> torch.Tensor:
+    """The inputs' order, in which groups of these sizes stay together."""
+    order = diagonal.argsort(descending=True, stable=True)
+    for size in sorted(group_sizes):
+        places = diagonal.view(-1, size).sum(dim=1).argsort(descending=True, stable=True).argsort()
+        order = order[places[order // size].argsort(stable=True)]
+    return order
 
-    `curvature` is the final loss's, damped, among the neighbouring outputs of each block: [blocks, size, size].
-    """
-    (count, size, _), turns = curvature.shape, min(_TURNS, curvature.shape[1])
-    order = torch.randperm(size, generator=torch.Generator().manual_seed(0)).to(weights.device)
-    curvature = curvature[:, order[:, None], order].double()
-    outputs = torch.arange(count * size, device=weights.device).view(count, size)[:, order]
-    wanted, levels, scales = weights[:, outputs], torch.empty_like(weights), scales.clone()
-    for turn in range(turns):
-        now, later = slice(turn * size // turns, (turn + 1) * size // turns), slice((turn + 1) * size // turns, None)
-        own, share = outputs[:, now].flatten(), wanted[..., now].flatten(1)
-        levels[:, own], scales[own] = solve(share, scales[own], problem, format, sweeps)
-        errors = (share - format.dequantized(levels[:, own].T, scales[own]).T).unflatten(1, (count, -1))
-        feedback = torch.linalg.solve(curvature[:, later, later], curvature[:, later, now]).float()
-        wanted[..., later] += torch.einsum("ibn,bln->ibl", errors, feedback)
-    return levels, scales
+
+def first_scales(
+    weights: torch.Tensor, precision: Precision, problem: Factorization, peak: torch.Tensor | None = None
+) -> torch.Tensor:
+    """The scales that `solve` starts from."""
+    if searches_in_turn(precision):
+        return precision.weights.scales(weights.T, peak=peak)
+    return precision.weights.scales(weights.T, precision.weight_range, problem.costs, peak)
 
 
 def solve(
-    weights: torch.Tensor, scales: torch.Tensor, problem: Factorization, format: Format, sweeps: int
+    weights: torch.Tensor, scales: torch.Tensor, problem: Factorization, precision: Precision, sweeps: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The levels [inputs, outputs], and the scales [outputs, groups], which start as those given."""
-    scales = scales.transpose(0, 1).clone(memory_format=torch.contiguous_format)
-    if (offsets := format.offsets(scales)) is None:
-        levels = _round_in_order(weights, format.steps(scales), problem, format)
-    else:
-        moved = (weights.unflatten(0, (len(scales), -1)) - offsets[:, None]).flatten(0, 1)
-        levels = _round_in_order(moved, format.steps(scales), problem, format)
+    format, scales = precision.weights, scales.transpose(0, 1).clone(memory_format=torch.contiguous_format)
+    levels = (_round_by_groups if searches_in_turn(precision) else _round_in_order)(weights, scales, problem, format)
     for _ in range(sweeps):
         errors = _values(levels.unflatten(0, (len(scales), -1)), scales, format).flatten(0, 1).sub_(weights)
         _descend(levels, scales, problem.hessian @ errors, problem.hessian, format)
@@ -123,13 +130,39 @@ def _round_in_order(
     weights: torch.Tensor, scales: torch.Tensor, problem: Factorization, format: Format
 ) -> torch.Tensor:
     groups = problem.order // (len(weights) // len(scales))
+    if (offsets := format.offsets(scales)) is not None:
+        weights = (weights.unflatten(0, (len(scales), -1)) - offsets[:, None]).flatten(0, 1)
     errors = weights[problem.order].contiguous()  # each row becomes its weights less what they were rounded to
     levels = torch.empty_like(errors)
     for start in range(0, len(weights), RUN):
         run = slice(start, start + RUN)
         wanted = torch.addmm(errors[run], problem.feedback[run, :start], errors[:start])
-        steps = scales[groups[run]]
+        steps = format.steps(scales)[groups[run]].contiguous()
         levels[run] = round_in_turn(format.element, wanted, steps, errors[run], problem.feedback[run, run])
+    return levels[problem.order.argsort()]
+
+
+def _round_by_groups(
+    weights: torch.Tensor, scales: torch.Tensor, problem: Factorization, format: Format
+) -> torch.Tensor:
+    """Rounds each group with every scale that is worth trying, side by side. The best ones replace `scales`."""
+    size, columns = len(weights) // len(scales), torch.arange(weights.shape[1], device=weights.device)
+    errors, costs = weights[problem.order].contiguous(), problem.costs[problem.order]
+    levels = torch.empty_like(errors)
+    for start, group in zip(range(0, len(weights), size), (problem.order[::size] // size).tolist(), strict=True):
+        run = slice(start, start + size)
+        wanted, coupling = (
+            torch.addmm(errors[run], problem.feedback[run, :start], errors[:start]),
+            problem.feedback[run, run],
+        )
+        tried = format.tried_scales(wanted.T, scales[group, :, None])[:, :, 0]
+        steps, offsets = format.steps(tried).flatten().expand(size, -1), format.offsets(tried)
+        offsets = steps.new_zeros(len(tried), 1) if offsets is None else offsets
+        exact, left = ((each[:, None] - offsets).flatten(1) for each in (wanted, errors[run]))
+        rounded = round_in_turn(format.element, exact, steps, left, coupling)
+        misses = (coupling @ left).view(size, len(tried), -1).add_((wanted - errors[run])[:, None])
+        best = torch.tensordot(costs[run], misses.square_(), 1).min(dim=0).indices * len(columns) + columns
+        levels[run], errors[run], scales[group] = rounded[:, best], left[:, best], tried.flatten(0, 1)[best]
     return levels[problem.order.argsort()]
 
 

@@ -1,6 +1,6 @@
 """What a block's layers read and write, found by running it on a few tokens."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -27,6 +27,14 @@ class Trace:
     linears: dict[LoadedLinear, Call]  # in the order of their first calls
     norms: dict[str, Call]
     whole: Call
+
+    def agrees_with(self, before: "Trace", readers: Iterable[LoadedLinear]) -> bool:
+        """Whether these layers, and the block, still give the outputs that they gave before."""
+        for reader in (each for each in readers if each in before.linears):
+            call = self.linears.get(reader)
+            if not (call and is_close(call.outputs, before.linears[reader].outputs)):
+                return False
+        return is_close(self.whole.outputs - before.whole.inputs, before.whole.outputs - before.whole.inputs)
 
 
 def norms_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:

@@ -17,21 +17,22 @@ _WEIGHTS_AT_ONCE = 1 << 22
 
 def round_table(block: LoadedBlock, linear: LoadedLinear, curvature: Curvature | None, parameters: Parameters) -> None:
     """Without a curvature, it rounds to nearest."""
-    assert linear.precision is not None
-    format, method = linear.format, linear.precision.weight_range
+    format, precision = linear.format, linear.weight_precision
     own = parameters if isinstance(parameters, GptqParameters) else GptqParameters()
-    problem = curvature and solver.factorize(curvature.inputs.clone(), curvature.tokens, own)
+    problem = curvature and solver.factorize(curvature.inputs.clone(), curvature.tokens, own, None, [precision])
     if curvature and not problem:
         block.note(solver.SINGULAR, [linear])
     all_levels, all_scales = [], []
     for piece in linear.weight.split(
         max(1, _WEIGHTS_AT_ONCE * (1 if linear.weight.is_cpu else 16) // linear.weight.shape[1])
     ):
-        scales = format.scales(piece.float(), method, problem.costs if problem else None)
         if problem:
-            levels, scales = solver.solve(piece.float().T.contiguous(), scales, problem, format, own.sweeps)
+            weights = piece.float().T.contiguous()
+            scales = solver.first_scales(weights, precision, problem)
+            levels, scales = solver.solve(weights, scales, problem, precision, own.sweeps)
             levels = levels.T
         else:
+            scales = format.scales(piece.float(), precision.weight_range)
             levels = format.levels(piece.float(), scales)
         all_levels.append(format.element.compact(levels))
         all_scales.append(scales)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 import transformers
@@ -7,6 +9,7 @@ from np_cli.formats.format import Format, Granularity
 from np_cli.formats.integers import INT4
 from np_cli.formats.precision import Precision
 from np_cli.quantize.llm import solver
+from np_cli.quantize.llm.coupling import OutputCurvature, solve_coupled
 from np_cli.quantize.llm.gradients import GradientPass
 from np_cli.quantize.llm.pipeline import quantize_checkpoint
 from np_cli.quantize.llm.plan import plan_layers
@@ -57,13 +60,28 @@ def test_outputs_that_the_loss_couples_make_up_for_each_other(device):
     )
     curvature = shared @ shared.mT + 0.3 * torch.eye(48, device=device)
     problem = solver.factorize(inputs.T @ inputs, 400, GptqParameters())
-    given = weights, FORMAT.scales(weights.T), problem, FORMAT, 1
+    solve = partial(solver.solve, problem=problem, precision=Precision(FORMAT), sweeps=1)
+    weights = torch.cat([weights[:, :8], weights], dim=1)  # after a layer with no curvature
+    given = weights, FORMAT.scales(weights.T)
 
     def cost(levels, scales):
-        errors = inputs @ (FORMAT.dequantized(levels.T, scales).T - weights)
+        errors = inputs @ (FORMAT.dequantized(levels.T, scales).T - weights)[:, 8:]
         return float((errors @ torch.block_diag(*curvature) * errors).sum())
 
-    assert cost(*solver.solve_coupled(*given, curvature)) < 0.6 * cost(*solver.solve(*given))
+    coupled, plain = solve_coupled(*given, FORMAT, solve, {8: OutputCurvature.of_neighbours(curvature)}), solve(*given)
+    assert cost(*coupled) < 0.4 * cost(*plain)
+    assert coupled[0][:, :8].equal(plain[0][:, :8])
+
+
+def test_a_curvature_follows_its_outputs_when_they_are_reordered_and_scaled():
+    generator = torch.Generator().manual_seed(0)
+    blocks, errors, scales = (torch.rand(size, generator=generator) for size in ((2, 4, 4), (8,), (8,)))
+    curvature, order = OutputCurvature.of_neighbours(blocks.clone()), torch.randperm(8, generator=generator)
+    curvature.reorder_outputs(order)
+    curvature.divide_outputs(scales, slice(0, 8))
+    moved = (errors[order] / scales)[curvature.outputs]
+    cost = torch.einsum("bi,bij,bj->", moved, curvature.blocks, moved)
+    torch.testing.assert_close(cost, errors @ torch.block_diag(*blocks) @ errors)
 
 
 @pytest.mark.parametrize("family", AWKWARD)

@@ -1,8 +1,9 @@
 """GPTQ: Frantar et al., "Accurate Post-Training Quantization for Generative Pre-trained Transformers" (2022).
 
 It rounds one input's weights at a time, and makes up for each error with the weights still to come. A block is done
-stage by stage, each on the outputs of the quantized layers before it. np adds four things:
-- Input channels are first scaled to even out their cost, as in AWQ.
+stage by stage, each on the outputs of the quantized layers before it. np adds five things:
+- Input channels are first scaled to even out their cost, as in AWQ, and an MLP's neurons are regrouped.
+- A small group's scale is chosen when its turn comes, by rounding it with each candidate.
 - Each weight is refitted to the float model's outputs, residual stream included, as in GPTAQ and Qronos.
 - A layer's outputs make up for each other's errors too, as the final loss weighs them, as in YAQA.
 - Afterwards the scales are fitted by least squares, and coordinate descent revisits each rounded weight.
@@ -12,17 +13,22 @@ Matrices here are [inputs, outputs], so that one input's weights lie together.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import accumulate
 
 import torch
 
-from np_cli.formats.format import Format
+from np_cli.formats.floats import SmallFloat
+from np_cli.formats.precision import Precision
 from np_cli.quantize.llm.block import UNREACHED, LoadedBlock
+from np_cli.quantize.llm.coupling import solve_coupled
 from np_cli.quantize.llm.folds import Fold
 from np_cli.quantize.llm.hessians import Hessians, input_powers, stage_hessians
 from np_cli.quantize.llm.input_ranges import InputRanges, observe_ranges, rounding_error
 from np_cli.quantize.llm.linears import LoadedLinear
+from np_cli.quantize.llm.neurons import order_for_groups
 from np_cli.quantize.llm.settings import GptqParameters
-from np_cli.quantize.llm.solver import SINGULAR, Factorization, cholesky, damp, factorize, solve, solve_coupled
+from np_cli.quantize.llm.solver import SINGULAR, Factorization, cholesky, damp, factorize, first_scales, solve
 from np_cli.quantize.llm.static_scales import calibrate_scales
 
 _RIDGES = (1, 4, 16, 64)  # times the inputs for each token
@@ -36,6 +42,7 @@ def quantize(block: LoadedBlock, parameters: GptqParameters) -> None:
     """Without `channel_scaling`, some layers may be quantized already."""
     if parameters.channel_scaling:
         _scale_channels(block)
+        _reorder_neurons(block)
     if parameters.refit and block.samples < 2:
         quantized = [linear for linear in block.linears if linear.precision]
         block.note("Not refitted, as that takes two calibration samples", quantized)
@@ -77,6 +84,18 @@ def _best_scales(
     return min(tried, key=lambda scales: rounding_error(readers, scales[fold.channels], _FEEDBACK_LEAVES))
 
 
+def _reorder_neurons(block: LoadedBlock) -> None:
+    """Small floats gain next to nothing, as their levels are closer together near zero whatever the step."""
+
+    def gains(linear: LoadedLinear) -> bool:
+        format = linear.precision and linear.format
+        return bool(format and format.group_size and format.bits < 8 and not isinstance(format.element, SmallFloat))
+
+    for neurons in block.neurons if any(map(gains, block.linears)) else ():
+        if gains(reader := neurons.reader) and (size := reader.format.group_size):
+            block.reorder(neurons, order_for_groups(reader.weight, size))
+
+
 def _weight_powers(linear: LoadedLinear) -> torch.Tensor:
     """Each column's sum of squares, relative to the layer's mean, so that no layer's large weights dominate."""
     return len(linear.weight) * _relative(linear.weight.square().sum(dim=0))
@@ -92,7 +111,8 @@ def _quantize_group(block: LoadedBlock, sums: Hessians, parameters: GptqParamete
     weights = torch.cat([linear.weight for linear in sums.linears]).T.contiguous()
     if parameters.refit and sums.output_error is not None:
         weights += _correction(sums)
-    problem = factorize(sums.hessian, sums.tokens, parameters, sums.sink.inputs if sums.sink else None)
+    sink, precisions = sums.sink.inputs if sums.sink else None, [linear.precision for linear in sums.linears]
+    problem = factorize(sums.hessian, sums.tokens, parameters, sink, precisions)
     if problem is None:
         return block.note(SINGULAR, sums.linears)
     if sums.sink:  # the least change that cancels its error
@@ -109,15 +129,19 @@ def solve_layers(
     linears: Sequence[LoadedLinear], weights: torch.Tensor, problem: Factorization, sweeps: int
 ) -> Iterator[tuple[LoadedLinear, torch.Tensor, torch.Tensor]]:
     """Yields the levels and scales of layers that read one input, given their weights side by side."""
-    alike: dict[tuple[Format, LoadedLinear | None], dict[LoadedLinear, torch.Tensor]] = defaultdict(dict)
-    parts = weights.split([len(linear.weight) for linear in linears], dim=1)
-    for linear, part in zip(linears, parts, strict=True):
-        alike[linear.format, None if linear.output_curvature is None else linear][linear] = part
-    for (format, coupled), members in alike.items():
-        scales = torch.cat([linear.choose_scales(problem.costs, part.T) for linear, part in members.items()])
-        given = torch.cat(list(members.values()), dim=1), scales, problem, format, sweeps
-        levels, scales = solve_coupled(*given, coupled.output_curvature) if coupled else solve(*given)
+    alike: dict[Precision, dict[LoadedLinear, torch.Tensor]] = defaultdict(dict)
+    for linear, part in zip(linears, weights.split([len(each.weight) for each in linears], dim=1), strict=True):
+        alike[linear.weight_precision][linear] = part
+    for precision, members in alike.items():
+        scales = torch.cat(
+            [first_scales(part, precision, problem, each.shared_peak()) for each, part in members.items()]
+        )
         sizes = [len(linear.weight) for linear in members]
+        starts = zip(accumulate(sizes, initial=0), members, strict=False)
+        curvatures = {start: linear.output_curvature for start, linear in starts if linear.output_curvature}
+        solver = partial(solve, problem=problem, precision=precision, sweeps=sweeps)
+        joined = torch.cat(list(members.values()), dim=1)
+        levels, scales = solve_coupled(joined, scales, precision.weights, solver, curvatures)
         yield from zip(members, levels.T.split(sizes), scales.split(sizes), strict=True)
 
 

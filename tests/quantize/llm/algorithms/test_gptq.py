@@ -3,21 +3,28 @@ import torch
 
 from np_cli.formats.format import Format, Granularity, ScaleType
 from np_cli.formats.integers import INT4
+from np_cli.formats.mx import MXFP4
+from np_cli.formats.nvfp4 import NVFP4
+from np_cli.formats.precision import Precision
+from np_cli.formats.schemes import CalibrationMethod, RangeMethod
+from np_cli.formats.zero_points import ZeroPointFormat
 from np_cli.quantize.llm import hessians, solver
 from np_cli.quantize.llm.settings import GptqParameters
 from tests.devices import DEVICES
 from tests.tiny_language_models import SPECIAL_TOKENS, auto_class, random_tokens, tiny_model
 
 FORMAT = Format(INT4, Granularity.GROUP, 32, ScaleType.BFLOAT16, signed_scales=True)
+WIDEST, SEARCHED = Precision(FORMAT), RangeMethod(CalibrationMethod.HISTOGRAM)
+SMALL_GROUPS = [FORMAT, NVFP4, MXFP4, ZeroPointFormat(INT4, Granularity.GROUP, 32, ScaleType.BFLOAT16)]
 
 
-def layer(device, parameters):
+def layer(device, parameters, precisions=()):
     """Weights as [inputs, outputs], and the problem that correlated inputs of uneven sizes make."""
     generator = torch.Generator().manual_seed(0)
     mixing, weights = torch.randn(96, 96, generator=generator), torch.randn(96, 24, generator=generator)
     inputs = torch.randn(400, 96, generator=generator) @ mixing * torch.rand(96, generator=generator)
     hessian = (inputs.T @ inputs).to(device)
-    return weights.to(device), solver.factorize(hessian, 400, parameters)
+    return weights.to(device), solver.factorize(hessian, 400, parameters, None, precisions)
 
 
 def by_the_papers_equations(weights, scales, hessian, order):
@@ -36,8 +43,27 @@ def by_the_papers_equations(weights, scales, hessian, order):
 def test_the_integers_are_the_papers(device, activation_order):
     weights, problem = layer(device, GptqParameters(activation_order=activation_order))
     assert problem.order.diff().eq(1).all() != activation_order
-    integers, scales = solver.solve(weights, FORMAT.scales(weights.T), problem, FORMAT, sweeps=0)
+    integers, scales = solver.solve(weights, FORMAT.scales(weights.T), problem, WIDEST, sweeps=0)
     assert integers.equal(by_the_papers_equations(weights, scales.T, problem.hessian, problem.order))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("format", SMALL_GROUPS, ids=["int4", "nvfp4", "mxfp4", "zero points"])
+def test_scales_that_are_searched_in_turn_are_storable_and_beat_those_searched_before(device, format):
+    precision = Precision(format, weight_range=SEARCHED)
+    _, problem = layer(device, GptqParameters(), [precision, Precision(NVFP4, weight_range=SEARCHED)])
+    weights = torch.randn(96, 400, generator=torch.Generator().manual_seed(1)).to(device)
+
+    def error(levels, scales):
+        gap = format.dequantized(levels.T, scales).T - weights
+        return float((gap * (problem.hessian @ gap)).sum())
+
+    levels, scales = solver.solve(weights, solver.first_scales(weights, precision, problem), problem, precision, 0)
+    assert format.storable(scales).equal(scales)
+    # Plain GPTQ, given the scales that won, finds the same levels, but for a rare tie.
+    assert solver.solve(weights, scales, problem, Precision(format), 0)[0].ne(levels).float().mean() < 1e-3
+    before = solver.solve(weights, format.scales(weights.T, SEARCHED, problem.costs), problem, Precision(format), 0)
+    assert error(levels, scales) < error(*before)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -45,7 +71,7 @@ def test_each_sweep_lowers_the_output_error(device):
     weights, problem = layer(device, GptqParameters())
     errors = []
     for sweeps in range(3):
-        integers, scales = solver.solve(weights, FORMAT.scales(weights.T), problem, FORMAT, sweeps)
+        integers, scales = solver.solve(weights, FORMAT.scales(weights.T), problem, WIDEST, sweeps)
         gap = FORMAT.dequantized(integers.T, scales).T - weights
         errors.append(float((gap * (problem.hessian @ gap)).sum()))
     assert errors[0] > errors[1] > errors[2]
