@@ -63,8 +63,8 @@ def auto_round(model: PreTrainedModel, tokenizer: object, windows: torch.Tensor,
     schemes = {
         INT4: {"scheme": "W4A16", "group_size": 32},
         "FP8": {"scheme": "FP8_STATIC"},
-        "NVFP4A16": {"scheme": "NVFP4", "act_bits": 16},
-        "MXFP4A16": {"scheme": "MXFP4", "act_bits": 16},
+        "NVFP4A16": {"scheme": "NVFP4", "act_bits": 16, "act_data_type": "float"},
+        "MXFP4A16": {"scheme": "MXFP4", "act_bits": 16, "act_data_type": "float"},
     }
     tuner = AutoRound(
         model,
