@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks import harness
 from benchmarks.headlines import Comparison
-from benchmarks.llm_quantize import MODELS, SAMPLE_TOKENS, SAMPLES
+from benchmarks.llm_quantize import MODELS, SAMPLE_TOKENS, SAMPLES, first_windows
 from benchmarks.llm_quantize_scores import divergence, gsm8k, wikitext
 from np_cli.targets.llamacpp.runtime import LlamaCppModel
 
@@ -92,7 +92,8 @@ class Subject:
     def _by_np(self, setting: str) -> Path:
         choice = f"max_size: {setting} MB" if setting[0].isdigit() else f"scheme: {setting}"
         run_yaml, name = f"steps: [advanced_quantize: {{{choice}}}]", f"gguf-{self.name}-{setting.replace('.', '-')}"
-        folder = harness.create_experiment(self.options.work, name, MODELS[self.name], self.text, run_yaml, "llamacpp")
+        text = first_windows(MODELS[self.name], self.text, self.options.work)
+        folder = harness.create_experiment(self.options.work, name, MODELS[self.name], text, run_yaml, "llamacpp")
         windows = "advanced_quantize[0].parameters.calibration"
         harness.run_experiment(folder, f"{windows}.num_samples={SAMPLES}", f"{windows}.sequence_length={SAMPLE_TOKENS}")
         return harness.export(folder, "np").with_name("model.gguf")

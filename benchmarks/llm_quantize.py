@@ -5,6 +5,7 @@ Every checkpoint, cost and score is kept in the work folder, so a second run doe
 
 import argparse
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from transformers import AutoTokenizer
 
 from benchmarks import harness
 from benchmarks.llm_quantize_scores import WINDOW_TOKENS, Scores, lambada, score, wikitext
@@ -75,7 +77,8 @@ class Entry:
         scheme = "W8-A8_dynamic" if self.algorithm == "SMOOTHQUANT" else "W4-A16"
         run_yaml = f"steps: [advanced_quantize: {{algorithm: {self.algorithm}, scheme: {scheme}}}]"
         name = f"{self.subject}-{self.folder.name}"
-        experiment = harness.create_experiment(self.arguments.work, name, MODELS[self.subject], self._text(), run_yaml)
+        text = first_windows(MODELS[self.subject], self._text(), self.arguments.work)
+        experiment = harness.create_experiment(self.arguments.work, name, MODELS[self.subject], text, run_yaml)
         parameters: dict[str, object] = {"calibration": {"num_samples": SAMPLES, "sequence_length": SAMPLE_TOKENS}}
         if self.algorithm == "AUTOROUND":
             parameters["iterations"] = self.arguments.iterations
@@ -96,6 +99,15 @@ class Entry:
 
     def _text(self) -> Path:
         return self.arguments.data / "wikitext2" / "calibration.txt"
+
+
+def first_windows(model: str, text: Path, work: Path) -> Path:
+    """The start of the text, which is all that the peers read. np would spread its windows over the whole."""
+    whole, start = text.read_text(encoding="utf-8"), work / f"first-windows-{os.getpid()}.txt"
+    spans = AutoTokenizer.from_pretrained(model)(whole, return_offsets_mapping=True, verbose=False).offset_mapping
+    work.mkdir(parents=True, exist_ok=True)
+    start.write_text(whole[: spans[SAMPLES * SAMPLE_TOKENS + SAMPLE_TOKENS // 2][0]], encoding="utf-8")
+    return start
 
 
 def timed(work: Callable[[], object]) -> dict[str, float]:

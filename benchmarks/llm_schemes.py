@@ -18,15 +18,16 @@ import torch
 
 from benchmarks import harness
 from benchmarks.headlines import Comparison
-from benchmarks.llm_quantize import MODELS, SAMPLE_TOKENS, SAMPLES, timed
+from benchmarks.llm_quantize import MODELS, SAMPLE_TOKENS, SAMPLES, first_windows, timed
 from benchmarks.llm_quantize_scores import DEVICE, gsm8k, score, wikitext
 
 TEXTS = {"KL": wikitext, "KL on GSM8K": gsm8k}
 NP, AUTO_ROUND, BATCH_SIZE = "np", "AUTOROUND", 8
+SPREAD = "np-spread"  # np's own choice of as many windows from the whole text
 FOUR_BITS = (AUTO_ROUND, "GPTQ", "AWQ+GPTQ")
 # FP8_BLOCK is missing, as blocks of 128 do not divide these models' widths. auto-round has no FP8_DYNAMIC.
 SETTINGS = {
-    "W4-A16": (AUTO_ROUND, "GPTQ"),
+    "W4-A16": (AUTO_ROUND, "GPTQ", SPREAD),
     **dict.fromkeys(("NVFP4A16", "MXFP4A16", "NVFP4", "MXFP4"), FOUR_BITS),
     "FP8": (AUTO_ROUND, "GPTQ+MINMAX", "SMOOTHQUANT+GPTQ+MINMAX"),
     "FP8_DYNAMIC": ("GPTQ+MINMAX",),
@@ -52,7 +53,7 @@ class Entry:
         if not (saved := self.file(".json")).exists():
             saved.parent.mkdir(parents=True, exist_ok=True)
             try:
-                found = timed(self._by_np if self.setting == NP else self._by_peer)
+                found = timed(self._by_np if self.setting in (NP, SPREAD) else self._by_peer)
             except subprocess.CalledProcessError:
                 print(f"{saved.stem} does not run here: see {self.file('.log')}", file=sys.stderr)
                 return None
@@ -69,7 +70,9 @@ class Entry:
     def _by_np(self) -> None:
         run_yaml = f"steps: [advanced_quantize: {{scheme: {self.scheme}}}]"
         name, windows = f"{self.model}-{self.scheme}".lower(), "advanced_quantize[0].parameters.calibration"
-        folder = harness.create_experiment(self.options.work, name, MODELS[self.model], self._text(), run_yaml, "vllm")
+        work, model = self.options.work, MODELS[self.model]
+        text = self._text() if self.setting == SPREAD else first_windows(model, self._text(), work)
+        folder = harness.create_experiment(work, name, model, text, run_yaml, "vllm")
         settings = [f"{windows}.num_samples={SAMPLES}", f"{windows}.sequence_length={SAMPLE_TOKENS}"]
         settings += [] if DEVICE == "cpu" else [f"gpu_device={DEVICE}", f"batch_size={BATCH_SIZE}"]
         harness.run_experiment(folder, *settings, force=True)
@@ -99,11 +102,14 @@ def comparisons(results: list[tuple[Entry, dict]]) -> Iterator[Comparison]:
         title = f"{MODELS[entry.model].partition('/')[2]}, {entry.scheme}"
         theirs = [each for each in results if (each[0].model, each[0].scheme) == (entry.model, entry.scheme)]
         for text in TEXTS:
+            for found in (found for each, found in theirs if each.setting == SPREAD):
+                spread, first = f"{title}, windows spread", "np on the first windows"
+                yield Comparison(spread, text, found[text], own[text], first, "lower", machine=own["machine"])
             for is_auto_round in (False, True):
                 tool = [
                     each
                     for each in theirs
-                    if each[0].setting != NP and (each[0].setting == AUTO_ROUND) == is_auto_round
+                    if each[0].setting not in (NP, SPREAD) and (each[0].setting == AUTO_ROUND) == is_auto_round
                 ]
                 if tool:
                     peer, found = min(tool, key=lambda each: each[1][text])

@@ -22,6 +22,7 @@ Share = Literal["whole", "calibration", "evaluation"]
 
 MAX_CALIBRATION_CHARACTERS = 2**22  # of a text that is split
 _READ_CHARACTERS = 2**16
+_SPREAD_TOKENS = 2**20  # tokenizing them takes a few seconds
 # Alpaca's columns, and Dolly's.
 _INSTRUCTION, _INPUTS, _OUTPUTS = "instruction", ("input", "context"), ("output", "response")
 _TEXT_NAMES = ("text", "content", "messages", "conversations", "conversation", "sentence", "prompt", "document")
@@ -40,6 +41,23 @@ def token_windows(
         problem = "The data set holds no text." if share == "whole" else "The text is too short to be split in two."
         raise InputError(problem, "Add some, or check the path.", str(source.path))
     return windows
+
+
+def spread_windows(
+    source: DataSource, tokenizer: TextTokenizer, length: int, count: int, spare: int, share: Share = "whole"
+) -> tuple[np.ndarray, np.ndarray]:
+    """`count` windows, and up to `spare` others. Neighbours share their subject, so both are spread over the text.
+
+    They come from about its first million tokens.
+    """
+    read = count if count < 0 else max(count + spare, _SPREAD_TOKENS // min(length, tokenizer.max_length or length))
+    windows = token_windows(source, tokenizer, length, read, share)
+    count = len(windows) if count < 0 else min(count, len(windows))
+    chosen = np.arange(count) * len(windows) // count
+    # Those midway between two chosen ones have the least in common with them.
+    midway = np.setdiff1d((chosen + np.append(chosen[1:], len(windows))) // 2, chosen)
+    spare = min(spare, len(midway))
+    return windows[chosen], windows[midway[np.arange(spare) * len(midway) // max(spare, 1)]]
 
 
 def cut_windows(pieces: Iterable[str], tokenizer: TextTokenizer, length: int, count: int) -> np.ndarray | None:

@@ -131,6 +131,7 @@ def quantize_within(
     settings: LlmSettings,
     samples: Sequence[Sample],
     *,
+    held_out: Sequence[Sample] = (),
     device: str = "cpu",
     resume: Path | None = None,
     trust_code: bool = False,
@@ -148,7 +149,12 @@ def quantize_within(
 
         def quantize(types: Types, output: Path) -> QuantizedCheckpoint:
             chosen = ChosenTypes(offers.plan.with_precisions(offers.by_layer(types)), tables, outputs)
-            common: dict[str, Any] = {"device": device, "resume": resume, "trust_code": trust_code}
+            common: dict[str, Any] = {
+                "device": device,
+                "resume": resume,
+                "trust_code": trust_code,
+                "held_out": held_out,
+            }
             return quantize_checkpoint(folder, output, settings, samples, progress=progress, chosen=chosen, **common)
 
         def measure(types: Types, output: Path) -> list[float]:

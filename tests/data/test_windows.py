@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from np_cli.data import tokens
 from np_cli.data.descriptions import Columns, DataSource
 from np_cli.data.tokens import TextTokenizer
-from np_cli.data.windows import token_windows
+from np_cli.data.windows import spread_windows, token_windows
 from np_cli.errors import InputError
 
 WORDS = ["the", "naïve", "模型", "quantizes", "1234", "weights,", "🙂", "quickly.\n", "\n\n", "  and"]
@@ -130,3 +130,25 @@ def test_other_forms_of_a_conversation_go_through_the_chat_template(tmp_path, ro
     assert (
         text_of(tmp_path / name, trained(tmp_path, chat_template=template)) == "<user>the\n\nweights<assistant>and 1234"
     )
+
+
+@pytest.mark.parametrize("left", [0, 1, 3, 50, 200])
+def test_spread_windows_cover_the_text_and_the_spare_ones_are_others(tokenizer, tmp_path, left):
+    (source := DataSource(tmp_path / "text.txt")).path.write_text(TEXT, encoding="utf-8")
+    places = {window.tobytes(): place for place, window in enumerate(token_windows(source, tokenizer, 32, -1))}
+    count = len(places) - left
+    chosen, spare = (
+        [places[each.tobytes()] for each in part] for part in spread_windows(source, tokenizer, 32, count, 4)
+    )
+    assert len(set(chosen)) == count
+    assert len(set(spare) - set(chosen)) == len(spare) == min(left, 4)
+    assert np.ptp(np.diff([*chosen, len(places)])) <= 1
+
+
+def test_spread_windows_read_only_the_start_of_a_long_text(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr("np_cli.data.windows._SPREAD_TOKENS", 8 * 32)
+    (source := DataSource(tmp_path / "text.txt")).path.write_text(TEXT, encoding="utf-8")
+    first = token_windows(source, tokenizer, 32, 8)
+    chosen, spare = spread_windows(source, tokenizer, 32, 2, 4)
+    assert np.array_equal(chosen, first[[0, 4]])
+    assert np.array_equal(spare, first[[2, 6]])

@@ -38,22 +38,27 @@ class CheckResult:
 
 
 def check_output(
-    folder: Path, writer: CheckpointWriter, checksums: Mapping[str, tuple[float, float]], samples: Sequence[Sample]
+    folder: Path,
+    writer: CheckpointWriter,
+    checksums: Mapping[str, tuple[float, float]],
+    samples: Sequence[Sample],
+    held_out: Sequence[Sample] = (),
 ) -> CheckResult:
     """Runs the source and the written files a block at a time, so the model may have any size.
 
-    Without samples, it runs them on random inputs.
+    It prefers `held_out` samples, since GPTQ's KLD can be a quarter as large on those that it was fitted to.
+    Without any samples, it runs them on random inputs.
     """
     source, layers = writer.source, writer.read_layers(folder)
     written = writer.read_model(folder, layers)
     _check_tensors(folder, writer, layers, checksums)
 
-    batches = _compared_batches(samples or [_random_sample(source.model)])
+    batches = _compared_batches(held_out or samples or [_random_sample(source.model)])
     expected, found = run_blockwise(source, {}, batches), run_blockwise(written, layers, batches)
     if not all(logits.isfinite().all() for logits in found.logits):
         raise StepError("The quantized model's output is not finite.", "Leave more layers in float.")
     is_small = 4 * sum(parameter.numel() for parameter in source.model.parameters()) <= WHOLE_MODEL_BYTES
-    inputs = "calibration samples" if samples else RANDOM_INPUTS
+    inputs = "held-out samples" if held_out else "calibration samples" if samples else RANDOM_INPUTS
     summary = _compared("blockwise", inputs, expected.logits, found.logits)
     if is_small and writer.loads_in_transformers:
         _check_in_transformers(folder, written, batches[0], source.model.is_custom_code())

@@ -93,6 +93,7 @@ def quantize_checkpoint(
     settings: LlmSettings,
     samples: Sequence[Sample] = (),
     *,
+    held_out: Sequence[Sample] = (),
     device: str = "cpu",
     devices: Sequence[str] = (),
     resume: Path | None = None,
@@ -102,7 +103,8 @@ def quantize_checkpoint(
 ) -> QuantizedCheckpoint:
     """`samples` are `input_ids`, or an encoder's arguments. Finished blocks are kept in `resume`, and found there.
 
-    Several `devices` share the samples, and the result must then suit tensor parallelism over as many.
+    Several `devices` share the samples, and the result must then suit tensor parallelism over as many. The result is
+    checked on the `held_out` samples, if there are any.
     """
     tensor_parallel = len(devices) or 1
     if settings.needs_calibration and not samples:
@@ -131,7 +133,7 @@ def quantize_checkpoint(
 
     progress("Checking the checkpoint", 0, 0)
     checksums = {name: sums for record in records for name, sums in record.checksums.items()}
-    check = check_output(destination, writer, checksums, samples)
+    check = check_output(destination, writer, checksums, samples, held_out)
     return summarize(writer, settings, calibration, records, size, check)
 
 

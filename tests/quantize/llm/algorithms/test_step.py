@@ -44,6 +44,7 @@ def test_it_calibrates_on_the_windows_asked_for_and_reports_each_rule(bench, con
     settings = LlmSettings(AwqParameters(grid_points=2), INT4, (NameRule(".*0.mlp", INT8),), sequence_length=50)
     outcome = advanced_quantize.run(CheckpointJob(bench.saved("llama"), settings, text, num_samples, "cpu"), context)
     assert outcome.summary["calibration_samples"] == (3 if num_samples > 0 else text.source.path.stat().st_size // 50)
+    assert outcome.summary["proof"]["inputs"] == ("held-out samples" if num_samples > 0 else "calibration samples")
     assert "by_name .*0.mlp matched 3" in outcome.highlights
     assert "Calibration saw only" in outcome.warnings[0]
     assert sum(layer.format.bits == 8 for layer in integer_layers(context.output).values()) == 3
