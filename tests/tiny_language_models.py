@@ -42,6 +42,7 @@ _CONFIGS = {
     "gemma2": _LLAMA  # with caps that bite
     | {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 16}
     | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "phi": _LLAMA,  # attention and the MLP read one norm
     "opt": {"hidden_size": 64, "ffn_dim": 128, "num_hidden_layers": 2, "num_attention_heads": 4},
     "t5": {"d_model": 64, "d_ff": 128, "d_kv": 16, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0},
     "whisper": {
@@ -57,7 +58,7 @@ _CONFIGS = {
     },
 }
 _AUTO_CLASSES = {"t5": "AutoModelForSeq2SeqLM", "whisper": "AutoModelForSpeechSeq2Seq"}
-_RARER = ("mistral", "qwen3_moe", "gemma2", "opt")
+_RARER = ("phi", "mistral", "qwen3_moe", "gemma2", "opt")
 FAMILIES = tuple(family for family in _CONFIGS if family not in (*_AUTO_CLASSES, *_RARER))
 """The decoder-only ones that differ most. The others can be saved too."""
 

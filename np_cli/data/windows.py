@@ -52,12 +52,15 @@ def spread_windows(
     """
     read = count if count < 0 else max(count + spare, _SPREAD_TOKENS // min(length, tokenizer.max_length or length))
     windows = token_windows(source, tokenizer, length, read, share)
-    count = len(windows) if count < 0 else min(count, len(windows))
-    chosen = np.arange(count) * len(windows) // count
+    chosen = _evenly(len(windows) if count < 0 else min(count, len(windows)), len(windows))
     # Those midway between two chosen ones have the least in common with them.
     midway = np.setdiff1d((chosen + np.append(chosen[1:], len(windows))) // 2, chosen)
-    spare = min(spare, len(midway))
-    return windows[chosen], windows[midway[np.arange(spare) * len(midway) // max(spare, 1)]]
+    others = midway if len(midway) >= spare else np.setdiff1d(np.arange(len(windows)), chosen)
+    return windows[chosen], windows[others[_evenly(min(spare, len(others)), len(others))]]
+
+
+def _evenly(count: int, among: int) -> np.ndarray:
+    return np.arange(count) * among // max(count, 1)
 
 
 def cut_windows(pieces: Iterable[str], tokenizer: TextTokenizer, length: int, count: int) -> np.ndarray | None:

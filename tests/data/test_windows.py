@@ -149,6 +149,7 @@ def test_spread_windows_read_only_the_start_of_a_long_text(tokenizer, tmp_path, 
     monkeypatch.setattr("np_cli.data.windows._SPREAD_TOKENS", 8 * 32)
     (source := DataSource(tmp_path / "text.txt")).path.write_text(TEXT, encoding="utf-8")
     first = token_windows(source, tokenizer, 32, 8)
-    chosen, spare = spread_windows(source, tokenizer, 32, 2, 4)
+    chosen, spare = spread_windows(source, tokenizer, 32, 2, 2)
+    assert len(spread_windows(source, tokenizer, 32, 1, 4)[1]) == 4
     assert np.array_equal(chosen, first[[0, 4]])
     assert np.array_equal(spare, first[[2, 6]])

@@ -9,7 +9,8 @@ Two streams of calibration samples pass through. The *float* one is the original
 through the quantized blocks before this one, and runs this one with the layers that have been quantized so far.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -101,9 +102,13 @@ class LoadedBlock:
         self._forget_runs()
         return scales
 
-    def reorder(self, neurons: Neurons, order: torch.Tensor) -> None:
-        assert all(each.levels is None for each in (*neurons.sources, neurons.reader)), "reorder, then set"
-        neurons.reorder(ranks.gathered(order, order.device)[0])
+    def reorder(self, found: Sequence[Neurons], choose: Callable[[LoadedLinear], torch.Tensor]) -> None:
+        """`choose` gives the order of a reader's inputs. The ranks share that work."""
+        own = {each.reader.name: choose(each.reader) for each in ranks.share(found)}
+        orders = ChainMap(*ranks.gathered(own, self.linears[0].weight.device))
+        for neurons in found:
+            assert all(each.levels is None for each in (*neurons.sources, neurons.reader)), "reorder, then set"
+            neurons.reorder(orders[neurons.reader.name])
         self._forget_runs()
 
     def set(self, linear: LoadedLinear, levels: torch.Tensor, scales: torch.Tensor) -> None:

@@ -28,6 +28,7 @@ _STARTING_SECONDS = 10
 DISK_BYTES_A_SECOND = 300e6  # with the checksums
 _BESIDE_MATMULS = 1.5  # attention, norms and copies
 _CHECKED_TOKENS = 1024
+_REGROUPING = 400  # operations for each weight, to reorder neurons
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,8 @@ class _Counter:
         work.shared += sum(self._seen(each) * each.shape[1] * (each.shape[1] / 2 + min(each.shape)) for each in firsts)
         work.solving += sum(each.shape[1] ** 3 for each in firsts)
         work.solving += sum(_size(each) * each.shape[1] for each in self.quantized) * (1 + 1.5 * parameters.sweeps)
+        if any(each.weights.bits < 8 for _, each in self.plan.quantized.values()):
+            work.elements += _REGROUPING * self.weights * parameters.channel_scaling
         turns = 3 if self.settings.uses_gradients else 1
         work.rows = sum(each.shape[1] for each in firsts) * (1 + parameters.sweeps) * turns
         work.working = 3 * work.working + 4 * max((each.shape[1] for each in firsts), default=0) ** 2

@@ -95,14 +95,14 @@ def _into_layers(module: torch.nn.Module, stage: BlockStage, earlier: Sequence[B
     width = reader.weight.shape[1]
     for before in reversed(earlier):
         for position, source in reversed(list(enumerate(before[0]))):
-            if len(before) != len(stage) or _parent(source) != _parent(reader) or source.is_foreign:
+            if len(before) != len(stage) or source.parent != reader.parent or source.is_foreign:
                 continue
             count = len(source.weight)
             values = (count - width) // 2  # of a fused query, key and value
             for start, stop in dict.fromkeys([(0, count), (count - width, count), (count - values, count), (0, width)]):
                 if not 0 <= start < stop <= count or width % (stop - start):
                     continue
-                for channels in _channel_maps(module.get_submodule(_parent(reader)), stop - start, width):
+                for channels in _channel_maps(module.get_submodule(reader.parent), stop - start, width):
                     yield [
                         _into_rows(sources[position], slice(start, stop), readers, channels.to(reader.weight.device))
                         for sources, readers in zip(before, stage, strict=True)
@@ -112,10 +112,6 @@ def _into_layers(module: torch.nn.Module, stage: BlockStage, earlier: Sequence[B
 def _into_rows(source: LoadedLinear, span: slice, readers: tuple[LoadedLinear, ...], channels: torch.Tensor) -> Fold:
     bias = None if source.bias is None else source.bias[span]
     return Fold(source.name, readers, channels, source.weight[span], bias, layer=source, rows=span)
-
-
-def _parent(linear: LoadedLinear) -> str:
-    return ".".join(linear.parameter.split(".")[: -2 if linear.expert is None else -1])
 
 
 def _channel_maps(parent: torch.nn.Module, size: int, width: int) -> Iterator[torch.Tensor]:

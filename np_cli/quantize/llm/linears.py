@@ -34,6 +34,11 @@ class LoadedLinear:
     fused_weights: tuple[torch.Tensor, ...] = ()  # of the layers that a runtime joins, if this is one of them
     output_curvature: OutputCurvature | None = None
 
+    @property
+    def parent(self) -> str:
+        """The name in the block of the module that holds it, such as `mlp`."""
+        return ".".join(self.parameter.split(".")[: -2 if self.expert is None else -1])
+
     @cached_property
     def format(self) -> Format:
         assert self.precision is not None

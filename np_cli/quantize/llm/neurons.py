@@ -4,9 +4,8 @@ A group's step follows its largest weight. So neurons whose weights are large in
 the other groups get finer steps.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import torch
 from scipy.optimize import linear_sum_assignment
@@ -14,6 +13,7 @@ from scipy.optimize import linear_sum_assignment
 from np_cli.quantize.llm.linears import LoadedLinear
 from np_cli.quantize.llm.structure import BlockStage, Trace
 
+_FEWEST_TOKENS = 4  # in a trace; on one token, attention passes for an MLP
 _GROUPS_AT_ONCE = 48  # that exchange neurons; the time for each weight grows with it
 _EXCHANGES = 160  # of one neuron from each of them
 
@@ -39,13 +39,9 @@ class Neurons:
 def find_neurons(stages: Sequence[BlockStage], retrace: Callable[[], Trace]) -> list[Neurons]:
     """A candidate counts only if a random order leaves the block's outputs alone. Experts are tried together."""
     traced, found = retrace(), list[Neurons]()
-    for before, stage in pairwise(stages):
-        width = stage[0][0].weight.shape[1]
-        fits = all(len(source.weight) % width == 0 and not source.is_foreign for source in before[0])
-        if not fits or len(before) != len(stage) or len(stage[0]) > 1:
-            continue
-        candidates = [Neurons(sources, reader) for sources, (reader,) in zip(before, stage, strict=True)]
-        order = torch.randperm(width, generator=torch.Generator().manual_seed(0)).to(stage[0][0].weight.device)
+    for candidates in _candidates(stages) if len(traced.whole.inputs) >= _FEWEST_TOKENS else ():
+        weight = candidates[0].reader.weight
+        order = torch.randperm(weight.shape[1], generator=torch.Generator().manual_seed(0)).to(weight.device)
         for each in candidates:
             each.reorder(order)
         changed = retrace()
@@ -54,6 +50,18 @@ def find_neurons(stages: Sequence[BlockStage], retrace: Callable[[], Trace]) -> 
         if changed.agrees_with(traced, [each.reader for each in candidates]):
             found += candidates
     return found
+
+
+def _candidates(stages: Sequence[BlockStage]) -> Iterator[list[Neurons]]:
+    """Each layer that alone reads its input, with the last layers before it in its own module."""
+    for index, stage in enumerate(stages):
+        (reader, *others), width = stage[0], stage[0][0].weight.shape[1]
+        for before in reversed(stages[:index] if not others else ()):
+            sources = [tuple(each for each in group if each.parent == reader.parent) for group in before]
+            fits = all(len(each.weight) % width == 0 and not each.is_foreign for each in sources[0])
+            if sources[0] and fits and len(before) == len(stage):
+                yield [Neurons(own, group[0]) for own, group in zip(sources, stage, strict=True)]
+                break
 
 
 def order_for_groups(weight: torch.Tensor, size: int) -> torch.Tensor:

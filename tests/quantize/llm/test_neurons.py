@@ -15,6 +15,8 @@ NEURONS = {
     "gpt2": ["c_fc c_proj"],
     "phi3": ["gate_up_proj down_proj"],
     "mixtral": ["w1 w2"] * 4,
+    "qwen2_moe": [*["gate_proj down_proj"] * 4, "gate_proj up_proj down_proj"],  # the last is its shared expert
+    "phi": ["fc1 fc2"],  # which runs beside its attention
 }
 
 
@@ -22,26 +24,30 @@ def peaks(weight, size):
     return float(weight.unflatten(1, (-1, size)).square().amax(dim=2).sum())
 
 
-@pytest.mark.parametrize("family", NEURONS)
-def test_only_an_mlps_neurons_are_found_and_any_order_keeps_the_float_model(tmp_path, monkeypatch, family):
-    found = []
+def shuffled(tmp_path, monkeypatch, family, tokens):
+    """Reorders all neurons at random, which must keep the float model. Gives the last block's."""
+    found, generator = [], torch.Generator().manual_seed(1)
 
     def shuffle(block, parameters):
-        found[:] = (
-            " ".join(linear.name.rpartition(".")[2] for linear in (*each.sources, each.reader))
-            for each in block.neurons
-        )
-        generator = torch.Generator().manual_seed(1)
-        for each in block.neurons:
-            block.reorder(each, torch.randperm(each.reader.weight.shape[1], generator=generator))
+        found[:] = ([*each.sources, each.reader] for each in block.neurons)
+        block.reorder(block.neurons, lambda reader: torch.randperm(reader.weight.shape[1], generator=generator))
 
     monkeypatch.setattr(smoothquant, "quantize", shuffle)
     source, settings = save_tiny_model(tmp_path / "in", family), LlmSettings(SmoothQuantParameters(), None)
-    quantize_checkpoint(source, tmp_path / "out", settings, [{"input_ids": TOKENS}])
-    assert found == NEURONS[family]
+    quantize_checkpoint(source, tmp_path / "out", settings, [{"input_ids": tokens}])
     before, after = (dequantized_model(folder) for folder in (source, tmp_path / "out"))
     torch.testing.assert_close(after(TOKENS).logits, before(TOKENS).logits, atol=1e-4, rtol=0)
-    assert any(not torch.equal(*pair) for pair in zip(before.parameters(), after.parameters(), strict=True))
+    assert all(map(torch.equal, before.parameters(), after.parameters())) != bool(found)
+    return [" ".join(linear.name.rpartition(".")[2] for linear in linears) for linears in found]
+
+
+@pytest.mark.parametrize("family", NEURONS)
+def test_only_an_mlps_neurons_are_found_and_any_order_keeps_the_float_model(tmp_path, monkeypatch, family):
+    assert sorted(shuffled(tmp_path, monkeypatch, family, TOKENS)) == NEURONS[family]
+
+
+def test_one_token_cannot_tell_attention_from_an_mlp_so_nothing_is_reordered(tmp_path, monkeypatch):
+    assert not shuffled(tmp_path, monkeypatch, "gpt2", TOKENS[:, :1])
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -91,9 +91,9 @@ def _reorder_neurons(block: LoadedBlock) -> None:
         format = linear.precision and linear.format
         return bool(format and format.group_size and format.bits < 8 and not isinstance(format.element, SmallFloat))
 
-    for neurons in block.neurons if any(map(gains, block.linears)) else ():
-        if gains(reader := neurons.reader) and (size := reader.format.group_size):
-            block.reorder(neurons, order_for_groups(reader.weight, size))
+    if any(map(gains, block.linears)):
+        found = [each for each in block.neurons if gains(each.reader)]
+        block.reorder(found, lambda reader: order_for_groups(reader.weight, reader.format.group_size or 1))
 
 
 def _weight_powers(linear: LoadedLinear) -> torch.Tensor:
