@@ -4,6 +4,7 @@ It imports nothing of np, since the peers need an environment of their own.
 """
 
 import argparse
+import json
 from pathlib import Path
 
 import torch
@@ -62,7 +63,7 @@ def auto_round(model: PreTrainedModel, tokenizer: object, windows: torch.Tensor,
 
     schemes = {
         INT4: {"scheme": "W4A16", "group_size": 32},
-        "FP8": {"scheme": "FP8_STATIC"},
+        "FP8": {"scheme": "FP8_STATIC", "group_size": 0},  # one scale for a tensor
         "NVFP4A16": {"scheme": "NVFP4", "act_bits": 16, "act_data_type": "float"},
         "MXFP4A16": {"scheme": "MXFP4", "act_bits": 16, "act_data_type": "float"},
     }
@@ -89,6 +90,10 @@ def auto_round(model: PreTrainedModel, tokenizer: object, windows: torch.Tensor,
     else:
         tuner.quantize_and_save(str(made := asked.output.with_suffix(".part")), format="llm_compressor")
         next(made.rglob("config.json")).parent.rename(asked.output)
+        # Its FP8 config claims a tied head, which it leaves in float.
+        config = json.loads((file := asked.output / "config.json").read_text())
+        config["quantization_config"]["ignore"] = ["lm_head"]
+        file.write_text(json.dumps(config))
 
 
 def main() -> None:
