@@ -35,7 +35,7 @@ class Element(ABC):
 
     def covering_scale(self, above: "Tensor", below: "Tensor") -> "Tensor":
         """The smallest scale that clips nothing from `-below` to `above`."""
-        return (below / -self.lowest).maximum(above / self.highest)
+        return divided(below, -self.lowest).maximum(divided(above, self.highest))
 
     def is_in_range(self, values: "Tensor") -> "Tensor":
         return (values >= self.lowest) & (values <= self.highest)
@@ -73,3 +73,8 @@ class Element(ABC):
             if shift + self.bits > 8:
                 codes[..., index] |= packed[..., byte + 1] << 8 - shift
         return self.decode(codes.flatten(-2).bitwise_and_(2**self.bits - 1))
+
+
+def divided(values: "Tensor", divisor: float) -> "Tensor":
+    """Given a Python number, CUDA would multiply by its reciprocal, which can differ in the last bit."""
+    return values / values.new_full((), divisor)

@@ -6,7 +6,7 @@ The arithmetic gives the same bits on every device.
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from np_cli.formats.element import Element
+from np_cli.formats.element import Element, divided
 from np_cli.formats.format import Format, Granularity
 
 if TYPE_CHECKING:
@@ -37,8 +37,7 @@ class SmallFloat(Element):
         return values.div_(spacing).round_().mul_(spacing)
 
     def covering_scale(self, above: "Tensor", below: "Tensor") -> "Tensor":
-        # Given a Python number, CUDA would multiply by its reciprocal, which can differ in the last bit.
-        return above.maximum(below).abs_() / above.new_full((), self.highest)
+        return divided(above.maximum(below).abs_(), self.highest)
 
     def compact(self, levels: "Tensor") -> "Tensor":
         return levels.bfloat16()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from np_cli.formats.element import Element
+from np_cli.formats.element import Element, divided
 from np_cli.formats.format import Format, Granularity, ScaleType
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class Integer(Element):
 
     def covering_scale(self, above: "Tensor", below: "Tensor") -> "Tensor":
         """The smallest scale that clips nothing. A value may lie half a step above the highest level."""
-        return (below / -self.lowest).maximum(above / min(self.highest + 0.5, -self.lowest))
+        return divided(below, -self.lowest).maximum(divided(above, min(self.highest + 0.5, -self.lowest)))
 
     def is_in_range(self, values: "Tensor") -> "Tensor":
         return super().is_in_range(values.round())

@@ -7,6 +7,7 @@ two, so that a dequantized weight is exact in bfloat16, and a runtime may multip
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from np_cli.formats.element import divided
 from np_cli.formats.floats import E2M1, E4M3, SmallFloat
 from np_cli.formats.format import Format, Granularity, ScaleType, times_each
 from np_cli.formats.schemes import MINMAX, RangeMethod
@@ -62,7 +63,7 @@ class NvFp4(Format):
 
     def scale_for(self, amax: "Tensor") -> "Tensor":
         """The unit of a tensor with magnitudes up to this."""
-        needed = amax / (self.element.highest * E4M3.highest)
+        needed = divided(amax, self.element.highest * E4M3.highest)
         return needed.clamp(min=2.0**-60).log2().ceil().exp2()
 
     def rounded_inputs(self, inputs: "Tensor", scale: "Tensor | None" = None) -> "Tensor":

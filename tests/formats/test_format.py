@@ -4,6 +4,7 @@ import torch
 
 from np_cli.formats.format import Format, Granularity, ScaleType
 from np_cli.formats.integers import WEIGHT_INTEGERS
+from np_cli.formats.presets import FLOAT_PRESETS, INTEGER_PRESETS
 from np_cli.formats.schemes import MINMAX, CalibrationMethod, RangeMethod
 
 WEIGHT = torch.randn(48, 256, generator=torch.Generator().manual_seed(0)) ** 3
@@ -28,6 +29,14 @@ def test_extremes_clip_nothing_and_a_search_does_better(bits, size, signed):
     assert bool((scales < 0).any()) == signed
     assert (plain.grouped(plain.rounded(WEIGHT, scales) - WEIGHT).abs() <= 0.5001 * scales.abs()[..., None]).all()
     assert error(plain, RangeMethod(CalibrationMethod.HISTOGRAM)) < error(plain)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("preset", [*FLOAT_PRESETS, *INTEGER_PRESETS], ids=lambda preset: preset.name)
+def test_a_gpu_rounds_to_the_same_bits(preset):
+    format = preset.weights.for_dtype(torch.float32)
+    on_cpu, on_gpu = (format.rounded(each, format.scales(each)).cpu() for each in (WEIGHT, WEIGHT.cuda()))
+    assert torch.equal(on_cpu, on_gpu)
 
 
 @pytest.mark.parametrize("percentile", [60, 99, 99.99, 100])
