@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -25,6 +26,7 @@ from transformers.core_model_loading import (
 from transformers.pytorch_utils import Conv1D
 
 from np_cli.errors import InputError
+from np_cli.models.checkpoint.reading import StoredTensor
 
 
 class Readable(Protocol):
@@ -115,16 +117,20 @@ class ModelWeights:
         for name in names:
             self._held_as(name)
 
-    def read(self, name: str) -> torch.Tensor:
+    def read(self, name: str, device: str = "cpu") -> torch.Tensor:
+        def stored(key: str) -> torch.Tensor:
+            found = self._stored[key]
+            return found.read(device) if isinstance(found, StoredTensor) else found.read().to(device)
+
         name = self._held_as(name)
         first = self._made_with[name]
         key, pattern = self._sources[first][0]
         if pattern is None:
-            tensor = self._stored[key].read()
+            tensor = stored(key)
         else:
             converter = deepcopy(self._converters[pattern])
             for key, pattern in self._sources[first]:
-                converter.add_tensor(first, key, pattern, self._stored[key].read)
+                converter.add_tensor(first, key, pattern, partial(stored, key))
             made = converter.convert(first, model=self._model, config=self._model.config)[name]
             tensor = made[0] if isinstance(made, list) else made
         if tensor.shape != self._expected[name].shape:

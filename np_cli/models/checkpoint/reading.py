@@ -14,6 +14,7 @@ from np_cli.data.side_files import CONFIG_FILE, ModelFolder, read_settings
 from np_cli.errors import InputError
 from np_cli.models.weight_files import COPY_AGAIN, INDEX_FILE, SINGLE_FILE, is_index, is_pickled, weight_names
 
+PIECE_BYTES = 1 << 24  # that are moved at a time
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -48,11 +49,15 @@ class StoredTensor:
             self, shape=(span.stop - span.start, *self.shape[1:]), offset=self.offset + span.start * row_bytes
         )
 
-    def read(self) -> torch.Tensor:
-        raw = torch.empty(self.size_bytes, dtype=torch.uint8)
+    def read(self, device: str = "cpu") -> torch.Tensor:
+        """For a GPU, the bytes pass through pinned memory, which torch reuses, so that no fresh page is touched."""
+        raw = torch.empty(self.size_bytes, dtype=torch.uint8, device=device)
         with self.path.open("rb") as file:
             file.seek(self.offset)
-            file.readinto(raw.numpy())
+            for piece in raw.split(PIECE_BYTES):
+                staged = piece if piece.is_cpu else torch.empty_like(piece, device="cpu", pin_memory=True)
+                file.readinto(staged.numpy())
+                piece.copy_(staged, non_blocking=True)
         return raw.view(self.dtype).reshape(self.shape)
 
     def at(self, index: int) -> "StoredTensor":

@@ -12,12 +12,11 @@ from typing import Any, Self
 import torch
 
 from np_cli.data.side_files import CARD_FILE, CONFIG_FILE, ModelFolder, side_files
-from np_cli.models.checkpoint.reading import DTYPES, StoredTensor
+from np_cli.models.checkpoint.reading import DTYPES, PIECE_BYTES, StoredTensor
 from np_cli.models.weight_files import INDEX_FILE, SINGLE_FILE
 
 PLEASE_REPORT = "Please report this, with the model's config.json."  # the fix for a file that np wrote wrongly
 SHARD_BYTES = 4 * 10**9
-_PIECE_BYTES = 1 << 24
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _GRAPH_FILES = (CARD_FILE, "genai_config.json")  # they describe a graph that was exported from the source
 
@@ -93,8 +92,8 @@ class ShardWriter:
             file.write(len(text).to_bytes(8, "little") + text)
             for _, entry in entries:
                 self._spool.seek(entry.start)
-                for done in range(0, entry.size, _PIECE_BYTES):
-                    file.write(self._spool.read(min(_PIECE_BYTES, entry.size - done)))
+                for done in range(0, entry.size, PIECE_BYTES):
+                    file.write(self._spool.read(min(PIECE_BYTES, entry.size - done)))
         self._spool.seek(0)
         self._spool.truncate()
         self._waiting = {}
@@ -113,8 +112,8 @@ class ShardWriter:
 
 def byte_pieces(tensor: StoredTensor) -> Iterator[torch.Tensor]:
     """Yields a tensor's bytes in pieces, so that memory does not grow with its size."""
-    for start in range(0, tensor.size_bytes, _PIECE_BYTES):
-        size = min(_PIECE_BYTES, tensor.size_bytes - start)
+    for start in range(0, tensor.size_bytes, PIECE_BYTES):
+        size = min(PIECE_BYTES, tensor.size_bytes - start)
         yield replace(tensor, shape=(size,), dtype=torch.uint8, offset=tensor.offset + start).read()
 
 

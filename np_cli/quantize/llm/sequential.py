@@ -17,7 +17,7 @@ import torch
 from safetensors.torch import load_file
 
 from np_cli.errors import StepError
-from np_cli.models.checkpoint.reading import StoredTensor, stored_tensors
+from np_cli.models.checkpoint.reading import stored_tensors
 from np_cli.models.checkpoint.seals import discard, is_intact, sealing
 from np_cli.models.checkpoint.writing import ShardWriter, write_json
 from np_cli.models.error_measures import snr_db
@@ -155,7 +155,7 @@ class BlockWalk(ABC):
 
         def calls(stream: str) -> list[BlockCall]:
             return [
-                BlockCall(partial(_read, streams[f"{stream}.{number}"], self.source.device), arguments[index])
+                BlockCall(partial(streams[f"{stream}.{number}"].read, self.source.device), arguments[index])
                 for number, arguments in enumerate(samples)
             ]
 
@@ -201,10 +201,6 @@ class BlockQuantizer(BlockWalk):
             assert table.levels is not None and table.scales is not None
             torch.save(table.format.dequantized(table.levels[seen], table.scales[seen]), folder / _SEEN_ROWS)
         write_json(folder / _RECORD, asdict(_record(block, layers, output_snr)))
-
-
-def _read(tensor: StoredTensor, device: str) -> torch.Tensor:
-    return tensor.read().to(device)
 
 
 def _load_curvatures(block: LoadedBlock, file: Path, device: str) -> None:

@@ -9,12 +9,14 @@ from np_cli.errors import InputError
 from np_cli.formats.format import Format, Granularity
 from np_cli.formats.integers import WEIGHT_INTEGERS
 from np_cli.formats.precision import Precision
+from np_cli.models.checkpoint import reading
 from np_cli.models.checkpoint.compressed import Compression, integer_layers
 from np_cli.models.checkpoint.loader import dequantized_model
 from np_cli.models.checkpoint.names import StoredRows, stored_rows, to_stored
 from np_cli.models.checkpoint.reading import stored_tensors, weight_files
 from np_cli.models.checkpoint.skeleton import empty_model
 from np_cli.models.checkpoint.writing import ShardWriter, write_side_files
+from tests.devices import DEVICES
 from tests.tiny_language_models import FAMILIES, auto_class, random_tokens, save_tiny_model
 
 
@@ -38,8 +40,10 @@ def test_experts_are_found_under_their_names_in_the_files(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("shard_bytes", "files"), [(10**6, 1), (40, 3)])
-def test_safetensors_reads_what_is_written(tmp_path, shard_bytes, files):
+def test_safetensors_reads_what_is_written(tmp_path, monkeypatch, shard_bytes, files, device):
+    monkeypatch.setattr(reading, "PIECE_BYTES", 7)
     tensors = {
         "odd": torch.arange(3, dtype=torch.int8),
         "scalar": torch.tensor(2.5),
@@ -52,7 +56,8 @@ def test_safetensors_reads_what_is_written(tmp_path, shard_bytes, files):
     assert len(weight_files(tmp_path)) == files
     theirs = {name: tensor for path in weight_files(tmp_path) for name, tensor in load_file(path).items()}
     torch.testing.assert_close(theirs, tensors, atol=0, rtol=0)
-    torch.testing.assert_close({name: entry.read() for name, entry in stored_tensors(tmp_path).items()}, theirs)
+    for name, entry in stored_tensors(tmp_path).items():
+        torch.testing.assert_close(entry.read(device), tensors[name].to(device), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
