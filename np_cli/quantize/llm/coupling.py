@@ -9,7 +9,7 @@ import torch
 
 from np_cli.formats.format import Format
 
-_TURNS = (4, 12)  # the fewest and the most; each takes its own pass over the inputs
+FEWEST_TURNS, _MOST_TURNS = 4, 12  # each takes its own pass over the inputs
 _TURNS_A_GAIN = 20
 
 Solver = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
@@ -83,7 +83,7 @@ def _turns(curvature: OutputCurvature, first: int, weights: torch.Tensor) -> Ite
     costs, order = costs.sort(dim=1, descending=True, stable=True)
     outputs = outputs.gather(1, order)
     blocks = curvature.blocks.take_along_dim(order[:, :, None], 1).take_along_dim(order[:, None], 2).double()
-    count = min(max(round(_TURNS_A_GAIN * curvature.gain), _TURNS[0]), _TURNS[1])
+    count = min(max(round(_TURNS_A_GAIN * curvature.gain), FEWEST_TURNS), _MOST_TURNS)
     totals = costs.sum(dim=0).sqrt().cumsum(dim=0)
     ends = torch.searchsorted(totals, totals[-1] * torch.arange(1, count, device=totals.device) / count)
     for start, stop in pairwise(sorted({0, *ends.tolist(), len(totals)})):

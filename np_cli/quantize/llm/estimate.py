@@ -14,11 +14,13 @@ from np_cli.formats.schemes import CalibrationMethod
 from np_cli.models.checkpoint.fusions import fused_layers
 from np_cli.models.checkpoint.writing import SHARD_BYTES
 from np_cli.quantize.llm.activation_cache import KEPT_BYTES
+from np_cli.quantize.llm.coupling import FEWEST_TURNS
 from np_cli.quantize.llm.curvature import COUPLED_OUTPUTS
 from np_cli.quantize.llm.experts import TOKENS_AN_INPUT
 from np_cli.quantize.llm.gradients import GRADIENT_TOKENS
 from np_cli.quantize.llm.layers import LinearLayer
 from np_cli.quantize.llm.linears import LoadedLinear
+from np_cli.quantize.llm.neurons import gains_from_order
 from np_cli.quantize.llm.output_check import WHOLE_MODEL_BYTES
 from np_cli.quantize.llm.plan import LayerPlan
 from np_cli.quantize.llm.settings import AutoRoundParameters, AwqParameters, GptqParameters, LlmSettings
@@ -103,10 +105,10 @@ class _Counter:
         work.shared += self.one_pass
         work.shared += sum(self._seen(each) * each.shape[1] * (each.shape[1] / 2 + min(each.shape)) for each in firsts)
         work.solving += sum(each.shape[1] ** 3 for each in firsts)
-        work.solving += sum(_size(each) * each.shape[1] for each in self.quantized) * (1 + 1.5 * parameters.sweeps)
-        if any(each.weights.bits < 8 for _, each in self.plan.quantized.values()):
+        work.solving += sum(_size(each) * each.shape[1] for each in self.quantized) * (1 + parameters.sweeps)
+        if any(gains_from_order(each.weights) for _, each in self.plan.quantized.values()):
             work.elements += _REGROUPING * self.weights * parameters.channel_scaling
-        turns = 3 if self.settings.uses_gradients else 1
+        turns = FEWEST_TURNS if self.settings.uses_gradients else 1
         work.rows = sum(each.shape[1] for each in firsts) * (1 + parameters.sweeps) * turns
         work.working = 3 * work.working + 4 * max((each.shape[1] for each in firsts), default=0) ** 2
         if self.settings.uses_gradients:

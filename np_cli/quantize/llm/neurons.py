@@ -10,6 +10,8 @@ from dataclasses import dataclass
 import torch
 from scipy.optimize import linear_sum_assignment
 
+from np_cli.formats.floats import SmallFloat
+from np_cli.formats.format import Format
 from np_cli.quantize.llm.linears import LoadedLinear
 from np_cli.quantize.llm.structure import BlockStage, Trace
 
@@ -62,6 +64,11 @@ def _candidates(stages: Sequence[BlockStage]) -> Iterator[list[Neurons]]:
             if sources[0] and fits and len(before) == len(stage):
                 yield [Neurons(own, group[0]) for own, group in zip(sources, stage, strict=True)]
                 break
+
+
+def gains_from_order(format: Format) -> bool:
+    """Small floats gain next to nothing, as their levels are closer together near zero whatever the step."""
+    return bool(format.group_size) and format.bits < 8 and not isinstance(format.element, SmallFloat)
 
 
 def order_for_groups(weight: torch.Tensor, size: int) -> torch.Tensor:

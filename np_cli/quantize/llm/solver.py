@@ -114,9 +114,9 @@ def solve(
     """The levels [inputs, outputs], and the scales [outputs, groups], which start as those given."""
     format, scales = precision.weights, scales.transpose(0, 1).clone(memory_format=torch.contiguous_format)
     levels = (_round_by_groups if searches_in_turn(precision) else _round_in_order)(weights, scales, problem, format)
+    errors = _values(levels.unflatten(0, (len(scales), -1)), scales, format).flatten(0, 1).sub_(weights)
     for _ in range(sweeps):
-        errors = _values(levels.unflatten(0, (len(scales), -1)), scales, format).flatten(0, 1).sub_(weights)
-        _descend(levels, scales, problem.hessian @ errors, problem.hessian, format)
+        _descend(levels, scales, errors, problem.hessian, format)
     return levels, scales.transpose(0, 1)
 
 
@@ -167,24 +167,28 @@ def _round_by_groups(
 
 
 def _descend(
-    levels: torch.Tensor, scales: torch.Tensor, gradient: torch.Tensor, hessian: torch.Tensor, format: Format
+    levels: torch.Tensor, scales: torch.Tensor, errors: torch.Tensor, hessian: torch.Tensor, format: Format
 ) -> None:
-    """One sweep. Each group's scales, then each of its levels, takes its best value given all the rest."""
+    """One sweep, in place. Each group's scales, then each of its levels, takes its best value given all the rest."""
     size = len(levels) // len(scales)
     for group, own in enumerate(scales):
         span = slice(group * size, (group + 1) * size)
+        own_levels, own_errors, inner = levels[span], errors[span], hessian[span, span]
+        gradient = hessian[span] @ errors
         if not format.rows_share_scales:
-            fitted, change = _refitted(levels[span], own, gradient[span], hessian[span, span], format)
-            gradient[span.start :].addmm_(hessian[span.start :, span], change)
+            fitted, change = _refitted(own_levels, own, gradient, inner, format)
+            gradient.addmm_(inner, change)
+            own_errors += change
             own.copy_(fitted)
         step = format.steps(own).contiguous()
-        for start in range(span.start, span.stop, RUN):
-            run = slice(start, min(start + RUN, span.stop))
-            diagonal, falls = hessian.diagonal()[run, None], levels[run] * step
+        for start in range(0, size, RUN):
+            run = slice(start, start + RUN)
+            diagonal, falls = inner.diagonal()[run, None], own_levels[run] * step
             wanted = falls.addcdiv(gradient[run], diagonal, value=-1)
-            coupling = hessian[run, run] / diagonal
-            levels[run] = round_in_turn(format.element, wanted, step.expand_as(falls), falls, coupling)
-            gradient[run.stop :].addmm_(hessian[run.stop :, run], falls, alpha=-1)
+            coupling = inner[run, run] / diagonal
+            own_levels[run] = round_in_turn(format.element, wanted, step.expand_as(falls), falls, coupling)
+            own_errors[run] -= falls
+            gradient[run.stop :].addmm_(inner[run.stop :, run], falls, alpha=-1)
 
 
 def _refitted(

@@ -18,7 +18,6 @@ from itertools import accumulate
 
 import torch
 
-from np_cli.formats.floats import SmallFloat
 from np_cli.formats.precision import Precision
 from np_cli.quantize.llm.block import UNREACHED, LoadedBlock
 from np_cli.quantize.llm.coupling import solve_coupled
@@ -26,7 +25,7 @@ from np_cli.quantize.llm.folds import Fold
 from np_cli.quantize.llm.hessians import Hessians, input_powers, stage_hessians
 from np_cli.quantize.llm.input_ranges import InputRanges, observe_ranges, rounding_error
 from np_cli.quantize.llm.linears import LoadedLinear
-from np_cli.quantize.llm.neurons import order_for_groups
+from np_cli.quantize.llm.neurons import gains_from_order, order_for_groups
 from np_cli.quantize.llm.settings import GptqParameters
 from np_cli.quantize.llm.solver import SINGULAR, Factorization, cholesky, damp, factorize, first_scales, solve
 from np_cli.quantize.llm.static_scales import calibrate_scales
@@ -85,14 +84,9 @@ def _best_scales(
 
 
 def _reorder_neurons(block: LoadedBlock) -> None:
-    """Small floats gain next to nothing, as their levels are closer together near zero whatever the step."""
-
-    def gains(linear: LoadedLinear) -> bool:
-        format = linear.precision and linear.format
-        return bool(format and format.group_size and format.bits < 8 and not isinstance(format.element, SmallFloat))
-
-    if any(map(gains, block.linears)):
-        found = [each for each in block.neurons if gains(each.reader)]
+    gaining = [linear for linear in block.linears if linear.precision and gains_from_order(linear.format)]
+    if gaining:
+        found = [each for each in block.neurons if each.reader in gaining]
         block.reorder(found, lambda reader: order_for_groups(reader.weight, reader.format.group_size or 1))
 
 
