@@ -10,7 +10,9 @@ import transformers
 
 from np_cli.formats.presets import FLOAT_PRESETS
 from np_cli.formats.schemes import Scheme
+from np_cli.quantize.llm.estimate import estimate_costs
 from np_cli.quantize.llm.pipeline import quantize_checkpoint
+from np_cli.quantize.llm.plan import plan_layers
 from np_cli.quantize.llm.precision import Choices, precision_of, scheme_name
 from np_cli.quantize.llm.settings import DEFAULT_SAMPLES, DEFAULT_SEQUENCE_LENGTH, GptqParameters, LlmSettings
 
@@ -39,6 +41,9 @@ def main() -> None:
             def progress(stage: str, *_: int, starts: dict[str, float] = starts) -> None:
                 starts.setdefault(stage, time.perf_counter())
 
+            estimate = estimate_costs(
+                plan_layers(Path(work, "float"), settings), settings, *tokens.shape, [options.device]
+            )
             samples = [{"input_ids": window} for window in tokens.split(1)]
             quantize_checkpoint(
                 Path(work, "float"), Path(work, name), settings, samples, device=options.device, progress=progress
@@ -47,6 +52,7 @@ def main() -> None:
             print(
                 name,
                 *(f"{stage}: {end - start:.1f} s." for (stage, start), end in zip(starts.items(), ends, strict=True)),
+                f"Estimated: {estimate.seconds:.0f} s, {estimate.memory_bytes / 2**30:.1f} GiB.",
             )
     if options.device != "cpu":
         print(f"{torch.cuda.get_device_name()}: at most {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB.")

@@ -27,7 +27,7 @@ SPREAD = "np-spread"  # np's own choice of as many windows from the whole text
 FOUR_BITS = (AUTO_ROUND, "GPTQ", "AWQ+GPTQ")
 # FP8_BLOCK is missing, as blocks of 128 do not divide these models' widths. auto-round has no FP8_DYNAMIC.
 SETTINGS = {
-    "W4-A16": (AUTO_ROUND, "GPTQ", SPREAD),
+    "W4-A16": (*FOUR_BITS, SPREAD),
     **dict.fromkeys(("NVFP4A16", "MXFP4A16", "NVFP4", "MXFP4"), FOUR_BITS),
     "FP8": (AUTO_ROUND, "GPTQ+MINMAX", "SMOOTHQUANT+GPTQ+MINMAX"),
     "FP8_DYNAMIC": ("GPTQ+MINMAX",),

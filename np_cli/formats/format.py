@@ -261,7 +261,8 @@ def evenly_spaced(first: float, last: float, count: int) -> list[float]:
 
 def times_each(values: "Tensor", factors: Sequence[float]) -> "Tensor":
     """The products, along a new first axis."""
-    return values * values.new_tensor(factors).view(-1, *[1] * values.ndim)
+    placed = values.new_tensor(factors, device="cpu").to(values.device, non_blocking=True)  # or it waits for a GPU
+    return values * placed.view(-1, *[1] * values.ndim)
 
 
 def least(tried: Iterable[tuple["Tensor", "Tensor"]]) -> "Tensor":
