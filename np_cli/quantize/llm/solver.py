@@ -80,7 +80,8 @@ def factorize(
     backwards = order.flip(0)
     chance = _CHANCE * (len(diagonal) / tokens) ** 0.5
     for damping in (parameters.damping, *(more for more in _RETRIES if more > parameters.damping)):
-        damped = damp(hessian[backwards[:, None], backwards], damping + chance, chance)
+        # With both axes indexed at once, CUDA would spell the indices out, in four times the Hessian's memory.
+        damped = damp(hessian.index_select(0, backwards).index_select(1, backwards), damping + chance, chance)
         factor = cholesky(damped.addr_(extra[backwards], extra[backwards]))
         if factor is not None:
             pivots = factor.diagonal().clone()
