@@ -46,7 +46,7 @@ class Loader:
             dtype = self._dtype if isinstance(empty, torch.nn.Parameter) else empty.dtype
             key = (id(empty), self.weights.stored_names(name)[0], name in unconverted) if share_tied else name
             if key not in loaded:
-                tensor = self.weights.read(name, self.device).to(dtype=None if name in unconverted else dtype)
+                tensor = self.weights.read(name, self.device).to(self.device, None if name in unconverted else dtype)
                 loaded[key] = torch.nn.Parameter(tensor, requires_grad=False)
             place(self.model, name, loaded[key])
 

@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import partial
 from typing import Protocol
 
 import torch
@@ -118,19 +117,17 @@ class ModelWeights:
             self._held_as(name)
 
     def read(self, name: str, device: str = "cpu") -> torch.Tensor:
-        def stored(key: str) -> torch.Tensor:
-            found = self._stored[key]
-            return found.read(device) if isinstance(found, StoredTensor) else found.read().to(device)
-
+        """One that is stored as it is goes straight to `device`. Others are on the CPU, as making them takes room."""
         name = self._held_as(name)
         first = self._made_with[name]
         key, pattern = self._sources[first][0]
         if pattern is None:
-            tensor = stored(key)
+            stored = self._stored[key]
+            tensor = stored.read(device) if isinstance(stored, StoredTensor) else stored.read()
         else:
             converter = deepcopy(self._converters[pattern])
             for key, pattern in self._sources[first]:
-                converter.add_tensor(first, key, pattern, partial(stored, key))
+                converter.add_tensor(first, key, pattern, self._stored[key].read)
             made = converter.convert(first, model=self._model, config=self._model.config)[name]
             tensor = made[0] if isinstance(made, list) else made
         if tensor.shape != self._expected[name].shape:
