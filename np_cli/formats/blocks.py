@@ -10,6 +10,7 @@ is `rescaled` or `shifted`, so an algorithm can change one group at a time.
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from np_cli.formats.element import divided
 from np_cli.formats.format import Format, Granularity, ScaleType, least
 from np_cli.formats.integers import Integer
 
@@ -76,7 +77,7 @@ class BlockFormat(Format):
         assert self.multiples
         blocks = values.unflatten(-1, (-1, BLOCK // self.group_size))
         extreme = blocks.gather(-1, blocks.abs().argmax(dim=-1, keepdim=True))
-        units = extreme / (self.multiples.lowest or self.multiples.highest)
+        units = divided(extreme, self.multiples.lowest or self.multiples.highest)
         units += units.sign() * _HALF_A_SUBNORMAL  # a tiny unit that was rounded down would clip its block
         return super().storable(units).expand_as(blocks).flatten(-2)
 
@@ -97,7 +98,7 @@ class BlockFormat(Format):
         above, below = self._extremes(weight)
         if self.multiples:  # whose offsets all have one sign
             below = below.clamp(min=0)
-        return _scales((above + below) / self.element.highest, -below)
+        return _scales(divided(above + below, self.element.highest), -below)
 
     def _searched_scales(self, weight: "Tensor", importance: "Tensor | None") -> "Tensor":
         """Tries steps around the widest, each refitted to the levels that it gives, and then the multiples nearby."""

@@ -105,7 +105,9 @@ class _Counter:
         work.shared += self.one_pass
         work.shared += sum(self._seen(each) * each.shape[1] * (each.shape[1] / 2 + min(each.shape)) for each in firsts)
         work.solving += sum(each.shape[1] ** 3 for each in firsts)
-        work.solving += sum(_size(each) * each.shape[1] for each in self.quantized) * (1 + parameters.sweeps)
+        for layer, precision in self.plan.quantized.values():
+            refitted = 0 if precision.weights.rows_share_scales else precision.weights.group_size or layer.shape[1]
+            work.solving += _size(layer) * (layer.shape[1] + parameters.sweeps * (layer.shape[1] + 2.5 * refitted))
         if any(gains_from_order(each.weights) for _, each in self.plan.quantized.values()):
             work.elements += _REGROUPING * self.weights * parameters.channel_scaling
         turns = FEWEST_TURNS if self.settings.uses_gradients else 1
