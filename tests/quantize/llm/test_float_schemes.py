@@ -1,6 +1,7 @@
 """compressed-tensors' own schemes, with transformers, that library and ml-dtypes as the readers."""
 
 import json
+import math
 from functools import cache
 
 import ml_dtypes
@@ -16,7 +17,9 @@ from np_cli.measure.loading import load_checkpoint
 from np_cli.models.checkpoint.compressed import compressed_layers
 from np_cli.models.checkpoint.loader import dequantized_model
 from np_cli.quantize.llm import output_check
+from np_cli.quantize.llm.algorithms import gptq
 from np_cli.quantize.llm.blockwise import run_blockwise
+from np_cli.quantize.llm.linears import LoadedLinear
 from np_cli.quantize.llm.pipeline import quantize_checkpoint
 from np_cli.quantize.llm.precision import Choices, precision_of
 from np_cli.quantize.llm.settings import (
@@ -28,6 +31,7 @@ from np_cli.quantize.llm.settings import (
     RtnParameters,
     SmoothQuantParameters,
 )
+from np_cli.quantize.llm.solver import factorize
 from np_cli.targets.table import checkpoint_support
 from tests.devices import DEVICES
 from tests.tiny_language_models import random_tokens, save_tiny_model
@@ -111,7 +115,9 @@ def test_a_checkpoint_is_what_the_library_means_by_that_name(saved, tmp_path, sc
     ("family", "scheme"),
     [("llama", "NVFP4"), ("llama", "MXFP4"), ("llama", "FP8_BLOCK"), ("mixtral", "NVFP4"), ("mixtral", "FP8")],
 )
-def test_calibration_rounds_activations_and_the_cache_as_the_library_does(saved, tmp_path, family, scheme, monkeypatch):
+def test_the_output_check_rounds_activations_and_the_cache_as_the_library_does(
+    saved, tmp_path, family, scheme, monkeypatch
+):
     runs = []
     monkeypatch.setattr(
         output_check, "run_blockwise", lambda *given: runs.append((given, run_blockwise(*given))) or runs[-1][1]
@@ -122,6 +128,22 @@ def test_calibration_rounds_activations_and_the_cache_as_the_library_does(saved,
         theirs = load_checkpoint(tmp_path)(**batch).logits
         unrounded = dequantized_model(tmp_path)(**batch).logits
     assert error(torch.stack(own.logits), theirs) < 1e-4 < 0.01 < error(unrounded, theirs)
+
+
+@pytest.mark.parametrize("scheme", ["NVFP4", "MXFP4", "FP8"])
+def test_gptq_calibrates_on_the_inputs_that_the_library_gives_the_result(saved, tmp_path, scheme, monkeypatch):
+    """The last layer's inputs have passed every other quantized layer, and its own rounding."""
+    hessians, matmul_inputs, linear = [], [], torch.nn.functional.linear
+    monkeypatch.setattr("np_cli.quantize.llm.hessians._emphasis", lambda *_: None)
+    monkeypatch.setattr(LoadedLinear, "matmul_type", torch.float32)
+    monkeypatch.setattr(gptq, "factorize", lambda *given: hessians.append(given[0].clone()) or factorize(*given))
+    quantized(saved(), tmp_path, scheme, GptqParameters(gradients=False, refit=False))
+    model = load_checkpoint(tmp_path)
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda *given: matmul_inputs.append(given[0]) or linear(*given))
+    with torch.no_grad():
+        model(torch.cat([each["input_ids"] for each in SAMPLES]))
+    tokens = matmul_inputs[-2].flatten(0, 1)  # the head's are the last
+    assert (tokens.T @ tokens).dist(hessians[-1]) < 1e-3 * hessians[-1].norm()
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -200,9 +222,11 @@ def test_a_source_in_fp8_gives_what_its_dequantized_twin_gives(saved, tmp_path):
     for key in list(tensors):
         twin[key] = tensors[key]
         if key.endswith(("proj.weight", "w1.weight", "w2.weight", "w3.weight")):
-            tensors[key] = (tensors[key] * 512).to(torch.float8_e4m3fn)
-            tensors[f"{key}_scale_inv"] = torch.full([size // 128 for size in tensors[key].shape], 1 / 512)
-            twin[key] = tensors[key].bfloat16() / 512
+            blocks = [size // 128 for size in tensors[key].shape]
+            tensors[f"{key}_scale_inv"] = scales = 2.0 ** -(8 + torch.arange(math.prod(blocks)).view(blocks))
+            scales = scales.kron(torch.ones(128, 128)).bfloat16()
+            tensors[key] = (tensors[key] / scales).to(torch.float8_e4m3fn)
+            twin[key] = tensors[key].bfloat16() * scales
     config = json.loads((saved("mixtral") / "config.json").read_text())
     dialect = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
     results = []
