@@ -48,10 +48,12 @@ def read(file: Path) -> list[Comparison]:
 
 
 def save(file: Path, rows: Iterable[Comparison]) -> None:
-    """A row replaces the saved one of the same subject, measure and peer, so a benchmark can be run in parts."""
-    by_peer = file.stem not in _WIDE
-    saved = read(file) if file.exists() else ()
-    merged = {(row.subject, row.measure, by_peer and row.peer_name): row for row in (*saved, *rows)}
+    """A row replaces the saved one of the same subject and measure, so a benchmark can be run in parts.
+
+    Other peers' rows stay. A wide table has one peer for each subject, and there other machines' rows stay.
+    """
+    saved, is_wide = read(file) if file.exists() else (), file.stem in _WIDE
+    merged = {(row.subject, row.measure, row.machine if is_wide else row.peer_name): row for row in (*saved, *rows)}
     lines = ",\n".join(f"  {json.dumps(asdict(row), allow_nan=False, default=float)}" for row in merged.values())
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(f'{{"version": {VERSION}, "rows": [\n{lines}\n]}}\n')

@@ -145,7 +145,7 @@ def main() -> None:
         for table, rows in compare(name, arguments.data, arguments.work):
             harness.record(table, [replace(row, machine=machine) for row in rows])
             print(*rows, sep="\n", flush=True)
-    rows = headlines.read(headlines.results_folder() / "optimize.json")
+    rows = [row for row in headlines.read(headlines.results_folder() / "optimize.json") if row.machine == machine]
     print(f"Geometric mean: {statistics.geometric_mean(row.peer / row.np for row in rows if row.measure == SPEED):.2f}")
 
 
