@@ -23,12 +23,10 @@ from benchmarks.llm_quantize_scores import DEVICE, gsm8k, score, wikitext
 
 TEXTS = {"KL": wikitext, "KL on GSM8K": gsm8k}
 NP, AUTO_ROUND, BATCH_SIZE = "np", "AUTOROUND", 8
-SPREAD = "np-spread"  # np's own choice of as many windows from the whole text
 FOUR_BITS = (AUTO_ROUND, "GPTQ", "AWQ+GPTQ")
 # FP8_BLOCK is missing, as blocks of 128 do not divide these models' widths. auto-round has no FP8_DYNAMIC.
 SETTINGS = {
-    "W4-A16": (*FOUR_BITS, SPREAD),
-    **dict.fromkeys(("NVFP4A16", "MXFP4A16", "NVFP4", "MXFP4"), FOUR_BITS),
+    **dict.fromkeys(("W4-A16", "NVFP4A16", "MXFP4A16", "NVFP4", "MXFP4"), FOUR_BITS),
     "FP8": (AUTO_ROUND, "GPTQ+MINMAX", "SMOOTHQUANT+GPTQ+MINMAX"),
     "FP8_DYNAMIC": ("GPTQ+MINMAX",),
 }
@@ -53,7 +51,7 @@ class Entry:
         if not (saved := self.file(".json")).exists():
             saved.parent.mkdir(parents=True, exist_ok=True)
             try:
-                found = timed(self._by_np if self.setting in (NP, SPREAD) else self._by_peer)
+                found = timed(self._by_np if self.setting == NP else self._by_peer)
             except subprocess.CalledProcessError:
                 print(f"{saved.stem} does not run here: see {self.file('.log')}", file=sys.stderr)
                 return None
@@ -71,7 +69,7 @@ class Entry:
         run_yaml = f"steps: [advanced_quantize: {{scheme: {self.scheme}}}]"
         name, windows = f"{self.model}-{self.scheme}".lower(), "advanced_quantize[0].parameters.calibration"
         work, model = self.options.work, MODELS[self.model]
-        text = self._text() if self.setting == SPREAD else first_windows(model, self._text(), work)
+        text = first_windows(model, self._text(), work)
         folder = harness.create_experiment(work, name, model, text, run_yaml, "vllm")
         settings = [f"{windows}.num_samples={SAMPLES}", f"{windows}.sequence_length={SAMPLE_TOKENS}"]
         settings += [] if DEVICE == "cpu" else [f"gpu_device={DEVICE}", f"batch_size={BATCH_SIZE}"]
@@ -97,25 +95,20 @@ class Entry:
 
 
 def comparisons(results: list[tuple[Entry, dict]]) -> Iterator[Comparison]:
-    """Against each tool's best setting."""
+    """Against each tool's best setting, and on GSM8K against the best of all. KLs may come from several machines."""
+    machines = ", and on ".join(sorted({found["machine"] for _, found in results}))
     for entry, own in (each for each in results if each[0].setting == NP):
         title = f"{MODELS[entry.model].partition('/')[2]}, {entry.scheme}"
-        theirs = [each for each in results if (each[0].model, each[0].scheme) == (entry.model, entry.scheme)]
-        for text in TEXTS:
-            for found in (found for each, found in theirs if each.setting == SPREAD):
-                spread, first = f"{title}, windows spread", "np on the first windows"
-                yield Comparison(spread, text, found[text], own[text], first, "lower", machine=own["machine"])
-            for is_auto_round in (False, True):
-                tool = [
-                    each
-                    for each in theirs
-                    if each[0].setting not in (NP, SPREAD) and (each[0].setting == AUTO_ROUND) == is_auto_round
-                ]
-                if tool:
-                    peer, found = min(tool, key=lambda each: each[1][text])
-                    yield Comparison(title, text, own[text], found[text], peer.peer, "lower", machine=own["machine"])
-        for peer, found in theirs:
-            if peer.setting in ("GPTQ", "GPTQ+MINMAX") and own["machine"].endswith("threads"):
+        alike = [each for each in results if (each[0].model, each[0].scheme) == (entry.model, entry.scheme)]
+        peers = [each for each in alike if each[0].setting != NP]
+        tools = ([each for each in peers if (each[0].setting == AUTO_ROUND) == wanted] for wanted in (False, True))
+        for text, rivals in (*(("KL", tool) for tool in tools), ("KL on GSM8K", peers)):
+            if rivals:
+                peer, found = min(rivals, key=lambda each: each[1][text])
+                yield Comparison(title, text, own[text], found[text], peer.peer, "lower", machine=machines)
+        for peer, found in peers:
+            is_on_one_cpu = own["machine"] == found["machine"] and own["machine"].endswith("threads")
+            if peer.setting in ("GPTQ", "GPTQ+MINMAX") and is_on_one_cpu:
                 seconds = own["cpu_seconds"], found["cpu_seconds"]
                 yield Comparison(title, "Quantizing, CPU s", *seconds, peer.peer, "lower", machine=own["machine"])
 
