@@ -131,7 +131,7 @@ class EvaluationReport(ReportPart):
 class WinnerReport(ReportPart):
     trial: int
     profile: list[ProfileReport]  # the input model and then the winner, timed in turns; none if size alone counts
-    evaluate: list[EvaluationReport]  # on the confirmation samples, or the trial's own if there are none
+    evaluate: list[EvaluationReport]  # on the confirmation samples, the trial's own, or both
     confirmed: bool  # whether those samples played no part in the choice
     notes: list[str] = []
 

@@ -45,6 +45,7 @@ class Plan:
     tasks: Sequence[BuildTask]  # all, in an order in which they can run
     measured: Sequence[ModelInput]  # by position, as `profile` and `evaluate` take them
     confirm: BuildTask | None = None  # for a sweep's winner: `evaluate` on other samples, if there are any
+    pooled: BuildTask | None = None  # and on both its own and those
 
 
 def make_plan(experiment: ExperimentSpec, builder: Builder) -> Plan:
@@ -83,20 +84,22 @@ def make_plan(experiment: ExperimentSpec, builder: Builder) -> Plan:
     any_data = _one_at_a_time(calibration or (evaluation if is_measured else None))
     chain.convert(any_data)
     measured, device = chain.measured(any_data) if is_measured else [], chain.device
-    profile = evaluate = confirm = None
+    profile = evaluate = confirm = pooled = None
     if recipe.profiles:
         timed = _profile_job(recipe, measured, _one_at_a_time(evaluation or calibration), device)
         profile = builder.task("profile", route.profile, timed, locate)
     if recipe.evaluations:
         judged = _evaluate_job(recipe, measured, evaluation, device, calibration if recipe.steps else None)
         if recipe.winner and evaluation:
-            folds = (replace(evaluation, fold=Fold(index, recipe.winner.samples)) for index in (0, 1))
-            judged, confirming = (replace(judged, data=fold) for fold in folds)
+            folds = (replace(evaluation, fold=Fold(index, recipe.winner.samples)) for index in (0, 1, None))
+            judged, confirming, pooling = (replace(judged, data=fold) for fold in folds)
             confirm = builder.task("confirm", route.evaluate, confirming, locate)
+            pooled = builder.task("confirm_pooled", route.evaluate, pooling, locate)
         evaluate = builder.task("evaluate", route.evaluate, judged, locate)
     tasks = [task for task in (check, *chain.tasks, profile, evaluate) if task]
+    notes = notes + chain.notes
     return Plan(
-        experiment, inputs, notes + chain.notes, calibration, check, chain, profile, evaluate, tasks, measured, confirm
+        experiment, inputs, notes, calibration, check, chain, profile, evaluate, tasks, measured, confirm, pooled
     )
 
 

@@ -37,7 +37,7 @@ class Labels(StrEnum):
 class Fold:
     """One half of the evaluation samples. The first chooses a sweep's winner, and the second confirms it."""
 
-    index: int
+    index: int | None  # None is both
     most_samples: int
 
 

@@ -123,7 +123,7 @@ def _windows(data: Data | None, tokenizer: TextTokenizer, length: int, count: in
         )
         if len(windows) < 2:
             raise InputError(TOO_FEW_TO_CONFIRM, "Add text, or lower `sequence_length`.", str(data.source.path))
-        return np.array_split(windows, 2)[data.fold.index]
+        return windows if data.fold.index is None else np.array_split(windows, 2)[data.fold.index]
     if data:
         return token_windows(data.source, tokenizer, length, count, data.part.value)
     shape = count if count > 0 else NUM_WINDOWS, min(length, tokenizer.max_length or length)

@@ -1,5 +1,6 @@
 """Opening the samples that a job names."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,10 @@ def open_data(data: Data, model: Path, *, labelled: bool = False) -> DataSet:
         return part
     if len(part) < 2:
         raise InputError(TOO_FEW_TO_CONFIRM, "Add samples.", str(data.source.path))
-    return part.deal(2)[data.fold.index].take(data.fold.most_samples)
+    first, second = halves = [half.take(data.fold.most_samples) for half in part.deal(2)]
+    if data.fold.index is None:
+        return replace(part, indices=sorted([*first.indices, *second.indices]))
+    return halves[data.fold.index]
 
 
 def open_with_labels(data: Data, model: Path, labels: Labels) -> tuple[DataSet, bool, list[str]]:

@@ -5,16 +5,17 @@ from collections.abc import Iterator
 
 from np_cli.config.recipe import Recipe
 from np_cli.measure.metrics import Metric, judge
-from np_cli.report.model import MetricReport, Report
+from np_cli.report.model import EvaluationReport, MetricReport, Report
+
+_ACCURACY_A_NAT = 0.5  # that a calibrated classifier loses under small noise; few samples measure the KLD well
 
 
 def doubts(recipe: Recipe, report: Report) -> Iterator[str]:
     """Where a trial meets a requirement by what may be luck. Of many trials on few samples, some will."""
     for asked, found in zip(recipe.evaluations, report.evaluate, strict=True):
-        divergence = next((each.value for each in found.metrics if each.name == Metric.KLD), None)
         for required in asked.requirements:
             for metric in (each for each in found.metrics if each.name == required.metric):
-                expected = _expected(metric, divergence)
+                expected = _expected(metric, _divergence(found))
                 if not judge(required.limit.on(required.metric), expected, metric.source_value, metric.is_score).met:
                     yield (
                         f"Its {metric.label} of {metric.value:.4g} on {metric.samples} samples may be luck: "
@@ -24,21 +25,41 @@ def doubts(recipe: Recipe, report: Report) -> Iterator[str]:
 
 def lack_of_samples(report: Report) -> str | None:
     """Advice, if every requirement that a trial missed lies inside the interval of its measurement."""
-    missed = [
-        (metric, verdict.threshold)
-        for entry in report.evaluate
-        for verdict in entry.requirements
-        for metric in entry.metrics
-        if not verdict.met and metric.name == verdict.name
-    ]
-
-    def is_within_reach(metric: MetricReport, threshold: float | None) -> bool:
-        ends, source = metric.difference_interval, metric.source_value
-        return bool(ends and source is not None and threshold is not None and ends[0] <= threshold - source <= ends[1])
-
-    if not missed or not all(is_within_reach(*each) and not each[0].near_chance for each in missed):
+    missed = list(_misses(report))
+    if not missed or not all(_is_within_reach(metric, allowed) for _, metric, allowed in missed):
         return None
-    return f"On {missed[0][0].samples} samples, its miss may be chance. Give more data, or allow a larger drop."
+    return f"On {missed[0][1].samples} samples, its miss may be chance. Give more data, or allow a larger drop."
+
+
+def is_unlucky(report: Report) -> bool:
+    """Whether it missed only by a few changed answers, where its KLD says that it loses less than is allowed."""
+
+    def is_excused(entry: EvaluationReport, metric: MetricReport, allowed: float | None) -> bool:
+        divergence = _divergence(entry)
+        if allowed is None or divergence is None or not Metric(metric.name).counts_decisions:
+            return False
+        return _is_within_reach(metric, allowed) and allowed <= -_ACCURACY_A_NAT * divergence
+
+    missed = list(_misses(report))
+    return bool(missed) and all(is_excused(*each) for each in missed)
+
+
+def _misses(report: Report) -> Iterator[tuple[EvaluationReport, MetricReport, float | None]]:
+    """Each with the change from the source's value that was allowed."""
+    for entry in report.evaluate:
+        for verdict in (each for each in entry.requirements if not each.met):
+            for metric in (each for each in entry.metrics if each.name == verdict.name):
+                limit, source = verdict.threshold, metric.source_value
+                yield entry, metric, None if limit is None or source is None else limit - source
+
+
+def _is_within_reach(metric: MetricReport, allowed: float | None) -> bool:
+    ends = metric.difference_interval
+    return bool(ends and allowed is not None and ends[0] <= allowed <= ends[1] and not metric.near_chance)
+
+
+def _divergence(entry: EvaluationReport) -> float | None:
+    return next((each.value for each in entry.metrics if each.name == Metric.KLD), None)
 
 
 def _expected(metric: MetricReport, divergence: float | None) -> float | None:
@@ -50,8 +71,7 @@ def _expected(metric: MetricReport, divergence: float | None) -> float | None:
         return metric.value
     worst = metric.source_value + metric.difference_interval[not metric.is_score]
     if Metric(metric.name).counts_decisions and divergence is not None:
-        # Under small noise, a calibrated classifier loses half of the KLD in accuracy. Few samples measure that well.
-        return min(metric.value, max(worst, metric.source_value - divergence / 2))
+        return min(metric.value, max(worst, metric.source_value - _ACCURACY_A_NAT * divergence))
     return (metric.value + worst) / 2  # about one standard error
 
 

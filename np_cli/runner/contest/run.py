@@ -13,7 +13,7 @@ from np_cli.report.tables import show_bytes, show_milliseconds, show_seconds
 from np_cli.report.text import counted
 from np_cli.report.trials import LATENCY, objectives
 from np_cli.runner.contest.field import Entry, Standing, entry_of, next_entry, reason_to_pass_over
-from np_cli.runner.contest.judging import doubts, error_of, lack_of_samples
+from np_cli.runner.contest.judging import doubts, error_of, is_unlucky, lack_of_samples
 from np_cli.runner.contest.timing import FAR_BEHIND, Race
 from np_cli.runner.results import Verdicts, make_report
 from np_cli.runner.schedule import Attempt, OutOfTime, Schedule
@@ -41,6 +41,7 @@ class Contest:
                 entry.standing, entry.lost = Standing.FAILED, f"It cannot run: {each.problem}"
         self._confirmations: dict[Entry, Report | None] = {}  # None where there are no samples for one
         self._rejections: dict[Entry, Report] = {}  # by those samples
+        self._near_misses: dict[Entry, Report] = {}  # on those samples, which both halves together overruled
         self._notes: list[str] = []
         self._tasks: list[TaskReport] = []  # those that are no trial's own
         self._winner: WinnerReport | None = None
@@ -211,6 +212,11 @@ class Contest:
         notes = ["An lm-eval task asks the same questions each time, so none was unseen."] * any(
             each.task for each in requests
         )
+        if missed := self._near_misses.get(best):
+            notes.append(
+                f"Half of these samples chose it. On the other half alone it missed: {_faults(missed)} "
+                "Its KLD there says that this was chance, but check it on more data."
+            )
         if self._rejections:
             trials = counted(len(self._rejections), "trial")
             notes.append(f"The same samples had ruled out {trials} before it, so check it on others too.")
@@ -230,9 +236,21 @@ class Contest:
         return False
 
     def _confirmation(self, entry: Entry) -> Report | None:
-        attempt = self._attempts[entry]
-        if (task := attempt.plan.confirm) is None:
+        """A miss that is likely bad luck is judged again, on both halves of the samples."""
+        plan = self._attempts[entry].plan
+        if plan.confirm is None or plan.pooled is None:
             return None
+        report = self._evaluated(entry, plan.confirm)
+        if report.error or not is_unlucky(report):
+            return report
+        pooled = self._evaluated(entry, plan.pooled)
+        if pooled.error or pooled.unmet():
+            return report
+        self._near_misses[entry] = report
+        return pooled
+
+    def _evaluated(self, entry: Entry, task: BuildTask) -> Report:
+        attempt = self._attempts[entry]
         tasks = [task if each is attempt.plan.evaluate else each for each in attempt.plan.tasks]
         again = replace(attempt, plan=replace(attempt.plan, evaluate=task, tasks=tasks), done=dict(attempt.done))
         self._carry_out(again, task)

@@ -1,10 +1,12 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy import stats
 
 from np_cli.report.model import MetricReport
 from np_cli.report.winner import wilson_interval
-from np_cli.runner.contest.judging import _expected
+from np_cli.runner.contest.judging import _expected, is_unlucky
 
 
 def accuracy(value, interval, name="ACCURACY"):
@@ -29,6 +31,23 @@ def test_enough_samples_outweigh_the_estimate_and_other_scores_get_a_standard_er
     assert _expected(accuracy(0.9, (-0.004, 0.004)), 0.2) == pytest.approx(0.896)
     assert _expected(accuracy(0.89, (-0.03, 0.01), "NDCG@10"), None) == pytest.approx(0.88)
     assert _expected(accuracy(0.91, (-0.01, 0.03), "WER"), None) == pytest.approx(0.92)
+
+
+@pytest.mark.parametrize(
+    ("missed", "divergence", "expected"),
+    [
+        (accuracy(0.885, (-0.04, 0.0)), 0.002, True),
+        (accuracy(0.885, (-0.04, 0.0)), 0.03, False),  # it is expected to lose that much
+        (accuracy(0.885, (-0.02, -0.01)), 0.002, False),  # the miss is certain
+        (accuracy(0.885, (-0.04, 0.0)), None, False),
+        (accuracy(0.885, (-0.04, 0.0), "NDCG@10"), 0.002, False),
+        (accuracy(0.895, (-0.04, 0.0)), 0.002, False),  # it is no miss
+    ],
+)
+def test_a_miss_is_bad_luck_only_if_the_interval_and_the_divergence_both_say_so(missed, divergence, expected):
+    verdict = SimpleNamespace(name=missed.name, threshold=0.891, met=missed.value >= 0.891)
+    entry = SimpleNamespace(metrics=[missed, accuracy(divergence, None, "KLD")], requirements=[verdict])
+    assert is_unlucky(SimpleNamespace(evaluate=[entry])) == expected
 
 
 def test_a_language_models_divergence_gets_a_standard_error():

@@ -10,6 +10,7 @@ import pytest
 
 from np_cli.report.model import read_report
 from np_cli.runner import schedule
+from np_cli.runner.contest import run
 from np_cli.runner.contest.run import Contest
 from np_cli.runner.contest.timing import Race
 from np_cli.runner.plan import make_plan
@@ -88,20 +89,37 @@ def test_export_needs_no_trial_and_holds_the_whole_sweep_to_its_files(won):
     assert "settings have changed" in np(won, "export", "--output", won / "other").err
 
 
-def test_a_trial_that_misses_on_the_confirmation_samples_gives_way_to_the_next(won):
+def make_the_confirmation_harder(won):
+    """Returns the winner's SNR on the confirmation samples, and on the others. The halves may change places."""
     report = read_report(won)
     chose, confirmed = (each.evaluate[0].metrics[0].value for each in (report.trials[2], report.winner))
-    if chose < confirmed:  # the halves change places, so that the confirmation gets the harder one
+    if chose < confirmed:
         first, second = (each.indices for each in parts_of(won)[1:])
         x = numpy.load(file := won.parents[2] / "evaluation.npz")["x"]
         x[[*first, *second]] = x[[*second, *first]]
         numpy.savez(file, x=x)
-    edit(won / "run.yaml", "SNR: 30", f"SNR: {(chose + confirmed) / 2}")
+    return sorted([chose, confirmed])
+
+
+def test_a_trial_that_misses_on_the_confirmation_samples_gives_way_to_the_next(won):
+    edit(won / "run.yaml", "SNR: 30", f"SNR: {sum(make_the_confirmation_harder(won)) / 2}")
     result, report = np(won, "run"), read_report(won)
     assert (result.status, report.winner.trial, report.winner.confirmed) == (0, 1, False)
     assert report.trials[2].status == "requirement_not_met" and "confirmation samples" in report.trials[2].lost
     assert "played no part" not in result.out and "had ruled out 1 trial" in result.out
     assert np(won, "export", "--trial", 2, "--output", won / "out").status == 3
+
+
+@pytest.mark.parametrize(("toward_the_better", "winner"), [(0.1, 2), (0.9, 1)])
+def test_an_unlucky_miss_is_judged_again_on_both_halves(won, monkeypatch, toward_the_better, winner):
+    confirmed, chose = make_the_confirmation_harder(won)
+    edit(won / "run.yaml", "SNR: 30", f"SNR: {confirmed + toward_the_better * (chose - confirmed)}")
+    monkeypatch.setattr(run, "is_unlucky", lambda report: bool(report.unmet()))
+    result, report = np(won, "run"), read_report(won)
+    assert (result.status, report.winner.trial, report.winner.confirmed) == (0, winner, False)
+    assert report.winner.evaluate[0].metrics[0].samples == (40 if winner == 2 else 20)
+    assert ("On the other half alone it missed" in result.out) == (winner == 2) and "played no part" not in result.out
+    assert np(won, "export", "--trial", 2, "--output", won / "out").status == (0 if winner == 2 else 3)
 
 
 @pytest.mark.parametrize("setting", ["evaluate[0].require.SNR=150", "winner.max_size=1kB"])
