@@ -21,7 +21,7 @@ _LEAST_NOISE = 1e-4
 _SHARES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3)  # three trials bisect seven
 _SCHEME, _KEEP, _MIX = "graph_quantize[0].scheme", "graph_prune[0].keep", "graph_quantize[0].automatic_mixed_precision"
 _UNPRUNED = ["graph_optimize", "graph_quantize"]
-_TEXT_TASKS = (Task.TEXT_CLASSIFICATION, Task.TOKEN_CLASSIFICATION, Task.QUESTION_ANSWERING, Task.FILL_MASK)
+_FLOAT_SHARES = ((Scheme.W8_A8, 0.05), (Scheme.W8_A8, 0.25), (Scheme.W8_A8_DYNAMIC, 0.25))  # of the modules
 
 Case = dict[str, object]
 
@@ -51,7 +51,7 @@ def optimizing_text(task: Task | None, wishes: Wishes, *, has_components: bool) 
     can_prune = not (is_language or has_components or task in ENCODER_DECODER_TASKS)
     prunes = can_prune and any(target.graphs and not target.graphs.programs for target in wishes.targets)
     by_target = {
-        target.name: _language_cases(target, wishes) if is_language else _graph_cases(target, task, prunes=prunes)
+        target.name: _language_cases(target, wishes) if is_language else _graph_cases(target, prunes=prunes)
         for target in wishes.targets
     }
     first, *others = by_target.values()
@@ -79,15 +79,20 @@ def optimizing_text(task: Task | None, wishes: Wishes, *, has_components: bool) 
     )
 
 
-def _graph_cases(target: Target, task: Task | None, *, prunes: bool) -> list[Case]:
+def _graph_cases(target: Target, *, prunes: bool) -> list[Case]:
     assert target.graphs is not None
     static, dynamic, weights = (Case({_SCHEME: each}) for each in (Scheme.W8_A8, Scheme.W8_A8_DYNAMIC, Scheme.W8_A16))
-    # A mix of W8-A8 gives its sensitive layers dynamic ranges, which leaves a convolution in float.
-    mixes = [each | {_MIX: "GREEDY"} for each in ([dynamic] if task in _TEXT_TASKS else [static, dynamic])]
+    mixes = [_with_float(scheme, share) for scheme, share in _FLOAT_SHARES]
     cases = [case for case in (static, dynamic, *mixes, weights) if case[_SCHEME] in target.graphs.kernels.schemes]
     if prunes and target.graphs.programs:
         return [{"steps": _UNPRUNED, **case} for case in cases]
     return cases + [{**scheme, _KEEP: share} for scheme in (static, dynamic) for share in _SHARES if prunes]
+
+
+def _with_float(scheme: Scheme, share: float) -> Case:
+    """A few modules often cause most of the error, and may do so with their weights alone."""
+    candidates = [{"scheme": scheme, "ratio": 1 - share}, {"scheme": "FLOAT", "ratio": share}]
+    return {_SCHEME: scheme, _MIX: "GREEDY", f"{_MIX}.candidates": candidates}
 
 
 def _language_cases(target: Target, wishes: Wishes) -> list[Case]:

@@ -120,7 +120,8 @@ class Accuracy:
         self._class_count = scores.shape[1]
         broken = np.isnan(scores).any(axis=1, keepdims=True)
         self._broken |= bool(broken.any())
-        return np.where(broken, _NO_CLASS, np.argsort(-scores, axis=1, kind="stable")[:, : 5 if top_five else 1])
+        best = np.argsort(-scores, axis=1, kind="stable")[:, :5] if top_five else scores.argmax(axis=1, keepdims=True)
+        return np.where(broken, _NO_CLASS, best)
 
 
 def _entities(classes: Sequence[int], tags: Sequence[str]) -> set[tuple[str, int, int]]:

@@ -155,15 +155,23 @@ def show_settings(trial: TrialReport) -> str:
 
 
 def short_settings(trial: TrialReport) -> str:
-    """Such as `openvino, W8-A8, keep 0.7`."""
+    """Such as `openvino, W8-A8, keep 0.7`, or `95% W8-A8 + 5% FLOAT`."""
+    words = {}
+    for key, value in trial.settings.items():
+        name, items = key.rpartition(".")[2], value if isinstance(value, list) else [None]
+        if name == "steps" and all(isinstance(each, str) for each in items):
+            words[key] = " + ".join(map(str, items))
+        elif name == "candidates" and all(map(_has_ratio, items)):
+            step = key.partition(".")[0]
+            words.pop(f"{step}.automatic_mixed_precision", None)
+            words[f"{step}.scheme"] = " + ".join(f"{100 * each['ratio']:g}% {each['scheme']}" for each in value)
+        else:
+            words.setdefault(key, f"{name} " * (name not in _SELF_EXPLAINING) + spell_setting(value))
+    return ", ".join(words.values())
 
-    def words(key: str, value: object) -> str:
-        name = key.rpartition(".")[2]
-        if name == "steps" and isinstance(value, list) and all(isinstance(each, str) for each in value):
-            return " + ".join(value)
-        return spell_setting(value) if name in _SELF_EXPLAINING else f"{name} {spell_setting(value)}"
 
-    return ", ".join(words(key, value) for key, value in trial.settings.items())
+def _has_ratio(candidate: object) -> bool:
+    return isinstance(candidate, dict) and "scheme" in candidate and isinstance(candidate.get("ratio"), int | float)
 
 
 def pareto_front(report: Report) -> str:

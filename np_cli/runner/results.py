@@ -129,7 +129,7 @@ def sweep_report(
         for trial, each in zip(trials, made, strict=True)
     ]
     if verdicts:
-        reports = [_judged(report, number in verdicts.missed) for number, report in enumerate(reports)]
+        reports = [_judged(report, number, verdicts) for number, report in enumerate(reports)]
     entries = []
     for number, (trial, report, pareto) in enumerate(zip(trials, reports, pareto_flags(reports), strict=True)):
         steps = [
@@ -168,11 +168,15 @@ def sweep_report(
     )
 
 
-def _judged(trial: Report, has_missed: bool) -> Report:
-    """A trial may miss on the confirmation samples, which its own report lacks, or never have been evaluated."""
+def _judged(trial: Report, number: int, verdicts: Verdicts) -> Report:
+    """The confirmation, which a trial's own report lacks, has the last word. Some trials were never evaluated."""
     if trial.status in (Status.FAILED, Status.CANCELLED):
         return trial
-    status = Status.REQUIREMENT_NOT_MET if has_missed else trial.status if trial.evaluate else Status.SKIPPED
+    status = trial.status if trial.evaluate else Status.SKIPPED
+    if number in verdicts.missed:
+        status = Status.REQUIREMENT_NOT_MET
+    elif verdicts.winner and verdicts.winner.trial == number:
+        status = Status.SUCCEEDED
     return trial.model_copy(update={"status": status})
 
 

@@ -8,15 +8,20 @@ from np_cli.measure.metrics import Metric, judge
 from np_cli.report.model import EvaluationReport, MetricReport, Report
 
 _ACCURACY_A_NAT = 0.5  # that a calibrated classifier loses under small noise; few samples measure the KLD well
+_ONE = 1 + 1e-9  # in spite of rounding
 
 
 def doubts(recipe: Recipe, report: Report) -> Iterator[str]:
     """Where a trial meets a requirement by what may be luck. Of many trials on few samples, some will."""
     for asked, found in zip(recipe.evaluations, report.evaluate, strict=True):
         for required in asked.requirements:
+            limit = required.limit.on(required.metric)
             for metric in (each for each in found.metrics if each.name == required.metric):
                 expected = _expected(metric, _divergence(found))
-                if not judge(required.limit.on(required.metric), expected, metric.source_value, metric.is_score).met:
+                verdicts = (
+                    judge(limit, each, metric.source_value, metric.is_score) for each in (metric.value, expected)
+                )
+                if [each.met for each in verdicts] == [True, False]:
                     yield (
                         f"Its {metric.label} of {metric.value:.4g} on {metric.samples} samples may be luck: "
                         f"on others, np estimates {expected:.4g}."
@@ -41,7 +46,15 @@ def is_unlucky(report: Report) -> bool:
         return _is_within_reach(metric, allowed) and allowed <= -_ACCURACY_A_NAT * divergence
 
     missed = list(_misses(report))
-    return bool(missed) and all(is_excused(*each) for each in missed)
+    return 0 < len(missed) == len(report.unmet()) and all(is_excused(*each) for each in missed)
+
+
+def misses_by_one_sample(report: Report) -> bool:
+    """Whether one more right sample would meet each requirement that it missed."""
+    return all(
+        allowed is not None and (metric.value or 0) - (metric.source_value or 0) + _ONE / metric.samples >= allowed
+        for _, metric, allowed in _misses(report)
+    )
 
 
 def _misses(report: Report) -> Iterator[tuple[EvaluationReport, MetricReport, float | None]]:

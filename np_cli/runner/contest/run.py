@@ -12,8 +12,8 @@ from np_cli.report.model import ProfileReport, Report, Status, TaskReport, Winne
 from np_cli.report.tables import show_bytes, show_milliseconds, show_seconds
 from np_cli.report.text import counted
 from np_cli.report.trials import LATENCY, objectives
-from np_cli.runner.contest.field import Entry, Standing, entry_of, next_entry, reason_to_pass_over
-from np_cli.runner.contest.judging import doubts, error_of, is_unlucky, lack_of_samples
+from np_cli.runner.contest.field import Entry, Standing, entry_of, next_entry, reason_to_pass_over, unmixed
+from np_cli.runner.contest.judging import doubts, error_of, is_unlucky, lack_of_samples, misses_by_one_sample
 from np_cli.runner.contest.timing import FAR_BEHIND, Race
 from np_cli.runner.results import Verdicts, make_report
 from np_cli.runner.schedule import Attempt, OutOfTime, Schedule
@@ -22,6 +22,7 @@ from np_cli.steps.jobs import ProfileJob
 from np_cli.workspace.experiment import ExperimentSpec
 
 _UNCONFIRMED = "There were no other samples to confirm it on."
+_CHANCE = "Its KLD there says that this was chance, but check it on more data."
 _NO_GAIN = "The input model is faster than every trial that meets the requirements, so keep it unless size matters."
 
 
@@ -104,7 +105,7 @@ class Contest:
     def _try(self, entry: Entry) -> None:
         """Builds it, times it and evaluates it, and stops at the first sign that it cannot win."""
         plan, largest = self._attempts[entry].plan, self._rules.max_size
-        if not (report := self._advance(entry, plan.profile or plan.evaluate)):
+        if self._is_needless_mix(entry) or not (report := self._advance(entry, plan.profile or plan.evaluate)):
             return
         size = report.checkpoints[OUTPUT_MODEL].size_bytes
         if largest and size > largest:
@@ -118,7 +119,8 @@ class Contest:
             return
         if self._falls_behind(entry) or not (report := self._advance(entry, None)):
             return
-        if report.unmet():
+        # One borderline sample must not hand the win to a slower and less faithful trial. The confirmation decides.
+        if report.unmet() and not (plan.confirm and is_unlucky(report) and misses_by_one_sample(report)):
             self._lose(entry, Standing.MISSED, _faults(report))
         elif doubt := next(doubts(plan.experiment.recipe, report), None):
             self._lose(entry, Standing.MISSED, doubt)
@@ -168,6 +170,19 @@ class Contest:
         entry.leader = leader
         return True
 
+    def _is_needless_mix(self, entry: Entry) -> bool:
+        """Whether the leader is as fast as its scheme alone. That is far quicker to find out than the mix is."""
+        plain, leader = unmixed(entry, self._entries), min(self._eligible(), key=_cost, default=None)
+        if not (entry.is_mix and plain and plain.cost and leader):
+            return False
+        race = self._race([leader, plain])
+        if plain not in race.timings or leader not in race.level_with_the_fastest():
+            return False
+        reason = f"Not run: trial {plain.number}, which is its scheme alone, is no faster than trial {leader.number}."
+        self._lose(entry, Standing.BEHIND, reason)
+        entry.leader = leader
+        return True
+
     def _decide(self, eligible: Sequence[Entry]) -> None:
         """Names the winner, or else strikes out the best trial."""
         eligible = sorted(eligible, key=_cost)
@@ -197,7 +212,7 @@ class Contest:
         doubt = [
             f"No trial is sure to meet the requirements, and this is the most faithful. {best.lost}"
         ] * best.is_doubted
-        doubt += [_NO_GAIN] * is_no_gain
+        doubt += [_NO_GAIN] * is_no_gain + self._better_with_more_data(best)
         evaluate = (confirmation or self._report(best)).evaluate
         self._winner = WinnerReport(
             trial=best.number, profile=profile, evaluate=evaluate, confirmed=not notes, notes=[*notes, *doubt]
@@ -214,13 +229,21 @@ class Contest:
         )
         if missed := self._near_misses.get(best):
             notes.append(
-                f"Half of these samples chose it. On the other half alone it missed: {_faults(missed)} "
-                "Its KLD there says that this was chance, but check it on more data."
+                f"Half of these samples chose it. On the other half alone it missed: {_faults(missed)} {_CHANCE}"
             )
+        if (own := self._report(best)).unmet():
+            notes.append(f"On the other samples, which chose it, it missed: {_faults(own)} {_CHANCE}")
         if self._rejections:
             trials = counted(len(self._rejections), "trial")
             notes.append(f"The same samples had ruled out {trials} before it, so check it on others too.")
         return notes
+
+    def _better_with_more_data(self, best: Entry) -> list[str]:
+        rejected = (each for each in self._rejections if _cost(each) < _cost(best))
+        better = min((each for each in rejected if self._error(each) < self._error(best)), key=_cost, default=None)
+        advice = better and lack_of_samples(self._rejections[better])
+        less = "faster" if self._rules.by is Cost.LATENCY else "smaller"
+        return [f"Trial {better.number} seemed both {less} and more faithful. {advice}"] if better and advice else []
 
     def _survives_confirmation(self, entry: Entry) -> bool:
         """If not, it is out, and the trials that had fallen behind it are back in."""
@@ -241,7 +264,7 @@ class Contest:
         if plan.confirm is None or plan.pooled is None:
             return None
         report = self._evaluated(entry, plan.confirm)
-        if report.error or not is_unlucky(report):
+        if report.error or not is_unlucky(report) or self._report(entry).unmet():
             return report
         pooled = self._evaluated(entry, plan.pooled)
         if pooled.error or pooled.unmet():

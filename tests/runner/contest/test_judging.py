@@ -47,7 +47,7 @@ def test_enough_samples_outweigh_the_estimate_and_other_scores_get_a_standard_er
 def test_a_miss_is_bad_luck_only_if_the_interval_and_the_divergence_both_say_so(missed, divergence, expected):
     verdict = SimpleNamespace(name=missed.name, threshold=0.891, met=missed.value >= 0.891)
     entry = SimpleNamespace(metrics=[missed, accuracy(divergence, None, "KLD")], requirements=[verdict])
-    assert is_unlucky(SimpleNamespace(evaluate=[entry])) == expected
+    assert is_unlucky(SimpleNamespace(evaluate=[entry], unmet=lambda: [verdict] * (not verdict.met))) == expected
 
 
 def test_a_language_models_divergence_gets_a_standard_error():
