@@ -95,3 +95,9 @@ def error_of(report: Report) -> float:
     if not metrics or metrics[0].value is None:
         return math.inf
     return -metrics[0].value if metrics[0].is_score else metrics[0].value
+
+
+def faults(report: Report) -> str:
+    """Without the places in run.yaml, which are the same for every trial."""
+    verdicts = [f"{each.message}." for entry in report.evaluate for each in entry.requirements if not each.met]
+    return " ".join(verdicts or report.unmet()[:1])

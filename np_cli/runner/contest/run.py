@@ -2,27 +2,26 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 
-from np_cli.config.measures import INPUT_MODEL, OUTPUT_MODEL
+from np_cli.config.measures import OUTPUT_MODEL
 from np_cli.config.run_files import Cost, Winner
 from np_cli.config.winner import PRUNING_STEP
 from np_cli.errors import InputError
-from np_cli.report.model import ProfileReport, Report, Status, TaskReport, WinnerReport
+from np_cli.report.model import Report, WinnerReport
 from np_cli.report.tables import show_bytes, show_milliseconds, show_seconds
 from np_cli.report.text import counted
 from np_cli.report.trials import LATENCY, objectives
+from np_cli.runner.contest.confirmation import Confirmations
 from np_cli.runner.contest.field import Entry, Standing, entry_of, next_entry, reason_to_pass_over, unmixed
-from np_cli.runner.contest.judging import doubts, error_of, is_unlucky, lack_of_samples, misses_by_one_sample
+from np_cli.runner.contest.judging import doubts, error_of, faults, is_unlucky, lack_of_samples, misses_by_one_sample
+from np_cli.runner.contest.measuring import Measurer
 from np_cli.runner.contest.timing import FAR_BEHIND, Race
-from np_cli.runner.results import Verdicts, make_report
+from np_cli.runner.results import Verdicts
 from np_cli.runner.schedule import Attempt, OutOfTime, Schedule
 from np_cli.runner.tasks import Builder, BuildTask
-from np_cli.steps.jobs import ProfileJob
 from np_cli.workspace.experiment import ExperimentSpec
 
-_UNCONFIRMED = "There were no other samples to confirm it on."
-_CHANCE = "Its KLD there says that this was chance, but check it on more data."
+_NO_RACE = "Some trials could not be timed in turns, so their own timings were compared."
 _NO_GAIN = "The input model is faster than every trial that meets the requirements, so keep it unless size matters."
 
 
@@ -40,15 +39,13 @@ class Contest:
                 self._attempts[entry] = each
             else:
                 entry.standing, entry.lost = Standing.FAILED, f"It cannot run: {each.problem}"
-        self._confirmations: dict[Entry, Report | None] = {}  # None where there are no samples for one
-        self._rejections: dict[Entry, Report] = {}  # by those samples
-        self._near_misses: dict[Entry, Report] = {}  # on those samples, which both halves together overruled
+        self._measurer = Measurer(self._attempts, builder)
+        self._confirmations = Confirmations(self._measurer)
         self._notes: list[str] = []
-        self._tasks: list[TaskReport] = []  # those that are no trial's own
         self._winner: WinnerReport | None = None
 
     def hold(self, schedule: Schedule) -> None:
-        self._schedule, limit = schedule, self._rules.time_limit
+        self._measurer.schedule, limit = schedule, self._rules.time_limit
         deadline = time.monotonic() + limit if limit else None
         while self._winner is None:
             while entry := next_entry(self._entries, self._rules.by):
@@ -80,8 +77,9 @@ class Contest:
         missed = {each.number for each in others if each.standing in (Standing.MISSED, Standing.TOO_LARGE)}
         late = sum(each.standing is Standing.LATE for each in others)
         notes = [f"The time limit left {counted(late, 'trial')} untried, which might have won."] * bool(late)
+        notes += [_NO_RACE] * self._measurer.has_failed_to_race
         reasons = {each.number: lost(each) for each in others}
-        return Verdicts(self._winner, reasons, missed, [*notes, *dict.fromkeys(self._notes)], self._tasks)
+        return Verdicts(self._winner, reasons, missed, [*notes, *dict.fromkeys(self._notes)], self._measurer.tasks)
 
     def _loses_its_fallback(self) -> bool:
         """Pruning may take all the time that is left, so the best unpruned trial is confirmed before it starts."""
@@ -97,7 +95,7 @@ class Contest:
         if (
             best
             and not best.is_doubted
-            and (advice := lack_of_samples(self._rejections.get(best) or self._report(best)))
+            and (advice := lack_of_samples(self._confirmations.rejections.get(best) or self._measurer.report(best)))
         ):
             self._notes.append(f"Trial {best.number} is the most faithful. {advice}")
         return [best] if best and best.is_doubted else []
@@ -121,7 +119,7 @@ class Contest:
             return
         # One borderline sample must not hand the win to a slower and less faithful trial. The confirmation decides.
         if report.unmet() and not (plan.confirm and is_unlucky(report) and misses_by_one_sample(report)):
-            self._lose(entry, Standing.MISSED, _faults(report))
+            self._lose(entry, Standing.MISSED, faults(report))
         elif doubt := next(doubts(plan.experiment.recipe, report), None):
             self._lose(entry, Standing.MISSED, doubt)
             entry.is_doubted = True
@@ -131,8 +129,7 @@ class Contest:
     def _advance(self, entry: Entry, until: BuildTask | None) -> Report | None:
         """Its report so far, or None if it failed."""
         attempt = self._attempts[entry]
-        attempt.pause_at = until
-        self._schedule.carry_out([attempt])
+        self._measurer.advance(entry, until)
         if attempt.stop:
             # Pruning that fails, as it does past what the model can lose, would fail further on too.
             failed = next(task for task in attempt.plan.tasks if task.id not in attempt.done)
@@ -140,21 +137,10 @@ class Contest:
             standing = Standing.MISSED if is_pruning else Standing.FAILED
             self._lose(entry, standing, f"It failed: {getattr(attempt.stop, 'problem', '')}")
             return None
-        return self._report(entry)
-
-    def _report(self, entry: Entry) -> Report:
-        return make_report(self._attempts[entry], self._builder.hasher)
+        return self._measurer.report(entry)
 
     def _error(self, entry: Entry) -> float:
-        return error_of(self._report(entry))
-
-    def _carry_out(self, attempt: Attempt, task: BuildTask) -> None:
-        """For a task of the contest's own, which the report lists so that the cache keeps it."""
-        self._builder.claim.add([task.key])
-        self._schedule.carry_out([attempt])
-        if done := attempt.done.get(task.id):
-            status = Status.CACHED if done.is_cached else Status.SUCCEEDED
-            self._tasks.append(TaskReport(id=task.id, key=task.key, status=status, seconds=done.record.seconds))
+        return error_of(self._measurer.report(entry))
 
     def _falls_behind(self, entry: Entry) -> bool:
         leader = min(self._eligible(), key=_cost, default=None)
@@ -162,7 +148,7 @@ class Contest:
             return False
         reason = self._behind(entry, leader)
         if self._rules.by is Cost.LATENCY and _cost(entry) < FAR_BEHIND * _cost(leader):
-            race = self._race([leader, entry])
+            race = self._measurer.race([leader, entry])
             if entry not in race.timings or entry in race.level_with_the_fastest():
                 return False
             reason = race.why_behind(entry)
@@ -175,7 +161,7 @@ class Contest:
         plain, leader = unmixed(entry, self._entries), min(self._eligible(), key=_cost, default=None)
         if not (entry.is_mix and plain and plain.cost and leader):
             return False
-        race = self._race([leader, plain])
+        race = self._measurer.race([leader, plain])
         if plain not in race.timings or leader not in race.level_with_the_fastest():
             return False
         reason = f"Not run: trial {plain.number}, which is its scheme alone, is no faster than trial {leader.number}."
@@ -188,7 +174,7 @@ class Contest:
         eligible = sorted(eligible, key=_cost)
         is_timed = self._rules.by is Cost.LATENCY
         finalists = [each for each in eligible if _cost(each) <= (FAR_BEHIND if is_timed else 1) * _cost(eligible[0])]
-        race = self._race(finalists, with_original=True) if is_timed else Race()
+        race = self._measurer.race(finalists, with_original=True) if is_timed else Race()
         level = race.level_with_the_fastest() if race.timings else finalists[:1] if is_timed else finalists
         best = min(level, key=self._error)
         is_no_gain = race.is_behind_the_original(best)
@@ -207,113 +193,32 @@ class Contest:
             else:
                 each.lost = race.why_behind(each) if each in race.turns else self._behind(each, eligible[0])
         profile = [race.original, race.timings[best]] if race.original else []
-        confirmation = self._confirmations[best]
-        notes = self._caveats(best, is_confirmed=confirmation is not None)
+        confirmation, notes = self._confirmations.reports[best], list(self._confirmations.caveats(best))
         doubt = [
             f"No trial is sure to meet the requirements, and this is the most faithful. {best.lost}"
         ] * best.is_doubted
         doubt += [_NO_GAIN] * is_no_gain + self._better_with_more_data(best)
-        evaluate = (confirmation or self._report(best)).evaluate
+        evaluate = (confirmation or self._measurer.report(best)).evaluate
         self._winner = WinnerReport(
             trial=best.number, profile=profile, evaluate=evaluate, confirmed=not notes, notes=[*notes, *doubt]
         )
 
-    def _caveats(self, best: Entry, *, is_confirmed: bool) -> list[str]:
-        if not is_confirmed:
-            return [_UNCONFIRMED]
-        requests = (
-            each for entry in self._attempts[best].plan.experiment.recipe.evaluations for each in entry.metrics or ()
-        )
-        notes = ["An lm-eval task asks the same questions each time, so none was unseen."] * any(
-            each.task for each in requests
-        )
-        if missed := self._near_misses.get(best):
-            notes.append(
-                f"Half of these samples chose it. On the other half alone it missed: {_faults(missed)} {_CHANCE}"
-            )
-        if (own := self._report(best)).unmet():
-            notes.append(f"On the other samples, which chose it, it missed: {_faults(own)} {_CHANCE}")
-        if self._rejections:
-            trials = counted(len(self._rejections), "trial")
-            notes.append(f"The same samples had ruled out {trials} before it, so check it on others too.")
-        return notes
-
     def _better_with_more_data(self, best: Entry) -> list[str]:
-        rejected = (each for each in self._rejections if _cost(each) < _cost(best))
+        rejected = (each for each in self._confirmations.rejections if _cost(each) < _cost(best))
         better = min((each for each in rejected if self._error(each) < self._error(best)), key=_cost, default=None)
-        advice = better and lack_of_samples(self._rejections[better])
+        advice = better and lack_of_samples(self._confirmations.rejections[better])
         less = "faster" if self._rules.by is Cost.LATENCY else "smaller"
         return [f"Trial {better.number} seemed both {less} and more faithful. {advice}"] if better and advice else []
 
     def _survives_confirmation(self, entry: Entry) -> bool:
         """If not, it is out, and the trials that had fallen behind it are back in."""
-        if entry not in self._confirmations:
-            self._confirmations[entry] = self._confirmation(entry)
-        report = self._confirmations[entry]
-        if report is None or not (report.error or report.unmet()):
+        if not (objection := self._confirmations.objection(entry)):
             return True
-        self._rejections[entry], entry.is_doubted = report, False
-        self._lose(entry, Standing.MISSED, f"On the confirmation samples: {report.error or _faults(report)}")
+        entry.is_doubted = False
+        self._lose(entry, Standing.MISSED, objection)
         for each in (each for each in self._entries if each.leader is entry):
             each.standing, each.lost, each.leader = Standing.WAITING, None, None
         return False
-
-    def _confirmation(self, entry: Entry) -> Report | None:
-        """A miss that is likely bad luck is judged again, on both halves of the samples."""
-        plan = self._attempts[entry].plan
-        if plan.confirm is None or plan.pooled is None:
-            return None
-        report = self._evaluated(entry, plan.confirm)
-        if report.error or not is_unlucky(report) or self._report(entry).unmet():
-            return report
-        pooled = self._evaluated(entry, plan.pooled)
-        if pooled.error or pooled.unmet():
-            return report
-        self._near_misses[entry] = report
-        return pooled
-
-    def _evaluated(self, entry: Entry, task: BuildTask) -> Report:
-        attempt = self._attempts[entry]
-        tasks = [task if each is attempt.plan.evaluate else each for each in attempt.plan.tasks]
-        again = replace(attempt, plan=replace(attempt.plan, evaluate=task, tasks=tasks), done=dict(attempt.done))
-        self._carry_out(again, task)
-        return make_report(again, self._builder.hasher)
-
-    def _race(self, entries: Sequence[Entry], *, with_original: bool = False) -> Race:
-        """Of the first entry, and those that take the same inputs on the same device."""
-        attempt, jobs = self._attempts[entries[0]], {each: self._timing_job(each) for each in entries}
-        models = {each: self._attempts[each].plan.experiment.project.model.source for each in entries}
-        first, task = jobs[entries[0]], attempt.plan.profile
-        assert task is not None
-        alike = [
-            each
-            for each in entries
-            if (jobs[each].data, jobs[each].device, models[each]) == (first.data, first.device, models[entries[0]])
-        ]
-        timings = [jobs[each].entries[0] for each in alike]
-        timings += [replace(timings[0], model=attempt.plan.measured[0])] * with_original
-        name = "finalists" if with_original else f"against_trial_{entries[-1].number}"
-        race = self._builder.task(name, task.adapter, replace(first, entries=tuple(timings)), task.locate)
-        racing = Attempt(replace(attempt.plan, tasks=[race]), attempt.logs, attempt.label)
-        self._carry_out(racing, race)
-        if racing.stop:
-            self._notes.append("Some trials could not be timed in turns, so their own timings were compared.")
-            return Race()
-        results = racing.done[race.id].record.summary["entries"]
-        own = dict(zip(alike, results, strict=False))
-        return Race(
-            {each: ProfileReport(id=name, model=OUTPUT_MODEL, **result) for each, result in own.items()},
-            {each: result["turn_seconds"] for each, result in own.items()},
-            ProfileReport(id=name, model=INPUT_MODEL, **results[-1]) if with_original else None,
-            results[-1]["turn_seconds"] if with_original else (),
-        )
-
-    def _timing_job(self, entry: Entry) -> ProfileJob:
-        """Its own, for its result alone."""
-        plan = self._attempts[entry].plan
-        job = plan.profile and plan.profile.job
-        assert isinstance(job, ProfileJob)
-        return replace(job, entries=tuple(each for each in job.entries if each.model == plan.measured[-1])[:1])
 
     def _behind(self, entry: Entry, leader: Entry) -> str:
         more, show = ("larger", show_bytes) if self._rules.by is Cost.SIZE else ("slower", show_milliseconds)
@@ -331,9 +236,3 @@ class Contest:
 def _cost(entry: Entry) -> float:
     assert entry.cost is not None
     return entry.cost
-
-
-def _faults(report: Report) -> str:
-    """Without the places in run.yaml, which are the same for every trial."""
-    verdicts = [f"{each.message}." for entry in report.evaluate for each in entry.requirements if not each.met]
-    return " ".join(verdicts or report.unmet()[:1])

@@ -63,6 +63,25 @@ def test_a_mix_is_searched_only_once_a_gentler_scheme_has_passed(least, expected
     assert [each.gentleness for each in ran] == expected
 
 
+@pytest.mark.parametrize(("least_float", "expected"), [(0.05, "a a a a+0.05 b"), (1, "a a a a+0.05 a+0.25 b b")])
+def test_where_every_scheme_misses_float_is_added_before_another_target_is_tried(least_float, expected):
+    """The weights alone cause the error, so the gentlest scheme's miss says nothing of a mix with float."""
+    kinds = [(1, 0, False, 0), (1, 1, False, 0), (1, 0, True, 0.05), (1, 0, True, 0.25), (1, 2, False, 0), (0.5, 0)]
+    entries = [Entry(number, None, target, *kind) for number, (target, kind) in enumerate(product("ab", kinds))]
+
+    def latency(entry):
+        return entry.keep * (1 + entry.gentleness / 4 + entry.float_share) * (2 if entry.target == "b" else 1)
+
+    ran = hold(entries, latency, lambda entry: entry.float_share >= least_float)
+    assert " ".join(f"{each.target}{f'+{each.float_share}' * each.is_mix}" for each in ran) == expected
+
+
+def test_a_scheme_that_passes_on_one_target_alone_is_pruned_there():
+    entries = [Entry(number, None, *point, 1) for number, point in enumerate(product("ab", (1, 0.5)))]
+    ran = hold(entries, lambda entry: entry.keep, lambda entry: entry.target == "b")
+    assert [each.number for each in ran] == [0, 2, 3]
+
+
 def test_schemes_of_one_width_all_run():
     entries = [Entry(number, None, "a", 1, 4) for number in range(3)]
     assert hold(entries, lambda entry: 3 - entry.number, lambda entry: entry.number > 0) == entries

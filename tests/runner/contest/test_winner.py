@@ -6,11 +6,13 @@ import math
 from types import SimpleNamespace
 
 import numpy
+import onnxruntime
 import pytest
 
 from np_cli.report.model import read_report
 from np_cli.runner import schedule
-from np_cli.runner.contest import run
+from np_cli.runner.contest import confirmation, run
+from np_cli.runner.contest.confirmation import Confirmations
 from np_cli.runner.contest.run import Contest
 from np_cli.runner.contest.timing import Race
 from np_cli.runner.plan import make_plan
@@ -54,15 +56,15 @@ def parts_of(folder):
 
 def reject(monkeypatch, number):
     """Makes the confirmation samples reject that trial, and no other."""
-    confirm = Contest._confirmation
+    confirm = Confirmations._measure
 
-    def unlucky(contest, entry):
-        report = confirm(contest, entry)
+    def unlucky(confirmations, entry):
+        report = confirm(confirmations, entry)
         verdicts = report.evaluate[0].requirements
         verdicts[0] = verdicts[0].model_copy(update={"met": entry.number != number})
         return report
 
-    monkeypatch.setattr(Contest, "_confirmation", unlucky)
+    monkeypatch.setattr(Confirmations, "_measure", unlucky)
 
 
 def test_the_smallest_that_meets_the_requirement_wins_and_each_other_says_why_not(first):
@@ -114,12 +116,76 @@ def test_a_trial_that_misses_on_the_confirmation_samples_gives_way_to_the_next(w
 def test_an_unlucky_miss_is_judged_again_on_both_halves(won, monkeypatch, toward_the_better, winner):
     confirmed, chose = make_the_confirmation_harder(won)
     edit(won / "run.yaml", "SNR: 30", f"SNR: {confirmed + toward_the_better * (chose - confirmed)}")
-    monkeypatch.setattr(run, "is_unlucky", lambda report: bool(report.unmet()))
+    monkeypatch.setattr(confirmation, "is_unlucky", lambda report: bool(report.unmet()))
     result, report = np(won, "run"), read_report(won)
     assert (result.status, report.winner.trial, report.winner.confirmed) == (0, winner, False)
     assert report.winner.evaluate[0].metrics[0].samples == (40 if winner == 2 else 20)
     assert ("On the other half alone it missed" in result.out) == (winner == 2) and "played no part" not in result.out
     assert np(won, "export", "--trial", 2, "--output", won / "out").status == (0 if winner == 2 else 3)
+
+
+def plant_borderline_samples(won, half, count):
+    """Samples that the float model gets right by a hair, and trial 2 gets wrong."""
+    files = won.parents[2] / "model.onnx", won / "trials/2/01_graph_quantize/artifacts/model.onnx"
+    sessions = [onnxruntime.InferenceSession(file) for file in files]
+    data = dict(numpy.load(file := won.parents[2] / "evaluation.npz"))
+    steps = numpy.linspace(0, 1, 2001, dtype="float32")[:, None, None]
+    between = (steps * data["x"][:20] + (1 - steps) * data["x"][20:]).reshape(-1, 64)
+    before, after = (each.run(None, {"x": between})[0].argmax(axis=1) for each in sessions)
+    changed = numpy.flatnonzero(before != after)[:count]
+    places = parts_of(won)[1 + half].indices[:count]
+    data["x"][places], data["label"][places] = between[changed], before[changed]
+    numpy.savez(file, **data)
+    edit(
+        won / "run.yaml",
+        "[SNR], require: {SNR: 30}",
+        "[SNR, TOP1_ACCURACY], require: {TOP1_ACCURACY: {max_drop: 0.02}}",
+    )
+
+
+def test_one_borderline_sample_among_those_that_choose_rules_out_no_trial(won):
+    plant_borderline_samples(won, half=0, count=1)
+    result, report = np(won, "run"), read_report(won)
+    assert (result.status, report.winner.trial, report.winner.confirmed) == (0, 2, False)
+    assert report.trials[2].unmet() and not report.winning_trial().unmet()
+    assert "which chose it, it missed: TOP1_ACCURACY is 0.95" in " ".join(result.out.split())
+    assert np(won, "export", "--output", won / "out").status == 0
+
+
+@pytest.mark.parametrize(("half", "count"), [(0, 2), (1, 1)])
+def test_two_such_samples_rule_it_out_and_so_does_one_among_those_that_confirm(won, half, count):
+    plant_borderline_samples(won, half, count)
+    np(won, "run")
+    trial = read_report(won).trials[2]
+    assert trial.status == "requirement_not_met" and f"TOP1_ACCURACY is {1 - count / 20:g}," in trial.lost
+
+
+@pytest.mark.parametrize(
+    ("from_fastest", "expected"),
+    [((1, 0, 2), "W8-A16"), ((0, 2, 1), "50% W8-A8 + 50% FLOAT")],
+    ids=["needless", "wins"],
+)
+def test_a_mix_with_float_is_searched_only_if_its_scheme_alone_is_faster(won, monkeypatch, from_fastest, expected):
+    (won / "run.yaml").write_text("""\
+steps: [graph_quantize: {scheme: W8-A8}]
+sweep:
+  cases:
+    - graph_quantize[0].scheme: W8-A8
+    - graph_quantize[0].scheme: W8-A16
+    - graph_quantize[0].automatic_mixed_precision: GREEDY
+      graph_quantize[0].automatic_mixed_precision.candidates: [{scheme: W8-A8, ratio: 0.5}, {scheme: FLOAT, ratio: 0.5}]
+winner: latency
+profile: [OUTPUT_MODEL]
+evaluate: [{metrics: [SNR], require: {SNR: 20}}]
+""")
+    monkeypatch.setattr(run, "FAR_BEHIND", math.inf)
+    monkeypatch.setattr(
+        Race, "level_with_the_fastest", lambda race: [min(race.turns, key=lambda each: from_fastest.index(each.number))]
+    )
+    reject(monkeypatch, 0)
+    result, report = np(won, "run"), read_report(won)
+    assert result.status == 0 and f"Chose trial {report.winner.trial}: {expected}." in result.out
+    assert ("its scheme alone" in (report.trials[2].lost or "")) == (expected == "W8-A16")
 
 
 @pytest.mark.parametrize("setting", ["evaluate[0].require.SNR=150", "winner.max_size=1kB"])
