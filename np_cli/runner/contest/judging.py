@@ -7,7 +7,8 @@ from np_cli.config.recipe import Recipe
 from np_cli.measure.metrics import Metric, judge
 from np_cli.report.model import EvaluationReport, MetricReport, Report
 
-_ACCURACY_A_NAT = 0.5  # that a calibrated classifier loses under small noise; few samples measure the KLD well
+_ACCURACY_A_NAT = 0.5  # that a calibrated classifier loses under small noise
+_SPREAD = 2.0  # of one sample's KLD, as a multiple of the mean; a few samples' own spread would understate it
 _ONE = 1 + 1e-9  # in spite of rounding
 
 
@@ -43,7 +44,7 @@ def is_unlucky(report: Report) -> bool:
         divergence = _divergence(entry)
         if allowed is None or divergence is None or not Metric(metric.name).counts_decisions:
             return False
-        return _is_within_reach(metric, allowed) and allowed <= -_ACCURACY_A_NAT * divergence
+        return _is_within_reach(metric, allowed) and allowed <= -_likely_loss(divergence, metric.samples)
 
     missed = list(_misses(report))
     return 0 < len(missed) == len(report.unmet()) and all(is_excused(*each) for each in missed)
@@ -75,6 +76,11 @@ def _divergence(entry: EvaluationReport) -> float | None:
     return next((each.value for each in entry.metrics if each.name == Metric.KLD), None)
 
 
+def _likely_loss(divergence: float, samples: int) -> float:
+    """Of accuracy, with one standard error of the KLD to spare."""
+    return _ACCURACY_A_NAT * divergence * (1 + _SPREAD / math.sqrt(samples))
+
+
 def _expected(metric: MetricReport, divergence: float | None) -> float | None:
     if metric.estimate is not None:
         return metric.estimate
@@ -84,7 +90,7 @@ def _expected(metric: MetricReport, divergence: float | None) -> float | None:
         return metric.value
     worst = metric.source_value + metric.difference_interval[not metric.is_score]
     if Metric(metric.name).counts_decisions and divergence is not None:
-        return min(metric.value, max(worst, metric.source_value - _ACCURACY_A_NAT * divergence))
+        return min(metric.value, max(worst, metric.source_value - _likely_loss(divergence, metric.samples)))
     return (metric.value + worst) / 2  # about one standard error
 
 

@@ -9,9 +9,11 @@ from np_cli.report.winner import wilson_interval
 from np_cli.runner.contest.judging import _expected, is_unlucky
 
 
-def accuracy(value, interval, name="ACCURACY"):
+def accuracy(value, interval, name="ACCURACY", samples=64):
     fields = {"source_model": "", "target_model": "", "note": None, "random_inputs": False}
-    return MetricReport(name=name, source_value=0.9, value=value, samples=64, difference_interval=interval, **fields)
+    return MetricReport(
+        name=name, source_value=0.9, value=value, samples=samples, difference_interval=interval, **fields
+    )
 
 
 @pytest.mark.parametrize("noise", [0.3, 0.6])
@@ -24,7 +26,14 @@ def test_the_estimated_loss_is_that_of_a_calibrated_classifier(noise):
     )
     lost = (odds.max(axis=1) - np.take_along_axis(odds, noisy.argmax(axis=1)[:, None], 1)[:, 0]).mean()
     divergence = stats.entropy(odds, np.exp(noisy), axis=1).mean()
-    assert 0.9 - _expected(accuracy(0.9, (-0.5, 0.5)), divergence) == pytest.approx(lost, rel=0.1)
+    assert 0.9 - _expected(accuracy(0.9, (-0.5, 0.5), samples=len(scores)), divergence) == pytest.approx(lost, rel=0.1)
+
+
+def test_on_few_samples_the_estimate_seldom_falls_below_the_loss():
+    """One sample's KLD has a long tail, so most small sets measure less than its mean."""
+    means = np.random.default_rng(0).gamma(0.25, 0.04, size=(1000, 32)).mean(axis=1)
+    losses = np.array([0.9 - _expected(accuracy(0.9, (-0.5, 0.5), samples=32), each) for each in means])
+    assert (means < 0.01).mean() > 0.5 and (losses < 0.005).mean() < 0.3
 
 
 def test_enough_samples_outweigh_the_estimate_and_other_scores_get_a_standard_error():
