@@ -21,7 +21,7 @@ _LEAST_NOISE = 1e-4
 _SHARES = (0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3)  # three trials bisect seven
 _SCHEME, _KEEP, _MIX = "graph_quantize[0].scheme", "graph_prune[0].keep", "graph_quantize[0].automatic_mixed_precision"
 _UNPRUNED = ["graph_optimize", "graph_quantize"]
-_FLOAT_SHARES = ((Scheme.W8_A8, 0.05), (Scheme.W8_A8, 0.25), (Scheme.W8_A8_DYNAMIC, 0.25))  # of the modules
+_FLOAT_SHARES = (0.05, 0.25)  # of the modules
 
 Case = dict[str, object]
 
@@ -82,7 +82,7 @@ def optimizing_text(task: Task | None, wishes: Wishes, *, has_components: bool) 
 def _graph_cases(target: Target, *, prunes: bool) -> list[Case]:
     assert target.graphs is not None
     static, dynamic, weights = (Case({_SCHEME: each}) for each in (Scheme.W8_A8, Scheme.W8_A8_DYNAMIC, Scheme.W8_A16))
-    mixes = [_with_float(scheme, share) for scheme, share in _FLOAT_SHARES]
+    mixes = [_with_float(scheme, share) for share in _FLOAT_SHARES for scheme in (Scheme.W8_A8, Scheme.W8_A8_DYNAMIC)]
     cases = [case for case in (static, dynamic, *mixes, weights) if case[_SCHEME] in target.graphs.kernels.schemes]
     if prunes and target.graphs.programs:
         return [{"steps": _UNPRUNED, **case} for case in cases]

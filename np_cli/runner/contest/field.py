@@ -111,8 +111,11 @@ def next_entry(entries: Sequence[Entry], by: Cost) -> Entry | None:
         return min((each for each in likely if each.line == likely[0].line), key=lambda each: each.gentleness)
     if pruned := [each for each in waiting if each.keep < 1 and _unpruned(each, entries) not in whole]:
         return _next_rung(pruned, entries)
-    alike = (each for each in whole if (each.line, each.target) == (whole[0].line, whole[0].target))
-    return min(alike, key=lambda each: (each.is_mix, each.float_share, each.gentleness), default=None)
+    alike = [each for each in whole if (each.line, each.target) == (whole[0].line, whole[0].target)]
+    if plain := [each for each in alike if not each.is_mix]:
+        return min(plain, key=lambda each: each.gentleness)
+    # A search is slow, so of two that are about as fast, the one that is likelier to pass goes first.
+    return min(alike, key=lambda each: (each.float_share, -each.gentleness), default=None)
 
 
 def unmixed(mix: Entry, entries: Sequence[Entry]) -> Entry | None:

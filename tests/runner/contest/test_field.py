@@ -76,6 +76,12 @@ def test_where_every_scheme_misses_float_is_added_before_another_target_is_tried
     assert " ".join(f"{each.target}{f'+{each.float_share}' * each.is_mix}" for each in ran) == expected
 
 
+def test_the_gentler_mix_goes_first_and_its_miss_settles_the_harsher():
+    entries = [Entry(number, None, "a", 1, number % 2, True, (0.05, 0.25)[number // 2]) for number in range(4)]
+    ran = hold(entries, lambda entry: 1 + entry.gentleness, lambda entry: entry.float_share > 0.1)
+    assert [each.number for each in ran] == [1, 3, 2]
+
+
 def test_a_scheme_that_passes_on_one_target_alone_is_pruned_there():
     entries = [Entry(number, None, *point, 1) for number, point in enumerate(product("ab", (1, 0.5)))]
     ran = hold(entries, lambda entry: entry.keep, lambda entry: entry.target == "b")
