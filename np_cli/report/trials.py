@@ -105,8 +105,8 @@ def pareto_flags(trials: Sequence[Report]) -> list[bool]:
 def sweep_status(trials: Sequence[Report]) -> Status:
     """A sweep succeeds if any one trial meets its requirements."""
     seen = {trial.status for trial in trials}
-    ranked = (Status.CANCELLED, Status.FAILED, Status.SUCCEEDED, Status.REQUIREMENT_NOT_MET)
-    return next(status for status in ranked if status in seen)
+    ranked = (Status.CANCELLED, Status.FAILED, Status.SUCCEEDED)
+    return next((status for status in ranked if status in seen), Status.REQUIREMENT_NOT_MET)
 
 
 def find_trial(report: Report, number: int | None) -> TrialReport:
@@ -131,8 +131,9 @@ def verdict(report: Report) -> str:
     """Any report in a line."""
     if not (trials := report.trials):
         return headline(report)
-    if winner := report.winning_trial():
-        return f"Trial {winner.trial} wins: {short_settings(winner)}. {headline(winner)}"
+    if report.winner and (winner := report.winning_trial()):
+        caveat = "" if report.winner.confirmed else " But that is not confirmed: see the winner's notes."
+        return f"Trial {winner.trial} wins: {short_settings(winner)}. {headline(winner)}{caveat}"
     if report.names_winner and report.status is Status.REQUIREMENT_NOT_MET:
         return "No trial meets the requirements."
     words = {
@@ -161,8 +162,7 @@ def short_settings(trial: TrialReport) -> str:
         name, items = key.rpartition(".")[2], value if isinstance(value, list) else [None]
         if name == "steps" and all(isinstance(each, str) for each in items):
             words[key] = " + ".join(map(str, items))
-        elif name == "candidates" and all(map(_has_ratio, items)):
-            step = key.partition(".")[0]
+        elif (step := key.removesuffix(".automatic_mixed_precision.candidates")) != key and all(map(_has_ratio, items)):
             words.pop(f"{step}.automatic_mixed_precision", None)
             words[f"{step}.scheme"] = " + ".join(f"{100 * each['ratio']:g}% {each['scheme']}" for each in value)
         else:

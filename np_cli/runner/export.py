@@ -136,7 +136,7 @@ def export_result(last: LastRun, stage: str, destination: Destination, anyway: b
     report, name, output = last.report, stage.upper(), destination.folder
     _refuse_absent(last, stage)
     check_output(destination, last.model_folders())
-    steps = last.steps_behind(name)
+    steps, winner = last.steps_behind(name), last.whole.winner if last.is_winner else None
     unmet = [*report.unmet(), *released_reports.ruin(report, name, steps)]
     doubts = [*(f"Not met: {text}" for text in unmet), *_doubts(last), *_unasked_full_range(last, name)]
     doubts += released_reports.language_model_faults(report, steps)
@@ -146,8 +146,10 @@ def export_result(last: LastRun, stage: str, destination: Destination, anyway: b
     with explaining_lack_of_space(), staging(output) as staged:
         hashes, warnings = _copy_out(last, name, destination, staged.new, progress)
         description = describe_result(report, name, steps, doubts, staged.new)
+        if winner:
+            description["winner"] = winner.model_dump(include={"confirmed", "notes"})
         files = destination.take_export(staged, description, hashes, ())
-    warnings += local_copy_notes()
+    warnings += [*local_copy_notes(), *(winner.notes if winner else ())]
     warnings += [f"{step.id}: {text}" for step in steps for text in step.warnings if text not in warnings]
     if assignments := report.environment.assignments:
         warnings.append(f"The last run overrode the YAML files with `--set`: {', '.join(assignments)}.")

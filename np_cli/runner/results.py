@@ -62,6 +62,7 @@ class Verdicts:
     missed: Container[int]  # the trials that are not accurate enough, or too large
     notes: Sequence[str]
     tasks: Sequence[TaskReport]
+    has_results: bool  # whether any trial was judged, as against failed or passed over
 
 
 def make_report(attempt: Attempt, hasher: Hasher) -> Report:
@@ -143,11 +144,7 @@ def sweep_report(
     if failed := [entry for entry in entries if entry.status is Status.FAILED]:
         error = f"{len(failed)} of {len(entries)} trials failed. Trial {failed[0].trial}: {failed[0].error}"
     status, notes = sweep_status(reports), [note for report in reports for note in report.notes]
-    if (
-        verdicts
-        and status is not Status.CANCELLED
-        and (verdicts.winner or any(each.evaluate for each in reports) or not failed)
-    ):
+    if verdicts and status is not Status.CANCELLED and (verdicts.has_results or not failed):
         # A trial that failed has only lost.
         status, error = Status.SUCCEEDED if verdicts.winner else Status.REQUIREMENT_NOT_MET, None
     results: dict[str, Any] = _NO_RESULTS | {"tasks": list(verdicts.tasks) if verdicts else []}

@@ -53,10 +53,9 @@ def run_trials(trials: Sequence[ExperimentSpec], options: RunOptions, observer: 
             if attempts:
                 _carry_out(attempts, builder, options, contest)
             stops = [each.stop if isinstance(each, Attempt) else each for each in planned]
-            # A trial that was passed over says nothing of the input.
-            has_passed_over = contest is not None and not any(each.is_finished for each in attempts)
-            _refuse_bad_input(list(filter(None, stops)) if has_passed_over else stops)
             verdicts = contest.verdicts() if contest else None
+            # A trial that was passed over says nothing of the input.
+            _refuse_bad_input(list(filter(None, stops)) if verdicts and not verdicts.has_results else stops)
             report = (
                 sweep_report(trials, planned, hasher, verdicts) if first.settings else make_report(attempts[0], hasher)
             )

@@ -19,14 +19,15 @@ class Confirmations:
 
     @property
     def rejections(self) -> dict[Entry, Report]:
-        return {entry: report for entry, report in self.reports.items() if report and report.problems()}
+        return {entry: report for entry, report in self.reports.items() if report and report.unmet()}
 
     def objection(self, entry: Entry) -> str | None:
         """Why it is out, if it is."""
         if entry not in self.reports:
             self.reports[entry] = self._measure(entry)
-        report = self.rejections.get(entry)
-        return f"On the confirmation samples: {report.error or faults(report)}" if report else None
+        if not (report := self.reports[entry]) or not report.problems():
+            return None
+        return f"On the confirmation samples: {report.error or faults(report)}"
 
     def caveats(self, winner: Entry) -> Iterator[str]:
         """Each is a reason for which it does not count as confirmed."""

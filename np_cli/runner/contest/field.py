@@ -83,33 +83,36 @@ def reason_to_pass_over(entry: Entry, entries: Sequence[Entry], by: Cost) -> str
     place = entry.target, entry.harshness  # two schemes of one width are in no order
     alike = [each for each in entries if each.line == entry.line and (each.target, each.harshness) != place]
     more = "slower" if by is Cost.LATENCY else "larger"
-    whole = _unpruned(entry, entries)
-    is_unproven = whole is not None and whole.standing is not Standing.ELIGIBLE
     for other in (other for other in alike if other.standing is Standing.MISSED and entry.is_as_harsh_as(other)):
         # Every target gets the same pruned graph, and finds the same modules sensitive.
-        if other.target == entry.target or other.keep < 1 or other.is_mix or is_unproven:
-            return f"Not run: it is expected to lose as much as trial {other.number}, which is out."
+        if other.target == entry.target or other.keep < 1 or (other.is_mix and entry.is_mix):
+            return f"Not run: it is expected to lose as much as trial {other.number}, or more."
     for other in (other for other in alike if other.target == entry.target):
         is_harsher = other.is_as_harsh_as(entry)
         if is_harsher and other.standing in (Standing.ELIGIBLE, Standing.BEHIND):
             return f"Not run: it is expected to be {more} than trial {other.number}."
         if is_harsher and other.standing is Standing.TOO_LARGE:
             return f"Not run: it is expected to be as large as trial {other.number}, which is too large."
+    whole = _unpruned(entry, entries)
     if whole and whole.standing is Standing.FAILED:
         return f"Not run: trial {whole.number}, the same without pruning, failed."
+    if whole and whole.standing is Standing.BEHIND and _has_missed_elsewhere(whole, entries):
+        return "Not run: even without pruning, its scheme has missed on another target."
     if whole and _has_rival(entry, whole, entries):
-        return f"Not run: trial {whole.number}, the same without pruning, is {more} than another that can be pruned."
+        return f"Not run: it is expected to be {more} than another scheme or target that is pruned as far."
     return None
 
 
 def next_entry(entries: Sequence[Entry], by: Cost) -> Entry | None:
-    """First the plain schemes from the harshest, then the best one's pruning, and last what is slow or unlikely."""
+    """First the plain schemes from the harshest, then the best one's pruning, and last the mixes."""
     waiting = [each for each in entries if each.standing is Standing.WAITING]
     waiting = [each for each in waiting if not reason_to_pass_over(each, entries, by)]
     whole = [each for each in waiting if each.keep == 1]
-    if likely := [each for each in whole if not (each.is_mix or _has_missed_elsewhere(each, entries))]:
+    pruned = [each for each in waiting if each.keep < 1 and _unpruned(each, entries) not in whole]
+    # With nothing to prune, a mix is a better hope than a scheme that has missed on another target.
+    if likely := [each for each in whole if not each.is_mix and (pruned or not _has_missed_elsewhere(each, entries))]:
         return min((each for each in likely if each.line == likely[0].line), key=lambda each: each.gentleness)
-    if pruned := [each for each in waiting if each.keep < 1 and _unpruned(each, entries) not in whole]:
+    if pruned:
         return _next_rung(pruned, entries)
     alike = [each for each in whole if (each.line, each.target) == (whole[0].line, whole[0].target)]
     if plain := [each for each in alike if not each.is_mix]:

@@ -22,7 +22,7 @@ from np_cli.runner.tasks import Builder, BuildTask
 from np_cli.workspace.experiment import ExperimentSpec
 
 _NO_RACE = "Some trials could not be timed in turns, so their own timings were compared."
-_NO_GAIN = "The input model is faster than every trial that meets the requirements, so keep it unless size matters."
+_NO_GAIN = "The input model is faster than this one, so keep it unless size matters."
 
 
 class Contest:
@@ -79,7 +79,12 @@ class Contest:
         notes = [f"The time limit left {counted(late, 'trial')} untried, which might have won."] * bool(late)
         notes += [_NO_RACE] * self._measurer.has_failed_to_race
         reasons = {each.number: lost(each) for each in others}
-        return Verdicts(self._winner, reasons, missed, [*notes, *dict.fromkeys(self._notes)], self._measurer.tasks)
+        has_results = any(
+            attempt.is_finished or entry.standing in (Standing.TOO_LARGE, Standing.OUT)
+            for entry, attempt in self._attempts.items()
+        )
+        notes += dict.fromkeys(self._notes)
+        return Verdicts(self._winner, reasons, missed, notes, self._measurer.tasks, has_results)
 
     def _loses_its_fallback(self) -> bool:
         """Pruning may take all the time that is left, so the best unpruned trial is confirmed before it starts."""
@@ -103,7 +108,10 @@ class Contest:
     def _try(self, entry: Entry) -> None:
         """Builds it, times it and evaluates it, and stops at the first sign that it cannot win."""
         plan, largest = self._attempts[entry].plan, self._rules.max_size
-        if self._is_needless_mix(entry) or not (report := self._advance(entry, plan.profile or plan.evaluate)):
+        once_built = (
+            plan.profile if plan.profile and entry.cost is None else plan.evaluate
+        )  # or timed, if it is back in
+        if self._is_needless_mix(entry) or not (report := self._advance(entry, once_built)):
             return
         size = report.checkpoints[OUTPUT_MODEL].size_bytes
         if largest and size > largest:
@@ -215,7 +223,7 @@ class Contest:
         if not (objection := self._confirmations.objection(entry)):
             return True
         entry.is_doubted = False
-        self._lose(entry, Standing.MISSED, objection)
+        self._lose(entry, Standing.MISSED if entry in self._confirmations.rejections else Standing.FAILED, objection)
         for each in (each for each in self._entries if each.leader is entry):
             each.standing, each.lost, each.leader = Standing.WAITING, None, None
         return False

@@ -63,7 +63,7 @@ def test_a_mix_is_searched_only_once_a_gentler_scheme_has_passed(least, expected
     assert [each.gentleness for each in ran] == expected
 
 
-@pytest.mark.parametrize(("least_float", "expected"), [(0.05, "a a a a+0.05 b"), (1, "a a a a+0.05 a+0.25 b b")])
+@pytest.mark.parametrize(("least_float", "expected"), [(0.05, "a a a a+0.05 b"), (1, "a a a a+0.05 a+0.25 b b b")])
 def test_where_every_scheme_misses_float_is_added_before_another_target_is_tried(least_float, expected):
     """The weights alone cause the error, so the gentlest scheme's miss says nothing of a mix with float."""
     kinds = [(1, 0, False, 0), (1, 1, False, 0), (1, 0, True, 0.05), (1, 0, True, 0.25), (1, 2, False, 0), (0.5, 0)]
@@ -82,10 +82,20 @@ def test_the_gentler_mix_goes_first_and_its_miss_settles_the_harsher():
     assert [each.number for each in ran] == [1, 3, 2]
 
 
-def test_a_scheme_that_passes_on_one_target_alone_is_pruned_there():
-    entries = [Entry(number, None, *point, 1) for number, point in enumerate(product("ab", (1, 0.5)))]
-    ran = hold(entries, lambda entry: entry.keep, lambda entry: entry.target == "b")
-    assert [each.number for each in ran] == [0, 2, 3]
+@pytest.mark.parametrize("dynamic_passes", [False, True])
+def test_a_scheme_that_passes_on_the_second_target_alone_is_found_and_pruned(dynamic_passes):
+    kinds = [(1, 0, True, 0.25), (1, 2), *product(KEEPS, (0, 1))]
+    entries = [Entry(number, None, target, *kind) for number, (target, kind) in enumerate(product("ab", kinds))]
+
+    def latency(entry):
+        return entry.keep * (1 + entry.gentleness / 2 + entry.float_share) * (0.9 if entry.target == "b" else 1)
+
+    def passes(entry):
+        return entry.keep >= 0.6 and (entry.target == "b" or entry.gentleness >= 2 - dynamic_passes)
+
+    hold(entries, latency, passes)
+    found = min((each for each in entries if each.standing is Standing.ELIGIBLE), key=latency)
+    assert (found.target, found.harshness) == ("b", (0.6, 0, 0))
 
 
 def test_schemes_of_one_width_all_run():

@@ -10,6 +10,7 @@ import onnxruntime
 import pytest
 
 from np_cli.report.model import read_report
+from np_cli.report.trials import Objective
 from np_cli.runner import schedule
 from np_cli.runner.contest import confirmation, run
 from np_cli.runner.contest.confirmation import Confirmations
@@ -149,7 +150,11 @@ def test_one_borderline_sample_among_those_that_choose_rules_out_no_trial(won):
     assert (result.status, report.winner.trial, report.winner.confirmed) == (0, 2, False)
     assert report.trials[2].unmet() and not report.winning_trial().unmet()
     assert "which chose it, it missed: TOP1_ACCURACY is 0.95" in " ".join(result.out.split())
-    assert np(won, "export", "--output", won / "out").status == 0
+    exported = np(won, "export", "--output", won / "out")
+    assert exported.status == 0 and "it missed" in " ".join(exported.err.split())
+    described = json.loads((won / "out" / "manifest.json").read_text())["winner"]
+    assert described == {"confirmed": False, "notes": report.winner.notes}
+    assert "But that is not confirmed" in (won / "report.html").read_text()
 
 
 @pytest.mark.parametrize(("half", "count"), [(0, 2), (1, 1)])
@@ -193,6 +198,31 @@ def test_with_no_winner_the_status_is_3_and_nothing_is_exported(won, setting):
     result = np(won, "run", "--set", setting)
     assert result.status == 3 and "No trial meets" in result.err and read_report(won).winner is None
     assert np(won, "export", "--output", won / "out").status == 3 and not (won / "out").exists()
+
+
+def test_a_trial_that_fails_beside_others_that_are_too_large_has_only_lost(won):
+    edit(won / "run.yaml", "hidden: null", "absent: null")
+    result, report = np(won, "run", "--set", "winner.max_size=1kB"), read_report(won)
+    assert result.status == 3 and report.trials[1].status == "failed" and "too large" in report.trials[0].lost
+
+
+def test_trials_that_are_all_emulated_cannot_win_by_latency(won, monkeypatch):
+    edit(won / "run.yaml", "winner: size", "winner: latency\nprofile: [OUTPUT_MODEL]")
+    monkeypatch.setattr(Objective, "cost", None)
+    assert np(won, "run", "--set", "graph_quantize[0].scheme=W8-A16").status == 3
+    assert all("emulated" in trial.lost for trial in read_report(won).trials)
+
+
+def test_a_confirmation_that_crashes_says_nothing_of_accuracy(won, monkeypatch):
+    confirm = Confirmations._measure
+
+    def crashing(confirmations, entry):
+        return confirm(confirmations, entry).model_copy(update={"error": "Out of memory."} if entry.number == 2 else {})
+
+    monkeypatch.setattr(Confirmations, "_measure", crashing)
+    result, report = np(won, "run"), read_report(won)
+    assert (result.status, report.winner.trial, report.winner.confirmed) == (0, 1, True)
+    assert "Out of memory" in report.trials[2].lost
 
 
 def test_past_the_time_limit_only_what_is_cached_takes_part(won):
