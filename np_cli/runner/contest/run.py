@@ -108,9 +108,8 @@ class Contest:
     def _try(self, entry: Entry) -> None:
         """Builds it, times it and evaluates it, and stops at the first sign that it cannot win."""
         plan, largest = self._attempts[entry].plan, self._rules.max_size
-        once_built = (
-            plan.profile if plan.profile and entry.cost is None else plan.evaluate
-        )  # or timed, if it is back in
+        # A trial that is back in has been timed already.
+        once_built = plan.profile if plan.profile and entry.cost is None else plan.evaluate
         if self._is_needless_mix(entry) or not (report := self._advance(entry, once_built)):
             return
         size = report.checkpoints[OUTPUT_MODEL].size_bytes
@@ -151,7 +150,7 @@ class Contest:
         return error_of(self._measurer.report(entry))
 
     def _falls_behind(self, entry: Entry) -> bool:
-        leader = min(self._eligible(), key=_cost, default=None)
+        leader = self._leader()
         if leader is None or _cost(entry) <= _cost(leader):
             return False
         reason = self._behind(entry, leader)
@@ -166,7 +165,7 @@ class Contest:
 
     def _is_needless_mix(self, entry: Entry) -> bool:
         """Whether the leader is as fast as its scheme alone. That is far quicker to find out than the mix is."""
-        plain, leader = unmixed(entry, self._entries), min(self._eligible(), key=_cost, default=None)
+        plain, leader = unmixed(entry, self._entries), self._leader()
         if not (entry.is_mix and plain and plain.cost and leader):
             return False
         race = self._measurer.race([leader, plain])
@@ -231,6 +230,9 @@ class Contest:
     def _behind(self, entry: Entry, leader: Entry) -> str:
         more, show = ("larger", show_bytes) if self._rules.by is Cost.SIZE else ("slower", show_milliseconds)
         return f"It is {more} than trial {leader.number}: {show(_cost(entry))} against {show(_cost(leader))}."
+
+    def _leader(self) -> Entry | None:
+        return min(self._eligible(), key=_cost, default=None)
 
     def _eligible(self) -> list[Entry]:
         return [each for each in self._entries if each.standing is Standing.ELIGIBLE]
